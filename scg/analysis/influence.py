@@ -1,0 +1,167 @@
+"""Which elements of which cost terms each element of a stochastic node can influence, and so its Q̂."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from scg.declarations import Stochastic
+from scg.ir.expr import Expr, Shape
+from scg.ir.flow import Flow
+from scg.ir.host import BLACKBOX
+from scg.ir.loops import AT_STEP, CARRY, STACK, Label
+from scg.ir.markers import STOCHASTIC
+from scg.ir.reductions import CUMSUM, SUM, cumsum
+from scg.ir.shapes import reshape, transpose
+
+
+class Link(NamedTuple):
+    """Index k on an axis of an expression reaches only index k of a term's axis, or only later ones."""
+
+    axis: Any  # of the expression: a number, or the label of a loop for its steps
+    term_axis: int
+    later: bool
+
+
+# The part of a term that an element reaches. An axis with no link is mixed, so the empty set is all of it.
+Region = frozenset[Link]
+# The terms reached, as bits, by region. A term is in several regions only if they do not overlap.
+Reach = dict[Region, int]
+
+
+def _disjoint(a: Region, b: Region) -> bool:
+    return any(link._replace(later=not link.later) in b for link in a)
+
+
+def _include(reach: Reach, region: Region, terms: int) -> bool:
+    """Adds a region of some terms, growing any that it overlaps to cover both. True if that changed anything."""
+    changed = False
+    pending = [(region, terms)]
+    while pending:
+        region, terms = pending.pop()
+        for other, others in list(reach.items()):
+            shared = terms & others
+            if shared and not _disjoint(region, other):
+                terms ^= shared
+                if not other <= region:
+                    reach[other] ^= shared
+                    if not reach[other]:
+                        del reach[other]
+                    pending.append((region & other, shared))
+        if terms:
+            reach[region] = reach[region] | terms if region in reach else terms
+            changed = True
+    return changed
+
+
+def _inside(e: Expr, label: Label) -> bool:
+    for own in e.loops:
+        while own is not None and own is not label:
+            own = own.parent
+        if own is label:
+            return True
+    return False
+
+
+def _before(e: Expr, i: int, source: Expr, region: Region) -> list[Region]:
+    """What the elements of an input reach, given what those of the result do."""
+    if not region:
+        return [region]
+    kept = {a: a for a in range(e.ndim)} if e.op is CARRY else e.op.axes(e, i)
+    renamed: dict[Any, Any] = {b: a for a, b in kept.items()}
+    if e.op is STACK:
+        renamed[0] = e.args[0].attr
+    elif e.op is AT_STEP and i == 0:
+        renamed[e.args[1].attr[0]] = 0
+    running = e.attr[0] % e.ndim if e.op is CUMSUM and not e.attr[1] else None
+    links, delayed = [], []
+    for link in region:
+        axis = renamed.get(link.axis, link.axis if isinstance(link.axis, Label) else None)
+        if link.axis == running:
+            delayed = [link, link._replace(later=True)]
+        elif isinstance(axis, int) or (axis is not None and _inside(source, axis)):
+            links.append(Link(axis, link.term_axis, link.later or (e.op is CARRY and axis is e.attr[0])))
+    return [frozenset([*links, link]) for link in delayed] or [frozenset(links)]
+
+
+class Influence:
+    def __init__(self, terms: Sequence[Expr]) -> None:
+        self.terms = terms
+        flow = Flow(terms)
+        random = flow.downstream(e for e in flow.order if e.op is STOCHASTIC or e.op is BLACKBOX)
+        self.reach: dict[Expr, Reach] = {}
+        for k, term in enumerate(terms):
+            own = frozenset(Link(a, a, False) for a in range(term.ndim))
+            _include(self.reach.setdefault(term, {}), own, 1 << k)
+
+        def visit(e: Expr) -> Iterable[Expr]:
+            for i, source in flow.edges[e] if e in self.reach else ():
+                if source in random:
+                    target = self.reach.setdefault(source, {})
+                    for region, bits in list(self.reach[e].items()):
+                        for earlier in _before(e, i, source, region):
+                            if _include(target, earlier, bits):
+                                yield source
+
+        flow.settle(visit, backward=True)
+        self._sums: dict[tuple[Any, ...], Expr] = {}
+
+    def regions(self, node: Stochastic) -> Reach:
+        """As links from the axes of the node's stacked log-probability: its loops' steps, then its elements."""
+        axes: dict[Any, int] = {frame.label: k for k, frame in enumerate(node.scope)}
+        axes |= {a: len(node.scope) + a for a, size in enumerate(node.log_prob.shape) if size != 1}
+        reach: Reach = {}
+        for region, bits in self.reach.get(node.expr, {}).items():
+            links = (link._replace(axis=axes[link.axis]) for link in region if link.axis in axes)
+            _include(reach, frozenset(links), bits)
+        return reach
+
+    def cost_to_go(self, node: Stochastic) -> Expr | None:
+        """Q̂, which broadcasts against the node's stacked log-probability. None if it influences no cost."""
+        ndim = len(node.scope) + node.log_prob.ndim
+        total = None
+        for region, bits in self.regions(node).items():
+            part = self._sum(tuple(sorted((link.axis, link.term_axis) for link in region)), ndim, bits)
+            for link in sorted(region):
+                if link.later:
+                    part = cumsum(part, link.axis, reverse=True, exclusive=True)
+            total = part if total is None else total + part
+        return total
+
+    def _sum(self, pairs: tuple[tuple[int, int], ...], ndim: int, bits: int) -> Expr:
+        """The sum of some terms, each reduced to the paired axes.
+
+        Sums are built from aligned blocks of terms, the last first, and shared. So a chain of n nodes, each
+        of which influences all later costs, takes n additions rather than n².
+        """
+        blocks = []
+        while bits and (pairs, ndim, bits) not in self._sums:
+            start = (bits & -bits).bit_length() - 1
+            run = bits >> start
+            length = 1 << (((run + 1) & ~run).bit_length() - 1).bit_length() - 1
+            length = min(length, start & -start) if start else length
+            blocks.append((bits, start, length))
+            bits ^= ((1 << length) - 1) << start
+        total = self._sums[pairs, ndim, bits] if bits else None
+        for bits, start, length in reversed(blocks):
+            block = self._block(pairs, ndim, start, length)
+            total = self._sums[pairs, ndim, bits] = block if total is None else block + total
+        assert total is not None
+        return total
+
+    def _block(self, pairs: tuple[tuple[int, int], ...], ndim: int, start: int, length: int) -> Expr:
+        key = (pairs, ndim, start, length)
+        if key not in self._sums:
+            half = length // 2
+            if half:
+                self._sums[key] = self._block(pairs, ndim, start, half) + self._block(
+                    pairs, ndim, start + half, half
+                )
+            else:
+                self._sums[key] = _aligned(self.terms[start], dict(pairs), ndim)
+        return self._sums[key]
+
+
+def _aligned(term: Expr, term_axes: dict[int, int], ndim: int) -> Expr:
+    kept = list(term_axes.values())
+    others = [a for a in range(term.ndim) if a not in kept]
+    shape: Shape = tuple(term.shape[term_axes[a]] if a in term_axes else 1 for a in range(ndim))
+    return reshape(transpose(SUM.over(term, others), kept + others), shape)

@@ -1,0 +1,41 @@
+"""Where each expression's values can lie."""
+
+from collections.abc import Iterable
+
+from scg.ir.expr import Expr
+from scg.ir.flow import Flow
+from scg.ir.interval import REAL, Interval
+from scg.ir.loops import CARRY, LOOP
+
+# A carry whose range keeps growing jumps to the next of these ends, so that the search stops.
+_LOWS = [(1.0, 0), (0.0, 1), (0.0, 0), (-1.0, 0), REAL.low]
+_HIGHS = [(-1.0, 0), (0.0, -1), (0.0, 0), (1.0, 0), REAL.high]
+
+
+def _widened(old: Interval, new: Interval) -> Interval:
+    low = old.low if old.low <= new.low else next((end for end in _LOWS if end <= new.low), REAL.low)
+    high = old.high if old.high >= new.high else next((end for end in _HIGHS if end >= new.high), REAL.high)
+    return Interval(low, high)
+
+
+def find_ranges(flow: Flow) -> dict[Expr, Interval]:
+    ranges: dict[Expr, Interval] = {}
+
+    def visit(e: Expr) -> Iterable[Expr]:
+        known = [ranges.get(source) for _, source in flow.edges[e]]
+        if e.op is CARRY:
+            init, update = known
+            if init is None:
+                return ()
+            found = _widened(ranges.get(e, init), init.hull(update or init))
+        elif e.op is LOOP or None in known:
+            return ()
+        else:
+            found = e.op.interval(e, *(ranges.get(arg, REAL) for arg in e.args))
+        if ranges.get(e) == found:
+            return ()
+        ranges[e] = found
+        return [user for _, user in flow.users[e]]
+
+    flow.settle(visit)
+    return ranges

@@ -1,0 +1,1 @@
+"""What runs a program. Each back end takes its results as expressions, and is called with its arguments."""

@@ -1,0 +1,5 @@
+"""The native back end: fused vector kernels, compiled by LLVM for the host's CPU."""
+
+from scg.backends.native.runtime import Native
+
+__all__ = ["Native"]

@@ -1,0 +1,115 @@
+"""Groups a region's work into kernels, and orders the groups.
+
+Each task gets the earliest level at which its inputs are ready. Tasks of one level over one shape fuse.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scg.backends.native.lanes import is_native
+from scg.backends.native.memory import View
+from scg.ir import elementwise as ew
+from scg.ir.expr import Expr, Primitive, Shape
+from scg.ir.lookup import GATHER, SCATTER
+from scg.ir.loops import AT_STEP
+from scg.ir.reductions import MAX, MIN, SUM
+from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE, squeezed
+
+VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, AT_STEP)
+COMBINE: dict[Primitive, Primitive] = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, SCATTER: ew.add}
+_MOST_TASKS = 120  # in one kernel; LLVM's time grows faster than a function's size
+
+
+@dataclass(eq=False)
+class Store:
+    """Copies or adds a value into a view, to whose shape it broadcasts."""
+
+    value: Expr
+    target: View
+    add: bool = False
+
+
+@dataclass(eq=False)
+class Task:
+    what: Any  # an expression, a store, or a step with a kernel of its own
+    inputs: Sequence[Expr]
+    shape: Shape | None = None  # that it runs over, if it can fuse
+    level: int = 0
+    fused: list["Task"] = field(default_factory=list)  # whose values it can take from registers
+    users: list["Task"] = field(default_factory=list)
+    in_memory: bool = False  # whether anything reads its value from there
+
+    @property
+    def is_map(self) -> bool:
+        return self.shape is not None and isinstance(self.what, Expr) and self.what.op not in COMBINE
+
+
+def core(e: Expr) -> Expr:
+    """Axes of size one mean nothing within a kernel."""
+    while e.op is RESHAPE and squeezed(e.shape) == squeezed(e.args[0].shape):
+        e = e.args[0]
+    return e
+
+
+def fused_shape(e: Expr) -> Shape | None:
+    if e.op in COMBINE:
+        return e.args[0].shape
+    return e.shape if e.op is GATHER or is_native(e) else None
+
+
+class Fusion:
+    def __init__(self) -> None:
+        self.tasks: list[Task] = []
+        self.makers: dict[Expr, list[Task]] = {}  # the tasks that must have run before a value can be read
+
+    def add(
+        self, what: Any, inputs: Sequence[Expr], shape: Shape | None = None, after: Sequence[Task] = ()
+    ) -> Task:
+        task = Task(what, inputs, shape)
+        for i, e in enumerate(inputs):
+            is_table = i == 0 and isinstance(what, Expr) and what.op is GATHER
+            for maker in self.makers.get(e, ()):
+                same = (
+                    shape is not None
+                    and maker.is_map
+                    and maker.what is core(e)
+                    and squeezed(e.shape) == squeezed(shape)
+                )
+                if same and not is_table:
+                    task.fused.append(maker)
+                    task.level = max(task.level, maker.level)
+                else:
+                    maker.in_memory = True
+                    task.level = max(task.level, maker.level + 1)
+                maker.users.append(task)
+        for earlier in after:
+            earlier.in_memory = True
+            task.level = max(task.level, earlier.level + 1)
+        self.tasks.append(task)
+        return task
+
+    def groups(self) -> list[list[Task]]:
+        self._sink()
+        by_level: dict[int, dict[Any, list[Task]]] = {}
+        for task in self.tasks:
+            by_level.setdefault(task.level, {}).setdefault(
+                task if task.shape is None else squeezed(task.shape), []
+            ).append(task)
+        groups = [
+            tasks[start : start + _MOST_TASKS]
+            for level in sorted(by_level)
+            for tasks in by_level[level].values()
+            for start in range(0, len(tasks), _MOST_TASKS)
+        ]
+        for group in groups:
+            members = set(group)
+            for task in group:
+                task.in_memory = task.in_memory or not members.issuperset(task.users)
+        return groups
+
+    def _sink(self) -> None:
+        """Moves a value down to its first user, where that stores no more than it saves."""
+        for task in reversed(self.tasks):
+            if task.is_map and task.users and not task.in_memory and len(set(task.fused)) <= 1:
+                task.level = min(user.level for user in task.users)

@@ -1,0 +1,252 @@
+"""Writes LLVM IR as text, and compiles it. No name or other text of the user's ever goes into it."""
+
+import functools
+import itertools
+import struct
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import llvmlite.binding as binding
+import numpy as np
+
+# The same on every CPU, so that sums add up in the same order. LLVM splits what is too wide.
+VECTOR_BYTES = 64
+Index = str | int  # an i64: a register, or a number known now
+
+_SCALARS = {
+    "float64": "double",
+    "float32": "float",
+    "int64": "i64",
+    "uint64": "i64",
+    "int8": "i8",
+    "bool": "i1",
+}
+_COMPILING = threading.Lock()
+
+
+@functools.cache
+def type_of(dtype: np.dtype, lanes: int = 1) -> str:
+    return _SCALARS[dtype.name] if lanes == 1 else f"<{lanes} x {_SCALARS[dtype.name]}>"
+
+
+def suffix(dtype: np.dtype, lanes: int) -> str:
+    """How an intrinsic's name spells a type."""
+    return f"{f'v{lanes}' if lanes > 1 else ''}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+
+
+def literal(value: Any, dtype: np.dtype, lanes: int = 1) -> str:
+    if dtype.kind == "f":
+        text = "0x" + struct.pack(">d", dtype.type(value)).hex()
+    else:
+        text = str(int(value) - 2**64 * (value >= 2**63))
+    return text if lanes == 1 else f"splat ({type_of(dtype)} {text})"
+
+
+def ramp(lanes: int, step: int = 1, bits: int = 64) -> str:
+    """0, step, 2·step, ..."""
+    return "0" if lanes == 1 else f"<{', '.join(f'i{bits} {k * step}' for k in range(lanes))}>"
+
+
+class Module:
+    def __init__(self, wide_registers: bool) -> None:
+        self.wide_registers = wide_registers  # 32 of 512 bits
+        self.functions: list[Function] = []
+        self.declarations: dict[str, str] = {}
+        self.inlined = 0  # math functions so far
+        self._shared: dict[Hashable, str] = {}
+
+    def function(self, params: str, returns: str = "void", name: str | None = None) -> "Function":
+        self.functions.append(Function(self, name or f"@f{len(self.functions)}", params, returns))
+        return self.functions[-1]
+
+    def shared(self, build: Callable[..., "Function"], *args: Hashable) -> str:
+        """The name of the function `build(module, *args)`, which is written only once."""
+        if (build, args) not in self._shared:
+            self._shared[build, args] = build(self, *args).name
+        return self._shared[build, args]
+
+    def __str__(self) -> str:
+        attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
+        return "\n".join([*self.declarations.values(), *map(str, self.functions), attributes])
+
+
+class Function:
+    def __init__(self, module: Module, name: str, params: str, returns: str) -> None:
+        self.module, self.name, self.params, self.returns = module, name, params, returns
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._names = itertools.count()
+        self._known: dict[str, str] = {}  # pure instructions that dominate this point
+
+    def __str__(self) -> str:
+        last = "ret void" if self.returns == "void" else f"ret {self.returns} zeroinitializer"
+        head = f"define {self.returns} {self.name}({self.params}) #0 {{"
+        return "\n".join([head, *self._variables, *self._lines, last, "}"])
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def fresh(self, instruction: str) -> str:
+        name = f"%v{next(self._names)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        """Like `fresh`, but an instruction that was already issued is not issued again."""
+        if instruction not in self._known:
+            self._known[instruction] = self.fresh(instruction)
+        return self._known[instruction]
+
+    def variable(self, type_: str, value: str | None = None) -> str:
+        name = f"%v{next(self._names)}"
+        self._variables.append(f"{name} = alloca {type_}, align {VECTOR_BYTES}")
+        if value is not None:
+            self.do(f"store {type_} {value}, ptr {name}")
+        return name
+
+    def external(self, returns: str, name: str, *args: tuple[str, str]) -> str:
+        """The text of a call to an intrinsic or to the C library, which it also declares."""
+        self.module.declarations[name] = f"declare {returns} @{name}({', '.join(t for t, _ in args)})"
+        return f"call {returns} @{name}({', '.join(f'{t} {value}' for t, value in args)})"
+
+    def splat(self, value: Index, scalar: str, lanes: int) -> str:
+        if lanes == 1:
+            return str(value)
+        vector = f"<{lanes} x {scalar}>"
+        first = self.pure(f"insertelement {vector} poison, {scalar} {value}, i32 0")
+        return self.pure(f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+
+    # --- index arithmetic
+
+    def affine(self, *terms: tuple[Index, int], plus: Index = 0) -> Index:
+        """Σ index · factor + plus."""
+        total: Index = 0
+        for index, factor in (*terms, (plus, 1)):
+            if factor and index != 0:
+                term = index * factor if isinstance(index, int) else index
+                if isinstance(index, str) and factor != 1:
+                    term = self.pure(f"mul nsw i64 {index}, {factor}")
+                both_known = isinstance(total, int) and isinstance(term, int)
+                total = (
+                    total + term
+                    if both_known
+                    else self.pure(f"add nsw i64 {total}, {term}")
+                    if total
+                    else term
+                )  # type: ignore[operator]
+        return total
+
+    def least(self, a: Index, b: Index) -> Index:
+        if isinstance(a, int) and isinstance(b, int):
+            return min(a, b)
+        return self.pure(self.external("i64", "llvm.smin.i64", ("i64", str(a)), ("i64", str(b))))
+
+    def advance(self, pointer: str, count: Index, size: int = 1) -> str:
+        return self.pure(f"getelementptr [{size} x i8], ptr {pointer}, i64 {count}") if count else pointer
+
+    def first_lanes(self, count: Index, lanes: int) -> str:
+        """A mask of the lanes below `count`."""
+        limit = self.splat(self.pure(f"trunc i64 {self.least(count, lanes)} to i32"), "i32", lanes)
+        return self.pure(f"icmp slt <{lanes} x i32> {ramp(lanes, bits=32)}, {limit}")
+
+    # --- control
+
+    def label(self) -> str:
+        return f"b{next(self._names)}"
+
+    def jump(self, target: str, condition: str = "true") -> None:
+        """Leaves for the target if the condition holds."""
+        onward = self.label()
+        self.do(f"br i1 {condition}, label %{target}, label %{onward}\n{onward}:")
+
+    def land(self, label: str) -> None:
+        self.do(f"br label %{label}\n{label}:")
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """What is computed within is not reused after."""
+        size = len(self._known)
+        yield
+        while len(self._known) > size:
+            self._known.popitem()
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        then, end = self.label(), self.label()
+        self.do(f"br i1 {condition}, label %{then}, label %{end}\n{then}:")
+        with self.forgetting():
+            yield
+        self.land(end)
+
+    @contextmanager
+    def repeat(self) -> Iterator[str]:
+        """An endless loop. Gives the label to jump to in order to leave it."""
+        top, end = self.label(), self.label()
+        self.land(top)
+        with self.forgetting():
+            yield end
+        self.do(f"br label %{top}\n{end}:")
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+        """`for i in range(start, stop, step)`, for a range that is not empty."""
+        if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+            yield start
+            return
+        counter = self.variable("i64", str(start))
+        with self.repeat() as end:
+            i = self.fresh(f"load i64, ptr {counter}")
+            yield i
+            following = self.fresh(f"add nsw i64 {i}, {step}")
+            self.do(f"store i64 {following}, ptr {counter}")
+            self.jump(end, self.fresh(f"icmp sge i64 {following}, {stop}"))
+
+    def give(self, value: str) -> None:
+        self.do(f"ret {self.returns} {value}\n{self.label()}:")
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def wide_registers(self) -> bool:
+        return "+avx512f" in self.features.split(",")
+
+    def prepare(self, module: Module) -> tuple[Any, Any]:
+        """The parsed module, and a machine to compile it for."""
+        machine = binding.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=2, jit=True
+        )
+        parsed = binding.parse_assembly(str(module), binding.create_context())
+        parsed.triple, parsed.data_layout = self.triple, str(machine.target_data)
+        # The code is written fused and vectorised. It needs only its variables put in registers.
+        with (
+            binding.create_pipeline_tuning_options() as options,
+            binding.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            with binding.create_pass_builder(machine, options) as builder:
+                passes.run(parsed, builder)
+        return parsed, machine
+
+
+@functools.cache
+def host() -> Target:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return Target(
+        binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    )
+
+
+def load(module: Module) -> Any:
+    """An engine that holds the machine code. Its functions live as long as it does."""
+    with _COMPILING:
+        engine = binding.create_mcjit_compiler(*host().prepare(module))
+        engine.finalize_object()
+    return engine

@@ -1,0 +1,128 @@
+"""Shares a kernel's chunks among threads, within a microsecond or so.
+
+Waking a thread takes longer than most kernels do. So while a program runs, and briefly after, helpers
+watch a mailbox from native code. The caller works through the chunks too, and never waits for a helper
+to turn up: with none, as after a fork, it does them all.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from threadpoolctl import threadpool_info
+
+from scg.backends.native.llvm import Function, Module, load
+
+# Words of the mailbox, on separate cache lines. The chunks still to take are the range TICKETS >> 32 to
+# TICKETS & 0xffffffff: the caller takes from the front and helpers from the back, so data stays with a core.
+TICKETS, DONE, JOB, BUSY, MAILBOX_WORDS = 8, 24, 40, 56, 72
+_JOB = ("%locals", "%local_size", "%main", "%function")
+_SPINS_PER_YIELD, _IDLE_SPINS = 512, 2_000_000  # about a millisecond
+
+
+def _word(f: Function, k: int) -> str:
+    return f.advance("%mailbox", k, 8)
+
+
+def _take_chunk(f: Function, thread: str, from_front: bool, after: str) -> str:
+    """Runs one chunk if it wins one, and then the instruction `after`. Gives whether any were left."""
+    tickets = f.fresh(f"load atomic i64, ptr {_word(f, TICKETS)} monotonic, align 8")
+    front, back = f.fresh(f"lshr i64 {tickets}, 32"), f.fresh(f"and i64 {tickets}, {2**32 - 1}")
+    left = f.fresh(f"icmp ult i64 {front}, {back}")
+    with f.when(left):
+        rest = f.affine((tickets, 1), plus=2**32 if from_front else -1)
+        swap = f.fresh(f"cmpxchg ptr {_word(f, TICKETS)}, i64 {tickets}, i64 {rest} acquire monotonic")
+        with f.when(f.fresh(f"extractvalue {{i64, i1}} {swap}, 1")):
+            # The job cannot end before this chunk does, so it is safe to read now, and not before.
+            locals_, size, main, function = (
+                f.fresh(f"load ptr, ptr {_word(f, JOB + k)}") for k in range(len(_JOB))
+            )
+            local = f.advance(locals_, f.fresh(f"mul i64 {f.fresh(f'ptrtoint ptr {size} to i64')}, {thread}"))
+            f.do(
+                f"call void {function}(ptr {main}, ptr {local}, i64 {front if from_front else f.affine((back, 1), plus=-1)})"
+            )
+            f.do(f"atomicrmw add ptr {_word(f, DONE)}, i64 1 release")
+            f.do(after)
+    return left
+
+
+def _spin(f: Function, spins: str) -> str:
+    """Counts a turn of a waiting loop. Now and then it lets a thread without a core have this one."""
+    count = f.fresh(f"add i64 {f.fresh(f'load i64, ptr {spins}')}, 1")
+    f.do(f"store i64 {count}, ptr {spins}")
+    with f.when(f.fresh(f"icmp eq i64 {f.fresh(f'urem i64 {count}, {_SPINS_PER_YIELD}')}, 0")):
+        f.fresh(f.external("i32", "sched_yield"))
+    return count
+
+
+def _module() -> Module:
+    module = Module(wide_registers=False)
+    f = module.function(f"ptr %mailbox, {', '.join(f'ptr {x}' for x in _JOB)}, i64 %chunks", name="@dispatch")
+    for k, value in enumerate(_JOB):
+        f.do(f"store ptr {value}, ptr {_word(f, JOB + k)}")
+    f.do(f"store atomic i64 0, ptr {_word(f, DONE)} monotonic, align 8")
+    f.do(f"store atomic i64 %chunks, ptr {_word(f, TICKETS)} release, align 8")
+    with f.repeat() as end:
+        f.jump(end, f.fresh(f"xor i1 {_take_chunk(f, '0', True, '')}, true"))
+    spins = f.variable("i64", "0")
+    with f.repeat() as end:
+        done = f.fresh(f"load atomic i64, ptr {_word(f, DONE)} acquire, align 8")
+        f.jump(end, f.fresh(f"icmp eq i64 {done}, %chunks"))
+        _spin(f, spins)
+
+    f = module.function("ptr %mailbox, i64 %thread", name="@help")
+    spins = f.variable("i64", "0")
+    with f.repeat() as end:
+        _take_chunk(f, "%thread", False, f"store i64 0, ptr {spins}")
+        with f.when(f.fresh(f"icmp sgt i64 {_spin(f, spins)}, {_IDLE_SPINS}")):
+            busy = f.fresh(f"load atomic i64, ptr {_word(f, BUSY)} monotonic, align 8")
+            f.jump(end, f.fresh(f"icmp eq i64 {busy}, 0"))
+    return module
+
+
+class Team:
+    """The process's helper threads. One call has them at a time, and any other runs on its own thread."""
+
+    def __init__(self) -> None:
+        # BLAS has worked out the limits already: OMP_NUM_THREADS and its kin, and the CPU affinity.
+        self.size = min((pool["num_threads"] for pool in threadpool_info()), default=os.cpu_count() or 1)
+        self._engine = load(_module())
+        self.dispatch = self._engine.get_function_address("dispatch")
+        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(
+            self._engine.get_function_address("help")
+        )
+        self._start()
+        os.register_at_fork(after_in_child=self._start)
+
+    def _start(self) -> None:
+        self._mailbox = np.zeros(MAILBOX_WORDS, np.int64)
+        self._address = self._mailbox.ctypes.data
+        self._lock = threading.Lock()
+        self._executor = ThreadPoolExecutor(max(self.size - 1, 1), "scg")
+        self._helpers: dict[int, Future[None]] = {}
+
+    def hire(self) -> int | None:
+        """The address of the mailbox, which `dismiss` gives back; None if another call has it."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        self._mailbox[BUSY] = 1
+        try:
+            for thread in range(1, self.size):
+                if thread not in self._helpers or self._helpers[thread].done():
+                    self._helpers[thread] = self._executor.submit(self._help, self._address, thread)
+        except RuntimeError:  # the interpreter is shutting down, or has no thread to spare
+            pass
+        except BaseException:
+            self.dismiss()
+            raise
+        return self._address
+
+    def dismiss(self) -> None:
+        self._mailbox[BUSY] = 0
+        self._lock.release()
+
+
+team = functools.cache(Team)

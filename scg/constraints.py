@@ -1,0 +1,110 @@
+"""The sets that a parameter can be kept in, each with a smooth map onto it from free values."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from scg.errors import GraphError
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
+
+
+class Constraint:
+    """No constraint. An optimiser moves the free values; all else sees the natural ones."""
+
+    interval: Interval = REAL  # of each element; the bias check relies on it
+
+    def fault(self, value: np.ndarray) -> str | None:
+        inside = self.interval is REAL or np.all(self.interval.contains(value))
+        return None if inside else f"must be in {self.interval}"
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        return value
+
+    def natural(self, free: np.ndarray) -> np.ndarray:
+        return free
+
+    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The gradient in the free values, from that in the natural ones."""
+        return gradient
+
+
+class _HalfLine(Constraint):
+    def __init__(self, interval: Interval) -> None:
+        self.interval = interval
+        self.sign, self.end = (1, interval.low[0]) if interval.high[0] == math.inf else (-1, interval.high[0])
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        return np.log(self.sign * (value - self.end))
+
+    def natural(self, free: np.ndarray) -> np.ndarray:
+        return self.end + self.sign * np.exp(free)
+
+    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient * (value - self.end)
+
+
+class _Between(Constraint):
+    def __init__(self, low: float, high: float) -> None:
+        self.interval, self.low, self.high = Interval.closed(low, high), low, high
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        return special.logit((value - self.low) / (self.high - self.low))
+
+    def natural(self, free: np.ndarray) -> np.ndarray:
+        inset = (self.high - self.low) * special.expit(-np.abs(free))  # from the nearer end: never past it
+        return np.where(free < 0, self.low + inset, self.high - inset)
+
+    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return gradient * (value - self.low) * (self.high - value) / (self.high - self.low)
+
+
+class _Simplex(Constraint):
+    interval = NONNEGATIVE
+
+    def fault(self, value: np.ndarray) -> str | None:
+        inside = value.ndim and np.all(value >= 0) and np.allclose(value.sum(-1), 1)
+        return None if inside else "must be non-negative, and sum to 1 along its last axis"
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        return np.log(value)
+
+    def natural(self, free: np.ndarray) -> np.ndarray:
+        return special.softmax(free, -1)
+
+    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return value * (gradient - (value * gradient).sum(-1, keepdims=True))
+
+
+class _Cholesky(Constraint):
+    def fault(self, value: np.ndarray) -> str | None:
+        square = value.ndim > 1 and value.shape[-1] == value.shape[-2]
+        inside = square and not np.triu(value, 1).any() and np.all(np.linalg.diagonal(value) > 0)
+        return None if inside else "must be square and lower triangular, with a positive diagonal"
+
+    def free(self, value: np.ndarray) -> np.ndarray:
+        return np.log(value, out=value.copy(), where=np.eye(value.shape[-1], dtype=bool))
+
+    def natural(self, free: np.ndarray) -> np.ndarray:
+        return np.exp(free, out=np.tril(free), where=np.eye(free.shape[-1], dtype=bool))
+
+    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return np.tril(gradient) * np.where(np.eye(value.shape[-1], dtype=bool), value, 1)
+
+
+_NAMED = {None: Constraint(), "positive": _HalfLine(POSITIVE), "simplex": _Simplex(), "cholesky": _Cholesky()}
+
+
+def parse_constraint(spec: Any, what: str) -> Constraint:
+    match spec:
+        case None | str() if spec in _NAMED:
+            return _NAMED[spec]
+        case (low, high) if np.isscalar(low) and np.isscalar(high) and float(spec[0]) < float(spec[1]):
+            low, high = map(float, spec)
+            if math.isfinite(high - low):
+                return _Between(low, high)
+            return _NAMED[None] if low == -high else _HalfLine(Interval.closed(low, high))
+    raise GraphError(
+        f'The constraint of {what} must be "positive", "simplex", "cholesky" or (low, high): got {spec!r}.'
+    )

@@ -1,0 +1,174 @@
+"""Indexing: slices, and look-ups by integer arrays and nodes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from scg.errors import GraphError
+from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
+from scg.ir.expr import BOOL, CONSTANT, INT, Array, Expr, constant, value_of
+from scg.ir.lookup import gather
+from scg.ir.markers import STOCHASTIC, VALID_INDEX
+from scg.ir.protocol import handles
+from scg.ir.shapes import broadcast_shapes, pad_rank, reshape, take_window, transpose
+
+_NO_MASK = "Shapes are static, so a boolean node cannot select elements. Use `np.where(mask, x, 0)`."
+
+
+def _index_into(size: int, index: Array) -> Expr:
+    """A non-negative index. One known now is checked now, and any other by each call."""
+    index = as_operand(index)
+    if not isinstance(index, Expr):
+        if index.size and index.dtype.kind != "i":
+            raise GraphError(f"An index must hold integers, not {index.dtype}.")
+        outside = (index < -size) | (index >= size)
+        if outside.any():
+            raise GraphError(f"Index {index[outside][0]} is out of range for an axis of size {size}.")
+        return constant(np.where(index < 0, index + size, index), INT)
+    if index.dtype == BOOL:
+        raise GraphError(_NO_MASK)
+    if index.op is STOCHASTIC and index.owner.is_discrete(index):
+        index = cast(index, INT)
+    if index.is_float:
+        raise GraphError(f"An index must hold integers, but {index!r} does not. Write `index.astype(int)`.")
+    if size == 0:
+        raise GraphError("An axis of size 0 cannot be indexed.")
+    index = VALID_INDEX.make(index, attr=size)
+    return where(index < 0, index + size, index)
+
+
+def _look_up(x: Expr, indices: dict[int, Expr], place: int) -> Expr:
+    """Indexes some axes of x at once. The indices' common shape appears at axis `place` of the result."""
+    shape = broadcast_shapes(*(index.shape for index in indices.values()))
+    indices = {axis: pad_rank(index, len(shape)) for axis, index in indices.items()}
+    # In x[np.arange(n), z], row i meets z[i] alone. Keeping the rows as an axis keeps their credit apart.
+    rows: dict[int, int] = {}
+    for axis, index in list(indices.items()):
+        if len(indices) > 1 and index.op is CONSTANT and index.size == x.shape[axis] in index.shape:
+            position = index.shape.index(index.size)
+            if position not in rows and np.array_equal(value_of(index).ravel(), np.arange(index.size)):
+                rows[position] = axis
+                del indices[axis]
+    flat = None
+    for axis, index in indices.items():
+        flat = index if flat is None else flat * x.shape[axis] + index
+    assert flat is not None
+    rest = [a for a in range(x.ndim) if a not in indices and a not in rows.values()]
+    before, after = rest[:place], rest[place:]
+    table = transpose(x, [*before, *indices, *(rows[p] for p in sorted(rows)), *after])
+    lead, trail = tuple(x.shape[a] for a in before), tuple(x.shape[a] for a in after)
+    middle = tuple(x.shape[rows[p]] if p in rows else 1 for p in range(len(shape)))
+    table = reshape(table, (*lead, math.prod(x.shape[a] for a in indices), *middle, *trail))
+    flat = reshape(flat, (1,) * (len(lead) + 1) + flat.shape + (1,) * len(trail))
+    return reshape(gather(table, flat, len(lead)), (*lead, *shape, *trail))
+
+
+def _expand(index: Any, shape: Sequence[int]) -> list[Any]:
+    """One entry per axis, besides None and one Ellipsis; masks become integer arrays."""
+    entries: list[Any] = []
+    masks = []
+    for entry in index if isinstance(index, tuple) else (index,):
+        if not (entry is None or entry is Ellipsis or isinstance(entry, slice)):
+            entry = as_operand(entry)
+            if entry.dtype == BOOL:
+                if isinstance(entry, Expr) or entry.ndim == 0:
+                    raise GraphError(_NO_MASK)
+                masks.append((len(entries), entry.shape))
+                entries += entry.nonzero()
+                continue
+        entries.append(entry)
+    ellipses = [k for k, entry in enumerate(entries) if entry is Ellipsis]
+    missing = len(shape) - sum(entry is not None and entry is not Ellipsis for entry in entries)
+    if missing < 0 or len(ellipses) > 1:
+        raise GraphError(f"Too many indices for a node of shape {tuple(shape)}.")
+    gap = ellipses[0] if ellipses else len(entries)
+    for start, mask_shape in masks:
+        axis = sum(e is not None and e is not Ellipsis for e in entries[:start]) + missing * (start > gap)
+        if tuple(shape[axis : axis + len(mask_shape)]) != mask_shape:
+            raise GraphError(f"A mask of shape {mask_shape} does not fit a node of shape {tuple(shape)}.")
+    return entries[:gap] + [slice(None)] * missing + entries[gap:]
+
+
+@handles(operator.getitem)
+def _getitem(x: Expr, index: Any) -> Expr:
+    entries = _expand(index, x.shape)
+    is_array = [not (e is None or e is Ellipsis or isinstance(e, slice)) for e in entries]
+    window: list[range] = []
+    shape: list[int] = []
+    indices: dict[int, Expr] = {}
+    place = None
+    for entry, array in zip(entries, is_array):
+        if entry is Ellipsis:
+            continue
+        if entry is None:
+            shape.append(1)
+            continue
+        size = x.shape[len(window)]
+        if not array:
+            if any(isinstance(bound, Expr) for bound in (entry.start, entry.stop, entry.step)):
+                raise GraphError(
+                    "Shapes are static, so a slice needs plain numbers. Use `x[start + np.arange(n)]`."
+                )
+            window.append(range(size)[entry])
+            shape.append(len(window[-1]))
+            continue
+        place = len(shape) if place is None else place
+        position = _index_into(size, entry)
+        if position.op is CONSTANT and position.ndim == 0:
+            start = int(value_of(position))
+            window.append(range(start, start + 1))
+        else:
+            indices[len(shape)] = position
+            window.append(range(size))
+            shape.append(size)
+    x = reshape(take_window(x, tuple(window)), tuple(shape))
+    if not indices:
+        return x
+    # NumPy puts the indices' shape first when a slice separates them.
+    first, count = is_array.index(True), sum(is_array)
+    return _look_up(x, indices, (place or 0) if all(is_array[first : first + count]) else 0)
+
+
+def take(table: Array, index: Array, axis: int = 0) -> Any:
+    """`table[index]` along an axis, where either may be a node."""
+    table, index = as_operand(table), as_operand(index)
+    if not (isinstance(table, Expr) or isinstance(index, Expr)):
+        return np.take(table, index.astype(INT) if np.array_equal(index, np.rint(index)) else index, axis)
+    if not -table.ndim <= axis < table.ndim:
+        raise GraphError(f"A table of shape {table.shape} has no axis {axis}.")
+    if not isinstance(table, Expr):
+        table = constant(table, index.owner.dtype if table.dtype.kind == "f" else table.dtype)
+    return table[(slice(None),) * (axis % table.ndim) + (index,)]
+
+
+@handles(np.take)
+def _take(a: Array, indices: Array, axis: int | None = None) -> Expr:
+    return take(np.ravel(a), indices) if axis is None else take(a, indices, axis)
+
+
+@handles(np.take_along_axis)
+def _take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Expr:
+    if axis is None:
+        arr, axis = np.ravel(arr), 0
+    if np.ndim(arr) != np.ndim(indices):
+        raise GraphError("`take_along_axis` needs an array and indices with the same number of axes.")
+    axis = normalize_axis_index(axis, np.ndim(arr))
+    index = _index_into(np.shape(arr)[axis], indices)
+    table = as_expr(arr) if isinstance(arr, Expr) else promote([arr, index < 0])[0]
+    return gather(table, index, axis)
+
+
+def one_hot(index: Array, n: int) -> Any:
+    """Floats with a new last axis of size n: one at the index, zero elsewhere."""
+    index = as_operand(index)
+    if isinstance(index, Expr) and index.dtype == BOOL:
+        index = cast(index, INT)
+    elif not isinstance(index, Expr) and np.array_equal(index, np.rint(index)):
+        index = index.astype(INT)
+    position = _index_into(n, index)
+    hits = (position if isinstance(index, Expr) else value_of(position))[..., None] == np.arange(n)
+    return hits.astype(float)

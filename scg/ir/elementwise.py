@@ -1,0 +1,323 @@
+"""The elementwise primitives: one row each, with its NumPy function, derivative, smoothness and range."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import autograd.numpy as anp
+import numpy as np
+from autograd import make_vjp
+from scipy import special
+
+from scg.arrays import as_array
+from scg.ir.expr import BOOL, CONSTANT, INT, NO_OWNER, Array, Expr, Primitive, Type, constant, value_of
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
+from scg.ir.protocol import HANDLERS
+from scg.ir.shapes import aligned_axes, broadcast_shapes, pad_batched, scalar_of, sum_to
+
+RangeOf = Callable[[Expr], Interval]
+Discontinuity = Callable[[Expr, RangeOf], Sequence[Expr]]
+
+
+def promote(operands: Sequence[Array], least: str = "b") -> list[Expr]:
+    """The operands as expressions of one dtype, of at least the kind `least`: "b", "i" or "f".
+
+    Constants take the dtype of the nodes beside them, so float32 holds throughout.
+    """
+    dtype, owner, kinds = BOOL, NO_OWNER, least
+    operands = [x if isinstance(x, Expr) else as_operand(x) for x in operands]
+    for x in operands:
+        kinds += x.dtype.kind
+        if isinstance(x, Expr):
+            if x.owner is not NO_OWNER:
+                owner = x.owner
+            if x.dtype.kind in "fu" and x.dtype.itemsize > dtype.itemsize:
+                dtype = x.dtype
+    if dtype == BOOL:
+        dtype = owner.dtype if "f" in kinds else INT if "i" in kinds else BOOL
+    return [cast(x, dtype) if isinstance(x, Expr) else constant(x, dtype) for x in operands]
+
+
+def as_operand(x: Array) -> Any:
+    """An expression if x is one, or is a list that holds one; else a NumPy array."""
+    if isinstance(x, Expr):
+        return x
+    if isinstance(x, list | tuple) and any(isinstance(item, Expr | list | tuple) for item in x):
+        items = [as_operand(item) for item in x]
+        if any(isinstance(item, Expr) for item in items):
+            return np.stack(items)
+    return as_array(x, "An operand")
+
+
+def as_expr(x: Array, least: str = "b") -> Expr:
+    return x if isinstance(x, Expr) and x.dtype.kind == "f" else promote([x], least)[0]
+
+
+class Elementwise(Primitive):
+    """`partials` has a function of (result, *args) for each argument, or is None for a step function."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        partials: Sequence[Callable[..., Any] | None] | None = None,
+        interval: Callable[..., Interval] | Interval = REAL,
+        *,
+        least: str = "f",
+        result: np.dtype | None = None,
+        linear: Sequence[int] = (),
+        masks: Sequence[int] = (),
+        jumps: Discontinuity | None = None,
+        poles: Discontinuity | None = None,
+        lower: Callable[..., Expr] | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.function, self.partials, self.range_rule = function, partials, interval
+        self.least, self.result, self.linear_in, self.masked = least, result, linear, masks
+        self.jump_rule, self.pole_rule, self.lowering = jumps, poles, lower
+        if isinstance(function, np.ufunc):
+            HANDLERS[function] = self
+
+    def __call__(self, *operands: Array) -> Any:
+        operands = tuple(map(as_operand, operands))
+        if any(isinstance(x, Expr) for x in operands):
+            return self.make(*promote(operands, self.least))
+        with np.errstate(all="ignore"):
+            return self.function(*(x * 1.0 if self.least == "f" else x for x in operands))
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return broadcast_shapes(*[arg.shape for arg in args]), self.result or args[-1].dtype
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return self.function(*values)
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return e.is_float and self.partials is not None and self.partials[i] is not None
+
+    def is_linear(self, e: Expr, i: int) -> bool:
+        return i in self.linear_in and e.is_float
+
+    def masks(self, e: Expr, i: int) -> bool:
+        return i in self.masked
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        partial = self.partials[i](e, *e.args)  # type: ignore[index, misc]
+        if not isinstance(partial, Expr):
+            g = g if partial == 1 else -g if partial == -1 else g * partial
+        elif partial.dtype == BOOL:
+            g = where(partial, g, 0.0)
+        else:
+            g = weigh(g, partial) if masked else g * partial
+        return sum_to(g, e.args[i].shape)
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        return self.make(*[pad_batched(x, e.ndim) if b else x for x, b in zip(args, batched)], attr=e.attr)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return aligned_axes(e.args[i].shape, e.shape)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        if e.dtype == BOOL:
+            return UNIT
+        if self is multiply and e.args[0] is e.args[1]:
+            return _square_range(ranges[0])
+        return self.range_rule if isinstance(self.range_rule, Interval) else self.range_rule(*ranges)
+
+    def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
+        if self.partials is None:
+            return e.args
+        return self.jump_rule(e, range_of) if self.jump_rule else ()
+
+    def poles(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
+        return self.pole_rule(e, range_of) if self.pole_rule else ()
+
+    def lower(self, e: Expr) -> Expr | None:
+        return self.lowering(*e.args) if self.lowering else None
+
+
+class _Cast(Elementwise):
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape, attr
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return values[0].astype(e.dtype)
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return e.is_float and e.args[0].is_float
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return cast(g, e.args[0].dtype)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return UNIT if e.dtype == BOOL else ranges[0] if e.is_float else _rounded(np.trunc)(ranges[0])
+
+    def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
+        return () if e.is_float else e.args
+
+
+CAST = _Cast("astype", np.astype)
+
+
+def cast(x: Expr, dtype: np.dtype) -> Expr:
+    return x if x.dtype == dtype else CAST.make(x, attr=dtype)
+
+
+class _Select(Elementwise):
+    """The first argument is a condition, and takes no part in promotion."""
+
+    def __call__(self, *operands: Array) -> Any:
+        condition, *others = map(as_operand, operands)
+        if not any(isinstance(x, Expr) for x in (condition, *others)):
+            return self.function(condition, *others)[()]
+        test = cast(as_expr(condition), BOOL)
+        return self.make(test, *promote([test, *others])[1:])
+
+
+def _stock(function: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """autograd's own derivative of a function of one argument."""
+    return [lambda y, x: make_vjp(function)(x)[0](1.0)]
+
+
+def _rising(ufunc: np.ufunc, partial: Any = None, domain: Interval = REAL, **rules: Any) -> Elementwise:
+    partials = [partial] if partial else _stock(getattr(anp, ufunc.__name__))
+    return Elementwise(ufunc.__name__, ufunc, partials, lambda x: x.meet(domain).through(ufunc), **rules)
+
+
+def _smooth(ufunc: np.ufunc, interval: Interval, **rules: Any) -> Elementwise:
+    return Elementwise(ufunc.__name__, ufunc, _stock(getattr(anp, ufunc.__name__)), interval, **rules)
+
+
+def _test(ufunc: np.ufunc) -> Elementwise:
+    return Elementwise(ufunc.__name__, ufunc, least="b", result=BOOL)
+
+
+def _rounded(rounding: Callable[[float], Any]) -> Callable[[Interval], Interval]:
+    return lambda x: Interval.closed(float(rounding(x.low[0])), float(rounding(x.high[0])))
+
+
+def _square_range(x: Interval) -> Interval:
+    return x.magnitude().times(x.magnitude())
+
+
+def _power_range(x: Interval, p: Interval) -> Interval:
+    if p.low == p.high and p.low[0] != 0:
+        n = p.low[0]
+        base = x.magnitude() if n % 2 == 0 else x if n % 2 == 1 else x.meet(NONNEGATIVE)
+        image = base.through(lambda value: np.power(value, abs(n)))
+        return image if n > 0 else image.inverse()
+    return POSITIVE if x.within(POSITIVE) else NONNEGATIVE if x.within(NONNEGATIVE) else REAL
+
+
+def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
+    n = scalar_of(p)
+    if n is None:
+        return weigh(p, x ** (p - 1))
+    return constant(n, y.dtype) if n in (0, 1) else n * x ** (n - 1)
+
+
+def _unless_within(safe: Interval) -> Discontinuity:
+    return lambda e, range_of: () if range_of(e.args[0]).within(safe) else e.args
+
+
+def _share(first: Expr, second: Expr) -> Expr:
+    """The derivative of the maximum in its first argument. A tie is split, so max(x, x) has slope 1."""
+    return where(first > second, 1.0, 0.5 * cast(first == second, first.dtype))
+
+
+def _weigh(weight: Any, x: Any) -> Any:
+    return np.where(weight == 0, weight, weight * x)
+
+
+def _lower_weigh(weight: Expr, x: Expr) -> Expr:
+    known = scalar_of(weight)
+    plain = bool(known) or (x.op is CONSTANT and np.isfinite(value_of(x)).all())
+    return weight * x if plain else where(weight == 0, 0.0, weight * x)
+
+
+def _tail(x: Expr) -> Expr:
+    """The one exponential that softplus(±x) and sigmoid(±x) share."""
+    return np.exp(-np.abs(x))
+
+
+def _logaddexp_share(x: Expr, y: Expr) -> Expr:
+    return sigmoid(where(x == y, 0.0, x - y))  # equal infinities have no difference
+
+
+_ONE, _MINUS_ONE = (lambda *_: 1), (lambda *_: -1)
+_ABOVE_MINUS_ONE, _WITHIN_ONE = Interval.closed(-1.0, math.inf), Interval.closed(-1.0, 1.0)
+_PRODUCT = [lambda z, x, y: y, lambda z, x, y: x]
+
+# fmt: off
+add = Elementwise("add", np.add, [_ONE, _ONE], Interval.plus, least="b", linear=(0, 1))
+subtract = Elementwise("subtract", np.subtract, [_ONE, _MINUS_ONE], lambda x, y: x.plus(y.negated()),
+                       least="i", linear=(0, 1))
+negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated, least="i", linear=(0,))
+multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, least="b", linear=(0, 1))
+# A product in which a weight of zero wins over NaN and infinity.
+weigh = Elementwise("weigh", _weigh, _PRODUCT, Interval.times, linear=(0, 1), masks=(1,), lower=_lower_weigh)
+# The same for a weight that is a probability: an excluded outcome stays excluded, and adds no slope.
+expect = Elementwise("expect", _weigh, [lambda z, p, x: where((p == 0) & ~np.isfinite(x), 0.0, x), _PRODUCT[1]],
+                     Interval.times, linear=(0, 1), masks=(1,), lower=_lower_weigh)
+divide = Elementwise("divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)],
+                     lambda x, y: x.times(y.inverse()), linear=(0,), poles=lambda e, _: e.args[1:])
+power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: weigh(y, np.log(x))], _power_range,
+                    poles=lambda e, range_of: () if range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1])
+absolute = Elementwise("abs", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude, least="i")
+maximum = Elementwise("maximum", np.maximum, [lambda z, x, y: _share(x, y), lambda z, x, y: _share(y, x)],
+                      lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)), least="b", masks=(0, 1))
+minimum = Elementwise("minimum", np.minimum, [lambda z, x, y: _share(y, x), lambda z, x, y: _share(x, y)],
+                      lambda x, y: Interval(min(x.low, y.low), min(x.high, y.high)), least="b", masks=(0, 1))
+where = _Select("where", np.where, [None, lambda z, c, x, y: c, lambda z, c, x, y: ~c],
+                lambda c, x, y: x.hull(y), linear=(1, 2), masks=(1, 2))
+# A log-density that is −∞ where the condition holds: outside the support.
+exclude = _Select("log_prob", lambda outside, x: np.where(outside, -np.inf, x), [None, lambda z, c, x: ~c],
+                  linear=(1,), masks=(1,), lower=lambda outside, x: where(outside, -np.inf, x))
+
+exp = _rising(np.exp, lambda y, x: y)
+expm1 = _rising(np.expm1, lambda y, x: np.exp(x))
+log = _rising(np.log, domain=NONNEGATIVE)
+log1p = _rising(np.log1p, domain=_ABOVE_MINUS_ONE)
+sqrt = _rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE)
+cbrt = _rising(np.cbrt, lambda y, x: 1 / (3 * y * y))
+tanh = _rising(np.tanh, lambda y, x: (1 - y) * (1 + y))
+sinh, arctan, arcsinh = _rising(np.sinh), _rising(np.arctan), _rising(np.arcsinh)
+arcsin, arctanh = _rising(np.arcsin, domain=_WITHIN_ONE), _rising(np.arctanh, domain=_WITHIN_ONE)
+sin, cos = _smooth(np.sin, _WITHIN_ONE), _smooth(np.cos, _WITHIN_ONE)
+tan = _smooth(np.tan, REAL, jumps=_unless_within(Interval.open(-math.pi / 2, math.pi / 2)))
+cosh, arccosh = _smooth(np.cosh, Interval.closed(1.0, math.inf)), _smooth(np.arccosh, NONNEGATIVE)
+arccos = _smooth(np.arccos, Interval.closed(0.0, math.pi))
+hypot = Elementwise("hypot", np.hypot, [lambda z, x, y: x / z, lambda z, x, y: y / z],
+                    lambda x, y: _square_range(x).plus(_square_range(y)).through(np.sqrt))
+arctan2 = Elementwise("arctan2", np.arctan2,
+                      [lambda z, y, x: x / (x * x + y * y), lambda z, y, x: -y / (x * x + y * y)],
+                      Interval.closed(-math.pi, math.pi),
+                      jumps=lambda e, range_of: () if range_of(e.args[1]).within(POSITIVE) else e.args)
+mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y: y.hull(Interval.closed(0, 0)),
+                  least="i", jumps=lambda e, _: e.args)
+
+sigmoid = _rising(special.expit, lambda y, x: y * sigmoid(-x),
+                  lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
+softplus: Elementwise = Elementwise(
+    "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),
+    lower=lambda x: np.maximum(x, 0) + np.log1p(_tail(x)))
+logaddexp = Elementwise(
+    "logaddexp", np.logaddexp, [lambda z, x, y: _logaddexp_share(x, y), lambda z, x, y: _logaddexp_share(y, x)],
+    lambda x, y: Interval(max(x.low, y.low), REAL.high),
+    lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(where(x == y, 0.0, x - y))))
+erf = _rising(special.erf, lambda y, x: 2 / math.sqrt(math.pi) * np.exp(-x * x))
+ndtr = _rising(special.ndtr, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+ndtri = _rising(special.ndtri, lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y), UNIT)
+gammaln = Elementwise("gammaln", special.gammaln, [lambda y, x: digamma(x)], jumps=_unless_within(NONNEGATIVE))
+digamma = Elementwise("digamma", special.digamma, [lambda y, x: zeta(2, x)], jumps=_unless_within(NONNEGATIVE))
+zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)])
+
+floor, ceil, rint, trunc = (Elementwise(f.__name__, f, None, _rounded(f), least="i")
+                            for f in (np.floor, np.ceil, np.rint, np.trunc))
+sign = Elementwise("sign", np.sign, None, _WITHIN_ONE, least="i",
+                   lower=lambda x: where(x > 0, 1, where(x < 0, -1, x)))
+floor_divide = Elementwise("floor_divide", np.floor_divide, least="i")
+less, less_equal, equal, not_equal = map(_test, (np.less, np.less_equal, np.equal, np.not_equal))
+bitwise_and, bitwise_or, bitwise_xor, invert = (
+    Elementwise(f.__name__, f, least="b") for f in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert))
+left_shift, right_shift = (Elementwise(f.__name__, f, least="i") for f in (np.left_shift, np.right_shift))
+# fmt: on

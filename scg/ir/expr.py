@@ -1,0 +1,277 @@
+"""The expression type, and the interface of a primitive operation."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from scg.errors import GraphError, Site, caller
+from scg.ir.interval import REAL, Interval
+from scg.ir.protocol import ArrayProtocol
+
+Shape = tuple[int, ...]
+Type = tuple[Shape, np.dtype]
+Array = Any  # an expression, or anything that NumPy takes for an array
+
+BOOL, INT, BITS = np.dtype(bool), np.dtype(np.int64), np.dtype(np.uint64)
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+# Set while a pass derives expressions from one of the user's, so that errors can point back to it.
+deriving_from: ContextVar["Expr | None"] = ContextVar("deriving_from", default=None)
+
+
+class Owner:
+    """What the expressions of one graph share: their float type, and the table that makes equal ones one."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+        self.table: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+
+    def is_discrete(self, e: "Expr") -> bool:
+        """Whether a stochastic node holds whole numbers, even if as floats."""
+        return False
+
+    def describe(self, e: "Expr") -> str:
+        """The node to name in an error about e."""
+        return "an unnamed node"
+
+
+NO_OWNER = Owner(FLOAT64)  # of constants
+
+
+class Expr(ArrayProtocol):
+    """A symbolic array: immutable, with a static shape and dtype. Equal expressions are one object.
+
+    `==` builds a comparison, as in NumPy. Compare with `is`, or use sets and dicts.
+    """
+
+    __slots__ = ("op", "args", "attr", "shape", "dtype", "owner", "loops", "origin", "__weakref__")
+    op: "Primitive"
+    args: tuple["Expr", ...]
+    attr: Any  # the operation's static argument
+    shape: Shape
+    dtype: np.dtype
+    owner: Owner
+    loops: frozenset[Any]  # the loops from whose steps it takes a value
+    origin: "Site | Expr"  # the user's line, or the user's expression that this derives from
+
+    __hash__ = object.__hash__
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def source(self) -> "Expr":
+        """The expression of the user's that this is, or derives from."""
+        return self.origin if isinstance(self.origin, Expr) else self
+
+    @property
+    def site(self) -> Site:
+        origin = self.source.origin
+        assert isinstance(origin, Site)
+        return origin
+
+    def with_args(self, args: Sequence["Expr"]) -> "Expr":
+        unchanged = all(new is old for new, old in zip(args, self.args))
+        return self if unchanged else self.op.make(*args, attr=self.attr)
+
+    def __repr__(self) -> str:
+        return f"<scg node {self.op.label(self)}: {self.dtype}{list(self.shape)}>"
+
+
+class Primitive:
+    """An operation, with all that the compiler knows of it. The defaults claim nothing."""
+
+    name: str
+    linear = False  # in each float argument, with the others held
+    folds = True  # whether constant arguments give a constant
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def label(self, e: Expr) -> str:
+        return self.name
+
+    def make(self, *args: Expr, attr: Any = None, owner: Owner = NO_OWNER) -> Expr:
+        for arg in args:
+            if arg.owner is not owner and arg.owner is not NO_OWNER:
+                if owner is not NO_OWNER:
+                    raise GraphError(f"{arg!r} is a node of another graph. Declare it again in this one.")
+                owner = arg.owner
+        key = (self, attr, *map(id, args))
+        e = owner.table.get(key)
+        if e is not None:
+            return e
+        e = Expr()
+        e.op, e.args, e.attr, e.owner = self, args, attr, owner
+        e.shape, e.dtype = self.infer(args, attr)
+        if owner is NO_OWNER and self.folds and all(arg.op is CONSTANT for arg in args):
+            with np.errstate(all="ignore"):
+                return constant(self.evaluate(e, *map(value_of, args)), e.dtype)
+        e.loops = self.free_loops(args, attr)
+        source = deriving_from.get()
+        e.origin = caller() if source is None else source
+        owner.table[key] = e
+        return e
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        """The result's shape and dtype."""
+        return args[0].shape, args[0].dtype
+
+    def free_loops(self, args: Sequence[Expr], attr: Any) -> frozenset[Any]:
+        loops = _NO_LOOPS
+        for arg in args:
+            if not arg.loops <= loops:
+                loops = loops | arg.loops if loops else arg.loops
+        return loops
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        """The result, from NumPy arrays."""
+        raise NotImplementedError(self.name)
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        """Whether a derivative passes from the result to argument i."""
+        return e.is_float and e.args[i].is_float
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        """The cotangent of argument i. If `masked`, a zero in g must stay zero even against NaN."""
+        raise NotImplementedError(self.name)
+
+    def is_linear(self, e: Expr, i: int) -> bool:
+        return self.linear and self.differentiable(e, i)
+
+    def masks(self, e: Expr, i: int) -> bool:
+        """Whether the result may ignore some elements of argument i, whatever they hold."""
+        return False
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        """The operation on arguments of which some have gained a leading axis of samples.
+
+        Most operations count their axes from the end, and so need no change.
+        """
+        return self.make(*args, attr=e.attr)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        """{a: b} if index k on axis a of argument i reaches only index k on axis b of the result."""
+        return {}
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        """Where the result lies, given where the arguments do."""
+        return REAL
+
+    def jumps(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
+        """The arguments in which the result may be discontinuous."""
+        return ()
+
+    def poles(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
+        """The arguments at whose zero the result is discontinuous."""
+        return ()
+
+    def lower(self, e: Expr) -> Expr | None:
+        """The same value in simpler operations, once derivatives are taken."""
+        return None
+
+
+_NO_LOOPS: frozenset[Any] = frozenset()
+
+
+class _Constant(Primitive):
+    folds = False
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return attr[0], attr[1]
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return value_of(e)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return Interval.of(value_of(e))
+
+
+CONSTANT = _Constant("constant")
+
+
+def constant(value: Any, dtype: np.dtype) -> Expr:
+    """Takes a copy, so that a later change to the array does not reach the graph."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(value, dtype)
+    return CONSTANT.make(attr=(array.shape, dtype, array.tobytes()))
+
+
+def value_of(e: Expr) -> np.ndarray:
+    shape, dtype, data = e.attr
+    return np.ndarray(shape, dtype, data)
+
+
+class _Argument(Primitive):
+    """A value that each call supplies: a parameter, an input, the seed."""
+
+    folds = False
+
+    def label(self, e: Expr) -> str:
+        return repr(e.attr[0])
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return attr[1], attr[2]
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return e.attr[3]
+
+
+ARGUMENT = _Argument("argument")
+
+
+def argument(owner: Owner, name: Hashable, shape: Shape, dtype: np.dtype, known: Interval = REAL) -> Expr:
+    return ARGUMENT.make(attr=(name, shape, dtype, known), owner=owner)
+
+
+def ordered(roots: Sequence[Expr], inputs: Callable[[Expr], Sequence[Expr]] | None = None) -> list[Expr]:
+    """The roots and all that they are made from, each after its inputs. Never recurses."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
+    while stack:
+        for e in stack[-1][1]:
+            if e not in seen:
+                seen.add(e)
+                stack.append((e, iter(inputs(e) if inputs else e.args)))
+                break
+        else:
+            done = stack.pop()[0]
+            if done is not None:
+                order.append(done)
+    return order
+
+
+def rewrite(
+    roots: Sequence[Expr],
+    rule: Callable[[Expr, list[Expr]], Expr] | None = None,
+    replaced: dict[Expr, Expr] | None = None,
+) -> list[Expr]:
+    """The roots, rebuilt from the leaves up by `rule(old, new_args)`, with some expressions replaced."""
+    new = dict(replaced or {})
+    token = deriving_from.set(None)
+    try:
+        for e in ordered(roots, lambda e: () if e in new else e.args):
+            if e not in new:
+                deriving_from.set(e.source)
+                args = [new[arg] for arg in e.args]
+                new[e] = rule(e, args) if rule else e.with_args(args)
+    finally:
+        deriving_from.reset(token)
+    return [new[root] for root in roots]

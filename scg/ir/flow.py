@@ -1,0 +1,92 @@
+"""How values flow through a program, around loops too, and the walks that analyses share."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+
+from scg.ir.expr import Expr, ordered
+from scg.ir.loops import CARRY, LOOP, Label, LoopResult, carry_triple
+
+Edge = Callable[[Expr, int], bool]
+
+
+def differentiable(e: Expr, i: int) -> bool:
+    return e.is_float if e.op is CARRY else e.op.differentiable(e, i)
+
+
+class Flow:
+    """The expressions under some roots, and the edges along which values pass.
+
+    These are the arguments, except that a loop's result takes its value from the body alone, and that a
+    carry has two: 0 from its initial value and 1 from its update. So loops are cycles here.
+    """
+
+    def __init__(self, roots: Sequence[Expr]) -> None:
+        self.order = ordered(roots)
+        self.loops: dict[Label, Expr] = {e.attr: e for e in self.order if e.op is LOOP}
+        self.edges: dict[Expr, Sequence[tuple[int, Expr]]] = {}
+        self.users: dict[Expr, list[tuple[int, Expr]]] = {e: [] for e in self.order}
+        for e in self.order:
+            self.edges[e] = self._edges(e)
+            for i, source in self.edges[e]:
+                self.users[source].append((i, e))
+
+    def _edges(self, e: Expr) -> Sequence[tuple[int, Expr]]:
+        if e.op is CARRY:
+            loop = self.loops.get(e.attr[0])
+            return () if loop is None else tuple(enumerate(carry_triple(loop, e.attr[1])[1:]))
+        if isinstance(e.op, LoopResult):
+            return ((1, e.args[1]),)
+        return () if e.op is LOOP else tuple(enumerate(e.args))
+
+    def upstream(self, starts: Iterable[Expr], along: Edge | None = None) -> set[Expr]:
+        """The starts, and all that reaches them by edges for which `along(user, i)` holds."""
+        found = set(starts)
+        pending = list(found)
+        while pending:
+            e = pending.pop()
+            for i, source in self.edges[e]:
+                if source not in found and (along is None or along(e, i)):
+                    found.add(source)
+                    pending.append(source)
+        return found
+
+    def downstream(self, starts: Iterable[Expr], along: Edge | None = None) -> set[Expr]:
+        """The starts, and all that they reach."""
+        found = {e for e in starts if e in self.users}
+        pending = list(found)
+        while pending:
+            for i, user in self.users[pending.pop()]:
+                if user not in found and (along is None or along(user, i)):
+                    found.add(user)
+                    pending.append(user)
+        return found
+
+    def settle(self, visit: Callable[[Expr], Iterable[Expr]], backward: bool = False) -> None:
+        """Visits everything in order, and again whatever `visit` returns, until it returns nothing new."""
+        order = self.order[::-1] if backward else self.order
+        position = {e: k for k, e in enumerate(order)}
+        queue, queued = list(range(len(order))), [True] * len(order)
+        while queue:
+            k = heapq.heappop(queue)
+            queued[k] = False
+            for e in visit(order[k]):
+                if not queued[position[e]]:
+                    queued[position[e]] = True
+                    heapq.heappush(queue, position[e])
+
+    def gather_bits(
+        self, own: dict[Expr, int], passes: Callable[[Expr], bool], backward: bool = False
+    ) -> dict[Expr, int]:
+        """For each expression, the union of `own` over what reaches it through expressions that pass."""
+        arriving = dict.fromkeys(self.order, 0)
+        onward = self.edges if backward else self.users
+
+        def visit(e: Expr) -> Iterable[Expr]:
+            leaving = own.get(e, 0) | (arriving[e] if passes(e) else 0)
+            for _, other in onward[e] if leaving else ():
+                if leaving & ~arriving[other]:
+                    arriving[other] = arriving[other] | leaving if arriving[other] else leaving
+                    yield other
+
+        self.settle(visit, backward)
+        return arriving

@@ -1,0 +1,122 @@
+"""Counter-based noise: each number is a pure function of the seed, the stream and its position.
+
+So tiles, threads and back ends do not change a draw. The generator is Philox4x32-10 (Salmon et al. 2011).
+It is written once, in NumPy: the reference runs it on arrays, and the native back end traces it.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.ir.elementwise import cast
+from scg.ir.expr import BITS, FLOAT64, Array, Expr, Owner, Shape, Type, argument
+from scg.ir.interval import REAL, Interval
+from scg.ir.samples import PerSample
+
+LANES = 16  # Blocks come in rows of this many, and a row's first words precede its second ones.
+SEED, CALL = ("seed",), ("call",)  # the names of the two arguments that select a call's samples
+_LOW = 0xFFFFFFFF
+
+
+def philox(counter: Sequence[Array], key: Sequence[Array]) -> list[Array]:
+    """Four 32-bit words from four and two, all held in uint64."""
+    (a, b, c, d), (k0, k1) = counter, key
+    for _ in range(10):
+        # The high halves hold garbage until the end, as the multiplications alone would mind it.
+        left, right = (a & _LOW) * 0xD2511F53, (c & _LOW) * 0xCD9E8D57
+        a, b, c, d = (right >> 32) ^ b ^ k0, right, (left >> 32) ^ d ^ k1, left
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return [word & _LOW for word in (a, b, c, d)]
+
+
+def per_block(dtype: np.dtype) -> int:
+    return 16 // dtype.itemsize
+
+
+def variates(kind: str, dtype: np.dtype, block: Array, stream: Array, key: Array) -> list[Array]:
+    """The uniform or normal numbers of a block. Uniforms lie strictly between 0 and 1."""
+    words = philox((block, block >> 32, stream, stream >> 32), (key, key >> 32))
+    if dtype == FLOAT64:
+        digits, integers = 52, [(high << 20) | (low >> 12) for high, low in (words[:2], words[2:])]
+    else:
+        digits, integers = 23, [word >> 9 for word in words]
+    uniforms = [(n.astype(dtype) + 0.5) * 2.0**-digits for n in integers]
+    if kind == "uniform":
+        return uniforms
+    normals = []
+    for u, v in zip(uniforms[0::2], uniforms[1::2]):  # Box-Muller
+        radius, angle = np.sqrt(-2 * np.log(u)), (v - 0.5) * (2 * math.pi)
+        normals += [radius * np.cos(angle), radius * np.sin(angle)]
+    return normals
+
+
+class _Noise(PerSample):
+    """The arguments are the key and, once batched, the position of the first element in the stream.
+
+    attr is (kind, stream, shape, dtype).
+    """
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return attr[2], attr[3]
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        kind, stream, shape, dtype = e.attr
+        return self.make(args[0], first * e.size, attr=(kind, stream, (count, *shape), dtype))
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        kind, stream, shape, dtype = e.attr
+        row = LANES * per_block(dtype)
+        first_row, skip = divmod(int(values[1]), row)
+        rows = -(-(skip + e.size) // row)
+        blocks = np.arange(first_row * LANES, (first_row + rows) * LANES, dtype=BITS).reshape(rows, LANES)
+        numbers = variates(kind, dtype, blocks, np.uint64(stream), values[0])
+        return np.stack(numbers, 1).ravel()[skip : skip + e.size].reshape(shape)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return Interval.open(0.0, 1.0) if e.attr[0] == "uniform" else REAL
+
+
+NOISE = _Noise("noise")
+
+
+def _mix(key: Expr, word: Expr) -> Expr:
+    """A new key for each word, by SplitMix64's finaliser."""
+    z = key + (cast(word, BITS) + 1) * 0x1E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * np.array(0xBF58476D1CE4E5B9, BITS).view(np.int64)
+    z = (z ^ (z >> 27)) * np.array(0x94D049BB133111EB, BITS).view(np.int64)
+    return z ^ (z >> 31)
+
+
+def call_key(owner: Owner) -> Expr:
+    seed, call = (argument(owner, name, (), BITS) for name in (SEED, CALL))
+    return _mix(_mix(seed ^ seed, seed), call)
+
+
+def step_key(key: Expr, step: Expr) -> Expr:
+    return _mix(key, step)
+
+
+def stream_of(*identity: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest(), "little")
+
+
+class Noise:
+    """The source of one stochastic node's randomness. Each request gives fresh numbers."""
+
+    def __init__(self, name: str, key: Expr) -> None:
+        self._name, self._key, self._requests = name, key, 0
+
+    def uniform(self, shape: Shape) -> Expr:
+        """On the open interval (0, 1)."""
+        return self._draw("uniform", shape)
+
+    def normal(self, shape: Shape) -> Expr:
+        return self._draw("normal", shape)
+
+    def _draw(self, kind: str, shape: Shape) -> Expr:
+        self._requests += 1
+        stream = stream_of(self._name, self._requests)
+        return NOISE.make(self._key, attr=(kind, stream, tuple(shape), self._key.owner.dtype))

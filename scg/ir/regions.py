@@ -1,0 +1,86 @@
+"""Sorts expressions into straight-line regions and the loops between them, for whatever runs them."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from scg.ir.expr import Expr, ordered
+from scg.ir.loops import CARRY, LOOP, Label, Loop, LoopResult, carry_triple
+
+
+@dataclass(eq=False)
+class Region:
+    items: list["Expr | LoopRun"]  # each after all that it reads
+    captures: list[Expr]  # read here, computed outside
+
+
+class LoopRun:
+    """One run of a loop, which gives all the results that a region needs of it. Unneeded carries are gone."""
+
+    def __init__(self, loop: Expr, results: Sequence[Expr]) -> None:
+        self.loop, self.results = loop, results
+        self.label: Label = loop.attr
+        self.step, self.count, self.go = Loop.of(loop)[:3]
+        enclosing = frozenset().union(*(result.loops for result in results))
+
+        def outside(e: Expr) -> bool:
+            return e.loops <= enclosing
+
+        roots = [self.go, *(result.args[1] for result in results)]
+        live = _live(roots, outside, {self.label: loop}, self.label)
+        positions = sorted(e.attr[1] for e in live if e.op is CARRY and e.attr[0] is self.label)
+        self.triples = [carry_triple(loop, position) for position in positions]
+        roots += [update for _, _, update in self.triples]
+        self.body = _arrange(roots, live, outside, enclosing | {self.label})
+        self.inputs = [self.count, *(init for _, init, _ in self.triples), *self.body.captures]
+
+
+def region(roots: Sequence[Expr], given: Collection[Expr] = ()) -> Region:
+    """What computes the roots from the `given` expressions."""
+    level = frozenset().union(*(root.loops for root in roots))
+    return _arrange(roots, _live(roots, given.__contains__, {}, None), given.__contains__, level)
+
+
+def _live(
+    roots: Sequence[Expr], outside: Callable[[Expr], bool], loops: dict[Label, Expr], own: Label | None
+) -> list[Expr]:
+    """All that the roots need, inner loops' bodies included."""
+
+    def inputs(e: Expr) -> Sequence[Expr]:
+        if outside(e):
+            return ()
+        if isinstance(e.op, LoopResult):
+            loop, y = e.args
+            loops[loop.attr] = loop
+            return (*loop.args[1:3], y)
+        if e.op is CARRY and e.attr[0] in loops:
+            return carry_triple(loops[e.attr[0]], e.attr[1])[2 if e.attr[0] is own else 1 :]
+        return e.args
+
+    return ordered(roots, inputs)
+
+
+def _arrange(
+    roots: Sequence[Expr], live: Sequence[Expr], outside: Callable[[Expr], bool], level: frozenset[Label]
+) -> Region:
+    results: dict[Expr, list[Expr]] = {}
+    for e in live:
+        if isinstance(e.op, LoopResult) and e.loops <= level and not outside(e):
+            results.setdefault(e.args[0], []).append(e)
+    runs = {loop: LoopRun(loop, wanted) for loop, wanted in results.items()}
+
+    def inputs(e: Expr) -> Sequence[Expr]:
+        if e.op is LOOP:
+            return runs[e].inputs
+        if outside(e):
+            return ()
+        return e.args[:1] if isinstance(e.op, LoopResult) else e.args
+
+    arranged = Region([], [])
+    for e in ordered(roots, inputs):
+        if e.op is LOOP:
+            arranged.items.append(runs[e])
+        elif outside(e):
+            arranged.captures.append(e)
+        elif not isinstance(e.op, LoopResult):
+            arranged.items.append(e)
+    return arranged

@@ -1,0 +1,250 @@
+"""Primitives that move elements without changing them."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from scg.errors import GraphError
+from scg.ir.expr import CONSTANT, Expr, Primitive, Shape, Type, constant, value_of
+from scg.ir.interval import Interval
+
+Window = tuple[range, ...]  # the indices taken on each of the last axes
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    distinct = set(shapes) - {()}
+    if len(distinct) <= 1:
+        return distinct.pop() if distinct else ()
+    try:
+        return np.broadcast_shapes(*distinct)
+    except ValueError:
+        raise GraphError(f"Shapes {' and '.join(map(str, shapes))} do not broadcast together.") from None
+
+
+def aligned_axes(shape: Shape, result: Shape) -> dict[int, int]:
+    """The axes that broadcasting leaves as they are."""
+    extra = len(result) - len(shape)
+    return {a: a + extra for a, size in enumerate(shape) if size == result[a + extra]}
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+class Rearrangement(Primitive):
+    linear = True
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[0]
+
+
+class _Reshape(Rearrangement):
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return attr, args[0].dtype
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return np.reshape(values[0], e.shape)
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return reshape(g, e.args[0].shape)
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        return reshape(args[0], args[0].shape[:1] + e.shape)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        def spans(shape: Shape) -> dict[tuple[int, int], int]:
+            return {(math.prod(shape[:a]), size): a for a, size in enumerate(shape)}
+
+        after = spans(e.shape)
+        return {a: after[span] for span, a in spans(e.args[0].shape).items() if span in after}
+
+
+class _Transpose(Rearrangement):
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return tuple(args[0].shape[a] for a in attr), args[0].dtype
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return np.transpose(values[0], e.attr)
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return transpose(g, [e.attr.index(a) for a in range(e.ndim)])
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        return transpose(args[0], [0, *(a + 1 for a in e.attr)])
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {a: b for b, a in enumerate(e.attr)}
+
+
+class _Broadcast(Rearrangement):
+    folds = False  # a folded one would be stored in full
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        if broadcast_shapes(args[0].shape, attr) != attr:
+            raise GraphError(f"Shape {args[0].shape} does not broadcast to {attr}.")
+        return attr, args[0].dtype
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return np.broadcast_to(values[0], e.shape)
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return sum_to(g, e.args[0].shape)
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        return broadcast(pad_batched(args[0], e.ndim), args[0].shape[:1] + e.shape)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return aligned_axes(e.args[0].shape, e.shape)
+
+
+def _numpy_index(window: Window) -> tuple[Any, ...]:
+    return (
+        ...,
+        *(slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in window),
+    )
+
+
+def _whole_axes(window: Window, shape: Shape) -> dict[int, int]:
+    first = len(shape) - len(window)
+    return {a: a for a, size in enumerate(shape) if a < first or window[a - first] == range(size)}
+
+
+class _Slice(Rearrangement):
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape[: args[0].ndim - len(attr)] + tuple(map(len, attr)), args[0].dtype
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return values[0][_numpy_index(e.attr)]
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return ASSEMBLE.make(g, attr=(e.args[0].shape[-len(e.attr) :], (e.attr,)))
+
+    def masks(self, e: Expr, i: int) -> bool:
+        return True
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return _whole_axes(e.attr, e.args[0].shape)
+
+
+class _Assemble(Rearrangement):
+    """Zeros, with each argument added into its window: concatenation, and the transpose of slicing.
+
+    attr is (the shape of the last axes, the windows).
+    """
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape[: args[0].ndim - len(attr[0])] + attr[0], args[0].dtype
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        result = np.zeros(e.shape, e.dtype)
+        for window, value in zip(e.attr[1], values):
+            result[_numpy_index(window)] += value
+        return result
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return take_window(g, e.attr[1][i])
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        samples = args[batched.index(True)].shape[:1]
+        pieces = (broadcast(new, samples + old.shape) for new, old in zip(args, e.args))
+        return self.make(*pieces, attr=e.attr)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return _whole_axes(e.attr[1][i], e.shape)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return reduce(Interval.hull, ranges) if is_concatenation(e) else Primitive.interval(self, e)
+
+
+def is_concatenation(e: Expr) -> bool:
+    """Whether the windows of an assembly follow one another on one axis, and fill it."""
+    (size, *rest), windows = e.attr
+    stop = 0
+    for first, *others in windows:
+        if first != range(stop, stop + len(first)) or others != [range(n) for n in rest]:
+            return False
+        stop += len(first)
+    return stop == size
+
+
+RESHAPE, TRANSPOSE, BROADCAST = _Reshape("reshape"), _Transpose("transpose"), _Broadcast("broadcast")
+SLICE, ASSEMBLE = _Slice("slice"), _Assemble("concatenate")
+
+
+def reshape(x: Expr, shape: Shape) -> Expr:
+    if x.op is RESHAPE:
+        x = x.args[0]
+    return x if x.shape == shape else RESHAPE.make(x, attr=shape)
+
+
+def transpose(x: Expr, axes: Sequence[int]) -> Expr:
+    if x.op is TRANSPOSE:
+        x, axes = x.args[0], [x.attr[a] for a in axes]
+    moved = [a for a in axes if x.shape[a] != 1]
+    if moved == sorted(moved):
+        return reshape(x, tuple(x.shape[a] for a in axes))
+    return TRANSPOSE.make(x, attr=tuple(axes))
+
+
+def move_axis(x: Expr, source: int, destination: int) -> Expr:
+    axes = [a for a in range(x.ndim) if a != source % x.ndim]
+    axes.insert(destination % x.ndim, source % x.ndim)
+    return transpose(x, axes)
+
+
+def broadcast(x: Expr, shape: Shape) -> Expr:
+    if x.shape == shape:
+        return x
+    result = BROADCAST.make(x.args[0] if x.op is BROADCAST else x, attr=shape)
+    return reshape(x, shape) if result.size == x.size != 0 else result
+
+
+def pad_rank(x: Expr, ndim: int) -> Expr:
+    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def pad_batched(x: Expr, ndim: int) -> Expr:
+    """Gives x `ndim` axes after its first, so that the first stays in front when it broadcasts."""
+    return reshape(x, x.shape[:1] + (1,) * (ndim + 1 - x.ndim) + x.shape[1:])
+
+
+def take_window(x: Expr, window: Window) -> Expr:
+    whole = all(r == range(size) for r, size in zip(window[::-1], x.shape[::-1]))
+    return x if whole else SLICE.make(x, attr=window)
+
+
+def take_range(x: Expr, axis: int, indices: range) -> Expr:
+    return take_window(x, (indices, *map(range, x.shape[axis % x.ndim + 1 :])))
+
+
+def concatenate(pieces: Sequence[Expr], axis: int) -> Expr:
+    if len(pieces) == 1:
+        return pieces[0]
+    rest = pieces[0].shape[axis + 1 :]
+    windows, stop = [], 0
+    for piece in pieces:
+        start, stop = stop, stop + piece.shape[axis]
+        windows.append((range(start, stop), *map(range, rest)))
+    return ASSEMBLE.make(*pieces, attr=((stop, *rest), tuple(windows)))
+
+
+def full(shape: Shape, value: Any, dtype: np.dtype) -> Expr:
+    return broadcast(constant(value, dtype), shape)
+
+
+def scalar_of(e: Expr) -> Any:
+    """The number that fills e, if it is known now; else None."""
+    while e.op is BROADCAST or e.op is RESHAPE:
+        e = e.args[0]
+    return value_of(e).item() if e.op is CONSTANT and e.size == 1 else None
+
+
+def sum_to(g: Expr, shape: Shape) -> Expr:
+    """The transpose of broadcasting from `shape`."""
+    if g.shape == shape:
+        return g
+    kept = aligned_axes(shape, g.shape).values()
+    return reshape(g.sum(tuple(a for a in range(g.ndim) if a not in kept), keepdims=True), shape)

@@ -1,0 +1,1 @@
+"""From an analysed graph to a program: the surrogate loss, batching, differentiation, simplification."""

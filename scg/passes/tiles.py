@@ -1,0 +1,142 @@
+"""Streams the samples through in tiles, so that memory does not grow with their number.
+
+A tile is also the group within which leave-one-out works. Its size depends on the graph and on the number
+of samples alone, and sums over tiles are in float64 and in a fixed order. So neither the back end nor the
+number of threads changes a result.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scg.analysis.structure import Structure
+from scg.ir.elementwise import cast
+from scg.ir.expr import FLOAT64, INT, Expr, constant
+from scg.ir.loops import TOTAL, Label, make_loop, stack, step_number
+from scg.ir.reductions import SUM
+from scg.ir.regions import LoopRun
+from scg.ir.samples import sum_samples
+from scg.ir.shapes import broadcast, concatenate, reshape
+from scg.passes.batch import Batcher
+from scg.passes.differentiate import is_zero, vjp
+
+_CACHED_ELEMENTS, _MOST_ELEMENTS = 2**15, 2**25  # of all of a tile's values: what we aim for, and allow
+_SMALLEST, _USUAL, _LARGEST = 8, 64, 1024  # tiles
+_MOST_SHARDS, _MOST_SHARD_ELEMENTS = 32, 2**22
+
+
+def tile_size(structure: Structure) -> int:
+    per_sample = sum(
+        e.size * math.prod(frame.label.length for frame in structure.scope_of(e) if frame.label)
+        for e in structure.random
+    )
+    if per_sample * _USUAL > _MOST_ELEMENTS:
+        return max(_MOST_ELEMENTS // per_sample // _SMALLEST, 1) * _SMALLEST
+    return min(max(_CACHED_ELEMENTS // max(per_sample, 1) // _USUAL, 1) * _USUAL, _LARGEST)
+
+
+class Objective(NamedTuple):
+    """A loss for one sample, as a sum of scalars, and the parameters in which to differentiate its mean."""
+
+    parts: Sequence[Expr]
+    wrt: Sequence[Expr]
+
+
+class Tiling:
+    def __init__(self, structure: Structure, samples: int, size: int) -> None:
+        self.owner, self.samples, self.size = structure.owner, samples, size
+        self.tiles, self.rest = divmod(samples, size)
+        if self.tiles and 0 < self.rest < size // 2:  # a small last group would have a poor baseline
+            self.tiles, self.rest = self.tiles - 1, self.rest + size
+        if self.tiles <= 1:
+            self.tiles, self.rest = 0, samples
+
+    def average(
+        self, values: Sequence[Expr], objectives: Sequence[Objective] = ()
+    ) -> tuple[list[Expr], list[Expr]]:
+        """The means of the values over all samples, and the gradients of the objectives' means."""
+        roots = [*values, *(part for objective in objectives for part in objective.parts)]
+        batcher = Batcher(roots)
+        loops = _TileLoops(self, sum(e.size for objective in objectives for e in objective.wrt))
+        # Each root's mean is a sum of shares: one from each tile of the loops, and one from the rest.
+        looped: dict[Expr, Expr] = {}
+        once: dict[Expr, Expr] = {}
+        if self.tiles:
+            for root, e in zip(roots, batcher.tile(loops.first, self.size)):
+                if e.loops:
+                    looped[root] = self._share(root, e, self.size)
+                elif not self.rest:
+                    once[root] = e
+        if self.rest:
+            for root, e in zip(roots, batcher.tile(constant(self.tiles * self.size, INT), self.rest)):
+                once[root] = (
+                    self._share(root, e, self.rest) if root in looped or root in batcher.batched else e
+                )
+
+        means = []
+        for root in values:
+            shares = [loops.sum(looped[root])] if root in looped else []
+            shares += [once[root]] if root in once else []
+            means.append(sum(shares[1:], shares[0]))
+        gradients = []
+        for parts, wrt in objectives:
+            outputs = [once[part] for part in parts if part in once]
+            seeds = [constant(1, e.dtype) for e in outputs]
+            shared, cotangents = loops.pull_back([looped[part] for part in parts if part in looped])
+            gradients += vjp(outputs + shared, seeds + cotangents, wrt)
+        return means, gradients
+
+    def _share(self, root: Expr, e: Expr, count: int) -> Expr:
+        return sum_samples(broadcast(e, (count, *root.shape))) / self.samples
+
+    def collect(self, values: Sequence[Expr]) -> list[Expr]:
+        """The values of all samples, on a leading axis."""
+        batcher = Batcher(values)
+
+        def rows(first: Expr, count: int) -> list[Expr]:
+            return [
+                broadcast(e, (count, *value.shape)) for value, e in zip(values, batcher.tile(first, count))
+            ]
+
+        pieces = []
+        if self.tiles:
+            step = step_number(Label(self.tiles, parallel=True), self.owner)
+            stacks = (stack(make_loop(step), e) for e in rows(step * self.size, self.size))
+            pieces.append([reshape(e, (self.tiles * self.size, *e.shape[2:])) for e in stacks])
+        if self.rest:
+            pieces.append(rows(constant(self.tiles * self.size, INT), self.rest))
+        return [concatenate(parts, 0) for parts in zip(*pieces)]
+
+
+class _TileLoops:
+    """An outer loop over shards, which threads may share out, and an inner one over each shard's tiles."""
+
+    def __init__(self, tiling: Tiling, result_size: int) -> None:
+        self.owner = tiling.owner
+        tiles = max(tiling.tiles, 1)
+        shards = min(tiles, _MOST_SHARDS, max(_MOST_SHARD_ELEMENTS // max(result_size, 1), 2))
+        length = -(-tiles // shards)
+        shard = step_number(Label(-(-tiles // length), parallel=True), self.owner)
+        step = step_number(Label(length), self.owner)
+        self.outer = make_loop(shard)
+        self.inner = make_loop(step, count=np.minimum(tiles - shard * length, length))
+        self.first = (shard * length + step) * tiling.size
+
+    def sum(self, e: Expr) -> Expr:
+        per_shard = stack(self.outer, TOTAL.make(self.inner, cast(e, FLOAT64)))
+        return cast(reshape(SUM.over(per_shard, [0]), e.shape), e.dtype)
+
+    def pull_back(self, losses: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+        """The values that all tiles share, and their cotangents summed over the tiles.
+
+        So a tile's backward pass follows its forward pass at once, and what they share runs only once.
+        """
+        if not losses:
+            return [], []
+        run = LoopRun(self.outer, [stack(self.outer, TOTAL.make(self.inner, e)) for e in losses])
+        shared = [e for e in run.body.captures if e.is_float and e.owner is self.owner]
+        cotangents = vjp(losses, [constant(1, e.dtype) for e in losses], shared)
+        pairs = [(e, self.sum(g)) for e, g in zip(shared, cotangents) if not is_zero(g)]
+        return [e for e, _ in pairs], [g for _, g in pairs]

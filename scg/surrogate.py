@@ -1,0 +1,269 @@
+"""The compiled graph that users call."""
+
+import itertools
+import secrets
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from autograd.extend import defvjp_argnum, primitive
+from autograd.tracer import getval, isbox
+
+from scg.analysis.structure import Structure
+from scg.arrays import conform
+from scg.backends.native import Native
+from scg.backends.reference import Reference
+from scg.compiler import Compiler, Program
+from scg.declarations import Cost, Input, Node, Param, Stochastic
+from scg.errors import BiasError, GraphError
+from scg.graph import Graph
+from scg.ir.noise import CALL, SEED
+from scg.passes.loss import AVERAGES
+from scg.report import report
+
+Values = Mapping[str, Any] | None
+Gradient = dict[str, np.ndarray]
+Kind = TypeVar("Kind", bound=Node)
+
+_BACKENDS: dict[str, Any] = {"native": Native, "autograd": Reference}
+_LARGEST_PRIME = 2**64 - 59  # that fits a seed; longer seeds are folded by it
+
+
+def surrogate(
+    graph: Graph,
+    samples: int = 16,
+    wrt: Iterable[str] | None = None,
+    costs: Iterable[str] | None = None,
+    seed: int | None = None,
+    sampling: str = "iid",
+    backend: str = "native",
+    executor: None = None,
+) -> "Surrogate":
+    """Compiles the graph as it is now. `wrt` and `costs` select parameters and costs by name."""
+    if not isinstance(graph, Graph):
+        raise GraphError(f"`surrogate` takes an `scg.Graph`, not {graph!r}.")
+    if isinstance(samples, bool) or not isinstance(samples, int | np.integer) or samples < 1:
+        raise GraphError(f"`samples` must be a positive integer, not {samples!r}.")
+    if backend not in _BACKENDS:
+        raise GraphError(f"`backend` must be one of {list(_BACKENDS)}, not {backend!r}.")
+    if sampling != "iid" or executor is not None:
+        raise GraphError(
+            'This version draws independent samples in one process: use sampling="iid", executor=None.'
+        )
+    return Surrogate(Structure(graph.declared), int(samples), wrt, costs, seed, backend)
+
+
+def _seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
+        raise GraphError(f"A seed must be a non-negative integer, not {seed!r}.")
+    return int(seed) % _LARGEST_PRIME
+
+
+class Surrogate:
+    """Each call draws fresh samples. `params` and `inputs` are dicts by name, and may be partial.
+
+    An integer `seed=` on a call fixes that call's samples.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        samples: int,
+        wrt: Iterable[str] | None,
+        costs: Iterable[str] | None,
+        seed: int | None,
+        backend: str,
+    ) -> None:
+        self.samples, self.structure = samples, structure
+        chosen = structure.params if wrt is None else self._select(wrt, Param)
+        self.wrt = tuple(param.name for param in chosen)
+        self.seed = secrets.randbits(63) if seed is None else _seed(seed)
+        for node in structure.stochastic:
+            if samples == 1 and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
+                raise GraphError(f"Leave-one-out on the {node} needs at least two samples.", node.site)
+        selected = structure.costs if costs is None else self._select(costs, Cost)
+        self._compiler = Compiler(structure, selected, chosen, samples, _BACKENDS[backend])
+        self._calls = itertools.count(1)
+        leaves = [node for node in structure.nodes.values() if isinstance(node, Input)]
+        self._defaults: dict[Hashable, Any] = {node.name: node.value for node in leaves} | {AVERAGES: None}
+        self._params, self._inputs = (
+            {n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input)
+        )
+
+    @property
+    def params(self) -> dict[str, np.ndarray]:
+        """The parameters' default values."""
+        return self.complete_params(None)
+
+    def complete_params(self, params: Values) -> dict[str, np.ndarray]:
+        """Clean copies of these values, and of the defaults for the parameters that they leave out."""
+        arguments = self._arguments(params, None, 0)
+        return {name: np.array(arguments[name], like.dtype, order="C") for name, like in self._params.items()}
+
+    def next_seed(self) -> int:
+        """A fresh seed from the surrogate's own, for randomness outside the graph."""
+        return self.seed * 2**64 + next(self._calls)
+
+    def grad(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Gradient:
+        """An unbiased estimate of ∇ E[Σ costs], averaged over the samples."""
+        return self._differentiate(self._compiler.gradient_program, params, inputs, seed)[1]
+
+    def value_and_grad(
+        self, params: Values = None, inputs: Values = None, seed: int | None = None
+    ) -> tuple[float, Gradient]:
+        """The mean total cost, and the gradient from the same samples."""
+        return self._differentiate(self._compiler.gradient_program, params, inputs, seed)[:2]
+
+    def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
+        """The mean total cost."""
+        program, arguments = self._compiler.value_program, self._arguments(params, inputs, seed)
+        cost, trouble, _ = program(arguments)[0].tolist()
+        if trouble:
+            raise self._compiler.explain(arguments, gradient=False)
+        return cost
+
+    def surrogate_loss(
+        self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1
+    ) -> Any:
+        """L(Θ, S), averaged over the samples. autograd can differentiate it in `params`, once."""
+        if order != 1:
+            raise GraphError(f"This version has first derivatives only, so `order` must be 1, not {order!r}.")
+        if isbox(inputs) or (isinstance(inputs, Mapping) and any(map(isbox, inputs.values()))):
+            raise GraphError("An input is not differentiated. Declare it with `g.param`.")
+        self._arguments_are_dicts(getval(params), inputs)
+        traced = {name: params[name] for name in params} if params is not None else {}
+        plain = {name: getval(value) for name, value in traced.items()}
+        _, gradient, last = self._differentiate(self._compiler.loss_program, plain, inputs, seed)
+        slopes = [gradient.get(name, np.zeros_like(self._params[name])) for name in traced]
+        return _loss(*traced.values(), value=last[()], slopes=slopes)
+
+    def sample(
+        self,
+        params: Values = None,
+        inputs: Values = None,
+        seed: int | None = None,
+        given: Values = None,
+        names: Iterable[str] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """The values of named nodes: samples on the first axis, then a loop's steps.
+
+        By default that is all but the parameters and inputs. `given` fixes stochastic nodes' values: one
+        for all samples, or one for each on a leading axis.
+        """
+        everything = (node for node in self.structure.nodes.values() if not isinstance(node, Input))
+        nodes = tuple(everything if names is None else self._select(names, Node))
+        arguments, fixed = self._arguments(params, inputs, seed), []
+        self._arguments_are_dicts(given)
+        for name, value in (given or {}).items():
+            node = self._node(name, Stochastic)
+            shape = self.structure.lifted[node].shape
+            per_sample = np.ndim(value) > len(shape)
+            shape = (self.samples,) * per_sample + shape
+            arguments["given", name] = conform(value, shape, node.expr.dtype, f"The value given for {name!r}")
+            fixed.append((node, per_sample))
+        status, *rows = self._compiler.sample_program(nodes, tuple(fixed))(arguments)
+        if status[1]:
+            raise self._compiler.explain_sample(arguments, nodes, tuple(fixed))
+        return {node.name: row for node, row in zip(nodes, rows)}
+
+    def deps(self, name: str) -> set[str]:
+        """DEPS: the params, inputs and stochastic nodes that reach the node by deterministic paths."""
+        return {node.name for node in self.structure.deps.of(self._node(name, Node))}
+
+    def downstream(self, name: str) -> set[str]:
+        """The selected costs that the node influences."""
+        reached = self.structure.downstream.of(self._node(name, Node))
+        return {node.name for node in set(reached).intersection(self._compiler.costs)}
+
+    def estimator(self, name: str) -> str:
+        """The name of a stochastic node's estimator."""
+        return self._compiler.smoothness.choices[self._node(name, Stochastic)].estimator
+
+    def __str__(self) -> str:
+        return report(self._compiler)
+
+    def __repr__(self) -> str:
+        return f"<scg.Surrogate of {len(self.structure.nodes)} named nodes, samples={self.samples}>"
+
+    def _differentiate(
+        self, program: Program, params: Values, inputs: Values, seed: int | None
+    ) -> tuple[float, Gradient, np.ndarray]:
+        arguments, loss = self._arguments(params, inputs, seed), self._compiler.loss
+        if loss.observed is not None and arguments[AVERAGES] is None:
+            arguments[AVERAGES] = np.zeros(loss.observed.shape, loss.dtype)
+        status, *results = program(arguments)
+        cost, trouble, edge_hits = status.tolist()
+        if trouble:
+            raise self._compiler.explain(arguments, gradient=True)
+        if edge_hits:
+            self._compiler.check_edges(arguments, edge_hits)
+        if loss.observed is not None and seed is None:
+            self._defaults[AVERAGES] = results[len(self.wrt)]
+        return cost, dict(zip(self.wrt, results)), results[-1] if results else status
+
+    def _arguments(self, params: Values, inputs: Values, seed: int | None) -> dict[Hashable, Any]:
+        arguments = self._defaults.copy()
+        for values, declared, kind in ((params, self._params, Param), (inputs, self._inputs, Input)):
+            if values is None:
+                continue
+            if type(values) is not dict:
+                self._arguments_are_dicts(values)
+            for name, value in values.items():
+                like = declared.get(name)
+                if like is None:
+                    self._node(name, kind, exactly=True)
+                elif type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape or isinstance(value, float) and not like.shape and like.dtype == np.float64:
+                    arguments[name] = value
+                else:
+                    arguments[name] = conform(value, like.shape, like.dtype, f"The {kind.kind} {name!r}")
+        if seed is None:
+            arguments[SEED], arguments[CALL] = self.seed, next(self._calls)
+        else:
+            arguments[SEED], arguments[CALL] = _seed(seed), 0
+        return arguments
+
+    @staticmethod
+    def _arguments_are_dicts(*candidates: Any) -> None:
+        for values in candidates:
+            if values is not None and not hasattr(values, "items"):
+                raise GraphError(f"Values go in a dict by name, not in a {type(values).__name__}.")
+
+    def _select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
+        return [
+            self._node(name, kind) for name in dict.fromkeys([names] if isinstance(names, str) else names)
+        ]
+
+    def _node(self, name: str, kind: type[Kind], exactly: bool = False) -> Kind:
+        def fits(node: Node | None) -> bool:
+            return type(node) is kind if exactly else isinstance(node, kind)
+
+        node: Any = self.structure.nodes.get(name) if isinstance(name, str) else None
+        if fits(node):
+            return node
+        known = [other.name for other in self.structure.nodes.values() if fits(other)]
+        what = "node" if kind is Node else kind.kind if issubclass(kind, Input) else f"{kind.kind} node"
+        found = (
+            f"there is only the {node}" if node else f"it has {known[:10]}{' and more' * (len(known) > 10)}"
+        )
+        raise GraphError(f"The graph has no {what} named {name!r}: {found}.")
+
+
+@primitive
+def _loss(*params: Any, value: Any, slopes: list[np.ndarray]) -> Any:
+    return value
+
+
+@primitive
+def _slope(*params: Any, value: np.ndarray) -> np.ndarray:
+    return value
+
+
+def _second_derivative(*_: Any) -> Any:
+    def refuse(g: Any) -> Any:
+        raise BiasError("L gives unbiased first derivatives only. Differentiating it again would be biased.")
+
+    return refuse
+
+
+defvjp_argnum(_loss, lambda k, ans, args, kwargs: lambda g: g * _slope(*args, value=kwargs["slopes"][k]))
+defvjp_argnum(_slope, _second_derivative)

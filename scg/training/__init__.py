@@ -1,0 +1,1 @@
+"""Minimising the expected cost."""
