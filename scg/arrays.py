@@ -26,9 +26,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
         raise GraphError(f"{what} holds an integer that does not fit in int64.")
     if kind in "iub":
         return array if kind == "b" else array.astype(np.int64, copy=False)
-    raise GraphError(
-        f"{what} must hold real numbers, but is a {type(value).__name__} of dtype {array.dtype}."
-    )
+    raise GraphError(f"{what} must hold real numbers, but is a {type(value).__name__} of dtype {array.dtype}.")
 
 
 def conform(value: Any, shape: tuple[int, ...], dtype: np.dtype, what: str) -> np.ndarray:

@@ -26,6 +26,4 @@ class Learned:
 
     def __post_init__(self) -> None:
         if not 0 < abs(self.scale) < float("inf"):
-            raise GraphError(
-                f"The scale of a learned baseline must be finite and not zero, but is {self.scale}."
-            )
+            raise GraphError(f"The scale of a learned baseline must be finite and not zero, but is {self.scale}.")

@@ -44,9 +44,7 @@ def blackbox(
     sample; calls with one factory share it, and run once each, in order.
     """
     if not callable(fn) or not (state is None or callable(state)):
-        raise GraphError(
-            "`blackbox` takes a function first, and as `state=` a function that makes the state."
-        )
+        raise GraphError("`blackbox` takes a function first, and as `state=` a function that makes the state.")
     leaves, structure = optree.tree_flatten(args)
     slots = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Expr)]
     nodes = [leaves[k] for k in slots]
@@ -78,9 +76,7 @@ def blackbox(
     packed = BLACKBOX.make(token, active, frame.key, *nodes, attr=(box, ()))
     if shared is not None:
         frame.tokens[shared] = packed[0]
-    values = [
-        cast(reshape(take_range(packed, 0, span), s), dtype) for span, (s, dtype) in zip(box.spans, results)
-    ]
+    values = [cast(reshape(take_range(packed, 0, span), s), dtype) for span, (s, dtype) in zip(box.spans, results)]
     return tuple(values) if box.returns_tuple else values[0] if values else None
 
 

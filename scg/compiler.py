@@ -1,10 +1,13 @@
 """Joins the analyses and passes into the programs that a surrogate's calls run."""
 
 import functools
+import gc
+import threading
 import warnings
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -32,16 +35,32 @@ _NO_GRADIENT = (
 )
 
 
-class Status(NamedTuple):
-    """The first result of each program."""
+_LOCK = threading.RLock()
 
-    cost: float
-    trouble: float  # not zero if a requirement failed, or if a cost or a gradient is not finite
-    edge_hits: float  # probabilities of exactly 0, per sample
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """One thread at a time, as autograd's traces are shared by all.
+
+    The collector rests meanwhile. A large graph makes millions of small objects, none of them garbage, and
+    scanning them again and again would take a third of the time.
+    """
+    with _LOCK:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class Compiler:
-    """Each program is built when it is first needed."""
+    """Each program is built when it is first needed.
+
+    A program's first result is its status: the mean cost; a number that is not zero if a requirement failed
+    or a result is not finite; and how many probabilities were exactly 0, per sample.
+    """
 
     def __init__(
         self,
@@ -62,29 +81,35 @@ class Compiler:
         self._sample_programs: dict[Hashable, Program] = {}
 
     @cached_property
+    @_compiling()
     def smoothness(self) -> Smoothness:
         return Smoothness(self.structure, self.costs)
 
     @cached_property
+    @_compiling()
     def loss(self) -> Loss:
         return Loss(self.structure, self.smoothness.choices, self.costs, self.wrt, self.samples)
 
     @cached_property
+    @_compiling()
     def value_program(self) -> Program:
         """Gives the status."""
         (cost, failed), _ = self._average([self._total_cost, self._checks.failed])
         return self.backend([self._status(cost, failed)])
 
     @cached_property
+    @_compiling()
     def gradient_program(self) -> Program:
         """Gives the status, the gradients, and the new moving averages if there are any."""
         return self.backend(self._gradient_results(with_loss=False))
 
     @cached_property
+    @_compiling()
     def loss_program(self) -> Program:
         """Gives the same, and L last."""
         return self.backend(self._gradient_results(with_loss=True))
 
+    @_compiling()
     def sample_program(self, nodes: tuple[Node, ...], given: tuple[tuple[Stochastic, bool], ...]) -> Program:
         """Gives the status and the nodes' values. `given` says for some nodes whether each sample has its own."""
         if (nodes, given) not in self._sample_programs:
@@ -112,14 +137,10 @@ class Compiler:
 
     def check_edges(self, arguments: Arguments, hits: float) -> None:
         """Raises if one of the probabilities that were exactly 0 has a slope."""
-        noise = (
-            100 * np.finfo(self.dtype).eps * hits
-        )  # the slope of a probability that merely rounded to 0 or 1
+        noise = 100 * np.finfo(self.dtype).eps * hits  # the slope of a probability that merely rounded to 0 or 1
 
         def sloped(program: Program) -> Param | None:
-            return next(
-                (p for p, g in zip(self.wrt, program(arguments)) if not np.all(np.abs(g) <= noise)), None
-            )
+            return next((p for p, g in zip(self.wrt, program(arguments)) if not np.all(np.abs(g) <= noise)), None)
 
         param = sloped(self._edge_program)
         if param is not None:
@@ -131,6 +152,7 @@ class Compiler:
                 culprit.site,
             )
 
+    @_compiling()
     def _diagnose(
         self,
         arguments: Arguments,
@@ -205,6 +227,7 @@ class Compiler:
     def _edge_program(self) -> Program:
         return self._slopes(self._edges)
 
+    @_compiling()
     def _slopes(self, edges: Sequence[Edge]) -> Program:
         mass = total([edge.mass for edge in edges], self.dtype)
         return self.backend(self._average([], [Objective([mass], [p.expr for p in self.wrt])])[1])

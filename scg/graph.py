@@ -53,9 +53,7 @@ class Graph:
         what = self._new("input", name)
         array = as_array(value, f"The value of {what}")
         default = self._default(array, self.dtype if array.dtype.kind == "f" else array.dtype, what)
-        return self._add(
-            Input(name, argument(self.declared, name, default.shape, default.dtype), (), default)
-        )
+        return self._add(Input(name, argument(self.declared, name, default.shape, default.dtype), (), default))
 
     def deterministic(self, name: str, expr: Array) -> Expr:
         """Names a square node, so that `sample` returns it and errors mention it."""
@@ -78,13 +76,9 @@ class Graph:
         """
         what = self._new("stochastic node", name)
         if not isinstance(dist, Distribution):
-            raise GraphError(
-                f"The {what} needs one of scg's distributions, such as `scg.Normal`: got {dist!r}."
-            )
+            raise GraphError(f"The {what} needs one of scg's distributions, such as `scg.Normal`: got {dist!r}.")
         if not (estimator is None or (isinstance(estimator, str) and estimator in ESTIMATORS)):
-            raise GraphError(
-                f"The estimator of {what} must be None or one of {ESTIMATORS}: got {estimator!r}."
-            )
+            raise GraphError(f"The estimator of {what} must be None or one of {ESTIMATORS}: got {estimator!r}.")
         for requirement in dist.requirements:
             self.declared.check_visible(requirement.value, f"The {what}")
         elements = self._elements(dist, shape, what)
@@ -166,10 +160,7 @@ class Graph:
         try:
             full = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
             elements = full[: len(full) - len(dist.event_shape)]
-            if (
-                min(full, default=0) >= 0
-                and broadcast_shapes(elements, dist.batch_shape) + dist.event_shape == full
-            ):
+            if min(full, default=0) >= 0 and broadcast_shapes(elements, dist.batch_shape) + dist.event_shape == full:
                 return elements
         except (TypeError, GraphError):
             pass
@@ -188,9 +179,7 @@ class Graph:
         given = cast(self._expr(baseline, what), self.dtype)
         if given.size == 1 or squeezed(given.shape) == squeezed(elements):
             return reshape(given, () if given.size == 1 else elements)
-        if given.ndim > len(elements) or any(
-            m not in (1, n) for m, n in zip(given.shape[::-1], elements[::-1])
-        ):
+        if given.ndim > len(elements) or any(m not in (1, n) for m, n in zip(given.shape[::-1], elements[::-1])):
             raise GraphError(
                 f"{what} has shape {given.shape}, which does not broadcast to the node's elements, {elements}. "
                 "For one baseline per row, write `baseline[:, None]`."

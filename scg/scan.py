@@ -30,9 +30,7 @@ def _length(xs: list[Expr], length: Any) -> int:
     lengths = {x.shape[0] for x in xs}
     if length is not None:
         if not isinstance(length, int | np.integer) or length < 0:
-            raise GraphError(
-                f"A loop's `length` must be a whole number, not {length!r}. Use `until` to stop early."
-            )
+            raise GraphError(f"A loop's `length` must be a whole number, not {length!r}. Use `until` to stop early.")
         lengths.add(operator.index(length))
     if len(lengths) != 1:
         raise GraphError(f"A loop needs one length, from `xs` or `length=`: got {sorted(lengths) or 'none'}.")
@@ -42,9 +40,7 @@ def _length(xs: list[Expr], length: Any) -> int:
 def _widened(init: Expr, update: Expr) -> Expr:
     """The initial value in a type that can hold the update. Only a scalar may change its shape."""
     if init.shape and update.shape and init.shape != update.shape:
-        raise GraphError(
-            f"A loop's carry starts with shape {init.shape}, but the step returns {update.shape}."
-        )
+        raise GraphError(f"A loop's carry starts with shape {init.shape}, but the step returns {update.shape}.")
     return broadcast(promote([init, update])[0], init.shape or update.shape)
 
 

@@ -47,9 +47,7 @@ def surrogate(
     if backend not in _BACKENDS:
         raise GraphError(f"`backend` must be one of {list(_BACKENDS)}, not {backend!r}.")
     if sampling != "iid" or executor is not None:
-        raise GraphError(
-            'This version draws independent samples in one process: use sampling="iid", executor=None.'
-        )
+        raise GraphError('This version draws independent samples in one process: use sampling="iid", executor=None.')
     return Surrogate(Structure(graph.declared), int(samples), wrt, costs, seed, backend)
 
 
@@ -86,9 +84,7 @@ class Surrogate:
         self._calls = itertools.count(1)
         leaves = [node for node in structure.nodes.values() if isinstance(node, Input)]
         self._defaults: dict[Hashable, Any] = {node.name: node.value for node in leaves} | {AVERAGES: None}
-        self._params, self._inputs = (
-            {n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input)
-        )
+        self._params, self._inputs = ({n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input))
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -212,7 +208,14 @@ class Surrogate:
                 like = declared.get(name)
                 if like is None:
                     self._node(name, kind, exactly=True)
-                elif type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape or isinstance(value, float) and not like.shape and like.dtype == np.float64:
+                elif (
+                    type(value) is np.ndarray
+                    and value.dtype is like.dtype
+                    and value.shape == like.shape
+                    or isinstance(value, float)
+                    and not like.shape
+                    and like.dtype == np.float64
+                ):
                     arguments[name] = value
                 else:
                     arguments[name] = conform(value, like.shape, like.dtype, f"The {kind.kind} {name!r}")
@@ -229,9 +232,7 @@ class Surrogate:
                 raise GraphError(f"Values go in a dict by name, not in a {type(values).__name__}.")
 
     def _select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
-        return [
-            self._node(name, kind) for name in dict.fromkeys([names] if isinstance(names, str) else names)
-        ]
+        return [self._node(name, kind) for name in dict.fromkeys([names] if isinstance(names, str) else names)]
 
     def _node(self, name: str, kind: type[Kind], exactly: bool = False) -> Kind:
         def fits(node: Node | None) -> bool:
@@ -242,9 +243,7 @@ class Surrogate:
             return node
         known = [other.name for other in self.structure.nodes.values() if fits(other)]
         what = "node" if kind is Node else kind.kind if issubclass(kind, Input) else f"{kind.kind} node"
-        found = (
-            f"there is only the {node}" if node else f"it has {known[:10]}{' and more' * (len(known) > 10)}"
-        )
+        found = f"there is only the {node}" if node else f"it has {known[:10]}{' and more' * (len(known) > 10)}"
         raise GraphError(f"The graph has no {what} named {name!r}: {found}.")
 
 

@@ -152,9 +152,7 @@ class Influence:
         if key not in self._sums:
             half = length // 2
             if half:
-                self._sums[key] = self._block(pairs, ndim, start, half) + self._block(
-                    pairs, ndim, start + half, half
-                )
+                self._sums[key] = self._block(pairs, ndim, start, half) + self._block(pairs, ndim, start + half, half)
             else:
                 self._sums[key] = _aligned(self.terms[start], dict(pairs), ndim)
         return self._sums[key]

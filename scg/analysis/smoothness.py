@@ -49,9 +49,7 @@ class Smoothness:
         sources = [e for e in self.flow.order if e.op is NOISE or e.op is BLACKBOX]
         sources += [node.expr for node in structure.stochastic if not node.distribution.discrete]
         discrete = {node.expr for node in structure.stochastic if node.distribution.discrete}
-        self.continuous = self.flow.downstream(
-            sources, lambda e, i: differentiable(e, i) and e not in discrete
-        )
+        self.continuous = self.flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
         self.marks: dict[Expr, _Mark] = {}
         self.exposed: set[tuple[Expr, _Exposure]] = set()
         self.pending: list[tuple[Expr, _Exposure, Stochastic | None]] = []
@@ -91,7 +89,13 @@ class Smoothness:
                 self._mark(jumps, e, within)
             self._mark([arg for arg in e.op.poles(e, self._range) if not self._keeps_sign(arg)], e, within)
         for i, source in self.flow.edges[e]:
-            if how is _Exposure.TRUSTED or e.op is CONTINUOUS or how is _Exposure.LINEAR and e.op is ew.exclude and i == 0:
+            if (
+                how is _Exposure.TRUSTED
+                or e.op is CONTINUOUS
+                or how is _Exposure.LINEAR
+                and e.op is ew.exclude
+                and i == 0
+            ):
                 onward = _Exposure.TRUSTED
             else:
                 onward = how if e.op is CARRY or e.op.is_linear(e, i) else _Exposure.ANY
@@ -115,9 +119,7 @@ class Smoothness:
             return [source]
         parts: list[Expr] = []
         for test in tests_in(condition):
-            harmless = any(arg in self.continuous for arg in test.args) and branches_agree(
-                test, first, second
-            )
+            harmless = any(arg in self.continuous for arg in test.args) and branches_agree(test, first, second)
             parts += test.args if harmless else [test]
         return parts
 
@@ -129,9 +131,7 @@ class Smoothness:
             if e not in self.continuous or self._range(e).excludes_zero:
                 continue
             moves = isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
-            if not (
-                moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)
-            ):
+            if not (moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)):
                 return False
             fresh = {arg for arg in e.args[: 1 if e.op is ew.power else None] if arg not in seen}
             seen |= fresh
@@ -155,9 +155,7 @@ class Smoothness:
         if node.estimator is not None:
             return Choice(node.estimator, "as asked")
         if not node.distribution.pathwise:
-            return Choice(
-                "score", "it is discrete" if node.distribution.discrete else "its draw has no derivative"
-            )
+            return Choice("score", "it is discrete" if node.distribution.discrete else "its draw has no derivative")
         if node.expr in self.marks:
             jump = self.marks[node.expr].jump
             return Choice("score", f"it reaches {_kind(jump)} at {jump.site}")
@@ -185,9 +183,7 @@ class Smoothness:
                 "y ~ Normal(-t, 1). Or leave it out of `wrt=`."
             )
             if jump.op.poles(jump, self._range):
-                remedy += (
-                    ' If the divisor cannot reach zero, show that by `exp`, or by constraint="positive".'
-                )
+                remedy += ' If the divisor cannot reach zero, show that by `exp`, or by constraint="positive".'
             if jump.op is not BLACKBOX:
                 remedy += " If the result has no jump after all, say so with `scg.assume_continuous`."
         return BiasError(

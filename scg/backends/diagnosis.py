@@ -7,7 +7,7 @@ import numpy as np
 
 from scg.backends.reference import Reference
 from scg.errors import NumericalError
-from scg.ir.elementwise import Elementwise, where
+from scg.ir.elementwise import Elementwise, exclude, where
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
 from scg.ir.markers import CHECKED, VIOLATION
 
@@ -94,7 +94,7 @@ class Diagnosis(Reference):
         fresh = fresh if fresh.any() else bad
         if e.op is CHECKED:
             return _Blame(e, f"{e.attr[1]} must be in {e.attr[0]}, but is {_first(args[0], fresh)}", is_nan)
-        if e.op.name == "log_prob":
+        if e.op is exclude:
             return _Blame(e, "`log_prob` was given a value outside the distribution's support", is_nan)
         operands = f"({', '.join(_first(x, fresh) for x in args)})" if elementwise else ""
         what = f"{e.op.label(e)}{operands} gives {_first(value, fresh)}"

@@ -88,9 +88,7 @@ class Distribution:
     def _check_shape(self, shape: Shape) -> None:
         cut = len(shape) - len(self.event_shape)
         if cut < 0 or shape[cut:] != self.event_shape:
-            raise GraphError(
-                f"A value of {type(self).__name__} must end in shape {self.event_shape}: got {shape}."
-            )
+            raise GraphError(f"A value of {type(self).__name__} must end in shape {self.event_shape}: got {shape}.")
         widened = broadcast_shapes(shape[:cut], self.batch_shape)
         row, column = sorted((shape[:cut], self.batch_shape), key=len)
         if row and column[-len(row) - 1 :] == (*row, 1) and widened != column:

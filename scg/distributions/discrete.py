@@ -28,6 +28,25 @@ def _not_whole(value: Array, largest: float) -> Array:
     return (value < 0) | (value > largest) | (np.floor(value) < value)
 
 
+def _surprise(value: Array, logit: Array) -> Array:
+    """value − sigmoid(logit), without rounding a small probability's complement to 1."""
+    likely, small = logit >= 0, sigmoid(-np.abs(logit))
+    return (value - likely) + where(likely, small, -small)
+
+
+def _coin_log_mass(value: Array, logit: Array) -> Array:
+    return weigh(value - (logit >= 0), logit) - np.log1p(np.exp(-np.abs(logit)))
+
+
+# Primitives, as their formulas have steps at a logit of 0 that cancel, and that derivatives would miss.
+_SURPRISE = Elementwise(
+    "log_prob", _surprise, [lambda *_: 1, lambda _, v, x: -sigmoid(x) * sigmoid(-x)], lower=_surprise
+)
+_COIN_LOG_MASS = Elementwise(
+    "log_prob", _coin_log_mass, [lambda _, v, x: x, lambda _, v, x: _SURPRISE(v, x)], lower=_coin_log_mass
+)
+
+
 class Bernoulli(Distribution):
     """Draws are the floats 0 and 1. `log_prob` also takes values between, such as grey pixels."""
 
@@ -35,9 +54,7 @@ class Bernoulli(Distribution):
 
     def __init__(self, *, probs: Array = None, logits: Array = None) -> None:
         _one_of(self, probs, logits)
-        if (
-            isinstance(probs, Expr) and probs.op is sigmoid
-        ):  # which rounds to 1 long before its logit overflows
+        if isinstance(probs, Expr) and probs.op is sigmoid:  # which rounds to 1 long before its logit overflows
             probs, logits = None, probs.args[0]
         self._from_probs = probs is not None
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -55,6 +72,8 @@ class Bernoulli(Distribution):
         return as_expr(noise.uniform(shape) < self.probs, "f")
 
     def log_density(self, value: Array) -> Array:
+        if not self._from_probs:
+            return _COIN_LOG_MASS(value, self.logits)
         return weigh(1 - value, self.log_probs[0]) + weigh(value, self.log_probs[1])
 
     def bounds(self) -> tuple[Array, Array]:
@@ -90,9 +109,7 @@ class _Classes(Distribution):
         with np.errstate(divide="ignore"):
             if self._from_probs:
                 weights = self._weights = self.argument("probs", probs, NONNEGATIVE, event_axes=1)
-                self.probs = weights / self.require(
-                    "The sum of `probs`", weights.sum(-1, keepdims=True), POSITIVE
-                )
+                self.probs = weights / self.require("The sum of `probs`", weights.sum(-1, keepdims=True), POSITIVE)
                 self.logits = np.log(self.probs)
             else:
                 scores = self.argument("logits", logits, _BELOW_INFINITY, event_axes=1)
@@ -235,7 +252,5 @@ class Poisson(Distribution):
         with np.errstate(divide="ignore", invalid="ignore"):
             log_mass = special.xlogy(counts, rate) - rate - special.gammaln(counts + 1)
         r = 1 / where(small, 1.0, self.rate)
-        series = 0.5 * np.log(2 * np.pi * np.e / r) - r * (
-            1 / 12 + r * (1 / 24 + r * (19 / 360 + r * 9 / 80))
-        )
+        series = 0.5 * np.log(2 * np.pi * np.e / r) - r * (1 / 12 + r * (1 / 24 + r * (19 / 360 + r * 9 / 80)))
         return assume_continuous(where(small, -expect(np.exp(log_mass), log_mass).sum(-1), series))

@@ -20,16 +20,12 @@ def _normals(q: Normal, p: Normal) -> Array:
 
 
 def _bernoullis(q: Bernoulli, p: Bernoulli) -> Array:
-    return expect(q.complement, q.log_probs[0] - p.log_probs[0]) + expect(
-        q.probs, q.log_probs[1] - p.log_probs[1]
-    )
+    return expect(q.complement, q.log_probs[0] - p.log_probs[0]) + expect(q.probs, q.log_probs[1] - p.log_probs[1])
 
 
 def _classes(q: Categorical, p: Categorical) -> Array:
     if q.classes != p.classes:
-        raise GraphError(
-            f"`kl` needs the same number of classes on both sides: got {q.classes} and {p.classes}."
-        )
+        raise GraphError(f"`kl` needs the same number of classes on both sides: got {q.classes} and {p.classes}.")
     return expect(q.probs, q.logits - p.logits).sum(-1)
 
 

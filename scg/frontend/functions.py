@@ -30,14 +30,10 @@ def _axes(x: Expr, axis: Axis) -> tuple[int, ...]:
 
 
 def _reduction(reducer: Reducer, least: str = "b") -> Callable[..., Expr]:
-    def handler(
-        x: Expr, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False, **options: Any
-    ) -> Expr:
+    def handler(x: Expr, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False, **options: Any) -> Expr:
         axes = _axes(x, axis)
         result = reducer(as_expr(x if dtype is None else x.astype(dtype), least), axes, **options)
-        return (
-            result if keepdims else reshape(result, tuple(n for a, n in enumerate(x.shape) if a not in axes))
-        )
+        return result if keepdims else reshape(result, tuple(n for a, n in enumerate(x.shape) if a not in axes))
 
     return handler
 
@@ -140,9 +136,7 @@ def _tensordot(a: Array, b: Array, axes: Any = 2) -> Expr:
         raise GraphError(f"Axes {mine} of shape {a.shape} do not match axes {theirs} of shape {b.shape}.")
     left, right = np.moveaxis(a, mine, range(-len(mine), 0)), np.moveaxis(b, theirs, range(len(theirs)))
     rows, columns, inner = left.shape[: a.ndim - len(mine)], right.shape[len(theirs) :], _count(a, mine)
-    return reshape(
-        reshape(left, (*rows, inner)) @ reshape(right, (inner, math.prod(columns))), rows + columns
-    )
+    return reshape(reshape(left, (*rows, inner)) @ reshape(right, (inner, math.prod(columns))), rows + columns)
 
 
 # --- shapes
@@ -288,11 +282,7 @@ def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Any:
     if not isinstance(x, Expr):
         return special.logsumexp(x, axis, keepdims=keepdims)
     try:
-        return (
-            _reduction(LOGSUMEXP.over, "f")(x, axis, keepdims=keepdims)
-            if x.size > 1
-            else _few(x, axis, keepdims)
-        )
+        return _reduction(LOGSUMEXP.over, "f")(x, axis, keepdims=keepdims) if x.size > 1 else _few(x, axis, keepdims)
     except np.exceptions.AxisError as error:
         raise GraphError(f"`logsumexp` on a node: {error}") from error
 

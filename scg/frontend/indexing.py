@@ -110,9 +110,7 @@ def _getitem(x: Expr, index: Any) -> Expr:
         size = x.shape[len(window)]
         if not array:
             if any(isinstance(bound, Expr) for bound in (entry.start, entry.stop, entry.step)):
-                raise GraphError(
-                    "Shapes are static, so a slice needs plain numbers. Use `x[start + np.arange(n)]`."
-                )
+                raise GraphError("Shapes are static, so a slice needs plain numbers. Use `x[start + np.arange(n)]`.")
             window.append(range(size)[entry])
             shape.append(len(window[-1]))
             continue

@@ -27,9 +27,7 @@ def _bitwise(op: ew.Elementwise) -> Callable[..., Expr]:
     def handler(*operands: Array) -> Expr:
         args = promote(operands, op.least)
         if args[0].is_float:
-            raise GraphError(
-                f"`{op.name}` needs booleans or integers. Compare first, as in `(a > 0) & (b > 0)`."
-            )
+            raise GraphError(f"`{op.name}` needs booleans or integers. Compare first, as in `(a > 0) & (b > 0)`.")
         return op.make(*args)
 
     return handler
@@ -73,16 +71,12 @@ def _astype(x: Expr, dtype: Any, copy: bool = True) -> Expr:
 @handles(np.where)
 def _where(condition: Array, x: Array = None, y: Array = None) -> Expr:
     if x is None or y is None:
-        raise GraphError(
-            "Shapes are static, so `np.where` needs all three arguments: `np.where(mask, x, 0)`."
-        )
+        raise GraphError("Shapes are static, so `np.where` needs all three arguments: `np.where(mask, x, 0)`.")
     return where(condition, x, y)
 
 
 @handles(np.clip)
-def _clip(
-    x: Array, a_min: Array = None, a_max: Array = None, *, min: Array = None, max: Array = None
-) -> Expr:
+def _clip(x: Array, a_min: Array = None, a_max: Array = None, *, min: Array = None, max: Array = None) -> Expr:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     x = x if low is None else np.maximum(x, low)
     return x if high is None else np.minimum(x, high)

@@ -1,7 +1,9 @@
 """The expression type, and the interface of a primitive operation."""
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
@@ -84,7 +86,7 @@ class Expr(ArrayProtocol):
         return origin
 
     def with_args(self, args: Sequence["Expr"]) -> "Expr":
-        unchanged = all(new is old for new, old in zip(args, self.args))
+        unchanged = all(map(operator.is_, args, self.args))
         return self if unchanged else self.op.make(*args, attr=self.attr)
 
     def __repr__(self) -> str:
@@ -240,6 +242,16 @@ def argument(owner: Owner, name: Hashable, shape: Shape, dtype: np.dtype, known:
     return ARGUMENT.make(attr=(name, shape, dtype, known), owner=owner)
 
 
+@contextmanager
+def derived_from(e: Expr | None) -> Iterator[None]:
+    """Within this, new expressions point back to e. A pass may move `deriving_from` on as it goes."""
+    token = deriving_from.set(None if e is None else e.source)
+    try:
+        yield
+    finally:
+        deriving_from.reset(token)
+
+
 def ordered(roots: Sequence[Expr], inputs: Callable[[Expr], Sequence[Expr]] | None = None) -> list[Expr]:
     """The roots and all that they are made from, each after its inputs. Never recurses."""
     order: list[Expr] = []
@@ -265,13 +277,10 @@ def rewrite(
 ) -> list[Expr]:
     """The roots, rebuilt from the leaves up by `rule(old, new_args)`, with some expressions replaced."""
     new = dict(replaced or {})
-    token = deriving_from.set(None)
-    try:
+    with derived_from(None):
         for e in ordered(roots, lambda e: () if e in new else e.args):
             if e not in new:
                 deriving_from.set(e.source)
                 args = [new[arg] for arg in e.args]
                 new[e] = rule(e, args) if rule else e.with_args(args)
-    finally:
-        deriving_from.reset(token)
     return [new[root] for root in roots]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from scg.ir.elementwise import cast
-from scg.ir.expr import BITS, FLOAT64, Array, Expr, Owner, Shape, Type, argument
+from scg.ir.expr import BITS, FLOAT64, Array, Expr, Owner, Shape, Type, argument, constant
 from scg.ir.interval import REAL, Interval
 from scg.ir.samples import PerSample
 
@@ -92,7 +92,7 @@ def _mix(key: Expr, word: Expr) -> Expr:
 
 def call_key(owner: Owner) -> Expr:
     seed, call = (argument(owner, name, (), BITS) for name in (SEED, CALL))
-    return _mix(_mix(seed ^ seed, seed), call)
+    return _mix(_mix(constant(0, BITS), seed), call)
 
 
 def step_key(key: Expr, step: Expr) -> Expr:

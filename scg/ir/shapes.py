@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,10 @@ from scg.ir.interval import Interval
 Window = tuple[range, ...]  # the indices taken on each of the last axes
 
 
+@lru_cache(1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    distinct = set(shapes) - {()}
-    if len(distinct) <= 1:
-        return distinct.pop() if distinct else ()
     try:
-        return np.broadcast_shapes(*distinct)
+        return np.broadcast_shapes(*shapes)
     except ValueError:
         raise GraphError(f"Shapes {' and '.join(map(str, shapes))} do not broadcast together.") from None
 
@@ -30,6 +28,7 @@ def aligned_axes(shape: Shape, result: Shape) -> dict[int, int]:
     return {a: a + extra for a, size in enumerate(shape) if size == result[a + extra]}
 
 
+@lru_cache(1024)
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 

@@ -30,9 +30,7 @@ class Batcher:
                 return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.owner)
             if e.op is LOOP:
                 step, steps, go, *rest = args
-                triples = [
-                    [broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)
-                ]
+                triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
                 return make_loop(step, triples, steps, np.any(go) if Loop.of(e).go in self.batched else go)
             batched = [arg in self.batched for arg in e.args]
             if isinstance(e.op, PerSample):

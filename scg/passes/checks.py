@@ -64,14 +64,8 @@ class Edge(NamedTuple):
     culprit: Expr
 
 
-def find_edges(
-    structure: Structure, scored: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]
-) -> list[Edge]:
-    found = [
-        (node.distribution.edge(), True, node.scope, node.expr)
-        for node in scored
-        if node.log_density in varying
-    ]
+def find_edges(structure: Structure, scored: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]) -> list[Edge]:
+    found = [(node.distribution.edge(), True, node.scope, node.expr) for node in scored if node.log_density in varying]
     for e in structure.flow.order:  # entropies and divergences
         if e.op is expect and e in needed and e.args[0] in varying:
             found.append((e.args[0], ~np.isfinite(e.args[1]), structure.scope_of(e), e))

@@ -4,7 +4,6 @@ autograd traces the program with expressions as its values, so the cotangents th
 expressions too. Each primitive supplies its own vector-Jacobian product, and a loop's is another loop.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from autograd import make_vjp
 from autograd.extend import Box, VSpace, defvjp_argnums, primitive
 
 from scg.ir.elementwise import where
-from scg.ir.expr import Expr, deriving_from, ordered, rewrite
+from scg.ir.expr import Expr, derived_from, deriving_from, ordered, rewrite
 from scg.ir.flow import Flow, differentiable
 from scg.ir.loops import AT_STEP, LAST, LOOP, STACK, STEPS, TOTAL, Label, carry, make_loop, stack, step_number
 from scg.ir.markers import PIN, Marker
@@ -21,7 +20,6 @@ from scg.ir.reductions import MATMUL
 from scg.ir.regions import LoopRun, region
 from scg.ir.shapes import ASSEMBLE, Rearrangement, full, scalar_of
 
-_TRACING = threading.RLock()  # autograd's stack of traces is shared by all threads
 _MOST_PIECES = 64  # that one assembly takes by merging; merging without end would take quadratic time
 
 
@@ -69,12 +67,8 @@ defvjp_argnums(_traced, lambda argnums, ans, args, kwargs: lambda g: kwargs["pul
 
 def vjp(outputs: Sequence[Expr], cotangents: Sequence[Expr], wrt: Sequence[Expr]) -> list[Expr]:
     """The cotangents of `wrt`, which may be any expressions: they are taken as independent leaves."""
-    token = deriving_from.set(None)
-    try:
-        with _TRACING:
-            return _Backward(outputs, wrt).run(outputs, cotangents, wrt, ())
-    finally:
-        deriving_from.reset(token)
+    with derived_from(None):
+        return _Backward(outputs, wrt).run(outputs, cotangents, wrt, ())
 
 
 class _Backward:
@@ -96,9 +90,7 @@ class _Backward:
                 if isinstance(item, LoopRun):
                     self._trace_loop(item, boxes)
                 elif item in self.live:
-                    args = [
-                        boxes.get(x) if differentiable(item, i) else None for i, x in enumerate(item.args)
-                    ]
+                    args = [boxes.get(x) if differentiable(item, i) else None for i, x in enumerate(item.args)]
                     if any(arg is not None for arg in args):
                         boxes[item] = _traced(*args, result=item, pull_back=self._pull_back)
             # The leaves go out too, or autograd would warn of outputs that depend on none of them.
@@ -162,10 +154,7 @@ class _Backward:
         )
         return [
             *(LAST.make(loop, adjoint) for adjoint in adjoints),
-            *(
-                full((label.length, *g.shape), 0, g.dtype) if is_zero(g) else stack(loop, g)
-                for g in per_slice
-            ),
+            *(full((label.length, *g.shape), 0, g.dtype) if is_zero(g) else stack(loop, g) for g in per_slice),
             *(g if is_zero(g) else TOTAL.make(loop, g) for g in per_capture),
         ]
 

@@ -12,11 +12,11 @@ from scg.analysis.terms import Term, split_terms, unstacked, whole_terms
 from scg.baselines import Learned, MovingAverage
 from scg.declarations import Cost, Param, Stochastic, lift
 from scg.ir.elementwise import weigh, where
-from scg.ir.expr import Expr, argument, constant
+from scg.ir.expr import Expr, argument, constant, derived_from
 from scg.ir.flow import differentiable
 from scg.ir.markers import LOG_DENSITY, NAMED, STOCHASTIC, hold
 from scg.ir.samples import OTHERS
-from scg.ir.shapes import concatenate, pad_rank, reshape
+from scg.ir.shapes import concatenate, pad_rank, reshape, scalar_of
 
 AVERAGES = ("averages",)  # the name of the argument that holds all moving averages
 
@@ -65,9 +65,7 @@ class Loss:
         flow = structure.flow
         scored = [node for node in structure.stochastic if choices[node].estimator == "score"]
         held = {node.expr for node in scored}
-        self.varying = flow.downstream(
-            (p.expr for p in wrt), lambda e, i: differentiable(e, i) and e not in held
-        )
+        self.varying = flow.downstream((p.expr for p in wrt), lambda e, i: differentiable(e, i) and e not in held)
         self.scores = self._scores(scored, [structure.lifted[cost] for cost in costs])
 
         averaged = [s for s in self.scores if isinstance(resolve_baseline(s.node, samples), MovingAverage)]
@@ -75,11 +73,11 @@ class Loss:
         self.score_terms: list[Expr] = []
         self.critic_errors: list[Expr] = []
         for score in self.scores:
-            baseline = past.get(score.node)
-            if baseline is None:
-                baseline = self._baseline(score, resolve_baseline(score.node, samples))
-            if score.node.log_density in self.varying:
-                self.score_terms += self._terms(score, score.cost_to_go - baseline)
+            with derived_from(score.node.expr):
+                baseline = past[score.node] if score.node in past else self._baseline(score, samples)
+                if score.node.log_density in self.varying:
+                    advantage = score.cost_to_go if baseline is None else score.cost_to_go - baseline
+                    self.score_terms += self._terms(score, advantage)
 
     def _scores(self, scored: Sequence[Stochastic], costs: Sequence[Expr]) -> list[Score]:
         scored = [n for n in scored if n.log_density in self.varying or isinstance(n.baseline, Learned)]
@@ -113,12 +111,16 @@ class Loss:
         # The cost's own derivative, weight · ∇log p, has mean zero. This cancels it, and keeps L's value.
         return [log_p * hold(advantage - score.own_weight), hold(log_p * score.own_weight)]
 
-    def _baseline(self, score: Score, baseline: Any) -> Any:
+    def _baseline(self, score: Score, samples: int) -> Expr | None:
         node, _, cost_to_go, active, _ = score
+        baseline = resolve_baseline(node, samples)
         if baseline is None:
-            return 0.0
+            return None
         if isinstance(baseline, str):  # the mean over the other samples that have come this far
-            return weigh(OTHERS.make(active * cost_to_go), 1 / OTHERS.make(active, owner=cost_to_go.owner))
+            share = 1 / OTHERS.make(active, owner=cost_to_go.owner)
+            if scalar_of(active) == 1:
+                return OTHERS.make(cost_to_go) * share
+            return weigh(OTHERS.make(active * cost_to_go), share)
         assert node.given_baseline is not None
         given = lift(pad_rank(node.given_baseline, node.log_prob.ndim), node.scope)
         if not isinstance(baseline, Learned):

@@ -7,7 +7,7 @@ import numpy as np
 
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast
-from scg.ir.expr import FLOAT32, FLOAT64, Expr, Primitive, deriving_from
+from scg.ir.expr import FLOAT32, FLOAT64, Expr, Primitive, derived_from, deriving_from
 from scg.ir.loops import (
     AT_STEP,
     STACK,
@@ -43,8 +43,7 @@ def simplify(roots: Sequence[Expr]) -> list[Expr]:
     done: dict[Expr, Expr] = {}
     becomes: dict[Expr, Expr] = {}
     pending = list(roots)[::-1]
-    token = deriving_from.set(None)
-    try:
+    with derived_from(None):
         while pending:
             e = pending[-1]
             if e in done:
@@ -62,8 +61,6 @@ def simplify(roots: Sequence[Expr]) -> list[Expr]:
                 else:
                     becomes[e] = better
                     pending.append(better)
-    finally:
-        deriving_from.reset(token)
     return [done[root] for root in roots]
 
 
@@ -136,8 +133,14 @@ def _undoes(inner: Primitive) -> Rule:
     return lambda e: e.args[0].args[0] if e.args[0].op is inner else None
 
 
-def _even(e: Expr) -> Expr | None:
-    return e.with_args(e.args[0].args) if e.args[0].op is ew.negative else None
+def _magnitude(e: Expr) -> Expr | None:
+    (x,) = e.args
+    return e.with_args(x.args) if x.op is ew.negative or x.op is ew.absolute else None
+
+
+def _sigmoid_of_tail(e: Expr) -> Expr | None:
+    (x,) = e.args
+    return np.exp(x) / (1 + np.exp(x)) if x.op is ew.negative and x.args[0].op is ew.absolute else None
 
 
 # --- shapes
@@ -256,7 +259,8 @@ _RULES: dict[Primitive, list[Rule]] = {
     ew.negative: [_undoes(ew.negative)],
     ew.invert: [_undoes(ew.invert)],
     ew.log: [_undoes(ew.exp)],
-    ew.absolute: [_even],
+    ew.absolute: [_magnitude],
+    ew.sigmoid: [_sigmoid_of_tail],
     RESHAPE: [_reshape],
     TRANSPOSE: [_transpose],
     BROADCAST: [lambda e: e.args[0].args[0] if e.args[0].op is BROADCAST else None],

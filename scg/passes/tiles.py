@@ -53,9 +53,7 @@ class Tiling:
         if self.tiles <= 1:
             self.tiles, self.rest = 0, samples
 
-    def average(
-        self, values: Sequence[Expr], objectives: Sequence[Objective] = ()
-    ) -> tuple[list[Expr], list[Expr]]:
+    def average(self, values: Sequence[Expr], objectives: Sequence[Objective] = ()) -> tuple[list[Expr], list[Expr]]:
         """The means of the values over all samples, and the gradients of the objectives' means."""
         roots = [*values, *(part for objective in objectives for part in objective.parts)]
         batcher = Batcher(roots)
@@ -71,9 +69,7 @@ class Tiling:
                     once[root] = e
         if self.rest:
             for root, e in zip(roots, batcher.tile(constant(self.tiles * self.size, INT), self.rest)):
-                once[root] = (
-                    self._share(root, e, self.rest) if root in looped or root in batcher.batched else e
-                )
+                once[root] = self._share(root, e, self.rest) if root in looped or root in batcher.batched else e
 
         means = []
         for root in values:
@@ -96,9 +92,7 @@ class Tiling:
         batcher = Batcher(values)
 
         def rows(first: Expr, count: int) -> list[Expr]:
-            return [
-                broadcast(e, (count, *value.shape)) for value, e in zip(values, batcher.tile(first, count))
-            ]
+            return [broadcast(e, (count, *value.shape)) for value, e in zip(values, batcher.tile(first, count))]
 
         pieces = []
         if self.tiles:

@@ -10,9 +10,7 @@ from scg.declarations import Input
 from scg.errors import GraphError
 
 
-def minibatches(
-    data: Mapping[str, Any], nodes: Mapping[str, Any], seed: int
-) -> Iterator[dict[str, np.ndarray]]:
+def minibatches(data: Mapping[str, Any], nodes: Mapping[str, Any], seed: int) -> Iterator[dict[str, np.ndarray]]:
     """Batches of the inputs' size, without end. The arrays are shuffled jointly, anew for each epoch.
 
     A batch runs on into the next epoch, so each row is used equally often whatever the length.
@@ -23,19 +21,13 @@ def minibatches(
         if type(node) is not Input or node.value.ndim == 0:
             raise GraphError(f"{what} needs an input of that name, whose first axis is the batch.")
         array = as_array(values, what)
-        arrays[name] = conform(
-            array, (*(array.shape[:1] or (1,)), *node.value.shape[1:]), node.value.dtype, what
-        )
+        arrays[name] = conform(array, (*(array.shape[:1] or (1,)), *node.value.shape[1:]), node.value.dtype, what)
         sizes.add((len(array), len(node.value)))
     if len(sizes) != 1:
-        raise GraphError(
-            f"The arrays in `data` need one length, and their inputs one batch size: got {sorted(sizes)}."
-        )
+        raise GraphError(f"The arrays in `data` need one length, and their inputs one batch size: got {sorted(sizes)}.")
     rows, batch = sizes.pop()
     if rows < batch:
-        raise GraphError(
-            f"`data` has {rows} rows, fewer than the batch of {batch} that the graph was built for."
-        )
+        raise GraphError(f"`data` has {rows} rows, fewer than the batch of {batch} that the graph was built for.")
 
     def generate() -> Iterator[dict[str, np.ndarray]]:
         order, epoch = np.empty(0, int), 0

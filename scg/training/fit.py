@@ -55,9 +55,7 @@ def fit(
         if fault := constraint.fault(values[name]):
             raise GraphError(f"The value of param {name!r} {fault}.")
         if not np.array_equal(np.isfinite(free[name]), np.isfinite(values[name])):
-            raise GraphError(
-                f"Param {name!r} starts on the edge of its constraint, and could never leave it."
-            )
+            raise GraphError(f"Param {name!r} starts on the edge of its constraint, and could never leave it.")
     batches = itertools.repeat({}) if data is None else minibatches(data, s.structure.nodes, s.next_seed())
     state, history, good = optimizer.init(free), [], values
 
@@ -70,9 +68,7 @@ def fit(
                     raise GraphError(f"Both `data` and `inputs` give {sorted(both)}.")
                 cost, gradient = s.value_and_grad(values, {**others, **batch})
                 history.append(cost)
-                gradient = {
-                    name: constraints[name].pull_back(values[name], g) for name, g in gradient.items()
-                }
+                gradient = {name: constraints[name].pull_back(values[name], g) for name, g in gradient.items()}
                 free, state = optimizer.update(free, gradient, state)
                 good, values = (
                     values,
@@ -84,9 +80,7 @@ def fit(
                 if callback is not None and _is_true(callback(step, values, cost)):
                     break
         except BaseException as error:
-            error.add_note(
-                f"At step {len(history)} of `fit`. The error's `.params` are the last good parameters."
-            )
+            error.add_note(f"At step {len(history)} of `fit`. The error's `.params` are the last good parameters.")
             vars(error).update(params=good if isinstance(error, Error) else values, history=np.array(history))
             raise
     return Fit(values, np.array(history))

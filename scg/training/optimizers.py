@@ -26,20 +26,14 @@ class Optimizer:
     def init(self, params: Mapping[str, Any]) -> State:
         return State(0, {name: self._start(np.asarray(value) * 0.0) for name, value in params.items()})
 
-    def update(
-        self, params: Mapping[str, Any], grads: Mapping[str, Any], state: State
-    ) -> tuple[Arrays, State]:
+    def update(self, params: Mapping[str, Any], grads: Mapping[str, Any], state: State) -> tuple[Arrays, State]:
         """The parameters after one step down the gradient, and the new state. The arguments stay as they are."""
         rate = self.learning_rate(state.step) if callable(self.learning_rate) else self.learning_rate
         if not 0 <= rate < math.inf:
-            raise GraphError(
-                f"The learning rate must be finite and not negative, but is {rate} at step {state.step}."
-            )
+            raise GraphError(f"The learning rate must be finite and not negative, but is {rate} at step {state.step}.")
         new, moments = dict(params), dict(state.moments)
         for name, gradient in grads.items():
-            change, moments[name] = self._change(
-                np.asarray(gradient), moments[name], float(rate), state.step + 1
-            )
+            change, moments[name] = self._change(np.asarray(gradient), moments[name], float(rate), state.step + 1)
             new[name] = np.asarray(params[name] - change)
         return new, State(state.step + 1, moments)
 

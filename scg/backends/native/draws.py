@@ -49,9 +49,7 @@ class Draw(Step):
         start = g.affine((first, 1), plus=self.start.read(g))
         operands = (self.key.read(g), literal(stream, BITS), start, count)
         name = out.module.shared(_generator, kind, dtype)
-        g.do(
-            f"call void {name}(ptr {self.result.address(g, (first, 1))}, {', '.join(f'i64 {x}' for x in operands)})"
-        )
+        g.do(f"call void {name}(ptr {self.result.address(g, (first, 1))}, {', '.join(f'i64 {x}' for x in operands)})")
         if chunks > 1:
             out.spread(f, g, chunks)
 

@@ -28,6 +28,12 @@ class Store:
     value: Expr
     target: View
     add: bool = False
+    overwritten: bool = False  # later, while the value may still be needed
+
+    @property
+    def keeps_value(self) -> bool:
+        """Whether the target can serve as the value's own place."""
+        return not (self.add or self.overwritten)
 
 
 @dataclass(eq=False)
@@ -63,9 +69,7 @@ class Fusion:
         self.tasks: list[Task] = []
         self.makers: dict[Expr, list[Task]] = {}  # the tasks that must have run before a value can be read
 
-    def add(
-        self, what: Any, inputs: Sequence[Expr], shape: Shape | None = None, after: Sequence[Task] = ()
-    ) -> Task:
+    def add(self, what: Any, inputs: Sequence[Expr], shape: Shape | None = None, after: Sequence[Task] = ()) -> Task:
         task = Task(what, inputs, shape)
         for i, e in enumerate(inputs):
             is_table = i == 0 and isinstance(what, Expr) and what.op is GATHER

@@ -80,9 +80,7 @@ class Kernel(Step):
     writes: Sequence[Write]
 
     def __post_init__(self) -> None:
-        self.loads = [
-            x for x in dict.fromkeys(operands_of(self.computes, self.writes)) if isinstance(x, View)
-        ]
+        self.loads = [x for x in dict.fromkeys(operands_of(self.computes, self.writes)) if isinstance(x, View)]
         self.loops = merged_axes(self.order, self.shape, (view.strides for view in self.views()))
         widest = lanes_for([x.dtype for x in (*self.views(), *(c.expr for c in self.computes))])
         scalar = not self.loops or any(write.lookup for write in self.writes)  # lanes could hit one element
@@ -116,17 +114,13 @@ class Kernel(Step):
                 shape = tuple(self.shape[a] for a in kept)
                 row = math.ceil(math.prod(shape) / 16) * 16  # so that no two chunks share a cache line
                 parts = View.new(area, target.dtype, (chunks, row)).window((range(math.prod(shape)),))
-                parts = parts.with_axes(
-                    (chunks, *shape), (row, *View.dense(parts.buffer, parts.dtype, shape).strides)
-                )
+                parts = parts.with_axes((chunks, *shape), (row, *View.dense(parts.buffer, parts.dtype, shape).strides))
                 strides = dict(zip(kept, parts.strides[1:]))
                 own = parts.with_axes(self.shape, (strides.get(a, 0) for a in range(len(self.shape))))
                 writes[k] = write._replace(target=own, chunk_stride=row)
                 final = target.picked(kept).broadcast(parts.shape)
                 before.append(Fill(parts, neutral(write.combine, target.dtype)))
-                after.append(
-                    Kernel(parts.shape, range(len(parts.shape)), [], [Write(parts, final, write.combine)])
-                )
+                after.append(Kernel(parts.shape, range(len(parts.shape)), [], [Write(parts, final, write.combine)]))
         self.writes = writes
         return [*before, self, *after]
 
@@ -141,9 +135,7 @@ class _Emitter:
         self.kernel, self.f, self.lanes = kernel, f, Lanes(f, kernel.lanes)
         self.bases = {view: view.base(f) for view in kernel.views()}
         # A reduction stays in a register from the loop within which its target no longer moves.
-        self.held_from = {
-            k: self._depth(write.target) for k, write in enumerate(kernel.writes) if not write.lookup
-        }
+        self.held_from = {k: self._depth(write.target) for k, write in enumerate(kernel.writes) if not write.lookup}
         self.registers: dict[int, str] = {}
 
     def _depth(self, view: View) -> int:
@@ -152,9 +144,7 @@ class _Emitter:
     def _address(self, view: View, indices: Sequence[Index], chunk_stride: int = 0) -> str:
         f, (pointer, offset) = self.f, self.bases[view]
         terms = [(i, view.strides[axis]) for i, (_, axis) in zip(indices, self.kernel.loops)]
-        return f.advance(
-            f.advance(pointer, f.affine(("%chunk", chunk_stride), *terms), view.dtype.itemsize), offset
-        )
+        return f.advance(f.advance(pointer, f.affine(("%chunk", chunk_stride), *terms), view.dtype.itemsize), offset)
 
     def _stride(self, view: View) -> int:
         return view.strides[self.kernel.loops[-1][1]] if self.kernel.loops else 0
@@ -208,9 +198,7 @@ class _Emitter:
         waiting: dict[Operand | None, list[int]] = {}
         computed = {compute.expr for compute in self.kernel.computes}
         for k, write in enumerate(self.kernel.writes):
-            waiting.setdefault(
-                write.value if write.value in computed and not write.lookup else None, []
-            ).append(k)
+            waiting.setdefault(write.value if write.value in computed and not write.lookup else None, []).append(k)
 
         def flush(ready: Operand | None) -> None:
             for k in waiting.get(ready, ()):
@@ -231,17 +219,13 @@ class _Emitter:
             else:
                 table = args[0]
                 assert isinstance(table, View)
-                values[e] = lanes.load(
-                    self._address(table, indices), e.dtype, self._stride(table), offsets(lookup)
-                )
+                values[e] = lanes.load(self._address(table, indices), e.dtype, self._stride(table), offsets(lookup))
             flush(e)
         flush(None)
 
     def _write(self, lanes: Lanes, write: Write, x: str, indices: Sequence[Index], offset: Index = 0) -> None:
         target, stride = write.target, self._stride(write.target)
-        pointer = self.f.advance(
-            self._address(target, indices, write.chunk_stride), offset, target.dtype.itemsize
-        )
+        pointer = self.f.advance(self._address(target, indices, write.chunk_stride), offset, target.dtype.itemsize)
         if write.combine is not None:
             x = lanes.binary(write.combine, lanes.load(pointer, target.dtype, stride), x, target.dtype)
         lanes.store(x, pointer, target.dtype, stride)

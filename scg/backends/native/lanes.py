@@ -100,9 +100,7 @@ class Lanes:
 
     def intrinsic(self, name: str, dtype: np.dtype, *args: str) -> str:
         t = self.type(dtype)
-        return self.f.pure(
-            self.f.external(t, f"llvm.{name}.{suffix(dtype, self.count)}", *((t, x) for x in args))
-        )
+        return self.f.pure(self.f.external(t, f"llvm.{name}.{suffix(dtype, self.count)}", *((t, x) for x in args)))
 
     def binary(self, op: Primitive, x: str, y: str, dtype: np.dtype) -> str:
         if op is ew.maximum or op is ew.minimum:
@@ -110,9 +108,7 @@ class Lanes:
                 return self.intrinsic(f"s{op.name[:3]}", dtype, x, y)
             x, y = (x, y) if y.startswith("%") else (y, x)  # for a constant, the test for NaN then folds away
             wins = self.binary(ew.less, *((y, x) if op is ew.maximum else (x, y)), dtype)
-            return self.select(
-                self.binary(ew.not_equal, x, x, dtype), x, self.select(wins, x, y, dtype), dtype
-            )
+            return self.select(self.binary(ew.not_equal, x, x, dtype), x, self.select(wins, x, y, dtype), dtype)
         name = _ARITHMETIC[op][dtype.kind != "f"]
         name = _UNSIGNED.get(name, name) if dtype.kind in "ub" else name
         return self.f.pure(f"{name} {self.type(dtype)} {x}, {y}")
@@ -145,15 +141,11 @@ class Lanes:
         if op is ew.invert:
             return self.binary(ew.bitwise_xor, args[0], self.number(-1, dtype), dtype)
         if op is ew.absolute and not e.is_float:
-            return self.binary(
-                ew.maximum, args[0], self.binary(ew.subtract, self.number(0, INT), args[0], INT), INT
-            )
+            return self.binary(ew.maximum, args[0], self.binary(ew.subtract, self.number(0, INT), args[0], INT), INT)
         if op is ew.absolute or op in _INTRINSICS:
             return self.intrinsic(_INTRINSICS.get(op, "fabs"), dtype, *args)
         if op in _C_LIBRARY:
-            return self._call(
-                f.module.shared(_lane_by_lane, _C_LIBRARY[op], dtype, self.count, len(args)), dtype, args
-            )
+            return self._call(f.module.shared(_lane_by_lane, _C_LIBRARY[op], dtype, self.count, len(args)), dtype, args)
         if op in _COMPOSED:
             return self._composed(e, args)
         return self._bit_field(op, args[0], dtype)
@@ -191,15 +183,11 @@ class Lanes:
             return f.pure(f"sitofp {before} {x} to {after}")
         if target == INT:  # NaN and the too large become the least integer, which is no valid index
             fits = self.binary(ew.less, self.intrinsic("fabs", source, x), self.number(2**63, source), source)
-            return self.select(
-                fits, f.pure(f"fptosi {before} {x} to {after}"), self.number(-(2**63), INT), INT
-            )
+            return self.select(fits, f.pure(f"fptosi {before} {x} to {after}"), self.number(-(2**63), INT), INT)
         return f.pure(f"{'fpext' if target == FLOAT64 else 'fptrunc'} {before} {x} to {after}")
 
     def _call(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
-        return self.f.pure(
-            f"call {self.type(dtype)} {name}({', '.join(f'{self.type(dtype)} {x}' for x in args)})"
-        )
+        return self.f.pure(f"call {self.type(dtype)} {name}({', '.join(f'{self.type(dtype)} {x}' for x in args)})")
 
     def _composed(self, e: Expr, args: Sequence[str]) -> str:
         function, module, inner = _COMPOSED[e.op], self.f.module, e.args[0]
@@ -207,15 +195,11 @@ class Lanes:
             function = vm.log1p_of_fraction
         module.inlined += 1
         if module.inlined > _MOST_INLINED:
-            return self._call(
-                module.shared(_out_of_line, function, e.dtype, self.count, len(args)), e.dtype, args
-            )
+            return self._call(module.shared(_out_of_line, function, e.dtype, self.count, len(args)), e.dtype, args)
         return self.inline(function, e.dtype, args)
 
     def inline(self, function: Callable[..., Expr], dtype: np.dtype, args: Sequence[str]) -> str:
-        (result,) = self.replay(
-            traced(function, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args
-        )
+        (result,) = self.replay(traced(function, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args)
         if function not in (vm.sin, vm.cos):
             return result
         f, t = self.f, self.type(dtype)
@@ -223,13 +207,9 @@ class Lanes:
         large = self.binary(ew.less, limit, self.intrinsic("fabs", dtype, args[0]), dtype)
         chosen = f.variable(t, result)
         with f.when(
-            f.pure(
-                f"icmp ne i{self.count} {f.pure(f'bitcast {self.type(BOOL)} {large} to i{self.count}')}, 0"
-            )
+            f.pure(f"icmp ne i{self.count} {f.pure(f'bitcast {self.type(BOOL)} {large} to i{self.count}')}, 0")
         ):
-            exact = self._call(
-                f.module.shared(_lane_by_lane, function.__name__, dtype, self.count, 1), dtype, args
-            )
+            exact = self._call(f.module.shared(_lane_by_lane, function.__name__, dtype, self.count, 1), dtype, args)
             f.do(f"store {t} {self.select(large, exact, result, dtype)}, ptr {chosen}")
         return f.fresh(f"load {t}, ptr {chosen}")
 
@@ -241,9 +221,7 @@ class Lanes:
         def on_bits(value: str, *steps: tuple[str, int]) -> str:
             value = f.pure(f"bitcast {floats} {value} to {words}")
             for name, operand in steps:
-                value = f.pure(
-                    f"{name} {words} {value}, {operand if self.count == 1 else f'splat ({word} {operand})'}"
-                )
+                value = f.pure(f"{name} {words} {value}, {operand if self.count == 1 else f'splat ({word} {operand})'}")
             return f.pure(f"bitcast {words} {value} to {floats}")
 
         # Added to 2^digits, a small whole number lands in the low bits of the mantissa.
@@ -317,9 +295,7 @@ def _vector_function(module: Module, dtype: np.dtype, lanes: int, arity: int) ->
     return module.function(", ".join(f"{t} {x}" for x in args), t), args
 
 
-def _out_of_line(
-    module: Module, function: Callable[..., Expr], dtype: np.dtype, lanes: int, arity: int
-) -> Function:
+def _out_of_line(module: Module, function: Callable[..., Expr], dtype: np.dtype, lanes: int, arity: int) -> Function:
     f, args = _vector_function(module, dtype, lanes, arity)
     f.give(Lanes(f, lanes).inline(function, dtype, args))
     return f
@@ -331,8 +307,6 @@ def _lane_by_lane(module: Module, name: str, dtype: np.dtype, lanes: int, arity:
     slots = [f.variable(vector.type(FLOAT64), vector.convert(x, dtype, FLOAT64)) for x in args]
     with f.loop(0, lanes) as k:
         operands = [("double", f.fresh(f"load double, ptr {f.advance(slot, k, 8)}")) for slot in slots]
-        f.do(
-            f"store double {f.fresh(f.external('double', name, *operands))}, ptr {f.advance(slots[0], k, 8)}"
-        )
+        f.do(f"store double {f.fresh(f.external('double', name, *operands))}, ptr {f.advance(slots[0], k, 8)}")
     f.give(vector.convert(f.fresh(f"load {vector.type(FLOAT64)}, ptr {slots[0]}"), FLOAT64, dtype))
     return f

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import struct
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 
 # The same on every CPU, so that sums add up in the same order. LLVM splits what is too wide.
 VECTOR_BYTES = 64
+_LONG_PROGRAM, _HOT_LINE = 100_000, 50  # lines; cycles per line in one run
 Index = str | int  # an i64: a register, or a number known now
 
 _SCALARS = {
@@ -23,7 +23,6 @@ _SCALARS = {
     "int8": "i8",
     "bool": "i1",
 }
-_COMPILING = threading.Lock()
 
 
 @functools.cache
@@ -50,8 +49,9 @@ def ramp(lanes: int, step: int = 1, bits: int = 64) -> str:
 
 
 class Module:
-    def __init__(self, wide_registers: bool) -> None:
+    def __init__(self, wide_registers: bool, work: float = 0) -> None:
         self.wide_registers = wide_registers  # 32 of 512 bits
+        self.work = work  # cycles in one run
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
         self.inlined = 0  # math functions so far
@@ -67,6 +67,12 @@ class Module:
             self._shared[build, args] = build(self, *args).name
         return self._shared[build, args]
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether it is so long, and each line runs so seldom, that optimising it would never pay."""
+        lines = sum(len(f.lines) for f in self.functions)
+        return lines > _LONG_PROGRAM and self.work < _HOT_LINE * lines
+
     def __str__(self) -> str:
         attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
         return "\n".join([*self.declarations.values(), *map(str, self.functions), attributes])
@@ -76,21 +82,21 @@ class Function:
     def __init__(self, module: Module, name: str, params: str, returns: str) -> None:
         self.module, self.name, self.params, self.returns = module, name, params, returns
         self._variables: list[str] = []
-        self._lines: list[str] = []
+        self.lines: list[str] = []
         self._names = itertools.count()
         self._known: dict[str, str] = {}  # pure instructions that dominate this point
 
     def __str__(self) -> str:
         last = "ret void" if self.returns == "void" else f"ret {self.returns} zeroinitializer"
         head = f"define {self.returns} {self.name}({self.params}) #0 {{"
-        return "\n".join([head, *self._variables, *self._lines, last, "}"])
+        return "\n".join([head, *self._variables, *self.lines, last, "}"])
 
     def do(self, instruction: str) -> None:
-        self._lines.append(instruction)
+        self.lines.append(instruction)
 
     def fresh(self, instruction: str) -> str:
         name = f"%v{next(self._names)}"
-        self._lines.append(f"{name} = {instruction}")
+        self.lines.append(f"{name} = {instruction}")
         return name
 
     def pure(self, instruction: str) -> str:
@@ -129,13 +135,7 @@ class Function:
                 if isinstance(index, str) and factor != 1:
                     term = self.pure(f"mul nsw i64 {index}, {factor}")
                 both_known = isinstance(total, int) and isinstance(term, int)
-                total = (
-                    total + term
-                    if both_known
-                    else self.pure(f"add nsw i64 {total}, {term}")
-                    if total
-                    else term
-                )  # type: ignore[operator]
+                total = total + term if both_known else self.pure(f"add nsw i64 {total}, {term}") if total else term  # type: ignore[operator]
         return total
 
     def least(self, a: Index, b: Index) -> Index:
@@ -219,7 +219,7 @@ class Target(NamedTuple):
     def prepare(self, module: Module) -> tuple[Any, Any]:
         """The parsed module, and a machine to compile it for."""
         machine = binding.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=2, jit=True
+            self.cpu, self.features, opt=0 if module.is_cold else 2, jit=True
         )
         parsed = binding.parse_assembly(str(module), binding.create_context())
         parsed.triple, parsed.data_layout = self.triple, str(machine.target_data)
@@ -239,14 +239,11 @@ class Target(NamedTuple):
 def host() -> Target:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return Target(
-        binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    )
+    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
 
 
 def load(module: Module) -> Any:
     """An engine that holds the machine code. Its functions live as long as it does."""
-    with _COMPILING:
-        engine = binding.create_mcjit_compiler(*host().prepare(module))
-        engine.finalize_object()
+    engine = binding.create_mcjit_compiler(*host().prepare(module))
+    engine.finalize_object()
     return engine

@@ -47,10 +47,7 @@ class Area:
 
     def lay_out(self, uses: Sequence[Iterable[Buffer]]) -> None:
         """Gives the buffers that each step uses their offsets. One that is dead passes its place on."""
-        own = [
-            list(dict.fromkeys(b for b in step if b.area is self))
-            for step in (self.pinned, *uses, self.pinned)
-        ]
+        own = [list(dict.fromkeys(b for b in step if b.area is self)) for step in (self.pinned, *uses, self.pinned)]
         last = {buffer: k for k, step in enumerate(own) for buffer in step}
         placed: set[Buffer] = set()
         free: dict[int, list[int]] = {}
@@ -92,9 +89,7 @@ class View:
     shifts: tuple[Shift, ...] = ()
 
     @classmethod
-    def dense(
-        cls, buffer: Buffer, dtype: np.dtype, shape: Shape, order: Sequence[int] | None = None
-    ) -> "View":
+    def dense(cls, buffer: Buffer, dtype: np.dtype, shape: Shape, order: Sequence[int] | None = None) -> "View":
         """`order` lists the axes from the outermost in memory; by default they are in C order."""
         strides, stride = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):

@@ -164,9 +164,7 @@ def _transposed(f: Function, vectors: list[str], type_: str) -> list[str]:
     for _ in range(n.bit_length() - 1):
         pairs = zip(vectors[: n // 2], vectors[n // 2 :])
         vectors = [
-            f.pure(f"shufflevector {type_} {x}, {type_} {y}, <{n} x i32> <{pick}>")
-            for x, y in pairs
-            for pick in picks
+            f.pure(f"shufflevector {type_} {x}, {type_} {y}, <{n} x i32> <{pick}>") for x, y in pairs for pick in picks
         ]
     return vectors
 
@@ -182,9 +180,7 @@ def _multiplier(module: Module, dtype: np.dtype, height: int, width: int) -> Fun
     sums = {(i, v): f.variable(t, "zeroinitializer") for i in range(height) for v in range(width)}
 
     def in_c(i: int, v: int) -> tuple[Lanes, str]:
-        return edge if v == width - 1 else lanes, f.advance(
-            "%c", f.affine(("%c_row", i), plus=v * lanes.count), size
-        )
+        return edge if v == width - 1 else lanes, f.advance("%c", f.affine(("%c_row", i), plus=v * lanes.count), size)
 
     with f.when(f.pure("icmp ne i64 %done, 0")):
         for (i, v), total in sums.items():
@@ -192,8 +188,7 @@ def _multiplier(module: Module, dtype: np.dtype, height: int, width: int) -> Fun
             f.do(f"store {t} {access.load(pointer, dtype)}, ptr {total}")
     with f.loop(0, "%terms") as k:
         row = [
-            lanes.load(f.advance("%packed", f.affine((k, width), plus=v), VECTOR_BYTES), dtype)
-            for v in range(width)
+            lanes.load(f.advance("%packed", f.affine((k, width), plus=v), VECTOR_BYTES), dtype) for v in range(width)
         ]
         column = f.advance("%a", f.pure(f"mul nsw i64 {k}, %a_column"), size)
         for i in range(height):

@@ -38,7 +38,7 @@ class Code:
         self.header = padded(8 * (steps.FIRST_ARRAY + len(self.arrays)))
         area.within = Buffer(area.size, Area(), offset=self.header)
 
-        self.module, self.host_calls = Module(target.wide_registers), []  # type: ignore[var-annotated]
+        self.module, self.host_calls = Module(target.wide_registers, block.work), []  # type: ignore[var-annotated]
         entry = self.module.function(PARAMS, "i32", "@entry")
         block.emit(entry, steps.Emission(self.module, self.threaded, self.host_calls))
 
@@ -59,9 +59,7 @@ class _Workspace:
 
     def __init__(self, code: Code) -> None:
         self.host_calls, self.locals = code.host_calls, code.header + code.size
-        raw = np.empty(
-            self.locals + code.local_size * (team().size if code.threaded else 1) + VECTOR_BYTES, np.uint8
-        )
+        raw = np.empty(self.locals + code.local_size * (team().size if code.threaded else 1) + VECTOR_BYTES, np.uint8)
         self.memory = raw[-raw.ctypes.data % VECTOR_BYTES :]
         self.main = self.memory.ctypes.data
         self.slots = self.memory[: code.header].view(np.int64)
@@ -107,9 +105,7 @@ class _Workspace:
             return np.empty(view.shape, view.dtype)
         offset = view.offset + sum(int(self._array(counter(c))) * stride for c, stride in view.shifts)
         size = view.dtype.itemsize
-        return np.ndarray(
-            view.shape, view.dtype, memory, start + offset * size, [s * size for s in view.strides]
-        )
+        return np.ndarray(view.shape, view.dtype, memory, start + offset * size, [s * size for s in view.strides])
 
     def _call_back(self, number: int) -> int:
         try:
@@ -161,9 +157,7 @@ class Native:
             assert space.error is not None
             raise space.error
 
-        results = [
-            space.arrays.pop(slot) if small is None else small.copy() for slot, _, small in space.results
-        ]
+        results = [space.arrays.pop(slot) if small is None else small.copy() for slot, _, small in space.results]
         for _, slot in space.borrowed:
             del space.arrays[slot]
         self._idle.append(space)

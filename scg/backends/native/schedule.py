@@ -52,9 +52,7 @@ class Scheduler:
     def __init__(self, program: Program, area: Area, places: dict[Expr, View], may_split: bool) -> None:
         self.program, self.area, self.places, self.may_split = program, area, places, may_split
         self.block, self.fusion = Block(area), Fusion()
-        self.direct: dict[
-            Expr, Store
-        ] = {}  # products that can be computed straight into their store's target
+        self.direct: dict[Expr, Store] = {}  # products that can be computed straight into their store's target
         self.fills: dict[Buffer, Step] = {}  # each goes just before the first write to its buffer
 
     def schedule(self, region: Region, stores: Sequence[Store]) -> Block:
@@ -79,7 +77,7 @@ class Scheduler:
             starts = []
             for variable, init, _ in item.triples:
                 rows = self.places[variable] = self._new_rows(2, variable)
-                starts += self._add_store(Store(init, rows.row(0)))
+                starts += self._add_store(Store(init, rows.row(0), overwritten=True))
             task = fusion.add(item, [item.count, *item.body.captures], after=starts)
             fusion.makers.update((result, [task]) for result in item.results)
         elif item.op in VIEWS:
@@ -89,9 +87,7 @@ class Scheduler:
             add = not is_concatenation(item)
             if add:
                 self.fills[whole.buffer] = Fill(whole, 0)
-            stores = (
-                Store(piece, whole.window(window), add) for piece, window in zip(item.args, item.attr[1])
-            )
+            stores = (Store(piece, whole.window(window), add) for piece, window in zip(item.args, item.attr[1]))
             fusion.makers[item] = [task for store in stores for task in self._add_store(store)]
             if not fusion.makers[item] and add:
                 self.block.steps.append(self.fills.pop(whole.buffer))
@@ -101,7 +97,7 @@ class Scheduler:
     def _add_store(self, store: Store) -> list[Task]:
         if 0 in store.target.shape:
             return []
-        if store.value.op is MATMUL and not store.add and store.value not in self.direct:
+        if store.value.op is MATMUL and store.keeps_value and store.value not in self.direct:
             own = self.fusion.makers.get(store.value)
             if own and store.value.shape == store.target.shape and 1 in store.target.strides[-2:]:
                 self.direct[store.value] = store
@@ -139,9 +135,7 @@ class Scheduler:
         return View.dense(copy.buffer, view.dtype, shape)
 
     def _append(self, kernel: Kernel) -> None:
-        self.block.steps += [
-            self.fills.pop(w.target.buffer) for w in kernel.writes if w.target.buffer in self.fills
-        ]
+        self.block.steps += [self.fills.pop(w.target.buffer) for w in kernel.writes if w.target.buffer in self.fills]
         self.block.steps += kernel.split(self.area) if self.may_split else [kernel]
 
     # --- steps
@@ -173,7 +167,7 @@ class Scheduler:
             if isinstance(e, Store):
                 value = operand(e.value, task)
                 writes.append(Write(value, e.target.squeezed(), ew.add if e.add else None))
-                if value in members and not e.add and isinstance(value, Expr) and value not in self.places:
+                if value in members and e.keeps_value and isinstance(value, Expr) and value not in self.places:
                     self.places[value] = e.target.reshaped(value.shape)  # type: ignore[assignment]
             elif e.op is GATHER:
                 table, lookup = indexed(self.view(e.args[0]), e.attr, task)
@@ -193,8 +187,7 @@ class Scheduler:
         ]
         kept = [[a for a, size in enumerate(task.shape or ()) if size != 1] for task, _ in reductions]
         reduced = [
-            {k for k, a in enumerate(axes) if task.what.shape[a] == 1}
-            for axes, (task, _) in zip(kept, reductions)
+            {k for k, a in enumerate(axes) if task.what.shape[a] == 1} for axes, (task, _) in zip(kept, reductions)
         ]
         fixed = [x.strides for x in views if isinstance(x, View)]
         lanes = lanes_for([x.dtype for x in views])
@@ -237,9 +230,7 @@ class Scheduler:
         area = Area("%local") if label.parallel else Area(within=Buffer(0, self.area))
         step, now, then, taken = Buffer(8, area), *(Buffer(8, self.area) for _ in range(3))
         area.pinned.append(step)
-        places = {e: self.view(e) for e in run.body.captures if scalar_of(e) is None} | {
-            run.step: counter(step)
-        }
+        places = {e: self.view(e) for e in run.body.captures if scalar_of(e) is None} | {run.step: counter(step)}
         stores, zero_filled = [], []
         for variable, _, update in run.triples:
             places[variable] = self.places[variable].row(now)
@@ -259,9 +250,7 @@ class Scheduler:
         go = None if scalar_of(run.go) else View.new(self.area, BOOL, ())
         stores += [] if go is None else [Store(run.go, go)]
 
-        body = Scheduler(self.program, area, places, self.may_split and not label.parallel).schedule(
-            run.body, stores
-        )
+        body = Scheduler(self.program, area, places, self.may_split and not label.parallel).schedule(run.body, stores)
         if area.within is None:
             self.program.local_size = max(self.program.local_size, area.size)
             return SharedLoop(body, step, label.length)

@@ -162,9 +162,7 @@ class SharedLoop(Step):
         chunk.do(f"store i64 %chunk, ptr {counter(self.step).address(chunk)}")
         self.body.emit(chunk, Emission(out.module, False, out.host_calls))
         # The user's Python is never called from two threads.
-        Emission(out.module, out.threaded and not self.calls_back, out.host_calls).spread(
-            f, chunk, self.length
-        )
+        Emission(out.module, out.threaded and not self.calls_back, out.host_calls).spread(f, chunk, self.length)
 
 
 @dataclass(eq=False)

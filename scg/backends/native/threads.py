@@ -37,9 +37,7 @@ def _take_chunk(f: Function, thread: str, from_front: bool, after: str) -> str:
         swap = f.fresh(f"cmpxchg ptr {_word(f, TICKETS)}, i64 {tickets}, i64 {rest} acquire monotonic")
         with f.when(f.fresh(f"extractvalue {{i64, i1}} {swap}, 1")):
             # The job cannot end before this chunk does, so it is safe to read now, and not before.
-            locals_, size, main, function = (
-                f.fresh(f"load ptr, ptr {_word(f, JOB + k)}") for k in range(len(_JOB))
-            )
+            locals_, size, main, function = (f.fresh(f"load ptr, ptr {_word(f, JOB + k)}") for k in range(len(_JOB)))
             local = f.advance(locals_, f.fresh(f"mul i64 {f.fresh(f'ptrtoint ptr {size} to i64')}, {thread}"))
             f.do(
                 f"call void {function}(ptr {main}, ptr {local}, i64 {front if from_front else f.affine((back, 1), plus=-1)})"
@@ -91,9 +89,7 @@ class Team:
         self.size = min((pool["num_threads"] for pool in threadpool_info()), default=os.cpu_count() or 1)
         self._engine = load(_module())
         self.dispatch = self._engine.get_function_address("dispatch")
-        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(
-            self._engine.get_function_address("help")
-        )
+        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._engine.get_function_address("help"))
         self._start()
         os.register_at_fork(after_in_child=self._start)
 

@@ -127,9 +127,7 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
     n, r = _reduce(x, _HALF_PI, 3)
     terms = range(1, _by_dtype(x, 9, 5))
     sine = fma(r * r * r, _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]), r)
-    cosine = fma(
-        r * r, _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in (*terms, terms.stop)]), 1
-    )
+    cosine = fma(r * r, _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in (*terms, terms.stop)]), 1)
     quadrant = fma(np.floor(0.25 * n), -4.0, n)
     odd = np.abs(quadrant - 2) == 1
     if quarter_turns:

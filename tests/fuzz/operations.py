@@ -1,0 +1,96 @@
+"""The operations of random graphs. Add a row for each new one.
+
+Every value is a matrix that broadcasts to the graph's one shape. Axes count from the end, so that each row
+runs unchanged on nodes and, with a leading axis of outcomes, in plain NumPy. `w` supplies what differs.
+"""
+
+import numpy as np
+
+
+def weights(rows, columns):
+    return np.cos(1.7 * np.arange(rows * columns) + 0.4).reshape(rows, columns)
+
+
+def fill(w, x):
+    return np.broadcast_to(x, x.shape[:-2] + w.shape)
+
+
+def transposed(w, x):
+    return np.swapaxes(fill(w, x), -1, -2).reshape(x.shape[:-2] + w.shape)
+
+
+def shifted(w, x):
+    return np.concatenate([x[..., 1:, :], 0.5 * x[..., :1, :]], -2)
+
+
+def huber(w, x):
+    return np.where(np.abs(x) <= 0.6, 0.5 * x**2, 0.6 * (np.abs(x) - 0.3))
+
+
+def best_of_row(w, x):
+    x = fill(w, x) + weights(*w.shape)
+    return np.take_along_axis(np.sin(x), np.argmax(x, -1)[..., None], -1)
+
+
+SMOOTH = {
+    "tanh": lambda w, x: np.tanh(x),
+    "sin": lambda w, x: np.sin(2 * x + 0.3),
+    "square": lambda w, x: np.tanh(x + 0.2) ** 2 * 3,
+    "exp": lambda w, x: np.exp(np.cos(x)),
+    "softplus": lambda w, x: w.softplus(x),
+    "negate": lambda w, x: 0.7 - x,
+    "scale": lambda w, x: x * weights(*w.shape) / 0.8,
+    "bump": lambda w, x: 2 / (1 + x * x),
+    "name": lambda w, x: w.name(x),
+}
+KINKED = {
+    "abs": lambda w, x: np.abs(x - 0.21),
+    "clip": lambda w, x: np.clip(x, -0.43, 0.81),
+    "relu": lambda w, x: np.where(x > 0.13, x - 0.13, 0.0),
+    "relu_by_product": lambda w, x: (x > 0.17) * (x - 0.17),
+    "huber": huber,
+    "unused_nan": lambda w, x: np.where(x > 0.11, (x - 0.11) ** 1.5, 0.0),
+    "mask": lambda w, x: np.where(weights(*w.shape) > 0, x, 0.0),
+}
+JUMPS = {
+    "step": lambda w, x: (x > 0.23) * 1.0,
+    "floor": lambda w, x: np.floor(x + 0.37),
+    "mod": lambda w, x: (x + 0.29) % 1.3,
+    "sign_by_division": lambda w, x: (x - 0.19) / np.abs(x - 0.19),
+    "broken_relu": lambda w, x: np.where(x > 0.31, x, 0.0),
+    "broken_huber": lambda w, x: np.where(np.abs(x) <= 0.6, x, 0.6),
+    "look_up": lambda w, x: w.take(np.array([0.5, -1.0, 2.0]), (np.clip(x + 0.77, 0, 2.5)).astype(int)),
+    "best_of_row": best_of_row,
+    "black_box": lambda w, x: w.blackbox(lambda v: np.round(2 * v + 0.13) / 2, x),
+}
+MIXING = {
+    "sum_rows": lambda w, x: x.sum(-1)[..., None],
+    "sum_columns": lambda w, x: x.sum(-2, keepdims=True),
+    "mean": lambda w, x: x.mean((-2, -1))[..., None, None],
+    "max": lambda w, x: (x + weights(*w.shape)).max(-2, keepdims=True),
+    "prod": lambda w, x: np.tanh(x + 0.5).prod(-1, keepdims=True),
+    "logsumexp": lambda w, x: w.logsumexp(x, -1, keepdims=True),
+    "softmax": lambda w, x: np.exp(x) / np.exp(x).sum(-2, keepdims=True),
+    "cumsum_rows": lambda w, x: np.cumsum(x, -1),
+    "cumsum_columns": lambda w, x: np.cumsum(x, -2),
+    "flip": lambda w, x: x[..., ::-1, ::-1],
+    "roll": lambda w, x: np.roll(x, 1, -1),
+    "shift": shifted,
+    "first_row": lambda w, x: x[..., 0, :][..., None, :],
+    "transpose": transposed,
+    "times_matrix": lambda w, x: fill(w, x) @ weights(w.shape[1], w.shape[1]),
+    "matrix_times": lambda w, x: weights(w.shape[0], w.shape[0]) @ fill(w, x),
+    "times_vector": lambda w, x: (fill(w, x) @ weights(1, w.shape[1])[0])[..., None],
+}
+UNARY = SMOOTH | KINKED | JUMPS | MIXING
+BINARY = {
+    "add": lambda w, x, y: x + y,
+    "subtract": lambda w, x, y: x - 0.6 * y,
+    "multiply": lambda w, x, y: x * np.tanh(y + 0.1),
+    "divide": lambda w, x, y: x / (1.5 + np.sin(y)),
+    "maximum": lambda w, x, y: np.maximum(x, 0.7 * y + 0.1),
+    "larger": lambda w, x, y: np.where(x > 0.7 * y + 0.1, x, 0.7 * y + 0.1),
+    "gate": lambda w, x, y: np.where(x > 0.27, y, 0.0),
+    "less": lambda w, x, y: (x < 0.8 * y + 0.07) * 1.0,
+    "gram": lambda w, x, y: fill(w, x) @ (np.swapaxes(np.tanh(fill(w, y)), -1, -2) @ weights(*w.shape)),
+}

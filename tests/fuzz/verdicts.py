@@ -1,0 +1,106 @@
+"""Judges one program: right, refused, or an AssertionError."""
+
+import itertools
+import warnings
+
+import hypothesis
+import numpy as np
+
+import scg
+from tests.fuzz.graphs import Declaring, Forcing
+from tests.fuzz.programs import parameters, programs
+from tests.fuzz.truth import Truth
+
+MOST_FORCED_CALLS = 64
+SAMPLES, MOST_CALLS, RETEST_EFFORT = 50_000, 4000, 16
+
+
+class Biased(AssertionError):
+    pass
+
+
+def along(gradient, direction):
+    return sum(np.vdot(gradient[name], value) for name, value in direction.items())
+
+
+def exact_expectation(program, truth, direction):
+    """The estimator's mean over all outcomes, or None if there are too many."""
+    outcomes = len(truth.choices)
+    samples = 2 if program.samples > 1 and outcomes * (outcomes + 1) // 2 <= MOST_FORCED_CALLS else 1
+    if truth.dimensions or not 1 < outcomes <= MOST_FORCED_CALLS:
+        return None
+    world = truth.run(truth.params, truth.choices, None)
+    noise = np.concatenate([u.reshape(outcomes, -1) for u in world.noise], 1)
+    forcing = Forcing(program, samples, noise.shape[1])
+    s, places = scg.surrogate(forcing.graph, samples, backend="autograd"), forcing.places()
+    s.grad(inputs=places)  # so that moving averages hold something
+    mean = 0.0
+    for group in map(list, itertools.combinations_with_replacement(range(outcomes), samples)):
+        gradient = s.grad(inputs=places | {"noise": noise[group]}, seed=0)
+        mean += len(set(group)) * world.probability[group].prod() * along(gradient, direction)
+    return mean
+
+
+def sampled_expectation(s, direction, effort):
+    calls = effort * min(max(SAMPLES // s.samples, 100), MOST_CALLS)
+    draws = np.array([along(s.grad(), direction) for _ in range(calls)])
+    return draws.mean(), draws.std(ddof=1) / np.sqrt(calls)
+
+
+def judge(program, exact_only=False):
+    """Returns "exact", "sampled", "no truth", or the BiasError with which the graph was refused."""
+    params = parameters(program.shape)
+    direction = {name: np.cos(5 * value + 1) + 1.3 for name, value in params.items()}
+    truth, graph = Truth(program, params), Declaring(program, program.samples).graph
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The gradient in .* is zero")
+        try:
+            reference = scg.surrogate(graph, program.samples, backend="autograd").value_and_grad(seed=1)
+        except scg.BiasError as error:
+            return error
+        exact = exact_expectation(program, truth, direction)
+        if exact_only and exact is None:
+            return "no truth"
+        slope, doubt = truth.slope(direction)
+        if exact is not None and not abs(exact - slope) <= 10 * doubt + 1e-6 * (1 + abs(slope)):
+            raise Biased(f"the estimator's exact mean is {exact}, but the gradient is {slope}")
+        if exact_only:
+            return "exact"
+
+        s = scg.surrogate(graph, program.samples, seed=0)
+        value, gradient = s.value_and_grad(seed=1)
+    np.testing.assert_allclose(value, reference[0], rtol=1e-9, atol=1e-10)
+    for name in gradient:
+        np.testing.assert_allclose(gradient[name], reference[1][name], rtol=1e-8, atol=1e-9)
+
+    # A first look at three standard errors; what fails it is judged at five, on 16 times the fresh samples.
+    mean, error = sampled_expectation(s, direction, 1)
+    if not abs(mean - slope) <= 3 * np.hypot(error, doubt) + 1e-6:
+        (mean, error), (slope, doubt) = (
+            sampled_expectation(s, direction, RETEST_EFFORT),
+            truth.slope(direction, RETEST_EFFORT),
+        )
+        if not abs(mean - slope) <= 5 * np.hypot(error, doubt) + 1e-6:
+            raise Biased(f"the estimator's mean is {mean} ± {error}, but the gradient is {slope} ± {doubt}")
+    if doubt > 0.05 * (1 + abs(slope)):
+        return "no truth"
+    return "sampled" if exact is None else "exact"
+
+
+def fuzz(check, graphs, seed):
+    """Calls `check` on random programs. A failure is reported with its program."""
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=graphs,
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        report_multiple_bugs=False,
+    )
+    @hypothesis.given(programs())
+    def each(program):
+        check(program)
+
+    each()
