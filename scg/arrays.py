@@ -1,8 +1,10 @@
 """Turns what users hold (numbers, lists, any array, pandas objects) into clean NumPy arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optree
 
 from scg.errors import GraphError
 
@@ -35,7 +37,12 @@ def conform(value: Any, shape: tuple[int, ...], dtype: np.dtype, what: str) -> n
     if array.shape != shape:
         raise GraphError(f"{what} must have shape {shape}, but has shape {array.shape}.")
     with np.errstate(all="ignore"):
-        result = np.require(array, dtype, "CAE")
+        result = np.require(array, dtype, ["C", "A", "E"])
     if dtype.kind != "f" and array.dtype != dtype and not np.array_equal(result, array):
         raise GraphError(f"{what} was declared as {dtype}, and these values are not. Declare it with floats.")
     return result
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
+    """The leaves of nested tuples, lists and dicts, and the structure that can `unflatten` them."""
+    return optree.tree_flatten(tree, is_leaf)

@@ -9,9 +9,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-import optree
 
-from scg.arrays import as_array
+from scg.arrays import as_array, flatten
 from scg.declarations import Declarations
 from scg.errors import GraphError
 from scg.ir.elementwise import cast
@@ -45,7 +44,7 @@ def blackbox(
     """
     if not callable(fn) or not (state is None or callable(state)):
         raise GraphError("`blackbox` takes a function first, and as `state=` a function that makes the state.")
-    leaves, structure = optree.tree_flatten(args)
+    leaves, structure = flatten(args)
     slots = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Expr)]
     nodes = [leaves[k] for k in slots]
     leaves = [copy.copy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]

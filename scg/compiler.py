@@ -115,7 +115,7 @@ class Compiler:
         if (nodes, given) not in self._sample_programs:
             values, checks, fixed = self._sampled(nodes, given)
             *rows, failed = self._tiling(self.samples).collect(self._drawn([*values, checks.failed], fixed))
-            status = self._status(constant(0, self.dtype), np.any(failed))
+            status = self._status(constant(0, self.dtype), failed.any())
             self._sample_programs[nodes, given] = self.backend([status, *rows])
         return self._sample_programs[nodes, given]
 

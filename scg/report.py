@@ -38,7 +38,7 @@ def _baseline(node: Stochastic, samples: int) -> str:
 
 def _axes(score: Score) -> str:
     """For each axis, the widest relation that any cost term has with it."""
-    node, regions = score.node, score.influence.regions(score.node)
+    node, regions = score.node, score.reach
     steps = [f"step of loop {k + 1}" if len(node.scope) > 1 else "step" for k in range(len(node.scope))]
     sizes = [None] * len(steps) + list(node.log_prob.shape)
     found = []

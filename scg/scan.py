@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optree
 
+from scg.arrays import flatten
 from scg.declarations import Declarations, Frame
 from scg.errors import GraphError
 from scg.ir.elementwise import cast, promote, where
@@ -20,7 +20,7 @@ ToExpr = Callable[[Array, str], Expr]
 
 def _flatten(tree: Any, to_expr: ToExpr, what: str) -> tuple[list[Expr], Any]:
     """Tuples and dicts are structure. A list is an array, as it is to NumPy."""
-    leaves, structure = optree.tree_flatten(tree, is_leaf=lambda x: isinstance(x, list))
+    leaves, structure = flatten(tree, lambda x: isinstance(x, list))
     return [to_expr(leaf, what) for leaf in leaves], structure
 
 

@@ -1,8 +1,11 @@
 """Which elements of which cost terms each element of a stochastic node can influence, and so its Q̂."""
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from scg.analysis.structure import members
 from scg.declarations import Stochastic
 from scg.ir.expr import Expr, Shape
 from scg.ir.flow import Flow
@@ -104,21 +107,36 @@ class Influence:
         flow.settle(visit, backward=True)
         self._sums: dict[tuple[Any, ...], Expr] = {}
 
-    def regions(self, node: Stochastic) -> Reach:
-        """As links from the axes of the node's stacked log-probability: its loops' steps, then its elements."""
-        axes: dict[Any, int] = {frame.label: k for k, frame in enumerate(node.scope)}
-        axes |= {a: len(node.scope) + a for a, size in enumerate(node.log_prob.shape) if size != 1}
-        reach: Reach = {}
-        for region, bits in self.reach.get(node.expr, {}).items():
-            links = (link._replace(axis=axes[link.axis]) for link in region if link.axis in axes)
-            _include(reach, frozenset(links), bits)
-        return reach
+    def regions(self, node: Stochastic, pool: bool) -> Reach:
+        """As links from the axes of the node's stacked log-probability: its loops' steps, then its elements.
 
-    def cost_to_go(self, node: Stochastic) -> Expr | None:
+        `pool` is for a node whose own log-probability is a cost, as in an ELBO. Training makes such terms
+        cancel, so leaving some of them out adds variance. If terms that mix some of the node's elements have
+        at least as many elements themselves, those elements then share their credit in all terms.
+        """
+        steps = {frame.label: k for k, frame in enumerate(node.scope)}
+        sizes = {a: size for a, size in enumerate(node.log_prob.shape) if size != 1}
+        reach = self.reach.get(node.expr, {})
+        pooled = {a for region, bits in reach.items() if pool for a in self._outweighed(sizes, region, bits)}
+        axes: dict[Any, int] = {**steps, **{a: len(steps) + a for a in sizes if a not in pooled}}
+        result: Reach = {}
+        for region, bits in reach.items():
+            links = (link._replace(axis=axes[link.axis]) for link in region if link.axis in axes)
+            _include(result, frozenset(links), bits)
+        return result
+
+    def _outweighed(self, sizes: dict[int, int], region: Region, bits: int) -> set[int]:
+        """The axes that the region mixes, if its terms have at least as many elements as they do."""
+        mixed = sizes.keys() - {link.axis for link in region}
+        linked = {link.term_axis for link in region}
+        counts = (math.prod(n for a, n in enumerate(t.shape) if a not in linked) for t in members(bits, self.terms))
+        needed = math.prod(sizes[a] for a in mixed)
+        return mixed if any(count >= needed for count in itertools.accumulate(counts)) else set()
+
+    def cost_to_go(self, reach: Reach, ndim: int) -> Expr | None:
         """Q̂, which broadcasts against the node's stacked log-probability. None if it influences no cost."""
-        ndim = len(node.scope) + node.log_prob.ndim
         total = None
-        for region, bits in self.regions(node).items():
+        for region, bits in reach.items():
             part = self._sum(tuple(sorted((link.axis, link.term_axis) for link in region)), ndim, bits)
             for link in sorted(region):
                 if link.later:

@@ -149,7 +149,8 @@ def _running_total(loop: Expr, variable: Expr) -> Expr | None:
     active = None
     if update.op is ew.where and update.args[2] is variable:
         active, update = update.args[:2]
-    pending, addends, found = [(update, False)], [], 0
+    pending, found = [(update, False)], 0
+    addends: list[Expr] = []
     while pending and len(addends) < _LONGEST_SUM:
         e, negated = pending.pop()
         if e is variable and not negated:

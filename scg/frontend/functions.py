@@ -15,12 +15,12 @@ from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import BOOL, INT, Array, Expr, Shape
 from scg.ir.lookup import positions
 from scg.ir.markers import CONTINUOUS
-from scg.ir.protocol import HANDLERS, handles
+from scg.ir.protocol import HANDLERS, call_on_nodes, handles
 from scg.ir.reductions import LOGSUMEXP, MAX, MIN, SUM
 from scg.ir.shapes import reshape, take_range
 
 Axis = int | Sequence[int] | None
-Reducer = Callable[..., Expr]  # (x, axes) to a result that keeps the axes
+Reducer = Callable[..., Array]  # (x, axes) to a result that keeps the axes
 
 # --- reductions
 
@@ -237,8 +237,10 @@ HANDLERS.update(
         np.var: _reduction(_variance, "f"),
         np.std: _reduction(lambda x, axes, ddof=0: np.sqrt(_variance(x, axes, ddof)), "f"),
         np.prod: _reduction(_product, "i"),
-        **dict.fromkeys((np.max, np.amax), _reduction(_extreme(MAX))),
-        **dict.fromkeys((np.min, np.amin), _reduction(_extreme(MIN))),
+        np.max: _reduction(_extreme(MAX)),
+        np.amax: np.max,
+        np.min: _reduction(_extreme(MIN)),
+        np.amin: np.min,
         np.any: _reduction(_any),
         np.all: _reduction(lambda x, axes: ~_any(~cast(x, BOOL), axes)),
         np.argmax: _first_extreme(np.max),
@@ -281,15 +283,10 @@ def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Any:
     x = as_operand(x)
     if not isinstance(x, Expr):
         return special.logsumexp(x, axis, keepdims=keepdims)
-    try:
-        return _reduction(LOGSUMEXP.over, "f")(x, axis, keepdims=keepdims) if x.size > 1 else _few(x, axis, keepdims)
-    except np.exceptions.AxisError as error:
-        raise GraphError(f"`logsumexp` on a node: {error}") from error
+    return call_on_nodes(logsumexp, (x, axis), {"keepdims": keepdims})
 
 
-def _few(x: Expr, axis: Axis, keepdims: bool) -> Expr:
-    total = np.sum(as_expr(x, "f"), axis, keepdims=keepdims)
-    return total if x.size else total - np.inf
+HANDLERS[logsumexp] = _reduction(lambda x, axes: LOGSUMEXP.over(x, axes) if x.size else SUM.over(x, axes) - np.inf, "f")
 
 
 def log_softmax(x: Array, axis: Axis = -1) -> Any:

@@ -83,7 +83,7 @@ def _clip(x: Array, a_min: Array = None, a_max: Array = None, *, min: Array = No
 
 
 @handles(np.round, np.around)
-def _round(x: Expr, decimals: int = 0) -> Expr:
+def _round(x: Expr, decimals: int = 0) -> Array:
     return np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)
 
 

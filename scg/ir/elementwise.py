@@ -234,7 +234,7 @@ def _lower_weigh(weight: Expr, x: Expr) -> Expr:
     return weight * x if plain else where(weight == 0, 0.0, weight * x)
 
 
-def _tail(x: Expr) -> Expr:
+def _tail(x: Expr) -> Array:
     """The one exponential that softplus(±x) and sigmoid(±x) share."""
     return np.exp(-np.abs(x))
 
@@ -267,7 +267,7 @@ maximum = Elementwise("maximum", np.maximum, [lambda z, x, y: _share(x, y), lamb
                       lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)), least="b", masks=(0, 1))
 minimum = Elementwise("minimum", np.minimum, [lambda z, x, y: _share(y, x), lambda z, x, y: _share(x, y)],
                       lambda x, y: Interval(min(x.low, y.low), min(x.high, y.high)), least="b", masks=(0, 1))
-where = _Select("where", np.where, [None, lambda z, c, x, y: c, lambda z, c, x, y: ~c],
+where: Elementwise = _Select("where", np.where, [None, lambda z, c, x, y: c, lambda z, c, x, y: ~c],
                 lambda c, x, y: x.hull(y), linear=(1, 2), masks=(1, 2))
 # A log-density that is −∞ where the condition holds: outside the support.
 exclude = _Select("log_prob", lambda outside, x: np.where(outside, -np.inf, x), [None, lambda z, c, x: ~c],
@@ -295,7 +295,7 @@ arctan2 = Elementwise("arctan2", np.arctan2,
 mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y: y.hull(Interval.closed(0, 0)),
                   least="i", jumps=lambda e, _: e.args)
 
-sigmoid = _rising(special.expit, lambda y, x: y * sigmoid(-x),
+sigmoid: Elementwise = _rising(special.expit, lambda y, x: y * sigmoid(-x),
                   lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
 softplus: Elementwise = Elementwise(
     "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),
@@ -308,7 +308,8 @@ erf = _rising(special.erf, lambda y, x: 2 / math.sqrt(math.pi) * np.exp(-x * x))
 ndtr = _rising(special.ndtr, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 ndtri = _rising(special.ndtri, lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y), UNIT)
 gammaln = Elementwise("gammaln", special.gammaln, [lambda y, x: digamma(x)], jumps=_unless_within(NONNEGATIVE))
-digamma = Elementwise("digamma", special.digamma, [lambda y, x: zeta(2, x)], jumps=_unless_within(NONNEGATIVE))
+digamma: Elementwise = Elementwise("digamma", special.digamma, [lambda y, x: zeta(2, x)],
+                                   jumps=_unless_within(NONNEGATIVE))
 zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)])
 
 floor, ceil, rint, trunc = (Elementwise(f.__name__, f, None, _rounded(f), least="i")

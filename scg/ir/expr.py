@@ -18,8 +18,7 @@ Shape = tuple[int, ...]
 Type = tuple[Shape, np.dtype]
 Array = Any  # an expression, or anything that NumPy takes for an array
 
-BOOL, INT, BITS = np.dtype(bool), np.dtype(np.int64), np.dtype(np.uint64)
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+BOOL, INT, BITS, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "uint64", "float32", "float64"))
 
 # Set while a pass derives expressions from one of the user's, so that errors can point back to it.
 deriving_from: ContextVar["Expr | None"] = ContextVar("deriving_from", default=None)

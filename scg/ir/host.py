@@ -83,7 +83,8 @@ class _BlackBox(PerSample):
         packed, samples = np.zeros(e.shape), np.flatnonzero(active)
         nodes = [np.array(node) for node in nodes]  # the function may keep or change what it is given
         columns = [packed[:, span.start : span.stop] for span in box.spans]
-        for rows in [samples][: samples.size] if box.vectorized else samples.tolist():
+        calls: list[Any] = [samples] if box.vectorized and samples.size else samples.tolist()
+        for rows in calls:
             args = box.arguments([node[rows] for node in nodes])
             if box.state:
                 objects = box.state.objects

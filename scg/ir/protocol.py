@@ -36,7 +36,7 @@ def handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
     return register
 
 
-def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_on_nodes(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = HANDLERS.get(function)
     if handler is None:
         instead = _INSTEAD.get(function, "Compose it from supported functions, or wrap it in `scg.blackbox`.")
@@ -62,14 +62,14 @@ class ArrayProtocol(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__":
-            return _call(ufunc, args, kwargs)
+            return call_on_nodes(ufunc, args, kwargs)
         if (ufunc, method) in _UFUNC_METHODS:
             return _UFUNC_METHODS[ufunc, method](*args, **{"axis": 0, **kwargs})
         instead = "Sum `scg.one_hot(index, n) * value` instead." if method == "at" else "Use broadcasting."
         raise GraphError(f"`{ufunc.__name__}.{method}` does not work on nodes. {instead}")
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _call(function, args, kwargs)
+        return call_on_nodes(function, args, kwargs)
 
     # `x += y` rebinds x.
     __iadd__, __isub__, __imul__ = _method(np.add), _method(np.subtract), _method(np.multiply)
@@ -88,16 +88,16 @@ class ArrayProtocol(NDArrayOperatorsMixin):
     mT = property(_method(np.matrix_transpose))
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return _call(np.astype, (self, dtype), {})
+        return call_on_nodes(np.astype, (self, dtype), {})
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
-        return _call(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
+        return call_on_nodes(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
 
     def transpose(self, *axes: Any) -> Any:
-        return _call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+        return call_on_nodes(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
     def __getitem__(self, index: Any) -> Any:
-        return _call(operator.getitem, (self, index), {})
+        return call_on_nodes(operator.getitem, (self, index), {})
 
     def __len__(self) -> int:
         if not self.shape:

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
 from scg.ir.expr import Expr, rewrite
 from scg.ir.flow import Flow
 from scg.ir.loops import CARRY, LOOP, STEP, Label, Loop, carry, make_loop, step_number
@@ -31,7 +29,7 @@ class Batcher:
             if e.op is LOOP:
                 step, steps, go, *rest = args
                 triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
-                return make_loop(step, triples, steps, np.any(go) if Loop.of(e).go in self.batched else go)
+                return make_loop(step, triples, steps, go.any() if Loop.of(e).go in self.batched else go)
             batched = [arg in self.batched for arg in e.args]
             if isinstance(e.op, PerSample):
                 return e.op.spread(e, args, batched, first, count)

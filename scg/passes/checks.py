@@ -8,7 +8,7 @@ import numpy as np
 from scg.analysis.structure import Structure
 from scg.declarations import Param, Scope, Stochastic, lift
 from scg.ir.elementwise import exp, expect, sigmoid, where
-from scg.ir.expr import BOOL, CONSTANT, Expr, constant
+from scg.ir.expr import BOOL, CONSTANT, Array, Expr, constant
 from scg.ir.interval import REAL, Interval
 from scg.ir.markers import VALID_INDEX, VIOLATION
 
@@ -19,7 +19,7 @@ def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: 
     for frame in scope:
         failed = failed if frame.active is None else failed & frame.active
     message = f"{what} must be in {domain}"
-    return np.any(lift(np.any(VIOLATION.make(failed, value, attr=(message, id(culprit)))), scope))
+    return lift(VIOLATION.make(failed, value, attr=(message, id(culprit))).any(), scope).any()
 
 
 class Checks:
@@ -65,7 +65,9 @@ class Edge(NamedTuple):
 
 
 def find_edges(structure: Structure, scored: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]) -> list[Edge]:
-    found = [(node.distribution.edge(), True, node.scope, node.expr) for node in scored if node.log_density in varying]
+    found: list[tuple[Array, Array, Scope, Expr]] = [
+        (node.distribution.edge(), True, node.scope, node.expr) for node in scored if node.log_density in varying
+    ]
     for e in structure.flow.order:  # entropies and divergences
         if e.op is expect and e in needed and e.args[0] in varying:
             found.append((e.args[0], ~np.isfinite(e.args[1]), structure.scope_of(e), e))

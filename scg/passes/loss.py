@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.analysis.influence import Influence
+from scg.analysis.influence import Influence, Reach
 from scg.analysis.smoothness import Choice
 from scg.analysis.structure import Structure
 from scg.analysis.terms import Term, split_terms, unstacked, whole_terms
@@ -44,7 +44,7 @@ class Score(NamedTuple):
     """A scored node's part of L. All of it is stacked over the steps of the node's loops."""
 
     node: Stochastic
-    influence: Influence
+    reach: Reach
     cost_to_go: Expr
     active: Expr  # 1, or 0 at steps after `until`
     own_weight: Expr | None  # with which the costs hold the node's own log-probability
@@ -94,14 +94,15 @@ class Loss:
             # One number given for one draw is an estimate of the costs as the user declared them.
             if isinstance(node.baseline, Expr) and not node.scope and node.log_prob.size == 1:
                 influence = whole = whole or Influence([term.value for term in whole_terms(costs)])
-            cost_to_go = influence.cost_to_go(node)
+            masks = {frame.active for frame in node.scope if frame.active is not None}
+            weights = [term.weight for term in own.get(node.log_prob, ()) if term.factors <= masks]
+            reach = influence.regions(node, pool=bool(weights) and node.baseline is not None)
+            cost_to_go = influence.cost_to_go(reach, len(node.scope) + node.log_prob.ndim)
             if cost_to_go is not None:
-                masks = {frame.active for frame in node.scope if frame.active is not None}
-                active = lift(constant(1, self.dtype), node.scope) if masks else constant(1, self.dtype)
+                active = lift(constant(1, self.dtype), node.scope if masks else ())
                 active = reshape(active, active.shape + (1,) * (cost_to_go.ndim - active.ndim))
-                weights = [term.weight for term in own.get(node.log_prob, ()) if term.factors <= masks]
                 own_weight = sum(weights[1:], weights[0]) if weights else None
-                scores.append(Score(node, influence, cost_to_go, active, own_weight))
+                scores.append(Score(node, reach, cost_to_go, active, own_weight))
         return scores
 
     def _terms(self, score: Score, advantage: Expr) -> list[Expr]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast
-from scg.ir.expr import FLOAT32, FLOAT64, Expr, Primitive, derived_from, deriving_from
+from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Primitive, derived_from, deriving_from
 from scg.ir.loops import (
     AT_STEP,
     STACK,
@@ -110,7 +110,7 @@ def _quotient(e: Expr) -> Expr | None:
     return e.args[0] * (1 / divisor) if exact else None
 
 
-def _power(e: Expr) -> Expr | None:
+def _power(e: Expr) -> Array:
     x, n = e.args[0], scalar_of(e.args[1])
     if n is None or not math.isfinite(n) or abs(n) > 8 or n % 0.5:
         return None

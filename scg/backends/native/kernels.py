@@ -68,8 +68,12 @@ def merged_axes(order: Sequence[int], shape: Shape, strides: Iterable[Shape]) ->
 
 
 def operands_of(computes: Sequence[Compute], writes: Sequence[Write]) -> list[Operand]:
-    lookups = (item.lookup.index_ for item in (*computes, *writes) if item.lookup)
-    return [*(arg for item in computes for arg in item.args), *(write.value for write in writes), *lookups]
+    lookups = [c.lookup for c in computes] + [w.lookup for w in writes]
+    return [
+        *(arg for item in computes for arg in item.args),
+        *(write.value for write in writes),
+        *(x.index_ for x in lookups if x),
+    ]
 
 
 @dataclass(eq=False)
@@ -82,7 +86,7 @@ class Kernel(Step):
     def __post_init__(self) -> None:
         self.loads = [x for x in dict.fromkeys(operands_of(self.computes, self.writes)) if isinstance(x, View)]
         self.loops = merged_axes(self.order, self.shape, (view.strides for view in self.views()))
-        widest = lanes_for([x.dtype for x in (*self.views(), *(c.expr for c in self.computes))])
+        widest = lanes_for([view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes])
         scalar = not self.loops or any(write.lookup for write in self.writes)  # lanes could hit one element
         self.lanes = 1 if scalar else min(widest, 1 << (self.loops[-1][0] - 1).bit_length())
         per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)

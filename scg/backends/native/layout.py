@@ -44,7 +44,7 @@ def best_order(
 
 
 def default_order(shape: Shape) -> list[int]:
-    """For a buffer that must be laid out before its kernels are: the longest axis runs fastest, if the last is short."""
+    """For a buffer that is laid out before its kernels: if the last axis is short, the longest runs fastest."""
     axes = list(range(len(shape)))
     if axes and shape[-1] < 16:
         axes.append(axes.pop(max(reversed(axes), key=shape.__getitem__)))

@@ -27,13 +27,9 @@ class Buffer:
 
     def locate(self) -> tuple[str, int]:
         """The frame that holds it, and its offset there."""
-        buffer, offset = self, self.offset
-        assert buffer.area is not None
-        while buffer.area.within is not None:
-            buffer = buffer.area.within
-            offset += buffer.offset
-            assert buffer.area is not None
-        return buffer.area.frame, offset
+        assert self.area is not None
+        frame, start = (self.area.frame, 0) if self.area.within is None else self.area.within.locate()
+        return frame, start + self.offset
 
 
 @dataclass(eq=False)

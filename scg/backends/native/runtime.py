@@ -67,7 +67,7 @@ class _Workspace:
         self.callback = _CALLBACK(self._call_back) if code.host_calls else None
         self.error: BaseException | None = None
         self.slots[: steps.FIRST_ARRAY] = (
-            ctypes.cast(self.callback, ctypes.c_void_p).value if self.callback else 0,
+            ctypes.c_int64.from_buffer(self.callback).value if self.callback else 0,
             team().dispatch if code.threaded else 0,
             self.mailbox.ctypes.data,
             self.main + self.locals,
@@ -140,7 +140,7 @@ class Native:
         for name, staging in space.copied:
             staging[...] = arguments[name]
         for name, slot in space.borrowed:
-            space.point(slot, np.require(arguments[name], requirements="CA"))
+            space.point(slot, np.require(arguments[name], requirements=["C", "A"]))
         for slot, e, small in space.results:
             if small is None:
                 space.point(slot, np.empty(e.shape, e.dtype))

@@ -39,9 +39,8 @@ def _take_chunk(f: Function, thread: str, from_front: bool, after: str) -> str:
             # The job cannot end before this chunk does, so it is safe to read now, and not before.
             locals_, size, main, function = (f.fresh(f"load ptr, ptr {_word(f, JOB + k)}") for k in range(len(_JOB)))
             local = f.advance(locals_, f.fresh(f"mul i64 {f.fresh(f'ptrtoint ptr {size} to i64')}, {thread}"))
-            f.do(
-                f"call void {function}(ptr {main}, ptr {local}, i64 {front if from_front else f.affine((back, 1), plus=-1)})"
-            )
+            chunk = front if from_front else f.affine((back, 1), plus=-1)
+            f.do(f"call void {function}(ptr {main}, ptr {local}, i64 {chunk})")
             f.do(f"atomicrmw add ptr {_word(f, DONE)}, i64 1 release")
             f.do(after)
     return left

@@ -63,7 +63,7 @@ def _split(value: Fraction, x: Expr, parts: int) -> list[float]:
     return pieces
 
 
-def _reduce(x: Expr, unit: Fraction, parts: int) -> tuple[Expr, Expr]:
+def _reduce(x: Array, unit: Fraction, parts: int) -> tuple[Expr, Expr]:
     """n and r with x = n · unit + r, for the nearest whole n."""
     n = np.rint(x * float(1 / unit))
     for piece in _split(unit, x, parts):
@@ -83,7 +83,7 @@ def exp(x: Expr) -> Expr:
     return fma(q, two_to(half), two_to(half)) * two_to(n - half)
 
 
-def expm1(x: Expr) -> Expr:
+def expm1(x: Array) -> Expr:
     n, q = _exp_parts(x, -60.0)
     half = two_to(n - 1)
     return where(n == 0, q, 2 * fma(half, q, half - 0.5))

@@ -1,0 +1,22 @@
+"""Times several calls side by side."""
+
+import time
+
+import numpy as np
+
+
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def median_times(calls, rounds=3, budget=0.15):
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(0.1)  # lets the previous library's threads stop spinning
+            end = time.perf_counter() + budget
+            while time.perf_counter() < end:
+                times[name].append(seconds(call))
+    return {name: np.median(values) for name, values in times.items()}

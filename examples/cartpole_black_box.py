@@ -1,0 +1,57 @@
+"""Learns cart-pole with Gymnasium's environment as a black box: `python -m examples.cartpole_black_box`."""
+
+import argparse
+import time
+
+import gymnasium
+import numpy as np
+
+import scg
+from examples.cartpole import HORIZON, push_right, score
+
+
+def make_environment():
+    return gymnasium.make("CartPole-v1", disable_env_checker=True)
+
+
+def reset(environment, rng):
+    return environment.reset(seed=int(rng.integers(2**32)))[0]
+
+
+def act(environment, push):
+    state, reward, terminated, truncated, _ = environment.step(int(push))
+    return state, reward, terminated or truncated
+
+
+def build():
+    g = scg.Graph()
+    policy = g.param("policy", np.zeros(4))
+
+    def step(carry, _):
+        push = g.stochastic("push", push_right(policy, carry["state"]))
+        state, reward, done = scg.blackbox(act, push, like=(np.zeros(4), 0.0, False), state=make_environment)
+        g.cost("lost_reward", -reward)
+        return {"state": state, "done": done}, None
+
+    start = scg.blackbox(reset, like=np.zeros(4), rng=True, state=make_environment)
+    g.scan(step, {"state": start, "done": False}, length=HORIZON, until=lambda carry: carry["done"])
+    return g
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=60)
+    steps = parser.parse_args(argv).steps
+    start = time.perf_counter()
+    s = scg.surrogate(build(), samples=16, seed=0)
+    print(s, end="\n\n")
+    result = scg.fit(s, steps, scg.Adam(0.15))
+    first, last = -result.history[[0, -1]]
+    print(f"Trained in {time.perf_counter() - start:.1f} s; the mean return went from {first:.0f} to {last:.0f}")
+    mean_return = score(result.params["policy"])
+    print(f"CartPole-v1, mean return over 100 episodes: {mean_return:.1f}")
+    return mean_return
+
+
+if __name__ == "__main__":
+    main()
