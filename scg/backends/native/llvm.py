@@ -3,6 +3,7 @@
 import functools
 import itertools
 import struct
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -242,8 +243,14 @@ def host() -> Target:
     return Target(binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
 
 
-def load(module: Module) -> Any:
-    """An engine that holds the machine code. Its functions live as long as it does."""
-    engine = binding.create_mcjit_compiler(*host().prepare(module))
-    engine.finalize_object()
-    return engine
+class MachineCode:
+    """A compiled module. Its functions live as long as this does."""
+
+    def __init__(self, module: Module) -> None:
+        self._engine = binding.create_mcjit_compiler(*host().prepare(module))
+        self._engine.finalize_object()
+        # Holds the engine outside any garbage cycle, in which its context could be freed before it: a crash.
+        weakref.finalize(self, self._engine.close).atexit = False
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)

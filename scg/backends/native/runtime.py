@@ -8,7 +8,7 @@ import numpy as np
 
 from scg.backends.native import steps
 from scg.backends.native.fusion import Store
-from scg.backends.native.llvm import VECTOR_BYTES, Module, Target, host, load
+from scg.backends.native.llvm import VECTOR_BYTES, MachineCode, Module, Target, host
 from scg.backends.native.memory import PARAMS, Area, Buffer, View, counter, padded
 from scg.backends.native.schedule import Program, Scheduler
 from scg.backends.native.threads import MAILBOX_WORDS, team
@@ -125,9 +125,9 @@ class _Workspace:
 class Native:
     def __init__(self, results: Sequence[Expr]) -> None:
         self._code = Code(results, host())
-        self._engine = load(self._code.module)
+        self._machine_code = MachineCode(self._code.module)
         del self._code.module
-        self._entry = _ENTRY(self._engine.get_function_address("entry"))
+        self._entry = _ENTRY(self._machine_code.address("entry"))
         self._team = team() if self._code.threaded else None
         self._idle: list[_Workspace] = []
 

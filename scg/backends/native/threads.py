@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from scg.backends.native.llvm import Function, Module, load
+from scg.backends.native.llvm import Function, MachineCode, Module
 
 # Words of the mailbox, on separate cache lines. The chunks still to take are the range TICKETS >> 32 to
 # TICKETS & 0xffffffff: the caller takes from the front and helpers from the back, so data stays with a core.
@@ -86,9 +86,9 @@ class Team:
     def __init__(self) -> None:
         # BLAS has worked out the limits already: OMP_NUM_THREADS and its kin, and the CPU affinity.
         self.size = min((pool["num_threads"] for pool in threadpool_info()), default=os.cpu_count() or 1)
-        self._engine = load(_module())
-        self.dispatch = self._engine.get_function_address("dispatch")
-        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._engine.get_function_address("help"))
+        self._machine_code = MachineCode(_module())
+        self.dispatch = self._machine_code.address("dispatch")
+        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.address("help"))
         self._start()
         os.register_at_fork(after_in_child=self._start)
 

@@ -1,0 +1,134 @@
+"""Which estimator the compiler picks, and what it refuses."""
+
+import numpy as np
+import pytest
+from scipy import integrate, special, stats
+
+import scg
+from tests.support import assert_unbiased, compiled
+
+JUMPS = {
+    "comparison": lambda x: x > 0.2,
+    "floor": np.floor,
+    "round": np.round,
+    "sign": np.sign,
+    "mod": lambda x: x % 1.5,
+    "floor_divide": lambda x: x // 1.5,
+    "argmax": lambda x: np.argmax(scg.array([x, -x])),
+    "arctan2": lambda x: np.arctan2(x, -1.0),
+    "cast": lambda x: np.astype(x + np.float64(0), int),
+    "heaviside": lambda x: np.heaviside(x, 0.5),
+    "pole": lambda x: np.arctan(1 / x),
+    "negative power": lambda x: np.tanh(x**-3),
+    "tan": lambda x: np.arctan(np.tan(x)),
+    "branches that differ": lambda x: np.where(x > 0.5, x, 0.0),
+    "branches that agree at one of two boundaries": lambda x: np.where((x > 0) & (x < 1), x, 0.0),
+}
+CONTINUOUS = {
+    "abs": np.abs,
+    "clip": lambda x: np.clip(x, -0.5, 1.0),
+    "relu": lambda x: np.where(x > 0, x, 0.0),
+    "relu as a product": lambda x: (x - 1) * (x > 1),
+    "leaky relu": lambda x: np.where(x < 0, 0.1 * x, x),
+    "elu": lambda x: np.where(x > 0, x, np.exp(x) - 1),
+    "huber": lambda x: np.where(np.abs(x) < 1, 0.5 * x**2, np.abs(x) - 0.5),
+    "softmax": lambda x: np.exp(x) / (np.exp(x) + np.exp(-x)),
+    "softsign": lambda x: x / (1 + np.abs(x)),
+    "layer norm": lambda x: x / np.sqrt(np.var(scg.array([x, 1.0, 2 * x])) + 1e-5),
+    "pendulum": lambda x: np.sin(x) / (4 / 3 - 0.1 * np.cos(x) ** 2),
+    "by the user's word": lambda x: scg.assume_continuous(np.floor(x) + x % 1),
+}
+
+
+def normal_mean(function):
+    def mean(t):
+        return integrate.trapezoid(y * stats.norm.pdf(x, t), x)
+
+    x = np.linspace(-7, 7, 14_000)
+    y = np.vectorize(function, [float])(x)
+    return mean
+
+
+def after_a_normal(function, **settings):
+    return lambda g, t: g.cost("c", function(g.stochastic("x", scg.Normal(t, 1.0), **settings)))
+
+
+@pytest.mark.parametrize("function", JUMPS.values(), ids=JUMPS)
+def test_a_jump_is_scored_and_cannot_be_pathwise(function):
+    assert compiled(after_a_normal(function)).estimator("x") == "score"
+    assert_unbiased(after_a_normal(function), normal_mean(function), samples=20_000)
+    with pytest.raises(scg.BiasError, match='Remove estimator="pathwise" from .x.'):
+        compiled(after_a_normal(function, estimator="pathwise")).grad()
+
+
+@pytest.mark.parametrize("function", CONTINUOUS.values(), ids=CONTINUOUS)
+def test_ordinary_models_stay_pathwise(function):
+    assert compiled(after_a_normal(function)).estimator("x") == "pathwise"
+    assert_unbiased(after_a_normal(function), normal_mean(function), samples=2000)
+
+
+def test_a_refusal_shows_the_path_and_the_rewrite():
+    def build(g, t):
+        barrier = g.deterministic("barrier", 2 * t)
+        g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0)) > barrier)  # here
+
+    with pytest.raises(scg.BiasError, match="t → barrier → less. Move 't' into a distribution") as caught:
+        compiled(build).grad()
+    assert str(caught.value).endswith("# here")
+
+
+def test_a_parameter_outside_wrt_is_not_refused():
+    def build(g, t):
+        g.cost("c", t * (g.stochastic("x", scg.Normal(0.0, 1.0)) > g.param("barrier", 0.5)))
+
+    assert_unbiased(build, lambda t: t * stats.norm.sf(0.5), wrt=["t"])
+
+
+def test_a_discrete_node_cannot_be_pathwise():
+    with pytest.raises(scg.BiasError, match="no derivative"):
+        compiled(lambda g, t: g.cost("c", g.stochastic("b", scg.Bernoulli(probs=t), estimator="pathwise"))).grad()
+
+
+def test_a_jump_in_parameters_and_discrete_draws_is_allowed():
+    def build(g, t):
+        g.cost("c", np.where(g.stochastic("b", scg.Bernoulli(logits=t)) > t, 2 * t, 0.0))
+
+    assert_unbiased(build, lambda t: 2 * t * special.expit(t))
+
+
+def test_a_parameter_left_without_a_gradient_is_warned_of():
+    with pytest.warns(UserWarning, match="gradient in 't' is zero"):
+        assert compiled(lambda g, t: g.cost("c", np.floor(t))).grad()["t"] == 0
+
+
+def test_a_jump_in_a_scored_density_marks_its_parents():
+    def build(g, t):
+        x = g.stochastic("x", scg.Normal(t, 1.0))
+        g.cost("c", g.stochastic("b", scg.Bernoulli(probs=np.where(x > 0, 0.9, 0.2))))
+
+    assert_unbiased(build, lambda t: 0.2 + 0.7 * stats.norm.cdf(t))
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [
+        lambda t: scg.Bernoulli(probs=1 - t),
+        lambda t: scg.Categorical(probs=scg.array([t, 1 - t])),
+        lambda t: scg.Poisson(t),
+    ],
+)
+def test_an_outcome_of_probability_zero_is_not_missed(distribution):
+    s = compiled(lambda g, t: g.cost("c", g.stochastic("z", distribution(t), estimator="score")), 0.0)
+    with pytest.raises(scg.BiasError, match="probability exactly 0"):
+        s.grad()
+    assert np.isfinite(s.grad({"t": 0.2})["t"])
+
+
+@pytest.mark.parametrize("form", ["logits", "probs"])
+def test_masked_classes_stay_legal(form):
+    def build(g, t):
+        scores = scg.array([t, 0.0, 1.0])
+        masked = np.where([True, True, False], scores, -np.inf) if form == "logits" else np.exp(scores) * [1, 1, 0]
+        g.cost("c", g.stochastic("z", scg.Categorical(**{form: masked})))
+
+    assert_unbiased(build, lambda t: special.expit(-t))

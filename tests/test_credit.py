@@ -1,0 +1,86 @@
+"""Credit per element: the axes that the compiler finds, and the variance that they save."""
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import scg
+from tests.support import assert_unbiased, compiled, gradients
+
+W = np.cos(np.arange(12.0)).reshape(3, 4)
+AXES = {
+    "elementwise": (lambda b: np.sin(b), "axis 0 independent, axis 1 independent"),
+    "summed by the user": (lambda b: 2 - 3 * np.sin(b).mean(), "axis 0 independent, axis 1 independent"),
+    "transposed": (lambda b: np.sin(b.T) * W[:, :1], "axis 0 independent, axis 1 independent"),
+    "rows of a product": (lambda b: np.tanh(b @ W).sum(), "axis 0 independent, axis 1 mixed"),
+    "columns of a product": (lambda b: np.tanh(np.ones((2, 5)) @ b), "axis 0 mixed, axis 1 independent"),
+    "look-up": (lambda b: scg.take(W, b) ** 2, "axis 0 independent, axis 1 independent"),
+    "running sum": (lambda b: np.cumsum(b, 0) ** 2, "axis 0 causal, axis 1 independent"),
+    "shifted": (lambda b: b * b[::-1], "axis 0 mixed, axis 1 independent"),
+    "summed, then bent": (lambda b: b.sum() ** 2, "axis 0 mixed, axis 1 mixed"),
+}
+
+
+def coins(g, t, name="b", shape=(5, 3), **settings):
+    return g.stochastic(name, scg.Bernoulli(logits=t), shape=shape, estimator="score", **settings)
+
+
+@pytest.mark.parametrize(("cost", "axes"), AXES.values(), ids=AXES)
+def test_print_shows_the_axes_found(cost, axes):
+    assert f"credit     {axes}" in str(compiled(lambda g, t: g.cost("c", cost(coins(g, t)))))
+
+
+def test_the_gradient_is_the_experts_to_rounding():
+    """Two layers, summed to a scalar by the user: one signal per row and layer, with leave-one-out."""
+
+    def build(g, t):
+        first = coins(g, t, "first")
+        g.cost("early", np.tanh(first @ W).sum())
+        second = coins(g, t + first @ W, "second", (5, 4))
+        g.cost("late", np.sum(second.sum(-1) ** 2) / 2)
+
+    s = compiled(build, samples=8)
+    drawn = s.sample(seed=0)
+    first, second = drawn["first"], drawn["second"]
+    late = second.sum(-1) ** 2 / 2
+
+    def term(score, signal):
+        return (score.sum(-1) * (signal - signal.mean(0))).sum() / 7
+
+    by_hand = term(first - expit(0.3), np.tanh(first @ W).sum(-1) + late) + term(second - expit(0.3 + first @ W), late)
+    assert s.grad(seed=0)["t"] == pytest.approx(by_hand)
+
+
+def test_variance_grows_only_linearly_with_independent_elements():
+    def variance(n):
+        def build(g, t):
+            g.cost("c", np.sum(coins(g, t, shape=(n,), baseline=None) + 1))
+
+        return assert_unbiased(build, lambda t: n * expit(t), samples=16, repeats=800)
+
+    assert variance(400) < 1.5 * 100 * variance(4)
+
+
+def test_the_score_of_a_nodes_own_log_prob_is_dropped():
+    """At the exact posterior, every sample's gradient is then zero."""
+
+    def build(g, t):
+        q = scg.Bernoulli(logits=t)
+        b = g.stochastic("b", q, shape=(4,), estimator="score", baseline=None)
+        g.cost("c", (q.log_prob(b) - scg.Bernoulli(logits=0.3).log_prob(b)).sum())
+
+    assert np.abs(gradients(compiled(build, samples=1), 5)).max() < 1e-14
+
+    def divergence(t):
+        return 4 * scg.kl(scg.Bernoulli(logits=t), scg.Bernoulli(logits=0.3))
+
+    assert_unbiased(build, divergence, at=1.0)
+
+
+def test_an_own_log_prob_with_a_random_weight_is_kept():
+    def build(g, t):
+        q = scg.Bernoulli(probs=t)
+        b = g.stochastic("b", q, estimator="score")
+        g.cost("c", b * q.log_prob(b))
+
+    assert_unbiased(build, lambda t: t * np.log(t), at=0.7)

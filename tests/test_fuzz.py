@@ -1,0 +1,37 @@
+"""A short, seeded run of the bias fuzzer, and the faults that it must be able to catch."""
+
+import collections
+
+import pytest
+
+from scg.analysis import influence
+from scg.ir import reductions, samples
+from tests.fuzz.verdicts import Biased, fuzz, judge
+
+
+def test_random_graphs_are_right_or_refused():
+    verdicts = collections.Counter()
+    fuzz(lambda program: verdicts.update([v if isinstance(v := judge(program), str) else "refused"]), 100, seed=0)
+    assert verdicts["exact"] >= 20 and verdicts["sampled"] >= 20 and verdicts["refused"] <= 30
+
+
+def drop_a_cost(patch):
+    whole = influence.Influence.__init__
+    patch(influence.Influence, "__init__", lambda self, terms: whole(self, terms[1:] or terms))
+
+
+def let_a_running_sum_keep_its_axis(patch):
+    patch(type(reductions.CUMSUM), "axes", lambda self, e, i: {a: a for a in range(e.ndim)})
+    patch(influence, "CUMSUM", None)
+
+
+def include_a_sample_in_its_own_baseline(patch):
+    others = type(samples.OTHERS).spread
+    patch(type(samples.OTHERS), "spread", lambda self, e, args, *rest: others(self, e, args, *rest) + args[0])
+
+
+@pytest.mark.parametrize("plant", [drop_a_cost, let_a_running_sum_keep_its_axis, include_a_sample_in_its_own_baseline])
+def test_planted_faults_are_caught(plant, monkeypatch):
+    plant(monkeypatch.setattr)
+    with pytest.raises(Biased):
+        fuzz(lambda program: judge(program, exact_only=True), 1000, seed=0)
