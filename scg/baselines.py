@@ -1,6 +1,7 @@
 """The baselines that users can ask for."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 from scg.errors import GraphError
 from scg.ir.expr import Array
@@ -25,5 +26,5 @@ class Learned:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 < abs(self.scale) < float("inf"):
-            raise GraphError(f"The scale of a learned baseline must be finite and not zero, but is {self.scale}.")
+        if not (isinstance(self.scale, Real) and 0 < abs(float(self.scale)) < float("inf")):
+            raise GraphError(f"The scale of a learned baseline must be a finite number, not zero: got {self.scale}.")

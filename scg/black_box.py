@@ -1,6 +1,5 @@
 """Declares a call to opaque Python."""
 
-import copy
 import functools
 import operator
 import weakref
@@ -44,10 +43,11 @@ def blackbox(
     """
     if not callable(fn) or not (state is None or callable(state)):
         raise GraphError("`blackbox` takes a function first, and as `state=` a function that makes the state.")
-    leaves, structure = flatten(args)
+    # What holds no node is passed as it is, so the user's own list or dict stays that object.
+    leaves, structure = flatten(args, lambda x: x is not args and not _holds_node(x))
     slots = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Expr)]
     nodes = [leaves[k] for k in slots]
-    leaves = [copy.copy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    leaves = [_frozen(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     declared = next((node.owner for node in nodes if isinstance(node.owner, Declarations)), _latest.get()())
     if declared is None:
         raise GraphError("`blackbox` belongs to a graph: make an `scg.Graph` first.")
@@ -77,6 +77,17 @@ def blackbox(
         frame.tokens[shared] = packed[0]
     values = [cast(reshape(take_range(packed, 0, span), s), dtype) for span, (s, dtype) in zip(box.spans, results)]
     return tuple(values) if box.returns_tuple else values[0] if values else None
+
+
+def _holds_node(tree: Any) -> bool:
+    return any(isinstance(leaf, Expr) for leaf in flatten(tree)[0])
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    """All samples share it, so none may change it."""
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
 
 
 def _token(declared: Declarations, state: State) -> Expr:

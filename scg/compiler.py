@@ -21,8 +21,9 @@ from scg.ir.expr import Expr, argument, constant, rewrite
 from scg.ir.loops import AT_STEP, Loop
 from scg.ir.samples import ROW
 from scg.ir.shapes import concatenate, reshape
-from scg.passes.checks import Checks, Edge, find_edges
+from scg.passes.checks import Checks
 from scg.passes.differentiate import is_zero
+from scg.passes.edges import Edge, find_edges, is_slope
 from scg.passes.loss import Loss, critic_params, drawn, total
 from scg.passes.tiles import Objective, Tiling, tile_size
 
@@ -137,10 +138,9 @@ class Compiler:
 
     def check_edges(self, arguments: Arguments, hits: float) -> None:
         """Raises if one of the probabilities that were exactly 0 has a slope."""
-        noise = 100 * np.finfo(self.dtype).eps * hits  # the slope of a probability that merely rounded to 0 or 1
 
         def sloped(program: Program) -> Param | None:
-            return next((p for p, g in zip(self.wrt, program(arguments)) if not np.all(np.abs(g) <= noise)), None)
+            return next((p for p, g in zip(self.wrt, program(arguments)) if is_slope(g, hits)), None)
 
         param = sloped(self._edge_program)
         if param is not None:
@@ -148,7 +148,7 @@ class Compiler:
             raise BiasError(
                 f"The gradient in {param.name!r} would be biased. In {culprit.owner.describe(culprit)}, an outcome "
                 f"has probability exactly 0, yet that probability changes with {param.name!r}: no sample can show "
-                "what the outcome costs. Start inside the domain, or use `logits=`.",
+                "what the outcome costs. Start inside the domain, or make the logits themselves the parameters.",
                 culprit.site,
             )
 
@@ -189,7 +189,7 @@ class Compiler:
     def _cost_parts(self) -> list[Expr]:
         """The total cost, with what is the same in all samples apart."""
         if not self.costs:
-            raise GraphError("The graph has no cost. Declare one with `g.cost(name, expr)`.")
+            raise GraphError("There is no cost. Declare one with `g.cost(name, expr)`, and keep it in `costs=`.")
         costs = [self.structure.lifted[cost] for cost in self.costs]
         groups = ([c for c in costs if (c in self.structure.random) == random] for random in (True, False))
         return [total(group, self.dtype) for group in groups if group]
@@ -229,8 +229,10 @@ class Compiler:
 
     @_compiling()
     def _slopes(self, edges: Sequence[Edge]) -> Program:
-        mass = total([edge.mass for edge in edges], self.dtype)
-        return self.backend(self._average([], [Objective([mass], [p.expr for p in self.wrt])])[1])
+        return self.backend(self._average([], [self._edge_mass(edges)])[1])
+
+    def _edge_mass(self, edges: Sequence[Edge]) -> Objective:
+        return Objective([total([edge.mass for edge in edges], self.dtype)], [p.expr for p in self.wrt])
 
     def _gradient_results(self, with_loss: bool) -> list[Expr]:
         objectives, loss = self._objectives, self.loss
@@ -238,7 +240,11 @@ class Compiler:
         extras = [] if loss.observed is None else [loss.observed]
         extras += [total(objectives[0].parts, self.dtype)] if with_loss else []
         values = [self._total_cost, self._checks.failed, hits, *extras]
-        (cost, failed, hits, *extras), gradients = self._average(values, objectives)
+        # The slopes at the edges are usually found by a second run, when needed. Black boxes must run once.
+        edges = [self._edge_mass(self._edges)] if self._edges and self.structure.owner.black_boxes else []
+        (cost, failed, hits, *extras), gradients = self._average(values, [*objectives, *edges])
+        if edges:
+            hits = hits * (sum(is_slope(g, hits) for g in gradients[len(self.wrt) :]) > 0)
         gradients = self._in_order(gradients, objectives)
         if loss.observed is not None:
             extras[0] = loss.decay * loss.averages + (1 - loss.decay) * extras[0]

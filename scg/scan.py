@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from scg.arrays import flatten
-from scg.declarations import Declarations, Frame
+from scg.declarations import Declarations, Frame, Node
 from scg.errors import GraphError
 from scg.ir.elementwise import cast, promote, where
-from scg.ir.expr import BOOL, Array, Expr
+from scg.ir.expr import BOOL, Array, Expr, ordered
+from scg.ir.host import BLACKBOX
 from scg.ir.loops import AT_STEP, LAST, Label, carry, make_loop, stack, step_number
 from scg.ir.noise import step_key
 from scg.ir.shapes import broadcast, reshape
@@ -44,6 +45,17 @@ def _widened(init: Expr, update: Expr) -> Expr:
     return broadcast(promote([init, update])[0], init.shape or update.shape)
 
 
+def _check_pure(stop: Expr, label: Label, declared_within: list[Node]) -> None:
+    """A loop that has stopped stays so only if `until` gives the same answer for the same carry."""
+    parts = ordered([stop], lambda e: e.args if label in e.loops else ())
+    boxes = [e.attr[0] for e in parts if e.op is BLACKBOX and label in e.loops]
+    if any(type(node) is not Node for node in declared_within) or any(box.stream or box.state for box in boxes):
+        raise GraphError(
+            "`until` must be a function of the carry alone, with no draw, cost or state of its own. "
+            "Make the decision in the step, and carry it as a flag."
+        )
+
+
 def trace_scan(
     declared: Declarations,
     to_expr: ToExpr,
@@ -53,6 +65,8 @@ def trace_scan(
     length: Any,
     until: Callable[[Any], Array] | None,
 ) -> tuple[Any, Any]:
+    if not callable(step) or not (until is None or callable(until)):
+        raise GraphError("A loop's `step` and `until` are functions: `step(carry, x)` and `until(carry)`.")
     inits, carry_structure = _flatten(init, to_expr, "a loop's initial carry")
     sequences, xs_structure = _flatten(xs, to_expr, "a loop's `xs`")
     outer = declared.frames[-1]
@@ -63,7 +77,9 @@ def trace_scan(
     def trace(frame: Frame) -> tuple[list[Expr], list[Expr], Any]:
         state = carry_structure.unflatten([triple[0] for triple in frame.triples])
         if until is not None:
+            before = len(declared.nodes)
             stop = to_expr(until(state), "a loop's `until`")
+            _check_pure(stop, label, list(declared.nodes.values())[before:])
             if stop.size != 1:
                 raise GraphError(f"`until` must give one truth value, not shape {stop.shape}. Use `.all()`.")
             frame.active = ~cast(reshape(stop, ()), BOOL)

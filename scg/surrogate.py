@@ -10,13 +10,14 @@ from autograd.extend import defvjp_argnum, primitive
 from autograd.tracer import getval, isbox
 
 from scg.analysis.structure import Structure
-from scg.arrays import conform
+from scg.arrays import as_array, conform
 from scg.backends.native import Native
 from scg.backends.reference import Reference
 from scg.compiler import Compiler, Program
 from scg.declarations import Cost, Input, Node, Param, Stochastic
 from scg.errors import BiasError, GraphError
 from scg.graph import Graph
+from scg.ir.expr import Expr
 from scg.ir.noise import CALL, SEED
 from scg.passes.loss import AVERAGES
 from scg.report import report
@@ -153,9 +154,12 @@ class Surrogate:
         for name, value in (given or {}).items():
             node = self._node(name, Stochastic)
             shape = self.structure.lifted[node].shape
-            per_sample = np.ndim(value) > len(shape)
-            shape = (self.samples,) * per_sample + shape
-            arguments["given", name] = conform(value, shape, node.expr.dtype, f"The value given for {name!r}")
+            what, discrete = f"The value given for {name!r}", node.distribution.discrete
+            value = as_array(value, what)
+            if not np.all(value == (np.rint(value) if discrete else value)):
+                raise GraphError(f"{what} must hold {'whole numbers' if discrete else 'no NaN'}.")
+            per_sample = value.ndim > len(shape)
+            arguments["given", name] = conform(value, (self.samples,) * per_sample + shape, node.expr.dtype, what)
             fixed.append((node, per_sample))
         status, *rows = self._compiler.sample_program(nodes, tuple(fixed))(arguments)
         if status[1]:
@@ -232,7 +236,8 @@ class Surrogate:
                 raise GraphError(f"Values go in a dict by name, not in a {type(values).__name__}.")
 
     def _select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
-        return [self._node(name, kind) for name in dict.fromkeys([names] if isinstance(names, str) else names)]
+        single = isinstance(names, str | Expr) or not np.iterable(names)
+        return list(dict.fromkeys(self._node(name, kind) for name in ([names] if single else names)))  # type: ignore
 
     def _node(self, name: str, kind: type[Kind], exactly: bool = False) -> Kind:
         def fits(node: Node | None) -> bool:

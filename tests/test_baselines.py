@@ -72,12 +72,12 @@ def test_a_critic_learns_the_value_of_each_state():
 
     def step(total, k):
         b = g.stochastic("b", scg.Bernoulli(logits=t), estimator="score", baseline=scg.Learned(values[k], 2.0))
-        g.cost("c", np.abs(total + b))
+        g.cost("c", total + b + 1)
         return total + b, None
 
     g.scan(step, 0.0, np.arange(4))
     learned = scg.fit(scg.surrogate(g, 4000, wrt=["values"], seed=0), 200, scg.SGD(0.1)).params["values"]
-    np.testing.assert_allclose(2 * learned, np.cumsum(0.5 * np.arange(4, 0, -1))[::-1], atol=0.05)
+    np.testing.assert_allclose(2 * learned, np.cumsum(1 + 0.5 * np.arange(4, 0, -1))[::-1], atol=0.05)
 
 
 def test_a_parameter_shared_with_the_critic_keeps_its_true_gradient():

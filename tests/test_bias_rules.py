@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import scg
-from tests.support import assert_unbiased, compiled
+from tests.support import DTYPES, assert_unbiased, compiled
 
 JUMPS = {
     "comparison": lambda x: x > 0.2,
@@ -36,6 +36,9 @@ CONTINUOUS = {
     "softsign": lambda x: x / (1 + np.abs(x)),
     "layer norm": lambda x: x / np.sqrt(np.var(scg.array([x, 1.0, 2 * x])) + 1e-5),
     "pendulum": lambda x: np.sin(x) / (4 / 3 - 0.1 * np.cos(x) ** 2),
+    "square in a longer product": lambda x: 1 / (1 + 0.5 * x * x),
+    "guarded division": lambda x: np.where(x > 1, 1 / x, x),
+    "root of a truncation": lambda x: x * np.sqrt(np.maximum(x, 0)),
     "by the user's word": lambda x: scg.assume_continuous(np.floor(x) + x % 1),
 }
 
@@ -130,5 +133,55 @@ def test_masked_classes_stay_legal(form):
         scores = scg.array([t, 0.0, 1.0])
         masked = np.where([True, True, False], scores, -np.inf) if form == "logits" else np.exp(scores) * [1, 1, 0]
         g.cost("c", g.stochastic("z", scg.Categorical(**{form: masked})))
+
+    assert_unbiased(build, lambda t: special.expit(-t))
+
+
+ZERO_IN_LOG_SPACE = {
+    "classes": lambda g, p: g.stochastic("z", scg.Categorical(logits=np.log(p))),
+    "coin": lambda g, p: g.stochastic("z", scg.Bernoulli(logits=special.logit(p / 2)[0])),
+    "logsumexp": lambda g, p: scg.logsumexp(np.log(p)[:2]),
+    "mixture": lambda g, p: scg.logsumexp(scg.Categorical(probs=p).log_prob(np.arange(2))),
+    "entropy": lambda g, p: scg.Categorical(probs=p).entropy(),
+    "faint": lambda g, p: g.stochastic("z", scg.Bernoulli(probs=1e-9 * p[0]), estimator="score"),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("cost", ZERO_IN_LOG_SPACE.values(), ids=ZERO_IN_LOG_SPACE)
+def test_nor_is_one_in_log_space(cost, dtype):
+    with pytest.raises((scg.BiasError, scg.NumericalError)):
+        compiled(lambda g, p: g.cost("c", cost(g, p)), [0.0, 0.5, 0.5], dtype).grad()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_probability_that_only_rounds_to_one_is_legal(dtype):
+    s = compiled(lambda g, t: g.cost("c", g.stochastic("b", scg.Bernoulli(probs=special.ndtr(t)))), 9.0, dtype)
+    assert abs(s.grad()["t"]) < 1e-15
+
+
+@pytest.mark.parametrize(
+    ("cost", "mean"),
+    [
+        (lambda x: np.where(np.sqrt(x) < 1, 1 - np.sqrt(x), 0), lambda x: (0 < x < 1) * (1 - abs(x) ** 0.5)),
+        (lambda x: x * np.exp(-0.5 * np.log(x * x)), np.sign),
+        (lambda x: scg.Poisson(np.where(x > 0, 5.0, 1.0)).entropy(), None),
+    ],
+)
+def test_well_hidden_jumps(cost, mean):
+    assert_unbiased(after_a_normal(cost), normal_mean(mean or cost), at=1.0, samples=5000)
+
+
+def test_a_nodes_own_draw_is_never_outside_its_support():
+    def build(g, t):
+        q = scg.Uniform(0.0, t)
+        g.cost("c", np.exp(q.log_prob(z := g.stochastic("z", q))) * z**2)
+
+    assert_unbiased(build, lambda t: t / 3)
+
+
+def test_a_comparison_that_the_ranges_decide_is_no_jump():
+    def build(g, t):
+        g.cost("c", np.exp(scg.Exponential(1.0).log_prob(np.exp(t) * g.stochastic("x", scg.Exponential(1.0)))))
 
     assert_unbiased(build, lambda t: special.expit(-t))

@@ -138,3 +138,17 @@ def test_a_result_unlike_like_is_refused(backend, result, like):
 
     with pytest.raises(scg.GraphError, match="'score'"):
         compiled(build, backend=backend).grad()
+
+
+def test_masked_actions_do_not_make_it_run_twice(backend):
+    calls = []
+
+    def build(g, t):
+        action = g.stochastic("action", scg.Categorical(probs=(t + np.arange(3)) * [1, 1, 0]))
+        g.cost("c", scg.blackbox(lambda log, action: log.append(action) or 1.0, calls, action))
+
+    s = compiled(build, samples=4, backend=backend)
+    s.grad()
+    assert len(calls) == 4
+    with pytest.raises(scg.BiasError, match="probability exactly 0"):
+        s.grad({"t": 0.0})

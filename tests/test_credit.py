@@ -84,3 +84,40 @@ def test_an_own_log_prob_with_a_random_weight_is_kept():
         g.cost("c", b * q.log_prob(b))
 
     assert_unbiased(build, lambda t: t * np.log(t), at=0.7)
+
+
+@pytest.mark.parametrize(
+    ("cost", "mean"),
+    [
+        (lambda z, x: np.where(z[0] > 0, x.sum() + 5, 0), lambda p: 5 * p),
+        (lambda z, x: z[0] * (x.sum(1) + 5).sum(), lambda p: 10 * p),
+        (lambda z, x: z[0] * np.concatenate([x[0], [5.0]]).sum(), lambda p: 5 * p),
+        (lambda z, x: np.square(z.sum() - 3), lambda p: 2 * p * (1 - p) + (2 * p - 3) ** 2),
+    ],
+)
+def test_a_constant_under_a_random_weight_is_credited(cost, mean):
+    def build(g, t):
+        g.cost("c", cost(coins(g, t, shape=(2,)), g.stochastic("x", scg.Normal(0.0, 1.0), shape=(2, 2))))
+
+    assert_unbiased(build, lambda t: mean(expit(t)))
+
+
+def test_a_constant_in_a_step_that_may_not_happen_is_credited():
+    def build(g, t):
+        def step(done, _):
+            a, x = coins(g, t, shape=()), g.stochastic("x", scg.Normal(0.0, 1.0))
+            g.cost("c", 0.1 * a + 0.1 * x**2 + 1)
+            return a > 0, None
+
+        g.scan(step, False, length=5, until=lambda done: done)
+
+    assert_unbiased(build, lambda t: (1.1 + 0.1 * expit(t)) * sum(expit(-t) ** k for k in range(5)))
+
+
+def test_an_own_log_prob_repeated_by_another_loop():
+    def build(g, t):
+        q = scg.Bernoulli(logits=t)
+        b = g.stochastic("b", q, estimator="score")
+        g.cost("c", g.scan(lambda total, _: (total + q.log_prob(b), None), 0.0, length=4)[0] + 3 * b)
+
+    assert_unbiased(build, lambda t: 3 * expit(t) - 4 * scg.Bernoulli(logits=t).entropy())

@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.special import expit
 
 import scg
-from tests.support import BACKENDS, assert_unbiased, compiled, slope
+from tests.support import BACKENDS, DTYPES, assert_unbiased, compiled, slope
 
 
 def python_scan(step, carry, xs=None, length=None, until=None):
@@ -202,3 +202,46 @@ def test_a_node_cannot_leak_out_of_its_loop():
     g.scan(lambda c, _: (leaked.append(c + 1) or c, None), 0.0, length=2)
     with pytest.raises(scg.GraphError, match="loop that has ended"):
         g.cost("c", leaked[0])
+
+
+def test_until_cannot_draw():
+    g = scg.Graph()
+    with pytest.raises(scg.GraphError, match="carry it as a flag"):
+        g.scan(lambda c, _: (c, None), 0, length=4, until=lambda c: g.stochastic("stop", scg.Bernoulli(probs=0.5)))
+    with pytest.raises(scg.GraphError, match="carry it as a flag"):
+        g.scan(lambda c, _: (c, None), 0, length=4, until=lambda c: scg.blackbox(lambda rng: 0.0, rng=True))
+
+
+def test_a_cost_depends_on_what_stops_the_loop():
+    def build(g, t):
+        def step(done, _):
+            g.cost("c", 1.0)
+            return g.stochastic("b", scg.Bernoulli(logits=t)), None
+
+        g.scan(step, 0.0, length=4, until=lambda done: done > 0)
+
+    assert compiled(build).deps("c") == {"b"}
+
+
+def test_an_index_is_not_checked_after_until():
+    def build(g, t):
+        k = g.input("k", 5)
+        g.cost("c", t + g.scan(lambda c, _: (c + t[k], None), 0.0, length=3, until=lambda c: k > 2)[0])
+
+    assert compiled(build, np.ones(3)).value() == 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_look_ups_in_a_large_table(dtype):
+    visits = np.random.default_rng(0).integers(0, 500, 300)
+
+    def build(g, table):
+        z = g.stochastic("z", scg.Normal(table, 1.0))
+
+        def step(total, k):
+            return total + table[k, 0] - 2 * table[:, 1][k // 2] + z[k, 0], None
+
+        g.cost("c", g.scan(step, 0.0, visits)[0])
+
+    expected = 2 * np.stack([np.bincount(visits, minlength=500), -np.bincount(visits // 2, minlength=500)], 1)
+    np.testing.assert_allclose(compiled(build, np.zeros((500, 2)), dtype, samples=300).grad()["t"], expected, 1e-5)

@@ -30,6 +30,11 @@ Region = frozenset[Link]
 Reach = dict[Region, int]
 
 
+def separate_axes(reach: Reach) -> set[Any]:
+    """The axes that no term mixes."""
+    return set.intersection(*({link.axis for link in region} for region in reach))
+
+
 def _disjoint(a: Region, b: Region) -> bool:
     return any(link._replace(later=not link.later) in b for link in a)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from scg.ir.elementwise import multiply
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.interval import REAL, Interval
@@ -18,6 +19,17 @@ def _widened(old: Interval, new: Interval) -> Interval:
     return Interval(low, high)
 
 
+def _product_range(e: Expr, ranges: dict[Expr, Interval]) -> Interval:
+    """A factor that appears twice is a square, also in `0.5 * y * y`."""
+    for y, other in (e.args, e.args[::-1]):
+        if other is y:
+            return ranges[y].squared()
+        for k, factor in enumerate(other.args if other.op is multiply else ()):
+            if factor is y:
+                return ranges[y].squared().times(ranges[other.args[1 - k]])
+    return ranges[e.args[0]].times(ranges[e.args[1]])
+
+
 def find_ranges(flow: Flow) -> dict[Expr, Interval]:
     ranges: dict[Expr, Interval] = {}
 
@@ -30,6 +42,8 @@ def find_ranges(flow: Flow) -> dict[Expr, Interval]:
             found = _widened(ranges.get(e, init), init.hull(update or init))
         elif e.op is LOOP or None in known:
             return ()
+        elif e.op is multiply:
+            found = _product_range(e, ranges)
         else:
             found = e.op.interval(e, *(ranges.get(arg, REAL) for arg in e.args))
         if ranges.get(e) == found:

@@ -6,21 +6,25 @@ until a stochastic node absorbs it by being scored. If it reaches a parameter, t
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
-from scg.analysis.boundaries import branches_agree, tests_in
+from scg.analysis.jumps import Jumps
 from scg.analysis.structure import Structure
 from scg.declarations import Cost, Param, Stochastic
 from scg.errors import BiasError
 from scg.ir import elementwise as ew
-from scg.ir.expr import BOOL, Expr, constant
+from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
-from scg.ir.interval import Interval
-from scg.ir.loops import CARRY
-from scg.ir.markers import CONTINUOUS, NAMED, STOCHASTIC
+from scg.ir.lookup import GATHER
+from scg.ir.loops import AT_STEP, CARRY, LAST, STACK
+from scg.ir.markers import CONTINUOUS, NAMED, STOCHASTIC, VOUCHED, VOUCHED_FROM
 from scg.ir.noise import NOISE
-from scg.ir.shapes import ASSEMBLE, Rearrangement
+from scg.ir.reductions import CUMSUM, SUM
+from scg.ir.shapes import Rearrangement, scalar_of
+
+_KEEPING_ANGLES = (ew.add, ew.subtract, ew.negative, ew.wrap, NAMED, SUM, CUMSUM, GATHER, CARRY, AT_STEP, LAST, STACK)
 
 
 class Choice(NamedTuple):
@@ -33,7 +37,25 @@ class _Exposure(Enum):
 
     LINEAR = 1  # so that an infinity here is one there, and an error of its own
     ANY = 2
-    TRUSTED = 3  # through `assume_continuous`
+    PERIODIC = 3  # through a sine or cosine, to which a whole turn makes no difference
+    VOUCHED = 4  # within one of our own continuous formulas
+    TRUSTED = 5  # through `assume_continuous`
+
+
+def _exposure_of_argument(e: Expr, i: int, how: _Exposure) -> _Exposure:
+    if how is _Exposure.TRUSTED or e.op is CONTINUOUS:
+        return _Exposure.TRUSTED
+    if e.op is VOUCHED or (how is _Exposure.VOUCHED and e.op is not VOUCHED_FROM):
+        return _Exposure.VOUCHED
+    if how is _Exposure.LINEAR and e.op is ew.exclude and i == 0:
+        return _Exposure.TRUSTED
+    if how is _Exposure.LINEAR and (e.op is CARRY or e.op.is_linear(e, i)):
+        return how
+    if e.op in (ew.sin, ew.cos, ew.versine):
+        return _Exposure.PERIODIC
+    whole_multiple = e.op is ew.multiply and (scalar_of(e.args[1 - i]) or 0.5) % 1 == 0
+    keeps_angles = e.op in _KEEPING_ANGLES or isinstance(e.op, Rearrangement) or whole_multiple
+    return how if how is _Exposure.PERIODIC and keeps_angles else _Exposure.ANY
 
 
 class _Mark(NamedTuple):
@@ -46,10 +68,10 @@ class Smoothness:
     def __init__(self, structure: Structure, costs: Sequence[Cost]) -> None:
         self.structure, self.flow = structure, structure.flow
         self.nodes = {node.expr: node for node in structure.stochastic}
-        sources = [e for e in self.flow.order if e.op is NOISE or e.op is BLACKBOX]
-        sources += [node.expr for node in structure.stochastic if not node.distribution.discrete]
-        discrete = {node.expr for node in structure.stochastic if node.distribution.discrete}
-        self.continuous = self.flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
+        self.log_probs = {node.log_prob: node for node in structure.stochastic}
+        self.jumps = Jumps(structure)
+        movers = [*(param.expr for param in structure.params), *self.nodes]
+        self.moving = self.flow.downstream(movers, differentiable)
         self.marks: dict[Expr, _Mark] = {}
         self.exposed: set[tuple[Expr, _Exposure]] = set()
         self.pending: list[tuple[Expr, _Exposure, Stochastic | None]] = []
@@ -71,6 +93,10 @@ class Smoothness:
         return next((self._refuse(param) for param in wrt if param.expr in self.marks), None)
 
     def _examine(self, e: Expr, how: _Exposure, within: Stochastic | None) -> None:
+        owner = self.log_probs.get(e)
+        if owner is not None and owner is not within:  # a node's own draw is always within its support
+            self.pending.append((owner.log_density, how, within))
+            return
         if (e, how) in self.exposed:
             return
         self.exposed.add((e, how))
@@ -79,64 +105,37 @@ class Smoothness:
             if self._choose(node).estimator == "score":
                 self.pending.append((node.log_prob, _Exposure.ANY, node))
             else:
-                self.pending.append((e.args[0], _Exposure.ANY, None))
+                self.pending.append((e.args[0], how if how is _Exposure.PERIODIC else _Exposure.ANY, None))
             return
+        skipped = (_Exposure.TRUSTED, _Exposure.VOUCHED)
         if e.op is BLACKBOX:
             self._mark(e.args, e, within)
-        elif how is not _Exposure.TRUSTED:
-            jumps = e.op.jumps(e, self._range)
-            if any(arg in self.continuous for arg in jumps):
-                self._mark(jumps, e, within)
-            self._mark([arg for arg in e.op.poles(e, self._range) if not self._keeps_sign(arg)], e, within)
+        elif how not in skipped and not (how is _Exposure.PERIODIC and e.op is ew.wrap):
+            self._mark_jump([*self.jumps.steps(e), *self.jumps.poles(e)], e, within)
         for i, source in self.flow.edges[e]:
-            if (
-                how is _Exposure.TRUSTED
-                or e.op is CONTINUOUS
-                or how is _Exposure.LINEAR
-                and e.op is ew.exclude
-                and i == 0
-            ):
-                onward = _Exposure.TRUSTED
-            else:
-                onward = how if e.op is CARRY or e.op.is_linear(e, i) else _Exposure.ANY
-            if onward is _Exposure.TRUSTED:
-                self.pending.append((source, onward, within))
-            else:
-                self.pending += [(part, onward, within) for part in self._what_matters(e, i, source)]
+            onward = _exposure_of_argument(e, i, how)
+            parts = [source] if onward in skipped else self.jumps.what_matters(e, i, source)
+            self.pending += [(part, onward, within) for part in parts]
 
-    def _range(self, e: Expr) -> Interval:
-        return self.structure.ranges[e]
+    def _mark_jump(self, args: Sequence[Expr], jump: Expr, within: Stochastic | None) -> None:
+        """A jump within a sampler makes its node scored, unless it is a jump in the noise alone."""
+        node = self._drawn_by.get(jump) if args else None
+        if node is None or node.estimator is not None:
+            self._mark(args, jump, within)
+        elif not self.moving.isdisjoint(args):
+            self._mark([node.expr], jump, within)
 
-    def _what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
-        """The argument, less the comparisons in it that switch between branches that agree."""
-        if e.op is ew.where and i == 0:
-            condition, first, second = e.args
-        elif e.op is ew.multiply and source.op is ew.CAST and source.args[0].dtype == BOOL:
-            condition, first, second = source.args[0], e.args[1 - i], constant(0, e.dtype)
-            if first.op is ew.CAST and first.args[0].dtype == BOOL:
-                return [source]
-        else:
-            return [source]
-        parts: list[Expr] = []
-        for test in tests_in(condition):
-            harmless = any(arg in self.continuous for arg in test.args) and branches_agree(test, first, second)
-            parts += test.args if harmless else [test]
-        return parts
-
-    def _keeps_sign(self, e: Expr) -> bool:
-        """Whether no continuous draw can take e to zero."""
-        factors, seen = [e], {e}
-        while factors:
-            e = factors.pop()
-            if e not in self.continuous or self._range(e).excludes_zero:
-                continue
-            moves = isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
-            if not (moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)):
-                return False
-            fresh = {arg for arg in e.args[: 1 if e.op is ew.power else None] if arg not in seen}
-            seen |= fresh
-            factors += fresh
-        return True
+    @cached_property
+    def _drawn_by(self) -> dict[Expr, Stochastic]:
+        """What lies between each node's noise and its draw."""
+        noises = (e for e in self.flow.order if e.op is NOISE)
+        within = self.flow.downstream(noises, lambda e, i: e.op is not STOCHASTIC)
+        return {
+            e: node
+            for node in self.nodes.values()
+            for e in self.flow.upstream(node.expr.args[:1], lambda e, i: e in within)
+            if e in within
+        }
 
     def _mark(self, args: Iterable[Expr], jump: Expr, within: Stochastic | None) -> None:
         pending: list[tuple[Expr, Expr | None]] = [(arg, None) for arg in args if arg.is_float]
@@ -158,6 +157,8 @@ class Smoothness:
             return Choice("score", "it is discrete" if node.distribution.discrete else "its draw has no derivative")
         if node.expr in self.marks:
             jump = self.marks[node.expr].jump
+            if self._drawn_by.get(jump) is node:
+                return Choice("score", f"its draw holds {_kind(jump)}")
             return Choice("score", f"it reaches {_kind(jump)} at {jump.site}")
         return Choice("pathwise", "no jump follows it")
 
@@ -182,8 +183,8 @@ class Smoothness:
                 f"Move {param.name!r} into a distribution: for `x > t` with x ~ Normal(0, 1), write `y > 0` with "
                 "y ~ Normal(-t, 1). Or leave it out of `wrt=`."
             )
-            if jump.op.poles(jump, self._range):
-                remedy += ' If the divisor cannot reach zero, show that by `exp`, or by constraint="positive".'
+            if self.jumps.poles(jump):
+                remedy += ' If the divisor cannot reach zero, show that by `exp`, `+ 1e-9` or constraint="positive".'
             if jump.op is not BLACKBOX:
                 remedy += " If the result has no jump after all, say so with `scg.assume_continuous`."
         return BiasError(

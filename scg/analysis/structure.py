@@ -61,7 +61,11 @@ class Structure:
     def nearest(self, sources: Sequence[Node]) -> "Reach":
         """Which of the sources reach each node without passing another of them."""
         own = {node.expr: 1 << k for k, node in enumerate(sources)}
-        return Reach(sources, self.flow.gather_bits(own, lambda e: e not in own))
+        bits = self.flow.gather_bits(own, lambda e: e not in own)
+        for cost in self.costs:  # which `until` switches off
+            for frame in cost.scope:
+                bits[cost.expr] |= 0 if frame.active is None else bits[frame.active]
+        return Reach(sources, bits)
 
     @cached_property
     def deps(self) -> "Reach":

@@ -27,20 +27,22 @@ class Term(NamedTuple):
         return self.expr if scalar_of(self.weight) == 1 else ew.weigh(self.weight, self.expr)
 
 
-def whole_terms(costs: Sequence[Expr]) -> list[Term]:
-    return [Term(cost, full(cost.shape, 1, cost.dtype), frozenset()) for cost in costs]
+def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = False) -> list[Term]:
+    """Terms whose sum is that of the costs, apart from some that are not random.
 
-
-def split_terms(costs: Sequence[Expr], random: set[Expr]) -> list[Term]:
-    """Terms whose sum is that of the costs, apart from some that are not random."""
-    splitter = _Splitter(random)
+    With `steps_only`, costs are split only as far as it takes to tell the steps of loops apart.
+    """
+    splitter = _Splitter(random, open_stacks=not steps_only)
     order = ordered(costs, lambda e: [part for _, part in splitter.parts(e)])
     # Splitting pays only where it separates random addends or undoes a sum. So `5 + x` stays whole.
     pays: set[Expr] = set()
     for e in order:
-        parts = splitter.parts(e)
-        combines = len(parts) > 1 or (parts and e.op in _COMBINING)
-        if combines or any(part in pays or unstacked(part).op is LOG_DENSITY for _, part in parts):
+        below = [part for _, part in splitter.parts(e)]
+        if steps_only:
+            gain = any(part.op is STACK for part in below)
+        else:
+            gain = len(below) > 1 or any(e.op in _COMBINING or unstacked(part).op is LOG_DENSITY for part in below)
+        if gain or not pays.isdisjoint(below):
             pays.add(e)
 
     arriving: dict[Expr, Term] = {}
@@ -51,19 +53,23 @@ def split_terms(costs: Sequence[Expr], random: set[Expr]) -> list[Term]:
             term = Term(term.expr, before.weight + term.weight, before.factors | term.factors)
         arriving[term.expr] = term
 
-    for term in whole_terms(costs):
-        send(term)
+    for cost in costs:
+        send(Term(cost, full(cost.shape, 1, cost.dtype), frozenset()))
     for e in reversed(order):
         if e in pays and e in arriving:
             _, weight, factors = arriving.pop(e)
-            for i, part in splitter.parts(e):
+            parts = splitter.parts(e)
+            # Under a random weight, an addend counts even if it is not random itself.
+            addends = enumerate(e.args) if factors and e.op in (ew.add, ew.subtract, ASSEMBLE) else parts
+            for i, part in addends:
                 if i is None:
                     send(Term(part, weight, factors))
                     continue
                 others = [x for k, x in enumerate(e.args) if k != i and e.op in (ew.multiply, ew.where)]
                 mixed_in = factors.union(unstacked(x) for x in others if splitter.is_random(x))
                 send(Term(part, _passed_on(e, i, weight), mixed_in))
-    return [arriving[e] for e in order if e in arriving and splitter.is_random(e)]
+    terms = (arriving[e] for e in dict.fromkeys([*order, *arriving]) if e in arriving)
+    return [term for term in terms if term.factors or splitter.is_random(term.expr)]
 
 
 def _passed_on(e: Expr, i: int, weight: Expr) -> Expr:
@@ -82,7 +88,8 @@ def unstacked(e: Expr) -> Expr:
 
 
 class _Splitter:
-    def __init__(self, random: set[Expr]) -> None:
+    def __init__(self, random: set[Expr], open_stacks: bool) -> None:
+        self.open_stacks = open_stacks
         self.random: dict[Expr, bool] = dict.fromkeys(random, True)
         self.known: dict[Expr, list[tuple[int | None, Expr]]] = {}
 
@@ -122,7 +129,7 @@ class _Splitter:
         """A loop's result as an operation on stacked values, outside the loop."""
         if e.op is LAST:
             return _running_total(*e.args)
-        if e.op is not STACK:
+        if e.op is not STACK or not self.open_stacks:
             return None
         loop, y = e.args
         if loop.attr not in y.loops:

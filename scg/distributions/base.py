@@ -1,5 +1,7 @@
 """What all distributions share: their arguments' domains, their shapes and their support."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,10 @@ def as_float(x: Array) -> Any:
     return as_expr(x, "f") if isinstance(x, Expr) else x * 1.0
 
 
+def _is_infinite(end: Array) -> bool:
+    return not isinstance(end, Expr) and bool(np.all(np.isinf(end)))
+
+
 class Distribution:
     """A subclass declares its arguments with `argument`, and defines `draw` and `log_density`."""
 
@@ -49,12 +55,13 @@ class Distribution:
 
     def outside(self, value: Array) -> Array:
         """Where the value is not in the support; None for nowhere."""
-        bounds = self.bounds()
-        return None if bounds is None else (value < bounds[0]) | (value > bounds[1])
+        low, high = self.bounds() or (-np.inf, np.inf)
+        tests = [test(value, end) for test, end in ((np.less, low), (np.greater, high)) if not _is_infinite(end)]
+        return functools.reduce(operator.or_, tests) if tests else None
 
-    def edge(self) -> Array:
-        """Probabilities whose outcome no draw can show if they are exactly 0; None if they cannot be."""
-        return None
+    def edges(self) -> tuple[Array, ...]:
+        """Probabilities whose outcome no draw can show if they are exactly 0."""
+        return ()
 
     def argument(self, name: str, value: Array, domain: Interval = REAL, event_axes: int = 0) -> Any:
         """Declares an argument, and returns it as floats."""

@@ -7,9 +7,10 @@ from scipy import special
 
 from scg.distributions.base import EXTENDED_REAL, Distribution, as_float
 from scg.errors import GraphError
-from scg.frontend.functions import assume_continuous, log_softmax
+from scg.frontend.functions import log_softmax
 from scg.ir.elementwise import Elementwise, as_expr, cast, expect, promote, sigmoid, softplus, weigh, where
 from scg.ir.expr import FLOAT64, INT, Array, Expr, Shape
+from scg.ir.formulas import smooth
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.lookup import gather
 from scg.ir.noise import Noise
@@ -79,8 +80,8 @@ class Bernoulli(Distribution):
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
 
-    def edge(self) -> Array:
-        return np.minimum(self.probs, self.complement) if self._from_probs else None
+    def edges(self) -> tuple[Array, ...]:
+        return (self.probs, self.complement) if self._from_probs else ()
 
     @property
     def mean(self) -> Any:
@@ -123,8 +124,8 @@ class _Classes(Distribution):
         running = np.cumsum(self.probs, -1)
         return np.sum(running < noise.uniform(shape)[..., None] * running[..., -1:], -1)
 
-    def edge(self) -> Array:
-        return self._weights if self._from_probs else None
+    def edges(self) -> tuple[Array, ...]:
+        return (self._weights,) if self._from_probs else ()
 
     def entropy(self) -> Any:
         return -expect(self.probs, self.logits).sum(-1)
@@ -234,8 +235,8 @@ class Poisson(Distribution):
     def outside(self, value: Array) -> Array:
         return _not_whole(value, np.inf)
 
-    def edge(self) -> Array:
-        return self.rate
+    def edges(self) -> tuple[Array, ...]:
+        return (self.rate,)
 
     @property
     def mean(self) -> Any:
@@ -246,11 +247,16 @@ class Poisson(Distribution):
         return self.rate
 
     def entropy(self) -> Any:
-        """There is no closed form: a sum over the outcomes for small rates, else the asymptotic series."""
-        small, counts = self.rate < 200, np.arange(400.0)
-        rate = where(small, self.rate, 1.0)[..., None]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            log_mass = special.xlogy(counts, rate) - rate - special.gammaln(counts + 1)
-        r = 1 / where(small, 1.0, self.rate)
-        series = 0.5 * np.log(2 * np.pi * np.e / r) - r * (1 / 12 + r * (1 / 24 + r * (19 / 360 + r * 9 / 80)))
-        return assume_continuous(where(small, -expect(np.exp(log_mass), log_mass).sum(-1), series))
+        return _poisson_entropy(self.rate)
+
+
+@smooth
+def _poisson_entropy(mean: Array) -> Any:
+    """There is no closed form: a sum over the outcomes for small rates, else the asymptotic series."""
+    small, counts = mean < 200, np.arange(400.0)
+    rate = where(small, mean, 1.0)[..., None]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_mass = special.xlogy(counts, rate) - rate - special.gammaln(counts + 1)
+    r = 1 / where(small, 1.0, mean)
+    series = 0.5 * np.log(2 * np.pi * np.e / r) - r * (1 / 12 + r * (1 / 24 + r * (19 / 360 + r * 9 / 80)))
+    return where(small, -expect(np.exp(log_mass), log_mass).sum(-1), series)

@@ -37,7 +37,7 @@ def _index_into(size: int, index: Array) -> Expr:
         raise GraphError(f"An index must hold integers, but {index!r} does not. Write `index.astype(int)`.")
     if size == 0:
         raise GraphError("An axis of size 0 cannot be indexed.")
-    index = VALID_INDEX.make(index, attr=size)
+    index = VALID_INDEX.make(index, attr=(size, index.owner.scope))
     return where(index < 0, index + size, index)
 
 

@@ -63,6 +63,7 @@ class Elementwise(Primitive):
         partials: Sequence[Callable[..., Any] | None] | None = None,
         interval: Callable[..., Interval] | Interval = REAL,
         *,
+        domain: Interval = REAL,
         least: str = "f",
         result: np.dtype | None = None,
         linear: Sequence[int] = (),
@@ -73,6 +74,7 @@ class Elementwise(Primitive):
     ) -> None:
         super().__init__(name)
         self.function, self.partials, self.range_rule = function, partials, interval
+        self.domain = domain  # of the first argument; outside it, the result is NaN
         self.least, self.result, self.linear_in, self.masked = least, result, linear, masks
         self.jump_rule, self.pole_rule, self.lowering = jumps, poles, lower
         if isinstance(function, np.ufunc):
@@ -104,8 +106,10 @@ class Elementwise(Primitive):
         partial = self.partials[i](e, *e.args)  # type: ignore[index, misc]
         if not isinstance(partial, Expr):
             g = g if partial == 1 else -g if partial == -1 else g * partial
-        elif partial.dtype == BOOL:
-            g = where(partial, g, 0.0)
+        elif partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
+            g = where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
+        elif self is maximum or self is minimum:  # the loser gets nothing, even of an infinite slope
+            g = weigh(partial, g)
         else:
             g = weigh(g, partial) if masked else g * partial
         return sum_to(g, e.args[i].shape)
@@ -119,14 +123,12 @@ class Elementwise(Primitive):
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         if e.dtype == BOOL:
             return UNIT
-        if self is multiply and e.args[0] is e.args[1]:
-            return _square_range(ranges[0])
         return self.range_rule if isinstance(self.range_rule, Interval) else self.range_rule(*ranges)
 
     def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        if self.partials is None:
-            return e.args
-        return self.jump_rule(e, range_of) if self.jump_rule else ()
+        if self.jump_rule:
+            return self.jump_rule(e, range_of)
+        return e.args if self.partials is None else ()
 
     def poles(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
         return self.pole_rule(e, range_of) if self.pole_rule else ()
@@ -180,7 +182,7 @@ def _stock(function: Callable[..., Any]) -> list[Callable[..., Any]]:
 
 def _rising(ufunc: np.ufunc, partial: Any = None, domain: Interval = REAL, **rules: Any) -> Elementwise:
     partials = [partial] if partial else _stock(getattr(anp, ufunc.__name__))
-    return Elementwise(ufunc.__name__, ufunc, partials, lambda x: x.meet(domain).through(ufunc), **rules)
+    return Elementwise(ufunc.__name__, ufunc, partials, lambda x: x.meet(domain).through(ufunc), domain=domain, **rules)
 
 
 def _smooth(ufunc: np.ufunc, interval: Interval, **rules: Any) -> Elementwise:
@@ -188,15 +190,19 @@ def _smooth(ufunc: np.ufunc, interval: Interval, **rules: Any) -> Elementwise:
 
 
 def _test(ufunc: np.ufunc) -> Elementwise:
-    return Elementwise(ufunc.__name__, ufunc, least="b", result=BOOL)
+    """A comparison is no jump if the ranges of its sides decide it."""
+
+    def jumps(e: Expr, range_of: RangeOf) -> Sequence[Expr]:
+        a, b = map(range_of, e.args)
+        below = a.high < b.low or (ufunc is np.less_equal and a.high == b.low)
+        above = a.low > b.high or (ufunc is np.less and a.low == b.high)
+        return () if below or above else e.args
+
+    return Elementwise(ufunc.__name__, ufunc, least="b", result=BOOL, jumps=jumps)
 
 
 def _rounded(rounding: Callable[[float], Any]) -> Callable[[Interval], Interval]:
     return lambda x: Interval.closed(float(rounding(x.low[0])), float(rounding(x.high[0])))
-
-
-def _square_range(x: Interval) -> Interval:
-    return x.magnitude().times(x.magnitude())
 
 
 def _power_range(x: Interval, p: Interval) -> Interval:
@@ -239,12 +245,21 @@ def _tail(x: Expr) -> Array:
     return np.exp(-np.abs(x))
 
 
+def _versine(x: Array) -> Array:
+    return 2 * np.square(np.sin(0.5 * x))
+
+
+def _wrap(x: Array) -> Array:
+    return x - 2 * math.pi * np.rint(x * (0.5 / math.pi))
+
+
 def _logaddexp_share(x: Expr, y: Expr) -> Expr:
     return sigmoid(where(x == y, 0.0, x - y))  # equal infinities have no difference
 
 
 _ONE, _MINUS_ONE = (lambda *_: 1), (lambda *_: -1)
 _ABOVE_MINUS_ONE, _WITHIN_ONE = Interval.closed(-1.0, math.inf), Interval.closed(-1.0, 1.0)
+_FROM_ONE, ONE_TURN = Interval.closed(1.0, math.inf), Interval.closed(-math.pi, math.pi)
 _PRODUCT = [lambda z, x, y: y, lambda z, x, y: x]
 
 # fmt: off
@@ -284,13 +299,16 @@ sinh, arctan, arcsinh = _rising(np.sinh), _rising(np.arctan), _rising(np.arcsinh
 arcsin, arctanh = _rising(np.arcsin, domain=_WITHIN_ONE), _rising(np.arctanh, domain=_WITHIN_ONE)
 sin, cos = _smooth(np.sin, _WITHIN_ONE), _smooth(np.cos, _WITHIN_ONE)
 tan = _smooth(np.tan, REAL, jumps=_unless_within(Interval.open(-math.pi / 2, math.pi / 2)))
-cosh, arccosh = _smooth(np.cosh, Interval.closed(1.0, math.inf)), _smooth(np.arccosh, NONNEGATIVE)
-arccos = _smooth(np.arccos, Interval.closed(0.0, math.pi))
+cosh, arccosh = _smooth(np.cosh, _FROM_ONE), _smooth(np.arccosh, NONNEGATIVE, domain=_FROM_ONE)
+arccos = _smooth(np.arccos, Interval.closed(0.0, math.pi), domain=_WITHIN_ONE)
+# 1 − cos x, without the cancellation; and the same angle within ±π.
+versine = Elementwise("versine", _versine, [lambda y, x: np.sin(x)], Interval.closed(0.0, 2.0), lower=_versine)
+wrap = Elementwise("wrap", _wrap, [_ONE], ONE_TURN, jumps=_unless_within(ONE_TURN), lower=_wrap)
 hypot = Elementwise("hypot", np.hypot, [lambda z, x, y: x / z, lambda z, x, y: y / z],
-                    lambda x, y: _square_range(x).plus(_square_range(y)).through(np.sqrt))
+                    lambda x, y: x.squared().plus(y.squared()).through(np.sqrt))
 arctan2 = Elementwise("arctan2", np.arctan2,
                       [lambda z, y, x: x / (x * x + y * y), lambda z, y, x: -y / (x * x + y * y)],
-                      Interval.closed(-math.pi, math.pi),
+                      ONE_TURN,
                       jumps=lambda e, range_of: () if range_of(e.args[1]).within(POSITIVE) else e.args)
 mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y: y.hull(Interval.closed(0, 0)),
                   least="i", jumps=lambda e, _: e.args)

@@ -31,6 +31,11 @@ class Owner:
         self.dtype = dtype
         self.table: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
+    @property
+    def scope(self) -> tuple[Any, ...]:
+        """The loops whose steps are being declared."""
+        return ()
+
     def is_discrete(self, e: "Expr") -> bool:
         """Whether a stochastic node holds whole numbers, even if as floats."""
         return False

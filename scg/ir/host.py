@@ -34,7 +34,11 @@ class _OpenState(PerSample):
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         state = e.attr[0]
-        state.objects = [state.factory() for _ in range(e.size)]
+        try:
+            state.objects = [state.factory() for _ in range(e.size)]
+        except Exception as error:
+            error.add_note(f"Raised in `state=` of a black box of {e.owner.describe(e)}.\n  at {e.site}")
+            raise
         return np.zeros(e.shape)
 
 

@@ -85,6 +85,9 @@ class Interval(NamedTuple):
         mirror = self.negated()
         return Interval(max(self.low, mirror.low, _ZERO), max(self.high, mirror.high))
 
+    def squared(self) -> "Interval":
+        return self.magnitude().times(self.magnitude())
+
     def through(self, increasing: Callable[[float], Any]) -> "Interval":
         """The image under a strictly increasing function."""
         with np.errstate(all="ignore"):

@@ -77,7 +77,7 @@ class _Scatter(Primitive):
     def lower(self, e: Expr) -> Expr | None:
         (values, index), axis = e.args, e.attr[0]
         size = e.shape[axis]
-        if size > _DENSE_SCATTER and e.size < values.size * size:
+        if size > _DENSE_SCATTER * (1 if e.size < values.size * size else 4):
             return None
 
         def spread(x: Expr) -> Expr:

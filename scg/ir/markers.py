@@ -76,7 +76,7 @@ class _Checked(Marker):
 
 
 class _ValidIndex(Marker):
-    """An index that each call must find in range. attr is the size of the axis."""
+    """An index that each call must find in range. attr is (the size, the loops that it was written in)."""
 
 
 class _Violation(Marker):
@@ -94,6 +94,7 @@ class _Violation(Marker):
 NAMED, STOCHASTIC = _Named("named"), _Stochastic("stochastic")
 HOLD = _Hold("hold")  # constant to differentiation
 CONTINUOUS = Marker("assume_continuous")
+VOUCHED, VOUCHED_FROM = Marker("continuous"), Marker("continuous")  # see `scg.ir.formulas.continuous`
 LOG_DENSITY = Marker("log_prob")  # one term: its parts cancel, so splitting it would add variance
 PIN = Marker("pin")  # depends on its second argument in name only
 CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("index"), _Violation("violation")

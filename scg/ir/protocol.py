@@ -1,6 +1,7 @@
 """How an expression looks like an array to Python and NumPy, and what it must refuse."""
 
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -48,7 +49,8 @@ def call_on_nodes(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     except GraphError:
         raise
     except (TypeError, ValueError, IndexError) as error:  # NumPy's own checks of axes, shapes and keywords
-        raise GraphError(f"`{function.__name__}` on a node: {error}") from error
+        reason = re.sub(r"^[\w.<>]+\(\) ", "", str(error))  # without the name of our handler
+        raise GraphError(f"`{function.__name__}` on a node: {reason}") from error
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,8 +119,8 @@ class ArrayProtocol(NDArrayOperatorsMixin):
         raise GraphError(
             f"{self!r} has no value yet, so it cannot become a NumPy array. Write `scg.array([a, b])` for "
             "`np.array([a, b])`, `scg.take(table, node)` for `table[node]`, scg's distributions for "
-            "`scipy.stats`, and `scg.logsumexp` or `scg.softmax` for SciPy's. Other code can run in "
-            "`scg.blackbox`."
+            "`scipy.stats`, `scg.logsumexp` or `scg.softmax` for SciPy's, and `frame.to_numpy() @ node` for "
+            "`frame @ node`. Other code can run in `scg.blackbox`."
         )
 
     def __bool__(self) -> NoReturn:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.analysis.influence import Influence, Reach
+from scg.analysis.influence import Influence, Reach, separate_axes
 from scg.analysis.smoothness import Choice
 from scg.analysis.structure import Structure
-from scg.analysis.terms import Term, split_terms, unstacked, whole_terms
+from scg.analysis.terms import Term, split_terms, unstacked
 from scg.baselines import Learned, MovingAverage
 from scg.declarations import Cost, Param, Stochastic, lift
 from scg.ir.elementwise import weigh, where
@@ -83,20 +83,25 @@ class Loss:
         scored = [n for n in scored if n.log_density in self.varying or isinstance(n.baseline, Learned)]
         if not scored:
             return []
-        terms = split_terms(costs, self.structure.random)
-        own: dict[Expr, list[Term]] = {}
+        random = self.structure.random
+        terms = split_terms(costs, random)
+        own: dict[tuple[Expr, int], list[Term]] = {}  # by size too: a loop around a term repeats it
         for term in terms:
-            own.setdefault(unstacked(term.expr), []).append(term)
+            own.setdefault((unstacked(term.expr), term.expr.size), []).append(term)
         split, whole = Influence([term.value for term in terms]), None
         scores = []
         for node in scored:
-            influence = split
-            # One number given for one draw is an estimate of the costs as the user declared them.
-            if isinstance(node.baseline, Expr) and not node.scope and node.log_prob.size == 1:
-                influence = whole = whole or Influence([term.value for term in whole_terms(costs)])
             masks = {frame.active for frame in node.scope if frame.active is not None}
-            weights = [term.weight for term in own.get(node.log_prob, ()) if term.factors <= masks]
-            reach = influence.regions(node, pool=bool(weights) and node.baseline is not None)
+            stacked = lift(node.log_prob, node.scope)
+            own_terms = own.get((node.log_prob, stacked.size), ())
+            weights = [reshape(term.weight, stacked.shape) for term in own_terms if term.factors <= masks]
+            influence, reach = split, split.regions(node, pool=bool(weights) and node.baseline is not None)
+            # A user's baseline estimates the costs as declared. So they stay whole, unless that mixes an axis.
+            if node.given_baseline is not None:
+                whole = whole or Influence([term.value for term in split_terms(costs, random, steps_only=True)])
+                coarse = whole.regions(node, pool=False)
+                if coarse and reach and separate_axes(coarse) >= separate_axes(reach):
+                    influence, reach = whole, coarse
             cost_to_go = influence.cost_to_go(reach, len(node.scope) + node.log_prob.ndim)
             if cost_to_go is not None:
                 active = lift(constant(1, self.dtype), node.scope if masks else ())

@@ -7,7 +7,8 @@ import numpy as np
 
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast
-from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Primitive, derived_from, deriving_from
+from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Primitive, derived_from, deriving_from, ordered
+from scg.ir.lookup import SCATTER
 from scg.ir.loops import (
     AT_STEP,
     STACK,
@@ -209,14 +210,27 @@ def _sum(e: Expr) -> Expr | None:
     return None
 
 
+def _holds_scatter(e: Expr) -> bool:
+    def addends(x: Expr) -> Sequence[Expr]:
+        return x.args if x.op in (ew.add, ew.subtract, ew.negative, RESHAPE, TRANSPOSE) else ()
+
+    return any(x.op is SCATTER for x in ordered(e.args, addends))
+
+
 def _total(e: Expr) -> Expr | None:
     loop, y = e.args
     if loop.attr not in y.loops and runs_in_full(loop):
         return y * loop.attr.length
     if y.op is ew.negative:
         return -TOTAL.make(loop, y.args[0])
-    if y.op is RESHAPE or y.op is BROADCAST:
+    if y.op in (RESHAPE, BROADCAST, TRANSPOSE):
         return y.with_args([TOTAL.make(loop, y.args[0])])
+    # A scatter adds straight into its total, so a step costs what it looked up and not the whole table.
+    if y.op in (ew.add, ew.subtract) and y.args[0].shape == y.args[1].shape and _holds_scatter(y):
+        return y.with_args([TOTAL.make(loop, x) for x in y.args])
+    if y.op is ew.CAST and y.dtype == FLOAT64 and _holds_scatter(y):
+        (x,) = y.args
+        return TOTAL.make(loop, x.with_args([cast(arg, FLOAT64) if arg.is_float else arg for arg in x.args]))
     if e.dtype == FLOAT32 and loop.attr.length > _EXACT_FLOAT32_SUM:
         return cast(TOTAL.make(loop, cast(y, FLOAT64)), FLOAT32)
     return None

@@ -44,6 +44,12 @@ def fit(
     An error or Ctrl-C loses nothing: the exception gets the last good parameters as `.params`, and the
     costs so far as `.history`.
     """
+    if not isinstance(s, Surrogate):
+        raise GraphError(f"`fit` takes a compiled graph, `scg.surrogate(g)`, not {s!r}.")
+    if isinstance(optimizer, type) or not hasattr(optimizer, "update"):
+        raise GraphError(f"`optimizer` must be an optimiser, such as `scg.Adam(0.01)`, not {optimizer!r}.")
+    if not (data is None or hasattr(data, "items")):
+        raise GraphError(f"`data` goes in a dict by the inputs' names, not in a {type(data).__name__}.")
     if not isinstance(steps, int | np.integer) or steps < 0:
         raise GraphError(f"`steps` must be a non-negative integer, not {steps!r}.")
     values = s.complete_params(params)

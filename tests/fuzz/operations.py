@@ -67,6 +67,7 @@ MIXING = {
     "sum_rows": lambda w, x: x.sum(-1)[..., None],
     "sum_columns": lambda w, x: x.sum(-2, keepdims=True),
     "mean": lambda w, x: x.mean((-2, -1))[..., None, None],
+    "offset_sum": lambda w, x: x.sum((-2, -1), keepdims=True) + 0.9,
     "max": lambda w, x: (x + weights(*w.shape)).max(-2, keepdims=True),
     "prod": lambda w, x: np.tanh(x + 0.5).prod(-1, keepdims=True),
     "logsumexp": lambda w, x: w.logsumexp(x, -1, keepdims=True),
@@ -91,6 +92,7 @@ BINARY = {
     "maximum": lambda w, x, y: np.maximum(x, 0.7 * y + 0.1),
     "larger": lambda w, x, y: np.where(x > 0.7 * y + 0.1, x, 0.7 * y + 0.1),
     "gate": lambda w, x, y: np.where(x > 0.27, y, 0.0),
+    "gated_sum": lambda w, x, y: np.where(x > 0.27, y.sum(-1, keepdims=True) + 0.9, 0.0),
     "less": lambda w, x, y: (x < 0.8 * y + 0.07) * 1.0,
     "gram": lambda w, x, y: fill(w, x) @ (np.swapaxes(np.tanh(fill(w, y)), -1, -2) @ weights(*w.shape)),
 }

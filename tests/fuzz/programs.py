@@ -149,9 +149,9 @@ def _run(statements, w, values):
                 x = np.tanh(pick(operand)) + 0.5 * values[0]
                 x = x.mean(tuple(axis for axis in (-2, -1) if shape[axis] == 1), keepdims=True)
                 value, log_prob = w.draw(statement, x, pick(operand + 1).mean((-2, -1)))
-                values.append(value)
                 if weight:
                     w.cost(weight * log_prob)
+                values += [log_prob, value] if weight else [value]
             case Loop():
                 values += _loop(statement, w, values, pick)
     return pick

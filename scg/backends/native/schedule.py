@@ -1,5 +1,6 @@
 """Turns a region into a block of steps, and gives each value its place in memory."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -56,10 +57,15 @@ class Scheduler:
         self.fills: dict[Buffer, Step] = {}  # each goes just before the first write to its buffer
 
     def schedule(self, region: Region, stores: Sequence[Store]) -> Block:
+        readers = Counter(store.value for store in stores)
         for item in region.items:
             self._add(item)
+            readers.update(item.inputs if isinstance(item, LoopRun) else item.args)
         for store in stores:
-            self._add_store(store)
+            if store.add and store.value.op is SCATTER and readers[store.value] == 1 and store.value not in self.places:
+                self.places[store.value] = store.target
+            else:
+                self._add_store(store)
         for group in self.fusion.groups():
             what = group[0].what
             if group[0].shape is not None:
@@ -173,7 +179,7 @@ class Scheduler:
                 table, lookup = indexed(self.view(e.args[0]), e.attr, task)
                 computes.append(Compute(e, [table], lookup))
             elif e.op is SCATTER:
-                table, lookup = indexed(self._result(e, None), e.attr[0], task)
+                table, lookup = indexed(self.places.get(e) or self._result(e, None), e.attr[0], task)
                 writes.append(Write(operand(e.args[0], task), table, ew.add, lookup))
             elif e.op in COMBINE:
                 reductions.append((task, operand(e.args[0], task)))

@@ -1,0 +1,105 @@
+"""Where one operation is discontinuous in a continuous draw."""
+
+from collections.abc import Iterable, Iterator
+
+from scg.analysis.boundaries import branches_agree, tests_in
+from scg.analysis.structure import Structure
+from scg.ir import elementwise as ew
+from scg.ir.expr import BOOL, Expr, constant
+from scg.ir.flow import differentiable
+from scg.ir.host import BLACKBOX
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
+from scg.ir.markers import NAMED, STOCHASTIC
+from scg.ir.noise import NOISE
+from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
+
+
+class Jumps:
+    def __init__(self, structure: Structure) -> None:
+        flow, self.ranges = structure.flow, structure.ranges
+        sources = [e for e in flow.order if e.op is BLACKBOX or (e.is_float and any(x.op is NOISE for x in e.args))]
+        sources += [e for e in flow.order if e.op is NOISE]
+        sources += [node.expr for node in structure.stochastic if not node.distribution.discrete]
+        discrete = {node.expr for node in structure.stochastic if node.distribution.discrete}
+        self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
+        # A comparison also flips where a side turns NaN.
+        partial = (e for e in self.continuous if self._may_leave_domain(e))
+        self.may_be_nan = flow.downstream(partial, lambda e, i: e.op not in (ew.where, STOCHASTIC))
+
+    def steps(self, e: Expr) -> Iterable[Expr]:
+        """The arguments through which no derivative may arrive, because e steps."""
+        args = e.op.jumps(e, self.ranges.__getitem__)
+        if e.dtype == BOOL and not self.may_be_nan.isdisjoint(e.args):
+            args = e.args
+        return () if self.continuous.isdisjoint(args) else args
+
+    def poles(self, e: Expr) -> list[Expr]:
+        """Those through which none may arrive, because e divides by something that can pass zero."""
+        divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
+        return [arg for arg in divisors if not self._keeps_sign(arg)]
+
+    def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
+        """An argument, less the comparisons that switch between branches that agree, and the poles that they guard."""
+        if e.op is ew.where and i:
+            return self._past_guarded_pole(e.args[0], i == 1, source)
+        if e.op is ew.where:
+            condition, first, second = e.args
+        elif e.op is ew.multiply and _is_indicator(source) and not _is_indicator(e.args[1 - i]):
+            condition, first, second = source.args[0], e.args[1 - i], constant(0, e.dtype)
+        else:
+            return [source]
+        parts: list[Expr] = []
+        for test in tests_in(condition):
+            provable = not self.continuous.isdisjoint(test.args) and self.may_be_nan.isdisjoint(test.args)
+            parts += test.args if provable and branches_agree(test, first, second) else [test]
+        return parts
+
+    def _past_guarded_pole(self, condition: Expr, taken: bool, branch: Expr) -> list[Expr]:
+        """In `where(n > 1, y / n, y)`, the divisor is far from zero wherever the quotient is used."""
+        if condition.op not in (ew.less, ew.less_equal):
+            return [branch]
+        small, large = condition.args if taken else condition.args[::-1]
+        safe = {large} if self.ranges[small].within(POSITIVE) else set()
+        safe |= {small} if self.ranges[large].negated().within(POSITIVE) else set()
+        safe |= {x.args[0] for x in safe if x.op is ew.absolute}
+        factors = branch.args if branch.op is ew.multiply else [branch]
+        guarded = {x for x in factors if x.op is ew.divide and x.args[1] in safe}
+        return [part for x in factors for part in (x.args if x in guarded else [x])] if guarded else [branch]
+
+    def _may_leave_domain(self, e: Expr) -> bool:
+        domain: Interval = getattr(e.op, "domain", REAL)
+        if e.op is ew.power and (scalar_of(e.args[1]) or 0.5) % 1:
+            domain = NONNEGATIVE
+        return domain is not REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)
+
+    def _keeps_sign(self, e: Expr) -> bool:
+        """Whether no continuous draw can take e to zero."""
+        factors, seen = [e], {e}
+        while factors:
+            e = factors.pop()
+            if e not in self.continuous or self.ranges[e].excludes_zero:
+                continue
+            moves = isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
+            if not (moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)):
+                return False
+            fresh = {arg for arg in e.args[: 1 if e.op is ew.power else None] if arg not in seen}
+            seen |= fresh
+            factors += fresh
+        return True
+
+
+def _is_indicator(e: Expr) -> bool:
+    return e.op is ew.CAST and e.args[0].dtype == BOOL
+
+
+def _negative_logs(exponent: Expr) -> Iterator[Expr]:
+    """The x of each −c · log x in the first few terms of a sum. Its exponential divides by a power of x."""
+    pending = [(exponent, 1.0)]
+    for _, (e, sign) in zip(range(16), pending):
+        if e.op is ew.log and sign < 0:
+            yield e.args[0]
+        elif e.op in (ew.add, ew.subtract, ew.negative, NAMED):
+            negated = len(e.args) - 1 if e.op in (ew.subtract, ew.negative) else None
+            pending += [(arg, -sign if i == negated else sign) for i, arg in enumerate(e.args)]
+        elif e.op in (ew.multiply, ew.divide):
+            pending += [(x, sign * c) for x, y in (e.args, e.args[::-1]) if (c := scalar_of(y))]
