@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from scg.analysis.boundaries import branches_agree, tests_in
+from scg.analysis.matrices import Matrices
 from scg.analysis.structure import Structure
 from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
+from scg.ir.linalg import DET, DET_SIGN, LOG_DET, SOLVE
 from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.noise import NOISE
 from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
@@ -22,6 +24,7 @@ class Jumps:
         sources += [node.expr for node in structure.stochastic if not node.distribution.discrete]
         discrete = {node.expr for node in structure.stochastic if node.distribution.discrete}
         self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
+        self.matrices = Matrices(self.ranges, self.continuous)
         # A comparison also flips where a side turns NaN.
         partial = (e for e in self.continuous if self._may_leave_domain(e))
         self.may_be_nan = flow.downstream(partial, lambda e, i: e.op not in (ew.where, STOCHASTIC))
@@ -36,7 +39,8 @@ class Jumps:
     def poles(self, e: Expr) -> list[Expr]:
         """Those through which none may arrive, because e divides by something that can pass zero."""
         divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
-        return [arg for arg in divisors if not self._keeps_sign(arg)]
+        is_safe = self.matrices.stays_regular if e.op in (SOLVE, DET_SIGN) else self._keeps_sign
+        return [arg for arg in divisors if not is_safe(arg)]
 
     def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
         """An argument, less the comparisons that switch between branches that agree, and the poles that they guard."""
@@ -79,6 +83,8 @@ class Jumps:
             e = factors.pop()
             if e not in self.continuous or self.ranges[e].excludes_zero:
                 continue
+            if e.op in (DET, LOG_DET) and self.matrices.stays_regular(e.args[0]):
+                continue
             moves = isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
             if not (moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)):
                 return False
@@ -96,8 +102,8 @@ def _negative_logs(exponent: Expr) -> Iterator[Expr]:
     """The x of each −c · log x in the first few terms of a sum. Its exponential divides by a power of x."""
     pending = [(exponent, 1.0)]
     for _, (e, sign) in zip(range(16), pending):
-        if e.op is ew.log and sign < 0:
-            yield e.args[0]
+        if e.op in (ew.log, LOG_DET) and sign < 0:
+            yield e.args[0] if e.op is ew.log else e  # which stands for its determinant
         elif e.op in (ew.add, ew.subtract, ew.negative, NAMED):
             negated = len(e.args) - 1 if e.op in (ew.subtract, ew.negative) else None
             pending += [(arg, -sign if i == negated else sign) for i, arg in enumerate(e.args)]

@@ -1,0 +1,122 @@
+"""Proves from the way a matrix is built that no continuous draw can make it singular.
+
+A failed proof costs variance or a refusal, never bias.
+"""
+
+from collections.abc import Collection, Mapping
+from enum import IntEnum
+
+import numpy as np
+
+from scg.ir import elementwise as ew
+from scg.ir.expr import CONSTANT, Expr, value_of
+from scg.ir.interval import NONNEGATIVE, POSITIVE, Interval
+from scg.ir.linalg import CHOLESKY, SOLVE
+from scg.ir.markers import NAMED
+from scg.ir.reductions import MATMUL
+from scg.ir.shapes import BROADCAST, RESHAPE, TRANSPOSE, pad_rank, scalar_of
+
+_DEPTH = 8  # of the operations looked through
+
+
+class _Form(IntEnum):
+    """What is known of xᵀ A x, for x other than zero."""
+
+    UNKNOWN = 0
+    NONNEGATIVE = 1
+    POSITIVE = 2
+
+
+def _bare(a: Expr) -> Expr:
+    """Without its name, a transposition, or a change to the stack alone."""
+    while a.op is NAMED or (
+        a.op in (RESHAPE, BROADCAST, TRANSPOSE)
+        and a.args[0].shape[-2:] == a.shape[-2:]
+        and (a.op is not TRANSPOSE or min(a.attr[-2:]) == a.ndim - 2)
+    ):
+        a = a.args[0]
+    return a
+
+
+def _is_scalar(x: Expr) -> bool:
+    """One number for each matrix."""
+    return all(size == 1 for size in x.shape[-2:])
+
+
+def _constant_part(a: Expr) -> tuple[np.ndarray, Expr] | None:
+    """A constant matrix, and what multiplies it element by element."""
+    if a.op is ew.where and scalar_of(a.args[2]) == 0:
+        pairs = [a.args[:2]]
+    else:
+        pairs = [a.args, a.args[::-1]] if a.op is ew.multiply else []
+    return next(((value_of(c), x) for c, x in pairs if c.op is CONSTANT and c.shape == a.shape[-2:]), None)
+
+
+class Matrices:
+    def __init__(self, ranges: Mapping[Expr, Interval], continuous: Collection[Expr]) -> None:
+        self.ranges, self.continuous = ranges, continuous
+
+    def stays_regular(self, a: Expr, depth: int = _DEPTH) -> bool:
+        a = _bare(a)
+        if a not in self.continuous or a.op is CHOLESKY or self._form(a, depth) is _Form.POSITIVE:
+            return True
+        if a.shape[-1] == 1 or not depth:
+            return a.shape[-1] == 1 and self.ranges[a].excludes_zero
+        if a.op is MATMUL or a.op is SOLVE:
+            return all(x.shape[-2:] == a.shape[-2:] and self.stays_regular(x, depth - 1) for x in a.args)
+        if a.op is ew.multiply:  # scaled rows or columns
+            return any(
+                x.shape[-2:] == a.shape[-2:]
+                and (scale.ndim < 2 or 1 in scale.shape[-2:])
+                and (scale not in self.continuous or self.ranges[scale].excludes_zero)
+                and self.stays_regular(x, depth - 1)
+                for x, scale in (a.args, a.args[::-1])
+            )
+        return a.op is ew.add and any(self._is_triangle(*parts) for parts in (a.args, a.args[::-1]))
+
+    def _is_triangle(self, off_diagonal: Expr, diagonal: Expr) -> bool:
+        """As in `np.tril(x, -1) + np.diag(np.exp(s))`."""
+        part = _constant_part(_bare(off_diagonal))
+        if part is None or off_diagonal.shape[-2:] != diagonal.shape[-2:]:
+            return False
+        strict = not np.triu(part[0]).any() or not np.tril(part[0]).any()
+        return strict and self._diagonal_form(_bare(diagonal)) is _Form.POSITIVE
+
+    def _sign(self, x: Expr) -> _Form:
+        return _Form(self.ranges[x].within(NONNEGATIVE) + self.ranges[x].within(POSITIVE))
+
+    def _diagonal_form(self, a: Expr) -> _Form:
+        pattern, factor = (value_of(a), None) if a.op is CONSTANT else _constant_part(a) or (None, None)
+        if pattern is None or pattern.ndim != 2 or np.any(pattern != np.diag(np.diag(pattern))):
+            return _Form.UNKNOWN
+        form = _Form.POSITIVE if np.all(np.diag(pattern) > 0) else _Form.UNKNOWN
+        return form if factor is None else min(form, self._sign(factor))
+
+    def _form(self, a: Expr, depth: int) -> _Form:
+        a = _bare(a)
+
+        def of(x: Expr) -> _Form:
+            return self._form(x, depth - 1) if depth and x.shape[-2:] == a.shape[-2:] else _Form.UNKNOWN
+
+        if diagonal := self._diagonal_form(a):
+            return diagonal
+        if a.op is CONSTANT:
+            value = value_of(a).astype(float)
+            definite = value.size and np.isfinite(value).all() and np.linalg.eigvalsh(value + value.mT).min() > 0
+            return _Form.POSITIVE if definite else _Form.UNKNOWN
+        if a.op is ew.add:
+            forms = [of(x) for x in a.args]
+            return max(forms) if min(forms) else _Form.UNKNOWN
+        if a.op is ew.multiply or a.op is ew.divide:
+            for x, y in (a.args, a.args[::-1])[: 2 if a.op is ew.multiply else 1]:
+                if _is_scalar(y):
+                    return min(of(x), self._sign(y))
+                if a.op is ew.multiply and x.ndim > 1 and x.shape[-1] == 1 and x.mT is pad_rank(y, x.ndim):  # outer
+                    return _Form.NONNEGATIVE
+        if a.op is MATMUL:
+            left, right = a.args
+            if left.mT is right:
+                return _Form.POSITIVE if _bare(left).op is CHOLESKY else _Form.NONNEGATIVE
+            if left.op is MATMUL and left.args[0].mT is right and depth:  # x @ s @ x.T
+                return min(self._form(left.args[1], depth - 1), _Form.NONNEGATIVE)
+        return _Form.UNKNOWN
