@@ -46,13 +46,13 @@ def _slope(function, values, k, direction, finite):
     return (8 * (cost(h) - cost(-h)) - cost(2 * h) + cost(-2 * h)) / (12 * h)
 
 
-def check_against_numpy(cases, dtype, backend, per_sample=False):
+def check_against_numpy(cases, dtype, backend, per_sample=False, graph=None):
     """`cases` is {name: (function, *arrays)}. All go into one graph, in which float arrays are parameters.
 
     With `per_sample`, a coin that changes nothing gives them an axis of samples, in the first argument alone
     if it is "first", and in the last alone if it is "last".
     """
-    g, expected = scg.Graph(dtype), {}
+    g, expected = graph or scg.Graph(dtype), {}
     one = g.stochastic("coin", scg.Bernoulli(probs=0.5)) < 2
     for name, (function, *values) in cases.items():
         values = [np.asarray(x) for x in values]

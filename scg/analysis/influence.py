@@ -13,6 +13,7 @@ from scg.ir.host import BLACKBOX
 from scg.ir.loops import AT_STEP, CARRY, STACK, Label
 from scg.ir.markers import STOCHASTIC
 from scg.ir.reductions import CUMSUM, SUM, cumsum
+from scg.ir.running import ACCUMULATE
 from scg.ir.shapes import reshape, transpose
 
 
@@ -79,7 +80,7 @@ def _before(e: Expr, i: int, source: Expr, region: Region) -> list[Region]:
         renamed[0] = e.args[0].attr
     elif e.op is AT_STEP and i == 0:
         renamed[e.args[1].attr[0]] = 0
-    running = e.attr[0] % e.ndim if e.op is CUMSUM and not e.attr[1] else None
+    running = e.attr[0] % e.ndim if e.op in (CUMSUM, ACCUMULATE) and not e.attr[1] else None
     links, delayed = [], []
     for link in region:
         axis = renamed.get(link.axis, link.axis if isinstance(link.axis, Label) else None)

@@ -11,9 +11,13 @@ from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
 from scg.ir.linalg import DET, DET_SIGN, LOG_DET, SOLVE
+from scg.ir.loops import CARRY
 from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.noise import NOISE
 from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
+
+_TOTAL = {STOCHASTIC, CARRY, ew.CAST, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.where, ew.absolute}
+_TOTAL |= {ew.maximum, ew.minimum, ew.exp, ew.tanh, ew.sin, ew.cos, ew.sigmoid, ew.softplus, ew.logaddexp}
 
 
 class Jumps:
@@ -28,12 +32,16 @@ class Jumps:
         # A comparison also flips where a side turns NaN.
         partial = (e for e in self.continuous if self._may_leave_domain(e))
         self.may_be_nan = flow.downstream(partial, lambda e, i: e.op not in (ew.where, STOCHASTIC))
+        partial = (e for e in self.continuous if not _is_total(e))
+        self.nan_may_move = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC)
 
     def steps(self, e: Expr) -> Iterable[Expr]:
         """The arguments through which no derivative may arrive, because e steps."""
         args = e.op.jumps(e, self.ranges.__getitem__)
         if e.dtype == BOOL and not self.may_be_nan.isdisjoint(e.args):
             args = e.args
+        if e.op is ew.not_equal and e.args[0] is e.args[1] and e.args[0] not in self.nan_may_move:
+            args = ()  # `isnan` of missing data, as in `np.nansum(data - x)`
         return () if self.continuous.isdisjoint(args) else args
 
     def poles(self, e: Expr) -> list[Expr]:
@@ -92,6 +100,13 @@ class Jumps:
             seen |= fresh
             factors += fresh
         return True
+
+
+def _is_total(e: Expr) -> bool:
+    """Whether e is known to make no NaN of its own, but at single points."""
+    if e.op is ew.power:
+        return (scalar_of(e.args[1]) or 0.5) % 1 == 0
+    return e.op in _TOTAL or e.op.linear or not e.is_float
 
 
 def _is_indicator(e: Expr) -> bool:

@@ -1,5 +1,20 @@
 """NumPy on nodes, composed from the primitives. Importing these modules registers their handlers."""
 
-from scg.frontend import diagonals, functions, indexing, linalg, ufuncs
-
-__all__ = ["diagonals", "functions", "indexing", "linalg", "ufuncs"]
+from scg.frontend import (  # noqa: F401
+    diagonals,
+    einsum,
+    functions,
+    indexing,
+    interpolation,
+    joining,
+    linalg,
+    norms,
+    padding,
+    products,
+    reductions,
+    running,
+    shapes,
+    sorting,
+    statistics,
+    ufuncs,
+)

@@ -9,14 +9,21 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
+from scg.frontend.operands import as_nodes, as_shape, one_of
 from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import BOOL, CONSTANT, INT, Array, Expr, constant, value_of
-from scg.ir.lookup import gather
+from scg.ir.lookup import SCATTER, gather
 from scg.ir.markers import STOCHASTIC, VALID_INDEX
 from scg.ir.protocol import handles
-from scg.ir.shapes import broadcast_shapes, pad_rank, reshape, take_window, transpose
+from scg.ir.shapes import broadcast_shapes, move_axis, pad_rank, reshape, take_range, take_window, transpose
 
 _NO_MASK = "Shapes are static, so a boolean node cannot select elements. Use `np.where(mask, x, 0)`."
+
+
+def _whole_numbers(index: Array) -> Array:
+    """A discrete draw may index as it is."""
+    discrete = isinstance(index, Expr) and index.op is STOCHASTIC and index.owner.is_discrete(index)
+    return cast(index, INT) if discrete else index
 
 
 def _index_into(size: int, index: Array) -> Expr:
@@ -31,8 +38,7 @@ def _index_into(size: int, index: Array) -> Expr:
         return constant(np.where(index < 0, index + size, index), INT)
     if index.dtype == BOOL:
         raise GraphError(_NO_MASK)
-    if index.op is STOCHASTIC and index.owner.is_discrete(index):
-        index = cast(index, INT)
+    index = _whole_numbers(index)
     if index.is_float:
         raise GraphError(f"An index must hold integers, but {index!r} does not. Write `index.astype(int)`.")
     if size == 0:
@@ -41,8 +47,22 @@ def _index_into(size: int, index: Array) -> Expr:
     return where(index < 0, index + size, index)
 
 
+def _as_range(index: Expr) -> range | None:
+    """Evenly spaced positions are a slice, which needs no copy and may keep the axis's credit."""
+    if index.op is not CONSTANT or index.ndim != 1:
+        return None
+    values = value_of(index)
+    if len(values) < 2:
+        return range(int(values[0]), int(values[0]) + 1) if len(values) else range(0)
+    first, step = int(values[0]), int(values[1] - values[0])
+    return range(first, first + step * len(values), step) if step and np.all(np.diff(values) == step) else None
+
+
 def _look_up(x: Expr, indices: dict[int, Expr], place: int) -> Expr:
     """Indexes some axes of x at once. The indices' common shape appears at axis `place` of the result."""
+    for axis, index in indices.items():
+        if len(indices) == 1 and (span := _as_range(index)) is not None:
+            return move_axis(take_range(x, axis, span), axis, place)
     shape = broadcast_shapes(*(index.shape for index in indices.values()))
     indices = {axis: pad_rank(index, len(shape)) for axis, index in indices.items()}
     # In x[np.arange(n), z], row i meets z[i] alone. Keeping the rows as an axis keeps their credit apart.
@@ -144,8 +164,57 @@ def take(table: Array, index: Array, axis: int = 0) -> Any:
 
 
 @handles(np.take)
-def _take(a: Array, indices: Array, axis: int | None = None) -> Expr:
-    return take(np.ravel(a), indices) if axis is None else take(a, indices, axis)
+def _take(a: Array, indices: Array, axis: int | None = None, mode: str = "raise") -> Expr:
+    a, axis = (np.ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, np.ndim(a)))
+    return take(a, _by_mode(indices, np.shape(a)[axis], mode), axis)
+
+
+def _by_mode(index: Array, size: int, mode: str) -> Array:
+    one_of(mode, "mode", "raise", "wrap", "clip")
+    index = _whole_numbers(as_operand(index))
+    index = index.astype(INT) if index.dtype == BOOL else index
+    return index if mode == "raise" else index % size if mode == "wrap" else np.clip(index, 0, size - 1)
+
+
+@handles(np.choose)
+def _choose(index: Array, choices: Any, mode: str = "raise") -> Expr:
+    index, *choices = as_nodes(index, *choices)
+    index, *choices = np.broadcast_arrays(_by_mode(index, len(choices), mode), *choices)
+    return _take_along_axis(np.stack(choices), index[None], 0)[0]
+
+
+@handles(np.bincount)
+def _bincount(x: Array, weights: Array = None, minlength: int = 0) -> Expr:
+    """For a node, `minlength` is the whole length."""
+    x = as_operand(x)
+    if isinstance(x, Expr) and not minlength:
+        raise GraphError("Shapes are static, so `bincount` of a node needs `minlength=`, above its largest value.")
+    size = minlength if isinstance(x, Expr) else np.bincount(x, minlength=minlength).size
+    index, amounts = as_nodes(_by_mode(x, size, "raise"), np.ones(x.shape, INT) if weights is None else weights)
+    if index.ndim != 1 or amounts.shape != index.shape:
+        raise GraphError(f"`bincount` needs vectors of one length, not shapes {index.shape} and {amounts.shape}.")
+    index = _index_into(size, where(index < 0, index - size, index))  # so that a negative one is out of range
+    amounts = amounts if weights is None else promote([amounts, index], "f")[0]
+    return SCATTER.make(amounts, index, attr=(-1, (size,)))
+
+
+@handles(np.unravel_index)
+def _unravel_index(index: Array, shape: Any, order: str = "C") -> tuple[Expr, ...]:
+    one_of(order, "order", "C", "F")
+    sizes = as_shape(shape)
+    flat = _index_into(math.prod(sizes), index)
+    strides = (math.prod(sizes[a + 1 :] if order == "C" else sizes[:a]) for a in range(len(sizes)))
+    return tuple(flat // stride % size for stride, size in zip(strides, sizes))
+
+
+@handles(np.apply_along_axis)
+def _apply_along_axis(function: Any, axis: int, x: Array, *args: Any, **options: Any) -> Array:
+    """Traces the function once for each row."""
+    axis = normalize_axis_index(axis, x.ndim)
+    rows = np.moveaxis(x, axis, -1)
+    results = np.stack(as_nodes(*(function(rows[at], *args, **options) for at in np.ndindex(rows.shape[:-1])), x)[:-1])
+    own = results.ndim - 1
+    return np.moveaxis(results.reshape(rows.shape[:-1] + results.shape[1:]), range(-own, 0), range(axis, axis + own))
 
 
 @handles(np.take_along_axis)

@@ -5,20 +5,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from scg.errors import GraphError
 from scg.ir.elementwise import as_operand
-from scg.ir.expr import NO_OWNER, Array, Expr, Shape, constant
+from scg.ir.expr import BOOL, INT, NO_OWNER, Array, Expr, Shape, constant
+from scg.ir.shapes import reshape, take_range
 
 Axis = int | Sequence[int] | None
 
 
-def as_nodes(*operands: Array) -> list[Expr]:
+def as_nodes(*operands: Array) -> list[Array]:
     """Expressions that keep their own kinds. Plain floats take the float type of the graph beside them."""
     items = [as_operand(x) for x in operands]
-    owner = next((x.owner for x in items if isinstance(x, Expr) and x.owner is not NO_OWNER), NO_OWNER)
-    return [x if isinstance(x, Expr) else constant(x, owner.dtype if x.dtype.kind == "f" else x.dtype) for x in items]
+    return [x if isinstance(x, Expr) else constant(x, held_as(x.dtype, *items)) for x in items]
+
+
+def held_as(dtype: Any, *beside: Array) -> np.dtype:
+    """Any float is the float of the graph beside it, and any integer int64."""
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "fiub":
+        raise GraphError(f"A node holds floats, integers or booleans, not {dtype}.")
+    if dtype.kind != "f":
+        return BOOL if dtype == BOOL else INT
+    owners = (x.owner for x in beside if isinstance(x, Expr) and x.owner is not NO_OWNER)
+    return next((owner.dtype for owner in owners), dtype)
 
 
 def known(value: Any, what: str) -> Any:
@@ -47,3 +58,14 @@ def stand_in(x: Expr) -> np.ndarray:
 def one_of(value: Any, name: str, *allowed: Any) -> None:
     if value not in allowed:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+def part(x: Expr, axis: int, start: int | None, stop: int | None) -> Expr:
+    """`x[start:stop]` along an axis."""
+    return take_range(x, axis, range(x.shape[normalize_axis_index(axis, x.ndim)])[start:stop])
+
+
+def along(vector: Expr, axis: int, ndim: int) -> Expr:
+    """Ready to broadcast along one axis of an array."""
+    axis = normalize_axis_index(axis, ndim)
+    return reshape(vector, tuple(vector.size if a == axis else 1 for a in range(ndim)))

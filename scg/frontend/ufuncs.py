@@ -8,9 +8,12 @@ import numpy as np
 from scipy import special
 
 from scg.errors import GraphError
+from scg.frontend.operands import as_nodes, held_as
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import as_expr, cast, promote, weigh, where
-from scg.ir.expr import BITS, BOOL, INT, NO_OWNER, Array, Expr
+from scg.ir.expr import BITS, BOOL, INT, Array, Expr
+from scg.ir.formulas import smooth
+from scg.ir.lookup import pick
 from scg.ir.protocol import HANDLERS, handles
 from scg.ir.shapes import scalar_of
 
@@ -58,14 +61,8 @@ def _power(x: Array, p: Array) -> Expr:
 
 
 @handles(np.astype)
-def _astype(x: Expr, dtype: Any, copy: bool = True) -> Expr:
-    """Any float is the graph's float, and any integer int64."""
-    dtype = np.dtype(dtype)
-    if dtype.kind not in "fiub":
-        raise GraphError(f"A node holds floats, integers or booleans, not {dtype}.")
-    if dtype.kind == "f":
-        return cast(x, dtype if x.owner is NO_OWNER else x.owner.dtype)
-    return cast(x, BOOL if dtype == BOOL else BITS if x.dtype == dtype == BITS else INT)
+def _astype(x: Expr, dtype: Any) -> Expr:
+    return x if x.dtype == dtype == BITS else cast(x, held_as(dtype, x))
 
 
 @handles(np.where)
@@ -78,23 +75,114 @@ def _where(condition: Array, x: Array = None, y: Array = None) -> Expr:
 @handles(np.clip)
 def _clip(x: Array, a_min: Array = None, a_max: Array = None, *, min: Array = None, max: Array = None) -> Expr:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    x = as_nodes(x, *(bound for bound in (low, high) if bound is not None))[0]
     x = x if low is None else np.maximum(x, low)
     return x if high is None else np.minimum(x, high)
 
 
 @handles(np.round, np.around)
-def _round(x: Expr, decimals: int = 0) -> Array:
-    return np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)
+def _round(x: Array, decimals: int = 0) -> Array:
+    if decimals < 0:
+        return cast(np.rint(x / 10.0**-decimals) * 10.0**-decimals, x.dtype)
+    return np.rint(x * 10.0**decimals) / 10.0**decimals if decimals and x.is_float else np.rint(x)
 
 
 @handles(np.nan_to_num)
-def _nan_to_num(x: Expr, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
+def _nan_to_num(x: Expr, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
     if not x.is_float:
         return x
     largest = float(np.finfo(x.dtype).max)
     infinite = where(x > 0, largest if posinf is None else posinf, -largest if neginf is None else neginf)
     return where(np.isfinite(x), x, where(np.isnan(x), nan, infinite))
 
+
+@handles(np.reciprocal)
+def _reciprocal(x: Expr) -> Expr:
+    return 1 / x if x.is_float else where(np.abs(as_expr(x, "i")) == 1, x, 0)
+
+
+@handles(np.copysign)
+def _copysign(x: Array, y: Array) -> Expr:
+    x, y = promote((x, y), "f")
+    return where(_signbit(y), -np.abs(x), np.abs(x))
+
+
+@handles(np.modf)
+def _modf(x: Expr) -> tuple[Array, Array]:
+    x = as_expr(x, "f")
+    return where(np.isinf(x), 0.0, x - np.trunc(x)), np.trunc(x)
+
+
+@handles(np.frexp)
+def _frexp(x: Expr) -> tuple[Expr, Expr]:
+    x = as_expr(x, "f")
+    exponent = _exponent(x)
+    return _ldexp(x, -exponent), exponent
+
+
+@handles(np.ldexp)
+def _ldexp(x: Array, exponent: Array) -> Expr:
+    x, exponent = as_nodes(x, exponent)
+    if exponent.is_float:
+        raise TypeError("the exponent must hold integers")
+    x, third = promote((x, exponent), "f")[0], exponent // 3  # in parts, none of which overflows alone
+    for part in (third, third, exponent - 2 * third):
+        x = x * ew.power(2.0, cast(part, x.dtype))
+    return x
+
+
+def _on_integers(op: ew.Elementwise) -> Callable[..., Expr]:
+    def handler(*operands: Array) -> Expr:
+        args = promote(operands, "i")
+        if args[0].is_float:
+            raise GraphError(f"`{op.name}` needs integers. Write `x.astype(int)`.")
+        return op.make(*args)
+
+    return handler
+
+
+@handles(np.sinc)
+@smooth
+def _sinc(x: Expr) -> Expr:
+    """Near zero by its series, as the quotient's derivatives cancel there."""
+    angle = math.pi * x
+    series = np.polyval([(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))], angle * angle)
+    return where(np.abs(angle) < 0.5, series, np.sin(angle) / angle)
+
+
+@handles(np.isclose)
+def _isclose(a: Array, b: Array, rtol: Array = 1e-5, atol: Array = 1e-8, equal_nan: bool = False) -> Expr:
+    a, b, rtol, atol = promote((a, b, rtol, atol), "f")
+    close = ((np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b)) | (a == b)
+    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+
+
+@handles(np.array_equal)
+def _array_equal(a: Array, b: Array, equal_nan: bool = False) -> Array:
+    a, b = as_nodes(a, b)
+    return a.shape == b.shape and ((a == b) | (np.isnan(a) & np.isnan(b) & bool(equal_nan))).all()
+
+
+@handles(np.isin)
+def _isin(x: Array, candidates: Array, assume_unique: bool = False, invert: bool = False) -> Expr:
+    x, candidates = promote((x, candidates), "i")
+    table = np.sort(candidates.ravel())
+    found = pick(table, np.searchsorted(table, x)) == x if table.size else np.zeros_like(x, bool)
+    return found ^ bool(invert)
+
+
+def _fmod_slope(result: Array, x: Array, y: Array) -> Array:
+    return np.rint((result - x) / y)
+
+
+_signbit = ew.Elementwise("signbit", np.signbit, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0))
+# These have no native form, and run as their NumPy functions.
+_exponent = ew.Elementwise("frexp", lambda x: np.frexp(x)[1].astype(INT), result=INT)
+_bit_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))
+ew.Elementwise("spacing", np.spacing)
+ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None])
+ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], least="i", jumps=lambda e, _: e.args)
+HANDLERS.update({f: _on_integers(ew.Elementwise(f.__name__, f)) for f in (np.gcd, np.lcm)})
 
 _BITWISE = ew.bitwise_and, ew.bitwise_or, ew.bitwise_xor, ew.invert, ew.left_shift, ew.right_shift
 HANDLERS.update({op.function: _bitwise(op) for op in _BITWISE})
@@ -119,7 +207,14 @@ HANDLERS.update(
         np.isposinf: lambda x: x == np.inf,
         np.isneginf: lambda x: x == -np.inf,
         np.square: _on("i", lambda x: x * x),
-        np.reciprocal: lambda x: 1 / x,
+        np.bitwise_count: _on_integers(_bit_count),
+        np.logaddexp2: _on("f", lambda x, y: np.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2)),
+        np.allclose: lambda a, b, **options: _isclose(a, b, **options).all(),
+        np.fix: np.trunc,
+        np.real: lambda x: x,
+        np.imag: np.zeros_like,
+        np.iscomplexobj: lambda x: False,
+        np.isrealobj: lambda x: True,
         np.fabs: _on("f", np.abs),
         np.float_power: ew.power,
         np.divmod: lambda x, y: (x // y, x % y),

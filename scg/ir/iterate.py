@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 
 from scg.ir.expr import Expr, Owner
 from scg.ir.loops import AT_STEP, LAST, Label, carry, make_loop, stack, step_number
-from scg.ir.shapes import broadcast, move_axis, reshape
+from scg.ir.shapes import broadcast, move_axis, reshape, with_size
 
 
 def at(x: Expr, axis: int, step: Expr) -> Expr:
     """One position of an axis, which stays, with size one. The axis is counted from the end."""
-    row = AT_STEP.make(move_axis(x, axis, 0), step)
-    cut = x.ndim + axis
-    return reshape(row, (*row.shape[:cut], 1, *row.shape[cut:]))
+    return reshape(AT_STEP.make(move_axis(x, axis, 0), step), with_size(x.shape, axis, 1))
 
 
 def iterate(

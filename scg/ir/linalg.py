@@ -18,7 +18,8 @@ from scg.ir.shapes import aligned_axes, broadcast, broadcast_shapes, move_axis, 
 
 # Up to these sizes our own loops run; beyond them, LAPACK repays the call.
 _SMALL_TRIANGLE, _SMALL_SQUARE = 64, 16
-_ROWS_PER_COLUMN = 8  # An inverse that samples share pays from one right-hand side for this many rows.
+# An inverse that samples share pays from one right-hand side for so many rows, or in a tile so full that more follow.
+_ROWS_PER_COLUMN, _FULL_TILE = 8, 64
 
 
 def _or_nan(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:
@@ -71,7 +72,7 @@ class _Solve(Primitive):
         if batched[0]:
             return solve(a, b, e.attr)
         samples, (rows, columns) = b.shape[0], b.shape[-2:]
-        if rows <= _ROWS_PER_COLUMN * samples * columns:
+        if rows <= _ROWS_PER_COLUMN * samples * columns or samples >= _FULL_TILE:
             return folded_matmul(_left_inverse(a, e.attr), b)
         side_by_side = reshape(move_axis(b, 0, -1), (*b.shape[1:-1], columns * samples))
         return move_axis(reshape(solve(a, side_by_side, e.attr), (*e.shape, samples)), -1, 0)

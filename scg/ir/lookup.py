@@ -5,16 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from scg.ir.elementwise import where
-from scg.ir.expr import INT, Expr, Primitive, Shape, Type, constant
+from scg.ir.elementwise import maximum, minimum, where
+from scg.ir.expr import INT, Array, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
-from scg.ir.shapes import aligned_axes, broadcast_shapes, pad_rank, reshape, sum_to
+from scg.ir.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, with_size
 
 _DENSE_SCATTER = 16  # Up to this many rows, comparing the index with each is faster than storing through it.
-
-
-def _with_size(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[len(shape) + axis + 1 :])
 
 
 def positions(size: int, axis: int) -> Expr:
@@ -32,7 +28,7 @@ class _Gather(Primitive):
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         table, index = args
-        return broadcast_shapes(_with_size(table.shape, attr, 1), index.shape), table.dtype
+        return broadcast_shapes(with_size(table.shape, attr, 1), index.shape), table.dtype
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         table, index = values
@@ -74,6 +70,14 @@ class _Scatter(Primitive):
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         return gather(g, e.args[1], e.attr[0])
 
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        samples = args[batched.index(True)].shape[:1]
+        values = broadcast(args[0], samples + e.args[0].shape)
+        return self.make(values, pad_rank(args[1], values.ndim), attr=(e.attr[0], samples + e.shape))
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[0].times(Interval.closed(0, e.args[0].size))
+
     def lower(self, e: Expr) -> Expr | None:
         (values, index), axis = e.args, e.attr[0]
         size = e.shape[axis]
@@ -94,3 +98,9 @@ GATHER, SCATTER = _Gather("take"), _Scatter("scatter")
 def gather(table: Expr, index: Expr, axis: int) -> Expr:
     ndim = max(table.ndim, index.ndim)
     return GATHER.make(pad_rank(table, ndim), pad_rank(index, ndim), attr=axis % table.ndim - table.ndim)
+
+
+def pick(table: Array, index: Array) -> Expr:
+    """From a vector. An index beyond an end takes that end."""
+    index = minimum(maximum(index, 0), table.size - 1)
+    return reshape(gather(reshape(table, table.shape + (1,) * index.ndim), index, 0), index.shape)

@@ -28,6 +28,11 @@ def aligned_axes(shape: Shape, result: Shape) -> dict[int, int]:
     return {a: a + extra for a, size in enumerate(shape) if size == result[a + extra]}
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """The axis is counted from the end."""
+    return (*shape[:axis], size, *shape[len(shape) + axis + 1 :])
+
+
 @lru_cache(1024)
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)

@@ -8,17 +8,14 @@ import numpy as np
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast
 from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Primitive, derived_from, deriving_from, ordered
+from scg.ir.iterate import at, iterate
 from scg.ir.lookup import SCATTER
 from scg.ir.loops import (
     AT_STEP,
     STACK,
     TOTAL,
-    Label,
-    carry,
-    make_loop,
     runs_in_full,
     stack,
-    step_number,
 )
 from scg.ir.reductions import CUMSUM, MATMUL, SUM, count
 from scg.ir.shapes import (
@@ -27,12 +24,12 @@ from scg.ir.shapes import (
     TRANSPOSE,
     broadcast,
     full,
-    move_axis,
     pad_rank,
     reshape,
     scalar_of,
     squeezed,
     transpose,
+    with_size,
 )
 
 Rule = Callable[[Expr], Expr | None]
@@ -243,14 +240,13 @@ def _stack(e: Expr) -> Expr | None:
 
 def _cumsum_as_loop(e: Expr) -> Expr:
     (x,), (axis, reverse, exclusive) = e.args, e.attr
-    xs = move_axis(x, axis, 0)
-    label = Label(xs.shape[0], reverse=reverse)
-    step = step_number(label, e.owner)
-    wide = FLOAT64 if e.dtype == FLOAT32 and label.length > _EXACT_FLOAT32_SUM else e.dtype
-    before = carry(label, 0, xs.shape[1:], wide, e.owner)
-    after = before + cast(AT_STEP.make(xs, step), wide)
-    loop = make_loop(step, [(before, full(before.shape, 0, wide), after)])
-    return move_axis(stack(loop, cast(before if exclusive else after, e.dtype)), 0, axis)
+    wide = FLOAT64 if e.dtype == FLOAT32 and e.shape[axis] > _EXACT_FLOAT32_SUM else e.dtype
+
+    def add(step: Expr, before: Expr) -> tuple[Expr, Expr]:
+        after = before + cast(at(x, axis, step), wide)
+        return after, cast(before if exclusive else after, e.dtype)
+
+    return iterate(e.owner, e.shape[axis], axis, full(with_size(e.shape, axis, 1), 0, wide), add, reverse)[1]
 
 
 def _thin_product(e: Expr) -> Expr | None:

@@ -32,6 +32,22 @@ def best_of_row(w, x):
     return np.take_along_axis(np.sin(x), np.argmax(x, -1)[..., None], -1)
 
 
+def moving_sum(w, x):
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 0)], "edge")
+    return np.lib.stride_tricks.sliding_window_view(padded, 2, -1) @ np.array([0.4, 0.9])
+
+
+def ridge(w, x):
+    x = np.tanh(fill(w, x) + weights(*w.shape))
+    return x @ x.mT + 0.5 * np.eye(w.shape[0])
+
+
+def pair(*entries):
+    """A 2 × 2 matrix for each element."""
+    stacked = np.stack(np.broadcast_arrays(*entries), -1)
+    return stacked.reshape(*stacked.shape[:-1], 2, 2)
+
+
 SMOOTH = {
     "tanh": lambda w, x: np.tanh(x),
     "sin": lambda w, x: np.sin(2 * x + 0.3),
@@ -42,6 +58,7 @@ SMOOTH = {
     "scale": lambda w, x: x * weights(*w.shape) / 0.8,
     "bump": lambda w, x: 2 / (1 + x * x),
     "name": lambda w, x: w.name(x),
+    "sinc": lambda w, x: np.sinc(x + 0.1),
 }
 KINKED = {
     "abs": lambda w, x: np.abs(x - 0.21),
@@ -50,6 +67,8 @@ KINKED = {
     "relu_by_product": lambda w, x: (x > 0.17) * (x - 0.17),
     "huber": huber,
     "unused_nan": lambda w, x: np.where(x > 0.11, (x - 0.11) ** 1.5, 0.0),
+    "interp": lambda w, x: np.interp(x, [-0.93, 0.07, 0.61], [0.4, -0.8, 1.1]),
+    "missing": lambda w, x: np.nansum(x[..., None] + np.array([0.3, np.nan]), -1),
     "mask": lambda w, x: np.where(weights(*w.shape) > 0, x, 0.0),
 }
 JUMPS = {
@@ -61,6 +80,12 @@ JUMPS = {
     "broken_huber": lambda w, x: np.where(np.abs(x) <= 0.6, x, 0.6),
     "look_up": lambda w, x: w.take(np.array([0.5, -1.0, 2.0]), (np.clip(x + 0.77, 0, 2.5)).astype(int)),
     "best_of_row": best_of_row,
+    "argsort": lambda w, x: np.argsort(fill(w, x) + weights(*w.shape), -1) * 0.7,
+    "searchsorted": lambda w, x: np.searchsorted([-0.41, 0.33], x) * 0.6,
+    "interp_with_a_step": lambda w, x: np.interp(x, [-0.9, 0.27, 0.27, 0.8], [0.1, 0.5, -0.6, 0.2]),
+    "interp_with_an_end": lambda w, x: np.interp(x, [0.09, 0.8], [0.1, 0.5], left=-0.7),
+    "nansum_of_a_root": lambda w, x: np.nansum(1 + (x[..., None] - 0.15) ** 1.5, -1),
+    "sign_of_det": lambda w, x: np.linalg.slogdet(pair(x, 0.35, 0.7, 1.0))[0],
     "black_box": lambda w, x: w.blackbox(lambda v: np.round(2 * v + 0.13) / 2, x),
 }
 MIXING = {
@@ -74,6 +99,17 @@ MIXING = {
     "softmax": lambda w, x: np.exp(x) / np.exp(x).sum(-2, keepdims=True),
     "cumsum_rows": lambda w, x: np.cumsum(x, -1),
     "cumsum_columns": lambda w, x: np.cumsum(x, -2),
+    "cumprod": lambda w, x: np.cumprod(np.tanh(x + 0.5), -1),
+    "running_max": lambda w, x: np.maximum.accumulate(x + weights(*w.shape), -2),
+    "sort": lambda w, x: np.sort(x + weights(*w.shape), -1),
+    "median": lambda w, x: np.median(x + weights(*w.shape), -2, keepdims=True),
+    "norm": lambda w, x: np.linalg.norm(x + 0.31, axis=-1, keepdims=True),
+    "windows": moving_sum,
+    "einsum": lambda w, x: np.einsum("...ij,jk,ik->...ik", fill(w, x), weights(*w.shape[1:] * 2), weights(*w.shape)),
+    "solve": lambda w, x: np.linalg.solve(ridge(w, x), fill(w, x)),
+    "cholesky": lambda w, x: np.linalg.cholesky(ridge(w, x)) @ weights(*w.shape),
+    "logdet": lambda w, x: np.linalg.slogdet(ridge(w, x))[1][..., None, None],
+    "det": lambda w, x: np.linalg.det(pair(np.tanh(x), 0.4, np.sin(x), 0.9)),
     "flip": lambda w, x: x[..., ::-1, ::-1],
     "roll": lambda w, x: np.roll(x, 1, -1),
     "shift": shifted,

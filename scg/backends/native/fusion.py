@@ -15,8 +15,9 @@ from scg.ir.lookup import GATHER, SCATTER
 from scg.ir.loops import AT_STEP
 from scg.ir.reductions import MAX, MIN, SUM
 from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE, squeezed
+from scg.ir.windows import WINDOWS
 
-VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, AT_STEP)
+VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, AT_STEP, WINDOWS)
 COMBINE: dict[Primitive, Primitive] = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, SCATTER: ew.add}
 _MOST_TASKS = 120  # in one kernel; LLVM's time grows faster than a function's size
 

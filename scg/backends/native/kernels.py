@@ -102,6 +102,8 @@ class Kernel(Step):
         if not self.loops or any(write.lookup for write in self.writes) or len(set(targets)) < len(targets):
             return [self]
         size, axis = self.loops[0]
+        if any(0 < write.target.strides[axis] <= write.target.sliding_stride for write in self.writes):
+            return [self]  # chunks would overlap
         unit = self.lanes if len(self.loops) == 1 else 1
         wanted = 1 << int(min(max(self.work / _CHUNK_CYCLES, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit

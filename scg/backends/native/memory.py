@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from scg.backends.native.llvm import VECTOR_BYTES, Function, Index
 from scg.ir.expr import INT, Shape
-from scg.ir.shapes import Window
+from scg.ir.shapes import Window, with_size
 
 # Each generated function gets the call's memory, its thread's own part of that, and the number of its chunk.
 PARAMS = "ptr %main, ptr %local, i64 %chunk"
@@ -133,6 +133,15 @@ class View:
         start = sum(r.start * stride for r, stride in zip(ranges, self.strides))
         view = self.with_axes(map(len, ranges), (r.step * stride for r, stride in zip(ranges, self.strides)))
         return replace(view, offset=self.offset + start)
+
+    def sliding(self, axis: int, size: int) -> "View":
+        shape = with_size(self.shape, axis, self.shape[axis] - size + 1)
+        return self.with_axes((*shape, size), (*self.strides, self.strides[axis]))
+
+    @property
+    def sliding_stride(self) -> int:
+        """That of two axes which run over the same elements, or 0."""
+        return max((stride for stride in self.strides if self.strides.count(stride) > 1), default=0)
 
     def row(self, index: Buffer | int) -> "View":
         rest = self.picked(range(1, len(self.shape)))

@@ -38,6 +38,7 @@ from scg.ir.shapes import (
     scalar_of,
     squeezed,
 )
+from scg.ir.windows import OVERLAP_ADD, WINDOWS
 
 
 @dataclass
@@ -97,6 +98,10 @@ class Scheduler:
             fusion.makers[item] = [task for store in stores for task in self._add_store(store)]
             if not fusion.makers[item] and add:
                 self.block.steps.append(self.fills.pop(whole.buffer))
+        elif item.op is OVERLAP_ADD:
+            whole = self._result(item, default_order(item.shape))
+            self.fills[whole.buffer] = Fill(whole, 0)
+            fusion.makers[item] = self._add_store(Store(item.args[0], whole.sliding(*item.attr), add=True))
         elif item.op not in (ARGUMENT, CONSTANT, STEP, CARRY):
             fusion.makers[item] = [fusion.add(item, item.args, fused_shape(item))]
 
@@ -126,6 +131,8 @@ class Scheduler:
                 view = view.reshaped(e.shape) or self._copy(view, e.shape)
             elif e.op is TRANSPOSE:
                 view = view.picked(e.attr)
+            elif e.op is WINDOWS:
+                view = view.sliding(*e.attr)
             elif e.op is BROADCAST:
                 view = view.broadcast(e.shape)
             else:

@@ -1,0 +1,228 @@
+"""Reductions: sums, products, extremes, moments, and their versions that skip NaN."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from scg.errors import GraphError
+from scg.frontend.operands import Axis, as_nodes, axes_of, held_as
+from scg.ir.elementwise import as_expr, cast
+from scg.ir.expr import BOOL, INT, Array, Expr
+from scg.ir.lookup import positions
+from scg.ir.protocol import HANDLERS, handles
+from scg.ir.reductions import LOGSUMEXP, MAX, MIN, SUM, Reduction
+from scg.ir.shapes import broadcast, concatenate, reshape, take_range
+
+Axes = Sequence[int]
+Reducer = Callable[..., Array]  # (x, axes) to a result that keeps the axes
+Handler = Callable[..., Any]
+
+
+def without_axes(x: Expr, axes: Axes, keepdims: bool) -> Expr:
+    return x if keepdims else reshape(x, tuple(n for a, n in enumerate(x.shape) if a not in axes))
+
+
+def _count(x: Expr, axes: Axes) -> int:
+    return math.prod(x.shape[a] for a in axes)
+
+
+def _read(x: Array, dtype: Any, least: str, where: Array, *others: Array) -> tuple[Expr, Expr | None]:
+    """The operand in the type that is reduced, and the mask in its shape, if there is one."""
+    x, mask, *nodes = as_nodes(x, where, *(other for other in others if other is not None))
+    x = x if dtype is None else cast(x, held_as(dtype, x, mask, *nodes))
+    x = cast(x, held_as(float, x, mask, *nodes)) if least == "f" and not x.is_float else as_expr(x, least)
+    if mask.dtype != BOOL:
+        raise GraphError(f"`where=` needs booleans, not {mask.dtype}. Compare first, as in `mask > 0`.")
+    return x, None if where is True else broadcast(mask, x.shape)
+
+
+def _reduction(ufunc: np.ufunc, reducer: Reducer, least: str = "b") -> Handler:
+    """`ufunc.reduce`, with all its keywords."""
+
+    def handler(
+        x: Array, axis: Axis = None, dtype: Any = None, keepdims: bool = False, initial: Array = None, where: Any = True
+    ) -> Expr:
+        x, mask = _read(x, dtype, least, where, initial)
+        axes, neutral = axes_of(x, axis), ufunc.identity
+        if initial is not None:
+            initial = cast(as_nodes(initial, x)[0], x.dtype)
+        if neutral is None and initial is None and (mask is not None or not _count(x, axes)):
+            raise GraphError(f"An empty axis has no {ufunc.__name__}. With one, or with `where=`, pass `initial=`.")
+        if neutral is not None and not x.is_float:
+            neutral = x.dtype.type(neutral)
+        if mask is not None:
+            x = np.where(mask, x, initial if neutral is None else neutral)
+        if _count(x, axes):
+            result = reducer(x, axes)
+        else:
+            kept = [1 if a in axes else n for a, n in enumerate(x.shape)]
+            result = np.full_like(x, initial if neutral is None else neutral, shape=kept)
+        result = without_axes(result if initial is None else ufunc(result, initial), axes, keepdims)
+        return result if dtype is None else result.astype(dtype)
+
+    return handler
+
+
+def _by_halves(ufunc: np.ufunc, least: str = "b") -> Handler:
+    """Halves with halves. For a product, no derivative then divides, so zeros do no harm."""
+
+    def reducer(x: Expr, axes: Axes) -> Expr:
+        for axis in axes:
+            while (n := x.shape[axis]) > 1:
+                half = n // 2
+                pairs = ufunc(take_range(x, axis, range(half)), take_range(x, axis, range(half, 2 * half)))
+                x = concatenate([pairs, take_range(x, axis, range(n - 1, n))], axis) if n % 2 else pairs
+        return x
+
+    return _reduction(ufunc, reducer, least)
+
+
+def _extreme(op: Reduction) -> Reducer:
+    return lambda x, axes: cast(op.over(as_expr(x, "i"), axes), x.dtype)
+
+
+def _how_many(x: Expr, axes: Axes) -> Expr:
+    return SUM.over(cast(cast(x, BOOL), INT), axes)
+
+
+def _logical(ufunc: np.ufunc, test: Callable[[Expr, int], Array]) -> Handler:
+    """`test` gets how many elements are true, and how many there are."""
+    handler = _reduction(ufunc, lambda x, axes: test(_how_many(x, axes), _count(x, axes)))
+    return lambda x, axis=None, dtype=None, **options: handler(x, axis, dtype or bool, **options)
+
+
+_sum, _product = _reduction(np.add, SUM.over, "i"), _by_halves(np.multiply, "i")
+_max, _min = _reduction(np.maximum, _extreme(MAX)), _reduction(np.minimum, _extreme(MIN))
+_any = _logical(np.logical_or, lambda true, total: true > 0)
+_all = _logical(np.logical_and, lambda true, total: true == total)
+log_sum_exp = _reduction(np.logaddexp, LOGSUMEXP.over, "f")
+
+_UFUNC_REDUCTIONS: dict[np.ufunc, Handler] = {
+    np.add: _sum,
+    np.multiply: _product,
+    np.maximum: _max,
+    np.minimum: _min,
+    np.logaddexp: log_sum_exp,
+    np.logical_or: _any,
+    np.logical_and: _all,
+    np.logical_xor: _logical(np.logical_xor, lambda true, total: true % 2 == 1),
+    np.hypot: _by_halves(np.hypot, "f"),
+    np.logaddexp2: _by_halves(np.logaddexp2, "f"),
+    **{ufunc: _by_halves(ufunc) for ufunc in (np.fmax, np.fmin, np.bitwise_and, np.bitwise_or, np.bitwise_xor)},
+    **{ufunc: _by_halves(ufunc, "i") for ufunc in (np.gcd, np.lcm)},
+}
+
+
+@handles(np.ufunc.reduce)
+def _reduce(ufunc: np.ufunc, x: Array, axis: Axis = 0, **options: Any) -> Expr:
+    if ufunc not in _UFUNC_REDUCTIONS:
+        raise GraphError(f"`{ufunc.__name__}.reduce` does not work on nodes. Write the steps with `g.scan`.")
+    return _UFUNC_REDUCTIONS[ufunc](x, axis, **options)
+
+
+# --- moments
+
+
+def _chosen(x: Expr, axes: Axes, mask: Expr | None) -> Array:
+    """How many elements count."""
+    return _count(x, axes) if mask is None else cast(_how_many(mask, axes), x.dtype)
+
+
+def _mean_over(x: Array, axes: Axes, mask: Expr | None, ddof: Array = 0) -> Expr:
+    x = x if mask is None else np.where(mask, x, 0.0)
+    return SUM.over(x, axes) / np.maximum(_chosen(x, axes, mask) - ddof, 0)
+
+
+@handles(np.mean)
+def _mean(x: Array, axis: Axis = None, dtype: Any = None, keepdims: bool = False, where: Any = True) -> Expr:
+    x, mask = _read(x, dtype, "f", where)
+    axes = axes_of(x, axis)
+    mean = without_axes(_mean_over(x, axes, mask), axes, keepdims)
+    return mean if dtype is None else mean.astype(dtype)
+
+
+@handles(np.var)
+def _variance(
+    x: Array,
+    axis: Axis = None,
+    dtype: Any = None,
+    ddof: Array = None,
+    keepdims: bool = False,
+    where: Any = True,
+    mean: Array = None,
+    correction: Array = None,
+) -> Expr:
+    if ddof is not None and correction is not None:
+        raise ValueError("give `ddof` or `correction`, not both")
+    if dtype is not None and np.dtype(dtype).kind != "f":
+        raise ValueError(f"`dtype` must be a float type, not {np.dtype(dtype)}")
+    x, mask = _read(x, dtype, "f", where, mean)
+    axes, lost = axes_of(x, axis), next((n for n in (ddof, correction) if n is not None), 0)
+    deviation = x - (_mean_over(x, axes, mask) if mean is None else mean)
+    return without_axes(_mean_over(deviation * deviation, axes, mask, lost), axes, keepdims)
+
+
+# --- positions
+
+
+def _first_extreme(op: Reduction) -> Handler:
+    def handler(x: Expr, axis: int | None = None, keepdims: bool = False) -> Expr:
+        if axis is None:
+            return reshape(handler(x.ravel(), 0), (1,) * x.ndim if keepdims else ())
+        axis = normalize_axis_index(axis, x.ndim)
+        if (size := x.shape[axis]) == 0:
+            raise GraphError(f"An empty axis has no {op.name}.")
+        found = (x == _extreme(op)(x, [axis])) | (x != x)
+        return _min(np.where(found, positions(size, axis - x.ndim), size - 1), axis, keepdims=keepdims)
+
+    return handler
+
+
+# --- without NaN
+
+
+def _skipping_nan(handler: Handler) -> Handler:
+    return lambda x, where=True, **options: handler(x, where=~np.isnan(x) & where, **options)
+
+
+def _extreme_skipping_nan(handler: Handler, farthest: float) -> Handler:
+    def skipping(x: Array, axis: Any = None, keepdims: bool = False, **options: Any) -> Array:
+        if not x.is_float:
+            return handler(x, axis, keepdims=keepdims, **options)
+        result = handler(np.where(np.isnan(x), farthest, x), axis, keepdims=keepdims, **options)
+        return result if "initial" in options else np.where(np.isnan(x).all(axis, keepdims=keepdims), np.nan, result)
+
+    return skipping
+
+
+def _deviation(x: Array, **options: Any) -> Array:
+    return np.sqrt(_variance(x, **options))
+
+
+HANDLERS.update(
+    {
+        np.sum: _sum,
+        np.prod: _product,
+        np.max: _max,
+        np.amax: _max,
+        np.min: _min,
+        np.amin: _min,
+        np.any: _any,
+        np.all: _all,
+        np.std: _deviation,
+        np.argmax: _first_extreme(MAX),
+        np.argmin: _first_extreme(MIN),
+        np.ptp: lambda x, **options: _max(x, **options) - _min(x, **options),
+        np.count_nonzero: lambda x, **options: _sum(cast(x, BOOL), **options),
+        np.nansum: _skipping_nan(_sum),
+        np.nanprod: _skipping_nan(_product),
+        np.nanmean: _skipping_nan(_mean),
+        np.nanvar: _skipping_nan(_variance),
+        np.nanstd: _skipping_nan(_deviation),
+        np.nanmax: _extreme_skipping_nan(_max, -np.inf),
+        np.nanmin: _extreme_skipping_nan(_min, np.inf),
+    }
+)

@@ -1,0 +1,135 @@
+"""Sorting, searching and quantiles.
+
+Positions jump, but the values found at them do not. So those formulas are `continuous`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from scg.errors import GraphError
+from scg.frontend.operands import Axis, as_nodes, axes_of, one_of
+from scg.ir.elementwise import as_expr, as_operand, cast, promote, weigh, where
+from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant, value_of
+from scg.ir.formulas import continuous
+from scg.ir.interval import UNIT
+from scg.ir.lookup import gather, pick
+from scg.ir.markers import CHECKED
+from scg.ir.protocol import HANDLERS, handles
+from scg.ir.shapes import move_axis, reshape, transpose
+from scg.ir.sorting import ARGSORT, precedes
+
+_SHORT_TABLE = 16  # Up to this length, comparing with every entry is faster than bisection.
+_SORTS = (None, "quicksort", "mergesort", "heapsort", "stable", "introselect")  # a stable sort serves for each
+
+
+def _order(x: Expr) -> Expr:
+    return ARGSORT.make(as_expr(x, "i"))
+
+
+@continuous
+def _sorted(x: Expr) -> Expr:
+    return gather(x, _order(x), -1) if x.size else x
+
+
+def _along_any_axis(on_last_axis: Callable[[Expr], Expr]) -> Callable[..., Expr]:
+    def handler(x: Expr, axis: int | None = -1, kind: str | None = None, stable: bool | None = None) -> Expr:
+        one_of(kind, "kind", *_SORTS)
+        x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+        return move_axis(on_last_axis(move_axis(x, axis, -1)), -1, axis)
+
+    return handler
+
+
+def _partitioning(function: Callable[..., Any]) -> Callable[..., Expr]:
+    """What is sorted is also partitioned."""
+
+    def handler(x: Expr, kth: Any, axis: int | None = -1, kind: str | None = None) -> Expr:
+        np.partition(np.empty(x.size if axis is None else x.shape[axis], bool), kth)  # checks kth
+        return function(x, axis, kind)
+
+    return handler
+
+
+HANDLERS[np.sort], HANDLERS[np.argsort] = _along_any_axis(_sorted), _along_any_axis(_order)
+HANDLERS[np.partition], HANDLERS[np.argpartition] = _partitioning(np.sort), _partitioning(np.argsort)
+
+
+# --- searching
+
+
+@handles(np.searchsorted)
+def _searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) -> Expr:
+    one_of(side, "side", "left", "right")
+    a, v = promote((a, v), "i")
+    if a.ndim != 1:
+        raise GraphError(f"A sorted table must be a vector, not shape {a.shape}.")
+    a = a if sorter is None else a[sorter]
+    if a.size <= _SHORT_TABLE:
+        return precedes(a, v[..., None], side == "right").sum(-1)
+    count: Array = np.zeros_like(v, INT)
+    for bit in reversed(range(a.size.bit_length())):
+        more = count + 2**bit
+        count = where(precedes(pick(a, more - 1), v, side == "right"), more, count)
+    return np.minimum(count, a.size)
+
+
+@handles(np.digitize)
+def _digitize(x: Array, bins: Array, right: bool = False) -> Expr:
+    x, bins = as_nodes(x, bins)
+    side = "left" if right else "right"
+    if bins.op is CONSTANT:
+        np.digitize(0, value_of(bins))  # checks their order
+    rising, falling = _searchsorted(bins, x, side), bins.size - _searchsorted(bins[::-1], x, side)
+    return where((bins[:1] <= bins[-1:]).all(), rising, falling)
+
+
+# --- quantiles
+
+
+def _order_statistic(x: Expr, position: Array, skip_nan: bool) -> Expr:
+    """On the last axis, at positions that may lie between two elements."""
+    x = gather(x, _order(x), -1)
+    below = np.floor(position)
+    index = cast(below, INT)
+    low, high = gather(x, index, -1), gather(x, index + 1, -1)
+    result = low + weigh(cast(position - below, x.dtype), high - low)
+    return result if skip_nan else where(np.isnan(x[..., -1:]), np.nan, result)
+
+
+def _quantiles(skip_nan: bool) -> Callable[..., Expr]:
+    def handler(a: Array, q: Array, axis: Axis = None, method: str = "linear", keepdims: bool = False) -> Expr:
+        q, a = as_operand(q), promote([a, *as_nodes(q, a)], "f")[0]
+        axes = axes_of(a, axis)
+        kept = [k for k in range(a.ndim) if k not in axes]
+        n, rest = math.prod(a.shape[k] for k in axes), tuple(a.shape[k] for k in kept)
+        shape = q.shape + (tuple(1 if k in axes else size for k, size in enumerate(a.shape)) if keepdims else rest)
+        if isinstance(q, Expr) or skip_nan:
+            one_of(method, "method", "linear")
+        rows = reshape(transpose(a, [*kept, *axes]), (*rest, n))
+        if isinstance(q, Expr):
+            level = CHECKED.make(as_expr(q, "f").ravel(), attr=(UNIT, "A quantile's level"))
+            position = level * (n - 1)
+        else:  # NumPy says where, by any of its methods
+            level = constant(np.quantile([0.0, 1.0], q.ravel()), FLOAT64)
+            position = constant(np.quantile(np.arange(max(n, 1)), q.ravel(), method=method), FLOAT64)  # type: ignore[call-overload]
+        if n == 0:
+            return np.full_like(a, np.nan, shape=shape)
+        if skip_nan:
+            position = level * np.maximum((~np.isnan(rows)).sum(-1, keepdims=True) - 1, 0)
+        return reshape(move_axis(continuous(_order_statistic)(rows, position, skip_nan), -1, 0), shape)
+
+    return handler
+
+
+def _register(handler: Callable[..., Expr], quantile: Any, percentile: Any, median: Any) -> None:
+    HANDLERS[quantile] = handler
+    HANDLERS[percentile] = lambda a, q, **options: handler(a, as_operand(q) / 100, **options)
+    HANDLERS[median] = lambda a, **options: handler(a, 0.5, **options)
+
+
+_register(_quantiles(skip_nan=False), np.quantile, np.percentile, np.median)
+_register(_quantiles(skip_nan=True), np.nanquantile, np.nanpercentile, np.nanmedian)

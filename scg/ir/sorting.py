@@ -1,0 +1,50 @@
+"""The order of the elements on the last axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.ir.elementwise import RangeOf, cast, where
+from scg.ir.expr import INT, Expr, Primitive, Type
+from scg.ir.interval import Interval
+from scg.ir.lookup import positions
+
+_SHORT_ROW = 48  # Up to this length, comparing all pairs in a kernel is faster than calling NumPy.
+
+
+def precedes(x: Expr, y: Expr, if_equal: Any) -> Expr:
+    """Whether x sorts before y. NaN comes last, as in NumPy."""
+    if not x.is_float:
+        return (x < y) | ((x == y) & if_equal)
+    return (x < y) | ((x == y) & if_equal) | (np.isnan(y) & (~np.isnan(x) | if_equal))
+
+
+class _Argsort(Primitive):
+    """Stable, so that both back ends break ties alike."""
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape, INT
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return np.argsort(values[0], kind="stable")
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {a: a for a in range(e.ndim - 1)}
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return Interval.closed(0, max(e.shape[-1] - 1, 0))
+
+    def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
+        return e.args
+
+    def lower(self, e: Expr) -> Expr | None:
+        (x,), n = e.args, e.shape[-1]
+        if n > _SHORT_ROW:
+            return None
+        rows, columns = positions(n, -2), positions(n, -1)
+        ranks = cast(precedes(x[..., None, :], x[..., None], columns < rows), INT).sum(-1)
+        return where(ranks[..., None, :] == rows, columns, 0).sum(-1)
+
+
+ARGSORT = _Argsort("argsort")
