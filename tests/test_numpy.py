@@ -85,6 +85,7 @@ REDUCTIONS = {
     "empty axis": (each([np.sum, np.prod, np.any, np.all, np.count_nonzero], 1), EMPTY),
     "beside an empty axis": (each(SUMS + EXTREMES + [np.argmax], -1), EMPTY),
     "scalar": (each([np.sum, np.mean, np.max, np.prod, np.argmax, np.cumsum]), 0.7),
+    "scalar with an axis": (each([np.sum, np.max, np.any], -1), 0.7),
     "integers": (each(SUMS + EXTREMES + [np.argmax, np.argmin], 0), WHOLE),
     "booleans": (each([np.sum, np.mean, np.prod, np.max, np.min, np.all, np.argmax], 1), MASK),
     "by position": (lambda x: [np.sum(x, 0, None, None, True, 2.0), x.max(1, None, True), x.var(0, None, None, 1)], M),

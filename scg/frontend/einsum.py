@@ -55,12 +55,13 @@ def _product(a: _Factor, b: _Factor, wanted: Collection[Hashable]) -> _Factor:
     inner = [label for label in a.labels if label not in wanted]
     rows, columns = ([label for label in x.labels if label not in y.labels] for x, y in ((a, b), (b, a)))
     shared = [label for label in a.labels if label in b.labels and label in wanted]
-    if not (inner and rows and columns):
+    if not (inner and (rows or columns)):
         labels = list(dict.fromkeys(a.labels + b.labels if a.value.size >= b.value.size else b.labels + a.labels))
         return _Factor(a.arranged(*_each(labels)) * b.arranged(*_each(labels)), labels).keeping(wanted)
     stack = shared + rows[:-1] + columns[:-1]
     product = matmul(a.arranged(*_each(stack), rows[-1:], inner), b.arranged(*_each(stack), inner, columns[-1:]))
-    return _Factor(product, stack + rows[-1:] + columns[-1:])
+    labels = stack + rows[-1:] + columns[-1:]
+    return _Factor(reshape(product, squeezed(product.shape)), labels)
 
 
 def contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Labels) -> Expr:

@@ -46,7 +46,8 @@ def _reduction(ufunc: np.ufunc, reducer: Reducer, least: str = "b") -> Handler:
         x: Array, axis: Axis = None, dtype: Any = None, keepdims: bool = False, initial: Array = None, where: Any = True
     ) -> Expr:
         x, mask = _read(x, dtype, least, where, initial)
-        axes, neutral = axes_of(x, axis), ufunc.identity
+        axes = () if x.ndim == 0 and axis in (0, -1) else axes_of(x, axis)  # as NumPy allows
+        neutral = ufunc.identity
         if initial is not None:
             initial = cast(as_nodes(initial, x)[0], x.dtype)
         if neutral is None and initial is None and (mask is not None or not _count(x, axes)):

@@ -39,10 +39,10 @@ def call_on_nodes(function: Any, args: Any, kwargs: dict[str, Any], name: str | 
         return handler(*args, **kwargs)
     except GraphError:
         raise
-    except (TypeError, ValueError, IndexError) as error:  # NumPy's own checks of axes, shapes and keywords
+    except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:  # from NumPy's own checks
         if keyword := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-            instead = "Use `np.where(mask, result, other)`." if keyword[1] == "where" else "Leave it out."
-            raise GraphError(f"`{name}` on a node does not take `{keyword[1]}=`. {instead}") from None
+            way = "`np.where(mask, result, other)`" if keyword[1] == "where" else "other functions"
+            raise GraphError(f"`{name}` on a node does not take `{keyword[1]}=`. Get its effect by {way}.") from None
         reason = re.sub(r"^[\w.<>]+\(\) ", "", str(error))  # without the name of our handler
         raise GraphError(f"`{name}` on a node: {reason}") from error
 
@@ -160,9 +160,9 @@ class ArrayProtocol(NDArrayOperatorsMixin):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise GraphError(
             f"{self!r} has no value yet, so it cannot become a NumPy array. Write `scg.array([a, b])` for "
-            "`np.array([a, b])`, `scg.take(table, node)` for `table[node]`, scg's distributions for "
-            "`scipy.stats`, `scg.logsumexp` or `scg.softmax` for SciPy's, and `frame.to_numpy() @ node` for "
-            "`frame @ node`. Other code can run in `scg.blackbox`."
+            "`np.array([a, b])`, `scg.take(table, node)` for `table[node]`, `np.broadcast_to(node, shape)` for "
+            "`np.full(shape, node)`, scg's distributions for `scipy.stats`, `scg.logsumexp` or `scg.softmax` for "
+            "SciPy's, and `frame.to_numpy() @ node` for `frame @ node`. Other code can run in `scg.blackbox`."
         )
 
     def __bool__(self) -> NoReturn:
