@@ -65,8 +65,8 @@ def check_against_numpy(cases, dtype, backend, per_sample=False, graph=None):
         finite = [np.isfinite(truth) if truth.dtype.kind == "f" else None for truth in truths]
         for k, (result, truth, keep) in enumerate(zip(results, truths, finite)):
             assert result.shape == truth.shape, name
+            result = g.deterministic(f"{name} {k}", result)
             assert result.dtype == {"f": dtype, "b": bool}.get(truth.dtype.kind, np.int64), name
-            g.deterministic(f"{name} {k}", result)
             if keep is not None:
                 g.cost(f"{name} cost {k}", (result if keep.all() else np.where(keep, result, 0)) * _weights(truth))
         expected[name] = truths, values, finite

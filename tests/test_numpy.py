@@ -67,6 +67,7 @@ UFUNCS = {
     "round integers": (over(np.around, "decimals", 0, 2, -1), WHOLE),
     "sinc near zero": (lambda x: np.sinc(x * np.array([0, 1e-9, 1e-3, 0.08, 0.3])), V),
     "nan": (lambda x: [np.nan_to_num(x + GAPS, nan=2.0), np.fmax(x + GAPS, 0.1), np.fmin(0.1, x + GAPS)], M),
+    "infinities": (lambda x: np.nan_to_num(x + [np.inf, 0, -np.inf], posinf=3, neginf=-4), U),
     "isclose": (lambda x: [np.isclose(x, M, atol=1e-4), np.allclose(x, 1), np.isclose(x + GAPS, GAPS, 0, 1, True)], M),
     "array_equal": (lambda n: [np.array_equal(n, WHOLE), np.array_equal(n, WHOLE[::-1])], WHOLE),
     "isin": (lambda n, m: [np.isin(n, m), np.isin(n, [5, 0], invert=True), np.isin(n, [])], WHOLE, [12, -3, 4]),
@@ -177,6 +178,10 @@ SHAPES = {
     "size one": (lambda x: [x.squeeze(), np.squeeze(x, -2), np.expand_dims(x, (0, -1)), np.copy(x), x.conj()], THIN),
     "atleast": (each(named("atleast_1d atleast_2d atleast_3d")), 0.5, U),
     "broadcast": (lambda x, y: [np.broadcast_arrays(x, y, 1.5), np.broadcast_to(x, (2, 3, 0))], COLUMN, ROW),
+    "plain integers beside a node": (
+        lambda x: [f(x, [1, 2, 3])[1] * 0.5 * x for f in named("broadcast_arrays meshgrid atleast_2d")],
+        U,
+    ),
     "meshgrid": (lambda x, y: [np.meshgrid(x, y, V), np.meshgrid(x, y, indexing="ij", sparse=True)], U, ROW),
     "flip": (lambda x: [np.flip(x), np.flip(x, (0, -1)), np.fliplr(x), np.flipud(x), np.rot90(x, -1, (2, 0))], T),
     "roll": (lambda x: [np.roll(x, 5), np.roll(x, -1, -1), np.roll(x, (1, 7), (0, 2)), np.roll(x, (1, 1), 1)], T),

@@ -8,13 +8,14 @@ import numpy as np
 
 from scg.errors import GraphError
 from scg.frontend.operands import along, as_nodes, known
-from scg.ir.elementwise import promote, weigh, where
+from scg.ir.elementwise import promote, where
 from scg.ir.expr import CONSTANT, Array, Expr, constant, value_of
 from scg.ir.formulas import continuous
 from scg.ir.interval import POSITIVE
 from scg.ir.lookup import pick
 from scg.ir.markers import CHECKED, hold
 from scg.ir.protocol import handles
+from scg.ir.sorting import between
 
 
 def _piecewise_linear(x: Array, xp: Array, fp: Array, period: Array) -> Expr:
@@ -28,8 +29,7 @@ def _piecewise_linear(x: Array, xp: Array, fp: Array, period: Array) -> Expr:
     above = np.searchsorted(xp, x, "right")
     start, width = pick(xp, above - 1), pick(xp, above) - pick(xp, above - 1)
     share = where(np.isnan(x), x, where(width == 0, 0.0, (x - start) / width))
-    low, high = pick(fp, above - 1), pick(fp, above)
-    return low + weigh(share, high - low)
+    return between(pick(fp, above - 1), pick(fp, above), share)
 
 
 def _with_checked_knots(x: Expr, xp: Array, fp: Expr, period: Array) -> Expr:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from scg.errors import GraphError
 from scg.ir.elementwise import as_operand
 from scg.ir.expr import BOOL, INT, NO_OWNER, Array, Expr, Shape, constant
-from scg.ir.shapes import reshape, take_range
+from scg.ir.shapes import take_range
 
 Axis = int | Sequence[int] | None
 
@@ -65,7 +65,7 @@ def part(x: Expr, axis: int, start: int | None, stop: int | None) -> Expr:
     return take_range(x, axis, range(x.shape[normalize_axis_index(axis, x.ndim)])[start:stop])
 
 
-def along(vector: Expr, axis: int, ndim: int) -> Expr:
+def along(vector: Array, axis: int, ndim: int) -> Array:
     """Ready to broadcast along one axis of an array."""
     axis = normalize_axis_index(axis, ndim)
-    return reshape(vector, tuple(vector.size if a == axis else 1 for a in range(ndim)))
+    return vector.reshape(tuple(vector.size if a == axis else 1 for a in range(ndim)))

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, along, as_nodes, as_shape, axes_of, held_as, known, one_of, part, stand_in
-from scg.ir.elementwise import cast
+from scg.ir.elementwise import as_operand, cast
 from scg.ir.expr import Array, Expr
 from scg.ir.protocol import HANDLERS, handles
 from scg.ir.shapes import BROADCAST, broadcast, broadcast_shapes, concatenate, pad_rank, reshape, transpose
@@ -42,23 +42,26 @@ def _reshaping(function: Callable[..., Any]) -> Callable[..., Expr]:
     return lambda x, *args, **options: reshape(x, function(stand_in(x), *args, **options).shape)
 
 
-def _for_each(handler: Callable[[Expr], Expr]) -> Callable[..., Any]:
-    return lambda *arrays: tuple(map(handler, as_nodes(*arrays))) if len(arrays) > 1 else handler(*arrays)
+def _for_each(function: Callable[..., Any]) -> Callable[..., Any]:
+    def handler(*arrays: Array) -> Any:
+        return tuple(function(as_operand(x)) for x in arrays) if len(arrays) > 1 else _reshaping(function)(*arrays)
+
+    return handler
 
 
 @handles(np.broadcast_arrays)
-def _broadcast_arrays(*arrays: Array) -> tuple[Expr, ...]:
-    nodes = as_nodes(*arrays)
-    shape = broadcast_shapes(*(x.shape for x in nodes))
-    return tuple(broadcast(x, shape) for x in nodes)
+def _broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
+    operands = [as_operand(x) for x in arrays]  # a plain array stays plain
+    shape = broadcast_shapes(*(x.shape for x in operands))
+    return tuple(np.broadcast_to(x, shape) for x in operands)
 
 
 @handles(np.meshgrid)
-def _meshgrid(*vectors: Array, sparse: bool = False, indexing: str = "xy") -> tuple[Expr, ...]:
+def _meshgrid(*vectors: Array, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
     one_of(indexing, "indexing", "xy", "ij")
     n = len(vectors)
     axes = [1, 0, *range(2, n)] if indexing == "xy" and n > 1 else range(n)
-    grids = tuple(along(x, axis, n) for x, axis in zip(as_nodes(*vectors), axes))
+    grids = tuple(along(as_operand(x), axis, n) for x, axis in zip(vectors, axes))
     return grids if sparse else _broadcast_arrays(*grids)
 
 
@@ -143,7 +146,7 @@ def _full_like(x: Expr, fill_value: Array, dtype: Any = None, order: str = "K", 
 HANDLERS.update({f: _permuting(f) for f in (np.swapaxes, np.moveaxis, np.rollaxis)})
 HANDLERS.update({f: _permuting(f) for f in (np.matrix_transpose, np.linalg.matrix_transpose)})
 HANDLERS.update({f: _reshaping(f) for f in (np.squeeze, np.expand_dims)})
-HANDLERS.update({f: _for_each(_reshaping(f)) for f in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
+HANDLERS.update({f: _for_each(f) for f in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
 HANDLERS.update(
     {
         np.shape: operator.attrgetter("shape"),

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, as_nodes, axes_of, one_of
-from scg.ir.elementwise import as_expr, as_operand, cast, promote, weigh, where
+from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant, value_of
 from scg.ir.formulas import continuous
 from scg.ir.interval import UNIT
@@ -20,7 +20,7 @@ from scg.ir.lookup import gather, pick
 from scg.ir.markers import CHECKED
 from scg.ir.protocol import HANDLERS, handles
 from scg.ir.shapes import move_axis, reshape, transpose
-from scg.ir.sorting import ARGSORT, precedes
+from scg.ir.sorting import ARGSORT, between, precedes
 
 _SHORT_TABLE = 16  # Up to this length, comparing with every entry is faster than bisection.
 _SORTS = (None, "quicksort", "mergesort", "heapsort", "stable", "introselect")  # a stable sort serves for each
@@ -95,9 +95,9 @@ def _order_statistic(x: Expr, position: Array, skip_nan: bool) -> Expr:
     x = gather(x, _order(x), -1)
     below = np.floor(position)
     index = cast(below, INT)
-    low, high = gather(x, index, -1), gather(x, index + 1, -1)
-    result = low + weigh(cast(position - below, x.dtype), high - low)
-    return result if skip_nan else where(np.isnan(x[..., -1:]), np.nan, result)
+    above: Array = np.minimum(index + 1, x.shape[-1] - 1)
+    result = between(gather(x, index, -1), gather(x, above, -1), cast(position - below, x.dtype))
+    return result if skip_nan else where(np.isnan(x[..., -1:]), x[..., -1:], result)
 
 
 def _quantiles(skip_nan: bool) -> Callable[..., Expr]:

@@ -92,8 +92,9 @@ def _nan_to_num(x: Expr, nan: float = 0.0, posinf: Any = None, neginf: Any = Non
     if not x.is_float:
         return x
     largest = float(np.finfo(x.dtype).max)
-    infinite = where(x > 0, largest if posinf is None else posinf, -largest if neginf is None else neginf)
-    return where(np.isfinite(x), x, where(np.isnan(x), nan, infinite))
+    bounded = np.minimum(x, largest) if posinf is None else where(x == np.inf, posinf, x)
+    bounded = np.maximum(bounded, -largest) if neginf is None else where(x == -np.inf, neginf, bounded)
+    return where(np.isnan(x), nan, bounded)
 
 
 @handles(np.reciprocal)

@@ -1,14 +1,15 @@
-"""The order of the elements on the last axis."""
+"""The order of the elements on the last axis, and the values between two neighbours."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from scg.ir.elementwise import RangeOf, cast, where
+from scg.ir.elementwise import RangeOf, cast, weigh, where
 from scg.ir.expr import INT, Expr, Primitive, Type
 from scg.ir.interval import Interval
 from scg.ir.lookup import positions
+from scg.ir.markers import Marker
 
 _SHORT_ROW = 48  # Up to this length, comparing all pairs in a kernel is faster than calling NumPy.
 
@@ -18,6 +19,21 @@ def precedes(x: Expr, y: Expr, if_equal: Any) -> Expr:
     if not x.is_float:
         return (x < y) | ((x == y) & if_equal)
     return (x < y) | ((x == y) & if_equal) | (np.isnan(y) & (~np.isnan(x) | if_equal))
+
+
+class _Between(Marker):
+    """A value that lies between the other two arguments, so that dividing by it need be no pole."""
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[1].hull(ranges[2])
+
+
+_BETWEEN = _Between("interpolation")
+
+
+def between(low: Expr, high: Expr, share: Expr) -> Expr:
+    """For a share from 0 to 1. At 0 it is `low`, even if `high` is not finite."""
+    return _BETWEEN.make(low + weigh(share, high - low), low, high)
 
 
 class _Argsort(Primitive):
