@@ -2,27 +2,26 @@
 
 from scg.baselines import Learned, MovingAverage
 from scg.black_box import blackbox
-from scg.distributions import (
-    Bernoulli,
-    Categorical,
-    Distribution,
-    Exponential,
-    Normal,
-    OneHotCategorical,
-    Poisson,
-    Uniform,
-    kl,
+from scg.distributions.base import Distribution
+from scg.distributions.bounded import Kumaraswamy, Uniform
+from scg.distributions.counts import Binomial, Geometric, Multinomial, NegativeBinomial, Poisson
+from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
+from scg.distributions.divergence import kl
+from scg.distributions.gamma import Beta, Chi2, Dirichlet, Gamma, InverseGamma
+from scg.distributions.location_scale import Cauchy, Gumbel, Laplace, Logistic, Normal, StudentT
+from scg.distributions.mixture import Independent, MixtureSameFamily
+from scg.distributions.positive import Exponential, HalfNormal, LogNormal, Pareto, Weibull
+from scg.distributions.transformed import (
+    AffineTransform,
+    ExpTransform,
+    SigmoidTransform,
+    TanhTransform,
+    TransformedDistribution,
 )
+from scg.distributions.truncated import TruncatedNormal
+from scg.distributions.von_mises import VonMises
 from scg.errors import BiasError, Error, GraphError, NumericalError
-from scg.frontend.functions import (
-    array,
-    assume_continuous,
-    log_softmax,
-    logsumexp,
-    sigmoid,
-    softmax,
-    softplus,
-)
+from scg.frontend.functions import array, assume_continuous, log_softmax, logsumexp, sigmoid, softmax, softplus
 from scg.frontend.indexing import one_hot, take
 from scg.graph import Graph
 from scg.surrogate import Surrogate, surrogate
@@ -30,25 +29,53 @@ from scg.training.fit import Fit, fit
 from scg.training.optimizers import SGD, Adam
 
 __all__ = [
-    "SGD",
     "Adam",
+    "AffineTransform",
     "Bernoulli",
+    "Beta",
     "BiasError",
+    "Binomial",
     "Categorical",
+    "Cauchy",
+    "Chi2",
+    "Dirichlet",
     "Distribution",
     "Error",
+    "ExpTransform",
     "Exponential",
     "Fit",
+    "Gamma",
+    "Geometric",
     "Graph",
     "GraphError",
+    "Gumbel",
+    "HalfNormal",
+    "Independent",
+    "InverseGamma",
+    "Kumaraswamy",
+    "Laplace",
     "Learned",
+    "LogNormal",
+    "Logistic",
+    "MixtureSameFamily",
     "MovingAverage",
+    "Multinomial",
+    "NegativeBinomial",
     "Normal",
     "NumericalError",
     "OneHotCategorical",
+    "Pareto",
     "Poisson",
+    "SGD",
+    "SigmoidTransform",
+    "StudentT",
     "Surrogate",
+    "TanhTransform",
+    "TransformedDistribution",
+    "TruncatedNormal",
     "Uniform",
+    "VonMises",
+    "Weibull",
     "array",
     "assume_continuous",
     "blackbox",

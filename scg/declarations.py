@@ -8,7 +8,7 @@ import numpy as np
 
 from scg.baselines import Learned
 from scg.constraints import Constraint
-from scg.distributions import Distribution
+from scg.distributions.base import Distribution, Requirement
 from scg.errors import GraphError, Site, caller
 from scg.ir.elementwise import where
 from scg.ir.expr import Expr, Owner, ordered
@@ -77,6 +77,7 @@ class Stochastic(Node):
     distribution: Distribution
     log_prob: Expr
     log_density: Expr  # the same without the test for the support, which the node's own draw passes
+    requirements: Sequence[Requirement]
     estimator: str | None
     baseline: Any
 
@@ -123,7 +124,7 @@ class Declarations(Owner):
         for node in self.nodes.values():
             roots = [node.expr]
             if isinstance(node, Stochastic):
-                roots += [node.log_prob, *(r.value for r in node.distribution.requirements)]
+                roots += [node.log_prob, *(r.value for r in node.requirements)]
                 roots += [] if node.given_baseline is None else [node.given_baseline]
             seen.update(ordered(roots, inputs))
             if source in seen:

@@ -12,13 +12,14 @@ from scg.baselines import Learned, MovingAverage
 from scg.black_box import declaring_in
 from scg.constraints import parse_constraint
 from scg.declarations import Cost, Declarations, Input, Node, Param, Stochastic
-from scg.distributions import Distribution
+from scg.distributions.base import Distribution, support_requirements
 from scg.errors import GraphError
-from scg.ir.elementwise import as_operand, cast
+from scg.ir.elementwise import as_expr, as_operand, cast
 from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Shape, argument, constant
+from scg.ir.formulas import narrow
 from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.noise import Noise
-from scg.ir.shapes import broadcast_shapes, reshape, squeezed
+from scg.ir.shapes import broadcast, broadcast_shapes, reshape, squeezed
 from scg.scan import trace_scan
 
 ESTIMATORS = ("score", "pathwise")
@@ -83,11 +84,17 @@ class Graph:
             self.declared.check_visible(requirement.value, f"The {what}")
         elements = self._elements(dist, shape, what)
         baseline = self._baseline(baseline, elements, f"The baseline of {what}")
-        draw = dist.draw(Noise(name, self.declared.frames[-1].key), elements)
-        bounds = [self._expr(bound, what) for bound in dist.bounds() or ()]
-        value = STOCHASTIC.make(draw, *bounds, attr=name)
-        densities = dist.log_prob(value), dist.log_density(cast(value, self.dtype))
-        return self._add(Stochastic(name, value, self.declared.scope, dist, *densities, estimator, baseline))
+        with np.errstate(all="ignore"):
+            draw = self._draw(dist, Noise(name, self.declared.frames[-1].key), elements, what)
+            bounds = [self._expr(bound, what) for bound in dist.bounds()]
+            value = STOCHASTIC.make(draw, *bounds, attr=name, owner=self.declared)
+            floats = cast(value, self.dtype)
+            densities = dist.log_prob(value), broadcast(narrow(as_expr(dist.log_density(floats), "f")), elements)
+            if densities[0].shape != elements:
+                raise GraphError(f"`log_density` of {dist} must give one number per element, not {densities[0].shape}.")
+            requirements = [*dist.requirements, *support_requirements(dist, floats)]
+        scope = self.declared.scope
+        return self._add(Stochastic(name, value, scope, dist, *densities, requirements, estimator, baseline))
 
     def scan(
         self,
@@ -152,6 +159,12 @@ class Graph:
             return constant(value, self.dtype if value.dtype.kind == "f" else value.dtype)
         self.declared.check_visible(value, what[0].upper() + what[1:])
         return value
+
+    def _draw(self, dist: Distribution, noise: Noise, elements: Shape, what: str) -> Expr:
+        draw = self._expr(dist.draw(noise, elements), what)
+        if draw.shape != elements + dist.event_shape:
+            raise GraphError(f"`draw` of {dist} gave shape {draw.shape}, not {elements + dist.event_shape}.")
+        return cast(draw, self.dtype) if draw.is_float else draw
 
     def _elements(self, dist: Distribution, shape: Any, what: str) -> Shape:
         """The shape of the node's independent elements."""

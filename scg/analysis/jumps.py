@@ -8,7 +8,7 @@ from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
-from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT
 from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.noise import NOISE
 from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
@@ -67,7 +67,11 @@ class Jumps:
         return [part for x in factors for part in (x.args if x in guarded else [x])] if guarded else [branch]
 
     def _may_leave_domain(self, e: Expr) -> bool:
-        domain: Interval = getattr(e.op, "domain", REAL)
+        if not isinstance(e.op, ew.Elementwise):
+            return False
+        if e.op.partial_domain:
+            return not all(self.ranges[x].within(UNIT if x is e.args[-1] else POSITIVE) for x in e.args)
+        domain = e.op.domain
         if e.op is ew.power and (scalar_of(e.args[1]) or 0.5) % 1:
             domain = NONNEGATIVE
         return domain is not REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)

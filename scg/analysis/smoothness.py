@@ -55,6 +55,7 @@ def _exposure_of_argument(e: Expr, i: int, how: _Exposure) -> _Exposure:
         return _Exposure.PERIODIC
     whole_multiple = e.op is ew.multiply and (scalar_of(e.args[1 - i]) or 0.5) % 1 == 0
     keeps_angles = e.op in _KEEPING_ANGLES or isinstance(e.op, Rearrangement) or whole_multiple
+    keeps_angles |= e.op is ew.CAST and e.is_float
     return how if how is _Exposure.PERIODIC and keeps_angles else _Exposure.ANY
 
 
@@ -164,7 +165,7 @@ class Smoothness:
 
     def _refuse(self, param: Param) -> BiasError:
         jump, via, density_of = self.marks[param.expr]
-        path, forced = [param.name], None
+        path, forced = [param.name], self._drawn_by.get(jump)
         while via is not None:
             if via.op is NAMED or via.op is STOCHASTIC:
                 path.append(via.attr)

@@ -9,7 +9,7 @@ from scg.backends.reference import Reference
 from scg.errors import NumericalError
 from scg.ir.elementwise import Elementwise, exclude, where
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
-from scg.ir.markers import CHECKED, VIOLATION
+from scg.ir.markers import CHECKED, VIOLATION, complaint
 
 
 class _Blame(NamedTuple):
@@ -48,10 +48,10 @@ class Diagnosis(Reference):
     def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
         value = super().evaluate(e, args)
         if e.op is VIOLATION and value.any():
-            culprit = self.culprits[e.attr[1]]
+            culprit = self.culprits[e.attr[2]]
             blame = self._blame_of(e.args[1], args[1])
             raise NumericalError(
-                f"{e.attr[0]}, but is {_first(args[1], value)}, in {culprit.owner.describe(culprit)}."
+                f"{complaint(e.attr[1], e.attr[0], _first(args[1], value))}, in {culprit.owner.describe(culprit)}."
                 + (self._cause(blame) if blame else ""),
                 culprit.site,
             )
@@ -93,7 +93,7 @@ class Diagnosis(Reference):
             return inherited
         fresh = fresh if fresh.any() else bad
         if e.op is CHECKED:
-            return _Blame(e, f"{e.attr[1]} must be in {e.attr[0]}, but is {_first(args[0], fresh)}", is_nan)
+            return _Blame(e, complaint(e.attr[1], e.attr[0], _first(args[0], fresh)), is_nan)
         if e.op is exclude:
             return _Blame(e, "`log_prob` was given a value outside the distribution's support", is_nan)
         operands = f"({', '.join(_first(x, fresh) for x in args)})" if elementwise else ""

@@ -1,23 +1,21 @@
-"""Distributions on whole numbers and classes."""
+"""Distributions on two outcomes, and on classes."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
-from scg.distributions.base import EXTENDED_REAL, Distribution, as_float
+from scg.distributions.base import Distribution, is_infinite, off_simplex
 from scg.errors import GraphError
 from scg.frontend.functions import log_softmax
 from scg.ir.elementwise import Elementwise, as_expr, cast, expect, promote, sigmoid, softplus, weigh, where
-from scg.ir.expr import FLOAT64, INT, Array, Expr, Shape
-from scg.ir.formulas import smooth
+from scg.ir.expr import INT, Array, Expr, Shape
+from scg.ir.formulas import Formula, quiet
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.lookup import gather
 from scg.ir.noise import Noise
 from scg.ir.shapes import pad_rank
 
 _BELOW_INFINITY = Interval((-np.inf, 0), (np.inf, -1))
-_EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 
 
 def _one_of(distribution: Distribution, probs: Array, logits: Array) -> None:
@@ -25,8 +23,35 @@ def _one_of(distribution: Distribution, probs: Array, logits: Array) -> None:
         raise GraphError(f"{type(distribution).__name__} needs exactly one of `probs=` and `logits=`.")
 
 
-def _not_whole(value: Array, largest: float) -> Array:
-    return (value < 0) | (value > largest) | (np.floor(value) < value)
+def not_whole(value: Array, largest: Array) -> Array:
+    wrong = (value < 0) | (np.floor(value) < value)
+    return wrong if is_infinite(largest) else wrong | (value > largest)
+
+
+class Odds(NamedTuple):
+    """The chances of success and of failure, each precise however small."""
+
+    p: Array
+    q: Array
+    log_p: Array
+    log_q: Array
+    logit: Array
+
+
+@quiet
+def odds_of(
+    owner: Distribution, probs: Array, logits: Array, domain: Interval = UNIT, prepare: Formula = np.positive
+) -> tuple[Odds, tuple[Array, ...]]:
+    """Declares the argument, where `domain` is that of `probs`. Also gives the distribution's `edges`."""
+    _one_of(owner, probs, logits)
+    if isinstance(probs, Expr) and probs.op is sigmoid:  # which rounds to 1 long before its logit overflows
+        probs, logits = None, probs.args[0]
+    if probs is None:
+        x = prepare(owner.argument("logits", logits, Interval((-np.inf, domain.low[1]), (np.inf, domain.high[1]))))
+        return Odds(sigmoid(x), sigmoid(-x), -softplus(-x), -softplus(x), x), ()
+    p = prepare(owner.argument("probs", probs, domain))
+    odds = Odds(p, 1 - p, np.log(p), np.log1p(-p), np.log(p) - np.log1p(-p))
+    return odds, tuple(chance for chance, end in zip(odds, domain) if not end[1])
 
 
 def _surprise(value: Array, logit: Array) -> Array:
@@ -54,52 +79,40 @@ class Bernoulli(Distribution):
     discrete = True
 
     def __init__(self, *, probs: Array = None, logits: Array = None) -> None:
-        _one_of(self, probs, logits)
-        if isinstance(probs, Expr) and probs.op is sigmoid:  # which rounds to 1 long before its logit overflows
-            probs, logits = None, probs.args[0]
-        self._from_probs = probs is not None
-        with np.errstate(divide="ignore", invalid="ignore"):
-            if self._from_probs:
-                self.probs = self.argument("probs", probs, UNIT)
-                self.complement = 1 - self.probs
-                self.log_probs = np.log1p(-self.probs), np.log(self.probs)
-                self.logits = self.log_probs[1] - self.log_probs[0]
-            else:
-                self.logits = self.argument("logits", logits, EXTENDED_REAL)
-                self.probs, self.complement = sigmoid(self.logits), sigmoid(-self.logits)
-                self.log_probs = -softplus(self.logits), -softplus(-self.logits)
+        self.odds, self._edges = odds_of(self, probs, logits)
+        self.probs, self.logits = self.odds.p, self.odds.logit
 
-    def draw(self, noise: Noise, shape: Shape) -> Expr:
+    def draw(self, noise: Noise, shape: Shape) -> Array:
         return as_expr(noise.uniform(shape) < self.probs, "f")
 
     def log_density(self, value: Array) -> Array:
-        if not self._from_probs:
+        if not self._edges:
             return _COIN_LOG_MASS(value, self.logits)
-        return weigh(1 - value, self.log_probs[0]) + weigh(value, self.log_probs[1])
+        return weigh(1 - value, self.odds.log_q) + weigh(value, self.odds.log_p)
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
 
     def edges(self) -> tuple[Array, ...]:
-        return (self.probs, self.complement) if self._from_probs else ()
+        return self._edges
 
-    @property
-    def mean(self) -> Any:
+    def _mean(self) -> Array:
         return self.probs
 
-    @property
-    def variance(self) -> Any:
-        return self.probs * self.complement
+    def _variance(self) -> Array:
+        return self.odds.p * self.odds.q
 
-    def entropy(self) -> Any:
-        return -expect(self.complement, self.log_probs[0]) - expect(self.probs, self.log_probs[1])
+    def _entropy(self) -> Array:
+        return -expect(self.odds.q, self.odds.log_q) - expect(self.odds.p, self.odds.log_p)
 
-    def cdf(self, value: Array) -> Any:
-        value = as_float(value)
-        return where(value < 0, 0.0, where(value < 1, self.complement, 1.0))
+    def _cdf(self, value: Array) -> Array:
+        return self.odds.q
+
+    def _icdf(self, u: Array) -> Array:
+        return u > self.odds.q
 
 
-class _Classes(Distribution):
+class Classes(Distribution):
     """The classes lie on the last axis. `probs` is divided by its sum, and a logit of −∞ masks a class."""
 
     discrete = True
@@ -119,7 +132,7 @@ class _Classes(Distribution):
                 self.probs = np.exp(self.logits)
         self.classes = self.probs.shape[-1]
 
-    def _draw_index(self, noise: Noise, shape: Shape) -> Expr:
+    def _draw_index(self, noise: Noise, shape: Shape) -> Array:
         # The threshold is above zero and at most the total, so a class of probability 0 is never drawn.
         running = np.cumsum(self.probs, -1)
         return np.sum(running < noise.uniform(shape)[..., None] * running[..., -1:], -1)
@@ -127,14 +140,14 @@ class _Classes(Distribution):
     def edges(self) -> tuple[Array, ...]:
         return (self._weights,) if self._from_probs else ()
 
-    def entropy(self) -> Any:
+    def _entropy(self) -> Array:
         return -expect(self.probs, self.logits).sum(-1)
 
 
-class Categorical(_Classes):
+class Categorical(Classes):
     """Draws are integers."""
 
-    def draw(self, noise: Noise, shape: Shape) -> Expr:
+    def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._draw_index(noise, shape)
 
     def log_density(self, value: Array) -> Array:
@@ -148,25 +161,26 @@ class Categorical(_Classes):
         return 0, self.classes - 1
 
     def outside(self, value: Array) -> Array:
-        return _not_whole(value, self.classes - 1) | np.isnan(value)
+        return not_whole(value, self.classes - 1) | np.isnan(value)
 
-    @property
-    def mean(self) -> Any:
+    def _mean(self) -> Array:
         return (self.probs * np.arange(self.classes)).sum(-1)
 
-    @property
-    def variance(self) -> Any:
+    def _variance(self) -> Array:
         return (self.probs * np.square(np.arange(self.classes) - self.mean[..., None])).sum(-1)
 
+    def _cdf(self, value: Array) -> Array:
+        return where(np.arange(self.classes) <= value[..., None], self.probs, 0.0).sum(-1)
 
-class OneHotCategorical(_Classes):
+
+class OneHotCategorical(Classes):
     """Draws are floats, with a last axis that is one at the class and zero elsewhere."""
 
     @property
     def event_shape(self) -> Shape:  # type: ignore[override]
         return (self.classes,)
 
-    def draw(self, noise: Noise, shape: Shape) -> Expr:
+    def draw(self, noise: Noise, shape: Shape) -> Array:
         return as_expr(self._draw_index(noise, shape)[..., None] == np.arange(self.classes), "f")
 
     def log_density(self, value: Array) -> Array:
@@ -176,87 +190,10 @@ class OneHotCategorical(_Classes):
         return 0.0, 1.0
 
     def outside(self, value: Array) -> Array:
-        return np.any(value < 0, -1) | (np.abs(value.sum(-1) - 1) > 1e-4)
+        return off_simplex(value)
 
-    @property
-    def mean(self) -> Any:
+    def _mean(self) -> Array:
         return self.probs
 
-    @property
-    def variance(self) -> Any:
+    def _variance(self) -> Array:
         return self.probs * (1 - self.probs)
-
-
-def _poisson_quantile(u: np.ndarray, rate: np.ndarray) -> np.ndarray:
-    """The least k with P(X ≤ k) ≥ u: a Cornish-Fisher guess, then single steps until it is right."""
-    shape, dtype = np.broadcast_shapes(u.shape, rate.shape), u.dtype
-    u, rate = (np.broadcast_to(x, shape).astype(FLOAT64).ravel() for x in (u, rate))
-    valid = _EXACT_COUNTS.contains(rate)
-    z = special.ndtri(u)
-    k = np.where(valid, np.maximum(np.rint(rate + np.sqrt(rate) * z + (z * z - 1) / 6), 0), np.nan)
-    rising = np.flatnonzero(valid)
-    falling = rising[k[rising] > 0]
-    while (falling := falling[special.pdtr(k[falling] - 1, rate[falling]) >= u[falling]]).size:
-        k[falling] -= 1
-        falling = falling[k[falling] > 0]
-    while (rising := rising[special.pdtr(k[rising], rate[rising]) < u[rising]]).size:
-        k[rising] += 1
-    return k.reshape(shape).astype(dtype)
-
-
-_POISSON_QUANTILE = Elementwise("Poisson", _poisson_quantile, interval=NONNEGATIVE)
-
-
-class Poisson(Distribution):
-    """Draws are whole numbers, held as floats."""
-
-    discrete = True
-
-    def __init__(self, rate: Array) -> None:
-        self.rate = self.argument("rate", rate, _EXACT_COUNTS)
-
-    def draw(self, noise: Noise, shape: Shape) -> Expr:
-        return _POISSON_QUANTILE(noise.uniform(shape), self.rate)
-
-    def log_density(self, value: Array) -> Array:
-        # The three terms nearly cancel at large rates, which float32 would not survive.
-        if isinstance(value, Expr) or isinstance(self.rate, Expr):
-            value, rate = promote([value, self.rate])
-            return cast(self._log_mass(cast(value, FLOAT64), cast(rate, FLOAT64)), value.dtype)
-        return self._log_mass(value.astype(FLOAT64), self.rate.astype(FLOAT64))
-
-    @staticmethod
-    def _log_mass(value: Array, rate: Array) -> Array:
-        return special.xlogy(value, rate) - rate - special.gammaln(np.abs(value) + 1)
-
-    def bounds(self) -> tuple[Array, Array]:
-        return 0.0, np.inf
-
-    def outside(self, value: Array) -> Array:
-        return _not_whole(value, np.inf)
-
-    def edges(self) -> tuple[Array, ...]:
-        return (self.rate,)
-
-    @property
-    def mean(self) -> Any:
-        return self.rate
-
-    @property
-    def variance(self) -> Any:
-        return self.rate
-
-    def entropy(self) -> Any:
-        return _poisson_entropy(self.rate)
-
-
-@smooth
-def _poisson_entropy(mean: Array) -> Any:
-    """There is no closed form: a sum over the outcomes for small rates, else the asymptotic series."""
-    small, counts = mean < 200, np.arange(400.0)
-    rate = where(small, mean, 1.0)[..., None]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        log_mass = special.xlogy(counts, rate) - rate - special.gammaln(counts + 1)
-    r = 1 / where(small, 1.0, mean)
-    series = 0.5 * np.log(2 * np.pi * np.e / r) - r * (1 / 12 + r * (1 / 24 + r * (19 / 360 + r * 9 / 80)))
-    return where(small, -expect(np.exp(log_mass), log_mass).sum(-1), series)

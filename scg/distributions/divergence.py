@@ -1,63 +1,251 @@
 """Kullback-Leibler divergences in closed form."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy import special
 
-from scg.distributions.base import Distribution
-from scg.distributions.continuous import Exponential, Normal, Uniform
-from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical, Poisson
+from scg.distributions.base import Distribution, is_infinite
+from scg.distributions.bounded import Kumaraswamy, Uniform
+from scg.distributions.counts import (
+    Binomial,
+    Geometric,
+    Multinomial,
+    NegativeBinomial,
+    Poisson,
+    failures_times_surprise,
+)
+from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
+from scg.distributions.gamma import Beta, Dirichlet, Gamma, InverseGamma, gamma_log_density
+from scg.distributions.location_scale import Cauchy, Gumbel, Laplace, Logistic, Normal, StudentT
+from scg.distributions.mixture import Independent
+from scg.distributions.positive import Exponential, HalfNormal, LogNormal, Pareto, Weibull
+from scg.distributions.transformed import TransformedDistribution
+from scg.distributions.truncated import TruncatedNormal
+from scg.distributions.von_mises import VonMises
 from scg.errors import GraphError
-from scg.ir.elementwise import exclude, expect
+from scg.ir.elementwise import exclude, expect, weigh, where
 from scg.ir.expr import Array, Expr
+from scg.ir.formulas import narrow, quiet, smooth, wide
 from scg.ir.markers import LOG_DENSITY
+from scg.ir.shapes import broadcast_shapes
+from scg.ir.special import log_minus_digamma
+
+Formula = Callable[[Any, Any], Array]
 
 
-def _normals(q: Normal, p: Normal) -> Array:
-    spread = np.square(q.scale / p.scale) + np.square((q.loc - p.loc) / p.scale)
+@quiet
+def kl(q: Distribution, p: Distribution) -> Any:
+    """KL(q ‖ p) for each element. It is infinite where q leaves the support of p."""
+    if not (isinstance(q, Distribution) and isinstance(p, Distribution)):
+        raise GraphError(f"`kl` takes two of scg's distributions: got {q!r} and {p!r}.")
+    if q.event_shape != p.event_shape or getattr(q, "classes", None) != getattr(p, "classes", None):
+        raise GraphError(f"`kl` needs the same number of classes or dimensions on both sides: got {q} and {p}.")
+    result = _divergence(q, p)
+    if result is None:
+        raise GraphError(
+            f"There is no closed form for kl({type(q).__name__}, {type(p).__name__}) with these arguments. "
+            'Sample it: `z = g.stochastic("z", q)`, then `q.log_prob(z) - p.log_prob(z)`.'
+        )
+    result = narrow(result + np.zeros(broadcast_shapes(q.batch_shape, p.batch_shape), bool))
+    return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
+
+
+def _family(d: Distribution) -> type:
+    """A subclass counts as its parent, unless it has a density of its own."""
+    return next(cls for cls in type(d).__mro__ if {"log_density", "z_log_density"} & vars(cls).keys())
+
+
+def _divergence(q: Distribution, p: Distribution) -> Array:
+    mine, theirs = _family(q), _family(p)
+    if mine is theirs and mine in _ALIKE:
+        return _ALIKE[mine](q, p)
+    if (mine, theirs) == (Bernoulli, Poisson):
+        return -q.entropy() + p.rate - expect(q.probs, np.log(p.rate))  # type: ignore[attr-defined]
+    if q.discrete or p.discrete or q.event_shape or VonMises in (mine, theirs):
+        return None
+    (low, high), (lowest, highest) = q.bounds(), p.bounds()
+    leaves = (False if is_infinite(lowest) else low < lowest) | (False if is_infinite(highest) else high > highest)
+    if not isinstance(leaves, Expr) and np.all(leaves):
+        return np.float64(np.inf)
+    families, cross_entropy = _CROSS_ENTROPIES.get(theirs, ((), None))
+    if mine not in families or cross_entropy is None:
+        return None
+    return -exclude(leaves, q.entropy() - cross_entropy(q, p))
+
+
+# --- two of one family
+
+
+def _normals(q: Any, p: Any) -> Array:
+    spread = np.square(q.scale / p.scale) + np.square((getattr(q, "loc", 0) - getattr(p, "loc", 0)) / p.scale)
     return 0.5 * (spread - 1) + (np.log(p.scale) - np.log(q.scale))
 
 
-def _bernoullis(q: Bernoulli, p: Bernoulli) -> Array:
-    return expect(q.complement, q.log_probs[0] - p.log_probs[0]) + expect(q.probs, q.log_probs[1] - p.log_probs[1])
+def _cauchys(q: Cauchy, p: Cauchy) -> Array:
+    return np.log1p((np.square(q.scale - p.scale) + np.square(q.loc - p.loc)) / (4 * q.scale * p.scale))
 
 
-def _classes(q: Categorical, p: Categorical) -> Array:
-    if q.classes != p.classes:
-        raise GraphError(f"`kl` needs the same number of classes on both sides: got {q.classes} and {p.classes}.")
-    return expect(q.probs, q.logits - p.logits).sum(-1)
+def _gammas(q: Any, p: Any) -> Array:
+    q, p = (Gamma(d.concentration, d.rate) for d in (q, p))
+    return _to_gamma(q, p) - _to_gamma(q, q)
 
 
-def _uniforms(q: Uniform, p: Uniform) -> Array:
-    return -exclude((q.low < p.low) | (q.high > p.high), np.log(q.width) - np.log(p.width))
+def _weibulls(q: Weibull, p: Weibull) -> Array:
+    ratio, gap = p.concentration / q.concentration, p.concentration * np.log(q.scale / p.scale)
+    return np.euler_gamma * (ratio - 1) - np.log(ratio) - gap + np.expm1(gap + special.gammaln(1 + ratio))
 
 
-def _to_normal(q: Any, p: Normal) -> Array:
-    return 0.5 * q.variance / p.variance - p.log_prob(q.mean) - q.entropy()
+@smooth
+def _surprise(mass: Array, log_q: Array, log_p: Array) -> Array:
+    """q log(q / p). A mass that has only underflowed still makes it infinite where p is 0."""
+    return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, expect(mass, log_q - log_p))
 
 
-_PAIRS: dict[tuple[type, type], Callable[[Any, Any], Array]] = {
-    (Normal, Normal): _normals,
-    (Uniform, Uniform): _uniforms,
-    (Uniform, Normal): _to_normal,
-    (Exponential, Normal): _to_normal,
-    (Exponential, Exponential): lambda q, p: np.log(q.rate) - np.log(p.rate) + p.rate / q.rate - 1,
-    (Bernoulli, Bernoulli): _bernoullis,
-    (Categorical, Categorical): _classes,
-    (OneHotCategorical, OneHotCategorical): _classes,
-    (Poisson, Poisson): lambda q, p: expect(q.rate, np.log(q.rate) - np.log(p.rate)) - q.rate + p.rate,
+def _coins(q: Any, p: Any) -> Array:
+    return _surprise(q.odds.p, q.odds.log_p, p.odds.log_p) + _surprise(q.odds.q, q.odds.log_q, p.odds.log_q)
+
+
+def _classes(q: Any, p: Any) -> Array:
+    return _surprise(q.probs, q.logits, p.logits).sum(-1)
+
+
+def _geometrics(q: Any, p: Any) -> Array:
+    own, other = (failures_times_surprise(q.odds.logit, d.odds.logit) for d in (q, p))
+    return q.odds.log_p - p.odds.log_p + (other - own)
+
+
+def _same(x: Array, y: Array) -> bool:
+    return x is y if isinstance(x, Expr) or isinstance(y, Expr) else bool(np.all(x == y))
+
+
+def _per_trial(formula: Formula) -> Formula:
+    return lambda q, p: weigh(q.total_count, formula(q, p)) if _same(q.total_count, p.total_count) else None
+
+
+def _transformed(q: TransformedDistribution, p: TransformedDistribution) -> Array:
+    alike = list(map(type, q.transforms)) == list(map(type, p.transforms)) and all(
+        _same(vars(a)[name], vars(b)[name]) for a, b in zip(q.transforms, p.transforms) for name in vars(a)
+    )
+    return _divergence(q.base_dist, p.base_dist) if alike else None
+
+
+def _independents(q: Independent, p: Independent) -> Array:
+    return kl(q.base_dist, p.base_dist).sum(q.joined_axes)
+
+
+def _by_cross_entropy(q: Any, p: Any) -> Array:
+    return p.cross_entropy(q) - q.cross_entropy(q)
+
+
+_ALIKE: dict[type, Formula] = {
+    **dict.fromkeys((Normal, LogNormal, HalfNormal), _normals),
+    **dict.fromkeys((Gamma, InverseGamma), _gammas),
+    **dict.fromkeys((Beta, Dirichlet, VonMises), _by_cross_entropy),
+    **dict.fromkeys((Categorical, OneHotCategorical), _classes),
+    Cauchy: _cauchys,
+    Weibull: _weibulls,
+    Bernoulli: _coins,
+    Geometric: _geometrics,
+    Binomial: _per_trial(_coins),
+    Multinomial: _per_trial(_classes),
+    NegativeBinomial: _per_trial(lambda q, p: _coins(q, p) / q.odds.q),
+    Poisson: lambda q, p: _surprise(wide(q.rate), np.log(wide(q.rate)), np.log(wide(p.rate))) - q.rate + p.rate,
+    TransformedDistribution: _transformed,
+    Independent: _independents,
+}
+
+# --- −E[log p(x)] for x ~ q, from the few means that p's log-density is made of
+
+
+def _mean_log_between(low: Array, high: Array) -> Array:
+    return (expect(high, np.log(high)) - expect(low, np.log(low))) / (high - low) - 1
+
+
+# E[log x]
+_MEAN_LOG: dict[type, Callable[[Any], Array]] = {
+    Gamma: lambda q: special.digamma(wide(q.concentration)) - np.log(wide(q.rate)),
+    InverseGamma: lambda q: np.log(wide(q.rate)) - special.digamma(wide(q.concentration)),
+    Exponential: lambda q: -np.euler_gamma - np.log(q.rate),
+    Weibull: lambda q: np.log(q.scale) - np.euler_gamma / q.concentration,
+    Pareto: lambda q: np.log(q.scale) + 1 / q.alpha,
+    LogNormal: lambda q: q.loc,
+    HalfNormal: lambda q: np.log(q.scale) - 0.5 * (np.euler_gamma + math.log(2)),
+    Uniform: lambda q: _mean_log_between(q.low, q.high),
+    Beta: lambda q: (
+        special.digamma(wide(q.concentration1)) - special.digamma(wide(q.concentration1) + q.concentration0)
+    ),
+    Kumaraswamy: lambda q: -(special.digamma(q.concentration0 + 1) + np.euler_gamma) / q.concentration1,
+}
+# log E[exp(−t (x − mean))], for t > 0
+_LOG_MEAN_DECAY: dict[type, Callable[[Any, Array], Array]] = {
+    Normal: lambda q, t: 0.5 * np.square(t * q.scale),
+    Gumbel: lambda q, t: special.gammaln(1 + t * q.scale) + np.euler_gamma * t * q.scale,
+    Exponential: lambda q, t: t / q.rate - np.log1p(t / q.rate),
+    Gamma: lambda q, t: q.concentration * (t / q.rate - np.log1p(t / q.rate)),
+    Uniform: lambda q, t: 0.5 * t * q.width + np.log(special.exprel(-t * q.width)),
 }
 
 
-def kl(q: Distribution, p: Distribution) -> Any:
-    """KL(q ‖ p) for each element."""
-    formula = _PAIRS.get((type(q), type(p)))
-    if formula is None:
-        raise GraphError(
-            f"There is no closed form for kl({type(q).__name__}, {type(p).__name__}). "
-            'Sample it: `z = g.stochastic("z", q)`, then `q.log_prob(z) - p.log_prob(z)`.'
-        )
-    with np.errstate(divide="ignore", invalid="ignore"):
-        result = formula(q, p)
-    return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
+@smooth
+def _mean_distance(offset: Array, scale: Array, family: type) -> Array:
+    """E|x − c|, where the mean of x is `offset` from c."""
+    if family is Laplace:
+        return np.abs(offset) + scale * np.exp(-np.abs(offset) / scale)
+    z = offset / scale * math.sqrt(0.5)
+    return scale * math.sqrt(2 / math.pi) * np.exp(-z * z) + offset * special.erf(z)
+
+
+@smooth
+def _infinite_with(moment: Array, value: Array) -> Array:
+    return where(np.isfinite(moment), value, np.inf)
+
+
+def _to_normal(q: Any, p: Any) -> Array:
+    return _infinite_with(q.variance, 0.5 * q.variance / np.square(p.scale) - p.log_density(q.mean))
+
+
+def _to_gamma(q: Any, p: Gamma) -> Array:
+    a, mean = wide(p.concentration), wide(q.mean)
+    if _family(q) is Gamma:
+        mean, gap = wide(q.concentration) / wide(q.rate), log_minus_digamma(wide(q.concentration))
+    else:
+        gap = np.log(mean) - _MEAN_LOG[_family(q)](q)
+    return _infinite_with(mean, (a - 1) * gap - gamma_log_density(a, wide(p.rate), mean))
+
+
+def _to_gumbel(q: Any, p: Gumbel) -> Array:
+    z = (q.mean - p.loc) / p.scale
+    return np.log(p.scale) + z + np.exp(_LOG_MEAN_DECAY[_family(q)](q, 1 / p.scale) - z)
+
+
+def _to_laplace(q: Any, p: Laplace) -> Array:
+    return np.log(2 * p.scale) + _mean_distance(q.loc - p.loc, q.scale, family=_family(q)) / p.scale
+
+
+def _to_pareto(q: Any, p: Pareto) -> Array:
+    return np.log(p.scale / p.alpha) + (p.alpha + 1) * (_MEAN_LOG[_family(q)](q) - np.log(p.scale))
+
+
+def _uniform_to_beta(q: Uniform, p: Beta) -> Array:
+    ones, zeros = _mean_log_between(q.low, q.high), _mean_log_between(1 - q.high, 1 - q.low)
+    a, b = p.concentration1, p.concentration0
+    return special.betaln(a, b) - (a - 1) * ones - (b - 1) * zeros
+
+
+_WITH_MOMENTS = (*_MEAN_LOG, Normal, Laplace, Logistic, Gumbel, Cauchy, StudentT, TruncatedNormal)
+# For each p: the families of q, and the formula.
+_CROSS_ENTROPIES: dict[type, tuple[Any, Formula | None]] = {
+    Normal: (_WITH_MOMENTS, _to_normal),
+    HalfNormal: (_WITH_MOMENTS, _to_normal),
+    TruncatedNormal: (_WITH_MOMENTS, _to_normal),
+    Uniform: (_WITH_MOMENTS, lambda q, p: np.log(p.width)),
+    Exponential: (_WITH_MOMENTS, lambda q, p: -p.log_density(q.mean)),
+    Gamma: (_MEAN_LOG, _to_gamma),
+    Pareto: (_MEAN_LOG, _to_pareto),
+    Gumbel: (_LOG_MEAN_DECAY, _to_gumbel),
+    Laplace: ((Normal, Laplace), _to_laplace),
+    Beta: ((Uniform,), _uniform_to_beta),
+}

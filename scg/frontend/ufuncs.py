@@ -1,15 +1,14 @@
-"""The elementwise functions of NumPy and SciPy that are no primitives of their own."""
+"""The elementwise functions of NumPy that are no primitives of their own."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from scg.errors import GraphError
 from scg.ir import elementwise as ew
-from scg.ir.elementwise import as_expr, cast, promote, weigh, where
+from scg.ir.elementwise import as_expr, cast, promote, where
 from scg.ir.expr import BITS, BOOL, INT, NO_OWNER, Array, Expr
 from scg.ir.protocol import HANDLERS, handles
 from scg.ir.shapes import scalar_of
@@ -133,11 +132,5 @@ HANDLERS.update(
         np.radians: lambda x: x * (math.pi / 180),
         np.rad2deg: lambda x: x * (180 / math.pi),
         np.degrees: lambda x: x * (180 / math.pi),
-        special.logit: lambda p: np.log(p) - np.log1p(-as_expr(p, "f")),
-        special.log_expit: lambda x: -ew.softplus(-as_expr(x, "f")),
-        special.erfc: lambda x: 2 * ew.ndtr(-math.sqrt(2) * x),
-        special.psi: ew.digamma,
-        special.xlogy: _on("f", lambda x, y: weigh(x, np.log(y))),
-        special.xlog1py: _on("f", lambda x, y: weigh(x, np.log1p(y))),
     }
 )

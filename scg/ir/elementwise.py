@@ -64,6 +64,7 @@ class Elementwise(Primitive):
         interval: Callable[..., Interval] | Interval = REAL,
         *,
         domain: Interval = REAL,
+        partial_domain: bool = False,
         least: str = "f",
         result: np.dtype | None = None,
         linear: Sequence[int] = (),
@@ -75,6 +76,7 @@ class Elementwise(Primitive):
         super().__init__(name)
         self.function, self.partials, self.range_rule = function, partials, interval
         self.domain = domain  # of the first argument; outside it, the result is NaN
+        self.partial_domain = partial_domain  # whether other arguments can make it NaN too
         self.least, self.result, self.linear_in, self.masked = least, result, linear, masks
         self.jump_rule, self.pole_rule, self.lowering = jumps, poles, lower
         if isinstance(function, np.ufunc):
@@ -160,7 +162,9 @@ class _Cast(Elementwise):
 CAST = _Cast("astype", np.astype)
 
 
-def cast(x: Expr, dtype: np.dtype) -> Expr:
+def cast(x: Array, dtype: np.dtype) -> Any:
+    if not isinstance(x, Expr):
+        return np.asarray(x).astype(dtype, copy=False)
     return x if x.dtype == dtype else CAST.make(x, attr=dtype)
 
 
@@ -180,7 +184,7 @@ def _stock(function: Callable[..., Any]) -> list[Callable[..., Any]]:
     return [lambda y, x: make_vjp(function)(x)[0](1.0)]
 
 
-def _rising(ufunc: np.ufunc, partial: Any = None, domain: Interval = REAL, **rules: Any) -> Elementwise:
+def rising(ufunc: np.ufunc, partial: Any = None, domain: Interval = REAL, **rules: Any) -> Elementwise:
     partials = [partial] if partial else _stock(getattr(anp, ufunc.__name__))
     return Elementwise(ufunc.__name__, ufunc, partials, lambda x: x.meet(domain).through(ufunc), domain=domain, **rules)
 
@@ -221,7 +225,7 @@ def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
     return constant(n, y.dtype) if n in (0, 1) else n * x ** (n - 1)
 
 
-def _unless_within(safe: Interval) -> Discontinuity:
+def unless_within(safe: Interval) -> Discontinuity:
     return lambda e, range_of: () if range_of(e.args[0]).within(safe) else e.args
 
 
@@ -288,22 +292,22 @@ where: Elementwise = _Select("where", np.where, [None, lambda z, c, x, y: c, lam
 exclude = _Select("log_prob", lambda outside, x: np.where(outside, -np.inf, x), [None, lambda z, c, x: ~c],
                   linear=(1,), masks=(1,), lower=lambda outside, x: where(outside, -np.inf, x))
 
-exp = _rising(np.exp, lambda y, x: y)
-expm1 = _rising(np.expm1, lambda y, x: np.exp(x))
-log = _rising(np.log, domain=NONNEGATIVE)
-log1p = _rising(np.log1p, domain=_ABOVE_MINUS_ONE)
-sqrt = _rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE)
-cbrt = _rising(np.cbrt, lambda y, x: 1 / (3 * y * y))
-tanh = _rising(np.tanh, lambda y, x: (1 - y) * (1 + y))
-sinh, arctan, arcsinh = _rising(np.sinh), _rising(np.arctan), _rising(np.arcsinh)
-arcsin, arctanh = _rising(np.arcsin, domain=_WITHIN_ONE), _rising(np.arctanh, domain=_WITHIN_ONE)
+exp = rising(np.exp, lambda y, x: y)
+expm1 = rising(np.expm1, lambda y, x: np.exp(x))
+log = rising(np.log, domain=NONNEGATIVE)
+log1p = rising(np.log1p, domain=_ABOVE_MINUS_ONE)
+sqrt = rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE)
+cbrt = rising(np.cbrt, lambda y, x: 1 / (3 * y * y))
+tanh = rising(np.tanh, lambda y, x: (1 - y) * (1 + y))
+sinh, arctan, arcsinh = rising(np.sinh), rising(np.arctan), rising(np.arcsinh)
+arcsin, arctanh = rising(np.arcsin, domain=_WITHIN_ONE), rising(np.arctanh, domain=_WITHIN_ONE)
 sin, cos = _smooth(np.sin, _WITHIN_ONE), _smooth(np.cos, _WITHIN_ONE)
-tan = _smooth(np.tan, REAL, jumps=_unless_within(Interval.open(-math.pi / 2, math.pi / 2)))
+tan = _smooth(np.tan, REAL, jumps=unless_within(Interval.open(-math.pi / 2, math.pi / 2)))
 cosh, arccosh = _smooth(np.cosh, _FROM_ONE), _smooth(np.arccosh, NONNEGATIVE, domain=_FROM_ONE)
 arccos = _smooth(np.arccos, Interval.closed(0.0, math.pi), domain=_WITHIN_ONE)
 # 1 − cos x, without the cancellation; and the same angle within ±π.
 versine = Elementwise("versine", _versine, [lambda y, x: np.sin(x)], Interval.closed(0.0, 2.0), lower=_versine)
-wrap = Elementwise("wrap", _wrap, [_ONE], ONE_TURN, jumps=_unless_within(ONE_TURN), lower=_wrap)
+wrap = Elementwise("wrap", _wrap, [_ONE], ONE_TURN, jumps=unless_within(ONE_TURN), lower=_wrap)
 hypot = Elementwise("hypot", np.hypot, [lambda z, x, y: x / z, lambda z, x, y: y / z],
                     lambda x, y: x.squared().plus(y.squared()).through(np.sqrt))
 arctan2 = Elementwise("arctan2", np.arctan2,
@@ -313,7 +317,7 @@ arctan2 = Elementwise("arctan2", np.arctan2,
 mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y: y.hull(Interval.closed(0, 0)),
                   least="i", jumps=lambda e, _: e.args)
 
-sigmoid: Elementwise = _rising(special.expit, lambda y, x: y * sigmoid(-x),
+sigmoid: Elementwise = rising(special.expit, lambda y, x: y * sigmoid(-x),
                   lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
 softplus: Elementwise = Elementwise(
     "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),
@@ -322,13 +326,8 @@ logaddexp = Elementwise(
     "logaddexp", np.logaddexp, [lambda z, x, y: _logaddexp_share(x, y), lambda z, x, y: _logaddexp_share(y, x)],
     lambda x, y: Interval(max(x.low, y.low), REAL.high),
     lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(where(x == y, 0.0, x - y))))
-erf = _rising(special.erf, lambda y, x: 2 / math.sqrt(math.pi) * np.exp(-x * x))
-ndtr = _rising(special.ndtr, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
-ndtri = _rising(special.ndtri, lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y), UNIT)
-gammaln = Elementwise("gammaln", special.gammaln, [lambda y, x: digamma(x)], jumps=_unless_within(NONNEGATIVE))
-digamma: Elementwise = Elementwise("digamma", special.digamma, [lambda y, x: zeta(2, x)],
-                                   jumps=_unless_within(NONNEGATIVE))
-zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)])
+# A draw that rounding may have taken just outside its support, moved back in.
+within = Elementwise("within", np.clip, [_ONE, None, None], lambda x, *_: x, lower=np.clip)
 
 floor, ceil, rint, trunc = (Elementwise(f.__name__, f, None, _rounded(f), least="i")
                             for f in (np.floor, np.ceil, np.rint, np.trunc))

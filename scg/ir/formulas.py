@@ -1,14 +1,14 @@
-"""Decorators for the library's own formulas, which run on nodes and on plain arrays alike."""
+"""Helpers for the library's own formulas, which run on nodes and on plain arrays alike."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from scg.ir.elementwise import as_operand, cast, promote
-from scg.ir.expr import FLOAT64, Array, Expr, constant
-from scg.ir.markers import VOUCHED, VOUCHED_FROM
+from scg.ir.elementwise import cast, promote
+from scg.ir.expr import FLOAT64, Array, Expr
+from scg.ir.markers import UNDOING, VOUCHED, VOUCHED_FROM
 
 Formula = Callable[..., Any]
 
@@ -35,18 +35,44 @@ def smooth(formula: Formula) -> Formula:
     return continuous(formula, order=2)
 
 
+def wide(x: Array) -> Any:
+    """In float64, for a formula whose terms cancel by more than float32 would survive."""
+    return cast(x, FLOAT64)
+
+
+def narrow(x: Array) -> Any:
+    """Back in the graph's own float type."""
+    return cast(x, x.owner.dtype) if isinstance(x, Expr) and x.is_float else x
+
+
 def in_float64(formula: Formula) -> Formula:
-    """For a formula whose terms cancel by more than float32 would survive."""
+    """Widens the arguments, and gives the result their type."""
 
     @functools.wraps(formula)
     @quiet
-    def widened(*args: Array, **options: Any) -> Any:
-        args = tuple(map(as_operand, args))
+    def widened(*args: Array) -> Any:
         nodes = [x for x in args if isinstance(x, Expr)]
-        if not nodes:
-            result = formula(*(np.asarray(x, FLOAT64) for x in args), **options)
-            return np.asarray(result, np.result_type(*args, 1.0))[()]
-        wide = (cast(x, FLOAT64) if isinstance(x, Expr) else constant(x, FLOAT64) for x in args)
-        return cast(formula(*wide, **options), promote(nodes, "f")[0].dtype)
+        dtype = promote(nodes, "f")[0].dtype if nodes else np.result_type(*args, 1.0)
+        return cast(formula(*map(wide, args)), dtype)[()]
 
     return widened
+
+
+def standardised(x: Array, loc: Array, scale: Array) -> Any:
+    """(x − loc) / scale. For a draw loc + scale · z, the compiler makes that z itself. `loc` may be None."""
+
+    def undoing(y: Array) -> Array:
+        return UNDOING.make(y) if isinstance(y, Expr) else y
+
+    return undoing((x if loc is None else undoing(x - loc)) / scale)
+
+
+def polynomial(x: Array, coefficients: Sequence[Array]) -> Any:
+    """The constant term comes first."""
+    return functools.reduce(lambda total, c: total * x + c, coefficients[::-1])
+
+
+def differences(function: Formula, args: Sequence[Array], k: int, step: Array) -> Any:
+    """The derivative in argument k, by central differences of fourth order."""
+    left2, left, right, right2 = (function(*args[:k], args[k] + n * step, *args[k + 1 :]) for n in (-2, -1, 1, 2))
+    return (8 * (right - left) - (right2 - left2)) / (12 * step)

@@ -10,6 +10,12 @@ from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.interval import Interval
 from scg.ir.shapes import aligned_axes, broadcast, pad_batched
 
+NEVER = Interval.closed(0.0, 0.0)  # the domain of a condition that must not hold
+
+
+def complaint(what: str, domain: Interval, found: str) -> str:
+    return what if domain is NEVER else f"{what} must be in {domain}, but is {found}"
+
 
 class Marker(Primitive):
     """The value of the first argument."""
@@ -80,7 +86,10 @@ class _ValidIndex(Marker):
 
 
 class _Violation(Marker):
-    """True where a requirement fails. The second argument is the offending value; attr is the message."""
+    """True where a requirement fails. The second argument is the offending value.
+
+    attr is (the domain, a description, the id of the expression to blame).
+    """
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape, args[0].dtype
@@ -96,6 +105,7 @@ HOLD = _Hold("hold")  # constant to differentiation
 CONTINUOUS = Marker("assume_continuous")
 VOUCHED, VOUCHED_FROM = Marker("continuous"), Marker("continuous")  # see `scg.ir.formulas.continuous`
 LOG_DENSITY = Marker("log_prob")  # one term: its parts cancel, so splitting it would add variance
+UNDOING = Marker("standardise")  # a difference or quotient that may undo a sampler's sum or product
 PIN = Marker("pin")  # depends on its second argument in name only
 CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("index"), _Violation("violation")
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from scg.ir.elementwise import cast
-from scg.ir.expr import BITS, FLOAT64, Array, Expr, Owner, Shape, Type, argument, constant
+from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, Owner, Shape, Type, argument, constant
 from scg.ir.interval import REAL, Interval
 from scg.ir.samples import PerSample
 
@@ -36,21 +36,26 @@ def per_block(dtype: np.dtype) -> int:
     return 16 // dtype.itemsize
 
 
+def _fraction(bits: Array) -> Array:
+    """From 52 bits."""
+    return (cast(bits, FLOAT64) + 0.5) * 2.0**-52
+
+
+def box_muller(u: Array, v: Array) -> list[Array]:
+    radius, angle = np.sqrt(-2 * np.log(u)), (v - 0.5) * (2 * math.pi)
+    return [radius * np.cos(angle), radius * np.sin(angle)]
+
+
 def variates(kind: str, dtype: np.dtype, block: Array, stream: Array, key: Array) -> list[Array]:
     """The uniform or normal numbers of a block. Uniforms lie strictly between 0 and 1."""
     words = philox((block, block >> 32, stream, stream >> 32), (key, key >> 32))
     if dtype == FLOAT64:
-        digits, integers = 52, [(high << 20) | (low >> 12) for high, low in (words[:2], words[2:])]
-    else:
-        digits, integers = 23, [word >> 9 for word in words]
-    uniforms = [(n.astype(dtype) + 0.5) * 2.0**-digits for n in integers]
+        uniforms = [_fraction((high << 20) | (low >> 12)) for high, low in (words[:2], words[2:])]
+    else:  # small numbers keep more bits than the mantissa has, so that rare events stay possible
+        uniforms = [np.minimum((cast(word >> 1, dtype) + 0.5) * 2.0**-31, 1 - 2.0**-24) for word in words]
     if kind == "uniform":
         return uniforms
-    normals = []
-    for u, v in zip(uniforms[0::2], uniforms[1::2]):  # Box-Muller
-        radius, angle = np.sqrt(-2 * np.log(u)), (v - 0.5) * (2 * math.pi)
-        normals += [radius * np.cos(angle), radius * np.sin(angle)]
-    return normals
+    return [z for pair in zip(uniforms[0::2], uniforms[1::2]) for z in box_muller(*pair)]
 
 
 class _Noise(PerSample):
@@ -82,12 +87,18 @@ class _Noise(PerSample):
 NOISE = _Noise("noise")
 
 
-def _mix(key: Expr, word: Expr) -> Expr:
+def _mix(key: Array, word: Array) -> Any:
     """A new key for each word, by SplitMix64's finaliser."""
     z = key + (cast(word, BITS) + 1) * 0x1E3779B97F4A7C15
-    z = (z ^ (z >> 30)) * np.array(0xBF58476D1CE4E5B9, BITS).view(np.int64)
-    z = (z ^ (z >> 27)) * np.array(0x94D049BB133111EB, BITS).view(np.int64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = (z ^ (z >> shift)) * (constant(factor, BITS) if isinstance(z, Expr) else factor)
     return z ^ (z >> 31)
+
+
+def further_uniform(u: Array, number: Array) -> Array:
+    """One of the endless uniforms that a float64 uniform seeds: a rejection sampler cannot say how many it needs."""
+    seed, word = (cast(cast(x, INT), BITS) for x in (u * 2.0**52, number))
+    return _fraction(_mix(seed, word) >> 12)
 
 
 def call_key(owner: Owner) -> Expr:
@@ -109,14 +120,14 @@ class Noise:
     def __init__(self, name: str, key: Expr) -> None:
         self._name, self._key, self._requests = name, key, 0
 
-    def uniform(self, shape: Shape) -> Expr:
-        """On the open interval (0, 1)."""
-        return self._draw("uniform", shape)
+    def uniform(self, shape: Shape, dtype: np.dtype | None = None) -> Expr:
+        """On the open interval (0, 1). By default, in the graph's dtype."""
+        return self._draw("uniform", shape, dtype)
 
-    def normal(self, shape: Shape) -> Expr:
-        return self._draw("normal", shape)
+    def normal(self, shape: Shape, dtype: np.dtype | None = None) -> Expr:
+        return self._draw("normal", shape, dtype)
 
-    def _draw(self, kind: str, shape: Shape) -> Expr:
+    def _draw(self, kind: str, shape: Shape, dtype: np.dtype | None) -> Expr:
         self._requests += 1
         stream = stream_of(self._name, self._requests)
-        return NOISE.make(self._key, attr=(kind, stream, tuple(shape), self._key.owner.dtype))
+        return NOISE.make(self._key, attr=(kind, stream, tuple(shape), np.dtype(dtype or self._key.owner.dtype)))

@@ -14,8 +14,7 @@ def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: 
     failed = ~domain.contains(value)
     for frame in scope:
         failed = failed if frame.active is None else failed & frame.active
-    message = f"{what} must be in {domain}"
-    return lift(VIOLATION.make(failed, value, attr=(message, id(culprit))).any(), scope).any()
+    return lift(VIOLATION.make(failed, value, attr=(domain, what, id(culprit))).any(), scope).any()
 
 
 class Checks:
@@ -36,7 +35,7 @@ class Checks:
             scope = node.scope if node else ()
             wanted: list[tuple[Expr, Interval, str]] = []
             if isinstance(node, Stochastic):
-                wanted += node.distribution.requirements
+                wanted += node.requirements
             elif isinstance(node, Param) and node.constraint.interval is not REAL:
                 wanted.append((e, node.constraint.interval, "By its constraint, the value"))
             elif e.op is VALID_INDEX and e in checked:

@@ -67,7 +67,7 @@ def _factors(p: Expr) -> list[Expr]:
     def inner(e: Expr) -> Sequence[Expr]:
         if e.op is ew.multiply or isinstance(e.op, Rearrangement):
             return e.args
-        return e.args[:1] if e.op in (NAMED, CHECKED, GATHER, AT_STEP, ew.CAST, ew.divide) else ()
+        return e.args[:1] if e.op in (NAMED, STOCHASTIC, CHECKED, GATHER, AT_STEP, ew.CAST, ew.divide) else ()
 
     return [e for e in ordered([p], inner) if not inner(e)]
 

@@ -14,9 +14,10 @@ from scg.declarations import Cost, Param, Stochastic, lift
 from scg.ir.elementwise import weigh, where
 from scg.ir.expr import Expr, argument, constant, derived_from
 from scg.ir.flow import differentiable
-from scg.ir.markers import LOG_DENSITY, NAMED, STOCHASTIC, hold
+from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED, STOCHASTIC, VOUCHED, VOUCHED_FROM, hold
 from scg.ir.samples import OTHERS
 from scg.ir.shapes import concatenate, pad_rank, reshape, scalar_of
+from scg.passes.cancel import cancelled
 
 AVERAGES = ("averages",)  # the name of the argument that holds all moving averages
 
@@ -36,8 +37,8 @@ def resolve_baseline(node: Stochastic, samples: int) -> Any:
 def drawn(e: Expr, args: list[Expr], pathwise: Collection[str]) -> Expr:
     """A rewrite rule: a pathwise node becomes a square, and any other a draw that is held constant."""
     if e.op is STOCHASTIC:
-        return args[0] if e.attr in pathwise else hold(args[0])
-    return args[0] if e.op is NAMED or e.op is LOG_DENSITY else e.with_args(args)
+        return args[0] if e.attr in pathwise else cancelled(hold(args[0]))
+    return args[0] if e.op in (NAMED, LOG_DENSITY, CONTINUOUS, VOUCHED, VOUCHED_FROM) else cancelled(e.with_args(args))
 
 
 class Score(NamedTuple):

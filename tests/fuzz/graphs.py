@@ -81,7 +81,7 @@ class Forcing(Declaring):
         uniforms = self.table[places]
 
         class Noise:
-            def uniform(self, shape):
+            def uniform(self, shape, dtype=None):
                 return uniforms
 
         class Forced(cls):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scg.backends.native.lanes import Lanes, traced
 from scg.backends.native.llvm import Function, Module, literal, ramp
 from scg.backends.native.memory import PARAMS, View
+from scg.backends.native.operations import Operations, traced
 from scg.backends.native.steps import Emission, Step
 from scg.ir import elementwise as ew
 from scg.ir.expr import BITS, FLOAT32, FLOAT64, INT, Expr
@@ -57,7 +57,7 @@ class Draw(Step):
 def _generator(module: Module, kind: str, dtype: np.dtype) -> Function:
     """Writes `count` numbers of a stream, from position `start`."""
     f = module.function("ptr %result, i64 %key, i64 %stream, i64 %start, i64 %count")
-    lanes, row = Lanes(f, LANES), LANES * per_block(dtype)
+    lanes, row = Operations(f, LANES), LANES * per_block(dtype)
     key, stream, count = (f.splat(x, "i64", LANES) for x in ("%key", "%stream", "%count"))
     numbers = traced(_VARIATES[kind, dtype], dtype, BITS, BITS, BITS)
     with f.loop(f.pure(f"and i64 %start, {-row}"), f.affine(("%start", 1), plus="%count"), row) as position:

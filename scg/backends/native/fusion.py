@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scg.backends.native.lanes import is_native
 from scg.backends.native.memory import View
+from scg.backends.native.operations import is_native
 from scg.ir import elementwise as ew
 from scg.ir.expr import Expr, Primitive, Shape
 from scg.ir.lookup import GATHER, SCATTER

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.backends.native.lanes import Lanes, cycles
+from scg.backends.native.lanes import Lanes
 from scg.backends.native.llvm import VECTOR_BYTES, Function, Index
 from scg.backends.native.memory import PARAMS, Area, View
+from scg.backends.native.operations import Operations, cycles
 from scg.backends.native.steps import Emission, Fill, Step
 from scg.ir import elementwise as ew
 from scg.ir.expr import CONSTANT, INT, Expr, Primitive, Shape, value_of
@@ -136,7 +137,7 @@ class Kernel(Step):
 
 class _Emitter:
     def __init__(self, kernel: Kernel, f: Function) -> None:
-        self.kernel, self.f, self.lanes = kernel, f, Lanes(f, kernel.lanes)
+        self.kernel, self.f, self.lanes = kernel, f, Operations(f, kernel.lanes)
         self.bases = {view: view.base(f) for view in kernel.views()}
         # A reduction stays in a register from the loop within which its target no longer moves.
         self.held_from = {k: self._depth(write.target) for k, write in enumerate(kernel.writes) if not write.lookup}

@@ -16,9 +16,9 @@ from scg.backends.native.kernels import (
     neutral,
     operands_of,
 )
-from scg.backends.native.lanes import cycles
 from scg.backends.native.layout import best_order, default_order
 from scg.backends.native.memory import Area, Buffer, View, counter
+from scg.backends.native.operations import cycles
 from scg.backends.native.products import Product, better_transposed, suits_blas
 from scg.backends.native.steps import Block, Fill, HostCall, SerialLoop, SharedLoop, Step
 from scg.ir import elementwise as ew

@@ -26,14 +26,14 @@ two_to = _instruction("two_to")  # for a whole number in the range of normal exp
 exponent, mantissa = _instruction("exponent"), _instruction("mantissa")  # of a positive normal number
 remainder = _instruction("remainder")  # C's: it has the sign of the dividend
 quotient = _instruction("quotient")  # of integers, towards zero
-erfc = _instruction("erfc")
+lgamma = _instruction("lgamma")  # the C library's
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
 
 
 def largest_angle(dtype: np.dtype) -> float:
-    """Up to which `sin` and `cos` here are accurate. Beyond it the C library takes over."""
+    """Up to which `sin`, `cos` and `tan` here are accurate. Beyond it the C library takes over."""
     return 1e9 if dtype == FLOAT64 else 1e4
 
 
@@ -41,7 +41,7 @@ def _by_dtype(x: Expr, double: Array, single: Array) -> Array:
     return double if x.dtype == FLOAT64 else single
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Even and odd powers apart, which halves the chain of dependent operations."""
 
     def horner(y: Expr, cs: Sequence[float]) -> Array:
@@ -74,7 +74,7 @@ def _reduce(x: Array, unit: Fraction, parts: int) -> tuple[Expr, Expr]:
 def _exp_parts(x: Expr, lowest: float) -> tuple[Expr, Expr]:
     """n and q with exp(x) = 2ⁿ (1 + q). Past the limits, the result has already overflowed or vanished."""
     n, r = _reduce(np.minimum(_by_dtype(x, 710.0, 89.0), np.maximum(lowest, x)), _LN2, 2)
-    return n, fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, _by_dtype(x, 14, 8))]), r)
+    return n, fma(r * r, polynomial(r, [1 / math.factorial(k) for k in range(2, _by_dtype(x, 14, 8))]), r)
 
 
 def exp(x: Expr) -> Expr:
@@ -97,7 +97,7 @@ def tanh(x: Expr) -> Expr:
 def _log_near_one(f: Expr, power: Expr, tail: Array = 0.0) -> Expr:
     """power · ln 2 + log(1 + f) + tail, for 1 + f between 1/√2 and √2, by the series of 2 artanh(s)."""
     s = f / (2 + f)
-    series = s * s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(1, _by_dtype(f, 11, 5))])
+    series = s * s * polynomial(s * s, [2 / (2 * k + 1) for k in range(1, _by_dtype(f, 11, 5))])
     high, low = _split(_LN2, f, 2)
     return fma(power, high, f + fma(s, series - f, fma(power, low, tail)))  # as 2s = f − sf
 
@@ -126,8 +126,8 @@ def log1p_of_fraction(x: Expr) -> Expr:
 def _sine(x: Expr, quarter_turns: int) -> Expr:
     n, r = _reduce(x, _HALF_PI, 3)
     terms = range(1, _by_dtype(x, 9, 5))
-    sine = fma(r * r * r, _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]), r)
-    cosine = fma(r * r, _polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in (*terms, terms.stop)]), 1)
+    sine = fma(r * r * r, polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]), r)
+    cosine = fma(r * r, polynomial(r * r, [(-1) ** k / math.factorial(2 * k) for k in (*terms, terms.stop)]), 1)
     quadrant = fma(np.floor(0.25 * n), -4.0, n)
     odd = np.abs(quadrant - 2) == 1
     if quarter_turns:
@@ -145,8 +145,8 @@ def cos(x: Expr) -> Expr:
     return _sine(x, 1)
 
 
-def ndtr(x: Expr) -> Expr:
-    return 0.5 * erfc(x * -math.sqrt(0.5))
+def tan(x: Expr) -> Array:
+    return sin(x) / cos(x)
 
 
 def _division(x: Expr, y: Expr) -> tuple[Expr, Expr, Expr]:

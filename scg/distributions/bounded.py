@@ -1,0 +1,98 @@
+"""Distributions on an interval, whose quantiles have closed forms."""
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import Distribution
+from scg.ir.elementwise import sigmoid, weigh, where, within
+from scg.ir.expr import Array, Shape
+from scg.ir.formulas import smooth, wide
+from scg.ir.interval import POSITIVE
+from scg.ir.noise import Noise
+from scg.ir.special import log1mexp
+
+
+@smooth
+def _nan_if_nan(value: Array) -> Array:
+    return where(np.isnan(value), value, 0.0)
+
+
+class Uniform(Distribution):
+    def __init__(self, low: Array, high: Array) -> None:
+        self.low, self.high = self.argument("low", low), self.argument("high", high)
+        self.width = self.require("`high - low`", self.high - self.low, POSITIVE)
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self._icdf(noise.uniform(shape))
+
+    def log_density(self, value: Array) -> Array:
+        return _nan_if_nan(value) - np.log(self.width)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return self.low, self.high
+
+    def _mean(self) -> Array:
+        return self.low + 0.5 * self.width
+
+    def _variance(self) -> Array:
+        return np.square(self.width) / 12
+
+    def _entropy(self) -> Array:
+        return np.log(self.width)
+
+    def _cdf(self, value: Array) -> Array:
+        return (value - self.low) / self.width
+
+    def _icdf(self, u: Array) -> Array:
+        return within(self.low + self.width * u, self.low, self.high)
+
+
+@smooth
+def _log_one_minus_power(log_x: Array, log_complement: Array, power: Array) -> Array:
+    """log(1 − x^power), also where x is so near 1 that log x has underflowed."""
+    return where(log_complement < -60, log_complement + np.log(power), log1mexp(power * log_x))
+
+
+class Kumaraswamy(Distribution):
+    """P(X > x) = (1 − x^concentration1)^concentration0."""
+
+    def __init__(self, concentration1: Array, concentration0: Array) -> None:
+        self.concentration1 = self.argument("concentration1", concentration1, "positive")
+        self.concentration0 = self.argument("concentration0", concentration0, "positive")
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self._icdf(noise.uniform(shape))
+
+    def log_density(self, value: Array) -> Array:
+        a, b = self.concentration1, self.concentration0
+        return np.log(a) + np.log(b) + weigh(a - 1, np.log(value)) + weigh(b - 1, self._log_rest(value))
+
+    def bounds(self) -> tuple[Array, Array]:
+        return 0.0, 1.0
+
+    def _log_rest(self, value: Array) -> Array:
+        return _log_one_minus_power(np.log(value), np.log1p(-value), self.concentration1)
+
+    def _moment(self, n: int) -> Array:
+        b = wide(self.concentration0)
+        return b * special.beta(1 + n / wide(self.concentration1), b)
+
+    def _mean(self) -> Array:
+        return self._moment(1)
+
+    def _variance(self) -> Array:
+        return self._moment(2) - np.square(self._moment(1))
+
+    def _entropy(self) -> Array:
+        a, b = wide(self.concentration1), wide(self.concentration0)
+        return (1 - 1 / b) + (1 - 1 / a) * (special.digamma(b + 1) + np.euler_gamma) - np.log(a) - np.log(b)
+
+    def _cdf(self, value: Array) -> Array:
+        return -np.expm1(self.concentration0 * self._log_rest(value))
+
+    def _icdf(self, u: Array) -> Array:
+        """By way of the logit, which keeps the distance from either end."""
+        log_rest = np.log1p(-u) / self.concentration0
+        log_power = log1mexp(log_rest)
+        root = 1 / self.concentration1
+        return sigmoid(log_power * root - _log_one_minus_power(log_power, log_rest, root))

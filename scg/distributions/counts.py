@@ -1,0 +1,237 @@
+"""Distributions of counts. Draws are whole numbers, held as floats."""
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import HALF_LINE, Distribution
+from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_mass
+from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
+from scg.distributions.gamma_sampler import log_gamma_draw
+from scg.ir.elementwise import exclude, expect, softplus, weigh, where
+from scg.ir.expr import FLOAT64, Array, Shape
+from scg.ir.formulas import narrow, quiet, smooth, wide
+from scg.ir.interval import Interval
+from scg.ir.noise import Noise
+
+_EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
+
+
+def _binomial_log_mass(k: Array, n: Array, odds: Odds, failures: Array = None) -> Array:
+    """That of two Poisson counts, given their sum. Written so, no large terms cancel."""
+    rest = _share_of(n - k if failures is None else failures, n, odds.q, odds.log_q) - poisson_log_mass(n, n)
+    return _share_of(k, n, odds.p, odds.log_p) + rest
+
+
+def _share_of(k: Array, n: Array, p: Array, log_p: Array) -> Array:
+    return poisson_log_mass(k, n * p, np.log(n) + log_p)
+
+
+def _likely_counts(mean: Array, variance: Array) -> tuple[Array, Array]:
+    """Counts on a new last axis, and their spacing. Up to rounding, they give any smooth function's mean."""
+    spacing = np.maximum(np.ceil(np.sqrt(variance) / 5), 1)[..., None]
+    return np.maximum(np.floor(mean)[..., None] - 50 * spacing, 0) + spacing * np.arange(128), spacing
+
+
+@smooth
+def _poisson_entropy(rate: Array) -> Array:
+    counts, spacing = _likely_counts(rate, rate)
+    log_mass = poisson_log_mass(counts, rate[..., None])
+    return -(spacing * expect(np.exp(log_mass), log_mass)).sum(-1)
+
+
+@smooth
+def _binomial_mean(n: Array, *parts: Array, of_share: bool) -> Array:
+    """The mean log-probability of a binomial count; or of its own share in a multinomial's."""
+    odds = Odds(*parts)
+    counts, spacing = _likely_counts(n * odds.p, n * odds.p * odds.q)
+    n, odds = n[..., None], Odds(*(part[..., None] for part in odds))
+    k = np.minimum(counts, n)
+    log_mass = exclude(counts > n, _binomial_log_mass(k, n, odds))
+    return (spacing * expect(np.exp(log_mass), _share_of(k, n, odds.p, odds.log_p) if of_share else log_mass)).sum(-1)
+
+
+class _Counts(Distribution):
+    discrete = True
+
+    def bounds(self) -> tuple[Array, Array]:
+        return HALF_LINE
+
+    def outside(self, value: Array) -> Array:
+        return not_whole(value, self.bounds()[1])
+
+
+def _trials(distribution: Distribution, total_count: Array) -> Any:
+    n = distribution.argument("total_count", total_count, _EXACT_COUNTS)
+    what = f"`total_count` of {type(distribution).__name__} must be a whole number"
+    return np.floor(n) + distribution.forbid(np.floor(n) < n, what)
+
+
+class Poisson(_Counts):
+    def __init__(self, rate: Array) -> None:
+        self.rate = self.argument("rate", rate, _EXACT_COUNTS)
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return poisson_draw(self.rate, noise.uniform(shape, FLOAT64))
+
+    def log_density(self, value: Array) -> Array:
+        return poisson_log_mass(wide(value), wide(self.rate))
+
+    def edges(self) -> tuple[Array, ...]:
+        return (self.rate,)
+
+    def _mean(self) -> Array:
+        return self.rate
+
+    _variance = _mean
+
+    def _entropy(self) -> Array:
+        return _poisson_entropy(wide(self.rate))
+
+    def _cdf(self, value: Array) -> Array:
+        return special.gammaincc(wide(value) + 1, self.rate)
+
+
+class _Trials(_Counts):
+    """A count in a run of independent trials, each of which succeeds with `probs`."""
+
+    def __init__(self, probs: Array, logits: Array, domain: Interval) -> None:
+        self.odds, self._edges = odds_of(self, probs, logits, domain, wide)
+        self.probs, self.logits = narrow(self.odds.p), narrow(self.odds.logit)
+
+    def edges(self) -> tuple[Array, ...]:
+        return self._edges
+
+
+class Binomial(_Trials):
+    def __init__(self, total_count: Array = 1, *, probs: Array = None, logits: Array = None) -> None:
+        self.total_count = _trials(self, total_count)
+        super().__init__(probs, logits, Interval.closed(0.0, 1.0))
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return binomial_draw(self.total_count, self.odds.p, self.odds.q, noise.uniform(shape, FLOAT64))
+
+    def log_density(self, value: Array) -> Array:
+        return _binomial_log_mass(wide(value), wide(self.total_count), self.odds)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return 0.0, self.total_count
+
+    def _mean(self) -> Array:
+        return self.total_count * self.odds.p
+
+    def _variance(self) -> Array:
+        return self.total_count * self.odds.p * self.odds.q
+
+    def _entropy(self) -> Array:
+        return -_binomial_mean(wide(self.total_count), *self.odds, of_share=False)
+
+    def _cdf(self, value: Array) -> Array:
+        return special.betainc(self.total_count - wide(value), wide(value) + 1, self.odds.q)
+
+
+@smooth
+def failures_times_surprise(logit: Array, other: Array) -> Array:
+    """exp(−logit) · softplus(other): a geometric count's mean, times −log of another's chance of failure."""
+    rare = np.exp(other - logit) * (1 - 0.5 * np.exp(other))
+    return where(other < -30, rare, expect(np.exp(-logit), softplus(other)))
+
+
+class Geometric(_Trials):
+    """The number of failures before the first success."""
+
+    def __init__(self, *, probs: Array = None, logits: Array = None) -> None:
+        super().__init__(probs, logits, Interval((0.0, 1), (1.0, 0)))
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return np.floor(np.log(noise.uniform(shape, FLOAT64)) / self.odds.log_q)
+
+    def log_density(self, value: Array) -> Array:
+        return weigh(value, self.odds.log_q) + self.odds.log_p
+
+    def _mean(self) -> Array:
+        return self.odds.q / self.odds.p
+
+    def _variance(self) -> Array:
+        return self._mean() / self.odds.p
+
+    def _entropy(self) -> Array:
+        return failures_times_surprise(self.odds.logit, self.odds.logit) - self.odds.log_p
+
+    def _cdf(self, value: Array) -> Array:
+        return -np.expm1((value + 1) * self.odds.log_q)
+
+
+class NegativeBinomial(_Trials):
+    """The number of successes before `total_count` failures, which need not be a whole number."""
+
+    def __init__(self, total_count: Array, *, probs: Array = None, logits: Array = None) -> None:
+        self.total_count = self.argument("total_count", total_count, "positive")
+        super().__init__(probs, logits, Interval((0.0, 0), (1.0, -1)))
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        rate = np.exp(log_gamma_draw(self.total_count, noise, shape) + self.odds.logit)
+        return poisson_draw(rate, noise.uniform(shape, FLOAT64))
+
+    def log_density(self, value: Array) -> Array:
+        k, r = wide(value), wide(self.total_count)
+        return _binomial_log_mass(k, k + r, self.odds, r) - np.log1p(k / r)
+
+    def _mean(self) -> Array:
+        return self.total_count * self.odds.p / self.odds.q
+
+    def _variance(self) -> Array:
+        return self._mean() / self.odds.q
+
+    def _cdf(self, value: Array) -> Array:
+        return special.betainc(self.total_count, wide(value) + 1, self.odds.q)
+
+
+class Multinomial(Classes):
+    """Draws have a count for each class on their last axis, which sum to `total_count`."""
+
+    @quiet
+    def __init__(self, total_count: Array = 1, *, probs: Array = None, logits: Array = None) -> None:
+        self.total_count = _trials(self, total_count)
+        super().__init__(probs=probs, logits=logits)
+        self.event_shape = (self.classes,)
+        # The probabilities must sum to 1 far more exactly than float32 can, as the total multiplies the error.
+        total = wide(self.probs).sum(-1, keepdims=True)
+        self._p, self._log_p = wide(self.probs) / total, wide(self.logits) - np.log(total)
+        self._n = wide(self.total_count)[..., None]
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        """Splits the total between the two halves of the classes, and so on down."""
+        levels = (self.classes - 1).bit_length()
+        padding = np.zeros((*self._p.shape[:-1], 2**levels - self.classes))
+        masses = np.concatenate([self._p, padding], -1)
+        counts = np.broadcast_to(self._n, (*shape, 1))
+        for level in range(levels):
+            halves = masses.reshape(*masses.shape[:-1], 2**level, 2, 2 ** (levels - level - 1)).sum(-1)
+            first = binomial_draw(counts, halves[..., 0], halves[..., 1], noise.uniform(counts.shape, FLOAT64))
+            counts = np.stack([first, counts - first], -1).reshape(*shape, 2 ** (level + 1))
+        return counts[..., : self.classes]
+
+    def log_density(self, value: Array) -> Array:
+        return _share_of(wide(value), self._n, self._p, self._log_p).sum(-1) - self._log_mass_of_total()
+
+    def _log_mass_of_total(self) -> Array:
+        return poisson_log_mass(self._n, self._n)[..., 0]
+
+    def bounds(self) -> tuple[Array, Array]:
+        return 0.0, self.total_count[..., None]
+
+    def outside(self, value: Array) -> Array:
+        return not_whole(value, np.inf).any(-1) | (wide(value).sum(-1) != self.total_count)
+
+    def _mean(self) -> Array:
+        return self._n * self._p
+
+    def _variance(self) -> Array:
+        return self._n * self._p * (1 - self._p)
+
+    def _entropy(self) -> Array:
+        rest = 1 - self._p
+        odds = Odds(self._p, rest, self._log_p, np.log(rest), self._log_p - np.log(rest))
+        return self._log_mass_of_total() - _binomial_mean(self._n, *odds, of_share=True).sum(-1)

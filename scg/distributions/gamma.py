@@ -1,0 +1,184 @@
+"""The gamma distribution, and those whose draws are made from its draws.
+
+All work in float64, from logarithms of the draws, which the compiler reuses where a cost takes `log`.
+"""
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import HALF_LINE, Distribution, off_simplex, only_if
+from scg.distributions.gamma_sampler import log_gamma_draw
+from scg.frontend.functions import softmax
+from scg.ir.elementwise import sigmoid
+from scg.ir.expr import Array, Shape
+from scg.ir.formulas import wide
+from scg.ir.noise import Noise
+from scg.ir.special import log_gamma_density, log_minus_digamma
+
+
+def gamma_log_density(a: Array, rate: Array, x: Array) -> Array:
+    return log_gamma_density(a, rate * x, np.log(rate) + np.log(x)) + np.log(rate)
+
+
+class _GammaArguments(Distribution):
+    def __init__(self, concentration: Array, rate: Array) -> None:
+        self.concentration = self.argument("concentration", concentration, "positive")
+        self.rate = self.argument("rate", rate, "positive")
+
+    def bounds(self) -> tuple[Array, Array]:
+        return HALF_LINE
+
+    def _standard_entropy(self) -> Array:
+        a = wide(self.concentration)
+        return (a - 1) * log_minus_digamma(a) - log_gamma_density(a, a, np.log(a))
+
+
+class Gamma(_GammaArguments):
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return np.exp(log_gamma_draw(self.concentration, noise, shape) - np.log(wide(self.rate)))
+
+    def log_density(self, value: Array) -> Array:
+        return gamma_log_density(wide(self.concentration), wide(self.rate), wide(value))
+
+    def _mean(self) -> Array:
+        return self.concentration / self.rate
+
+    def _variance(self) -> Array:
+        return self.concentration / self.rate / self.rate
+
+    def _entropy(self) -> Array:
+        return self._standard_entropy() - np.log(self.rate)
+
+    def _cdf(self, value: Array) -> Array:
+        return special.gammainc(self.concentration, wide(self.rate) * value)
+
+    def _icdf(self, u: Array) -> Array:
+        return special.gammaincinv(self.concentration, wide(u)) / self.rate
+
+
+class Chi2(Gamma):
+    def __init__(self, df: Array) -> None:
+        self.df = self.argument("df", df, "positive")
+        self.concentration, self.rate = 0.5 * self.df, np.float64(0.5)
+
+
+class InverseGamma(_GammaArguments):
+    """1 / x for x ~ Gamma(concentration, rate)."""
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return np.exp(np.log(wide(self.rate)) - log_gamma_draw(self.concentration, noise, shape))
+
+    def log_density(self, value: Array) -> Array:
+        a, log_rate = wide(self.concentration), np.log(wide(self.rate))
+        log_y = log_rate - np.log(wide(value))
+        return log_gamma_density(a + 2, np.exp(log_y), log_y) + (np.log(a) + np.log1p(a) - log_rate)
+
+    def _mean(self) -> Array:
+        return only_if(self.concentration - 1, self.rate / (self.concentration - 1), np.inf)
+
+    def _variance(self) -> Array:
+        a = self.concentration
+        return only_if(a - 2, np.square(self.rate / (a - 1)) / (a - 2), np.inf)
+
+    def _entropy(self) -> Array:
+        return self._standard_entropy() + np.log(self.rate) - 2 * special.digamma(wide(self.concentration))
+
+    def _cdf(self, value: Array) -> Array:
+        return special.gammaincc(self.concentration, wide(self.rate) / value)
+
+    def _icdf(self, u: Array) -> Array:
+        return self.rate / special.gammainccinv(self.concentration, wide(u))
+
+
+# A Dirichlet density is that of independent gammas with rate Σ a, over that of their sum at 1.
+# Written so, no large terms cancel.
+
+
+def share_term(a: Array, total: Array, x: Array, log_x: Array) -> Array:
+    """One coordinate's part of a Dirichlet log-density."""
+    return log_gamma_density(a, total * x, np.log(total) + log_x) + np.log(total)
+
+
+def expected_share_term(a: Array, total: Array, under: Array, under_total: Array) -> Array:
+    """Its mean, if the coordinate's own concentration is `under`, of `under_total` in all."""
+    below_log_mean = log_minus_digamma(under) - log_minus_digamma(under_total)
+    return share_term(a, total, under / under_total, np.log(under) - np.log(under_total)) - (a - 1) * below_log_mean
+
+
+def sum_term(total: Array) -> Array:
+    return share_term(total, total, 1.0, 0.0)
+
+
+class Beta(Distribution):
+    def __init__(self, concentration1: Array, concentration0: Array) -> None:
+        self.concentration1 = self.argument("concentration1", concentration1, "positive")
+        self.concentration0 = self.argument("concentration0", concentration0, "positive")
+        self._a, self._b = wide(self.concentration1), wide(self.concentration0)
+        self._total = self._a + self._b
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return sigmoid(log_gamma_draw(self._a, noise, shape) - log_gamma_draw(self._b, noise, shape))
+
+    def log_density(self, value: Array) -> Array:
+        x, n = wide(value), self._total
+        return share_term(self._a, n, x, np.log(x)) + share_term(self._b, n, 1 - x, np.log1p(-x)) - sum_term(n)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return 0.0, 1.0
+
+    def cross_entropy(self, q: "Beta") -> Array:
+        """−E[log p(x)] for x ~ q."""
+        ones, zeros = (expected_share_term(a, self._total, b, q._total) for a, b in ((self._a, q._a), (self._b, q._b)))
+        return sum_term(self._total) - ones - zeros
+
+    def _mean(self) -> Array:
+        return self._a / self._total
+
+    def _variance(self) -> Array:
+        return self._mean() * (self._b / self._total) / (self._total + 1)
+
+    def _entropy(self) -> Array:
+        return self.cross_entropy(self)
+
+    def _cdf(self, value: Array) -> Array:
+        return special.betainc(self._a, self._b, value)
+
+    def _icdf(self, u: Array) -> Array:
+        return special.betaincinv(self._a, self._b, u)
+
+
+class Dirichlet(Distribution):
+    """Draws sum to 1 along their last axis."""
+
+    def __init__(self, concentration: Array) -> None:
+        self.concentration = self.argument("concentration", concentration, "positive", event_axes=1)
+        self.event_shape = self.concentration.shape[-1:]
+        self._a = wide(self.concentration)
+        self._total = self._a.sum(-1, keepdims=True)
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return softmax(log_gamma_draw(self._a, noise, shape + self.event_shape))
+
+    def log_density(self, value: Array) -> Array:
+        x, n = wide(value), self._total
+        excess = n * (x.sum(-1, keepdims=True) - 1)  # so that the slope is (a − 1) / x in each coordinate
+        return share_term(self._a, n, x, np.log(x)).sum(-1) + (excess - sum_term(n))[..., 0]
+
+    def bounds(self) -> tuple[Array, Array]:
+        return 0.0, 1.0
+
+    def outside(self, value: Array) -> Array:
+        return off_simplex(value)
+
+    def cross_entropy(self, q: "Dirichlet") -> Array:
+        """−E[log p(x)] for x ~ q."""
+        return sum_term(self._total)[..., 0] - expected_share_term(self._a, self._total, q._a, q._total).sum(-1)
+
+    def _mean(self) -> Array:
+        return self._a / self._total
+
+    def _variance(self) -> Array:
+        return self._mean() * ((self._total - self._a) / self._total) / (self._total + 1)
+
+    def _entropy(self) -> Array:
+        return self.cross_entropy(self)

@@ -1,0 +1,193 @@
+"""Distributions on the whole line: a standard one, stretched and shifted."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import WHOLE_LINE, Distribution, only_if
+from scg.distributions.gamma_sampler import log_gamma_draw
+from scg.ir.elementwise import sigmoid, softplus, where
+from scg.ir.expr import Array, Shape
+from scg.ir.formulas import smooth, standardised, wide
+from scg.ir.noise import Noise
+from scg.ir.special import LOG_SQRT_2PI, log_minus_digamma, log_student_peak
+
+
+@smooth
+def log1p_square(z: Array) -> Array:
+    """log(1 + z²), also where z² would overflow."""
+    return where(np.abs(z) < 1e9, np.log1p(z * z), 2 * np.log(np.abs(z)))
+
+
+class LocationScale(Distribution):
+    """A subclass describes z = (x − loc) / scale."""
+
+    z_mean: Array = 0.0
+    z_variance: Array
+    z_entropy: Array
+
+    def __init__(self, loc: Array, scale: Array) -> None:
+        self.loc = self.argument("loc", loc)
+        self.scale = self.argument("scale", scale, "positive")
+
+    def z_draw(self, noise: Noise, shape: Shape) -> Array:
+        return self.z_icdf(noise.uniform(shape))
+
+    def z_log_density(self, z: Array) -> Array:
+        raise NotImplementedError
+
+    def z_cdf(self, z: Array) -> Array:
+        raise NotImplementedError
+
+    def z_icdf(self, u: Array) -> Array:
+        raise NotImplementedError
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self.loc + self.scale * self.z_draw(noise, shape)
+
+    def log_density(self, value: Array) -> Array:
+        return self.z_log_density(standardised(value, self.loc, self.scale)) - np.log(self.scale)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return WHOLE_LINE
+
+    def _mean(self) -> Array:
+        return self.loc + self.scale * self.z_mean
+
+    def _variance(self) -> Array:
+        return np.square(self.scale) * self.z_variance
+
+    def _entropy(self) -> Array:
+        return np.log(self.scale) + self.z_entropy
+
+    def _cdf(self, value: Array) -> Array:
+        return self.z_cdf(standardised(value, self.loc, self.scale))
+
+    def _icdf(self, u: Array) -> Array:
+        return self.loc + self.scale * self.z_icdf(u)
+
+
+class Normal(LocationScale):
+    z_variance, z_entropy = 1.0, 0.5 + LOG_SQRT_2PI
+
+    def z_draw(self, noise: Noise, shape: Shape) -> Array:
+        return noise.normal(shape)
+
+    def z_log_density(self, z: Array) -> Array:
+        return -0.5 * np.square(z) - LOG_SQRT_2PI
+
+    def z_cdf(self, z: Array) -> Array:
+        return special.ndtr(z)
+
+    def z_icdf(self, u: Array) -> Array:
+        return special.ndtri(u)
+
+
+@smooth
+def _laplace_cdf(z: Array) -> Array:
+    return where(z < 0, 0.5 * np.exp(z), 1 - 0.5 * np.exp(-z))
+
+
+@smooth
+def _laplace_icdf(u: Array) -> Array:
+    log_tail = np.log(2 * where(u < 0.5, u, 1 - u))
+    return where(u < 0.5, log_tail, -log_tail)
+
+
+class Laplace(LocationScale):
+    z_variance, z_entropy = 2.0, 1 + math.log(2)
+
+    def z_log_density(self, z: Array) -> Array:
+        return -np.abs(z) - math.log(2)
+
+    def z_cdf(self, z: Array) -> Array:
+        return _laplace_cdf(z)
+
+    def z_icdf(self, u: Array) -> Array:
+        return _laplace_icdf(u)
+
+
+class Logistic(LocationScale):
+    z_variance, z_entropy = math.pi**2 / 3, 2.0
+
+    def z_log_density(self, z: Array) -> Array:
+        return -softplus(z) - softplus(-z)
+
+    def z_cdf(self, z: Array) -> Array:
+        return sigmoid(z)
+
+    def z_icdf(self, u: Array) -> Array:
+        return special.logit(u)
+
+
+class Gumbel(LocationScale):
+    z_mean, z_variance, z_entropy = np.euler_gamma, math.pi**2 / 6, 1 + np.euler_gamma
+
+    def z_log_density(self, z: Array) -> Array:
+        return -z - np.exp(-z)
+
+    def z_cdf(self, z: Array) -> Array:
+        return np.exp(-np.exp(-z))
+
+    def z_icdf(self, u: Array) -> Array:
+        return -np.log(-np.log(u))
+
+
+@smooth
+def _cauchy_cdf(z: Array) -> Array:
+    return np.arctan2(1.0, -z) / math.pi
+
+
+@smooth
+def _cauchy_icdf(u: Array) -> Array:
+    """tan π(u − ½), with the divisor exact in both tails."""
+    return np.sin(math.pi * (u - 0.5)) / np.sin(math.pi * where(u < 0.5, u, 1 - u))
+
+
+class Cauchy(LocationScale):
+    """It has no mean: that is NaN, and the variance infinite."""
+
+    z_mean, z_variance, z_entropy = np.nan, np.inf, math.log(4 * math.pi)
+
+    def z_log_density(self, z: Array) -> Array:
+        return -log1p_square(z) - math.log(math.pi)
+
+    def z_cdf(self, z: Array) -> Array:
+        return _cauchy_cdf(z)
+
+    def z_icdf(self, u: Array) -> Array:
+        return _cauchy_icdf(u)
+
+
+class StudentT(LocationScale):
+    """The mean is NaN for `df` ≤ 1, and the variance infinite for `df` ≤ 2."""
+
+    def __init__(self, df: Array, loc: Array = 0.0, scale: Array = 1.0) -> None:
+        self.df = self.argument("df", df, "positive")
+        super().__init__(loc, scale)
+
+    def z_draw(self, noise: Noise, shape: Shape) -> Array:
+        half = 0.5 * wide(self.df)
+        return noise.normal(shape) * np.exp(0.5 * (np.log(half) - log_gamma_draw(half, noise, shape)))
+
+    def z_log_density(self, z: Array) -> Array:
+        df = wide(self.df)
+        return log_student_peak(df) - 0.5 * (df + 1) * log1p_square(z / np.sqrt(df))
+
+    def z_cdf(self, z: Array) -> Array:
+        return special.stdtr(self.df, z)
+
+    def z_icdf(self, u: Array) -> Array:
+        return special.stdtrit(self.df, u)
+
+    def _mean(self) -> Array:
+        return only_if(self.df - 1, self.loc, np.nan)
+
+    def _variance(self) -> Array:
+        return only_if(self.df - 1, only_if(self.df - 2, self.scale**2 * self.df / (self.df - 2), np.inf), np.nan)
+
+    def _entropy(self) -> Array:
+        df = wide(self.df)
+        digammas = np.log1p(1 / df) - log_minus_digamma(0.5 * (df + 1)) + log_minus_digamma(0.5 * df)
+        return np.log(self.scale) + 0.5 * (df + 1) * digammas - log_student_peak(df)

@@ -1,0 +1,119 @@
+"""Distributions that regroup another's elements: into the components of a mixture, or into one event."""
+
+import numpy as np
+
+from scg.distributions.base import Distribution
+from scg.distributions.discrete import Categorical
+from scg.errors import GraphError
+from scg.frontend.functions import logsumexp
+from scg.ir.elementwise import expect
+from scg.ir.expr import Array, Shape
+from scg.ir.noise import Noise
+from scg.ir.shapes import broadcast_shapes
+
+
+class MixtureSameFamily(Distribution):
+    """A `Categorical` picks one of the components, which lie on the last axis of their batch."""
+
+    def __init__(self, mixture_distribution: Categorical, component_distribution: Distribution) -> None:
+        self.adopt(mixture_distribution, component_distribution)
+        weights, components = self.mixture_distribution, self.component_distribution = (
+            mixture_distribution,
+            component_distribution,
+        )
+        if not isinstance(weights, Categorical) or components.batch_shape[-1:] != (weights.classes,):
+            raise GraphError(
+                "MixtureSameFamily takes a Categorical of K classes, and a distribution whose batch ends in an "
+                f"axis of K components: got {weights} and {components}. For components that are vectors of "
+                "independent elements, write `scg.Independent(components, 1)`."
+            )
+        self.batch_shape = broadcast_shapes(weights.batch_shape, components.batch_shape[:-1])
+        self.event_shape, self.discrete = components.event_shape, components.discrete
+        self._axis = -1 - len(self.event_shape)  # of the components
+
+    @property
+    def pathwise(self) -> bool:
+        return self.component_distribution.pathwise  # the choice of component is a jump if the weights move
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        chosen = self.mixture_distribution.draw(noise, shape).reshape(shape + (1,) * -self._axis)
+        draws = self.component_distribution.draw(noise, (*shape, self.mixture_distribution.classes))
+        return np.squeeze(np.take_along_axis(draws, chosen, self._axis), self._axis)
+
+    def log_density(self, value: Array) -> Array:
+        each = self.component_distribution.log_prob_of_any_shape(np.expand_dims(value, self._axis))
+        return logsumexp(self.mixture_distribution.logits + each, -1)
+
+    def bounds(self) -> tuple[Array, Array]:
+        def widest(end: Array, reduce: Array) -> Array:
+            return end if np.ndim(end) < -self._axis else reduce(end, self._axis)
+
+        low, high = self.component_distribution.bounds()
+        return widest(low, np.min), widest(high, np.max)
+
+    def outside(self, value: Array) -> Array:
+        each = self.component_distribution.outside(np.expand_dims(value, self._axis))
+        return None if each is None else each.all(-1)
+
+    def edges(self) -> tuple[Array, ...]:
+        return *self.mixture_distribution.edges(), *self.component_distribution.edges()
+
+    def _average(self, x: Array) -> Array:
+        probs = self.mixture_distribution.probs
+        return expect(probs.reshape(probs.shape + (1,) * len(self.event_shape)), x).sum(self._axis)
+
+    def _mean(self) -> Array:
+        return self._average(self.component_distribution.mean)
+
+    def _variance(self) -> Array:
+        offsets = self.component_distribution.mean - np.expand_dims(self._mean(), self._axis)
+        return self._average(self.component_distribution.variance + np.square(offsets))
+
+    def _cdf(self, value: Array) -> Array:
+        return self._average(self.component_distribution.cdf(value[..., None]))
+
+
+class Independent(Distribution):
+    """Takes the last axes of a batch for one event, over which `log_prob` sums.
+
+    Only a mixture's components need this. Elsewhere it changes nothing but the shape of `log_prob`.
+    """
+
+    def __init__(self, base_distribution: Distribution, reinterpreted_batch_ndims: int) -> None:
+        self.adopt(base_distribution)
+        base = self.base_dist = base_distribution
+        if reinterpreted_batch_ndims not in range(len(base.batch_shape) + 1):
+            raise GraphError(f"{base} does not have {reinterpreted_batch_ndims!r} axes of independent elements.")
+        cut = len(base.batch_shape) - reinterpreted_batch_ndims
+        self.batch_shape, self._joined = base.batch_shape[:cut], base.batch_shape[cut:]
+        self.event_shape, self.discrete = self._joined + base.event_shape, base.discrete
+        self.joined_axes = tuple(range(-reinterpreted_batch_ndims, 0))
+
+    @property
+    def pathwise(self) -> bool:
+        return self.base_dist.pathwise
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self.base_dist.draw(noise, shape + self._joined)
+
+    def log_density(self, value: Array) -> Array:
+        return self.base_dist.log_density(value).sum(self.joined_axes)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return self.base_dist.bounds()
+
+    def outside(self, value: Array) -> Array:
+        each = self.base_dist.outside(value)
+        return None if each is None else each.any(self.joined_axes)
+
+    def edges(self) -> tuple[Array, ...]:
+        return self.base_dist.edges()
+
+    def _mean(self) -> Array:
+        return self.base_dist.mean
+
+    def _variance(self) -> Array:
+        return self.base_dist.variance
+
+    def _entropy(self) -> Array:
+        return self.base_dist.entropy().sum(self.joined_axes)

@@ -1,0 +1,183 @@
+"""Distributions on positive numbers, whose quantiles have closed forms."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import HALF_LINE, Distribution, only_if
+from scg.ir.elementwise import weigh, where
+from scg.ir.expr import Array, Shape
+from scg.ir.formulas import polynomial, smooth, standardised, wide
+from scg.ir.noise import Noise
+from scg.ir.special import LOG_SQRT_2PI
+
+
+class _Positive(Distribution):
+    def bounds(self) -> tuple[Array, Array]:
+        return HALF_LINE
+
+
+class _FromExponential(_Positive):
+    """An increasing function of a standard exponential."""
+
+    def of_exponential(self, e: Array) -> Array:
+        raise NotImplementedError
+
+    def to_exponential(self, value: Array) -> Array:
+        raise NotImplementedError
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self.of_exponential(-np.log(noise.uniform(shape)))
+
+    def _cdf(self, value: Array) -> Array:
+        return -np.expm1(-self.to_exponential(value))
+
+    def _icdf(self, u: Array) -> Array:
+        return self.of_exponential(-np.log1p(-u))
+
+
+class Exponential(_FromExponential):
+    def __init__(self, rate: Array) -> None:
+        self.rate = self.argument("rate", rate, "positive")
+
+    def of_exponential(self, e: Array) -> Array:
+        return e / self.rate
+
+    def to_exponential(self, value: Array) -> Array:
+        return self.rate * value
+
+    def log_density(self, value: Array) -> Array:
+        return np.log(self.rate) - self.rate * value
+
+    def _mean(self) -> Array:
+        return 1 / self.rate
+
+    def _variance(self) -> Array:
+        return np.square(1 / self.rate)
+
+    def _entropy(self) -> Array:
+        return 1 - np.log(self.rate)
+
+
+class Weibull(_FromExponential):
+    def __init__(self, scale: Array, concentration: Array) -> None:
+        self.scale = self.argument("scale", scale, "positive")
+        self.concentration = self.argument("concentration", concentration, "positive")
+
+    def of_exponential(self, e: Array) -> Array:
+        return self.scale * np.exp(np.log(e) / self.concentration)
+
+    def to_exponential(self, value: Array) -> Array:
+        return np.exp(self.concentration * _log_ratio(value, self.scale))
+
+    def log_density(self, value: Array) -> Array:
+        k = self.concentration
+        return np.log(k / self.scale) + weigh(k - 1, _log_ratio(value, self.scale)) - self.to_exponential(value)
+
+    def _mean(self) -> Array:
+        return self.scale * np.exp(special.gammaln(1 + 1 / wide(self.concentration)))
+
+    def _variance(self) -> Array:
+        return np.square(self._mean()) * _weibull_variation(1 / wide(self.concentration))
+
+    def _entropy(self) -> Array:
+        return np.euler_gamma * (1 - 1 / self.concentration) + np.log(self.scale / self.concentration) + 1
+
+
+@smooth
+def _weibull_variation(r: Array) -> Array:
+    """Γ(1 + 2r) / Γ(1 + r)² − 1. For a small r, the linear terms of the logarithms cancel."""
+    series = polynomial(r, [0, 0, *((-1) ** k * special.zeta(k) * (2**k - 2) / k for k in range(2, 10))])
+    return np.expm1(where(r < 0.005, series, special.gammaln(1 + 2 * r) - 2 * special.gammaln(1 + r)))
+
+
+def _log_ratio(value: Array, scale: Array) -> Array:
+    return np.log(standardised(value, None, scale))
+
+
+class Pareto(_FromExponential):
+    """The support starts at `scale`. The mean is infinite for `alpha` ≤ 1, and the variance for `alpha` ≤ 2."""
+
+    def __init__(self, scale: Array, alpha: Array) -> None:
+        self.scale = self.argument("scale", scale, "positive")
+        self.alpha = self.argument("alpha", alpha, "positive")
+
+    def of_exponential(self, e: Array) -> Array:
+        return self.scale * np.exp(e / self.alpha)
+
+    def to_exponential(self, value: Array) -> Array:
+        return self.alpha * _log_ratio(value, self.scale)
+
+    def log_density(self, value: Array) -> Array:
+        return np.log(self.alpha / self.scale) - (self.alpha + 1) * _log_ratio(value, self.scale)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return self.scale, np.inf
+
+    def _mean(self) -> Array:
+        return only_if(self.alpha - 1, self.scale * self.alpha / (self.alpha - 1), np.inf)
+
+    def _variance(self) -> Array:
+        a = self.alpha
+        return only_if(a - 2, np.square(self.scale / (a - 1)) * a / (a - 2), np.inf)
+
+    def _entropy(self) -> Array:
+        return np.log(self.scale / self.alpha) + 1 + 1 / self.alpha
+
+
+class HalfNormal(_Positive):
+    def __init__(self, scale: Array) -> None:
+        self.scale = self.argument("scale", scale, "positive")
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self.scale * np.abs(noise.normal(shape))
+
+    def log_density(self, value: Array) -> Array:
+        z = standardised(value, None, self.scale)
+        return -0.5 * np.square(z) - (np.log(self.scale) + (LOG_SQRT_2PI - math.log(2)))
+
+    def _mean(self) -> Array:
+        return self.scale * math.sqrt(2 / math.pi)
+
+    def _variance(self) -> Array:
+        return np.square(self.scale) * (1 - 2 / math.pi)
+
+    def _entropy(self) -> Array:
+        return np.log(self.scale) + (0.5 + LOG_SQRT_2PI - math.log(2))
+
+    def _cdf(self, value: Array) -> Array:
+        return special.erf(value / self.scale * math.sqrt(0.5))
+
+    def _icdf(self, u: Array) -> Array:
+        return self.scale * math.sqrt(2) * special.erfinv(u)
+
+
+class LogNormal(_Positive):
+    """exp(x) for x ~ Normal(loc, scale)."""
+
+    def __init__(self, loc: Array, scale: Array) -> None:
+        self.loc = self.argument("loc", loc)
+        self.scale = self.argument("scale", scale, "positive")
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return np.exp(self.loc + self.scale * noise.normal(shape))
+
+    def log_density(self, value: Array) -> Array:
+        z = standardised(np.log(value), self.loc, self.scale)
+        return -z * (0.5 * z + self.scale) - (self.loc + np.log(self.scale) + LOG_SQRT_2PI)  # also right at 0
+
+    def _mean(self) -> Array:
+        return np.exp(self.loc + 0.5 * np.square(self.scale))
+
+    def _variance(self) -> Array:
+        return np.expm1(np.square(self.scale)) * np.square(self._mean())
+
+    def _entropy(self) -> Array:
+        return self.loc + np.log(self.scale) + (0.5 + LOG_SQRT_2PI)
+
+    def _cdf(self, value: Array) -> Array:
+        return special.ndtr(standardised(np.log(value), self.loc, self.scale))
+
+    def _icdf(self, u: Array) -> Array:
+        return np.exp(self.loc + self.scale * special.ndtri(u))

@@ -1,0 +1,190 @@
+"""A distribution passed through invertible elementwise functions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import Distribution, as_float, is_infinite
+from scg.errors import GraphError
+from scg.ir.elementwise import sigmoid, softplus, where
+from scg.ir.expr import Array, Shape
+from scg.ir.formulas import quiet, smooth, standardised
+from scg.ir.interval import POSITIVE
+from scg.ir.noise import Noise
+from scg.ir.shapes import broadcast_shapes
+
+
+class Transform:
+    """An increasing function, unless `direction` is negative."""
+
+    direction: Array = 1.0
+
+    def __call__(self, x: Array) -> Any:
+        raise NotImplementedError
+
+    def inv(self, y: Array) -> Any:
+        raise NotImplementedError
+
+    def log_abs_det_jacobian(self, x: Array, y: Array = None) -> Any:
+        """log |dy / dx| for each element."""
+        raise NotImplementedError
+
+
+def _log_magnitude(x: Array) -> Array:
+    return np.log(np.abs(x))
+
+
+class AffineTransform(Transform):
+    def __init__(self, loc: Array, scale: Array) -> None:
+        self.loc, self.scale = as_float(loc), as_float(scale)
+        self.direction = self.scale
+
+    def __call__(self, x: Array) -> Any:
+        return self.loc + self.scale * x
+
+    def inv(self, y: Array) -> Any:
+        return standardised(y, self.loc, self.scale)
+
+    def log_abs_det_jacobian(self, x: Array, y: Array = None) -> Any:
+        return smooth(_log_magnitude)(self.scale)
+
+
+class ExpTransform(Transform):
+    def __call__(self, x: Array) -> Any:
+        return np.exp(x)
+
+    def inv(self, y: Array) -> Any:
+        return np.log(y)
+
+    def log_abs_det_jacobian(self, x: Array, y: Array = None) -> Any:
+        return x
+
+
+class SigmoidTransform(Transform):
+    def __call__(self, x: Array) -> Any:
+        return sigmoid(x)
+
+    def inv(self, y: Array) -> Any:
+        return special.logit(y)
+
+    def log_abs_det_jacobian(self, x: Array, y: Array = None) -> Any:
+        return -softplus(x) - softplus(-x)
+
+
+class TanhTransform(Transform):
+    def __call__(self, x: Array) -> Any:
+        return np.tanh(x)
+
+    def inv(self, y: Array) -> Any:
+        return np.arctanh(y)
+
+    def log_abs_det_jacobian(self, x: Array, y: Array = None) -> Any:
+        return math.log(4) - softplus(2 * x) - softplus(-2 * x)
+
+
+@smooth
+def _unless_impossible(log_density: Array, change: Array) -> Array:
+    """At an end of the support, both are infinite."""
+    return where(log_density == -np.inf, log_density, log_density - change)
+
+
+@smooth
+def _by_direction(direction: Array, rising: Array, falling: Array) -> Array:
+    return where(direction > 0, rising, falling)
+
+
+class TransformedDistribution(Distribution):
+    """The transforms apply in order. `log_prob` of a draw reuses its value from before them."""
+
+    def __init__(self, base_distribution: Distribution, transforms: Transform | Sequence[Transform]) -> None:
+        self.adopt(base_distribution)
+        base = self.base_dist = base_distribution
+        self.transforms: list[Any] = list(transforms) if isinstance(transforms, list | tuple) else [transforms]
+        if not all(isinstance(t, Transform) for t in self.transforms):
+            raise GraphError(f"A transform is an object such as `scg.TanhTransform()`: got {transforms!r}.")
+        if base.discrete or (base.event_shape and not all(map(is_infinite, base.bounds()))):
+            raise GraphError(f"{base} has no density to transform. Apply the function to its draw instead.")
+        shape = base.batch_shape + base.event_shape
+        for t in self._affine:
+            self.require("The size of `scale` in an AffineTransform", np.abs(t.scale), POSITIVE)
+            shape = broadcast_shapes(shape, t.loc.shape, t.scale.shape)
+        cut = len(shape) - len(base.event_shape)
+        if shape[cut:] != base.event_shape:
+            raise GraphError(f"An AffineTransform of shape {shape} does not fit {base}.")
+        self.batch_shape, self.event_shape = shape[:cut], base.event_shape
+
+    @property
+    def pathwise(self) -> bool:
+        return self.base_dist.pathwise
+
+    @property
+    def _affine(self) -> list[AffineTransform]:
+        return [t for t in self.transforms if isinstance(t, AffineTransform)]
+
+    @property
+    def _direction(self) -> Array:
+        return math.prod(t.direction for t in self.transforms)
+
+    def _forward(self, x: Array) -> Array:
+        for transform in self.transforms:
+            x = transform(x)
+        return x
+
+    def _backward(self, y: Array) -> tuple[Array, Array]:
+        """The value before the transforms, and log |dy / dx| for each event."""
+        change = np.zeros(self.event_shape)
+        for transform in reversed(self.transforms):
+            y = transform.inv(y)
+            change = change + transform.log_abs_det_jacobian(y)
+        return y, change.sum(self.event_axes)
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self._forward(self.base_dist.draw(noise, shape))
+
+    def log_density(self, value: Array) -> Array:
+        x, change = self._backward(value)
+        return _unless_impossible(self.base_dist.log_density(x), change)
+
+    @quiet
+    def bounds(self) -> tuple[Array, Array]:
+        low, high = self.base_dist.bounds()
+        for t in self.transforms:
+            if not (isinstance(t, AffineTransform) and is_infinite(low) and is_infinite(high)):
+                ends = _image(t, low), _image(t, high)
+                low, high = (
+                    _by_direction(t.direction, *pair) if t in self._affine else pair[0] for pair in (ends, ends[::-1])
+                )
+        return low, high
+
+    def _only_affine(self, what: str) -> None:
+        if len(self._affine) < len(self.transforms):
+            self._unknown(what)
+
+    def _mean(self) -> Array:
+        self._only_affine("mean")
+        return self._forward(self.base_dist.mean)
+
+    def _variance(self) -> Array:
+        self._only_affine("variance")
+        return self.base_dist.variance * np.square(self._direction)
+
+    def _entropy(self) -> Array:
+        self._only_affine("entropy")
+        return self.base_dist.entropy() + self._backward(0.0)[1]
+
+    def _cdf(self, value: Array) -> Array:
+        below = self.base_dist.cdf(self._backward(value)[0])
+        return _by_direction(self._direction, below, 1 - below)
+
+    def _icdf(self, u: Array) -> Array:
+        return self._forward(self.base_dist.icdf(_by_direction(self._direction, u, 1 - u)))
+
+
+def _image(transform: Transform, end: Array) -> Array:
+    """An infinite end stays where it is when `loc` moves. That must be plain to the bias check."""
+    if isinstance(transform, AffineTransform) and is_infinite(end):
+        return _by_direction(transform.scale, end, -end)
+    return transform(end)

@@ -1,0 +1,117 @@
+"""The truncated normal distribution: in float64 and in log space, so that it holds far out in a tail."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import EXTENDED_REAL, Distribution
+from scg.ir.elementwise import where, within
+from scg.ir.expr import FLOAT64, Array, Shape
+from scg.ir.formulas import quiet, smooth, standardised, wide
+from scg.ir.interval import Interval
+from scg.ir.noise import Noise
+from scg.ir.special import LOG_SQRT_2PI, log1mexp
+
+_FAR = 40.0  # standard deviations: beyond them lies less than the smallest float
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
+
+
+@smooth
+def _standard_ends(loc: Array, scale: Array, low: Array, high: Array, which: int) -> Array:
+    """An infinite end is replaced by a finite one that cuts nothing off."""
+    a, b = ((where(np.isinf(end), loc, end) - loc) / scale for end in (low, high))
+    if which:
+        return where(np.isinf(high), np.maximum(a, 0) + _FAR, b)
+    return where(np.isinf(low), np.minimum(b, 0) - _FAR, a)
+
+
+def _mirrored(a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """Whether the interval is mirrored to lie mostly below 0, where Φ is precise; and log Φ at its ends."""
+    flip = a + b > 0
+    return flip, special.log_ndtr(where(flip, -b, a)), special.log_ndtr(where(flip, -a, b))
+
+
+@smooth
+def _log_mass(a: Array, b: Array) -> Array:
+    _, lower, upper = _mirrored(a, b)
+    return upper + log1mexp(lower - upper)
+
+
+@smooth
+def _quantile(a: Array, b: Array, u: Array) -> Array:
+    flip, lower, upper = _mirrored(a, b)
+    u, rest = where(flip, 1 - u, u), where(flip, u, 1 - u)
+    z = special.ndtri_exp(upper + np.log(u + rest * np.exp(lower - upper)))
+    return where(flip, -z, z)
+
+
+@smooth
+def _moment(a: Array, b: Array, which: str) -> Array:
+    """By quadrature around the mode. The closed forms cancel in a tail, and on a narrow interval."""
+    mode = np.clip(0.0, a, b)[..., None]
+    reach = 2 * _FAR / (np.abs(mode) + np.sqrt(mode * mode + 2 * _FAR))  # where the density has fallen by e^40
+    left, right = np.maximum(a[..., None] - mode, -reach), np.minimum(b[..., None] - mode, reach)
+    offset = left + (right - left) * (0.5 * (_NODES + 1))
+    fall = offset * (mode + 0.5 * offset)
+    masses = (right - left) * (0.5 * _WEIGHTS) * np.exp(-fall)
+
+    def mean(x: Array) -> Array:
+        return (masses * x).sum(-1) / masses.sum(-1)
+
+    if which == "entropy":
+        return mean(fall) + np.log(masses.sum(-1))
+    return mode[..., 0] + mean(offset) if which == "mean" else mean(np.square(offset - mean(offset)[..., None]))
+
+
+class TruncatedNormal(Distribution):
+    """Normal(loc, scale), given that it lies between `low` and `high`. Either may be left out."""
+
+    @quiet
+    def __init__(self, loc: Array = 0.0, scale: Array = 1.0, low: Array = None, high: Array = None) -> None:
+        self.loc = self.argument("loc", loc)
+        self.scale = self.argument("scale", scale, "positive")
+        self.low = self.argument("low", -np.inf if low is None else low, EXTENDED_REAL)
+        self.high = self.argument("high", np.inf if high is None else high, EXTENDED_REAL)
+        self.require("`high - low`", self.high - self.low, Interval((0.0, 1), (math.inf, 0)))
+        self._loc, self._scale, *ends = map(wide, (self.loc, self.scale, self.low, self.high))
+        self._ends: list[Any] = [_standard_ends(self._loc, self._scale, *ends, which=k) for k in range(2)]
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return self._at_quantile(noise.uniform(shape, FLOAT64))
+
+    def log_density(self, value: Array) -> Array:
+        z = standardised(wide(value), self._loc, self._scale)
+        return -0.5 * np.square(z) - (np.log(self._scale) + LOG_SQRT_2PI + _log_mass(*self._ends))
+
+    def bounds(self) -> tuple[Array, Array]:
+        return self.low, self.high
+
+    def _at_quantile(self, u: Array) -> Array:
+        return within(self._loc + self._scale * _quantile(*self._ends, u), self.low, self.high)
+
+    def _mean(self) -> Array:
+        return self._loc + self._scale * _moment(*self._ends, which="mean")
+
+    def _variance(self) -> Array:
+        return np.square(self._scale) * _moment(*self._ends, which="variance")
+
+    def _entropy(self) -> Array:
+        return np.log(self._scale) + _moment(*self._ends, which="entropy")
+
+    def _cdf(self, value: Array) -> Array:
+        return _share_below(*self._ends, standardised(wide(value), self._loc, self._scale))
+
+    def _icdf(self, u: Array) -> Array:
+        return _at_ends(u, self.low, self.high, self._at_quantile(wide(u)))
+
+
+@smooth
+def _share_below(a: Array, b: Array, z: Array) -> Array:
+    return where(z <= a, 0.0, where(z >= b, 1.0, np.exp(_log_mass(a, z) - _log_mass(a, b))))
+
+
+@smooth
+def _at_ends(u: Array, low: Array, high: Array, between: Array) -> Array:
+    return where(u == 0, low, where(u == 1, high, between))

@@ -1,0 +1,94 @@
+"""The von Mises distribution of an angle."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.base import Distribution
+from scg.ir.elementwise import ONE_TURN, versine, wrap
+from scg.ir.expr import FLOAT64, Array, Shape
+from scg.ir.formulas import Formula, differences, wide
+from scg.ir.noise import Noise, further_uniform
+from scg.ir.routines import Routine, repeat
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
+
+
+def _attempt(kappa: Array, u: Array, v: Array) -> tuple[Array, Array]:
+    """Whether it is rejected, and tan(angle / 2), from a wrapped Cauchy proposal (Best and Fisher 1979)."""
+    t = np.tan(math.pi * (u - 0.5)) / np.sqrt(1 + 4 * kappa)
+    m = 0.5 + 2 * kappa * (t * t / (1 + t * t))
+    return v > m * np.exp(1 - m), t
+
+
+def _retry(_: Array, kappa: Array, u: Array, used: Array) -> Sequence[Array]:
+    return *_attempt(kappa, further_uniform(u, used), further_uniform(u, used + 1)), kappa, u, used + 2
+
+
+def _angle(kappa: Array, u: Array) -> Array:
+    return 2 * np.arctan(repeat(_retry, *_attempt(kappa, u, further_uniform(u, 0 * u)), kappa, u, 1.0))
+
+
+def _spread(kappa: Array) -> Array:
+    """1 − E[cos(angle)]."""
+    return 1 - special.i1e(kappa) / special.i0e(kappa)
+
+
+def _slope(kappa: Array, angle: Array, spread: Array) -> Array:
+    """How the angle moves with κ while its quantile is held: −(∂F / ∂κ) / density, by quadrature."""
+    own = versine(angle)
+    heights = (versine(angle * (0.5 * (node + 1))) for node in _NODES)
+    return angle * sum(0.5 * w * (h - spread) * np.exp(kappa * (own - h)) for w, h in zip(_WEIGHTS, heights))
+
+
+def _slope_partial(k: int) -> Formula:
+    def partial(_: Array, *args: Array) -> Array:
+        return differences(_SLOPE, args, k, 1e-3 * (1 + args[0]) ** (1, -0.5, -1)[k])
+
+    return partial
+
+
+_SLOPE: Routine = Routine("VonMises", _slope, [_slope_partial(k) for k in range(3)])
+_ANGLE = Routine("VonMises", _angle, [lambda angle, kappa, _: _SLOPE(kappa, angle, _spread(kappa)), None], ONE_TURN)
+
+
+class VonMises(Distribution):
+    """Draws lie within ±π, and `log_prob` takes any angle. `mean` and `variance` are the circular ones.
+
+    A draw jumps by a whole turn at ±π. So it is pathwise if `loc` is 0, or if costs take only its sine and cosine.
+    """
+
+    def __init__(self, loc: Array, concentration: Array) -> None:
+        self.loc = self.argument("loc", loc)
+        self.concentration = self.argument("concentration", concentration, "nonnegative")
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        return wrap(self.loc + _ANGLE(self.concentration, noise.uniform(shape, FLOAT64)))
+
+    def log_density(self, value: Array) -> Array:
+        return -self.concentration * versine(wide(value) - self.loc) - self.log_normaliser()
+
+    def bounds(self) -> tuple[Array, Array]:
+        return -math.pi, math.pi
+
+    def outside(self, value: Array) -> Array:
+        return None
+
+    def log_normaliser(self) -> Array:
+        return np.log(2 * math.pi * special.i0e(wide(self.concentration)))
+
+    def cross_entropy(self, q: "VonMises") -> Array:
+        """−E[log p(x)] for x ~ q."""
+        spread = q._variance()
+        return self.concentration * (spread + (1 - spread) * versine(q.loc - self.loc)) + self.log_normaliser()
+
+    def _mean(self) -> Array:
+        return self.loc
+
+    def _variance(self) -> Array:
+        return _spread(wide(self.concentration))
+
+    def _entropy(self) -> Array:
+        return self.concentration * self._variance() + self.log_normaliser()

@@ -1,0 +1,63 @@
+"""The functions of `scipy.special` that are no primitives of their own."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from scg.ir import elementwise as ew
+from scg.ir import special as sp
+from scg.ir.elementwise import exclude, expect, promote, weigh, where
+from scg.ir.expr import Array
+from scg.ir.formulas import Formula, smooth
+from scg.ir.protocol import HANDLERS
+
+
+def _relative_entropy(x: Array, y: Array) -> Array:
+    return -exclude((x < 0) | (y < 0), expect(x, np.log(y) - np.log(x)))
+
+
+@smooth
+def _huber(delta: Array, r: Array) -> Array:
+    return where(np.abs(r) <= delta, 0.5 * r * r, delta * (np.abs(r) - 0.5 * delta))
+
+
+def _pseudo_huber(delta: Array, r: Array) -> Array:
+    return weigh(delta, r * r / (delta + np.hypot(delta, r)))
+
+
+def _box_cox(log_x: Array, power: Array) -> Array:
+    return where(log_x == -np.inf, where(power > 0, -1 / power, log_x), log_x * sp.exprel(power * log_x))
+
+
+def _on_floats(formula: Formula) -> Formula:
+    return lambda *operands: formula(*promote(operands, "f"))
+
+
+_FORMULAS: dict[np.ufunc, Formula] = {
+    special.expm1: np.expm1,
+    special.log1p: np.log1p,
+    special.cbrt: np.cbrt,
+    special.exp2: np.exp2,
+    special.exp10: lambda x: 10.0**x,
+    special.cosm1: lambda x: -ew.versine(x),
+    special.logit: lambda p: np.log(p) - np.log1p(-p),
+    special.log_expit: lambda x: -ew.softplus(-x),
+    special.erfcinv: lambda x: -math.sqrt(0.5) * sp.ndtri(0.5 * x),
+    special.rgamma: lambda x: where((x <= 0) & (x == np.floor(x)), 0.0, 1 / sp.gamma(x)),
+    special.loggamma: lambda x: where(x < 0, np.nan, sp.gammaln(x)),
+    special.xlogy: lambda x, y: weigh(x, np.log(y)),
+    special.xlog1py: lambda x, y: weigh(x, np.log1p(y)),
+    special.entr: lambda x: exclude(x < 0, -expect(x, np.log(x))),
+    special.rel_entr: _relative_entropy,
+    special.kl_div: lambda x, y: _relative_entropy(x, y) - x + y,
+    special.huber: lambda delta, r: -exclude(delta < 0, -_huber(delta, r)),
+    special.pseudo_huber: lambda delta, r: -exclude(delta < 0, -_pseudo_huber(delta, r)),
+    special.boxcox: lambda x, power: smooth(_box_cox)(np.log(x), power),
+    special.boxcox1p: lambda x, power: smooth(_box_cox)(np.log1p(x), power),
+    special.chdtr: lambda df, x: sp.gammainc(0.5 * df, 0.5 * x),
+    special.chdtrc: lambda df, x: sp.gammaincc(0.5 * df, 0.5 * x),
+    special.pdtr: lambda k, rate: sp.gammaincc(np.floor(k) + 1, rate),
+    special.pdtrc: lambda k, rate: sp.gammainc(np.floor(k) + 1, rate),
+}
+HANDLERS.update({ufunc: _on_floats(formula) for ufunc, formula in _FORMULAS.items()})

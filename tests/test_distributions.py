@@ -1,0 +1,196 @@
+"""One table of distributions against `scipy.stats`: values, draws and gradients."""
+
+import functools
+import warnings
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import scg
+from tests.families import DISCRETE, FAMILIES
+from tests.support import BACKENDS, DTYPES, assert_mean
+
+LEVELS = np.array([1e-3, 0.1, 0.35, 0.5, 0.8, 0.99])
+NO_CLOSED_FORM = {
+    "VonMises": {"cdf", "icdf"},
+    "NegativeBinomial": {"entropy"},
+    "mixture": {"entropy", "icdf"},
+    **dict.fromkeys(["exp", "sigmoid", "tanh"], {"mean", "variance", "entropy"}),
+}
+every_family = pytest.mark.parametrize("name", FAMILIES)
+everywhere = pytest.mark.parametrize(("backend", "dtype"), [(b, d) for b in BACKENDS for d in DTYPES])
+
+
+def rows_of(name):
+    """Numbers that both dtypes hold exactly."""
+    return np.array(FAMILIES[name].rows, np.float32).astype(float)
+
+
+@functools.cache
+def expected(name):
+    """For each method: its argument, and SciPy's answer for each row."""
+    answers = {}
+    for row in rows_of(name):
+        d = FAMILIES[name].theirs(*row)
+        with warnings.catch_warnings(action="ignore"):
+            x = np.append(d.ppf(LEVELS), [d.support()[0] - 1, d.support()[1] + 1])
+            x = np.where(np.isfinite(x), x, x[0]).astype(np.float32).astype(float)
+            x[-1] += 0.5 * (name in DISCRETE and "Bernoulli" not in name)
+            found = {
+                "log_prob": (x, d.logpmf(x) if name in DISCRETE else d.logpdf(x)),
+                "cdf": (x, d.cdf(x)),
+                "icdf": (LEVELS.astype(np.float32), d.ppf(LEVELS.astype(np.float32).astype(float))),
+            }
+            methods = {"mean": d.mean, "variance": d.var, "entropy": d.entropy}
+            if name in DISCRETE:  # SciPy's own sums stop too early
+                counts = np.arange(d.ppf(1 - 1e-15) + 2)
+                methods["entropy"] = lambda d=d, counts=counts: stats.entropy(d.pmf(counts))
+            if name == "TruncatedNormal":  # SciPy's is NaN with an infinite end
+                methods["entropy"] = lambda d=d: -d.expect(d.logpdf)
+            if name == "VonMises":
+                methods["variance"] = lambda d=d, row=row: d.expect(lambda x: 1 - np.cos(x - row[0]), points=row[:1])
+                methods["mean"] = lambda row=row: row[0]
+            skipped = NO_CLOSED_FORM.get(name, set()) | ({"icdf"} if name in DISCRETE else set())
+            found |= {key: (None, method()) for key, method in methods.items() if key not in skipped}
+        for key in found.keys() - skipped:
+            answers.setdefault(key, []).append(found[key])
+    return answers
+
+
+def answer(distribution, key, x):
+    member = getattr(distribution, key)
+    return member if key in ("mean", "variance") else member() if x is None else member(x)
+
+
+def assert_close(ours, theirs, key, row, dtype):
+    """In float32, a result may also be off by what rounding its argument would do."""
+    if key in ("mean", "variance") and not np.isfinite(theirs):
+        assert not np.isfinite(ours)
+        return
+    rtol, atol = (1e-7, 1e-9) if dtype == np.float64 else (2e-5, 2e-6)
+    atol = (
+        atol
+        if key in ("log_prob", "entropy")
+        else 1e-37
+        if key == "variance"
+        else atol * np.abs(row[row != 0]).min(initial=1)
+    )
+    np.testing.assert_allclose(ours, theirs, rtol, atol, err_msg=f"{key} for {row}")
+
+
+@every_family
+def test_values_on_plain_arrays(name):
+    for key, answers in expected(name).items():
+        for row, (x, theirs) in zip(rows_of(name), answers):
+            x = None if x is None else x.astype(float)
+            assert_close(answer(FAMILIES[name].ours(*row), key, x), theirs, key, row, np.float64)
+    for key in NO_CLOSED_FORM.get(name, ()):
+        with pytest.raises(scg.GraphError, match=f"no closed form for its {key}"):
+            answer(FAMILIES[name].ours(*rows_of(name)[0]), key, 0.5 if "cdf" in key else None)
+
+
+def cells(theirs, discrete):
+    """Upper ends of about 40 cells, and their probabilities."""
+    ends = np.unique(theirs.ppf(np.r_[2e-4, 2e-3, np.linspace(0, 1, 41)[1:-1], 1 - 2e-3, 1 - 2e-4]))
+    ends = ends if discrete else np.unique(ends.astype(np.float32)).astype(float)
+    return ends, np.diff(np.r_[0, theirs.cdf(ends), 1])
+
+
+@every_family
+@everywhere
+def test_values_and_draws_in_a_graph(name, backend, dtype):
+    g, rows, count = scg.Graph(dtype), rows_of(name), 40_000
+    for k, row in enumerate(rows):
+        d = FAMILIES[name].ours(*(g.input(f"argument {k} {j}", value) for j, value in enumerate(row)))
+        for key, answers in expected(name).items():
+            x = answers[k][0]
+            g.deterministic(f"{key} {k}", answer(d, key, None if x is None else g.input(f"x {key} {k}", x)))
+        g.deterministic(f"own {k}", d.log_prob(g.stochastic(f"draw {k}", d, (count,))))
+    found = {key: value[0] for key, value in scg.surrogate(g, 1, seed=0, backend=backend).sample().items()}
+
+    for k, row in enumerate(rows):
+        for key, answers in expected(name).items():
+            assert found[f"{key} {k}"].dtype == dtype
+            assert_close(found[f"{key} {k}"], answers[k][1], key, row, dtype)
+        draws, theirs = found[f"draw {k}"], FAMILIES[name].theirs(*row)
+        assert np.isfinite(found[f"own {k}"]).all() and draws.dtype == (int if name == "Categorical" else dtype)
+        if name == "VonMises":
+            assert np.all(np.abs(draws) <= np.pi + 1e-6)
+            draws = row[0] + (draws - row[0] + np.pi) % (2 * np.pi) - np.pi
+        ends, chances = cells(theirs, name in DISCRETE)
+        observed = np.bincount(np.searchsorted(ends, draws), minlength=len(chances))
+        possible = chances > 1e-12
+        assert not observed[~possible].any()
+        if possible.sum() > 1:
+            fit = stats.chisquare(observed[possible], count * chances[possible], sum_check=False)
+            assert fit.pvalue > 1e-5, row
+
+
+def bump(name, theirs):
+    """A bounded cost, which has a mean whatever the tails, and which is sensitive to every argument."""
+    if name == "VonMises":
+        return lambda x: np.cos(x - 1) + np.sin(2 * x)
+    low, high = theirs.ppf([0.2, 0.7])
+    return lambda x: np.tanh((x - high) / (high - low or 1.0))
+
+
+def mean_of(cost, theirs, discrete):
+    if discrete:
+        counts = np.arange(theirs.ppf(1 - 1e-12) + 20)
+        return theirs.pmf(counts) @ cost(counts)
+    nodes, weights = np.polynomial.legendre.leggauss(200)
+    return 0.5 * weights @ cost(theirs.ppf(0.5 * (nodes + 1)))
+
+
+@functools.cache
+def true_slopes(name, k):
+    """The cost, and the derivative of its mean in each argument that is inside its domain."""
+    family, row = FAMILIES[name], rows_of(name)[k]
+    cost, slopes = bump(name, family.theirs(*row)), {}
+    spread = np.diff(family.theirs(*row).ppf([0.2, 0.7]))[0] or 1.0
+    for j in set(np.flatnonzero(np.isfinite(row))) - set(family.fixed):
+        h = 1e-4 * (min(abs(row[j]), max(spread, 1e-3 * abs(row[j]))) or spread) * (np.arange(len(row)) == j)
+        up, down = (mean_of(cost, family.theirs(*at), name in DISCRETE) for at in (row + h, row - h))
+        slopes[j] = (up - down) / (2 * h[j])
+    return cost, slopes
+
+
+def inner_rows(name):
+    return [
+        k
+        for k, row in enumerate(rows_of(name))
+        if name not in DISCRETE or not (0 in row or row[-1] == 1) or "logits" in name
+    ]
+
+
+def estimators_of(name):
+    return ["score"] if name in DISCRETE or name == "mixture" else ["score", "pathwise"]
+
+
+@pytest.mark.parametrize(("name", "estimator"), [(name, e) for name in FAMILIES for e in estimators_of(name)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gradients(name, estimator, dtype):
+    family, g, truths = FAMILIES[name], scg.Graph(dtype), {}
+    for k in inner_rows(name):
+        cost, slopes = true_slopes(name, k)
+        x = g.stochastic(
+            f"x {k}", family.ours(*(g.param(f"{k} {j}", v) for j, v in enumerate(rows_of(name)[k]))), None, estimator
+        )
+        g.cost(f"cost {k}", cost(x))
+        truths |= {
+            f"{k} {j}": v for j, v in slopes.items() if estimator == "pathwise" or j not in family.moving_support
+        }
+    s = scg.surrogate(g, 2048, wrt=truths)
+    draws = [s.grad(seed=seed) for seed in range(60)]
+    reference = scg.surrogate(g, 2048, wrt=truths, backend="autograd").grad(seed=0)
+    for key, truth in truths.items():
+        error = assert_mean([gradient[key] for gradient in draws], truth, rounding=1e-4)
+        assert abs(reference[key] - draws[0][key]) <= (1e-6 if dtype == np.float64 else 0.1) * error + 1e-5 * abs(truth)
+        assert error < 0.05 * max(map(abs, true_slopes(name, 0)[1].values())) or not key.startswith("0 "), (
+            "too noisy to tell"
+        )
+    if estimator == "score":
+        for j in family.moving_support:
+            with pytest.raises(scg.BiasError, match="support moves"):
+                scg.surrogate(g, wrt=[f"0 {j}"]).grad()
