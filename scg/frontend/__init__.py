@@ -1,5 +1,5 @@
 """NumPy on nodes, composed from the primitives. Importing these modules registers their handlers."""
 
-from scg.frontend import functions, indexing, special, ufuncs
+from scg.frontend import diagonals, functions, indexing, linalg, special, ufuncs
 
-__all__ = ["functions", "indexing", "special", "ufuncs"]
+__all__ = ["diagonals", "functions", "indexing", "linalg", "special", "ufuncs"]
