@@ -10,6 +10,7 @@ from scg.distributions.divergence import kl
 from scg.distributions.gamma import Beta, Chi2, Dirichlet, Gamma, InverseGamma
 from scg.distributions.location_scale import Cauchy, Gumbel, Laplace, Logistic, Normal, StudentT
 from scg.distributions.mixture import Independent, MixtureSameFamily
+from scg.distributions.multivariate_normal import MultivariateNormal
 from scg.distributions.positive import Exponential, HalfNormal, LogNormal, Pareto, Weibull
 from scg.distributions.transformed import (
     AffineTransform,
@@ -60,6 +61,7 @@ __all__ = [
     "MixtureSameFamily",
     "MovingAverage",
     "Multinomial",
+    "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
     "NumericalError",

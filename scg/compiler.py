@@ -18,6 +18,7 @@ from scg.declarations import Cost, Node, Param, Stochastic
 from scg.errors import BiasError, GraphError, NumericalError
 from scg.ir.elementwise import cast
 from scg.ir.expr import Expr, argument, constant, rewrite
+from scg.ir.flow import differentiable
 from scg.ir.loops import AT_STEP, Loop
 from scg.ir.samples import ROW
 from scg.ir.shapes import concatenate, reshape
@@ -219,6 +220,14 @@ class Compiler:
         return [Objective(parts, wrt) for parts, wrt in objectives]
 
     @cached_property
+    def _has_a_path(self) -> set[Expr]:
+        """What the costs could have a derivative in. If that is zero, it has cancelled."""
+        densities = [score.node.log_density for score in self.loss.scores]
+        return self.structure.flow.upstream(
+            [*map(self.structure.lifted.__getitem__, self.costs), *densities], differentiable
+        )
+
+    @cached_property
     def _edges(self) -> list[Edge]:
         scored = [score.node for score in self.loss.scores]
         return find_edges(self.structure, scored, self._checks.needed, self.loss.varying)
@@ -249,7 +258,7 @@ class Compiler:
         if loss.observed is not None:
             extras[0] = loss.decay * loss.averages + (1 - loss.decay) * extras[0]
         for param, gradient in zip(self.wrt, gradients):
-            if is_zero(gradient) and param.expr in self._checks.needed:
+            if is_zero(gradient) and param.expr in self._checks.needed and param.expr not in self._has_a_path:
                 warnings.warn_explicit(_NO_GRADIENT.format(param.name), UserWarning, *param.site)
         return [self._status(cost, failed, hits, gradients), *gradients, *extras]
 

@@ -11,7 +11,7 @@ import scg
 from tests.families import DISCRETE, FAMILIES
 from tests.support import BACKENDS, DTYPES, assert_mean
 
-LEVELS = np.array([1e-3, 0.1, 0.35, 0.5, 0.8, 0.99])
+LEVELS = np.array([1e-3, 0.1, 0.35, 0.5, 0.8, 0.99], np.float32).astype(float)
 NO_CLOSED_FORM = {
     "VonMises": {"cdf", "icdf"},
     "NegativeBinomial": {"entropy"},
@@ -27,35 +27,34 @@ def rows_of(name):
     return np.array(FAMILIES[name].rows, np.float32).astype(float)
 
 
+def their_answers(name, row):
+    d = FAMILIES[name].theirs(*row)
+    values = np.append(d.ppf(LEVELS), [d.support()[0] - 1, d.support()[1] + 1])
+    values = np.where(np.isfinite(values), values, values[0]).astype(np.float32).astype(float)
+    values[-1] += 0.5 * (name in DISCRETE and "Bernoulli" not in name)
+    methods = {"mean": d.mean, "variance": d.var, "entropy": d.entropy}
+    if name in DISCRETE:  # SciPy's own sums stop too early
+        methods["entropy"] = lambda: stats.entropy(d.pmf(np.arange(d.ppf(1 - 1e-15) + 2)))
+    if name == "TruncatedNormal":  # SciPy's is NaN with an infinite end
+        methods["entropy"] = lambda: -d.expect(d.logpdf)
+    if name == "VonMises":  # the circular ones
+        methods["variance"] = lambda: d.expect(lambda x: 1 - np.cos(x - row[0]), points=row[:1])
+        methods["mean"] = lambda: row[0]
+    skipped = NO_CLOSED_FORM.get(name, set()) | ({"icdf"} if name in DISCRETE else set())
+    found = {
+        "log_prob": (values, d.logpmf(values) if name in DISCRETE else d.logpdf(values)),
+        "cdf": (values, d.cdf(values)),
+        "icdf": (LEVELS, d.ppf(LEVELS)),
+    } | {key: (None, method()) for key, method in methods.items() if key not in skipped}
+    return {key: found[key] for key in found if key not in skipped}
+
+
 @functools.cache
 def expected(name):
-    """For each method: its argument, and SciPy's answer for each row."""
-    answers = {}
-    for row in rows_of(name):
-        d = FAMILIES[name].theirs(*row)
-        with warnings.catch_warnings(action="ignore"):
-            x = np.append(d.ppf(LEVELS), [d.support()[0] - 1, d.support()[1] + 1])
-            x = np.where(np.isfinite(x), x, x[0]).astype(np.float32).astype(float)
-            x[-1] += 0.5 * (name in DISCRETE and "Bernoulli" not in name)
-            found = {
-                "log_prob": (x, d.logpmf(x) if name in DISCRETE else d.logpdf(x)),
-                "cdf": (x, d.cdf(x)),
-                "icdf": (LEVELS.astype(np.float32), d.ppf(LEVELS.astype(np.float32).astype(float))),
-            }
-            methods = {"mean": d.mean, "variance": d.var, "entropy": d.entropy}
-            if name in DISCRETE:  # SciPy's own sums stop too early
-                counts = np.arange(d.ppf(1 - 1e-15) + 2)
-                methods["entropy"] = lambda d=d, counts=counts: stats.entropy(d.pmf(counts))
-            if name == "TruncatedNormal":  # SciPy's is NaN with an infinite end
-                methods["entropy"] = lambda d=d: -d.expect(d.logpdf)
-            if name == "VonMises":
-                methods["variance"] = lambda d=d, row=row: d.expect(lambda x: 1 - np.cos(x - row[0]), points=row[:1])
-                methods["mean"] = lambda row=row: row[0]
-            skipped = NO_CLOSED_FORM.get(name, set()) | ({"icdf"} if name in DISCRETE else set())
-            found |= {key: (None, method()) for key, method in methods.items() if key not in skipped}
-        for key in found.keys() - skipped:
-            answers.setdefault(key, []).append(found[key])
-    return answers
+    """For each method and row: its argument, and SciPy's answer."""
+    with warnings.catch_warnings(action="ignore"):
+        answers = [their_answers(name, row) for row in rows_of(name)]
+    return {key: [found[key] for found in answers] for key in answers[0]}
 
 
 def answer(distribution, key, x):
@@ -64,18 +63,12 @@ def answer(distribution, key, x):
 
 
 def assert_close(ours, theirs, key, row, dtype):
-    """In float32, a result may also be off by what rounding its argument would do."""
     if key in ("mean", "variance") and not np.isfinite(theirs):
         assert not np.isfinite(ours)
         return
     rtol, atol = (1e-7, 1e-9) if dtype == np.float64 else (2e-5, 2e-6)
-    atol = (
-        atol
-        if key in ("log_prob", "entropy")
-        else 1e-37
-        if key == "variance"
-        else atol * np.abs(row[row != 0]).min(initial=1)
-    )
+    if key not in ("log_prob", "entropy"):
+        atol = 1e-37 if key == "variance" else atol * np.abs(row[row != 0]).min(initial=1)
     np.testing.assert_allclose(ours, theirs, rtol, atol, err_msg=f"{key} for {row}")
 
 
@@ -83,7 +76,6 @@ def assert_close(ours, theirs, key, row, dtype):
 def test_values_on_plain_arrays(name):
     for key, answers in expected(name).items():
         for row, (x, theirs) in zip(rows_of(name), answers):
-            x = None if x is None else x.astype(float)
             assert_close(answer(FAMILIES[name].ours(*row), key, x), theirs, key, row, np.float64)
     for key in NO_CLOSED_FORM.get(name, ()):
         with pytest.raises(scg.GraphError, match=f"no closed form for its {key}"):
@@ -157,11 +149,9 @@ def true_slopes(name, k):
 
 
 def inner_rows(name):
-    return [
-        k
-        for k, row in enumerate(rows_of(name))
-        if name not in DISCRETE or not (0 in row or row[-1] == 1) or "logits" in name
-    ]
+    """Those with no probability of exactly 0."""
+    at_edge = [name in DISCRETE and "logits" not in name and (0 in row or row[-1] == 1) for row in rows_of(name)]
+    return np.flatnonzero(np.logical_not(at_edge))
 
 
 def estimators_of(name):
@@ -178,18 +168,16 @@ def test_gradients(name, estimator, dtype):
             f"x {k}", family.ours(*(g.param(f"{k} {j}", v) for j, v in enumerate(rows_of(name)[k]))), None, estimator
         )
         g.cost(f"cost {k}", cost(x))
-        truths |= {
-            f"{k} {j}": v for j, v in slopes.items() if estimator == "pathwise" or j not in family.moving_support
-        }
+        refused = family.moving_support if estimator == "score" else ()
+        truths |= {f"{k} {j}": slope for j, slope in slopes.items() if j not in refused}
+    telling = 0.05 * max(map(abs, true_slopes(name, 0)[1].values()))
     s = scg.surrogate(g, 2048, wrt=truths)
     draws = [s.grad(seed=seed) for seed in range(60)]
     reference = scg.surrogate(g, 2048, wrt=truths, backend="autograd").grad(seed=0)
     for key, truth in truths.items():
         error = assert_mean([gradient[key] for gradient in draws], truth, rounding=1e-4)
         assert abs(reference[key] - draws[0][key]) <= (1e-6 if dtype == np.float64 else 0.1) * error + 1e-5 * abs(truth)
-        assert error < 0.05 * max(map(abs, true_slopes(name, 0)[1].values())) or not key.startswith("0 "), (
-            "too noisy to tell"
-        )
+        assert error < telling or not key.startswith("0 "), "too noisy to tell"
     if estimator == "score":
         for j in family.moving_support:
             with pytest.raises(scg.BiasError, match="support moves"):

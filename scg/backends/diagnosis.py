@@ -9,6 +9,7 @@ from scg.backends.reference import Reference
 from scg.errors import NumericalError
 from scg.ir.elementwise import Elementwise, exclude, where
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
+from scg.ir.linalg import CHOLESKY
 from scg.ir.markers import CHECKED, VIOLATION, complaint
 
 
@@ -96,6 +97,8 @@ class Diagnosis(Reference):
             return _Blame(e, complaint(e.attr[1], e.attr[0], _first(args[0], fresh)), is_nan)
         if e.op is exclude:
             return _Blame(e, "`log_prob` was given a value outside the distribution's support", is_nan)
+        if e.op is CHOLESKY:
+            return _Blame(e, "a matrix must be positive definite to have a Cholesky factor", is_nan)
         operands = f"({', '.join(_first(x, fresh) for x in args)})" if elementwise else ""
         what = f"{e.op.label(e)}{operands} gives {_first(value, fresh)}"
         if e.source.op is not e.op and isinstance(e.source.op, Elementwise):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from scg.errors import GraphError, NumericalError
+from scg.frontend.functions import assume_continuous
 from scg.ir.elementwise import as_expr, as_operand, exclude, where
 from scg.ir.expr import Array, Expr, Shape
 from scg.ir.formulas import continuous, narrow, quiet, smooth
@@ -115,7 +116,7 @@ class Distribution:
 
     def forbid(self, condition: Array, message: str) -> Any:
         """The same for a condition that must not hold. Returns zeros, or NaN where it does."""
-        return self._checked(message, smooth(as_float)(condition), NEVER, for_draws=True)
+        return self._checked(message, assume_continuous(as_float(condition)), NEVER, for_draws=True)
 
     def adopt(self, *parts: Any) -> None:
         """Takes over the requirements of the distributions that this one is built from."""

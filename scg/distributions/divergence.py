@@ -21,6 +21,7 @@ from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
 from scg.distributions.gamma import Beta, Dirichlet, Gamma, InverseGamma, gamma_log_density
 from scg.distributions.location_scale import Cauchy, Gumbel, Laplace, Logistic, Normal, StudentT
 from scg.distributions.mixture import Independent
+from scg.distributions.multivariate_normal import MultivariateNormal
 from scg.distributions.positive import Exponential, HalfNormal, LogNormal, Pareto, Weibull
 from scg.distributions.transformed import TransformedDistribution
 from scg.distributions.truncated import TruncatedNormal
@@ -41,7 +42,7 @@ def kl(q: Distribution, p: Distribution) -> Any:
     """KL(q ‖ p) for each element. It is infinite where q leaves the support of p."""
     if not (isinstance(q, Distribution) and isinstance(p, Distribution)):
         raise GraphError(f"`kl` takes two of scg's distributions: got {q!r} and {p!r}.")
-    if q.event_shape != p.event_shape or getattr(q, "classes", None) != getattr(p, "classes", None):
+    if q.event_shape != p.event_shape or len({d.classes for d in (q, p) if isinstance(d, Categorical)}) > 1:
         raise GraphError(f"`kl` needs the same number of classes or dimensions on both sides: got {q} and {p}.")
     result = _divergence(q, p)
     if result is None:
@@ -145,6 +146,7 @@ _ALIKE: dict[type, Formula] = {
     **dict.fromkeys((Gamma, InverseGamma), _gammas),
     **dict.fromkeys((Beta, Dirichlet, VonMises), _by_cross_entropy),
     **dict.fromkeys((Categorical, OneHotCategorical), _classes),
+    MultivariateNormal: lambda q, p: p.cross_entropy(q) - q.entropy(),
     Cauchy: _cauchys,
     Weibull: _weibulls,
     Bernoulli: _coins,

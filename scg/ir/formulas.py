@@ -59,12 +59,12 @@ def in_float64(formula: Formula) -> Formula:
 
 
 def standardised(x: Array, loc: Array, scale: Array) -> Any:
-    """(x − loc) / scale. For a draw loc + scale · z, the compiler makes that z itself. `loc` may be None."""
-
-    def undoing(y: Array) -> Array:
-        return UNDOING.make(y) if isinstance(y, Expr) else y
-
-    return undoing((x if loc is None else undoing(x - loc)) / scale)
+    """(x − loc) / scale, where either may be None. For a draw loc + scale · z, the compiler makes that z itself."""
+    for undo, operand in ((np.subtract, loc), (np.divide, scale)):
+        if operand is not None:
+            x = undo(x, operand)
+            x = UNDOING.make(x) if isinstance(x, Expr) else x
+    return x
 
 
 def polynomial(x: Array, coefficients: Sequence[Array]) -> Any:

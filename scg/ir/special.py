@@ -11,6 +11,7 @@ from scg.ir.elementwise import Elementwise, RangeOf, rising, unless_within, weig
 from scg.ir.expr import Array, Expr
 from scg.ir.formulas import Formula, differences, in_float64, polynomial, smooth
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
+from scg.ir.protocol import HANDLERS
 from scg.ir.routines import only_where
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -84,7 +85,8 @@ def _positive_if_so(*ranges: Interval) -> Interval:
 
 
 def _scipy(ufunc: np.ufunc, partials: Sequence[Any], interval: Any = REAL, **rules: Any) -> Elementwise:
-    return Elementwise(ufunc.__name__, ufunc, partials, interval, **rules)
+    HANDLERS[ufunc] = op = Elementwise(ufunc.__name__, in_float64(ufunc), partials, interval, **rules)
+    return op
 
 
 def _tails(

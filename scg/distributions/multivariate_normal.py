@@ -1,0 +1,103 @@
+"""The normal distribution of a vector."""
+
+import numpy as np
+
+from scg.distributions.base import WHOLE_LINE, Distribution, as_float
+from scg.errors import GraphError
+from scg.frontend.linalg import solve_lower
+from scg.ir.expr import Array, Expr, Shape
+from scg.ir.formulas import quiet, standardised
+from scg.ir.interval import POSITIVE
+from scg.ir.linalg import CHOLESKY
+from scg.ir.noise import Noise
+from scg.ir.special import LOG_SQRT_2PI
+
+
+def _transposed(matrix: Array) -> Array:
+    return np.swapaxes(matrix, -1, -2)
+
+
+def _diagonal(matrix: Array) -> Array:
+    return np.diagonal(matrix, 0, -2, -1)
+
+
+class MultivariateNormal(Distribution):
+    """Takes exactly one of the three matrices. The gradient in a symmetric one is symmetric."""
+
+    @quiet
+    def __init__(
+        self, loc: Array, covariance_matrix: Array = None, precision_matrix: Array = None, scale_tril: Array = None
+    ) -> None:
+        options = {
+            "covariance_matrix": covariance_matrix,
+            "precision_matrix": precision_matrix,
+            "scale_tril": scale_tril,
+        }
+        given = [name for name, matrix in options.items() if matrix is not None]
+        if len(given) != 1:
+            raise GraphError(f"MultivariateNormal needs exactly one of {', '.join(f'`{x}=`' for x in options)}.")
+        (name,) = given
+        matrix = self.argument(name, options[name], event_axes=2)
+        self.event_shape = (size,) = matrix.shape[-1:]
+        self.loc = self.argument("loc", loc, event_axes=min(as_float(loc).ndim, 1))
+        if matrix.shape[-2] != size or self.loc.shape[-1:] not in ((), (1,), (size,)):
+            raise GraphError(
+                f"`{name}` of MultivariateNormal must be square, with a row for each element of `loc`: "
+                f"got shapes {matrix.shape} and {self.loc.shape}."
+            )
+        self.scale_tril = self._triangle(matrix) if name == "scale_tril" else self._factor(matrix, name)
+        self._log_volume = np.log(_diagonal(self.scale_tril)).sum(-1) + size * LOG_SQRT_2PI
+
+    def _triangle(self, matrix: Array) -> Array:
+        above = np.triu(matrix, 1).any((-2, -1), keepdims=True)
+        zero = self.forbid(above, "`scale_tril` of MultivariateNormal must be lower triangular. Use `np.tril`")
+        diagonal = self.require("The diagonal of `scale_tril`", _diagonal(matrix), POSITIVE)
+        return np.tril(matrix, -1) + (diagonal[..., None] + zero) * np.eye(matrix.shape[-1])
+
+    def _factor(self, matrix: Array, name: str) -> Array:
+        sizes = np.sqrt(np.abs(_diagonal(matrix)))
+        uneven = np.abs(matrix - _transposed(matrix)) > 1e-3 * sizes[..., None] * sizes[..., None, :]
+        zero = self.forbid(uneven.any((-2, -1), keepdims=True), f"`{name}` of MultivariateNormal must be symmetric")
+        matrix = 0.5 * (matrix + _transposed(matrix)) + zero
+        # Read backwards, a precision's factor is the transposed inverse of the covariance's.
+        matrix = matrix if name == "covariance_matrix" else matrix[..., ::-1, ::-1]
+        factor = CHOLESKY.make(matrix) if isinstance(matrix, Expr) else CHOLESKY.evaluate(matrix, matrix)
+        failed = ~(_diagonal(factor) > 0).all(-1)[..., None, None]
+        factor = factor + self.forbid(failed, f"`{name}` of MultivariateNormal must be positive definite")
+        if name == "covariance_matrix":
+            return factor
+        return solve_lower(_transposed(factor[..., ::-1, ::-1]), np.eye(matrix.shape[-1]))
+
+    @property
+    def covariance_matrix(self) -> Array:
+        return self.scale_tril @ _transposed(self.scale_tril)
+
+    @property
+    def precision_matrix(self) -> Array:
+        inverse = solve_lower(self.scale_tril, np.eye(self.event_shape[0]))
+        return _transposed(inverse) @ inverse
+
+    def draw(self, noise: Noise, shape: Shape) -> Array:
+        z = noise.normal(shape + self.event_shape)
+        return self.loc + (z[..., None, :] @ _transposed(self.scale_tril))[..., 0, :]
+
+    def log_density(self, value: Array) -> Array:
+        offset = standardised(value, self.loc, None)
+        return -0.5 * np.square(solve_lower(self.scale_tril, offset[..., None])).sum((-2, -1)) - self._log_volume
+
+    def bounds(self) -> tuple[Array, Array]:
+        return WHOLE_LINE
+
+    def cross_entropy(self, q: "MultivariateNormal") -> Array:
+        """−E[log p(x)] for x ~ q."""
+        spread = np.square(solve_lower(self.scale_tril, q.scale_tril)).sum((-2, -1))
+        return 0.5 * spread - self.log_density(q.mean)
+
+    def _mean(self) -> Array:
+        return self.loc
+
+    def _variance(self) -> Array:
+        return np.square(self.scale_tril).sum(-1)
+
+    def _entropy(self) -> Array:
+        return self._log_volume + 0.5 * self.event_shape[0]

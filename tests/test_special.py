@@ -1,0 +1,76 @@
+"""The ufuncs of `scipy.special` on nodes: values against SciPy, and gradients against its differences."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+import scg
+from scg.ir.protocol import HANDLERS
+from tests.support import BACKENDS, DTYPES, evaluate, slope
+
+LINE, POSITIVE = [-8.5, -1.25, -(2**-10), 0.0, 0.375, 3.0], [2**-6, 0.5, 1.0, 2.25, 11.0, 30.0]
+UNIT, SHAPE = [2**-20, 0.125, 0.5, 0.625, 0.75, 0.96875], [0.75, 0.25, 3.0, 1.0, 20.0, 7.5]
+OFF_POLES = [-2.5, -0.25, 0.5, 1.0, 4.75, 20.0]
+ARGUMENTS = {
+    "expit log_expit erf erfc erfcx ndtr log_ndtr exprel expm1 exp2 exp10 cosm1 i0 i1": [LINE],
+    "logit ndtri erfinv erfcinv": [UNIT],
+    "ndtri_exp": [np.negative(POSITIVE)],
+    "gamma gammaln psi rgamma cbrt i0e i1e": [OFF_POLES],
+    "loggamma log1p entr": [POSITIVE],
+    "beta betaln rel_entr kl_div gammainc gammaincc chdtr chdtrc": [SHAPE, POSITIVE],
+    "binom": [np.add(SHAPE, POSITIVE), POSITIVE],
+    "xlogy xlog1py": [LINE, POSITIVE],
+    "huber pseudo_huber stdtr boxcox boxcox1p": [SHAPE, LINE],
+    "gammaincinv gammainccinv stdtrit": [SHAPE, UNIT],
+    "betainc betaincc betaincinv betainccinv": [SHAPE, SHAPE[::-1], [0.03125, *UNIT[1:]]],
+    "pdtr pdtrc": [np.add(SHAPE, 0.125), POSITIVE],
+}
+TABLE = {getattr(special, name): np.array(args) for names, args in ARGUMENTS.items() for name in names.split()}
+
+
+def test_the_table_is_whole():
+    theirs = {f for f in vars(special).values() if isinstance(f, np.ufunc)}
+    assert theirs & HANDLERS.keys() == TABLE.keys()
+
+
+@pytest.mark.parametrize("function", TABLE, ids=lambda f: f.__name__)
+@pytest.mark.parametrize(("backend", "dtype"), [(b, d) for b in BACKENDS for d in DTYPES])
+def test_values_and_gradients(function, backend, dtype):
+    args, g = TABLE[function], scg.Graph(dtype)
+    g.cost("result", function(*(g.param(str(k), x) for k, x in enumerate(args))))
+    s = scg.surrogate(g, 1, wrt=["1"] if "pdtr" in function.__name__ else None, backend=backend)
+    result = s.sample()["result"][0]
+    assert result.dtype == dtype
+    np.testing.assert_allclose(result, function(*args), rtol=1e-12 if dtype == np.float64 else 1e-5, atol=1e-37)
+    for name, gradient in s.grad().items():
+        for row, found in zip(args.T, gradient):
+            k = int(name)
+            truth = slope(lambda x, row=row, k=k: function(*row[:k], x, *row[k + 1 :]), row[k])
+            floor = 1e-11 * abs(function(*row) / (row[k] or 1))  # the rounding of the differences themselves
+            assert found == pytest.approx(truth, rel=2e-4, abs=floor * (1 if dtype == np.float64 else 1e5) + 1e-12), row
+
+
+@pytest.mark.parametrize(
+    "name", ["gammaln", "digamma", "erf", "erfc", "erfcx", "ndtr", "log_ndtr", "ndtri", "ndtri_exp"]
+)
+def test_the_native_forms_hold_everywhere(name):
+    rng, function = np.random.default_rng(0), getattr(special, name)
+    sizes = [
+        np.exp(rng.uniform(-700, 700, 5000)),
+        rng.uniform(0, 26, 20_000),
+        rng.random(20_000),
+        np.arange(0, 25, 0.5),
+    ]
+    x = np.concatenate([*sizes, [np.nan, 0.5 + 1e-13]])
+    x = np.concatenate([x, -x, [np.inf]])
+    if "gamma" in name:  # next to a pole, SciPy itself loses digits
+        x = x[(x > 0) | (np.abs(x - np.rint(np.nan_to_num(x))) > 0.01)]
+    np.testing.assert_allclose(evaluate(function, x), function(x), rtol=1e-13, atol=1e-14 * ("gamma" in name) + 1e-300)
+
+
+def test_shape_derivatives_hold_far_out_in_a_tail():
+    g = scg.Graph()
+    g.cost("c", np.log(special.gammaincc(g.param("a", 3.0), 600.0)))
+    assert scg.surrogate(g).grad()["a"] == pytest.approx(
+        slope(lambda a: np.log(special.gammaincc(a, 600)), 3), rel=1e-9
+    )
