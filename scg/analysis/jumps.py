@@ -9,7 +9,7 @@ from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
-from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT
 from scg.ir.linalg import DET, DET_SIGN, LOG_DET, SOLVE
 from scg.ir.loops import CARRY
 from scg.ir.markers import NAMED, STOCHASTIC
@@ -79,7 +79,9 @@ class Jumps:
         return [part for x in factors for part in (x.args if x in guarded else [x])] if guarded else [branch]
 
     def _may_leave_domain(self, e: Expr) -> bool:
-        domain: Interval = getattr(e.op, "domain", REAL)
+        if getattr(e.op, "partial_domain", False):
+            return not all(self.ranges[x].within(UNIT if x is e.args[-1] else POSITIVE) for x in e.args)
+        domain = getattr(e.op, "domain", REAL)
         if e.op is ew.power and (scalar_of(e.args[1]) or 0.5) % 1:
             domain = NONNEGATIVE
         return domain is not REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)

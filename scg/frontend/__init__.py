@@ -15,6 +15,7 @@ from scg.frontend import (  # noqa: F401
     running,
     shapes,
     sorting,
+    special,
     statistics,
     ufuncs,
 )
