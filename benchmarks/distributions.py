@@ -17,7 +17,7 @@ import numpyro.distributions
 import torch
 
 import scg
-from benchmarks.timing import median_times
+from benchmarks.timing import median_times, seconds
 
 jax.config.update("jax_enable_x64", True)
 CLASSES = 5
@@ -143,9 +143,12 @@ def main():
             ):
                 if hasattr(library, name) or name in ("Mixture", "Transformed"):
                     calls[peer] = build(make, params, dtype)
-            for call in calls.values():
-                call()
-            times = median_times(calls, budget=0.05)
+            second = {peer: (call(), seconds(call))[1] for peer, call in calls.items()}
+            fastest = min(second[peer] for peer in calls if peer != "scg")
+            contenders = {
+                peer: call for peer, call in calls.items() if peer == "scg" or second[peer] < 2 * fastest + 0.01
+            }
+            times = median_times(contenders, budget=0.03)
             ours = times.pop("scg")
             best = min(times, key=times.get)
             speedups.append(times[best] / ours)

@@ -137,3 +137,14 @@ def test_surrogates_in_garbage_cycles_are_freed_safely():
             gc.collect(k % 3)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("rows", [8191, 8192, 20_003])
+def test_long_arrays_with_a_short_last_axis(rows):
+    x = np.random.default_rng(0).random((rows, 3))
+    for function in (
+        lambda x: np.exp(x) / x.sum(1, keepdims=True),
+        lambda x: np.sin(x).max(0),
+        lambda x: (x * x[0]).sum(),
+    ):
+        np.testing.assert_allclose(evaluate(function, x), function(x), rtol=1e-12)

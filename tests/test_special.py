@@ -1,5 +1,6 @@
 """The ufuncs of `scipy.special` on nodes: values against SciPy, and gradients against its differences."""
 
+import mpmath
 import numpy as np
 import pytest
 from scipy import special
@@ -50,22 +51,34 @@ def test_values_and_gradients(function, backend, dtype):
             assert found == pytest.approx(truth, rel=2e-4, abs=floor * (1 if dtype == np.float64 else 1e5) + 1e-12), row
 
 
-@pytest.mark.parametrize(
-    "name", ["gammaln", "digamma", "erf", "erfc", "erfcx", "ndtr", "log_ndtr", "ndtri", "ndtri_exp"]
-)
+def normal_quantile(log_p):
+    return mpmath.findroot(lambda z: EXACT["log_ndtr"](z) / log_p - 1, special.ndtri_exp(float(log_p)), tol=1e-40)
+
+
+EXACT = {  # SciPy's own lose digits in the tails and next to poles
+    "gammaln": lambda x: mpmath.loggamma(x).real,
+    "digamma": mpmath.digamma,
+    "erf": mpmath.erf,
+    "erfc": mpmath.erfc,
+    "erfcx": lambda x: mpmath.erfc(x) * mpmath.exp(x * x),
+    "ndtr": mpmath.ncdf,
+    "log_ndtr": lambda x: mpmath.log(mpmath.ncdf(x)) if x < 0 else mpmath.log1p(-mpmath.ncdf(-x)),
+    "ndtri": lambda p: normal_quantile(mpmath.log(p)),
+    "ndtri_exp": normal_quantile,
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
 def test_the_native_forms_hold_everywhere(name):
     rng, function = np.random.default_rng(0), getattr(special, name)
-    sizes = [
-        np.exp(rng.uniform(-700, 700, 5000)),
-        rng.uniform(0, 26, 20_000),
-        rng.random(20_000),
-        np.arange(0, 25, 0.5),
-    ]
-    x = np.concatenate([*sizes, [np.nan, 0.5 + 1e-13]])
-    x = np.concatenate([x, -x, [np.inf]])
-    if "gamma" in name:  # next to a pole, SciPy itself loses digits
-        x = x[(x > 0) | (np.abs(x - np.rint(np.nan_to_num(x))) > 0.01)]
-    np.testing.assert_allclose(evaluate(function, x), function(x), rtol=1e-13, atol=1e-14 * ("gamma" in name) + 1e-300)
+    sizes = np.r_[np.exp(rng.uniform(-60, 12, 80)), rng.uniform(0, 26, 80), rng.random(80), 0.5 + 1e-13, 1 + 1e-9]
+    x = np.r_[sizes, -sizes]
+    x = x[np.isfinite(function(x))]
+    with mpmath.workdps(60):
+        exact = [float(EXACT[name](mpmath.mpf(value))) for value in x]
+    np.testing.assert_allclose(evaluate(function, x), exact, rtol=1e-13, atol=1e-14 if name == "digamma" else 1e-300)
+    edges = np.array([np.nan, np.inf, 0.0, 0.5, 1.0, 2.0, -1.0, 1e300, -1e300, 1e-300])
+    np.testing.assert_allclose(evaluate(function, edges), function(edges), rtol=1e-13)
 
 
 def test_shape_derivatives_hold_far_out_in_a_tail():

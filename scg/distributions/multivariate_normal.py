@@ -9,6 +9,7 @@ from scg.ir.expr import Array, Expr, Shape
 from scg.ir.formulas import quiet, standardised
 from scg.ir.interval import POSITIVE
 from scg.ir.linalg import CHOLESKY
+from scg.ir.markers import IMAGE, PREIMAGE
 from scg.ir.noise import Noise
 from scg.ir.special import LOG_SQRT_2PI
 
@@ -46,6 +47,7 @@ class MultivariateNormal(Distribution):
                 f"got shapes {matrix.shape} and {self.loc.shape}."
             )
         self.scale_tril = self._triangle(matrix) if name == "scale_tril" else self._factor(matrix, name)
+        self._map = object()  # by which `log_prob` knows a draw of this distribution, and need not solve for it
         self._log_volume = np.log(_diagonal(self.scale_tril)).sum(-1) + size * LOG_SQRT_2PI
 
     def _triangle(self, matrix: Array) -> Array:
@@ -79,11 +81,14 @@ class MultivariateNormal(Distribution):
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         z = noise.normal(shape + self.event_shape)
-        return self.loc + (z[..., None, :] @ _transposed(self.scale_tril))[..., 0, :]
+        offset = (z[..., None, :] @ _transposed(self.scale_tril))[..., 0, :]
+        return self.loc + IMAGE.make(offset, z, attr=self._map)
 
     def log_density(self, value: Array) -> Array:
         offset = standardised(value, self.loc, None)
-        return -0.5 * np.square(solve_lower(self.scale_tril, offset[..., None])).sum((-2, -1)) - self._log_volume
+        z = solve_lower(self.scale_tril, offset[..., None])[..., 0]
+        z = PREIMAGE.make(z, offset, attr=self._map) if isinstance(offset, Expr) else z
+        return -0.5 * np.square(z).sum(-1) - self._log_volume
 
     def bounds(self) -> tuple[Array, Array]:
         return WHOLE_LINE

@@ -106,6 +106,8 @@ CONTINUOUS = Marker("assume_continuous")
 VOUCHED, VOUCHED_FROM = Marker("continuous"), Marker("continuous")  # see `scg.ir.formulas.continuous`
 LOG_DENSITY = Marker("log_prob")  # one term: its parts cancel, so splitting it would add variance
 UNDOING = Marker("standardise")  # a difference or quotient that may undo a sampler's sum or product
+# A linear map, and its inverse, of the second argument. attr identifies the map.
+IMAGE, PREIMAGE = Marker("product"), Marker("solve")
 PIN = Marker("pin")  # depends on its second argument in name only
 CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("index"), _Violation("violation")
 

@@ -16,7 +16,7 @@ from scg.ir.expr import CONSTANT, FLOAT64, Array, Expr, constant
 from scg.ir.interval import POSITIVE, Interval
 from scg.ir.lookup import GATHER
 from scg.ir.loops import AT_STEP, STACK, runs_in_full
-from scg.ir.markers import CHECKED, HOLD, UNDOING, hold
+from scg.ir.markers import CHECKED, HOLD, IMAGE, PREIMAGE, UNDOING, hold
 from scg.ir.shapes import ASSEMBLE, Rearrangement, broadcast, scalar_of
 from scg.ir.special import log1mexp
 
@@ -144,6 +144,11 @@ def _undone(e: Expr) -> Array:
     return hold(x.args[1]) + (hold(a) - a) if result.op is ew.subtract else hold(x.args[1]) * (hold(a) / a)
 
 
+def _preimage(e: Expr) -> Expr:
+    result, image = e.args
+    return image.args[1] if image.op is IMAGE and image.attr is e.attr else result
+
+
 _RULES: dict[object, Callable[[Expr], Array]] = {
     ew.log: _log,
     ew.log1p: _log,
@@ -153,4 +158,5 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     ew.CAST: _round_trip,
     HOLD: _hold,
     UNDOING: _undone,
+    PREIMAGE: _preimage,
 }

@@ -16,6 +16,7 @@ from scg.ir import elementwise as ew
 from scg.ir.expr import CONSTANT, INT, Expr, Primitive, Shape, value_of
 
 _CHUNK_CYCLES, _MOST_CHUNKS = 12_000, 16
+_STRIP, _STRIPS_FROM = 512, 8192  # steps of the innermost loop
 
 # An operand is an expression that the kernel computes, a scalar constant, or a view with the kernel's axes.
 Operand = Expr | View
@@ -92,7 +93,13 @@ class Kernel(Step):
         self.lanes = 1 if scalar else min(widest, 1 << (self.loops[-1][0] - 1).bit_length())
         per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
         self.work = math.prod(self.shape) / self.lanes * per_vector + 10
+        # A long innermost loop is cut into strips, which go outermost. What the other loops reuse then stays cached.
+        self.in_strips = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
         self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
+
+    @property
+    def outermost(self) -> tuple[int, int]:
+        return self.loops[-self.in_strips]
 
     def views(self) -> Iterable[View]:
         return [*self.loads, *(write.target for write in self.writes)]
@@ -102,10 +109,10 @@ class Kernel(Step):
         targets = [write.target.buffer for write in self.writes if write.combine]
         if not self.loops or any(write.lookup for write in self.writes) or len(set(targets)) < len(targets):
             return [self]
-        size, axis = self.loops[0]
+        size, axis = self.outermost
         if any(0 < write.target.strides[axis] <= write.target.sliding_stride for write in self.writes):
             return [self]  # chunks would overlap
-        unit = self.lanes if len(self.loops) == 1 else 1
+        unit = _STRIP if self.in_strips else self.lanes if len(self.loops) == 1 else 1
         wanted = 1 << int(min(max(self.work / _CHUNK_CYCLES, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit
         if chunk >= size:
@@ -133,8 +140,8 @@ class Kernel(Step):
 
     def emit(self, f: Function, out: Emission) -> None:
         g = out.module.function(PARAMS)
-        _Emitter(self, g).nest([])
-        out.spread(f, g, math.ceil(self.loops[0][0] / self.chunk) if self.chunk else 1)
+        _Emitter(self, g).run()
+        out.spread(f, g, math.ceil(self.outermost[0] / self.chunk) if self.chunk else 1)
 
 
 class _Emitter:
@@ -156,6 +163,18 @@ class _Emitter:
     def _stride(self, view: View) -> int:
         return view.strides[self.kernel.loops[-1][1]] if self.kernel.loops else 0
 
+    def run(self) -> None:
+        kernel, f = self.kernel, self.f
+        self.spans: list[tuple[Index, Index]] = [(0, size) for size, _ in kernel.loops]
+        if kernel.chunk:
+            start = f.affine(("%chunk", kernel.chunk))
+            self.spans[-kernel.in_strips] = start, f.least(f.affine((start, 1), plus=kernel.chunk), kernel.outermost[0])
+        if not kernel.in_strips:
+            return self.nest([])
+        with f.loop(*self.spans[-1], _STRIP) as first:
+            self.spans[-1] = first, f.least(f.affine((first, 1), plus=_STRIP), kernel.outermost[0])
+            self.nest([])
+
     def nest(self, indices: list[Index]) -> None:
         kernel, f, lanes, depth = self.kernel, self.f, self.lanes, len(indices)
         if depth == len(kernel.loops):
@@ -168,12 +187,7 @@ class _Emitter:
             )
 
         size, innermost = kernel.loops[depth][0], depth == len(kernel.loops) - 1
-        start: Index = 0
-        stop: Index = size
-        if depth == 0 and kernel.chunk:
-            start = f.affine(("%chunk", kernel.chunk))
-            stop = f.least(f.affine((start, 1), plus=kernel.chunk), size)
-        with f.loop(start, stop, lanes.count if innermost else 1) as i:
+        with f.loop(*self.spans[depth], lanes.count if innermost else 1) as i:
             if innermost and size % lanes.count:
                 lanes.mask = f.first_lanes(f.affine((i, -1), plus=size), lanes.count)
             self.nest([*indices, i])
