@@ -22,6 +22,8 @@ from scg.distributions.transformed import (
 from scg.distributions.truncated import TruncatedNormal
 from scg.distributions.von_mises import VonMises
 from scg.errors import BiasError, Error, GraphError, NumericalError
+from scg.estimators import Estimator
+from scg.estimators.relaxations import GumbelSoftmax, StraightThrough
 from scg.frontend.functions import array, assume_continuous, log_softmax, logsumexp, sigmoid, softmax, softplus
 from scg.frontend.indexing import one_hot, take
 from scg.graph import Graph
@@ -42,6 +44,7 @@ __all__ = [
     "Dirichlet",
     "Distribution",
     "Error",
+    "Estimator",
     "ExpTransform",
     "Exponential",
     "Fit",
@@ -50,6 +53,7 @@ __all__ = [
     "Graph",
     "GraphError",
     "Gumbel",
+    "GumbelSoftmax",
     "HalfNormal",
     "Independent",
     "InverseGamma",
@@ -70,6 +74,7 @@ __all__ = [
     "Poisson",
     "SGD",
     "SigmoidTransform",
+    "StraightThrough",
     "StudentT",
     "Surrogate",
     "TanhTransform",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,8 +11,9 @@ from scg.baselines import Learned
 from scg.constraints import Constraint
 from scg.distributions.base import Distribution, Requirement
 from scg.errors import GraphError, Site, caller
+from scg.estimators import Estimator
 from scg.ir.elementwise import where
-from scg.ir.expr import Expr, Owner, ordered
+from scg.ir.expr import Expr, Owner, Shape, ordered
 from scg.ir.host import State
 from scg.ir.loops import Label, stack
 from scg.ir.noise import call_key
@@ -78,8 +80,23 @@ class Stochastic(Node):
     log_prob: Expr
     log_density: Expr  # the same without the test for the support, which the node's own draw passes
     requirements: Sequence[Requirement]
-    estimator: str | None
+    key: Expr  # of its noise
+    estimator: Estimator | None
     baseline: Any
+
+    @cached_property
+    def stacked_shape(self) -> Shape:
+        """That of its log-probability at all steps of its loops."""
+        return (*(frame.loop.attr.length for frame in self.scope), *self.log_prob.shape)
+
+    @property
+    def stacked_ndim(self) -> int:
+        return len(self.stacked_shape)
+
+    @cached_property
+    def axes(self) -> dict[int, int]:
+        """The size of each stacked axis that has several elements."""
+        return {a: size for a, size in enumerate(self.stacked_shape) if size != 1}
 
     @property
     def given_baseline(self) -> Expr | None:
@@ -112,7 +129,7 @@ class Declarations(Owner):
 
     def is_discrete(self, e: Expr) -> bool:
         node = self.nodes.get(e.attr)
-        return isinstance(node, Stochastic) and node.distribution.discrete
+        return isinstance(node, Stochastic) and node.distribution.discrete and getattr(node.estimator, "hard", True)
 
     def describe(self, e: Expr) -> str:
         """The first named node that the user built from e."""

@@ -14,6 +14,7 @@ from scg.constraints import parse_constraint
 from scg.declarations import Cost, Declarations, Input, Node, Param, Stochastic
 from scg.distributions.base import Distribution, support_requirements
 from scg.errors import GraphError
+from scg.estimators import ESTIMATORS, Estimator
 from scg.ir.elementwise import as_expr, as_operand, cast
 from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Shape, argument, constant
 from scg.ir.formulas import narrow
@@ -21,8 +22,6 @@ from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast, broadcast_shapes, reshape, squeezed
 from scg.scan import trace_scan
-
-ESTIMATORS = ("score", "pathwise")
 
 
 class Graph:
@@ -71,21 +70,22 @@ class Graph:
     ) -> Expr:
         """A circle node.
 
-        `shape` is the draw's full shape; by default, the distribution's. `estimator` is "score",
-        "pathwise", or None for the compiler's choice. `baseline` is "auto", None, "leave_one_out", a
-        `MovingAverage`, a `Learned`, or a number or expression to subtract.
+        `shape` is the draw's full shape; by default, the distribution's. `estimator` is None for the
+        compiler's choice, "score", "pathwise", "enumerate", "measure_valued", "disarm", "rebar", or an
+        `Estimator`. `baseline` is "auto", None, "leave_one_out", a `MovingAverage`, a `Learned`, or a number or
+        expression to subtract.
         """
         what = self._new("stochastic node", name)
         if not isinstance(dist, Distribution):
             raise GraphError(f"The {what} needs one of scg's distributions, such as `scg.Normal`: got {dist!r}.")
-        if not (estimator is None or (isinstance(estimator, str) and estimator in ESTIMATORS)):
-            raise GraphError(f"The estimator of {what} must be None or one of {ESTIMATORS}: got {estimator!r}.")
+        estimator = self._estimator(estimator, dist, what)
         for requirement in dist.requirements:
             self.declared.check_visible(requirement.value, f"The {what}")
         elements = self._elements(dist, shape, what)
         baseline = self._baseline(baseline, elements, f"The baseline of {what}")
+        scope, key = self.declared.scope, self.declared.frames[-1].key
         with np.errstate(all="ignore"):
-            draw = self._draw(dist, Noise(name, self.declared.frames[-1].key), elements, what)
+            draw = self._draw(dist, estimator or Estimator(), Noise(name, key), elements, what)
             bounds = [self._expr(bound, what) for bound in dist.bounds()]
             value = STOCHASTIC.make(draw, *bounds, attr=name, owner=self.declared)
             floats = cast(value, self.dtype)
@@ -93,8 +93,7 @@ class Graph:
             if densities[0].shape != elements:
                 raise GraphError(f"`log_density` of {dist} must give one number per element, not {densities[0].shape}.")
             requirements = [*dist.requirements, *support_requirements(dist, floats)]
-        scope = self.declared.scope
-        return self._add(Stochastic(name, value, scope, dist, *densities, requirements, estimator, baseline))
+        return self._add(Stochastic(name, value, scope, dist, *densities, requirements, key, estimator, baseline))
 
     def scan(
         self,
@@ -160,8 +159,19 @@ class Graph:
         self.declared.check_visible(value, what[0].upper() + what[1:])
         return value
 
-    def _draw(self, dist: Distribution, noise: Noise, elements: Shape, what: str) -> Expr:
-        draw = self._expr(dist.draw(noise, elements), what)
+    def _estimator(self, estimator: Any, dist: Distribution, what: str) -> Estimator | None:
+        found = ESTIMATORS.get(estimator, estimator) if isinstance(estimator, str) else estimator
+        if not (found is None or isinstance(found, Estimator)):
+            raise GraphError(
+                f"The estimator of {what} must be None, one of {list(ESTIMATORS)}, or an instance of "
+                f"`scg.Estimator`: got {estimator!r}."
+            )
+        if found is not None and found.biased and (refusal := found.refusal(dist)):
+            raise GraphError(f"The {what} cannot use {type(found).__name__}: {refusal}.")
+        return found
+
+    def _draw(self, dist: Distribution, estimator: Estimator, noise: Noise, elements: Shape, what: str) -> Expr:
+        draw = self._expr(estimator.draw(dist, noise, elements), what)
         if draw.shape != elements + dist.event_shape:
             raise GraphError(f"`draw` of {dist} gave shape {draw.shape}, not {elements + dist.event_shape}.")
         return cast(draw, self.dtype) if draw.is_float else draw

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from scg.baselines import Learned, MovingAverage
 from scg.compiler import Compiler
 from scg.declarations import Node, Stochastic
+from scg.errors import Error
 from scg.ir.expr import CONSTANT, Expr, value_of
-from scg.passes.loss import Score, resolve_baseline
+from scg.passes.credit import Credit
 
 _MOST_NAMES = 12  # in one list or formula
 
@@ -25,8 +26,7 @@ def _given(e: Expr) -> str:
     return f"{value_of(e).item():g}" if e.op is CONSTANT and e.size == 1 else e.op.label(e)
 
 
-def _baseline(node: Stochastic, samples: int) -> str:
-    baseline = resolve_baseline(node, samples)
+def _baseline(baseline: object) -> str:
     if isinstance(baseline, MovingAverage):
         return f"moving average, decay {baseline.decay:g}"
     if isinstance(baseline, Learned):
@@ -36,9 +36,9 @@ def _baseline(node: Stochastic, samples: int) -> str:
     return "none" if baseline is None else "leave-one-out"
 
 
-def _axes(score: Score) -> str:
+def _axes(credit: Credit) -> str:
     """For each axis, the widest relation that any cost term has with it."""
-    node, regions = score.node, score.reach
+    node, regions = credit.declared, credit.reach
     steps = [f"step of loop {k + 1}" if len(node.scope) > 1 else "step" for k in range(len(node.scope))]
     sizes = [None] * len(steps) + list(node.log_prob.shape)
     found = []
@@ -51,31 +51,55 @@ def _axes(score: Score) -> str:
     return ", ".join(found)
 
 
+def _term(compiler: Compiler, node: Stochastic) -> str:
+    estimator, deps = compiler.plan.choices[node].estimator, _names(compiler.structure.deps.of(node))
+    given, cost = f"{node.name}{' | ' + deps if deps else ''}", f"Q̂[{node.name}]"
+    if estimator.name == "enumerate":
+        return f"Σ p({given})·{cost}"
+    if estimator.name != "score":
+        return f"{estimator.name}({given}; {cost})"
+    return f"log p({given})·" + (cost if node.baseline is None else f"({cost} − b[{node.name}])")
+
+
 def report(compiler: Compiler) -> str:
-    structure, choices, costs = compiler.structure, compiler.smoothness.choices, set(compiler.costs)
-    scores = {s.node: s for s in compiler.loss.scores if s.node.log_density in compiler.loss.varying}
+    structure, plan, costs = compiler.structure, compiler.plan, set(compiler.costs)
+    try:
+        loss, refusal = compiler.loss, None
+    except Error as error:
+        loss, refusal = None, error
+    credits = {node: c for node, c in loss.credits.items() if node.log_density in loss.varying} if loss else {}
+    summed = dict.fromkeys(node for node, _ in reversed(plan.marginals.sums)) if plan.marginals else {}
 
-    def term(node: Stochastic) -> str:
-        deps, weight = _names(structure.deps.of(node)), f"Q̂[{node.name}]"
-        weight = weight if node.baseline is None else f"({weight} − b[{node.name}])"
-        return f"log p({node.name}{' | ' + deps if deps else ''})·{weight}"
-
-    formula = [_listed(map(term, scores), " + "), _names(compiler.costs, " + ")]
+    body = _names(compiler.costs, " + ")
+    if summed:
+        body = f"E[{body}], summed exactly over {_names(summed)}"
+    formula = [_listed((_term(compiler, node) for node in credits), " + "), body]
     lines = [f"L = {' + '.join(filter(None, formula)) or 0}"]
-    lines.append(f"samples: {compiler.samples}; gradient in: {_names(compiler.wrt) or 'nothing'}")
-    if refusal := compiler.smoothness.refusal(compiler.wrt):
+    scheme = "" if compiler.scheme.name == "iid" else f", {compiler.scheme.name}"
+    lines.append(f"samples: {compiler.samples}{scheme}; gradient in: {_names(compiler.wrt) or 'nothing'}")
+    if biased := [node for node, choice in plan.choices.items() if choice.estimator.biased]:
+        lines.append(f"biased by design, through: {_names(biased)}")
+    if refusal:
         lines.append(f"refused: {refusal}")
     for node in structure.stochastic:
         reached = _names((cost for cost in structure.downstream.of(node) if cost in costs), " + ")
+        (estimator, reason), credit = plan.choices[node], credits.get(node)
         rows = {
             "DEPS": _names(structure.deps.of(node)) or "none",
             "Q̂": reached or "0",
-            "estimator": "{} ({})".format(*choices[node]),
-            "baseline": _baseline(node, compiler.samples) if node in scores else "not needed",
+            "estimator": f"{estimator.name} ({reason}{'; biased' * estimator.biased})",
+            "baseline": "not needed" if loss else "",
+            "analytic": "its entropy stands in for its own log_prob in the costs" * (node in plan.analytic),
         }
-        if node in scores:
-            rows["credit"] = _axes(scores[node])
-            if scores[node].own_weight is not None:
+        if credit and loss:
+            if node in loss.baselines.used:
+                rows["baseline"] = _baseline(loss.baselines.used[node])
+            if credit.has_draw_baselines:
+                rows["baseline"] = "VIMCO, for each draw of the logsumexp" + f"; {rows['baseline']}" * (
+                    not credit.is_centred
+                )
+            rows["credit"] = _axes(credit)
+            if plan.own_terms[node]:
                 rows["dropped"] = "the zero-mean score of its own log_prob in the costs"
         shape = list(node.expr.shape) or ""
         lines += ["", f"{node.name} ~ {type(node.distribution).__name__}{shape}"]

@@ -1,12 +1,13 @@
 """The compiled graph that users call."""
 
+import functools
 import itertools
+import math
 import secrets
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from autograd.extend import defvjp_argnum, primitive
 from autograd.tracer import getval, isbox
 
 from scg.analysis.structure import Structure
@@ -15,18 +16,21 @@ from scg.backends.native import Native
 from scg.backends.reference import Reference
 from scg.compiler import Compiler, Program
 from scg.declarations import Cost, Input, Node, Param, Stochastic
-from scg.errors import BiasError, GraphError
+from scg.errors import GraphError
 from scg.graph import Graph
 from scg.ir.expr import Expr
 from scg.ir.noise import CALL, SEED
-from scg.passes.loss import AVERAGES
+from scg.passes.baselines import AVERAGES
 from scg.report import report
+from scg.sampling import SCHEMES
+from scg.traced_loss import traced_loss
 
 Values = Mapping[str, Any] | None
 Gradient = dict[str, np.ndarray]
 Kind = TypeVar("Kind", bound=Node)
 
 _BACKENDS: dict[str, Any] = {"native": Native, "autograd": Reference}
+_LARGEST_HESSIAN = 2**14
 _LARGEST_PRIME = 2**64 - 59  # that fits a seed; longer seeds are folded by it
 
 
@@ -47,9 +51,11 @@ def surrogate(
         raise GraphError(f"`samples` must be a positive integer, not {samples!r}.")
     if backend not in _BACKENDS:
         raise GraphError(f"`backend` must be one of {list(_BACKENDS)}, not {backend!r}.")
-    if sampling != "iid" or executor is not None:
-        raise GraphError('This version draws independent samples in one process: use sampling="iid", executor=None.')
-    return Surrogate(Structure(graph.declared), int(samples), wrt, costs, seed, backend)
+    if sampling not in list(SCHEMES):
+        raise GraphError(f"`sampling` must be one of {list(SCHEMES)}, not {sampling!r}.")
+    if executor is not None:
+        raise GraphError("This version draws its samples in one process: use executor=None.")
+    return Surrogate(Structure(graph.declared), int(samples), wrt, costs, seed, sampling, backend)
 
 
 def _seed(seed: Any) -> int:
@@ -71,20 +77,25 @@ class Surrogate:
         wrt: Iterable[str] | None,
         costs: Iterable[str] | None,
         seed: int | None,
+        sampling: str,
         backend: str,
     ) -> None:
         self.samples, self.structure = samples, structure
         chosen = structure.params if wrt is None else self._select(wrt, Param)
         self.wrt = tuple(param.name for param in chosen)
         self.seed = secrets.randbits(63) if seed is None else _seed(seed)
+        least = SCHEMES[sampling].least_with_others
         for node in structure.stochastic:
-            if samples == 1 and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
-                raise GraphError(f"Leave-one-out on the {node} needs at least two samples.", node.site)
+            if samples < least and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
+                raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
         selected = structure.costs if costs is None else self._select(costs, Cost)
-        self._compiler = Compiler(structure, selected, chosen, samples, _BACKENDS[backend])
+        self._compiler, self._second = (
+            Compiler(structure, selected, chosen, samples, sampling, _BACKENDS[backend], order) for order in (1, 2)
+        )
+        self._averages: dict[Compiler, np.ndarray] = {}
         self._calls = itertools.count(1)
         leaves = [node for node in structure.nodes.values() if isinstance(node, Input)]
-        self._defaults: dict[Hashable, Any] = {node.name: node.value for node in leaves} | {AVERAGES: None}
+        self._defaults: dict[Hashable, Any] = {node.name: node.value for node in leaves}
         self._params, self._inputs = ({n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input))
 
     @property
@@ -103,36 +114,71 @@ class Surrogate:
 
     def grad(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Gradient:
         """An unbiased estimate of ∇ E[Σ costs], averaged over the samples."""
-        return self._differentiate(self._compiler.gradient_program, params, inputs, seed)[1]
+        compiler = self._compiler
+        return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[1]
 
     def value_and_grad(
         self, params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> tuple[float, Gradient]:
         """The mean total cost, and the gradient from the same samples."""
-        return self._differentiate(self._compiler.gradient_program, params, inputs, seed)[:2]
+        compiler = self._compiler
+        return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[:2]
 
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """The mean total cost."""
         program, arguments = self._compiler.value_program, self._arguments(params, inputs, seed)
         cost, trouble, _ = program(arguments)[0].tolist()
         if trouble:
-            raise self._compiler.explain(arguments, gradient=False)
+            raise self._compiler.explain(arguments, 0)
         return cost
 
     def surrogate_loss(
         self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1
     ) -> Any:
-        """L(Θ, S), averaged over the samples. autograd can differentiate it in `params`, once."""
-        if order != 1:
-            raise GraphError(f"This version has first derivatives only, so `order` must be 1, not {order!r}.")
+        """L(Θ, S), averaged over the samples. autograd can differentiate it in `params`, `order` times."""
+        if order not in (1, 2):
+            raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
         if isbox(inputs) or (isinstance(inputs, Mapping) and any(map(isbox, inputs.values()))):
             raise GraphError("An input is not differentiated. Declare it with `g.param`.")
         self._arguments_are_dicts(getval(params), inputs)
         traced = {name: params[name] for name in params} if params is not None else {}
         plain = {name: getval(value) for name, value in traced.items()}
-        _, gradient, last = self._differentiate(self._compiler.loss_program, plain, inputs, seed)
-        slopes = [gradient.get(name, np.zeros_like(self._params[name])) for name in traced]
-        return _loss(*traced.values(), value=last[()], slopes=slopes)
+        compiler, arguments = self._compiler if order == 1 else self._second, self._arguments(plain, inputs, seed)
+        arguments |= self._direction({})
+        _, gradient, last = self._differentiate(compiler, compiler.loss_program, arguments)
+        curvature = None if order == 1 else functools.partial(self._curvature, arguments, learn=False)
+        return traced_loss(traced, last[()], gradient, curvature)
+
+    def hvp(
+        self, vector: Mapping[str, Any], params: Values = None, inputs: Values = None, seed: int | None = None
+    ) -> Gradient:
+        """An unbiased estimate of the Hessian of E[Σ costs] times a vector, which is a dict like the gradient.
+
+        The result has the vector's keys, and a parameter that it leaves out counts as zero.
+        """
+        if not hasattr(vector, "items"):
+            raise GraphError(f"The vector goes in a dict by name, not in a {type(vector).__name__}.")
+        product = self._curvature(self._arguments(params, inputs, seed), vector)
+        return {name: product[name] for name in dict(vector)}
+
+    def hessian(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> dict[str, Gradient]:
+        """An unbiased estimate of the Hessian: `result[a][b]` has the axes of a, then those of b.
+
+        It takes one product per element of the parameters, all from the same samples.
+        """
+        arguments, shapes = self._arguments(params, inputs, seed), {name: self._params[name].shape for name in self.wrt}
+        size = sum(map(math.prod, shapes.values()))
+        if size > _LARGEST_HESSIAN:
+            raise GraphError(f"A Hessian has at most {_LARGEST_HESSIAN:,} rows, not {size:,}. Use `hvp`, or `wrt=`.")
+        dtype = self._compiler.dtype
+        blocks = {a: {b: np.empty(shapes[a] + shapes[b], dtype) for b in shapes} for a in shapes}
+        for a, shape in shapes.items():
+            for index in np.ndindex(shape):
+                unit = np.zeros(shape, dtype)
+                unit[index] = 1
+                for b, row in self._curvature(arguments, {a: unit}).items():
+                    blocks[a][b][index] = row
+        return blocks
 
     def sample(
         self,
@@ -177,7 +223,7 @@ class Surrogate:
 
     def estimator(self, name: str) -> str:
         """The name of a stochastic node's estimator."""
-        return self._compiler.smoothness.choices[self._node(name, Stochastic)].estimator
+        return self._compiler.plan.choices[self._node(name, Stochastic)].estimator.name
 
     def __str__(self) -> str:
         return report(self._compiler)
@@ -186,20 +232,39 @@ class Surrogate:
         return f"<scg.Surrogate of {len(self.structure.nodes)} named nodes, samples={self.samples}>"
 
     def _differentiate(
-        self, program: Program, params: Values, inputs: Values, seed: int | None
+        self,
+        compiler: Compiler,
+        program: Program,
+        arguments: dict[Hashable, Any],
+        derivative: int = 1,
+        learn: bool = True,
     ) -> tuple[float, Gradient, np.ndarray]:
-        arguments, loss = self._arguments(params, inputs, seed), self._compiler.loss
-        if loss.observed is not None and arguments[AVERAGES] is None:
-            arguments[AVERAGES] = np.zeros(loss.observed.shape, loss.dtype)
+        """The arguments keep the moving averages that they first get, so that a call can be repeated."""
+        averaged = compiler.loss.baselines.size
+        if averaged and AVERAGES not in arguments:
+            arguments[AVERAGES] = self._averages.get(compiler, np.zeros(averaged, compiler.dtype))
         status, *results = program(arguments)
         cost, trouble, edge_hits = status.tolist()
         if trouble:
-            raise self._compiler.explain(arguments, gradient=True)
+            raise compiler.explain(arguments, derivative)
         if edge_hits:
-            self._compiler.check_edges(arguments, edge_hits)
-        if loss.observed is not None and seed is None:
-            self._defaults[AVERAGES] = results[len(self.wrt)]
+            compiler.check_edges(arguments, edge_hits)
+        if averaged and learn and arguments[CALL]:
+            self._averages[compiler] = results[len(self.wrt)]
         return cost, dict(zip(self.wrt, results)), results[-1] if results else status
+
+    def _curvature(self, arguments: dict[Hashable, Any], vector: Any, learn: bool = True) -> Gradient:
+        arguments |= self._direction(vector)
+        return self._differentiate(self._second, self._second.curvature_program, arguments, 2, learn)[1]
+
+    def _direction(self, vector: Any) -> dict[Hashable, np.ndarray]:
+        direction: dict[Hashable, np.ndarray] = {("along", n): np.zeros_like(self._params[n]) for n in self.wrt}
+        for name, value in vector.items():
+            like = self._node(name, Param).value
+            if name not in self.wrt:
+                raise GraphError(f"The vector has {name!r}, which `wrt=` leaves out.")
+            direction["along", name] = conform(value, like.shape, like.dtype, f"The vector's {name!r}")
+        return direction
 
     def _arguments(self, params: Values, inputs: Values, seed: int | None) -> dict[Hashable, Any]:
         arguments = self._defaults.copy()
@@ -250,24 +315,3 @@ class Surrogate:
         what = "node" if kind is Node else kind.kind if issubclass(kind, Input) else f"{kind.kind} node"
         found = f"there is only the {node}" if node else f"it has {known[:10]}{' and more' * (len(known) > 10)}"
         raise GraphError(f"The graph has no {what} named {name!r}: {found}.")
-
-
-@primitive
-def _loss(*params: Any, value: Any, slopes: list[np.ndarray]) -> Any:
-    return value
-
-
-@primitive
-def _slope(*params: Any, value: np.ndarray) -> np.ndarray:
-    return value
-
-
-def _second_derivative(*_: Any) -> Any:
-    def refuse(g: Any) -> Any:
-        raise BiasError("L gives unbiased first derivatives only. Differentiating it again would be biased.")
-
-    return refuse
-
-
-defvjp_argnum(_loss, lambda k, ans, args, kwargs: lambda g: g * _slope(*args, value=kwargs["slopes"][k]))
-defvjp_argnum(_slope, _second_derivative)

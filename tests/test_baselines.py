@@ -36,7 +36,7 @@ def test_baselines(baseline, value, backend):
 
 
 def test_leave_one_out_needs_two_samples():
-    with pytest.raises(scg.GraphError, match="two samples"):
+    with pytest.raises(scg.GraphError, match="at least 2 samples"):
         coin_with("leave_one_out", samples=1)
 
 

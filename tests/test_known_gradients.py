@@ -142,7 +142,7 @@ def test_logit_exactly_zero(g, t):
 
 @case(0.0)
 def test_probability_exactly_zero(g, t):
-    g.cost("c", 1 + 3 * g.stochastic("b", scg.Bernoulli(probs=t)))
+    g.cost("c", 1 + 3 * g.stochastic("b", scg.Bernoulli(probs=t), estimator="score"))
 
 
 @case(0.0, lambda t: normal_mean(lambda x: x**1.5, t, low=0))

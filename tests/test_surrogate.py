@@ -191,7 +191,7 @@ def test_autograd_differentiates_the_surrogate_loss():
     np.testing.assert_equal(autograd.grad(s.surrogate_loss)(s.params, seed=4), s.grad(seed=4))
     chained = autograd.grad(lambda u: 2 * s.surrogate_loss({"a": u**2}, seed=4))(0.5)
     assert chained == pytest.approx(2 * s.grad({"a": 0.25}, seed=4)["a"])
-    with pytest.raises(scg.BiasError, match="first derivatives"):
+    with pytest.raises(scg.BiasError, match="order=2"):
         autograd.grad(autograd.grad(lambda a: s.surrogate_loss({"a": a}, seed=4)))(0.3)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from scg.analysis.structure import members
@@ -92,10 +92,11 @@ def _before(e: Expr, i: int, source: Expr, region: Region) -> list[Region]:
 
 
 class Influence:
-    def __init__(self, terms: Sequence[Expr]) -> None:
-        self.terms = terms
-        flow = Flow(terms)
-        random = flow.downstream(e for e in flow.order if e.op is STOCHASTIC or e.op is BLACKBOX)
+    def __init__(self, terms: Sequence[Expr], flow: Flow | None = None, random: Collection[Expr] | None = None) -> None:
+        """It is found for the `random` expressions: by default, all that differ between samples."""
+        self.terms, flow = terms, flow or Flow(terms)
+        if random is None:
+            random = flow.downstream(e for e in flow.order if e.op is STOCHASTIC or e.op is BLACKBOX)
         self.reach: dict[Expr, Reach] = {}
         for k, term in enumerate(terms):
             own = frozenset(Link(a, a, False) for a in range(term.ndim))
@@ -130,6 +131,18 @@ class Influence:
             links = (link._replace(axis=axes[link.axis]) for link in region if link.axis in axes)
             _include(result, frozenset(links), bits)
         return result
+
+    def lockstep(self, node: Stochastic, value: Expr) -> dict[int, dict[int, int]]:
+        """For each term that a value of the node reaches, by number: the axes along which each element reaches
+        its own index alone, as {axis of the stacked log-probability: axis of the term}."""
+        steps: dict[Any, int] = {frame.label: k for k, frame in enumerate(node.scope)}
+        found: dict[int, dict[int, int]] = {}
+        for region, bits in self.reach.get(value, {}).items():
+            pairs = ((len(steps) + a if isinstance(a, int) else steps.get(a), b) for a, b, later in region if not later)
+            links = {a: b for a, b in pairs if a in node.axes}
+            for k in members(bits, range(len(self.terms))):
+                found[k] = dict(links.items() & found.get(k, links).items())
+        return dict(sorted(found.items()))
 
     def _outweighed(self, sizes: dict[int, int], region: Region, bits: int) -> set[int]:
         """The axes that the region mixes, if its terms have at least as many elements as they do."""
@@ -178,12 +191,18 @@ class Influence:
             if half:
                 self._sums[key] = self._block(pairs, ndim, start, half) + self._block(pairs, ndim, start + half, half)
             else:
-                self._sums[key] = _aligned(self.terms[start], dict(pairs), ndim)
+                self._sums[key] = aligned(self.terms[start], dict(pairs), ndim)
         return self._sums[key]
 
 
-def _aligned(term: Expr, term_axes: dict[int, int], ndim: int) -> Expr:
-    kept = list(term_axes.values())
+def aligned(term: Expr, term_axes: dict[int, int], ndim: int) -> Expr:
+    """The term on a node's axes, summed over those of its own that have no partner."""
+    kept = [term_axes[a] for a in sorted(term_axes)]
     others = [a for a in range(term.ndim) if a not in kept]
     shape: Shape = tuple(term.shape[term_axes[a]] if a in term_axes else 1 for a in range(ndim))
     return reshape(transpose(SUM.over(term, others), kept + others), shape)
+
+
+def spread_over(x: Expr, term_axes: dict[int, int], ndim: int, lead: int) -> Expr:
+    """The reverse: an array on a node's axes, after `lead` others, on the axes of a term."""
+    return aligned(x, {a: a for a in range(lead)} | {b + lead: a + lead for a, b in term_axes.items()}, ndim + lead)

@@ -9,12 +9,14 @@ from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
-from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.linalg import DET, DET_SIGN, LOG_DET, SOLVE
 from scg.ir.loops import CARRY
-from scg.ir.markers import NAMED, STOCHASTIC
+from scg.ir.markers import NAMED, STOCHASTIC, VOUCHED
 from scg.ir.noise import NOISE
+from scg.ir.reductions import MAX, MIN
 from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
+from scg.ir.special import i0e
 
 _TOTAL = {STOCHASTIC, CARRY, ew.CAST, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.where, ew.absolute}
 _TOTAL |= {ew.maximum, ew.minimum, ew.exp, ew.tanh, ew.sin, ew.cos, ew.sigmoid, ew.softplus, ew.logaddexp}
@@ -49,6 +51,27 @@ class Jumps:
         divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
         is_safe = self.matrices.stays_regular if e.op in (SOLVE, DET_SIGN) else self._keeps_sign
         return [arg for arg in divisors if not is_safe(arg)]
+
+    def kinks(self, e: Expr) -> list[Expr]:
+        """Those through which no second derivative may arrive, because the slope of e steps."""
+        if not any(arg in self.continuous for arg in e.args):
+            return []
+        first, ranges = e.args[0], [self.ranges.get(arg, REAL) for arg in e.args]
+        if e.op in (ew.maximum, ew.minimum):
+            bends = ranges[0].low < ranges[1].high and ranges[1].low < ranges[0].high
+        elif e.op in (ew.arcsin, ew.arccos, ew.arccosh):
+            bends = not ranges[0].within(Interval.open(e.op.domain.low[0], e.op.domain.high[0]))
+        elif e.op is ew.power:  # as in (x · x) ** 0.5
+            power = scalar_of(e.args[1])
+            bends = (power is None or power % 1 != 0) and ranges[1].low < (1.0, 0) and not self._keeps_sign(first)
+        elif e.op in (ew.absolute, ew.sqrt, ew.cbrt, ew.hypot, i0e):
+            one_sided = e.op is ew.absolute and ranges[0].within(NONNEGATIVE)
+            bends = not (
+                one_sided or any(self.ranges[x].excludes_zero for x in e.args) or all(map(self._keeps_sign, e.args))
+            )
+        else:
+            bends = e.op in (MAX, MIN) or (e.op is VOUCHED and e.attr < 2)
+        return list(e.args) if bends else []
 
     def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
         """An argument, less the comparisons that switch between branches that agree, and the poles that they guard."""

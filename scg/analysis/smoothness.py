@@ -1,7 +1,8 @@
 """Chooses each stochastic node's estimator, and finds the graphs whose gradient would be biased.
 
 A jump in a continuous draw marks its arguments: no derivative may arrive there. The mark travels upstream
-until a stochastic node absorbs it by being scored. If it reaches a parameter, the gradient is refused.
+until a stochastic node absorbs it by not being pathwise. If it reaches a parameter, the gradient is refused.
+For second derivatives a kink is a jump too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from scg.analysis.jumps import Jumps
 from scg.analysis.structure import Structure
 from scg.declarations import Cost, Param, Stochastic
 from scg.errors import BiasError
+from scg.estimators import ESTIMATORS, Estimator
 from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import differentiable
@@ -28,7 +30,7 @@ _KEEPING_ANGLES = (ew.add, ew.subtract, ew.negative, ew.wrap, NAMED, SUM, CUMSUM
 
 
 class Choice(NamedTuple):
-    estimator: str
+    estimator: Estimator
     reason: str
 
 
@@ -42,8 +44,8 @@ class _Exposure(Enum):
     TRUSTED = 5  # through `assume_continuous`
 
 
-def _exposure_of_argument(e: Expr, i: int, how: _Exposure) -> _Exposure:
-    if how is _Exposure.TRUSTED or e.op is CONTINUOUS:
+def _exposure_of_argument(e: Expr, i: int, how: _Exposure, order: int) -> _Exposure:
+    if how is _Exposure.TRUSTED or (e.op is CONTINUOUS and e.attr >= order):
         return _Exposure.TRUSTED
     if e.op is VOUCHED or (how is _Exposure.VOUCHED and e.op is not VOUCHED_FROM):
         return _Exposure.VOUCHED
@@ -66,8 +68,8 @@ class _Mark(NamedTuple):
 
 
 class Smoothness:
-    def __init__(self, structure: Structure, costs: Sequence[Cost]) -> None:
-        self.structure, self.flow = structure, structure.flow
+    def __init__(self, structure: Structure, costs: Sequence[Cost], order: int) -> None:
+        self.structure, self.flow, self.order = structure, structure.flow, order
         self.nodes = {node.expr: node for node in structure.stochastic}
         self.log_probs = {node.log_prob: node for node in structure.stochastic}
         self.jumps = Jumps(structure)
@@ -85,12 +87,14 @@ class Smoothness:
         """Why the gradient in these parameters would be biased, if it would."""
         reached = {e for e, _ in self.exposed}
         for node in self.structure.stochastic:
-            if node.estimator == "pathwise" and not node.distribution.pathwise and node.expr in reached:
-                return BiasError(
-                    f"The {node} cannot be pathwise, as a draw of {node.distribution} has no derivative. "
-                    'Use estimator="score", or leave the choice to the compiler.',
-                    node.site,
-                )
+            if node.estimator is not None and node.expr in reached:
+                why = node.estimator.refusal(node.distribution)
+                if why or node.estimator.order < self.order:
+                    return BiasError(
+                        f"The {node} cannot use the estimator {node.estimator.name!r}, as "
+                        f"{why or 'it gives first derivatives only'}. Leave the choice to the compiler.",
+                        node.site,
+                    )
         return next((self._refuse(param) for param in wrt if param.expr in self.marks), None)
 
     def _examine(self, e: Expr, how: _Exposure, within: Stochastic | None) -> None:
@@ -103,7 +107,7 @@ class Smoothness:
         self.exposed.add((e, how))
         if e.op is STOCHASTIC:
             node = self.nodes[e]
-            if self._choose(node).estimator == "score":
+            if self._absorbs(node):
                 self.pending.append((node.log_prob, _Exposure.ANY, node))
             else:
                 self.pending.append((e.args[0], how if how is _Exposure.PERIODIC else _Exposure.ANY, None))
@@ -112,10 +116,11 @@ class Smoothness:
         if e.op is BLACKBOX:
             self._mark(e.args, e, within)
         elif how not in skipped and not (how is _Exposure.PERIODIC and e.op is ew.wrap):
-            self._mark_jump([*self.jumps.steps(e), *self.jumps.poles(e)], e, within)
+            kinks = self.jumps.kinks(e) if self.order > 1 else ()
+            self._mark_jump([*self.jumps.steps(e), *self.jumps.poles(e), *kinks], e, within)
         for i, source in self.flow.edges[e]:
-            onward = _exposure_of_argument(e, i, how)
-            parts = [source] if onward in skipped else self.jumps.what_matters(e, i, source)
+            onward = _exposure_of_argument(e, i, how, self.order)
+            parts = [source] if onward in skipped or self.order > 1 else self.jumps.what_matters(e, i, source)
             self.pending += [(part, onward, within) for part in parts]
 
     def _mark_jump(self, args: Sequence[Expr], jump: Expr, within: Stochastic | None) -> None:
@@ -146,22 +151,33 @@ class Smoothness:
                 continue
             self.marks[e] = _Mark(jump, via, within)
             node = self.nodes.get(e)
-            if node is not None and self._choose(node).estimator == "score":
+            if node is not None and self._absorbs(node):
                 self.pending.append((node.log_prob, _Exposure.ANY, node))
             else:
                 pending += [(source, e) for i, source in self.flow.edges[e] if differentiable(e, i)]
 
+    def _absorbs(self, node: Stochastic) -> bool:
+        """A relaxation does too: its bias is the user's choice."""
+        estimator = self._choose(node).estimator
+        return estimator.biased or not estimator.flows
+
     def _choose(self, node: Stochastic) -> Choice:
         if node.estimator is not None:
             return Choice(node.estimator, "as asked")
+        score = ESTIMATORS["score"]
         if not node.distribution.pathwise:
-            return Choice("score", "it is discrete" if node.distribution.discrete else "its draw has no derivative")
+            return Choice(score, "it is discrete" if node.distribution.discrete else "its draw has no derivative")
         if node.expr in self.marks:
             jump = self.marks[node.expr].jump
             if self._drawn_by.get(jump) is node:
-                return Choice("score", f"its draw holds {_kind(jump)}")
-            return Choice("score", f"it reaches {_kind(jump)} at {jump.site}")
-        return Choice("pathwise", "no jump follows it")
+                return Choice(score, f"its draw holds {self._kind(jump)}")
+            return Choice(score, f"it reaches {self._kind(jump)} at {jump.site}")
+        return Choice(ESTIMATORS["pathwise"], "no jump follows it")
+
+    def _kind(self, jump: Expr) -> str:
+        if jump.op is BLACKBOX or jump.dtype == BOOL:
+            return "a black box" if jump.op is BLACKBOX else "a comparison"
+        return f"a {'kink' if self.order > 1 and self.jumps.kinks(jump) else 'jump'} (`{jump.op.label(jump)}`)"
 
     def _refuse(self, param: Param) -> BiasError:
         jump, via, density_of = self.marks[param.expr]
@@ -177,7 +193,7 @@ class Smoothness:
             remedy = f'Remove estimator="pathwise" from {forced.name!r}, so that it can be scored.'
         elif density_of is not None and jump.site == density_of.site:
             why = self._choose(density_of).reason
-            place = f"the log-density of {density_of.name!r}, which is scored ({why}) and whose support moves"
+            place = f"the log-density of {density_of.name!r}, which is not pathwise ({why}) and whose support moves"
             remedy = "Let it be pathwise, with no jump after it, or use a distribution with a fixed support."
         else:
             remedy = (
@@ -187,15 +203,11 @@ class Smoothness:
             if self.jumps.poles(jump):
                 remedy += ' If the divisor cannot reach zero, show that by `exp`, `+ 1e-9` or constraint="positive".'
             if jump.op is not BLACKBOX:
-                remedy += " If the result has no jump after all, say so with `scg.assume_continuous`."
+                word = "assume_continuous" if self.order == 1 else "assume_continuous(expr, order=2)"
+                remedy += f" If the result has no such break after all, say so with `scg.{word}`."
         return BiasError(
-            f"The gradient in {param.name!r} would be biased. Its derivative reaches {_kind(jump)} in {place}, "
+            f"The {'gradient' if self.order == 1 else 'second derivative'} in {param.name!r} would be biased. "
+            f"Its derivative reaches {self._kind(jump)} in {place}, "
             f"by the path {route} → {jump.op.label(jump)}. {remedy}",
             jump.site,
         )
-
-
-def _kind(jump: Expr) -> str:
-    if jump.op is BLACKBOX:
-        return "a black box"
-    return "a comparison" if jump.dtype == BOOL else f"a jump (`{jump.op.label(jump)}`)"

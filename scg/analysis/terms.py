@@ -1,7 +1,8 @@
 """Splits costs into terms, through sums and factors, so that each can be credited on its own."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from scg.ir import elementwise as ew
 from scg.ir.expr import Expr, ordered
@@ -15,20 +16,21 @@ _PASSING = (NAMED, CONTINUOUS, TRANSPOSE, ew.negative, ew.add, ew.subtract)
 _LONGEST_SUM = 64  # of addends searched for a loop's running total
 
 
-class Term(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Term:
     """Σ weight · expr is a part of the total cost."""
 
     expr: Expr
     weight: Expr
-    factors: frozenset[Expr]  # the random expressions in the weight
+    factors: frozenset[Expr] = frozenset()  # the random expressions in the weight
 
-    @property
+    @cached_property
     def value(self) -> Expr:
         return self.expr if scalar_of(self.weight) == 1 else ew.weigh(self.weight, self.expr)
 
 
 def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = False) -> list[Term]:
-    """Terms whose sum is that of the costs, apart from some that are not random.
+    """Terms whose sum is that of the costs.
 
     With `steps_only`, costs are split only as far as it takes to tell the steps of loops apart.
     """
@@ -57,10 +59,10 @@ def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = Fal
         send(Term(cost, full(cost.shape, 1, cost.dtype), frozenset()))
     for e in reversed(order):
         if e in pays and e in arriving:
-            _, weight, factors = arriving.pop(e)
+            term = arriving.pop(e)
+            weight, factors = term.weight, term.factors
             parts = splitter.parts(e)
-            # Under a random weight, an addend counts even if it is not random itself.
-            addends = enumerate(e.args) if factors and e.op in (ew.add, ew.subtract, ASSEMBLE) else parts
+            addends = enumerate(e.args) if e.op in (ew.add, ew.subtract, ASSEMBLE) else parts
             for i, part in addends:
                 if i is None:
                     send(Term(part, weight, factors))
@@ -68,8 +70,7 @@ def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = Fal
                 others = [x for k, x in enumerate(e.args) if k != i and e.op in (ew.multiply, ew.where)]
                 mixed_in = factors.union(unstacked(x) for x in others if splitter.is_random(x))
                 send(Term(part, _passed_on(e, i, weight), mixed_in))
-    terms = (arriving[e] for e in dict.fromkeys([*order, *arriving]) if e in arriving)
-    return [term for term in terms if term.factors or splitter.is_random(term.expr)]
+    return [arriving[e] for e in dict.fromkeys([*order, *arriving]) if e in arriving]
 
 
 def _passed_on(e: Expr, i: int, weight: Expr) -> Expr:

@@ -116,7 +116,7 @@ class Distribution:
 
     def forbid(self, condition: Array, message: str) -> Any:
         """The same for a condition that must not hold. Returns zeros, or NaN where it does."""
-        return self._checked(message, assume_continuous(as_float(condition)), NEVER, for_draws=True)
+        return self._checked(message, assume_continuous(as_float(condition), 2), NEVER, for_draws=True)
 
     def adopt(self, *parts: Any) -> None:
         """Takes over the requirements of the distributions that this one is built from."""
@@ -233,6 +233,11 @@ class Distribution:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}{list(self.batch_shape + self.event_shape) or ''}"
+
+
+def family(distribution: Distribution) -> type:
+    """The class whose formulas hold for it. A subclass counts as its parent, unless it has a density of its own."""
+    return next(cls for cls in type(distribution).__mro__ if {"log_density", "z_log_density"} & vars(cls).keys())
 
 
 def support_requirements(distribution: Distribution, draw: Expr) -> list[Requirement]:

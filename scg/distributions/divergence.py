@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import Distribution, is_infinite
+from scg.distributions.base import Distribution, family, is_infinite
 from scg.distributions.bounded import Kumaraswamy, Uniform
 from scg.distributions.counts import (
     Binomial,
@@ -54,13 +54,8 @@ def kl(q: Distribution, p: Distribution) -> Any:
     return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
 
 
-def _family(d: Distribution) -> type:
-    """A subclass counts as its parent, unless it has a density of its own."""
-    return next(cls for cls in type(d).__mro__ if {"log_density", "z_log_density"} & vars(cls).keys())
-
-
 def _divergence(q: Distribution, p: Distribution) -> Array:
-    mine, theirs = _family(q), _family(p)
+    mine, theirs = family(q), family(p)
     if mine is theirs and mine in _ALIKE:
         return _ALIKE[mine](q, p)
     if (mine, theirs) == (Bernoulli, Poisson):
@@ -192,9 +187,9 @@ _LOG_MEAN_DECAY: dict[type, Callable[[Any, Array], Array]] = {
 
 
 @smooth
-def _mean_distance(offset: Array, scale: Array, family: type) -> Array:
+def _mean_distance(offset: Array, scale: Array, kind: type) -> Array:
     """E|x − c|, where the mean of x is `offset` from c."""
-    if family is Laplace:
+    if kind is Laplace:
         return np.abs(offset) + scale * np.exp(-np.abs(offset) / scale)
     z = offset / scale * math.sqrt(0.5)
     return scale * math.sqrt(2 / math.pi) * np.exp(-z * z) + offset * special.erf(z)
@@ -211,24 +206,24 @@ def _to_normal(q: Any, p: Any) -> Array:
 
 def _to_gamma(q: Any, p: Gamma) -> Array:
     a, mean = wide(p.concentration), wide(q.mean)
-    if _family(q) is Gamma:
+    if family(q) is Gamma:
         mean, gap = wide(q.concentration) / wide(q.rate), log_minus_digamma(wide(q.concentration))
     else:
-        gap = np.log(mean) - _MEAN_LOG[_family(q)](q)
+        gap = np.log(mean) - _MEAN_LOG[family(q)](q)
     return _infinite_with(mean, (a - 1) * gap - gamma_log_density(a, wide(p.rate), mean))
 
 
 def _to_gumbel(q: Any, p: Gumbel) -> Array:
     z = (q.mean - p.loc) / p.scale
-    return np.log(p.scale) + z + np.exp(_LOG_MEAN_DECAY[_family(q)](q, 1 / p.scale) - z)
+    return np.log(p.scale) + z + np.exp(_LOG_MEAN_DECAY[family(q)](q, 1 / p.scale) - z)
 
 
 def _to_laplace(q: Any, p: Laplace) -> Array:
-    return np.log(2 * p.scale) + _mean_distance(q.loc - p.loc, q.scale, family=_family(q)) / p.scale
+    return np.log(2 * p.scale) + _mean_distance(q.loc - p.loc, q.scale, kind=family(q)) / p.scale
 
 
 def _to_pareto(q: Any, p: Pareto) -> Array:
-    return np.log(p.scale / p.alpha) + (p.alpha + 1) * (_MEAN_LOG[_family(q)](q) - np.log(p.scale))
+    return np.log(p.scale / p.alpha) + (p.alpha + 1) * (_MEAN_LOG[family(q)](q) - np.log(p.scale))
 
 
 def _uniform_to_beta(q: Uniform, p: Beta) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from scg.errors import GraphError
 from scg.frontend.operands import Axis
 from scg.frontend.reductions import log_sum_exp
 from scg.ir import elementwise
@@ -51,10 +52,12 @@ def array(nested: Any) -> Any:
     return as_operand(nested)
 
 
-def assume_continuous(expr: Array) -> Any:
+def assume_continuous(expr: Array, order: int = 1) -> Any:
     """Your word that `expr` has no jump, so that derivatives may pass through what it is made of.
 
-    If it does have one, the gradient is biased.
+    With `order=2`, also that its slope has none, as second derivatives need. If it does, they are biased.
     """
+    if order not in (1, 2):
+        raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
     expr = as_operand(expr)
-    return CONTINUOUS.make(expr) if isinstance(expr, Expr) else expr
+    return CONTINUOUS.make(expr, attr=order) if isinstance(expr, Expr) else expr

@@ -7,6 +7,7 @@ from scg.ir.expr import Expr, ordered
 from scg.ir.loops import CARRY, LOOP, Label, LoopResult, carry_triple
 
 Edge = Callable[[Expr, int], bool]
+IsLeaf = Callable[[Expr], bool]
 
 
 def differentiable(e: Expr, i: int) -> bool:
@@ -20,13 +21,15 @@ class Flow:
     carry has two: 0 from its initial value and 1 from its update. So loops are cycles here.
     """
 
-    def __init__(self, roots: Sequence[Expr]) -> None:
-        self.order = ordered(roots)
+    def __init__(self, roots: Sequence[Expr], is_leaf: IsLeaf | None = None) -> None:
+        """What `is_leaf` holds for is taken to have no inputs."""
+        self.order = ordered(roots, is_leaf and (lambda e: () if is_leaf(e) else e.args))
+        self.leaves = set(filter(is_leaf, self.order)) if is_leaf else set()
         self.loops: dict[Label, Expr] = {e.attr: e for e in self.order if e.op is LOOP}
         self.edges: dict[Expr, Sequence[tuple[int, Expr]]] = {}
         self.users: dict[Expr, list[tuple[int, Expr]]] = {e: [] for e in self.order}
         for e in self.order:
-            self.edges[e] = self._edges(e)
+            self.edges[e] = () if e in self.leaves else self._edges(e)
             for i, source in self.edges[e]:
                 self.users[source].append((i, e))
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from scg.ir.elementwise import where
-from scg.ir.expr import Expr, Primitive, Type
+from scg.ir.expr import Expr, Owner, Primitive, Shape, Type
 from scg.ir.interval import Interval
-from scg.ir.shapes import aligned_axes, broadcast, pad_batched
+from scg.ir.shapes import aligned_axes, broadcast, full, pad_batched
 
 NEVER = Interval.closed(0.0, 0.0)  # the domain of a condition that must not hold
 
@@ -31,6 +31,11 @@ class Marker(Primitive):
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         return g
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        shape = args[batched.index(True)].shape[:1] + e.shape
+        others = (pad_batched(x, e.ndim) if b else x for x, b in zip(args[1:], batched[1:]))
+        return self.make(broadcast(args[0], shape), *others, attr=e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return aligned_axes(e.args[i].shape, e.shape)
@@ -114,3 +119,8 @@ CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("index"), _Vi
 
 def hold(x: Expr) -> Expr:
     return HOLD.make(x)
+
+
+def stand_in(shape: Shape, dtype: np.dtype, owner: Owner) -> Expr:
+    """Zeros that equal no other expression, so that a pass can replace them or differentiate in them."""
+    return NAMED.make(full(shape, 0, dtype), attr=object(), owner=owner)

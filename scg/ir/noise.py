@@ -36,7 +36,7 @@ def per_block(dtype: np.dtype) -> int:
     return 16 // dtype.itemsize
 
 
-def _fraction(bits: Array) -> Array:
+def fraction(bits: Array) -> Array:
     """From 52 bits."""
     return (cast(bits, FLOAT64) + 0.5) * 2.0**-52
 
@@ -50,7 +50,7 @@ def variates(kind: str, dtype: np.dtype, block: Array, stream: Array, key: Array
     """The uniform or normal numbers of a block. Uniforms lie strictly between 0 and 1."""
     words = philox((block, block >> 32, stream, stream >> 32), (key, key >> 32))
     if dtype == FLOAT64:
-        uniforms = [_fraction((high << 20) | (low >> 12)) for high, low in (words[:2], words[2:])]
+        uniforms = [fraction((high << 20) | (low >> 12)) for high, low in (words[:2], words[2:])]
     else:  # small numbers keep more bits than the mantissa has, so that rare events stay possible
         uniforms = [np.minimum((cast(word >> 1, dtype) + 0.5) * 2.0**-31, 1 - 2.0**-24) for word in words]
     if kind == "uniform":
@@ -87,7 +87,7 @@ class _Noise(PerSample):
 NOISE = _Noise("noise")
 
 
-def _mix(key: Array, word: Array) -> Any:
+def mix(key: Array, word: Array) -> Any:
     """A new key for each word, by SplitMix64's finaliser."""
     z = key + (cast(word, BITS) + 1) * 0x1E3779B97F4A7C15
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -98,16 +98,16 @@ def _mix(key: Array, word: Array) -> Any:
 def further_uniform(u: Array, number: Array) -> Array:
     """One of the endless uniforms that a float64 uniform seeds: a rejection sampler cannot say how many it needs."""
     seed, word = (cast(cast(x, INT), BITS) for x in (u * 2.0**52, number))
-    return _fraction(_mix(seed, word) >> 12)
+    return fraction(mix(seed, word) >> 12)
 
 
 def call_key(owner: Owner) -> Expr:
     seed, call = (argument(owner, name, (), BITS) for name in (SEED, CALL))
-    return _mix(_mix(constant(0, BITS), seed), call)
+    return mix(mix(constant(0, BITS), seed), call)
 
 
 def step_key(key: Expr, step: Expr) -> Expr:
-    return _mix(key, step)
+    return mix(key, step)
 
 
 def stream_of(*identity: object) -> int:
@@ -117,7 +117,7 @@ def stream_of(*identity: object) -> int:
 class Noise:
     """The source of one stochastic node's randomness. Each request gives fresh numbers."""
 
-    def __init__(self, name: str, key: Expr) -> None:
+    def __init__(self, name: object, key: Expr) -> None:
         self._name, self._key, self._requests = name, key, 0
 
     def uniform(self, shape: Shape, dtype: np.dtype | None = None) -> Expr:

@@ -1,39 +1,90 @@
-"""Turns expressions for one sample into expressions for a tile of samples, on a leading axis."""
+"""Gives expressions a leading axis: of samples, or of the values that one expression might take."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 
 from scg.ir.expr import Expr, rewrite
-from scg.ir.flow import Flow
-from scg.ir.loops import CARRY, LOOP, STEP, Label, Loop, carry, make_loop, step_number
+from scg.ir.flow import Flow, IsLeaf
+from scg.ir.loops import AT_STEP, CARRY, LOOP, STEP, Label, Loop, carry, make_loop, stack, step_number
 from scg.ir.reductions import MATMUL
 from scg.ir.samples import PerSample
 from scg.ir.shapes import broadcast
+from scg.sampling import Sampling
+
+Spread = Callable[[Expr, list[Expr], list[bool]], Expr]
+
+
+def _rule(
+    batched: Collection[Expr], copied: Iterable[Label], count: int, spread: Spread
+) -> Callable[[Expr, list[Expr]], Expr]:
+    """A rewrite rule. The `copied` loops get new labels, as one label must stand for one loop."""
+    labels = {label: dataclasses.replace(label) for label in copied}
+
+    def rule(e: Expr, args: list[Expr]) -> Expr:
+        if e.op is STEP and e.attr[0] in labels:
+            return step_number(labels[e.attr[0]], e.owner)
+        if e.op is CARRY and e.attr[0] in labels:
+            shape = (count, *e.shape) if e in batched else e.shape
+            return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.owner)
+        if e.op is LOOP and e.attr in labels:
+            step, steps, go, *rest = args
+            triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
+            return make_loop(step, triples, steps, go.any() if Loop.of(e).go in batched else go)
+        flags = [arg in batched for arg in e.args]
+        if isinstance(e.op, PerSample):
+            return spread(e, args, flags)
+        return e.op.batch(e, args, flags) if e in batched else e.with_args(args)
+
+    return rule
 
 
 class Batcher:
-    def __init__(self, roots: Sequence[Expr]) -> None:
-        self.roots, self.flow = roots, Flow(roots)
+    def __init__(self, roots: Sequence[Expr], sampling: Sampling) -> None:
+        self.roots, self.flow, self.sampling = roots, Flow(roots), sampling
         self.batched = self.flow.downstream(e for e in self.flow.order if isinstance(e.op, PerSample))
 
     def tile(self, first: Expr, count: int) -> list[Expr]:
         """The roots for `count` samples, from number `first`. A root that they all share gains no axis."""
-        labels: dict[Label, Label] = {label: dataclasses.replace(label) for label in self.flow.loops}
+        rule = _rule(self.batched, self.flow.loops, count, partial(self.sampling.spread, first=first, count=count))
 
-        def rule(e: Expr, args: list[Expr]) -> Expr:
-            if e.op is STEP:
-                return step_number(labels[e.attr[0]], e.owner)
-            if e.op is CARRY:
-                shape = (count, *e.shape) if e in self.batched else e.shape
-                return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.owner)
-            if e.op is LOOP:
-                step, steps, go, *rest = args
-                triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
-                return make_loop(step, triples, steps, go.any() if Loop.of(e).go in self.batched else go)
-            batched = [arg in self.batched for arg in e.args]
-            if isinstance(e.op, PerSample):
-                return e.op.spread(e, args, batched, first, count)
-            # Products are always refolded, so that a weight's gradient is one product and not a sum of many.
-            return e.op.batch(e, args, batched) if e in self.batched or e.op is MATMUL else e.with_args(args)
+        def refolding(e: Expr, args: list[Expr]) -> Expr:
+            """So that a weight's gradient is one product, and not a sum of many."""
+            return MATMUL.batch(e, args, ()) if e.op is MATMUL else rule(e, args)
 
-        return rewrite(self.roots, rule)
+        return rewrite(self.roots, refolding)
+
+
+def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: IsLeaf) -> list[Expr]:
+    """The roots as the source takes each of the values, on a leading axis. All noise stays as it is.
+
+    That axis has size 1 for a root that the source does not reach.
+    """
+    flow, count = Flow(roots, is_leaf), values.shape[0]
+    batched = flow.downstream([source])
+
+    def in_turn(e: Expr, args: list[Expr], flags: list[bool]) -> Expr:
+        """A black box is called for one value after another."""
+        if not any(flags):
+            return e.with_args(args)
+        step = step_number(Label(count), e.owner)
+        return stack(make_loop(step), e.with_args([AT_STEP.make(x, step) if f else x for x, f in zip(args, flags)]))
+
+    rule = _rule(batched, changed_loops(flow, [source]), count, in_turn)
+    results = rewrite(roots, rule, {e: e for e in flow.leaves} | {source: values})
+    return [new if root in batched else new[None] for root, new in zip(roots, results)]
+
+
+def changed_loops(flow: Flow, sources: Collection[Expr]) -> set[Label]:
+    """Those that would not be the same expression with other sources: in full, or as parts of such loops."""
+    labels: set[Label] = set()
+    while flow.loops:
+        changed = set(sources)
+        for e in flow.order:
+            if e not in flow.leaves and (not changed.isdisjoint(e.args) or not labels.isdisjoint(e.loops)):
+                changed.add(e)
+        found = {label for label, loop in flow.loops.items() if loop in changed}
+        if found == labels:
+            break
+        labels = found
+    return labels

@@ -6,7 +6,7 @@ from scg.analysis.structure import Structure
 from scg.declarations import Param, Scope, Stochastic, lift
 from scg.ir.expr import BOOL, CONSTANT, Expr, constant
 from scg.ir.interval import REAL, Interval
-from scg.ir.markers import VALID_INDEX, VIOLATION
+from scg.ir.markers import STOCHASTIC, VALID_INDEX, VIOLATION
 
 
 def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: Expr) -> Expr:
@@ -15,6 +15,14 @@ def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: 
     for frame in scope:
         failed = failed if frame.active is None else failed & frame.active
     return lift(VIOLATION.make(failed, value, attr=(domain, what, id(culprit))).any(), scope).any()
+
+
+def _is_certain(index: Expr, valid: Interval, structure: Structure, given: Collection[Expr]) -> bool:
+    """Whether ranges prove an index valid. They know nothing of given values, or of the NaN in a cast."""
+    if given or not structure.ranges[index].within(valid):
+        return False
+    parts = structure.flow.upstream([index], lambda e, i: e.op is not STOCHASTIC and e.dtype != BOOL)
+    return all(e.op is STOCHASTIC or not e.is_float for e in parts)
 
 
 class Checks:
@@ -28,6 +36,7 @@ class Checks:
         )
         self.culprits: dict[int, Expr] = {}
         self.violations: list[Expr] = []
+        self.indices: list[Expr] = []  # those of them that are about an index
         nodes = {node.expr: node for node in structure.nodes.values() if node.expr not in given}
         seen = set()
         for e in structure.flow.order:
@@ -40,12 +49,14 @@ class Checks:
                 wanted.append((e, node.constraint.interval, "By its constraint, the value"))
             elif e.op is VALID_INDEX and e in checked:
                 size, scope = e.attr
-                wanted.append((e.args[0], Interval.closed(-size, size - 1), "An index"))
+                valid = Interval.closed(-size, size - 1)
+                wanted += [] if _is_certain(e.args[0], valid, structure, given) else [(e.args[0], valid, "An index")]
             for value, domain, what in wanted:
                 if (value, domain, scope) not in seen:
                     seen.add((value, domain, scope))
                     self.culprits[id(e)] = e
                     self.violations.append(_violation(value, domain, what, scope, e))
+                    self.indices += self.violations[-1:] if e.op is VALID_INDEX else []
         # A token is zero. Needing it makes each black box with state run, even one whose result is unused.
         self.failed = constant(False, BOOL)
         for flag in (*self.violations, *(token != 0 for token in structure.tokens)):

@@ -19,6 +19,7 @@ from scg.ir.reductions import LOGSUMEXP
 from scg.ir.shapes import Rearrangement
 
 _ABSORBING = (ew.exp, ew.sigmoid, ew.softplus, ew.logaddexp, LOGSUMEXP)  # these take −∞ to something finite
+_EXACT = 1e14  # a gain that lifts any slope above the tolerance for rounding
 
 
 class Edge(NamedTuple):
@@ -50,10 +51,16 @@ def find_edges(structure: Structure, scored: Sequence[Stochastic], needed: set[E
         if all(x.op in (ew.exp, ew.sigmoid, ew.softplus) for x in factors):
             continue  # these are 0 only where their slope is
         # Only a difference, such as 1 − p, rounds to 0 while it still has a slope of the size of the rounding.
-        gain = 1.0 if any(x.op in (ew.add, ew.subtract) for x in factors) else 1e14
+        gain = 1.0 if any(x.op in (ew.add, ew.subtract) for x in factors) else _EXACT
         hits = (p == 0) & matters
         edges.setdefault(hits, Edge(lift(hits, scope), lift(ew.where(hits, gain * p, 0.0), scope), culprit))
     return list(edges.values())
+
+
+def unseen_edge(node: Stochastic, chances: Expr, costs: Expr) -> Edge:
+    """A sum over outcomes has the slope of an impossible one, unless that outcome's cost is not finite."""
+    hits = (chances == 0) & ~np.isfinite(costs)
+    return Edge(hits, ew.where(hits, _EXACT * chances, 0.0), node.expr)
 
 
 def _moves(p: Array, varying: set[Expr]) -> bool:

@@ -1,25 +1,28 @@
 """Emits the surrogate loss L = Σ log p(w | DEPS)·(Q̂ − b) + Σ c, for one sample."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
 
 import numpy as np
 
-from scg.analysis.influence import Influence, Reach, separate_axes
-from scg.analysis.smoothness import Choice
+from scg.analysis.influence import Influence, separate_axes
 from scg.analysis.structure import Structure
-from scg.analysis.terms import Term, split_terms, unstacked
-from scg.baselines import Learned, MovingAverage
-from scg.declarations import Cost, Param, Stochastic, lift
-from scg.ir.elementwise import weigh, where
-from scg.ir.expr import Expr, argument, constant, derived_from
+from scg.analysis.terms import split_terms
+from scg.baselines import Learned
+from scg.declarations import Param, Stochastic, lift
+from scg.estimators import ESTIMATORS, Estimator
+from scg.ir.expr import Expr, constant, derived_from, ordered
 from scg.ir.flow import differentiable
 from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED, STOCHASTIC, VOUCHED, VOUCHED_FROM, hold
-from scg.ir.samples import OTHERS
-from scg.ir.shapes import concatenate, pad_rank, reshape, scalar_of
+from scg.ir.shapes import reshape, sum_to
+from scg.passes.baselines import Baselines, mean_of_others
 from scg.passes.cancel import cancelled
+from scg.passes.credit import Credit
+from scg.passes.differentiate import is_zero, vjp
+from scg.passes.importance import ImportanceBounds
+from scg.passes.plan import Plan
 
-AVERAGES = ("averages",)  # the name of the argument that holds all moving averages
+_SCORE = ESTIMATORS["score"]
 
 
 def total(parts: Sequence[Expr], dtype: np.dtype) -> Expr:
@@ -28,130 +31,123 @@ def total(parts: Sequence[Expr], dtype: np.dtype) -> Expr:
     return sum(sums[1:], sums[0]) if sums else constant(0, dtype)
 
 
-def resolve_baseline(node: Stochastic, samples: int) -> Any:
-    if isinstance(node.baseline, str) and node.baseline == "auto":
-        return "leave_one_out" if samples > 1 else MovingAverage()
-    return node.baseline
-
-
-def drawn(e: Expr, args: list[Expr], pathwise: Collection[str]) -> Expr:
+def drawn(e: Expr, args: list[Expr], flowing: Collection[str]) -> Expr:
     """A rewrite rule: a pathwise node becomes a square, and any other a draw that is held constant."""
     if e.op is STOCHASTIC:
-        return args[0] if e.attr in pathwise else cancelled(hold(args[0]))
+        return args[0] if e.attr in flowing else cancelled(hold(args[0]))
     return args[0] if e.op in (NAMED, LOG_DENSITY, CONTINUOUS, VOUCHED, VOUCHED_FROM) else cancelled(e.with_args(args))
 
 
-class Score(NamedTuple):
-    """A scored node's part of L. All of it is stacked over the steps of the node's loops."""
-
-    node: Stochastic
-    reach: Reach
-    cost_to_go: Expr
-    active: Expr  # 1, or 0 at steps after `until`
-    own_weight: Expr | None  # with which the costs hold the node's own log-probability
-
-
 class Loss:
-    """L, and all else that a gradient call averages over its samples."""
+    """The nodes' terms of L. With the plan's costs, they have the gradient of the expected cost."""
 
-    def __init__(
-        self,
-        structure: Structure,
-        choices: dict[Stochastic, Choice],
-        costs: Sequence[Cost],
-        wrt: Sequence[Param],
-        samples: int,
-    ) -> None:
-        self.structure, self.dtype = structure, structure.owner.dtype
-        flow = structure.flow
-        scored = [node for node in structure.stochastic if choices[node].estimator == "score"]
-        held = {node.expr for node in scored}
-        self.varying = flow.downstream((p.expr for p in wrt), lambda e, i: differentiable(e, i) and e not in held)
-        self.scores = self._scores(scored, [structure.lifted[cost] for cost in costs])
+    def __init__(self, plan: Plan, wrt: Sequence[Param], has_others: bool) -> None:
+        self.plan, structure = plan, plan.structure
+        held = {node.expr for node in plan.held}
+        self.varying = structure.flow.downstream(
+            (p.expr for p in wrt), lambda e, i: differentiable(e, i) and e not in held
+        )
+        self.baselines = Baselines(structure.owner, has_others)
+        self.failures: list[Expr] = []  # of requirements, at the other values that estimators try
+        self.unseen: list[tuple[Stochastic, Expr, Expr]] = []  # chances and costs of such values
+        self.work = plan.work  # the elements that all this adds to a sample
+        self.credits: dict[Stochastic, Credit] = {}
+        self.terms: list[Expr] = []
+        for node in plan.held:
+            if node.expr.size and (node.log_density in self.varying or isinstance(node.baseline, Learned)):
+                with derived_from(node.expr):
+                    self._add(node)
+        if plan.order == 2 and self.credits:
+            self.terms += self._second_order()
 
-        averaged = [s for s in self.scores if isinstance(resolve_baseline(s.node, samples), MovingAverage)]
-        past = self._moving_averages(averaged)
-        self.score_terms: list[Expr] = []
-        self.critic_errors: list[Expr] = []
-        for score in self.scores:
-            with derived_from(score.node.expr):
-                baseline = past[score.node] if score.node in past else self._baseline(score, samples)
-                if score.node.log_density in self.varying:
-                    advantage = score.cost_to_go if baseline is None else score.cost_to_go - baseline
-                    self.score_terms += self._terms(score, advantage)
+    def estimator(self, node: Stochastic) -> Estimator:
+        """What is left of an enumerated node is scored for second derivatives."""
+        return self.plan.choices[node].estimator if self.plan.order == 1 else _SCORE
 
-    def _scores(self, scored: Sequence[Stochastic], costs: Sequence[Expr]) -> list[Score]:
-        scored = [n for n in scored if n.log_density in self.varying or isinstance(n.baseline, Learned)]
-        if not scored:
-            return []
-        random = self.structure.random
-        terms = split_terms(costs, random)
-        own: dict[tuple[Expr, int], list[Term]] = {}  # by size too: a loop around a term repeats it
-        for term in terms:
-            own.setdefault((unstacked(term.expr), term.expr.size), []).append(term)
-        split, whole = Influence([term.value for term in terms]), None
-        scores = []
-        for node in scored:
-            masks = {frame.active for frame in node.scope if frame.active is not None}
-            stacked = lift(node.log_prob, node.scope)
-            own_terms = own.get((node.log_prob, stacked.size), ())
-            weights = [reshape(term.weight, stacked.shape) for term in own_terms if term.factors <= masks]
-            influence, reach = split, split.regions(node, pool=bool(weights) and node.baseline is not None)
-            # A user's baseline estimates the costs as declared. So they stay whole, unless that mixes an axis.
-            if node.given_baseline is not None:
-                whole = whole or Influence([term.value for term in split_terms(costs, random, steps_only=True)])
-                coarse = whole.regions(node, pool=False)
-                if coarse and reach and separate_axes(coarse) >= separate_axes(reach):
-                    influence, reach = whole, coarse
-            cost_to_go = influence.cost_to_go(reach, len(node.scope) + node.log_prob.ndim)
-            if cost_to_go is not None:
-                active = lift(constant(1, self.dtype), node.scope if masks else ())
-                active = reshape(active, active.shape + (1,) * (cost_to_go.ndim - active.ndim))
-                own_weight = sum(weights[1:], weights[0]) if weights else None
-                scores.append(Score(node, reach, cost_to_go, active, own_weight))
-        return scores
+    def varies(self, e: Expr) -> bool:
+        known = self.plan.structure.flow.users
+        parts = ordered([e], lambda x: () if x in known else [a for i, a in enumerate(x.args) if differentiable(x, i)])
+        return not self.varying.isdisjoint(parts)
 
-    def _terms(self, score: Score, advantage: Expr) -> list[Expr]:
-        log_p = lift(score.node.log_density, score.node.scope)
-        if score.own_weight is None:
-            return [log_p * hold(advantage)]
-        # The cost's own derivative, weight · ∇log p, has mean zero. This cancels it, and keeps L's value.
-        return [log_p * hold(advantage - score.own_weight), hold(log_p * score.own_weight)]
+    def own_weight(self, node: Stochastic) -> Expr | None:
+        """With which the costs hold the node's own log-probability."""
+        weights = [reshape(term.weight, node.stacked_shape) for term in self.plan.own_terms[node]]
+        return sum(weights[1:], weights[0]) if weights else None
 
-    def _baseline(self, score: Score, samples: int) -> Expr | None:
-        node, _, cost_to_go, active, _ = score
-        baseline = resolve_baseline(node, samples)
-        if baseline is None:
+    def _add(self, node: Stochastic) -> None:
+        credit = self._credit(node)
+        if credit is None:
+            return
+        self.credits[node], own = credit, self.own_weight(node)
+        if self.plan.order == 2 or node.log_density not in self.varying:  # the latter for its critic alone
+            credit.centred(credit.cost)
+            return
+        term = self.estimator(node).loss(credit)
+        self.terms += [term] if isinstance(term, Expr) else []
+        if own is not None:  # The cost's own derivative, weight · ∇log p, has mean zero. This cancels it.
+            self.terms.append(-hold(own) * _score(node))
+
+    def _credit(self, node: Stochastic) -> Credit | None:
+        scored = self.estimator(node) is _SCORE
+        pool = scored and bool(self.plan.own_terms[node]) and node.baseline is not None
+        influence, reach = self._split, self._split.regions(node, pool)
+        if not reach:
             return None
-        if isinstance(baseline, str):  # the mean over the other samples that have come this far
-            share = 1 / OTHERS.make(active, owner=cost_to_go.owner)
-            if scalar_of(active) == 1:
-                return OTHERS.make(cost_to_go) * share
-            return weigh(OTHERS.make(active * cost_to_go), share)
-        assert node.given_baseline is not None
-        given = lift(pad_rank(node.given_baseline, node.log_prob.ndim), node.scope)
-        if not isinstance(baseline, Learned):
-            return given
-        self.critic_errors.append(active * np.square(given - hold(cost_to_go) / baseline.scale))
-        return baseline.scale * given
+        advantages: list[Expr] = []
+        if scored and self.plan.order == 1 and isinstance(node.baseline, str):
+            left, advantages = self._bounds.advantages(node, reach)
+        elif scored and self.plan.order == 1 and node.given_baseline is not None and not self.plan.is_rewritten:
+            # A user's baseline estimates the costs as declared. So they stay whole, unless that mixes an axis.
+            coarse = self._whole.regions(node, pool=False)
+            if coarse and separate_axes(coarse) >= separate_axes(reach):
+                influence, reach = self._whole, coarse
+        plain = influence.cost_to_go(left if advantages else reach, node.stacked_ndim)
+        parts = advantages if plain is None else [plain, *advantages]
+        credit = Credit(self, node, influence, reach, sum(parts[1:], parts[0]))
+        credit.has_draw_baselines, credit.is_centred = bool(advantages), plain is None
+        return credit
 
-    def _moving_averages(self, scores: Sequence[Score]) -> dict[Stochastic, Expr]:
-        """Each node's baseline, as a ratio of two decaying sums: of Q̂, and of the weight behind it."""
-        self.observed: Expr | None = None  # what this call adds to the sums
-        if not scores:
-            return {}
-        pieces = [x for score in scores for x in (score.active * score.cost_to_go, score.active)]
-        self.observed = concatenate([piece.ravel() for piece in pieces], 0)
-        decays = [getattr(score.node.baseline, "decay", MovingAverage.decay) for score in scores]
-        sizes = [piece.size for piece in pieces]
-        self.decay = constant(np.repeat(np.repeat(decays, 2), sizes), self.dtype)
-        self.averages = argument(self.structure.owner, AVERAGES, self.observed.shape, self.dtype)
-        ends = np.cumsum(sizes).tolist()
-        sums = [reshape(self.averages[end - x.size : end], x.shape) for x, end in zip(pieces, ends)]
-        return {
-            score.node: where(weight > 0, weighted / weight, 0.0)
-            for score, weighted, weight in zip(scores, sums[0::2], sums[1::2])
-        }
+    @cached_property
+    def _split(self) -> Influence:
+        terms = [term.value for term in self.plan.terms]
+        # For second derivatives each term must be a leaf of its own, even if it is a part of another.
+        return Influence(terms if self.plan.order == 1 else [NAMED.make(e, attr=k) for k, e in enumerate(terms)])
+
+    @cached_property
+    def _whole(self) -> Influence:
+        return Influence([term.value for term in split_terms(self.plan.costs, self.plan.structure.random, True)])
+
+    @cached_property
+    def _bounds(self) -> ImportanceBounds:
+        return ImportanceBounds(self._split, self.plan.ancestry)
+
+    def _second_order(self) -> list[Expr]:
+        """DiCE (Foerster et al. 2018), to second order: each element c of a cost becomes c · exp(Σ scores).
+
+        The sum is over the draws that reach c, so it is the transpose of what makes Q̂. A node's baseline
+        covers its own powers, and leave-one-out on c the products of two draws' scores.
+        """
+        credits = [credit for node, credit in self.credits.items() if node.log_density in self.varying]
+        scores, costs, terms = [_score(credit.declared) for credit in credits], self._split.terms, []
+
+        def per_cost(values: Sequence[Expr]) -> list[Expr]:
+            return vjp([c.cost for c in credits], [sum_to(x, c.cost.shape) for x, c in zip(values, credits)], costs)
+
+        for credit, score in zip(credits, scores):
+            for baseline in (credit.baseline, self.own_weight(credit.declared)):
+                terms += [] if baseline is None else [-hold(baseline) * (score + 0.5 * score * score)]
+        centre = self.baselines.has_others and any(credit.baseline is not None for credit in credits)
+        for cost, summed, squares in zip(costs, per_cost(scores), per_cost([x * x for x in scores])):
+            if not is_zero(summed):
+                terms.append(cost * (summed + 0.5 * summed * summed))
+                terms += [-0.5 * hold(mean_of_others(cost)) * (summed * summed - squares)] if centre else []
+        return terms
+
+
+def _score(node: Stochastic) -> Expr:
+    """Zero, with the derivatives of the node's log-probability."""
+    log_p = lift(node.log_density, node.scope)
+    return log_p - hold(log_p)
 
 
 def critic_params(structure: Structure) -> set[Param]:

@@ -7,9 +7,20 @@ import numpy as np
 
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast
-from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Primitive, derived_from, deriving_from, ordered
+from scg.ir.expr import (
+    CONSTANT,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Expr,
+    Primitive,
+    derived_from,
+    deriving_from,
+    ordered,
+    value_of,
+)
 from scg.ir.iterate import at, iterate
-from scg.ir.lookup import SCATTER
+from scg.ir.lookup import GATHER, SCATTER, gather
 from scg.ir.loops import (
     AT_STEP,
     STACK,
@@ -28,6 +39,7 @@ from scg.ir.shapes import (
     reshape,
     scalar_of,
     squeezed,
+    sum_to,
     transpose,
     with_size,
 )
@@ -170,6 +182,35 @@ def _at_step(e: Expr) -> Expr | None:
     return reshape(inner, inner.shape[1:]) if inner.shape[0] == 1 else AT_STEP.make(inner, step)
 
 
+def _unbroadcast(x: Expr) -> Expr:
+    return pad_rank(x.args[0], x.ndim) if x.op is BROADCAST and x.size else x
+
+
+def _lists_all(index: Expr, size: int) -> int | None:
+    """The axis along which an index is 0, 1, ..., size − 1, if it is just that."""
+    listed = index.op is CONSTANT and index.size == size in index.shape and size > 1
+    return index.shape.index(size) if listed and (value_of(index).ravel() == np.arange(size)).all() else None
+
+
+def _gather(e: Expr) -> Array:
+    """Enumeration looks up the same outcome in each element, and every outcome in turn."""
+    table, index = e.args
+    if index.op is BROADCAST and index.size:
+        return gather(table, _unbroadcast(index), e.attr)
+    along = _lists_all(index, table.shape[e.attr])
+    return np.swapaxes(table, along, e.attr) if along is not None and table.shape[along] == 1 else None
+
+
+def _scatter(e: Expr) -> Array:
+    (values, index), axis = e.args, e.attr[0]
+    index = _unbroadcast(index)
+    shape = np.broadcast_shapes(with_size(e.shape, axis, 1), index.shape)
+    if index is not e.args[1] or shape != values.shape:
+        return SCATTER.make(sum_to(values, shape), index, attr=e.attr)
+    along = _lists_all(index, e.shape[axis])
+    return np.swapaxes(values, along, axis) if along is not None and e.shape[along] == 1 else None
+
+
 # --- sums
 
 
@@ -275,6 +316,8 @@ _RULES: dict[Primitive, list[Rule]] = {
     TRANSPOSE: [_transpose],
     BROADCAST: [lambda e: e.args[0].args[0] if e.args[0].op is BROADCAST else None],
     AT_STEP: [_at_step],
+    GATHER: [_gather],
+    SCATTER: [_scatter],
     SUM: [_sum],
     TOTAL: [_total],
     STACK: [_stack],

@@ -21,14 +21,16 @@ from scg.ir.samples import sum_samples
 from scg.ir.shapes import broadcast, concatenate, reshape
 from scg.passes.batch import Batcher
 from scg.passes.differentiate import is_zero, vjp
+from scg.sampling import Sampling
 
 _CACHED_ELEMENTS, _MOST_ELEMENTS = 2**15, 2**25  # of all of a tile's values: what we aim for, and allow
 _SMALLEST, _USUAL, _LARGEST = 8, 64, 1024  # tiles
 _MOST_SHARDS, _MOST_SHARD_ELEMENTS = 32, 2**22
 
 
-def tile_size(structure: Structure) -> int:
-    per_sample = sum(
+def tile_size(structure: Structure, extra: int) -> int:
+    """`extra` is the elements that estimators add to each sample."""
+    per_sample = extra + sum(
         e.size * math.prod(frame.label.length for frame in structure.scope_of(e) if frame.label)
         for e in structure.random
     )
@@ -38,15 +40,26 @@ def tile_size(structure: Structure) -> int:
 
 
 class Objective(NamedTuple):
-    """A loss for one sample, as a sum of scalars, and the parameters in which to differentiate its mean."""
+    """A loss for one sample, as a sum of scalars, and the parameters in which to differentiate its mean.
+
+    With `along`, a direction for each parameter, it is the loss's slope in that direction that is differentiated.
+    """
 
     parts: Sequence[Expr]
     wrt: Sequence[Expr]
+    along: Sequence[Expr] | None = None
+
+    def finished(self, shares: Sequence[Expr]) -> list[Expr]:
+        """From the parts of some samples, after batching, so that a weight's gradient is one product."""
+        if self.along is None or not shares:
+            return list(shares)
+        slopes = vjp(shares, [constant(1, e.dtype) for e in shares], self.wrt)
+        return [(slope * direction).sum() for slope, direction in zip(slopes, self.along) if not is_zero(slope)]
 
 
 class Tiling:
-    def __init__(self, structure: Structure, samples: int, size: int) -> None:
-        self.owner, self.samples, self.size = structure.owner, samples, size
+    def __init__(self, structure: Structure, samples: int, size: int, sampling: Sampling) -> None:
+        self.owner, self.samples, self.size, self.sampling = structure.owner, samples, size, sampling
         self.tiles, self.rest = divmod(samples, size)
         if self.tiles and 0 < self.rest < size // 2:  # a small last group would have a poor baseline
             self.tiles, self.rest = self.tiles - 1, self.rest + size
@@ -56,7 +69,7 @@ class Tiling:
     def average(self, values: Sequence[Expr], objectives: Sequence[Objective] = ()) -> tuple[list[Expr], list[Expr]]:
         """The means of the values over all samples, and the gradients of the objectives' means."""
         roots = [*values, *(part for objective in objectives for part in objective.parts)]
-        batcher = Batcher(roots)
+        batcher = Batcher(roots, self.sampling)
         loops = _TileLoops(self, sum(e.size for objective in objectives for e in objective.wrt))
         # Each root's mean is a sum of shares: one from each tile of the loops, and one from the rest.
         looped: dict[Expr, Expr] = {}
@@ -77,11 +90,11 @@ class Tiling:
             shares += [once[root]] if root in once else []
             means.append(sum(shares[1:], shares[0]))
         gradients = []
-        for parts, wrt in objectives:
-            outputs = [once[part] for part in parts if part in once]
+        for objective in objectives:
+            outputs, in_tiles = (objective.finished([d[e] for e in objective.parts if e in d]) for d in (once, looped))
+            shared, cotangents = loops.pull_back(in_tiles)
             seeds = [constant(1, e.dtype) for e in outputs]
-            shared, cotangents = loops.pull_back([looped[part] for part in parts if part in looped])
-            gradients += vjp(outputs + shared, seeds + cotangents, wrt)
+            gradients += vjp(outputs + shared, seeds + cotangents, objective.wrt)
         return means, gradients
 
     def _share(self, root: Expr, e: Expr, count: int) -> Expr:
@@ -89,7 +102,7 @@ class Tiling:
 
     def collect(self, values: Sequence[Expr]) -> list[Expr]:
         """The values of all samples, on a leading axis."""
-        batcher = Batcher(values)
+        batcher = Batcher(values, self.sampling)
 
         def rows(first: Expr, count: int) -> list[Expr]:
             return [broadcast(e, (count, *value.shape)) for value, e in zip(values, batcher.tile(first, count))]

@@ -39,7 +39,7 @@ class Declaring:
         x = x.reshape(()) if x.size == 1 else np.broadcast_to(x, statement.shape).reshape(shape)
         dist = self.distribution(*family.make(x), shape)
         baseline = {
-            "leave_one_out": "leave_one_out" if self.samples > 1 else "auto",
+            "leave_one_out": "leave_one_out" if self.samples > 2 else "auto",
             "moving": scg.MovingAverage(0.5),
             "number": 0.6,
             "expression": earlier,

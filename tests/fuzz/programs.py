@@ -49,6 +49,8 @@ class Program(NamedTuple):
     shape: tuple
     statements: tuple
     samples: int
+    sampling: str
+    order: int
 
 
 class Budget:
@@ -75,18 +77,21 @@ def programs(draw):
     rng = draw(st.randoms(use_true_random=True))
     rows, columns = shape = rng.choice([(1, 1), (2, 1), (1, 2), (2, 2), (2, 2), (3, 1), (2, 3)])
     continuous = rng.random() < 0.5
-    budget = Budget(continuous)
+    budget, order = Budget(continuous), rng.choice([1, 1, 2])
 
     def operand():
         return rng.choice([0, 0, 0, 0, 1, 1, 2, 3, rng.randrange(12)])
 
     def a_draw(repeats):
-        family = rng.choice(CONTINUOUS if continuous and rng.random() < 0.7 else ["coin"] * 3 + DISCRETE)
+        family = rng.choice(
+            ["normal"] * 2 + CONTINUOUS if continuous and rng.random() < 0.7 else ["coin"] * 3 + DISCRETE
+        )
         shapes = [shape, *rng.sample([shape, (rows, 1), (1, columns)], 3), (1, 1)]
         own = next((s for s in shapes[rng.randrange(3) :] if budget.take(family, math.prod(s) * repeats)), None)
-        estimator = rng.choice([None] * 5 + ["score"] * 2 + ["pathwise"] * (family in CONTINUOUS))
-        weight = rng.choice([0, 0, 0, 0.7])
-        return own and Draw(family, operand(), own, rng.random() < 0.6, estimator, rng.choice(BASELINES), weight)
+        special = [e for e in FAMILIES[family].estimators if order == 1 or e in ("enumerate", "pathwise")]
+        estimator = rng.choice([None, None, "score", *(rng.choices(special, k=2) if special else ())])
+        weight, baseline = rng.choice([0, 0, 0, 0.7]), rng.choice(BASELINES + ("auto",) * 4)
+        return own and Draw(family, operand(), own, rng.random() < 0.6, estimator, baseline, weight)
 
     def an_operation():
         table = rng.choices(
@@ -108,20 +113,39 @@ def programs(draw):
             rng.choice(["weighted", "first", "cost", "rows"]),
         )
 
+    def a_chain(repeats):
+        """A loop that carries only its latest draw."""
+        length = rng.choice([2, 3, 3, 4])
+        step = (*(an_operation() for _ in range(rng.randrange(2))), a_draw(repeats * length) or an_operation())
+        after = (*(an_operation() for _ in range(rng.randrange(3))), Cost(0, False))
+        ys = rng.choice(["weighted", "first", "cost", "rows"])
+        return Loop(
+            length, (operand(),), rng.choice([None, operand()]), step + after, (len(after) - 1,), False, False, ys
+        )
+
     def block(size, depth, repeats):
         statements = []
         for k in range(size):
             roll = rng.random()
             if roll < (0.1 if k else 0.25) and depth < 2:
-                statements.append(a_loop(depth, repeats))
+                statements.append(a_loop(depth, repeats) if rng.random() < 0.7 else a_chain(repeats))
             elif roll < (0.3 if k else 0.95):
                 statements.append(a_draw(repeats) or an_operation())
             else:
                 statements.append(Cost(operand(), rng.random() < 0.5) if roll > 0.88 else an_operation())
         return tuple(statements)
 
-    statements = (*block(rng.randint(2, 9), 0, 1), Apply("sin", (0,)), Cost(rng.choice([0, 0, 1]), rng.random() < 0.5))
-    return Program(shape, statements, rng.choice([1, 2, 7, 64, 300]))
+    last = Apply(rng.choice(["sin"] * 5 + ["logsumexp"]), (0,))
+    statements = (*block(rng.randint(2, 9), 0, 1), last, Cost(rng.choice([0, 0, 1]), rng.random() < 0.5))
+    sampling = rng.choice(["iid", "iid", "antithetic", "sobol"])
+    return Program(shape, statements, rng.choice([1, 2, 7, 64, 300]), sampling, order)
+
+
+def draws_in(statements):
+    for statement in statements:
+        yield from (
+            draws_in(statement.body) if isinstance(statement, Loop) else [statement] * isinstance(statement, Draw)
+        )
 
 
 def parameters(shape):

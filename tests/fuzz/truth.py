@@ -1,5 +1,6 @@
 """A program's expected cost without the compiler: by enumeration and quadrature, in plain NumPy."""
 
+import functools
 import itertools
 import math
 
@@ -73,18 +74,20 @@ class Truth:
         return world
 
     def slope(self, direction, effort=1):
-        """The derivative of the expected cost along a direction, and how far off that may be.
+        """The derivative of the program's order of the expected cost along a direction, and how far off that may be.
 
         Discrete draws are enumerated. Continuous ones are integrated over scrambled Sobol points, and several
         scrambles give the error.
         """
         scrambles, points, h = (8, 256 * effort, 0.02) if self.dimensions else (1, 1, 1e-5)
+        h = h if self.program.order == 1 else 0.1 if self.dimensions else 1e-3
         uniforms = None
         if self.dimensions:
             sobol = (qmc.Sobol(self.dimensions, rng=effort + k).random(points) for k in range(scrambles))
             uniforms = np.repeat(np.concatenate(list(sobol)) + 2.0**-31, len(self.choices), 0)
         choices = np.tile(self.choices, (scrambles * points, 1))
 
+        @functools.cache
         def mean(t):
             world = self.run(
                 {name: value + t * direction[name] for name, value in self.params.items()}, choices, uniforms
@@ -92,7 +95,9 @@ class Truth:
             return np.broadcast_to(world.probability * world.total, len(choices)).reshape(scrambles, -1).sum(1) / points
 
         def central(h):
-            return (mean(h) - mean(-h)) / (2 * h)
+            return (
+                (mean(h) - mean(-h)) / (2 * h) if self.program.order == 1 else (mean(h) - 2 * mean(0) + mean(-h)) / h**2
+            )
 
         slopes = central(h)
         error = slopes.std(ddof=1) / np.sqrt(scrambles) if self.dimensions else 0.0

@@ -8,7 +8,7 @@ import numpy as np
 
 import scg
 from tests.fuzz.graphs import Declaring, Forcing
-from tests.fuzz.programs import parameters, programs
+from tests.fuzz.programs import draws_in, parameters, programs
 from tests.fuzz.truth import Truth
 
 MOST_FORCED_CALLS = 64
@@ -23,27 +23,35 @@ def along(gradient, direction):
     return sum(np.vdot(gradient[name], value) for name, value in direction.items())
 
 
+def derivative(s, order, direction, **options):
+    return s.grad(**options) if order == 1 else s.hvp(direction, **options)
+
+
 def exact_expectation(program, truth, direction):
-    """The estimator's mean over all outcomes, or None if there are too many."""
+    """The estimator's mean over all outcomes, or None if there are too many.
+
+    An estimator that evaluates the costs again draws more than the outcomes, so it can only be sampled.
+    """
     outcomes = len(truth.choices)
     samples = 2 if program.samples > 1 and outcomes * (outcomes + 1) // 2 <= MOST_FORCED_CALLS else 1
-    if truth.dimensions or not 1 < outcomes <= MOST_FORCED_CALLS:
+    plain = all(draw.estimator in (None, "score") for draw in draws_in(program.statements))
+    if truth.dimensions or not 1 < outcomes <= MOST_FORCED_CALLS or not plain:
         return None
     world = truth.run(truth.params, truth.choices, None)
     noise = np.concatenate([u.reshape(outcomes, -1) for u in world.noise], 1)
     forcing = Forcing(program, samples, noise.shape[1])
     s, places = scg.surrogate(forcing.graph, samples, backend="autograd"), forcing.places()
-    s.grad(inputs=places)  # so that moving averages hold something
+    derivative(s, program.order, direction, inputs=places)  # so that moving averages hold something
     mean = 0.0
     for group in map(list, itertools.combinations_with_replacement(range(outcomes), samples)):
-        gradient = s.grad(inputs=places | {"noise": noise[group]}, seed=0)
+        gradient = derivative(s, program.order, direction, inputs=places | {"noise": noise[group]}, seed=0)
         mean += len(set(group)) * world.probability[group].prod() * along(gradient, direction)
     return mean
 
 
-def sampled_expectation(s, direction, effort):
+def sampled_expectation(s, order, direction, effort):
     calls = effort * min(max(SAMPLES // s.samples, 100), MOST_CALLS)
-    draws = np.array([along(s.grad(), direction) for _ in range(calls)])
+    draws = np.array([along(derivative(s, order, direction), direction) for _ in range(calls)])
     return draws.mean(), draws.std(ddof=1) / np.sqrt(calls)
 
 
@@ -55,7 +63,8 @@ def judge(program, exact_only=False):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The gradient in .* is zero")
         try:
-            reference = scg.surrogate(graph, program.samples, backend="autograd").value_and_grad(seed=1)
+            reference = scg.surrogate(graph, program.samples, sampling=program.sampling, backend="autograd")
+            expected = derivative(reference, program.order, direction, seed=1)
         except scg.BiasError as error:
             return error
         exact = exact_expectation(program, truth, direction)
@@ -67,17 +76,20 @@ def judge(program, exact_only=False):
         if exact_only:
             return "exact"
 
-        s = scg.surrogate(graph, program.samples, seed=0)
-        value, gradient = s.value_and_grad(seed=1)
-    np.testing.assert_allclose(value, reference[0], rtol=1e-9, atol=1e-10)
-    for name in gradient:
-        np.testing.assert_allclose(gradient[name], reference[1][name], rtol=1e-8, atol=1e-9)
+        s = scg.surrogate(graph, program.samples, seed=0, sampling=program.sampling)
+        if program.order == 1:
+            value, found = s.value_and_grad(seed=1)
+            np.testing.assert_allclose(value, reference.value(seed=1), rtol=1e-9, atol=1e-10)
+        else:
+            found = s.hvp(direction, seed=1)
+    for name in found:  # second derivatives of a gamma draw are differences, which magnify rounding
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-8 if program.order == 1 else 1e-6, atol=1e-9)
 
     # A first look at three standard errors; what fails it is judged at five, on 16 times the fresh samples.
-    mean, error = sampled_expectation(s, direction, 1)
+    mean, error = sampled_expectation(s, program.order, direction, 1)
     if not abs(mean - slope) <= 3 * np.hypot(error, doubt) + 1e-6:
         (mean, error), (slope, doubt) = (
-            sampled_expectation(s, direction, RETEST_EFFORT),
+            sampled_expectation(s, program.order, direction, RETEST_EFFORT),
             truth.slope(direction, RETEST_EFFORT),
         )
         if not abs(mean - slope) <= 5 * np.hypot(error, doubt) + 1e-6:

@@ -1,0 +1,76 @@
+"""Exact sums over a finite support.
+
+`scg.passes.marginals` sums the node out of every cost term in which its elements stand alone. This is for
+the terms that remain: one element at a time takes each outcome, with the others as sampled.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from scg.distributions.base import Distribution, family
+from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
+from scg.estimators.base import Estimator
+from scg.ir.elementwise import as_expr, cast
+from scg.ir.expr import Array, Expr, constant
+from scg.ir.shapes import broadcast, pad_batched
+
+if TYPE_CHECKING:
+    from scg.passes.credit import Credit
+
+TABULATED = (Bernoulli, Categorical, OneHotCategorical)  # their probabilities do not pass through a logarithm
+
+
+def _whole_numbers(distribution: Distribution) -> range | None:
+    low, high = distribution.bounds()
+    if not distribution.discrete or distribution.event_shape or isinstance(low, Expr) or isinstance(high, Expr):
+        return None
+    finite = np.size(low) and np.size(high) and np.isfinite(low).all() and np.isfinite(high).all()
+    return range(int(np.min(low)), int(np.max(high)) + 1) if finite else None
+
+
+def outcome_count(distribution: Distribution) -> int | None:
+    """None unless the support is finite, and known now."""
+    if isinstance(distribution, OneHotCategorical):
+        return distribution.classes
+    numbers = _whole_numbers(distribution)
+    return len(numbers) if numbers else None
+
+
+def outcomes(distribution: Array, value: Expr) -> tuple[Expr, Expr]:
+    """On a leading axis: each outcome, ready to broadcast against the node, and its chance in each element."""
+    kind, elements = family(distribution), value.shape[: value.ndim - len(distribution.event_shape)]
+    table = np.eye(distribution.classes) if distribution.event_shape else np.array(_whole_numbers(distribution))
+    values = pad_batched(constant(table, value.dtype), value.ndim)
+    if kind is Bernoulli:
+        chances: Array = np.stack([distribution.odds.q, distribution.odds.p])
+    elif kind in TABULATED:
+        chances = np.moveaxis(distribution.probs, -1, 0)
+    else:
+        chances = np.exp(distribution.log_prob_of_any_shape(cast(values, value.owner.dtype)))
+    chances = pad_batched(cast(as_expr(chances), value.owner.dtype), len(elements))
+    return values, broadcast(chances, (len(table), *elements))
+
+
+def local_expectation(node: "Credit") -> Array:
+    """Σ over the outcomes of chance × the cost with one element at that outcome (Titsias and Lázaro-Gredilla 2015)."""
+    distribution = node.distribution
+    if family(distribution) is Bernoulli:  # the outcome that was drawn needs no second evaluation
+        odds, drawn = distribution.odds, node.value
+        return node.expectation(np.where(drawn > 0, odds.q, odds.p), node.change(1 - drawn))
+    values, chances = outcomes(distribution, node.value)
+    return node.expectation(chances, node.change(values))
+
+
+class Enumerate(Estimator):
+    name, order = "enumerate", 2
+
+    def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
+        return family(distribution) in TABULATED
+
+    def refusal(self, distribution: Distribution) -> str | None:
+        return None if outcome_count(distribution) else f"{distribution} has no fixed, finite list of outcomes"
+
+    def loss(self, node: "Credit") -> Array:
+        node.check_work(outcome_count(node.distribution) or 0)
+        return local_expectation(node)

@@ -1,0 +1,85 @@
+"""Measure-valued derivatives: the difference between the costs at two coupled points.
+
+A density's derivative is a constant times the difference of two other densities (Pflug 1996; the table is in
+Mohamed et al. 2019). The cost is only evaluated, so it may jump or be a black box.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scg.distributions.base import Distribution, family
+from scg.distributions.counts import Poisson
+from scg.distributions.gamma import Gamma
+from scg.distributions.location_scale import Normal
+from scg.distributions.positive import Exponential, Weibull
+from scg.estimators.base import Estimator
+from scg.estimators.enumeration import TABULATED, local_expectation
+from scg.ir.expr import Array
+
+if TYPE_CHECKING:
+    from scg.passes.credit import Credit
+
+
+def _exponential(node: "Credit") -> Array:
+    return -np.log(node.uniform())
+
+
+def _normal(node: "Credit", d: Normal) -> Array:
+    """Two Rayleigh tails for `loc`. For `scale`, a two-sided Maxwell, and the normal that it gives times a uniform."""
+    rayleigh, z = np.sqrt(2 * _exponential(node)), node.normal()
+    maxwell = np.where(z < 0, -1.0, 1.0) * np.sqrt(z * z + rayleigh * rayleigh)
+
+    def difference(argument: Array, factor: Array, up: Array, down: Array) -> Array:
+        if not node.moves(argument):
+            return 0.0
+        return node.term(argument, node.change(d.loc + d.scale * up) - node.change(d.loc + d.scale * down), factor)
+
+    by_loc = difference(d.loc, 1 / (math.sqrt(2 * math.pi) * d.scale), rayleigh, -rayleigh)
+    return by_loc + difference(d.scale, 1 / d.scale, maxwell, maxwell * node.uniform())
+
+
+def _by(node: "Credit", argument: Array, point: Array, factor: Array = 1.0) -> Array:
+    """For a derivative of factor × (the cost at the point − the cost at the draw)."""
+    return node.term(argument, node.change(point), factor) if node.moves(argument) else 0.0
+
+
+def _by_rate(node: "Credit", concentration: Array, rate: Array) -> Array:
+    return _by(node, rate, node.value + _exponential(node) / rate, -concentration / rate)
+
+
+def _gamma(node: "Credit", d: Gamma) -> Array:
+    """More concentration adds jumps y at the rate exp(−y) / y. They are drawn from Gamma(½), and weighted."""
+    jump = 0.5 * np.square(node.normal())
+    by_concentration = _by(node, d.concentration, node.value + jump / d.rate, np.sqrt(math.pi / jump))
+    return by_concentration + _by_rate(node, d.concentration, d.rate)
+
+
+def _weibull(node: "Credit", d: Weibull) -> Array:
+    """The concentration has no such pair. It takes its score, with the cost at `scale` as a baseline."""
+    k, e = d.concentration, d.to_exponential(node.value)
+    score = (1 + k * np.log(node.value / d.scale) * (1 - e)) / k
+    by_scale = _by(node, d.scale, d.of_exponential(e + _exponential(node)), k / d.scale)
+    return by_scale + _by(node, k, d.scale, -score)
+
+
+_LOSSES: dict[type, Callable[["Credit", Any], Array]] = {
+    Normal: _normal,
+    Poisson: lambda node, d: _by(node, d.rate, node.value + 1),
+    Exponential: lambda node, d: _by_rate(node, 1.0, d.rate),
+    Gamma: _gamma,
+    Weibull: _weibull,
+    **dict.fromkeys(TABULATED, lambda node, _: local_expectation(node)),
+}
+
+
+class MeasureValued(Estimator):
+    name, families = "measure_valued", tuple(_LOSSES)
+
+    def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
+        return True
+
+    def loss(self, node: "Credit") -> Array:
+        return _LOSSES[family(node.distribution)](node, node.distribution)

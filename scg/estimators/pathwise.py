@@ -1,0 +1,11 @@
+"""The pathwise, or reparameterisation, estimator."""
+
+from scg.distributions.base import Distribution
+from scg.estimators.base import Estimator
+
+
+class Pathwise(Estimator):
+    name, flows, order = "pathwise", True, 2
+
+    def refusal(self, distribution: Distribution) -> str | None:
+        return None if distribution.pathwise else f"a draw of {distribution} has no derivative"

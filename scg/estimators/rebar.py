@@ -1,0 +1,49 @@
+"""REBAR (Tucker et al. 2017): the score function, with the cost of a relaxed draw as a control variate.
+
+z are the perturbed logits whose winner is the draw. They are sampled given the draw, so the paper's z and z̃
+have one value here, and differ in their derivatives alone: one relaxed evaluation serves both.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import special
+
+from scg.distributions.discrete import Bernoulli, OneHotCategorical
+from scg.estimators.base import Estimator
+from scg.frontend.functions import sigmoid, softmax, softplus
+from scg.ir.elementwise import weigh
+from scg.ir.expr import Array
+from scg.ir.markers import hold
+
+if TYPE_CHECKING:
+    from scg.passes.credit import Credit
+
+_TEMPERATURE = 0.5
+
+
+def _coin(node: "Credit", d: Bernoulli) -> tuple[Array, Array]:
+    """The relaxed draw, and something whose derivative is that of it through z less that through z̃."""
+    heads = node.value > 0
+    z = softplus(special.logit(node.uniform()) - np.where(heads, d.odds.log_q, d.odds.log_p)) * (2 * node.value - 1)
+    relaxed = hold(sigmoid(z / _TEMPERATURE))
+    return relaxed, weigh(relaxed * (1 - relaxed), d.odds.logit - z) / _TEMPERATURE
+
+
+def _classes(node: "Credit", d: OneHotCategorical) -> tuple[Array, Array]:
+    log_waits = np.log(-np.log(node.uniform()))  # the class that waits least wins
+    winner = (node.value * log_waits).sum(-1, keepdims=True)
+    z = -np.where(node.value > 0, winner, np.logaddexp(winner, log_waits - d.logits))
+    relaxed = hold(softmax(z / _TEMPERATURE))
+    pushes = weigh(relaxed, d.logits - z) / _TEMPERATURE
+    return relaxed, pushes - relaxed * pushes.sum(-1, keepdims=True)
+
+
+class Rebar(Estimator):
+    name, families = "rebar", (Bernoulli, OneHotCategorical)
+
+    def loss(self, node: "Credit") -> Array:
+        d = node.distribution
+        relaxed, motion = _classes(node, d) if d.event_shape else _coin(node, d)
+        cost, slope = node.relaxed(relaxed)
+        return node.term(node.log_prob, node.centred(node.cost - cost)) + node.term(motion, slope)

@@ -1,0 +1,74 @@
+"""VIMCO (Mnih and Rezende 2016): a baseline for each of the K draws under a `logsumexp`.
+
+It is the same term, with that draw's log-weight replaced by the mean of the others'.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from scg.analysis.influence import Influence, Reach, aligned
+from scg.declarations import Stochastic
+from scg.ir.elementwise import where
+from scg.ir.expr import Array, Expr
+from scg.ir.lookup import positions
+from scg.ir.loops import LoopResult
+from scg.ir.markers import STOCHASTIC
+from scg.ir.reductions import LOGSUMEXP, count
+from scg.ir.shapes import move_axis, reshape
+from scg.passes.branches import Branches, entry
+
+
+def _funnel(term: Expr, is_random: Callable[[Expr], object]) -> Expr | None:
+    """The `logsumexp` through which all of a term's randomness passes, if there is one."""
+    for _ in range(16):
+        if term.op is LOGSUMEXP:
+            return term if len(term.attr) == 1 else None
+        inputs = {arg for arg in term.args if is_random(arg)}
+        if len(inputs) != 1 or term.op is STOCHASTIC or isinstance(term.op, LoopResult):
+            break
+        (term,) = inputs
+    return None
+
+
+def _leaving_each_out(x: Array, axis: int) -> Expr:
+    """The largest entry is handled apart, as taking it off the sum would cancel everything."""
+    size, finite = x.shape[axis], where(np.isfinite(x), x, 0.0)
+    is_largest = positions(size, axis) == np.argmax(x, axis, keepdims=True)
+    peak = x.max(axis, keepdims=True)
+    shares = np.exp(x - peak)
+    rest = peak + np.log(shares.sum(axis, keepdims=True) - shares)
+    rest = where(is_largest, LOGSUMEXP.over(where(is_largest, -np.inf, x), [axis]), rest)
+    return np.logaddexp(rest, (finite.sum(axis, keepdims=True) - finite) / (size - 1))
+
+
+class ImportanceBounds:
+    def __init__(self, influence: Influence, is_random: Callable[[Expr], object]) -> None:
+        self.influence, self.is_random = influence, is_random
+        found = {k: _funnel(term, is_random) for k, term in enumerate(influence.terms)}
+        self.bounds = [(k, e) for k, e in found.items() if e is not None]
+        self.weights = Influence([e.args[0] for _, e in self.bounds])
+
+    def advantages(self, node: Stochastic, reach: Reach) -> tuple[Reach, list[Expr]]:
+        """What is left of the node's reach, and the terms taken out of it, each less its baseline."""
+        if node.expr not in self.weights.reach:
+            return reach, []
+        term_links, advantages = self.influence.lockstep(node, node.expr), []
+        for number, links in self.weights.lockstep(node, node.expr).items():
+            k, bound = self.bounds[number]
+            term = self.influence.terms[k]
+            draws = [a for a, b in links.items() if b == bound.attr[0] % bound.ndim]
+            if not draws:
+                continue
+            baselines = self._without_each(term, bound)
+            axes = {draws[0]: 0} | {a: b + 1 for a, b in term_links[k].items()}
+            advantages.append(aligned(term - baselines, axes, node.stacked_ndim))
+            reach = {region: bits & ~(1 << k) for region, bits in reach.items() if bits & ~(1 << k)}
+        return reach, advantages
+
+    def _without_each(self, term: Expr, bound: Expr) -> Expr:
+        (axis,) = bound.attr
+        others = reshape(move_axis(_leaving_each_out(bound.args[0], axis), axis, 0), (count(bound), *bound.shape))
+        branches = Branches([term], bound, lambda e: e is bound or not self.is_random(e))
+        return branches.each(len(others), partial(entry, others))[0]
