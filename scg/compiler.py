@@ -198,7 +198,7 @@ class Compiler:
         if self.scheme is not Sobol:
             return self.scheme()
         nodes = (node for node, choice in self.plan.choices.items() if not choice.estimator.flows)
-        compares = any(isinstance(n.baseline, str) and self.plan.may_be_scored(n) for n in nodes)
+        compares = any(map(self.plan.may_use_other_samples, nodes))
         return Sobol([e for e in self.structure.flow.order if e.op is NOISE], self.samples, 2 if compares else 1)
 
     def _tile_size(self, objectives: Sequence[Objective]) -> int:
@@ -220,11 +220,7 @@ class Compiler:
         return total(self._parts(self.plan.values), self.dtype)
 
     def _failed(self, gradient: bool) -> Expr:
-        more = [
-            *(self.plan.marginals.index_checks if self.plan.marginals else ()),
-            *(self.loss.failures if gradient else ()),
-        ]
-        return functools.reduce(operator.or_, more, self._checks.failed)
+        return functools.reduce(operator.or_, self.loss.failures if gradient else (), self._checks.failed)
 
     @cached_property
     def _checks(self) -> Checks:

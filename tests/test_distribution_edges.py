@@ -270,3 +270,17 @@ def test_no_argument_keeps_a_sampler_going_for_ever(name, backend):
     g.stochastic("x", FAMILIES[name].ours(*(g.input(f"{k}", grid) for k, grid in enumerate(grids))))
     with pytest.raises(scg.NumericalError):
         scg.surrogate(g, backend=backend).sample()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: np.log((1 - np.exp(3 * t)) / (1 - np.exp(t))),
+        lambda t: np.sqrt((1 - np.exp(t)) / -t),
+        lambda t: ((1 - np.exp(t)) ** np.array([2.0, 3.0])).sum(),
+        lambda t: np.log(-t * np.exp(t) * -2),
+        lambda t: (-np.exp(t)) ** np.array([3.0]) @ np.ones(1),
+    ],
+)
+def test_negative_factors_survive_cancellation(function):
+    assert value_and_slope(function, 0.5) == pytest.approx((function(0.5), slope(function, 0.5)))

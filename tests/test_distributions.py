@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import scg
+from scg.estimators import ESTIMATORS
 from tests.families import DISCRETE, FAMILIES
 from tests.support import BACKENDS, DTYPES, assert_mean
 
@@ -155,7 +156,10 @@ def inner_rows(name):
 
 
 def estimators_of(name):
-    return ["score"] if name in DISCRETE or name == "mixture" else ["score", "pathwise"]
+    """All that accept it."""
+    d = FAMILIES[name].ours(*FAMILIES[name].rows[0])
+    valid = [key for key, estimator in ESTIMATORS.items() if estimator.refusal(d) is None]
+    return [key for key in valid if (name, key) != ("mixture", "pathwise")]  # as its weights move
 
 
 @pytest.mark.parametrize(("name", "estimator"), [(name, e) for name in FAMILIES for e in estimators_of(name)])
@@ -163,10 +167,11 @@ def estimators_of(name):
 def test_gradients(name, estimator, dtype):
     family, g, truths = FAMILIES[name], scg.Graph(dtype), {}
     for k in inner_rows(name):
+        if estimator == "enumerate" and rows_of(name)[k][0] > 1000:
+            continue  # as slow as it is long
         cost, slopes = true_slopes(name, k)
-        x = g.stochastic(
-            f"x {k}", family.ours(*(g.param(f"{k} {j}", v) for j, v in enumerate(rows_of(name)[k]))), None, estimator
-        )
+        arguments = [v if j in family.fixed else g.param(f"{k} {j}", v) for j, v in enumerate(rows_of(name)[k])]
+        x = g.stochastic(f"x {k}", family.ours(*arguments), None, estimator)
         g.cost(f"cost {k}", cost(x))
         refused = family.moving_support if estimator == "score" else ()
         truths |= {f"{k} {j}": slope for j, slope in slopes.items() if j not in refused}

@@ -10,13 +10,13 @@ from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.linalg import DET, DET_SIGN, LOG_DET, SOLVE
+from scg.ir.linalg import CHOLESKY, DET, DET_SIGN, LOG_DET, SOLVE
 from scg.ir.loops import CARRY
 from scg.ir.markers import NAMED, STOCHASTIC, VOUCHED
 from scg.ir.noise import NOISE
 from scg.ir.reductions import MAX, MIN
 from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
-from scg.ir.special import i0e
+from scg.ir.special import gammainc, gammaincc, gammaln, i0e
 
 _TOTAL = {STOCHASTIC, CARRY, ew.CAST, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.where, ew.absolute}
 _TOTAL |= {ew.maximum, ew.minimum, ew.exp, ew.tanh, ew.sin, ew.cos, ew.sigmoid, ew.softplus, ew.logaddexp}
@@ -59,12 +59,20 @@ class Jumps:
         first, ranges = e.args[0], [self.ranges.get(arg, REAL) for arg in e.args]
         if e.op in (ew.maximum, ew.minimum):
             bends = ranges[0].low < ranges[1].high and ranges[1].low < ranges[0].high
-        elif e.op in (ew.arcsin, ew.arccos, ew.arccosh):
-            bends = not ranges[0].within(Interval.open(e.op.domain.low[0], e.op.domain.high[0]))
+        elif e.op in (CHOLESKY, LOG_DET):
+            bends = not self.matrices.stays_regular(first)
+        elif getattr(e.op, "partial_domain", False):
+            inside = POSITIVE if e.op in (gammainc, gammaincc) else Interval.open(0.0, 1.0)
+            bends = e.args[-1] in self.continuous and not ranges[-1].within(inside)
+        elif (
+            domain := getattr(e.op, "domain", REAL)
+        ) is not REAL:  # it may touch an end and turn back, as in log(x · x)
+            is_inside = ranges[0].within(Interval.open(domain.low[0], domain.high[0])) or first not in self.continuous
+            bends = not (is_inside or (domain == NONNEGATIVE and self._keeps_sign(first)))
         elif e.op is ew.power:  # as in (x · x) ** 0.5
             power = scalar_of(e.args[1])
             bends = (power is None or power % 1 != 0) and ranges[1].low < (1.0, 0) and not self._keeps_sign(first)
-        elif e.op in (ew.absolute, ew.sqrt, ew.cbrt, ew.hypot, i0e):
+        elif e.op in (ew.absolute, ew.cbrt, ew.hypot, i0e, gammaln):
             one_sided = e.op is ew.absolute and ranges[0].within(NONNEGATIVE)
             bends = not (
                 one_sided or any(self.ranges[x].excludes_zero for x in e.args) or all(map(self._keeps_sign, e.args))

@@ -1,5 +1,6 @@
 """Where each expression's values can lie."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from scg.ir.elementwise import multiply
@@ -9,6 +10,7 @@ from scg.ir.interval import REAL, Interval
 from scg.ir.loops import CARRY, LOOP
 
 # A carry whose range keeps growing jumps to the next of these ends, so that the search stops.
+_EXACT_GROWTHS = 2
 _LOWS = [(1.0, 0), (0.0, 1), (0.0, 0), (-1.0, 0), REAL.low]
 _HIGHS = [(-1.0, 0), (0.0, -1), (0.0, 0), (1.0, 0), REAL.high]
 
@@ -32,6 +34,7 @@ def _product_range(e: Expr, ranges: dict[Expr, Interval]) -> Interval:
 
 def find_ranges(flow: Flow) -> dict[Expr, Interval]:
     ranges: dict[Expr, Interval] = {}
+    growths: Counter[Expr] = Counter()
 
     def visit(e: Expr) -> Iterable[Expr]:
         known = [ranges.get(source) for _, source in flow.edges[e]]
@@ -39,7 +42,10 @@ def find_ranges(flow: Flow) -> dict[Expr, Interval]:
             init, update = known
             if init is None:
                 return ()
-            found = _widened(ranges.get(e, init), init.hull(update or init))
+            before = ranges.get(e, init)
+            found = before.hull(init).hull(update or init)
+            growths[e] += found != before
+            found = _widened(before, found) if growths[e] > _EXACT_GROWTHS else found
         elif e.op is LOOP or None in known:
             return ()
         elif e.op is multiply:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from scg.ir import elementwise as ew
-from scg.ir.expr import Expr, ordered
+from scg.ir.expr import INT, Expr, ordered
 from scg.ir.loops import LAST, STACK, carry_triple, stack
 from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED
 from scg.ir.reductions import CUMSUM, MATMUL, SUM
@@ -127,7 +129,9 @@ class _Splitter:
         return []
 
     def _opened(self, e: Expr) -> Expr | None:
-        """A loop's result as an operation on stacked values, outside the loop."""
+        """A loop's result as an operation on stacked values, outside the loop. A sum of integers as one of floats."""
+        if e.op is ew.CAST and e.args[0].dtype == INT:
+            return _in_floats(e.args[0], e.dtype)
         if e.op is LAST:
             return _running_total(*e.args)
         if e.op is not STACK or not self.open_stacks:
@@ -143,6 +147,16 @@ class _Splitter:
         # The steps become a leading axis, just as samples do.
         varies = [loop.attr in arg.loops for arg in y.args]
         return y.op.batch(y, [stack(loop, arg) if v else arg for arg, v in zip(y.args, varies)], varies)
+
+
+def _in_floats(x: Expr, dtype: np.dtype) -> Expr | None:
+    if x.op is LAST:
+        total = _running_total(*x.args)
+        return None if total is None else ew.cast(total, dtype)
+    if x.op is STACK:
+        return stack(x.args[0], ew.cast(x.args[1], dtype))
+    linear = x.op in (*_COMBINING, *_PASSING, ew.multiply, ew.where)
+    return x.with_args([ew.cast(arg, dtype) if arg.dtype == INT else arg for arg in x.args]) if linear else None
 
 
 def _is_sum(e: Expr) -> bool:
@@ -170,4 +184,4 @@ def _running_total(loop: Expr, variable: Expr) -> Expr | None:
     if pending or found != 1 or not addends:
         return None
     added = broadcast(sum(addends[1:], addends[0]), variable.shape)
-    return init + stack(loop, added if active is None else ew.where(active, added, 0.0)).sum(0)
+    return init + stack(loop, added if active is None else ew.where(active, added, 0)).sum(0)

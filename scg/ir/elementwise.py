@@ -113,7 +113,7 @@ class Elementwise(Primitive):
         elif self is maximum or self is minimum:  # the loser gets nothing, even of an infinite slope
             g = weigh(partial, g)
         else:
-            g = weigh(g, partial) if masked else g * partial
+            g = expect(g, partial) if masked else g * partial
         return sum_to(g, e.args[i].shape)
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from scg.errors import GraphError
-from scg.ir.elementwise import cast, weigh, where
+from scg.ir.elementwise import cast, expect, weigh, where
 from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.interval import REAL, Interval
 from scg.ir.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
@@ -74,7 +74,7 @@ class _LogSumExp(Reduction):
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         terms = self._shifted(e)[1]
         shares = weigh(terms, 1 / SUM.over(terms, e.attr))  # zero in a row that is all −∞
-        return weigh(g, shares) if masked else g * shares
+        return expect(g, shares) if masked else g * shares
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return ranges[0].plus(Interval.closed(0.0, math.log(max(count(e), 1))))

@@ -1,7 +1,7 @@
 """What the costs would have been, had a node taken another value while all other noise stayed the same."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from scg.declarations import Stochastic
 from scg.errors import GraphError
@@ -51,7 +51,8 @@ class Ancestry:
     With it, the work for one node need not visit the rest of the graph.
     """
 
-    def __init__(self, nodes: Sequence[Stochastic]) -> None:
+    def __init__(self, nodes: Sequence[Stochastic], declared: Container[Expr]) -> None:
+        self.declared = declared  # the graph's own expressions
         self.bits = {node.name: 2 << k for k, node in enumerate(nodes)}
         self._known: dict[Expr, tuple[int, int]] = {}
 
@@ -73,17 +74,21 @@ class Ancestry:
                 known[x] = every, own if own > 1 else near
         return known[e]
 
-    def unrelated_to(self, node: Stochastic) -> IsLeaf:
+    def branches(self, roots: Sequence[Expr], node: Stochastic) -> "Branches":
         bit = self.bits[node.name]
-        return lambda e: not e.loops and e.op is not LOOP and not self(e) & bit
+        return Branches(
+            roots, node.expr, lambda e: not e.loops and e.op is not LOOP and not self(e) & bit, self.declared
+        )
 
 
 class Branches:
     """Some roots, as a function of one expression in them."""
 
-    def __init__(self, roots: Sequence[Expr], source: Expr, is_leaf: IsLeaf) -> None:
-        self.roots, self.source = roots, source
-        self.flow = Flow(roots, is_leaf)
+    def __init__(self, roots: Sequence[Expr], source: Expr, is_leaf: IsLeaf, declared: Container[Expr] = ()) -> None:
+        """`is_leaf` says where the search may stop: within the roots, and in the `declared` expressions."""
+        self.roots, self.source, self.declared = roots, source, declared
+        self.flow = flow = Flow(roots, is_leaf)
+        self.is_leaf: IsLeaf = lambda e: e is not source and (e in flow.leaves or (e in declared and is_leaf(e)))
         self.affected = self.flow.downstream([source]) & self.flow.upstream(roots)
         self.carries = [e for e in self.flow.order if e.op is CARRY and e in self.affected]
         self.work = work(self.affected)
@@ -117,12 +122,11 @@ class Branches:
         owner = self.source.owner
         index = argument(owner, object(), (), INT)
         roots = self._substituted(value_at(index), within_support)
-        is_leaf = (self.flow.leaves - {self.source}).__contains__
         chunks = 1 if summarise is None else min(math.ceil(count * self.work / CHUNK_WORK), count)
         size = math.ceil(count / max(chunks, 1))
         step = step_number(Label(math.ceil(count / size)), owner)
         indices = positions(size, -1) if size == count else (step * size + positions(size, -1)).clip(max=count - 1)
-        results = for_each_value(roots, index, indices, is_leaf)
+        results = for_each_value(roots, index, indices, self.is_leaf)
         if summarise is None:
             return results
         results = [broadcast(e, (size, *e.shape[1:])) for e in summarise(results)]
@@ -131,7 +135,7 @@ class Branches:
         )
 
     def copies_in(self, results: Sequence[Expr]) -> tuple[Flow, list[Expr]]:
-        """The draws and black boxes that the results need, and that the roots did not have."""
-        flow = Flow(results, self.flow.leaves.__contains__)
+        """The draws and black boxes that the results need, and that the graph did not have."""
+        flow = Flow(results, self.is_leaf)
         needed = flow.upstream(results)
-        return flow, [e for e in needed if e.op in (STOCHASTIC, BLACKBOX) and e not in self.flow.users]
+        return flow, [e for e in needed if e.op in (STOCHASTIC, BLACKBOX) and e not in self.declared]

@@ -59,14 +59,14 @@ def _inside(x: Expr) -> Expr | None:
     return x.args[0] if (moves or x.op in (HOLD, CHECKED, GATHER, AT_STEP, ew.CAST)) and x.args[0].is_float else None
 
 
-def _factored(x: Expr, depth: int = _DEPTH) -> tuple[Array, Array] | None:
+def _factored(x: Expr, depth: int = _DEPTH, must_be_positive: bool = False) -> tuple[Array, Array] | None:
     """t and r with x = exp(t) · r, where t is known without rounding x. None for r stands for 1."""
     core, rewrap = _unwrapped(x)
     found: tuple[Array, Array] | None = None
     if core.op is ew.exp or core.op is ew.sigmoid:
         found = (core.args[0] if core.op is ew.exp else -softplus(-core.args[0])), None
     elif core.op in (ew.add, ew.subtract):
-        log = _log_of_one_plus(core)
+        log = _log_of_one_plus(core, must_be_positive)
         found = None if log is None else (log, None)
     elif core.op in (ew.multiply, ew.divide) and depth:
         parts = [_factored(arg, depth - 1) for arg in core.args]
@@ -77,8 +77,8 @@ def _factored(x: Expr, depth: int = _DEPTH) -> tuple[Array, Array] | None:
     return found and (rewrap(found[0]), None if found[1] is None else rewrap(found[1]))
 
 
-def _log_of_one_plus(total: Expr) -> Array:
-    """For 1 ± y, where y nears ∓1 as its own argument grows."""
+def _log_of_one_plus(total: Expr, must_be_positive: bool) -> Array:
+    """For 1 ± y, where y nears ∓1 as its own argument grows. Of these, only 1 − exp(t) can be negative."""
     one, y = total.args if total.op is ew.subtract or total.args[0].op is CONSTANT else total.args[::-1]
     if scalar_of(one) != 1:
         return None
@@ -90,13 +90,13 @@ def _log_of_one_plus(total: Expr) -> Array:
     if core.op is ew.tanh and t is not None and not (squared and sign > 0):
         halves = [math.log(2) - softplus(-2 * s * t) for s in ((1, -1) if squared else (sign,))]
         return rewrap(sum(halves))
-    if t is None or squared or sign > 0 or core.op not in (ew.sigmoid, ew.exp):
+    if t is None or squared or sign > 0 or not (core.op is ew.sigmoid or (core.op is ew.exp and must_be_positive)):
         return None
     return rewrap(-softplus(t) if core.op is ew.sigmoid else log1mexp(t))
 
 
 def _log(e: Expr) -> Array:
-    found = _factored(e.args[0] if e.op is ew.log else 1 + e.args[0])
+    found = _factored(e.args[0] if e.op is ew.log else 1 + e.args[0], must_be_positive=True)
     return found and (found[0] if found[1] is None else found[0] + np.log(found[1]))
 
 

@@ -32,7 +32,7 @@ class Weighted(NamedTuple):
 
 class Chain:
     def __init__(self, node: Stochastic, branches: Branches) -> None:
-        self.node, self.loop, self.is_leaf = node, node.scope[0].loop, branches.flow.leaves.__contains__
+        self.node, self.loop, self.is_leaf = node, node.scope[0].loop, branches.is_leaf
         self.carries, self.step = branches.carries, Loop.of(self.loop).step
         self.work = work(branches.flow.downstream(self.carries, lambda e, i: e is not node.expr) & branches.affected)
         self.work += self.loop.attr.length * node.log_prob.size * (outcome_count(node.distribution) or 0)

@@ -2,19 +2,22 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from scg.analysis.structure import Structure
 from scg.declarations import Param, Scope, Stochastic, lift
+from scg.ir.elementwise import where
 from scg.ir.expr import BOOL, CONSTANT, Expr, constant
 from scg.ir.interval import REAL, Interval
 from scg.ir.markers import STOCHASTIC, VALID_INDEX, VIOLATION
 
 
 def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: Expr) -> Expr:
-    """Whether any element is outside the domain, at any step that counts."""
+    """Where the value is outside the domain, at a step that counts."""
     failed = ~domain.contains(value)
     for frame in scope:
         failed = failed if frame.active is None else failed & frame.active
-    return lift(VIOLATION.make(failed, value, attr=(domain, what, id(culprit))).any(), scope).any()
+    return VIOLATION.make(failed, value, attr=(domain, what, id(culprit)))
 
 
 def _is_certain(index: Expr, valid: Interval, structure: Structure, given: Collection[Expr]) -> bool:
@@ -36,7 +39,7 @@ class Checks:
         )
         self.culprits: dict[int, Expr] = {}
         self.violations: list[Expr] = []
-        self.indices: list[Expr] = []  # those of them that are about an index
+        self.indices: list[Expr] = []  # NaN where an index is out of range, else zero
         nodes = {node.expr: node for node in structure.nodes.values() if node.expr not in given}
         seen = set()
         for e in structure.flow.order:
@@ -55,8 +58,9 @@ class Checks:
                 if (value, domain, scope) not in seen:
                     seen.add((value, domain, scope))
                     self.culprits[id(e)] = e
-                    self.violations.append(_violation(value, domain, what, scope, e))
-                    self.indices += self.violations[-1:] if e.op is VALID_INDEX else []
+                    failed = _violation(value, domain, what, scope, e)
+                    self.violations.append(lift(failed.any(), scope).any())
+                    self.indices += [lift(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
         # A token is zero. Needing it makes each black box with state run, even one whose result is unused.
         self.failed = constant(False, BOOL)
         for flag in (*self.violations, *(token != 0 for token in structure.tokens)):

@@ -110,7 +110,7 @@ class Credit:
         for frame in node.scope:
             at_step = AT_STEP.make(at_step, Loop.of(frame.loop).step)
         roots = [self.influence.terms[k] for k in terms]
-        branches = Branches(roots, self.value, self._loss.plan.ancestry.unrelated_to(node))
+        branches = self._loss.plan.ancestry.branches(roots, node)
         moved = branches.each(1, lambda k: PIN.make(point + at_step, k), within_support=False)
         self._refuse_state(branches, moved)
         bits = sum(1 << k for k in terms)
@@ -118,7 +118,8 @@ class Credit:
         cost = self.influence.cost_to_go(reach, node.stacked_ndim)
         for new, old, links in zip(moved, roots, terms.values()):
             cost = cost + aligned(new[0] - old, links, node.stacked_ndim)
-        return cost, vjp(moved, [full(e.shape, 1, e.dtype) for e in moved], [nudge])[0]
+        (slope,) = vjp(moved, [full(e.shape, 1, e.dtype) for e in moved], [nudge])
+        return cost, where(lift(point * (1 - point), node.scope) == 0, 0.0, slope)  # it may be infinite at a mask
 
     def check_work(self, points: int) -> None:
         """Refuses, before any of them is built, more points than `change` would take."""
@@ -165,7 +166,7 @@ class Credit:
 
         roots = [self.influence.terms[k] for k in terms]
         checks = [check for check in plan.checks.violations if plan.ancestry(check) & plan.ancestry.bits[node.name]]
-        branches = Branches([*roots, *checks], self.value, plan.ancestry.unrelated_to(node))
+        branches = plan.ancestry.branches([*roots, *checks], node)
         count = len(points) * turns
         check_limit(node, count, branches.work, MOST_WORK)
 

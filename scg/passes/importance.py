@@ -4,7 +4,7 @@ It is the same term, with that draw's log-weight replaced by the mean of the oth
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -12,21 +12,24 @@ from scg.analysis.influence import Influence, Reach, aligned
 from scg.declarations import Stochastic
 from scg.ir.elementwise import where
 from scg.ir.expr import Array, Expr
+from scg.ir.host import BLACKBOX
 from scg.ir.lookup import positions
-from scg.ir.loops import LoopResult
+from scg.ir.loops import LAST, LOOP, STACK, stack
 from scg.ir.markers import STOCHASTIC
 from scg.ir.reductions import LOGSUMEXP, count
 from scg.ir.shapes import move_axis, reshape
 from scg.passes.branches import Branches, entry
 
 
-def _funnel(term: Expr, is_random: Callable[[Expr], object]) -> Expr | None:
-    """The `logsumexp` through which all of a term's randomness passes, if there is one."""
+def _funnel(term: Expr, is_random: Callable[[Expr], object]) -> tuple[Expr, Expr] | None:
+    """The `logsumexp` through which all of a term's randomness passes, and its log-weights at all steps."""
+    loops: list[Expr] = []
     for _ in range(16):
-        if term.op is LOGSUMEXP:
-            return term if len(term.attr) == 1 else None
-        inputs = {arg for arg in term.args if is_random(arg)}
-        if len(inputs) != 1 or term.op is STOCHASTIC or isinstance(term.op, LoopResult):
+        if term.op is LOGSUMEXP and len(term.attr) == 1:
+            return term, reduce(lambda x, loop: stack(loop, x), reversed(loops), term.args[0])
+        loops += term.args[:1] if term.op is STACK else ()
+        inputs = {arg for arg in term.args[term.op is STACK :] if is_random(arg)}
+        if len(inputs) != 1 or term.op in (STOCHASTIC, BLACKBOX, LAST):
             break
         (term,) = inputs
     return None
@@ -47,8 +50,8 @@ class ImportanceBounds:
     def __init__(self, influence: Influence, is_random: Callable[[Expr], object]) -> None:
         self.influence, self.is_random = influence, is_random
         found = {k: _funnel(term, is_random) for k, term in enumerate(influence.terms)}
-        self.bounds = [(k, e) for k, e in found.items() if e is not None]
-        self.weights = Influence([e.args[0] for _, e in self.bounds])
+        self.bounds = [(k, *pair) for k, pair in found.items() if pair is not None]
+        self.weights = Influence([weights for _, _, weights in self.bounds])
 
     def advantages(self, node: Stochastic, reach: Reach) -> tuple[Reach, list[Expr]]:
         """What is left of the node's reach, and the terms taken out of it, each less its baseline."""
@@ -56,9 +59,9 @@ class ImportanceBounds:
             return reach, []
         term_links, advantages = self.influence.lockstep(node, node.expr), []
         for number, links in self.weights.lockstep(node, node.expr).items():
-            k, bound = self.bounds[number]
+            k, bound, weights = self.bounds[number]
             term = self.influence.terms[k]
-            draws = [a for a, b in links.items() if b == bound.attr[0] % bound.ndim]
+            draws = [a for a, b in links.items() if b == bound.attr[0] % weights.ndim]
             if not draws:
                 continue
             baselines = self._without_each(term, bound)
@@ -70,5 +73,5 @@ class ImportanceBounds:
     def _without_each(self, term: Expr, bound: Expr) -> Expr:
         (axis,) = bound.attr
         others = reshape(move_axis(_leaving_each_out(bound.args[0], axis), axis, 0), (count(bound), *bound.shape))
-        branches = Branches([term], bound, lambda e: e is bound or not self.is_random(e))
+        branches = Branches([term], bound, lambda e: e is bound or not (e.loops or e.op is LOOP or self.is_random(e)))
         return branches.each(len(others), partial(entry, others))[0]

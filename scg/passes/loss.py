@@ -54,7 +54,7 @@ class Loss:
         self.credits: dict[Stochastic, Credit] = {}
         self.terms: list[Expr] = []
         for node in plan.held:
-            if node.expr.size and (node.log_density in self.varying or isinstance(node.baseline, Learned)):
+            if 0 not in node.stacked_shape and (node.log_density in self.varying or isinstance(node.baseline, Learned)):
                 with derived_from(node.expr):
                     self._add(node)
         if plan.order == 2 and self.credits:
@@ -119,7 +119,7 @@ class Loss:
 
     @cached_property
     def _bounds(self) -> ImportanceBounds:
-        return ImportanceBounds(self._split, self.plan.ancestry)
+        return ImportanceBounds(self._split, self._split.reach.keys().__contains__)
 
     def _second_order(self) -> list[Expr]:
         """DiCE (Foerster et al. 2018), to second order: each element c of a cost becomes c · exp(Σ scores).

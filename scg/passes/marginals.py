@@ -16,9 +16,9 @@ from scg.analysis.terms import Term
 from scg.declarations import Stochastic, lift
 from scg.estimators import ESTIMATORS, Enumerate
 from scg.estimators.enumeration import outcome_count, outcomes
-from scg.ir.elementwise import expect
-from scg.ir.expr import Expr, derived_from, ordered
-from scg.ir.host import BLACKBOX
+from scg.ir.elementwise import expect, where
+from scg.ir.expr import BOOL, Expr, derived_from, ordered
+from scg.ir.lookup import positions
 from scg.ir.markers import STOCHASTIC
 from scg.ir.shapes import full, move_axis
 from scg.passes.branches import MOST_HELD, Ancestry, Branches, check_limit, entry, work
@@ -48,8 +48,6 @@ class Marginals:
     ) -> None:
         self.choices, self.ancestry, self.samples = dict(choices), ancestry, samples
         self.held = [node for node, choice in choices.items() if not choice.estimator.flows]
-        self.originals = {node.name: node.expr for node in self.held}
-        self.index_checks = list(index_checks)
         self.sums: list[tuple[Stochastic, Weighted]] = []
         self.work = 0  # that the sums add to a sample
 
@@ -58,13 +56,15 @@ class Marginals:
         self._patience = 50 * len(everything) + 10_000  # visits; keeps the default's compile time linear
         self._candidates = sum(ancestry.bits[node.name] for node in self.held if is_candidate(node))
         self._buckets: dict[int, list[Term]] = {}  # by the last candidate that they depend on
-        self._file(terms, self._candidates)
+        # Each outcome that is summed over must give valid indices, as a draw must. These are NaN if not.
+        guards = {Term(e, full(e.shape, 1, e.dtype)): None for e in index_checks}
+        self._file([*terms, *guards], self._candidates)
         for node in reversed(self.held):
             bit = ancestry.bits[node.name]
             if bit in self._buckets:
                 with derived_from(node.expr):
                     self._file(self._eliminate(node, self._buckets.pop(bit)), self._candidates & (bit - 1))
-        self.terms = self._buckets.get(0, []) if self.sums else list(terms)
+        self.terms = [term for term in self._buckets.get(0, []) if term not in guards] if self.sums else list(terms)
 
     def _file(self, terms: Sequence[Term], remaining: int) -> None:
         if self._patience < 0:
@@ -78,7 +78,7 @@ class Marginals:
         return sum(self.ancestry.bits[node.name] for node in self.held if node.estimator is not None)
 
     def _eliminate(self, node: Stochastic, terms: list[Term]) -> list[Term]:
-        branches = Branches([term.value for term in terms], node.expr, self.ancestry.unrelated_to(node))
+        branches = self.ancestry.branches([term.value for term in terms], node)
         self._patience -= len(branches.flow.order)
         reached = [term for term in terms if term.value in branches.affected]
         if not reached:
@@ -100,24 +100,28 @@ class Marginals:
             return terms
         self.work += added
         self.sums += [(node, weighted) for weighted in sums.values()]
-        self._check_indices(node)
         return [term for term in terms if term not in sums] + self._merged(list(sums.values()))
 
     def _obstacle(self, node: Stochastic, branches: Branches, reached: Sequence[Term], added: int) -> str | None:
         """Why the default does not enumerate the node, as far as that shows without trying."""
         if branches.has_black_box:
             return "enumerating it would repeat a black box"
-        if any(self.ancestry(check) & self.ancestry.bits[node.name] for check in self.index_checks):
-            return "some outcomes may give an index that is out of range"
         near = every = 0
         for term in reached:
             near, every = near | self.ancestry.nearest(term.value), every | self.ancestry(term.value)
         # It pays only if the nodes that share its terms can be summed out too, at the product of their counts.
-        companions = members((near & self._candidates & (self.ancestry.bits[node.name] - 1)) >> 1, self.held)
-        together = added * math.prod(outcome_count(other.distribution) or 1 for other in islice(companions, 40))
+        bit = self.ancestry.bits[node.name]
+        waiting = near & self._candidates & (bit - 1)
+        together = added * math.prod(
+            outcome_count(x.distribution) or 1 for x in islice(members(waiting >> 1, self.held), 40)
+        )
         # What no sample changes is computed once for them all, and has no variance.
-        allowance = _WITH_OTHER_NOISE if every & ~self._candidates else max(_EXACT, 2 * self.samples)
-        affordable = self.work + together <= allowance * self.plain_work + _CALL_OVERHEAD / self.samples
+        is_exact = not every & ~(self._candidates & (2 * bit - 1))
+        allowance = max(_EXACT, 2 * self.samples) if is_exact else _WITH_OTHER_NOISE
+        scored = (near & ~(waiting | bit | 1)).bit_count()  # companions, whose noise stays whatever is done here
+        affordable = (self.work + together) * (
+            1 + scored
+        ) ** 2 <= allowance * self.plain_work + _CALL_OVERHEAD / self.samples
         negligible = self.work + added <= _NEGLIGIBLE * self.plain_work
         return None if (affordable or negligible) and added <= MOST_HELD else "enumerating it would cost too much"
 
@@ -131,26 +135,16 @@ class Marginals:
             influence = Influence(branches.roots, branches.flow, branches.affected)
             links = {branches.roots[k]: found for k, found in influence.lockstep(node, node.expr).items()}
             whole = [term.value for term in reached if links[term.value].keys() == node.axes.keys()]
-            apart = Branches(whole, node.expr, branches.flow.leaves.__contains__)
-            stacked = move_axis(lift(chances, node.scope), len(node.scope), 0)
+            apart = self.ancestry.branches(whole, node)
+            stacked = _stacked_chances(chances, node)
             results = apart.each(len(values), lambda k: entry(values, k))
             found = {e: Weighted(spread_over(stacked, links[e], e.ndim, 1), new, 1) for e, new in zip(whole, results)}
         # A held draw that depends on the node needs the sampled term for its own gradient.
         flow, copies = branches.copies_in([e for weighted in found.values() for e in weighted[:2]])
         spoilt = flow.downstream(
-            e for e in copies if (e.attr in self.originals if e.op is STOCHASTIC else e.attr[0].state)
+            e for e in copies if (e.attr in self.ancestry.bits if e.op is STOCHASTIC else e.attr[0].state)
         )
         return {t: found[t.value] for t in reached if t.value in found and spoilt.isdisjoint(found[t.value][:2])}
-
-    def _check_indices(self, node: Stochastic) -> None:
-        """Each outcome that is summed over must give valid indices, as a draw must."""
-        checks = [check for check in self.index_checks if self.ancestry(check) & self.ancestry.bits[node.name]]
-        if checks:
-            values = outcomes(node.distribution, node.expr)[0]
-            branches = Branches(checks, node.expr, self.ancestry.unrelated_to(node))
-            results = branches.each(len(values), lambda k: entry(values, k))
-            if not any(e.op is BLACKBOX and e.attr[0].state for e in branches.copies_in(results)[1]):
-                self.index_checks += [e.any() for e in results]
 
     def _merged(self, sums: Sequence[Weighted]) -> list[Term]:
         """Terms that are alike to all earlier nodes become one, so that a chain of n nodes takes n steps."""
@@ -171,3 +165,12 @@ class Marginals:
         self.choices[node] = Choice(
             ESTIMATORS["enumerate"], f"{'as asked' if node.estimator else 'it is cheap'}: {how}"
         )
+
+
+def _stacked_chances(chances: Expr, node: Stochastic) -> Expr:
+    """Outcomes first, then steps. After `until` a term is the same for all outcomes, and one stands for them."""
+    stacked = move_axis(lift(chances, node.scope), len(node.scope), 0)
+    if all(frame.active is None for frame in node.scope):
+        return stacked
+    taken = lift(full((1,) * node.log_prob.ndim, True, BOOL), node.scope)
+    return where(taken, stacked, positions(len(chances), -stacked.ndim) == 0)

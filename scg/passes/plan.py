@@ -41,6 +41,7 @@ _NOISY_LOG_PROBS: tuple[type, ...] = (
     Dirichlet,
 )
 _NOISY_LOG_PROBS += (StudentT, VonMises, LogNormal, Weibull, Pareto, Kumaraswamy)
+_WITHOUT_BASELINE = ("enumerate", "measure_valued", "disarm")
 
 
 class Plan:
@@ -52,7 +53,7 @@ class Plan:
         self.smoothness = Smoothness(structure, costs, order)
         self.choices = dict(self.smoothness.choices)
         self.held = [node for node, choice in self.choices.items() if not choice.estimator.flows]
-        self.ancestry = Ancestry(self.held)
+        self.ancestry = Ancestry(self.held, structure.flow.users)
         self.marginals: Marginals | None = None
         if any(map(is_candidate, self.held)):
             marginals = Marginals(self._split, self.choices, self.ancestry, checks.indices, samples)
@@ -85,9 +86,11 @@ class Plan:
         """The elements that exact sums add to a sample."""
         return self.marginals.work if self.marginals else 0
 
-    def may_be_scored(self, node: Stochastic) -> bool:
-        name = self.choices[node].estimator.name
-        return name not in ("measure_valued", "disarm") and (name != "enumerate" or self.order > 1)
+    def may_use_other_samples(self, node: Stochastic) -> bool:
+        """For second derivatives, any baseline brings in leave-one-out on the products of two scores."""
+        if self.order > 1:
+            return node.baseline is not None
+        return isinstance(node.baseline, str) and self.choices[node].estimator.name not in _WITHOUT_BASELINE
 
     @property
     def is_rewritten(self) -> bool:

@@ -199,7 +199,7 @@ def _loop(loop, w, values, pick):
     until = (lambda carry: carry[0].mean((-2, -1)) > 0.57) if loop.until else None
     last, ys = w.scan(step, tuple(operations.fill(w, pick(k)) for k in loop.inits), xs, loop.length, until)
     if loop.ys == "cost":
-        w.cost(np.sin(ys).sum(-3))
+        w.cost(np.sin(ys + 0.7).sum(-3))
         return last
     if loop.ys == "rows" and loop.length == w.shape[0]:
         return [*last, ys[..., 0, :]]

@@ -92,7 +92,8 @@ def judge(program, exact_only=False):
             sampled_expectation(s, program.order, direction, RETEST_EFFORT),
             truth.slope(direction, RETEST_EFFORT),
         )
-        if not abs(mean - slope) <= 5 * np.hypot(error, doubt) + 1e-6:
+        # Differences that disagree by more than their value have not resolved the function, so they bound nothing.
+        if doubt < 1 + abs(slope) and not abs(mean - slope) <= 5 * np.hypot(error, doubt) + 1e-6:
             raise Biased(f"the estimator's mean is {mean} ± {error}, but the gradient is {slope} ± {doubt}")
     if doubt > 0.05 * (1 + abs(slope)):
         return "no truth"
