@@ -89,7 +89,7 @@ def categorical_vae(images=50, variables=8, classes=10, hidden=64):
     )
 
 
-def hidden_markov(steps=100, states=5):
+def hidden_markov(steps=25, states=5):
     """The guide is a Markov chain too: its logits are a row of `moves`, plus the step's own."""
     data = (np.repeat(rng.integers(states, size=steps // 5), 5) + rng.normal(size=steps) / 2).astype(np.float32)
     params = {name: weights(states, states) for name in ("moves", "prior")}

@@ -3,7 +3,7 @@
 import autograd
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import scg
 from tests.families import CONTINUOUS, FAMILIES
