@@ -12,6 +12,12 @@ from scg.ir.expr import Shape
 _LOOP_CYCLES, _ACROSS_LANES_CYCLES = 2, 8  # per run of the innermost loop
 
 
+def _rotated(axes: list[int], inner: int) -> list[int]:
+    """Ending in `inner`. Neighbours stay neighbours, so they can still merge into one loop or one matrix axis."""
+    cut = axes.index(inner) + 1
+    return axes[cut:] + axes[:cut]
+
+
 def best_order(
     shape: Shape, lanes: int, fixed: Sequence[Shape], reduced: Sequence[set[int]], cycles: float
 ) -> list[int]:
@@ -25,7 +31,7 @@ def best_order(
         return axes
 
     def order(inner: int) -> list[int]:
-        return [*(a for a in axes if a != inner), inner]
+        return _rotated(axes, inner)
 
     def cost(inner: int) -> tuple[float, int]:
         results = []
@@ -47,5 +53,5 @@ def default_order(shape: Shape) -> list[int]:
     """For a buffer that is laid out before its kernels: if the last axis is short, the longest runs fastest."""
     axes = list(range(len(shape)))
     if axes and shape[-1] < 16:
-        axes.append(axes.pop(max(reversed(axes), key=shape.__getitem__)))
+        return _rotated(axes, max(reversed(axes), key=shape.__getitem__))
     return axes
