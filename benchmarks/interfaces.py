@@ -45,7 +45,9 @@ def main():
         calls = calls_on(regression(*size))
         first = {name: seconds(call) for name, call in calls.items()}
         columns.append({name: f"{1e6 * time:,.0f} | {first[name]:.2f}" for name, time in median_times(calls).items()})
-    print(f"| Call | {' | '.join(f'{rows} × {width}, µs | First call, s' for rows, width in sizes)} |\n|---|{'--:|' * 4}")
+    print(
+        f"| Call | {' | '.join(f'{rows} × {width}, µs | First call, s' for rows, width in sizes)} |\n|---|{'--:|' * 4}"
+    )
     for name in columns[0]:
         print(f"| {name} | {' | '.join(column[name] for column in columns)} |")
 

@@ -16,8 +16,7 @@ from scg.distributions.base import Distribution, support_requirements
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS, Estimator
 from scg.ir.elementwise import as_expr, as_operand, cast
-from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Shape, argument, constant
-from scg.ir.formulas import narrow
+from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Shape, argument, constant, ordered
 from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast, broadcast_shapes, reshape, squeezed
@@ -89,9 +88,7 @@ class Graph:
             bounds = [self._expr(bound, what) for bound in dist.bounds()]
             value = STOCHASTIC.make(draw, *bounds, attr=name, owner=self.declared)
             floats = cast(value, self.dtype)
-            densities = dist.log_prob(value), broadcast(narrow(as_expr(dist.log_density(floats), "f")), elements)
-            if densities[0].shape != elements:
-                raise GraphError(f"`log_density` of {dist} must give one number per element, not {densities[0].shape}.")
+            densities = dist.log_prob(value), self._log_density(dist, floats, elements)
             requirements = [*dist.requirements, *support_requirements(dist, floats)]
         return self._add(Stochastic(name, value, scope, dist, *densities, requirements, key, estimator, baseline))
 
@@ -175,6 +172,14 @@ class Graph:
         if draw.shape != elements + dist.event_shape:
             raise GraphError(f"`draw` of {dist} gave shape {draw.shape}, not {elements + dist.event_shape}.")
         return cast(draw, self.dtype) if draw.is_float else draw
+
+    def _log_density(self, dist: Distribution, value: Expr, elements: Shape) -> Expr:
+        density = cast(as_expr(dist.log_density(value)), self.dtype)
+        if density.shape != elements and (density.ndim > len(elements) or value in set(ordered([density]))):
+            raise GraphError(
+                f"`log_density` of {dist} must give one number per element: {elements}, not {density.shape}."
+            )
+        return broadcast(density, elements)
 
     def _elements(self, dist: Distribution, shape: Any, what: str) -> Shape:
         """The shape of the node's independent elements."""

@@ -52,7 +52,7 @@ def _axes(credit: Credit) -> str:
 
 
 def _term(compiler: Compiler, node: Stochastic) -> str:
-    estimator, deps = compiler.plan.choices[node].estimator, _names(compiler.structure.deps.of(node))
+    estimator, deps = compiler.plan.choices[node].estimator, _names(compiler.results.structure.deps.of(node))
     given, cost = f"{node.name}{' | ' + deps if deps else ''}", f"Q̂[{node.name}]"
     if estimator.name == "enumerate":
         return f"Σ p({given})·{cost}"
@@ -62,7 +62,7 @@ def _term(compiler: Compiler, node: Stochastic) -> str:
 
 
 def report(compiler: Compiler) -> str:
-    structure, plan, costs = compiler.structure, compiler.plan, set(compiler.costs)
+    structure, plan, costs = compiler.results.structure, compiler.plan, set(compiler.results.costs)
     try:
         loss, refusal = compiler.loss, None
     except Error as error:
@@ -70,13 +70,15 @@ def report(compiler: Compiler) -> str:
     credits = {node: c for node, c in loss.credits.items() if node.log_density in loss.varying} if loss else {}
     summed = dict.fromkeys(node for node, _ in reversed(plan.marginals.sums)) if plan.marginals else {}
 
-    body = _names(compiler.costs, " + ")
+    body = _names(compiler.results.costs, " + ")
     if summed:
         body = f"E[{body}], summed exactly over {_names(summed)}"
     formula = [_listed((_term(compiler, node) for node in credits), " + "), body]
     lines = [f"L = {' + '.join(filter(None, formula)) or 0}"]
-    scheme = "" if compiler.scheme.name == "iid" else f", {compiler.scheme.name}"
-    lines.append(f"samples: {compiler.samples}{scheme}; gradient in: {_names(compiler.wrt) or 'nothing'}")
+    scheme = "" if compiler.results.scheme.name == "iid" else f", {compiler.results.scheme.name}"
+    lines.append(
+        f"samples: {compiler.results.samples}{scheme}; gradient in: {_names(compiler.results.wrt) or 'nothing'}"
+    )
     if biased := [node for node, choice in plan.choices.items() if choice.estimator.biased]:
         lines.append(f"biased by design, through: {_names(biased)}")
     if refusal:
@@ -91,6 +93,12 @@ def report(compiler: Compiler) -> str:
             "baseline": "not needed" if loss else "",
             "analytic": "its entropy stands in for its own log_prob in the costs" * (node in plan.analytic),
         }
+        if node in summed:
+            relation = "causal" if "forward algorithm" in reason else "independent"
+            steps = len(node.scope)
+            rows["credit"] = ", ".join(
+                f"step {relation}" if a < steps else f"axis {a - steps} independent" for a in node.axes
+            )
         if credit and loss:
             if node in loss.baselines.used:
                 rows["baseline"] = _baseline(loss.baselines.used[node])

@@ -21,6 +21,7 @@ from scg.graph import Graph
 from scg.ir.expr import Expr
 from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
+from scg.passes.results import Results
 from scg.report import report
 from scg.sampling import SCHEMES
 from scg.traced_loss import traced_loss
@@ -90,7 +91,8 @@ class Surrogate:
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
         selected = structure.costs if costs is None else self._select(costs, Cost)
         self._compiler, self._second = (
-            Compiler(structure, selected, chosen, samples, sampling, _BACKENDS[backend], order) for order in (1, 2)
+            Compiler(Results(structure, selected, chosen, samples, sampling, order), _BACKENDS[backend])
+            for order in (1, 2)
         )
         self._averages: dict[Compiler, np.ndarray] = {}
         self._calls = itertools.count(1)
@@ -170,7 +172,7 @@ class Surrogate:
         size = sum(map(math.prod, shapes.values()))
         if size > _LARGEST_HESSIAN:
             raise GraphError(f"A Hessian has at most {_LARGEST_HESSIAN:,} rows, not {size:,}. Use `hvp`, or `wrt=`.")
-        dtype = self._compiler.dtype
+        dtype = self.structure.owner.dtype
         blocks = {a: {b: np.empty(shapes[a] + shapes[b], dtype) for b in shapes} for a in shapes}
         for a, shape in shapes.items():
             for index in np.ndindex(shape):
@@ -219,7 +221,7 @@ class Surrogate:
     def downstream(self, name: str) -> set[str]:
         """The selected costs that the node influences."""
         reached = self.structure.downstream.of(self._node(name, Node))
-        return {node.name for node in set(reached).intersection(self._compiler.costs)}
+        return {node.name for node in set(reached).intersection(self._compiler.results.costs)}
 
     def estimator(self, name: str) -> str:
         """The name of a stochastic node's estimator."""
@@ -242,7 +244,7 @@ class Surrogate:
         """The arguments keep the moving averages that they first get, so that a call can be repeated."""
         averaged = compiler.loss.baselines.size
         if averaged and AVERAGES not in arguments:
-            arguments[AVERAGES] = self._averages.get(compiler, np.zeros(averaged, compiler.dtype))
+            arguments[AVERAGES] = self._averages.get(compiler, np.zeros(averaged, self.structure.owner.dtype))
         status, *results = program(arguments)
         cost, trouble, edge_hits = status.tolist()
         if trouble:
@@ -258,13 +260,20 @@ class Surrogate:
         return self._differentiate(self._second, self._second.curvature_program, arguments, 2, learn)[1]
 
     def _direction(self, vector: Any) -> dict[Hashable, np.ndarray]:
-        direction: dict[Hashable, np.ndarray] = {("along", n): np.zeros_like(self._params[n]) for n in self.wrt}
+        direction = self._no_direction.copy()
         for name, value in vector.items():
-            like = self._node(name, Param).value
-            if name not in self.wrt:
-                raise GraphError(f"The vector has {name!r}, which `wrt=` leaves out.")
-            direction["along", name] = conform(value, like.shape, like.dtype, f"The vector's {name!r}")
+            like = direction.get(("along", name))
+            if like is None:
+                raise GraphError(f"The vector has the {self._node(name, Param)}, which `wrt=` leaves out.")
+            clean = type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape
+            direction["along", name] = (
+                value if clean else conform(value, like.shape, like.dtype, f"The vector's {name!r}")
+            )
         return direction
+
+    @functools.cached_property
+    def _no_direction(self) -> dict[Hashable, np.ndarray]:
+        return {("along", name): np.zeros_like(self._params[name]) for name in self.wrt}
 
     def _arguments(self, params: Values, inputs: Values, seed: int | None) -> dict[Hashable, Any]:
         arguments = self._defaults.copy()

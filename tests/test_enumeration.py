@@ -229,3 +229,15 @@ def test_a_loop_of_no_steps(estimator):
         g.cost("c", g.scan(step, t, length=0)[0])
 
     assert compiled(build).grad()["t"] == 1
+
+
+def test_a_chain_is_exact_over_many_tiles():
+    def build(g, t):
+        def step(state, _):
+            state = g.stochastic("state", scg.Bernoulli(probs=np.where(state > 0, 1 - t, t)))
+            g.cost("c", state)
+            return state, None
+
+        g.scan(step, 0.0, length=20)
+
+    assert_exact(build, lambda t: sum(1 - (1 - 2 * t) ** k for k in range(1, 21)) / 2, samples=5001)

@@ -9,9 +9,7 @@ from scg.analysis.structure import members
 from scg.declarations import Stochastic
 from scg.ir.expr import Expr, Shape
 from scg.ir.flow import Flow
-from scg.ir.host import BLACKBOX
 from scg.ir.loops import AT_STEP, CARRY, STACK, Label
-from scg.ir.markers import STOCHASTIC
 from scg.ir.reductions import CUMSUM, SUM, cumsum
 from scg.ir.running import ACCUMULATE
 from scg.ir.shapes import reshape, transpose
@@ -95,8 +93,7 @@ class Influence:
     def __init__(self, terms: Sequence[Expr], flow: Flow | None = None, random: Collection[Expr] | None = None) -> None:
         """It is found for the `random` expressions: by default, all that differ between samples."""
         self.terms, flow = terms, flow or Flow(terms)
-        if random is None:
-            random = flow.downstream(e for e in flow.order if e.op is STOCHASTIC or e.op is BLACKBOX)
+        random = flow.random() if random is None else random
         self.reach: dict[Expr, Reach] = {}
         for k, term in enumerate(terms):
             own = frozenset(Link(a, a, False) for a in range(term.ndim))

@@ -9,9 +9,7 @@ from scg.declarations import Cost, Declarations, Input, Node, Param, Scope, Stoc
 from scg.errors import GraphError
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
-from scg.ir.host import BLACKBOX
 from scg.ir.interval import Interval
-from scg.ir.markers import STOCHASTIC
 
 Item = TypeVar("Item")
 
@@ -53,7 +51,7 @@ class Structure:
     @cached_property
     def random(self) -> set[Expr]:
         """What differs between samples."""
-        return self.flow.downstream(e for e in self.flow.order if e.op is STOCHASTIC or e.op is BLACKBOX)
+        return self.flow.random()
 
     def scope_of(self, e: Expr) -> Scope:
         return max((self.scopes[label] for label in e.loops), key=len, default=())

@@ -88,8 +88,16 @@ class Distribution:
         return beyond if beyond is None or not self.event_shape else beyond.any(self.event_axes)
 
     def edges(self) -> tuple[Array, ...]:
-        """Probabilities whose outcome no draw can show if they are exactly 0."""
-        return ()
+        """Probabilities whose outcome no draw can show if they are exactly 0.
+
+        By default: for a discrete distribution, how far each argument is from a closed end of its domain.
+        """
+        ends = (
+            (r.value, end) for r in self.requirements if self.discrete and r.domain is not NEVER for end in r.domain
+        )
+        return tuple(
+            value - end if end else value for value, (end, is_open) in ends if not is_open and np.isfinite(end)
+        )
 
     # --- for constructors
 

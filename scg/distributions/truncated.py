@@ -1,7 +1,6 @@
 """The truncated normal distribution: in float64 and in log space, so that it holds far out in a tail."""
 
 import math
-from typing import Any
 
 import numpy as np
 from scipy import special
@@ -76,7 +75,7 @@ class TruncatedNormal(Distribution):
         self.high = self.argument("high", np.inf if high is None else high, EXTENDED_REAL)
         self.require("`high - low`", self.high - self.low, Interval((0.0, 1), (math.inf, 0)))
         self._loc, self._scale, *ends = map(wide, (self.loc, self.scale, self.low, self.high))
-        self._ends: list[Any] = [_standard_ends(self._loc, self._scale, *ends, which=k) for k in range(2)]
+        self._ends = [_standard_ends(self._loc, self._scale, *ends, which=k) for k in range(2)]
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._at_quantile(noise.uniform(shape, FLOAT64))

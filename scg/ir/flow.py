@@ -4,7 +4,9 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 
 from scg.ir.expr import Expr, ordered
+from scg.ir.host import BLACKBOX
 from scg.ir.loops import CARRY, LOOP, Label, LoopResult, carry_triple
+from scg.ir.markers import STOCHASTIC
 
 Edge = Callable[[Expr, int], bool]
 IsLeaf = Callable[[Expr], bool]
@@ -63,6 +65,10 @@ class Flow:
                     found.add(user)
                     pending.append(user)
         return found
+
+    def random(self) -> set[Expr]:
+        """The draws and black boxes, and all that they reach."""
+        return self.downstream(e for e in self.order if e.op is STOCHASTIC or e.op is BLACKBOX)
 
     def settle(self, visit: Callable[[Expr], Iterable[Expr]], backward: bool = False) -> None:
         """Visits everything in order, and again whatever `visit` returns, until it returns nothing new."""

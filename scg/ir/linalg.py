@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.linalg import get_blas_funcs
 
 from scg.ir import elimination
 from scg.ir.elementwise import RangeOf, cast, weigh, where
@@ -112,6 +111,8 @@ def substitute(a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
     n = a.shape[-1]
     x = np.array(np.broadcast_to(b, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:]))
     if x.size and a.size == n * n:
+        from scipy.linalg import get_blas_funcs  # slow to import
+
         rows = np.moveaxis(x, -2, 0)
         rows[...] = get_blas_funcs("trsm", (x,))(1, a.reshape(n, n), rows.reshape(n, -1), lower=lower).reshape(
             rows.shape

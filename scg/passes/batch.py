@@ -9,7 +9,7 @@ from scg.ir.flow import Flow, IsLeaf
 from scg.ir.loops import AT_STEP, CARRY, LOOP, STEP, Label, Loop, carry, make_loop, stack, step_number
 from scg.ir.reductions import MATMUL
 from scg.ir.samples import PerSample
-from scg.ir.shapes import broadcast
+from scg.ir.shapes import broadcast, full
 from scg.sampling import Sampling
 
 Spread = Callable[[Expr, list[Expr], list[bool]], Expr]
@@ -46,13 +46,25 @@ class Batcher:
 
     def tile(self, first: Expr, count: int) -> list[Expr]:
         """The roots for `count` samples, from number `first`. A root that they all share gains no axis."""
-        rule = _rule(self.batched, self.flow.loops, count, partial(self.sampling.spread, first=first, count=count))
+        results = dict(zip(self.roots, self._rewritten(self.roots, first, count, shared=False)))
+        # Such a root may come from a loop that also has random carries. Without them, it is the same in all tiles.
+        stuck = [root for root, e in results.items() if e.loops and root not in self.batched]
+        results.update(zip(stuck, self._rewritten(stuck, first, count, shared=True)))
+        return [results[root] for root in self.roots]
 
-        def refolding(e: Expr, args: list[Expr]) -> Expr:
-            """So that a weight's gradient is one product, and not a sum of many."""
-            return MATMUL.batch(e, args, ()) if e.op is MATMUL else rule(e, args)
+    def _rewritten(self, roots: Sequence[Expr], first: Expr, count: int, shared: bool) -> list[Expr]:
+        batch = _rule(self.batched, self.flow.loops, count, partial(self.sampling.spread, first=first, count=count))
 
-        return rewrite(self.roots, refolding)
+        def rule(e: Expr, args: list[Expr]) -> Expr:
+            if e.op is MATMUL:  # always refolded, so that a weight's gradient is one product and not a sum of many
+                return MATMUL.batch(e, args, ())
+            if e.op is LOOP and shared:
+                variables = set(Loop.of(e).carries)
+                unused = (old in self.batched and old not in variables for old in e.args)
+                args = [full(x.shape, 1, x.dtype) if drop else x for x, drop in zip(args, unused)]
+            return batch(e, args)
+
+        return rewrite(roots, rule)
 
 
 def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: IsLeaf) -> list[Expr]:

@@ -17,15 +17,18 @@ from scg.declarations import Stochastic, lift
 from scg.estimators import ESTIMATORS, Enumerate
 from scg.estimators.enumeration import outcome_count, outcomes
 from scg.ir.elementwise import expect, where
-from scg.ir.expr import BOOL, Expr, derived_from, ordered
+from scg.ir.expr import BOOL, Expr, derived_from
+from scg.ir.flow import Flow
 from scg.ir.lookup import positions
 from scg.ir.markers import STOCHASTIC
+from scg.ir.samples import PerSample
 from scg.ir.shapes import full, move_axis
 from scg.passes.branches import MOST_HELD, Ancestry, Branches, check_limit, entry, work
 from scg.passes.chains import Chain, Weighted
 
 # What the default lets enumeration add, as multiples of one sample's work. See docs/estimators.md.
 _WITH_OTHER_NOISE, _EXACT, _NEGLIGIBLE = 8, 32, 0.25
+_TOO_COSTLY = "enumerating it would cost too much"
 _CALL_OVERHEAD = 10_000  # as elements
 _MOST_GROWTH = 64  # of a term under nested sums that were asked for; beyond it, the others stay sampled
 
@@ -51,9 +54,10 @@ class Marginals:
         self.sums: list[tuple[Stochastic, Weighted]] = []
         self.work = 0  # that the sums add to a sample
 
-        everything = ordered([term.value for term in terms])
-        self.plain_work = work(e for e in everything if ancestry(e))
-        self._patience = 50 * len(everything) + 10_000  # visits; keeps the default's compile time linear
+        flow = Flow([term.value for term in terms])
+        per_sample = flow.downstream(e for e in flow.order if isinstance(e.op, PerSample))
+        self.plain_work = work(per_sample) + work(e for e in flow.order if e.args and e not in per_sample) / samples
+        self._patience = 50 * len(flow.order) + 10_000  # visits; keeps the default's compile time linear
         self._candidates = sum(ancestry.bits[node.name] for node in self.held if is_candidate(node))
         self._buckets: dict[int, list[Term]] = {}  # by the last candidate that they depend on
         # Each outcome that is summed over must give valid indices, as a draw must. These are NaN if not.
@@ -86,8 +90,11 @@ class Marginals:
         count = outcome_count(node.distribution) or 0
         chain = Chain.found(node, branches)
         added = count * branches.work + (count * chain.work if chain else 0)
+        # With nothing else random in them, the sums run once for all samples.
+        alone = all(self.ancestry(term.value) == self.ancestry.bits[node.name] for term in reached)
+        share = added / self.samples if alone else added
         if node.estimator is None:
-            obstacle = self._obstacle(node, branches, reached, added)
+            obstacle = self._obstacle(node, branches, reached, share) if added <= MOST_HELD / 8 else _TOO_COSTLY
         else:
             check_limit(node, count, added // count, MOST_HELD)
             nested = branches.work > _MOST_GROWTH * self.plain_work + _CALL_OVERHEAD
@@ -98,11 +105,11 @@ class Marginals:
         self._record(node, obstacle, len(sums), len(reached), chain is not None)
         if not sums:
             return terms
-        self.work += added
+        self.work += math.ceil(share)
         self.sums += [(node, weighted) for weighted in sums.values()]
         return [term for term in terms if term not in sums] + self._merged(list(sums.values()))
 
-    def _obstacle(self, node: Stochastic, branches: Branches, reached: Sequence[Term], added: int) -> str | None:
+    def _obstacle(self, node: Stochastic, branches: Branches, reached: Sequence[Term], added: float) -> str | None:
         """Why the default does not enumerate the node, as far as that shows without trying."""
         if branches.has_black_box:
             return "enumerating it would repeat a black box"
@@ -115,15 +122,14 @@ class Marginals:
         together = added * math.prod(
             outcome_count(x.distribution) or 1 for x in islice(members(waiting >> 1, self.held), 40)
         )
-        # What no sample changes is computed once for them all, and has no variance.
         is_exact = not every & ~(self._candidates & (2 * bit - 1))
-        allowance = max(_EXACT, 2 * self.samples) if is_exact else _WITH_OTHER_NOISE
+        allowance = _EXACT if is_exact else _WITH_OTHER_NOISE
         scored = (near & ~(waiting | bit | 1)).bit_count()  # companions, whose noise stays whatever is done here
         affordable = (self.work + together) * (
             1 + scored
         ) ** 2 <= allowance * self.plain_work + _CALL_OVERHEAD / self.samples
         negligible = self.work + added <= _NEGLIGIBLE * self.plain_work
-        return None if (affordable or negligible) and added <= MOST_HELD else "enumerating it would cost too much"
+        return None if affordable or negligible else _TOO_COSTLY
 
     def _exact_sums(
         self, node: Stochastic, branches: Branches, reached: Sequence[Term], chain: Chain | None

@@ -1,0 +1,199 @@
+"""Joins the analyses and passes into the results of a call, as expressions."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+from scg.analysis.structure import Structure
+from scg.declarations import Cost, Node, Param, Stochastic
+from scg.errors import GraphError
+from scg.ir.elementwise import cast
+from scg.ir.expr import Expr, argument, constant, rewrite
+from scg.ir.flow import Flow, differentiable
+from scg.ir.loops import AT_STEP, Loop
+from scg.ir.noise import NOISE
+from scg.ir.samples import ROW
+from scg.ir.shapes import concatenate, reshape
+from scg.passes.checks import Checks
+from scg.passes.differentiate import is_zero
+from scg.passes.edges import Edge, find_edges, is_slope, unseen_edge
+from scg.passes.loss import Loss, critic_params, drawn, total
+from scg.passes.plan import Plan
+from scg.passes.tiles import Objective, Tiling, tile_size
+from scg.sampling import SCHEMES, Sampling, Sobol
+
+_NO_GRADIENT = (
+    "The gradient in {!r} is zero: it reaches the costs only through steps, such as comparisons or rounding, "
+    "and no continuous draw smooths them."
+)
+
+
+class Results:
+    """A call's first result is its status: the mean cost; a number that is not zero if a requirement failed or
+    a result is not finite; and how many probabilities were exactly 0, per sample."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        costs: Sequence[Cost],
+        wrt: Sequence[Param],
+        samples: int,
+        sampling: str,
+        order: int,
+    ) -> None:
+        self.structure, self.costs, self.wrt, self.order = structure, costs, wrt, order
+        self.samples, self.scheme = samples, SCHEMES[sampling]
+        self.dtype = structure.owner.dtype
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.structure, self.costs, self.checks, self.samples, self.order)
+
+    @cached_property
+    def loss(self) -> Loss:
+        if refusal := self.plan.smoothness.refusal(self.wrt):
+            raise refusal
+        return Loss(self.plan, self.wrt, self.samples >= self.scheme.least_with_others)
+
+    @cached_property
+    def _sampling(self) -> Sampling:
+        if self.scheme is not Sobol:
+            return self.scheme()
+        nodes = (node for node, choice in self.plan.choices.items() if not choice.estimator.flows)
+        compares = any(map(self.plan.may_use_other_samples, nodes))
+        return Sobol([e for e in self.structure.flow.order if e.op is NOISE], self.samples, 2 if compares else 1)
+
+    def tile_size(self, objectives: Sequence[Objective]) -> int:
+        return tile_size(self.structure, self.loss.work if objectives else self.plan.work)
+
+    def tiling(self, samples: int, size: int) -> Tiling:
+        return Tiling(self.structure, samples, size or tile_size(self.structure, 0), self._sampling)
+
+    def _parts(self, costs: Sequence[Expr]) -> list[Expr]:
+        """Their total, with what is the same in all samples apart."""
+        if not self.costs:
+            raise GraphError("There is no cost. Declare one with `g.cost(name, expr)`, and keep it in `costs=`.")
+        flow = Flow(costs) if self.plan.is_rewritten else None
+        random = self.structure.random if flow is None else flow.random()
+        groups = ([c for c in costs if (c in random) == wanted] for wanted in (True, False))
+        return [total(group, self.dtype) for group in groups if group]
+
+    @cached_property
+    def total_cost(self) -> Expr:
+        return total(self._parts(self.plan.values), self.dtype)
+
+    def failed(self, gradient: bool) -> Expr:
+        return functools.reduce(operator.or_, self.loss.failures if gradient else (), self.checks.failed)
+
+    @cached_property
+    def checks(self) -> Checks:
+        return Checks(self.structure, [self.structure.lifted[cost] for cost in self.costs])
+
+    @cached_property
+    def objectives(self) -> list[Objective]:
+        """L in the model's parameters, and the critics' squared error in their own."""
+        parts, errors = self._parts(self.plan.objective), self.loss.baselines.critic_errors
+        critics = critic_params(self.structure) if errors else set()
+        return [
+            Objective([*parts, total(self.loss.terms, self.dtype)], [p.expr for p in self.wrt if p not in critics]),
+            Objective([total(errors, self.dtype)], [p.expr for p in self.wrt if p in critics]),
+        ]
+
+    @cached_property
+    def curvatures(self) -> list[Objective]:
+        """The expected cost does not depend on a critic."""
+        model, critics = self.objectives
+        return [self._along(model), Objective([], critics.wrt)]
+
+    def _along(self, objective: Objective) -> Objective:
+        along = [argument(e.owner, ("along", e.attr[0]), e.shape, e.dtype) for e in objective.wrt]
+        return objective._replace(along=along)
+
+    @cached_property
+    def _has_a_path(self) -> set[Expr]:
+        """What the costs could have a derivative in. If that is zero, it has cancelled."""
+        densities = [node.log_density for node in self.plan.held if node.expr in self.checks.needed]
+        return self.structure.flow.upstream([*self.plan.costs, *densities], differentiable)
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        loss, blind, unseen = self.loss, [], list(self.loss.unseen)
+        for node, (chances, costs, _) in self.plan.marginals.sums if self.plan.marginals else ():
+            unseen.append((node, chances, costs))
+        for node in self.plan.held:
+            estimator = loss.estimator(node) if node in loss.credits else self.plan.choices[node].estimator
+            if node.expr in self.checks.needed and not estimator.sees_impossible_outcomes(node.distribution):
+                blind.append(node)
+        edges = [unseen_edge(*x) for x in unseen if x[0].distribution.edges() and x[0].log_density in loss.varying]
+        return edges + find_edges(self.structure, blind, self.checks.needed, loss.varying)
+
+    def edge_masses(self, edges: Sequence[Edge]) -> list[Objective]:
+        """Second derivatives also miss a probability that is 0 with no slope, but curves."""
+        mass = Objective([total([edge.mass for edge in edges], self.dtype)], [p.expr for p in self.wrt])
+        return [mass] if self.order == 1 else [mass, self._along(mass)]
+
+    def gradient_results(self, objectives: Sequence[Objective], with_loss: bool = False) -> list[Expr]:
+        baselines = self.loss.baselines
+        hits = total([cast(edge.hits, self.dtype) for edge in self.edges], self.dtype)
+        extras = [baselines.observed] if baselines.size else []
+        extras += [total(objectives[0].parts, self.dtype)] if with_loss else []
+        values = [self.total_cost, self.failed(gradient=True), hits, *extras]
+        # The slopes at the edges are usually found by a second run, when needed. Black boxes must run once.
+        edges = self.edge_masses(self.edges) if self.edges and self.structure.owner.black_boxes else []
+        (cost, failed, hits, *extras), gradients = self.average(values, [*objectives, *edges])
+        if edges:
+            hits = hits * (sum(is_slope(g, hits) for g in gradients[len(self.wrt) :]) > 0)
+        gradients = self.in_order(gradients, objectives)
+        if baselines.size:
+            extras[0] = baselines.updated(extras[0])
+        for param, gradient in zip(self.wrt, gradients):
+            if is_zero(gradient) and param.expr in self.checks.needed and param.expr not in self._has_a_path:
+                warnings.warn_explicit(_NO_GRADIENT.format(param.name), UserWarning, *param.site)
+        return [self.status(cost, failed, hits, gradients), *gradients, *extras]
+
+    def status(self, cost: Expr, failed: Expr, hits: Any = 0.0, gradients: Sequence[Expr] = ()) -> Expr:
+        # Zero times a number is zero, and NaN otherwise.
+        trouble = total([cast(failed, self.dtype), *(x * 0.0 for x in (cost, *gradients))], self.dtype)
+        entries = (cost, trouble, hits if isinstance(hits, Expr) else constant(hits, self.dtype))
+        return concatenate([reshape(entry, (1,)) for entry in entries], 0)
+
+    def in_order(self, gradients: Sequence[Expr], objectives: Sequence[Objective]) -> list[Expr]:
+        by_param = dict(zip((e for objective in objectives for e in objective.wrt), gradients))
+        return [by_param[param.expr] for param in self.wrt] if objectives else []
+
+    def drawn(self, roots: Sequence[Expr], fixed: dict[Expr, Expr] | None, flowing: Collection[str] = ()) -> list[Expr]:
+        return rewrite(roots, functools.partial(drawn, flowing=flowing), fixed)
+
+    def average(
+        self,
+        values: Sequence[Expr],
+        objectives: Sequence[Objective] = (),
+        samples: int | None = None,
+        fixed: dict[Expr, Expr] | None = None,
+    ) -> tuple[list[Expr], list[Expr]]:
+        flowing = {node.name for node, choice in self.plan.choices.items() if choice.estimator.flows}
+        roots = [
+            *(cast(e, self.dtype) for e in values),
+            *(part for objective in objectives for part in objective.parts),
+        ]
+        new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, flowing))
+        values = [next(new) for _ in values]
+        drawn_objectives = [x._replace(parts=[next(new) for _ in x.parts]) for x in objectives]
+        return self.tiling(samples or self.samples, self.tile_size(objectives)).average(values, drawn_objectives)
+
+    def sampled(
+        self, nodes: Sequence[Node], given: Sequence[tuple[Stochastic, bool]]
+    ) -> tuple[list[Expr], Checks, dict[Expr, Expr]]:
+        fixed = {}
+        for node, per_sample in given:
+            shape = (self.samples,) * per_sample + self.structure.lifted[node].shape
+            value = argument(self.structure.owner, ("given", node.name), shape, node.expr.dtype)
+            value = ROW.make(value) if per_sample else value
+            for frame in node.scope:
+                value = AT_STEP.make(value, Loop.of(frame.loop).step)
+            fixed[node.expr] = value
+        values = [self.structure.lifted[node] for node in nodes]
+        return values, Checks(self.structure, values, fixed), fixed
