@@ -6,6 +6,7 @@ import pytest
 
 from scg.analysis import influence
 from scg.ir import reductions, samples
+from scg.ir.flow import Flow
 from tests.fuzz.verdicts import Biased, fuzz, judge
 
 
@@ -17,7 +18,12 @@ def test_random_graphs_are_right_or_refused():
 
 def drop_a_cost(patch):
     whole = influence.Influence.__init__
-    patch(influence.Influence, "__init__", lambda self, terms: whole(self, terms[1:] or terms))
+
+    def without_the_last(self, terms):
+        random = Flow(terms).random()
+        whole(self, [term for term in terms if term in random][:-1] or terms)
+
+    patch(influence.Influence, "__init__", without_the_last)
 
 
 def let_a_running_sum_keep_its_axis(patch):
@@ -34,4 +40,4 @@ def include_a_sample_in_its_own_baseline(patch):
 def test_planted_faults_are_caught(plant, monkeypatch):
     plant(monkeypatch.setattr)
     with pytest.raises(Biased):
-        fuzz(lambda program: judge(program, exact_only=True), 1000, seed=0)
+        fuzz(lambda program: judge(program, exact_only=True), 1000, seed=0, all_scored=True)

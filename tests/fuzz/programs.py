@@ -72,11 +72,12 @@ class Budget:
 
 
 @st.composite
-def programs(draw):
+def programs(draw, all_scored=False):
+    """`all_scored` keeps to discrete, scored nodes, for which the estimator's mean can be had exactly."""
     # Hypothesis favours the first of a list, and repeats itself. A generator that it seeds does neither.
     rng = draw(st.randoms(use_true_random=True))
     rows, columns = shape = rng.choice([(1, 1), (2, 1), (1, 2), (2, 2), (2, 2), (3, 1), (2, 3)])
-    continuous = rng.random() < 0.5
+    continuous = rng.random() < 0.5 and not all_scored
     budget, order = Budget(continuous), rng.choice([1, 1, 2])
 
     def operand():
@@ -90,6 +91,7 @@ def programs(draw):
         own = next((s for s in shapes[rng.randrange(3) :] if budget.take(family, math.prod(s) * repeats)), None)
         special = [e for e in FAMILIES[family].estimators if order == 1 or e in ("enumerate", "pathwise")]
         estimator = rng.choice([None, None, "score", *(rng.choices(special, k=2) if special else ())])
+        estimator = "score" if all_scored else estimator
         weight, baseline = rng.choice([0, 0, 0, 0.7]), rng.choice(BASELINES + ("auto",) * 4)
         return own and Draw(family, operand(), own, rng.random() < 0.6, estimator, baseline, weight)
 

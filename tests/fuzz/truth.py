@@ -102,5 +102,7 @@ class Truth:
         slopes = central(h)
         error = slopes.std(ddof=1) / np.sqrt(scrambles) if self.dimensions else 0.0
         if effort > 1 or not self.dimensions:  # a jump or a kink in Θ within the step shows as a disagreement
-            error += abs(central(h / 3).mean() - slopes.mean())
+            error += max(
+                abs(central(h / k).mean() - slopes.mean()) for k in ((3,) if self.program.order == 1 else (3, 10))
+            )
         return slopes.mean(), error

@@ -100,7 +100,7 @@ def judge(program, exact_only=False):
     return "sampled" if exact is None else "exact"
 
 
-def fuzz(check, graphs, seed):
+def fuzz(check, graphs, seed, all_scored=False):
     """Calls `check` on random programs. A failure is reported with its program."""
 
     @hypothesis.seed(seed)
@@ -112,7 +112,7 @@ def fuzz(check, graphs, seed):
         suppress_health_check=list(hypothesis.HealthCheck),
         report_multiple_bugs=False,
     )
-    @hypothesis.given(programs())
+    @hypothesis.given(programs(all_scored))
     def each(program):
         check(program)
 
