@@ -92,7 +92,7 @@ class Compiler:
         if (nodes, given) not in self._sample_programs:
             values, checks, fixed = self.results.sampled(nodes, given)
             *rows, failed = self.results.tiling(self.results.samples, 0).collect(
-                self.results.drawn([*values, checks.failed], fixed)
+                self.results.drawn([*values, checks.failed()], fixed)
             )
             status = self.results.status(constant(0, self.results.dtype), failed.any())
             self._sample_programs[nodes, given] = self.backend([status, *rows])
@@ -112,14 +112,14 @@ class Compiler:
             for p in self.results.wrt
             if derivative
         ]
-        values = [self.results.failed(derivative > 0), *costs, self.results.total_cost]
+        values = [self.results.checks.failed() | self.results.failed(derivative > 0), *costs, self.results.total_cost]
         return self._diagnose(arguments, self.results.checks, values, subjects, objectives)
 
     def explain_sample(
         self, arguments: Arguments, nodes: tuple[Node, ...], given: tuple[tuple[Stochastic, bool], ...]
     ) -> NumericalError:
         _, checks, fixed = self.results.sampled(nodes, given)
-        return self._diagnose(arguments, checks, [checks.failed], fixed=fixed)
+        return self._diagnose(arguments, checks, [checks.failed()], fixed=fixed)
 
     def check_edges(self, arguments: Arguments, hits: float) -> None:
         """Raises if one of the probabilities that were exactly 0 has a slope."""

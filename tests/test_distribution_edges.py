@@ -284,3 +284,34 @@ def test_no_argument_keeps_a_sampler_going_for_ever(name, backend):
 )
 def test_negative_factors_survive_cancellation(function):
     assert value_and_slope(function, 0.5) == pytest.approx((function(0.5), slope(function, 0.5)))
+
+
+@both_dtypes
+def test_a_coin_from_a_saturated_beta_draw(dtype):
+    def build(g, t):
+        chance = g.stochastic("chance", scg.Beta(t, 0.01))
+        g.cost("c", g.stochastic("b", scg.Bernoulli(probs=chance), estimator="score"))
+
+    assert_unbiased(build, lambda t: t / (t + 0.01), 0.01, samples=20_000, dtype=dtype)
+
+
+def test_stretching_a_half_line_does_not_move_its_end():
+    def build(g, t):
+        stretched = scg.TransformedDistribution(scg.Gamma(2, 1), scg.AffineTransform(0, t))
+        g.cost("c", g.stochastic("x", stretched) > 1)
+
+    assert_unbiased(build, lambda t: stats.gamma.sf(1 / t, 2))
+
+
+@pytest.mark.parametrize("loc", [0.0, 1.0])
+@pytest.mark.parametrize("form", ["node", "by hand", "scored"])
+def test_a_saturated_tanh_stretched_to_an_action_range(form, loc):
+    def build(g, t):
+        q = scg.TransformedDistribution(scg.Normal(t, 1), [scg.TanhTransform(), scg.AffineTransform(loc, 3)])
+        if form == "by hand":
+            y = np.tanh(g.stochastic("x", q.base_dist)) * 3
+            g.cost("c", q.log_prob(y + loc if loc else y))
+        else:
+            g.cost("c", q.log_prob(g.stochastic("y", q, estimator="score" if form == "scored" else None)))
+
+    assert_unbiased(build, lambda t: 2 * t, 20.0)

@@ -241,3 +241,23 @@ def test_a_chain_is_exact_over_many_tiles():
         g.scan(step, 0.0, length=20)
 
     assert_exact(build, lambda t: sum(1 - (1 - 2 * t) ** k for k in range(1, 21)) / 2, samples=5001)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda x: scg.Bernoulli(probs=x), "`probs` of Bernoulli must be in"),
+        (lambda x: scg.Bernoulli(logits=np.sqrt(1 - x)), "`logits` of Bernoulli must be in"),
+        (lambda x: scg.Categorical(probs=scg.array([x, 1 - x])), "`probs` of Categorical must be in"),
+        (lambda x: scg.Categorical(logits=np.where(x > 1, -np.inf, x * np.arange(2))), "The largest of `logits`"),
+    ],
+)
+def test_a_summed_out_node_still_has_its_arguments_checked(make, message):
+    def build(g, t):
+        g.cost("c", g.scan(lambda state, _: (g.stochastic("z", make(t + state)), None), 0, length=30)[0])
+
+    s = compiled(build)
+    assert s.estimator("z") == "enumerate"
+    for call in (s.grad, s.value):
+        with pytest.raises(scg.NumericalError, match=message):
+            call()

@@ -10,7 +10,7 @@ from scipy import special
 from scg.distributions.base import Distribution, as_float, is_infinite
 from scg.errors import GraphError
 from scg.ir.elementwise import sigmoid, softplus, where
-from scg.ir.expr import Array, Shape
+from scg.ir.expr import Array, Expr, Shape
 from scg.ir.formulas import quiet, smooth, standardised
 from scg.ir.interval import POSITIVE
 from scg.ir.noise import Noise
@@ -184,7 +184,9 @@ class TransformedDistribution(Distribution):
 
 
 def _image(transform: Transform, end: Array) -> Array:
-    """An infinite end stays where it is when `loc` moves. That must be plain to the bias check."""
+    """`loc` does not move an infinite end, nor `scale` an end at 0. That must be plain to the bias check."""
     if isinstance(transform, AffineTransform) and is_infinite(end):
         return _by_direction(transform.scale, end, -end)
+    if isinstance(transform, AffineTransform) and not isinstance(end, Expr) and not np.any(end):
+        return transform.loc + end
     return transform(end)

@@ -134,14 +134,19 @@ def _undone(e: Expr) -> Array:
     if result.op not in (ew.subtract, ew.divide):
         return result
     x, a = result.args
+    if result.op is ew.subtract and scalar_of(a) == 0:
+        return x
     held = x.op is HOLD
     x = x.args[0] if held else x
     x = x.args[0] if x.op is ew.within else x
-    if x.op is not (ew.add if result.op is ew.subtract else ew.multiply) or x.args[0] is not a:
+    if x.op is ew.add and result.op is ew.divide and scalar_of(x.args[0]) == 0:  # a `loc` of 0
+        x = x.args[1]
+    if x.op is not (ew.add if result.op is ew.subtract else ew.multiply) or not any(arg is a for arg in x.args):
         return result
+    t = x.args[x.args[0] is a]
     if not held or a.op is CONSTANT:
-        return hold(x.args[1]) if held else x.args[1]
-    return hold(x.args[1]) + (hold(a) - a) if result.op is ew.subtract else hold(x.args[1]) * (hold(a) / a)
+        return hold(t) if held else t
+    return hold(t) + (hold(a) - a) if result.op is ew.subtract else hold(t) * (hold(a) / a)
 
 
 def _preimage(e: Expr) -> Expr:

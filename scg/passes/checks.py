@@ -1,13 +1,15 @@
 """What each call must find true of its samples, as expressions that run beside the costs."""
 
-from collections.abc import Collection, Sequence
+import functools
+import operator
+from collections.abc import Collection, Container, Sequence
 
 import numpy as np
 
 from scg.analysis.structure import Structure
 from scg.declarations import Param, Scope, Stochastic, lift
 from scg.ir.elementwise import where
-from scg.ir.expr import BOOL, CONSTANT, Expr, constant
+from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.interval import REAL, Interval
 from scg.ir.markers import STOCHASTIC, VALID_INDEX, VIOLATION
 
@@ -38,10 +40,11 @@ class Checks:
             (b for b in baselines if b is not None), lambda e, i: e not in given
         )
         self.culprits: dict[int, Expr] = {}
-        self.violations: list[Expr] = []
+        self._tokens = structure.tokens
+        self._requirers: dict[Expr, list[Expr]] = {}  # for each flag, what has that requirement
         self.indices: list[Expr] = []  # NaN where an index is out of range, else zero
         nodes = {node.expr: node for node in structure.nodes.values() if node.expr not in given}
-        seen = set()
+        flags: dict[tuple[Expr, Interval, Scope], Expr] = {}
         for e in structure.flow.order:
             node = nodes.get(e) if e in checked else None
             scope = node.scope if node else ()
@@ -55,13 +58,21 @@ class Checks:
                 valid = Interval.closed(-size, size - 1)
                 wanted += [] if _is_certain(e.args[0], valid, structure, given) else [(e.args[0], valid, "An index")]
             for value, domain, what in wanted:
-                if (value, domain, scope) not in seen:
-                    seen.add((value, domain, scope))
+                if (value, domain, scope) not in flags:
                     self.culprits[id(e)] = e
                     failed = _violation(value, domain, what, scope, e)
-                    self.violations.append(lift(failed.any(), scope).any())
+                    flags[value, domain, scope] = lift(failed.any(), scope).any()
                     self.indices += [lift(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
+                self._requirers.setdefault(flags[value, domain, scope], []).append(e)
+
+    @property
+    def violations(self) -> list[Expr]:
+        """For each requirement, whether it fails."""
+        return list(self._requirers)
+
+    def failed(self, apart_from: Container[Expr] = ()) -> Expr:
+        """Whether any fails, but for those that only the given draws have."""
+        flags = [flag for flag, requirers in self._requirers.items() if any(e not in apart_from for e in requirers)]
         # A token is zero. Needing it makes each black box with state run, even one whose result is unused.
-        self.failed = constant(False, BOOL)
-        for flag in (*self.violations, *(token != 0 for token in structure.tokens)):
-            self.failed = flag if self.failed.op is CONSTANT else self.failed | flag
+        flags += [token != 0 for token in self._tokens]
+        return functools.reduce(operator.or_, flags) if flags else constant(False, BOOL)

@@ -16,7 +16,7 @@ from scg.ir.lookup import GATHER
 from scg.ir.loops import AT_STEP, CARRY
 from scg.ir.markers import CHECKED, NAMED, STOCHASTIC
 from scg.ir.reductions import LOGSUMEXP
-from scg.ir.shapes import Rearrangement
+from scg.ir.shapes import Rearrangement, scalar_of
 
 _ABSORBING = (ew.exp, ew.sigmoid, ew.softplus, ew.logaddexp, LOGSUMEXP)  # these take −∞ to something finite
 _EXACT = 1e14  # a gain that lifts any slope above the tolerance for rounding
@@ -50,6 +50,8 @@ def find_edges(structure: Structure, scored: Sequence[Stochastic], needed: set[E
         factors = [x for x in _factors(p) if x in varying or x is p]
         if all(x.op in (ew.exp, ew.sigmoid, ew.softplus) for x in factors):
             continue  # these are 0 only where their slope is
+        if p.op is ew.subtract and scalar_of(p.args[0]) == 1 and [x.op for x in _factors(p.args[1])] == [ew.sigmoid]:
+            continue  # and so is the complement of a sigmoid, such as a beta draw
         # Only a difference, such as 1 − p, rounds to 0 while it still has a slope of the size of the rounding.
         gain = 1.0 if any(x.op in (ew.add, ew.subtract) for x in factors) else _EXACT
         hits = (p == 0) & matters

@@ -52,6 +52,7 @@ class Marginals:
         self.choices, self.ancestry, self.samples = dict(choices), ancestry, samples
         self.held = [node for node, choice in choices.items() if not choice.estimator.flows]
         self.sums: list[tuple[Stochastic, Weighted]] = []
+        self.summed_out: list[Stochastic] = []  # of all their terms
         self.work = 0  # that the sums add to a sample
 
         flow = Flow([term.value for term in terms])
@@ -106,6 +107,7 @@ class Marginals:
         if not sums:
             return terms
         self.work += math.ceil(share)
+        self.summed_out += [node] if len(sums) == len(reached) else []
         self.sums += [(node, weighted) for weighted in sums.values()]
         return [term for term in terms if term not in sums] + self._merged(list(sums.values()))
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from scg.analysis.structure import Structure
 from scg.declarations import Cost, Node, Param, Stochastic
+from scg.distributions.base import family
 from scg.errors import GraphError
+from scg.estimators.enumeration import TABULATED
 from scg.ir.elementwise import cast
 from scg.ir.expr import Expr, argument, constant, rewrite
 from scg.ir.flow import Flow, differentiable
@@ -86,7 +88,10 @@ class Results:
         return total(self._parts(self.plan.values), self.dtype)
 
     def failed(self, gradient: bool) -> Expr:
-        return functools.reduce(operator.or_, self.loss.failures if gradient else (), self.checks.failed)
+        """A node that is summed out need not be drawn for its checks: a bad argument makes its chances NaN."""
+        summed = self.plan.marginals.summed_out if self.plan.marginals else ()
+        own = self.checks.failed({node.expr for node in summed if family(node.distribution) in TABULATED})
+        return functools.reduce(operator.or_, self.loss.failures if gradient else (), own)
 
     @cached_property
     def checks(self) -> Checks:
