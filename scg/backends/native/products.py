@@ -34,7 +34,7 @@ def better_transposed(a: View, b: View) -> bool:
     """Whether to run the vectors down the result's columns, rather than along its rows."""
     rows, columns, lanes = a.shape[-2], b.shape[-1], VECTOR_BYTES // a.dtype.itemsize
     down, along = lane_use(rows, lanes), lane_use(columns, lanes)
-    return down > 2 * along or (a.strides[-2] == 1 and rows >= columns and down >= along)
+    return down > 2 * along or (a.strides[-2] == 1 and rows >= columns and down > along)
 
 
 @dataclass(eq=False)
