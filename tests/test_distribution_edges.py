@@ -85,6 +85,10 @@ def test_extreme_arguments(function, at, truths, dtype):
     )
 
 
+def test_the_standard_deviation():
+    assert scg.Gamma(4, 2).stddev == 1
+
+
 def test_a_large_poisson_on_plain_float32():
     assert scg.Poisson(np.float32(1e8)).log_prob(np.float32(1e8)) == pytest.approx(-10.129279, abs=1e-6)
 

@@ -127,9 +127,8 @@ class Marginals:
         is_exact = not every & ~(self._candidates & (2 * bit - 1))
         allowance = _EXACT if is_exact else _WITH_OTHER_NOISE
         scored = (near & ~(waiting | bit | 1)).bit_count()  # companions, whose noise stays whatever is done here
-        affordable = (self.work + together) * (
-            1 + scored
-        ) ** 2 <= allowance * self.plain_work + _CALL_OVERHEAD / self.samples
+        budget = allowance * self.plain_work + _CALL_OVERHEAD / self.samples
+        affordable = (self.work + together) * (1 + scored) ** 2 <= budget
         negligible = self.work + added <= _NEGLIGIBLE * self.plain_work
         return None if affordable or negligible else _TOO_COSTLY
 
