@@ -105,4 +105,7 @@ class Truth:
             error += max(
                 abs(central(h / k).mean() - slopes.mean()) for k in ((3,) if self.program.order == 1 else (3, 10))
             )
+        if effort > 1 and self.dimensions and self.program.order == 1:  # a kink very near Θ shows only in a tiny step
+            near = central(h / 100)
+            error += max(abs(near.mean() - slopes.mean()) - 5 * near.std(ddof=1), 0)
         return slopes.mean(), error
