@@ -23,6 +23,15 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctyp
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)
 
 
+def _address(array: np.ndarray) -> int:
+    """`array.ctypes` takes several times as long as the buffer protocol, which needs something to write to."""
+    return (
+        ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        if array.flags.writeable and array.size
+        else array.ctypes.data
+    )
+
+
 class Code:
     """A program as LLVM IR, and the memory that it needs."""
 
@@ -92,7 +101,7 @@ class _Workspace:
                 self.copied.append((e.attr[0], staging))
 
     def point(self, slot: int, array: np.ndarray) -> np.ndarray:
-        self.arrays[slot], self.slots[slot] = array, array.ctypes.data
+        self.arrays[slot], self.slots[slot] = array, _address(array)
         return array
 
     def _array(self, view: View) -> np.ndarray:
@@ -140,7 +149,8 @@ class Native:
         for name, staging in space.copied:
             staging[...] = arguments[name]
         for name, slot in space.borrowed:
-            space.point(slot, np.require(arguments[name], requirements=["C", "A"]))
+            array = arguments[name]
+            space.point(slot, array if array.flags.c_contiguous and array.flags.aligned else array.copy())
         for slot, e, small in space.results:
             if small is None:
                 space.point(slot, np.empty(e.shape, e.dtype))
