@@ -59,6 +59,7 @@ def score(policy, episodes=100):
         while not done:
             state, reward, *ends, _ = environment.step(int(rng.random() < push_right(policy, state).probs))
             total, done = total + reward, any(ends)
+    print(f"CartPole-v1, mean return over {episodes} episodes: {total / episodes:.1f}")
     return total / episodes
 
 
@@ -68,9 +69,7 @@ def main():
     print(s, end="\n\n")
     result = scg.fit(s, 200, scg.Adam(0.1))
     print(f"Trained in {time.perf_counter() - start:.1f} s; the last episodes lasted {-result.history[-1]:.0f} steps")
-    mean_return = score(result.params["policy"])
-    print(f"CartPole-v1, mean return over 100 episodes: {mean_return:.1f}")
-    return mean_return
+    return score(result.params["policy"])
 
 
 if __name__ == "__main__":

@@ -48,9 +48,7 @@ def main(argv=None):
     result = scg.fit(s, steps, scg.Adam(0.15))
     first, last = -result.history[[0, -1]]
     print(f"Trained in {time.perf_counter() - start:.1f} s; the mean return went from {first:.0f} to {last:.0f}")
-    mean_return = score(result.params["policy"])
-    print(f"CartPole-v1, mean return over 100 episodes: {mean_return:.1f}")
-    return mean_return
+    return score(result.params["policy"])
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scg.estimators import Estimator
 from scg.ir.elementwise import where
 from scg.ir.expr import Expr, Owner, Shape, ordered
 from scg.ir.host import State
-from scg.ir.loops import Label, stack
+from scg.ir.loops import AT_STEP, Label, Loop, stack
 from scg.ir.noise import call_key
 
 
@@ -40,6 +40,13 @@ def lift(e: Expr, scope: Scope) -> Expr:
     for frame in reversed(scope):
         e = stack(frame.loop, e if frame.active is None else where(frame.active, e, False))
     return e
+
+
+def at_steps(stacked: Expr, scope: Scope) -> Expr:
+    """The reverse of `lift`: within the loops, the entry for the current steps."""
+    for frame in scope:
+        stacked = AT_STEP.make(stacked, Loop.of(frame.loop).step)
+    return stacked
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from scg.ir.elementwise import cast, where
 from scg.ir.expr import BITS, FLOAT64, Array, Expr, constant, ordered
 from scg.ir.lookup import gather, positions
 from scg.ir.loops import STEP
-from scg.ir.noise import NOISE, call_key, fraction, mix
+from scg.ir.noise import NOISE, below_one, call_key, fraction, mix
 from scg.ir.reductions import SUM
 from scg.ir.samples import OTHERS
 from scg.ir.shapes import broadcast, concatenate, full, reshape
@@ -45,9 +45,9 @@ class _InPairs(Sampling):
         shape = ((count + 1) // 2, 2, *e.shape)
         result = self.noise(e, args[0], first // 2, shape[0]) if e.op is NOISE and e.size else None
         if e.op is OTHERS:
-            padded = concatenate(
-                [broadcast(args[0], (count, *e.shape)), full((count % 2, *e.shape), 0, e.dtype)][: 1 + count % 2], 0
-            )
+            padded = broadcast(args[0], (count, *e.shape))
+            if count % 2:
+                padded = concatenate([padded, full((1, *e.shape), 0, e.dtype)], 0)
             result = broadcast(self.others(reshape(padded, shape)), shape)
         if result is None:
             return super().spread(e, args, batched, first, count)
@@ -55,7 +55,7 @@ class _InPairs(Sampling):
 
 
 def _narrowed(u: Expr, dtype: np.dtype) -> Array:
-    return u if dtype == FLOAT64 else np.minimum(cast(u, dtype), 1 - 2.0**-24)
+    return u if dtype == FLOAT64 else below_one(cast(u, dtype))
 
 
 class Antithetic(_InPairs):

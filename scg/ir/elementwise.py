@@ -226,7 +226,7 @@ def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
 
 
 def unless_within(safe: Interval) -> Discontinuity:
-    return lambda e, range_of: () if range_of(e.args[0]).within(safe) else e.args
+    return lambda e, range_of: () if all(range_of(arg).within(safe) for arg in e.args) else e.args
 
 
 def _share(first: Expr, second: Expr) -> Expr:

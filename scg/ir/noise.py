@@ -41,6 +41,11 @@ def fraction(bits: Array) -> Array:
     return (cast(bits, FLOAT64) + 0.5) * 2.0**-52
 
 
+def below_one(u: Array) -> Array:
+    """For a float32 uniform, which may have rounded up to 1."""
+    return np.minimum(u, 1 - 2.0**-24)
+
+
 def box_muller(u: Array, v: Array) -> list[Array]:
     radius, angle = np.sqrt(-2 * np.log(u)), (v - 0.5) * (2 * math.pi)
     return [radius * np.cos(angle), radius * np.sin(angle)]
@@ -52,7 +57,7 @@ def variates(kind: str, dtype: np.dtype, block: Array, stream: Array, key: Array
     if dtype == FLOAT64:
         uniforms = [fraction((high << 20) | (low >> 12)) for high, low in (words[:2], words[2:])]
     else:  # small numbers keep more bits than the mantissa has, so that rare events stay possible
-        uniforms = [np.minimum((cast(word >> 1, dtype) + 0.5) * 2.0**-31, 1 - 2.0**-24) for word in words]
+        uniforms = [below_one((cast(word >> 1, dtype) + 0.5) * 2.0**-31) for word in words]
     if kind == "uniform":
         return uniforms
     return [z for pair in zip(uniforms[0::2], uniforms[1::2]) for z in box_muller(*pair)]

@@ -1,14 +1,14 @@
 """Special functions as primitives. Their values are SciPy's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from scg.ir.elementwise import Elementwise, RangeOf, rising, unless_within, weigh, where
-from scg.ir.expr import Array, Expr
+from scg.ir.elementwise import Elementwise, rising, unless_within, weigh, where
+from scg.ir.expr import Array
 from scg.ir.formulas import Formula, differences, in_float64, polynomial, smooth
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.protocol import HANDLERS
@@ -76,10 +76,6 @@ def _over(y: Array, x: Array) -> Array:
     return where(x == 0, 0.5, y / x)
 
 
-def _unless_nonnegative(e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-    return () if all(range_of(arg).within(NONNEGATIVE) for arg in e.args) else e.args
-
-
 def _positive_if_so(*ranges: Interval) -> Interval:
     return POSITIVE if all(x.within(POSITIVE) for x in ranges) else REAL
 
@@ -89,23 +85,21 @@ def _scipy(ufunc: np.ufunc, partials: Sequence[Any], interval: Any = REAL, **rul
     return op
 
 
-def _tails(
-    ufuncs: Sequence[np.ufunc], density: Formula, step: Callable[[Array], Array], support: Interval
-) -> list[Elementwise]:
-    """A distribution function and its complement, then their inverses. The last argument is the variable.
+def _slope_from_tail(tail: Formula, is_lower: Array, args: Sequence[Array], k: int, step: Array) -> Array:
+    """A distribution function's derivative in a shape argument, which has no closed form.
 
-    No closed form gives the derivatives in the other arguments. They are differences of the logarithm of the
-    smaller tail, good to about 10 digits however far out.
+    It is by differences of the logarithm of the smaller tail, good to about 10 digits however far out.
     """
+    change = tail(*args) * differences(lambda *x: np.log(tail(*x)), args, k, step)
+    return where(tail(*args) < 1e-300, 0.0, where(is_lower, change, -change))
+
+
+def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> list[Elementwise]:
+    """A distribution function and its complement, then their inverses. The last argument is the variable."""
 
     def slope(k: int, *args: Array) -> Array:
-        is_lower = lower(*args) < 0.5
-
-        def tail(*shifted: Array) -> Array:
-            return where(is_lower, lower(*shifted), upper(*shifted))
-
-        change = tail(*args) * differences(lambda *x: np.log(tail(*x)), args, k, step(args[k]))
-        return where(tail(*args) < 1e-300, 0.0, where(is_lower, change, -change))
+        is_lower, step = lower(*args) < 0.5, 2e-3 * args[k] / np.sqrt(1 + args[k])
+        return _slope_from_tail(lambda *x: where(is_lower, lower(*x), upper(*x)), is_lower, args, k, step)
 
     def partial(k: int, sign: int, inverse: bool) -> Formula:
         @in_float64
@@ -133,10 +127,6 @@ def _beta_density(a: Array, b: Array, x: Array) -> Array:
     return np.exp(weigh(a - 1, np.log(x)) + weigh(b - 1, np.log1p(-x)) - betaln(a, b))
 
 
-def _shape_step(a: Array) -> Array:
-    return 2e-3 * a / np.sqrt(1 + a)
-
-
 def log_student_peak(df: Array) -> Array:
     """The log-density of Student's t at 0."""
     half = 0.5 * df
@@ -150,9 +140,7 @@ def _student_density(df: Array, t: Array) -> Array:
 
 @in_float64
 def _student_df_slope(df: Array, t: Array) -> Array:
-    tail = stdtr(df, -np.abs(t))
-    change = tail * differences(lambda *x: np.log(stdtr(*x)), (df, -np.abs(t)), 0, 2e-3 * df)
-    return where(tail < 1e-300, 0.0, where(t < 0, change, -change))
+    return _slope_from_tail(stdtr, t < 0, (df, -np.abs(t)), 0, 2e-3 * df)
 
 
 _BELOW_ZERO = NONNEGATIVE.negated()
@@ -176,14 +164,15 @@ digamma: Elementwise = _scipy(special.psi, [lambda y, x: trigamma(x)], jumps=unl
 trigamma: Elementwise = Elementwise("trigamma", in_float64(lambda x: special.zeta(2, x)),
                                     [lambda y, x: -2 * zeta(3, x)])
 zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)])
-gamma = _scipy(special.gamma, [lambda y, x: y * digamma(x)], _positive_if_so, jumps=_unless_nonnegative)
+gamma = _scipy(special.gamma, [lambda y, x: y * digamma(x)], _positive_if_so, jumps=unless_within(NONNEGATIVE))
 betaln = _scipy(special.betaln, [lambda y, a, b: digamma(a) - digamma(a + b),
-                                 lambda y, a, b: digamma(b) - digamma(a + b)], jumps=_unless_nonnegative)
+                                 lambda y, a, b: digamma(b) - digamma(a + b)], jumps=unless_within(NONNEGATIVE))
 beta = _scipy(special.beta, [lambda y, a, b: y * (digamma(a) - digamma(a + b)),
                              lambda y, a, b: y * (digamma(b) - digamma(a + b))],
-              _positive_if_so, jumps=_unless_nonnegative)
+              _positive_if_so, jumps=unless_within(NONNEGATIVE))
 binom = _scipy(special.binom, [lambda y, n, k: y * (digamma(n + 1) - digamma(n - k + 1)),
-                               lambda y, n, k: y * (digamma(n - k + 1) - digamma(k + 1))], jumps=_unless_nonnegative)
+                               lambda y, n, k: y * (digamma(n - k + 1) - digamma(k + 1))],
+               jumps=unless_within(NONNEGATIVE))
 # (a − 1) log x − x − log Γ(a). The logarithm is an argument of its own, as x may have underflowed.
 log_gamma_density: Elementwise = Elementwise(
     "log_prob", _log_gamma_density, [lambda y, a, x, log_x: log_x - digamma(a), lambda y, a, x, log_x: -1,
@@ -192,9 +181,9 @@ log_gamma_density: Elementwise = Elementwise(
 
 gammainc, gammaincc, gammaincinv, gammainccinv = _tails(
     (special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv),
-    lambda a, x: np.exp(log_gamma_density(a, x, np.log(x))), _shape_step, NONNEGATIVE)
+    lambda a, x: np.exp(log_gamma_density(a, x, np.log(x))), NONNEGATIVE)
 betainc, betaincc, betaincinv, betainccinv = _tails(
-    (special.betainc, special.betaincc, special.betaincinv, special.betainccinv), _beta_density, _shape_step, UNIT)
+    (special.betainc, special.betaincc, special.betaincinv, special.betainccinv), _beta_density, UNIT)
 stdtr: Elementwise = _scipy(
     special.stdtr, [lambda y, df, t: _student_df_slope(df, t), lambda y, df, t: _student_density(df, t)], UNIT,
     domain=POSITIVE)

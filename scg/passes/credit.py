@@ -9,14 +9,14 @@ import numpy as np
 
 from scg.analysis.influence import Influence, Reach, aligned
 from scg.analysis.ranges import find_ranges
-from scg.declarations import Stochastic, lift
+from scg.declarations import Stochastic, at_steps, lift
 from scg.errors import BiasError
 from scg.ir.elementwise import as_expr, cast, exclude, expect, weigh, where
 from scg.ir.expr import INT, Array, Expr, constant
 from scg.ir.flow import Flow, differentiable
 from scg.ir.host import BLACKBOX
 from scg.ir.lookup import positions
-from scg.ir.loops import AT_STEP, Loop
+from scg.ir.loops import Loop
 from scg.ir.markers import PIN, STOCHASTIC, hold, stand_in
 from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast, full, move_axis, pad_rank, reshape, transpose
@@ -106,12 +106,10 @@ class Credit:
         if not terms:
             return 0.0, 0.0
         shape = node.stacked_shape + self.distribution.event_shape
-        nudge = at_step = stand_in(shape, self._dtype, point.owner)
-        for frame in node.scope:
-            at_step = AT_STEP.make(at_step, Loop.of(frame.loop).step)
+        nudge = stand_in(shape, self._dtype, point.owner)
         roots = [self.influence.terms[k] for k in terms]
         branches = self._loss.plan.ancestry.branches(roots, node)
-        moved = branches.each(1, lambda k: PIN.make(point + at_step, k), within_support=False)
+        moved = branches.each(1, lambda k: PIN.make(point + at_steps(nudge, node.scope), k), within_support=False)
         self._refuse_state(branches, moved)
         bits = sum(1 << k for k in terms)
         reach = {region: found & bits for region, found in self.reach.items() if found & bits}
@@ -137,7 +135,7 @@ class Credit:
         return self.influence.lockstep(self.declared, self.value)
 
     def _floats(self, x: Array) -> Expr:
-        return x if isinstance(x, Expr) and x.dtype == self._dtype else cast(as_expr(x), self._dtype)
+        return cast(as_expr(x), self._dtype)
 
     @staticmethod
     def _by_lockstep_axes(terms: dict[int, dict[int, int]]) -> dict[frozenset[int], dict[int, dict[int, int]]]:
@@ -211,5 +209,5 @@ class Credit:
             rough = not moved.isdisjoint([*e.op.jumps(e, range_of), *poles])
             return rough or not all(differentiable(e, i) for i in inputs)
 
-        broken = flow.downstream(filter(breaks, moved), along)
-        return {k: links for k, links in self._terms.items() if self.influence.terms[k] in moved - broken}
+        continuous = moved - flow.downstream(filter(breaks, moved), along)
+        return {k: links for k, links in self._terms.items() if self.influence.terms[k] in continuous}

@@ -30,7 +30,7 @@ from scg.passes.marginals import Marginals, is_candidate
 
 # Their entropies cost no more than their densities. A pathwise draw of the first kind has that gradient anyway.
 _LOCATION_SCALE = (Normal, MultivariateNormal, Laplace, Logistic, Gumbel, Cauchy, HalfNormal, Exponential)
-_NOISY_LOG_PROBS: tuple[type, ...] = (
+_NOISY_LOG_PROBS = (
     Bernoulli,
     Categorical,
     OneHotCategorical,
@@ -39,8 +39,13 @@ _NOISY_LOG_PROBS: tuple[type, ...] = (
     InverseGamma,
     Beta,
     Dirichlet,
+    StudentT,
+    VonMises,
+    LogNormal,
+    Weibull,
+    Pareto,
+    Kumaraswamy,
 )
-_NOISY_LOG_PROBS += (StudentT, VonMises, LogNormal, Weibull, Pareto, Kumaraswamy)
 _WITHOUT_BASELINE = ("enumerate", "measure_valued", "disarm")
 
 

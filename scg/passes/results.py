@@ -8,14 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from scg.analysis.structure import Structure
-from scg.declarations import Cost, Node, Param, Stochastic
+from scg.declarations import Cost, Node, Param, Stochastic, at_steps
 from scg.distributions.base import family
 from scg.errors import GraphError
 from scg.estimators.enumeration import TABULATED
 from scg.ir.elementwise import cast
 from scg.ir.expr import Expr, argument, constant, rewrite
 from scg.ir.flow import Flow, differentiable
-from scg.ir.loops import AT_STEP, Loop
 from scg.ir.noise import NOISE
 from scg.ir.samples import ROW
 from scg.ir.shapes import concatenate, reshape
@@ -64,8 +63,7 @@ class Results:
     def _sampling(self) -> Sampling:
         if self.scheme is not Sobol:
             return self.scheme()
-        nodes = (node for node, choice in self.plan.choices.items() if not choice.estimator.flows)
-        compares = any(map(self.plan.may_use_other_samples, nodes))
+        compares = any(map(self.plan.may_use_other_samples, self.plan.held))
         return Sobol([e for e in self.structure.flow.order if e.op is NOISE], self.samples, 2 if compares else 1)
 
     def tile_size(self, objectives: Sequence[Objective]) -> int:
@@ -197,8 +195,6 @@ class Results:
             shape = (self.samples,) * per_sample + self.structure.lifted[node].shape
             value = argument(self.structure.owner, ("given", node.name), shape, node.expr.dtype)
             value = ROW.make(value) if per_sample else value
-            for frame in node.scope:
-                value = AT_STEP.make(value, Loop.of(frame.loop).step)
-            fixed[node.expr] = value
+            fixed[node.expr] = at_steps(value, node.scope)
         values = [self.structure.lifted[node] for node in nodes]
         return values, Checks(self.structure, values, fixed), fixed
