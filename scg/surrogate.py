@@ -4,35 +4,40 @@ import functools
 import itertools
 import math
 import secrets
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from typing import Any
 
 import numpy as np
 from autograd.tracer import getval, isbox
 
 from scg.analysis.structure import Structure
-from scg.arrays import as_array, conform
 from scg.backends.native import Native
 from scg.backends.reference import Reference
 from scg.compiler import Compiler, Program
-from scg.declarations import Cost, Input, Node, Param, Stochastic
+from scg.declarations import Cost, Input, Node, Stochastic
+from scg.display.notebook import surrogate_bundle
+from scg.display.pictures import Picture, surrogate_picture
 from scg.errors import GraphError
+from scg.extras import require
 from scg.graph import Graph
-from scg.ir.expr import Expr
-from scg.ir.noise import CALL, SEED
+from scg.ir.noise import CALL, SEED, stream_of
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
 from scg.report import report
 from scg.sampling import SCHEMES
+from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
 from scg.traced_loss import traced_loss
+from scg.trust.estimate import Estimate, estimate
 
-Values = Mapping[str, Any] | None
 Gradient = dict[str, np.ndarray]
-Kind = TypeVar("Kind", bound=Node)
 
-_BACKENDS: dict[str, Any] = {"native": Native, "autograd": Reference}
+_BACKENDS: dict[str, Callable[[], Any]] = {
+    "native": lambda: Native,
+    "autograd": lambda: Reference,
+    "jax": lambda: require("scg.backends.xla", "jax").Jax,
+}
 _LARGEST_HESSIAN = 2**14
-_LARGEST_PRIME = 2**64 - 59  # that fits a seed; longer seeds are folded by it
 
 
 def surrogate(
@@ -48,21 +53,14 @@ def surrogate(
     """Compiles the graph as it is now. `wrt` and `costs` select parameters and costs by name."""
     if not isinstance(graph, Graph):
         raise GraphError(f"`surrogate` takes an `scg.Graph`, not {graph!r}.")
-    if isinstance(samples, bool) or not isinstance(samples, int | np.integer) or samples < 1:
-        raise GraphError(f"`samples` must be a positive integer, not {samples!r}.")
+    samples = checked_count(samples, "samples")
     if backend not in _BACKENDS:
         raise GraphError(f"`backend` must be one of {list(_BACKENDS)}, not {backend!r}.")
     if sampling not in list(SCHEMES):
         raise GraphError(f"`sampling` must be one of {list(SCHEMES)}, not {sampling!r}.")
     if executor is not None:
         raise GraphError("This version draws its samples in one process: use executor=None.")
-    return Surrogate(Structure(graph.declared), int(samples), wrt, costs, seed, sampling, backend)
-
-
-def _seed(seed: Any) -> int:
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
-        raise GraphError(f"A seed must be a non-negative integer, not {seed!r}.")
-    return int(seed) % _LARGEST_PRIME
+    return Surrogate(Structure(graph.declared), samples, wrt, costs, seed, sampling, backend)
 
 
 class Surrogate:
@@ -81,24 +79,20 @@ class Surrogate:
         sampling: str,
         backend: str,
     ) -> None:
-        self.samples, self.structure = samples, structure
-        chosen = structure.params if wrt is None else self._select(wrt, Param)
-        self.wrt = tuple(param.name for param in chosen)
-        self.seed = secrets.randbits(63) if seed is None else _seed(seed)
+        self.samples, self.structure, self.signature = samples, structure, Signature(structure, wrt)
+        self.wrt = tuple(param.name for param in self.signature.wrt)
+        self.seed = secrets.randbits(63) if seed is None else checked_seed(seed)
         least = SCHEMES[sampling].least_with_others
         for node in structure.stochastic:
             if samples < least and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
-        selected = structure.costs if costs is None else self._select(costs, Cost)
-        self._compiler, self._second = (
-            Compiler(Results(structure, selected, chosen, samples, sampling, order), _BACKENDS[backend])
+        selected = structure.costs if costs is None else self.signature.select(costs, Cost)
+        self.compiler, self._second = (
+            Compiler(Results(structure, selected, self.signature.wrt, samples, sampling, order), _BACKENDS[backend]())
             for order in (1, 2)
         )
         self._averages: dict[Compiler, np.ndarray] = {}
         self._calls = itertools.count(1)
-        leaves = [node for node in structure.nodes.values() if isinstance(node, Input)]
-        self._defaults: dict[Hashable, Any] = {node.name: node.value for node in leaves}
-        self._params, self._inputs = ({n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input))
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -108,7 +102,7 @@ class Surrogate:
     def complete_params(self, params: Values) -> dict[str, np.ndarray]:
         """Clean copies of these values, and of the defaults for the parameters that they leave out."""
         arguments = self._arguments(params, None, 0)
-        return {name: np.array(arguments[name], like.dtype, order="C") for name, like in self._params.items()}
+        return {name: np.array(arguments[name], like.dtype, order="C") for name, like in self.signature.params.items()}
 
     def next_seed(self) -> int:
         """A fresh seed from the surrogate's own, for randomness outside the graph."""
@@ -116,23 +110,59 @@ class Surrogate:
 
     def grad(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Gradient:
         """An unbiased estimate of ∇ E[Σ costs], averaged over the samples."""
-        compiler = self._compiler
+        compiler = self.compiler
         return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[1]
 
     def value_and_grad(
         self, params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> tuple[float, Gradient]:
         """The mean total cost, and the gradient from the same samples."""
-        compiler = self._compiler
+        compiler = self.compiler
         return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[:2]
 
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """The mean total cost."""
-        program, arguments = self._compiler.value_program, self._arguments(params, inputs, seed)
+        program, arguments = self.compiler.value_program, self._arguments(params, inputs, seed)
         cost, trouble, _ = program(arguments)[0].tolist()
         if trouble:
-            raise self._compiler.explain(arguments, 0)
+            raise self.compiler.explain(arguments, 0)
         return cost
+
+    def estimate(
+        self,
+        params: Values = None,
+        inputs: Values = None,
+        seed: int | None = None,
+        repeats: int = 100,
+        rtol: float | None = None,
+        atol: float | None = None,
+        max_repeats: int | None = None,
+    ) -> Estimate:
+        """The gradient and the cost with their standard errors, over independent repeats of a call.
+
+        With `rtol` or `atol` it goes on until that precision, or `max_repeats`.
+        """
+        return estimate(self.compiler, self.repeater(params, inputs, seed), repeats, rtol, atol, max_repeats)
+
+    def repeater(
+        self, params: Values = None, inputs: Values = None, seed: int | None = None
+    ) -> Callable[[int], tuple[np.ndarray, Gradient]]:
+        """A function from a count to that many further costs and gradients, on a leading axis.
+
+        All are independent and alike: the moving averages stay as they are now.
+        """
+        compiler, arguments = self.compiler, self._arguments(params, inputs, seed)
+        arguments[SEED], calls = stream_of(arguments[SEED], arguments[CALL]), itertools.count()
+
+        def repeats(count: int) -> tuple[np.ndarray, Gradient]:
+            costs, gradients = [], []
+            for arguments[CALL] in itertools.islice(calls, count):
+                cost, gradient, _ = self._differentiate(compiler, compiler.gradient_program, arguments, learn=False)
+                costs.append(cost)
+                gradients.append(gradient)
+            return np.array(costs), {name: np.array([gradient[name] for gradient in gradients]) for name in self.wrt}
+
+        return repeats
 
     def surrogate_loss(
         self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1
@@ -142,11 +172,11 @@ class Surrogate:
             raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
         if isbox(inputs) or (isinstance(inputs, Mapping) and any(map(isbox, inputs.values()))):
             raise GraphError("An input is not differentiated. Declare it with `g.param`.")
-        self._arguments_are_dicts(getval(params), inputs)
+        check_dicts(getval(params), inputs)
         traced = {name: params[name] for name in params} if params is not None else {}
         plain = {name: getval(value) for name, value in traced.items()}
-        compiler, arguments = self._compiler if order == 1 else self._second, self._arguments(plain, inputs, seed)
-        arguments |= self._direction({})
+        compiler, arguments = self.compiler if order == 1 else self._second, self._arguments(plain, inputs, seed)
+        arguments |= self.signature.direction({})
         _, gradient, last = self._differentiate(compiler, compiler.loss_program, arguments)
         curvature = None if order == 1 else functools.partial(self._curvature, arguments, learn=False)
         return traced_loss(traced, last[()], gradient, curvature)
@@ -168,7 +198,10 @@ class Surrogate:
 
         It takes one product per element of the parameters, all from the same samples.
         """
-        arguments, shapes = self._arguments(params, inputs, seed), {name: self._params[name].shape for name in self.wrt}
+        arguments, shapes = (
+            self._arguments(params, inputs, seed),
+            {name: self.signature.params[name].shape for name in self.wrt},
+        )
         size = sum(map(math.prod, shapes.values()))
         if size > _LARGEST_HESSIAN:
             raise GraphError(f"A Hessian has at most {_LARGEST_HESSIAN:,} rows, not {size:,}. Use `hvp`, or `wrt=`.")
@@ -196,39 +229,40 @@ class Surrogate:
         for all samples, or one for each on a leading axis.
         """
         everything = (node for node in self.structure.nodes.values() if not isinstance(node, Input))
-        nodes = tuple(everything if names is None else self._select(names, Node))
-        arguments, fixed = self._arguments(params, inputs, seed), []
-        self._arguments_are_dicts(given)
-        for name, value in (given or {}).items():
-            node = self._node(name, Stochastic)
-            shape = self.structure.lifted[node].shape
-            what, discrete = f"The value given for {name!r}", node.distribution.discrete
-            value = as_array(value, what)
-            if not np.all(value == (np.rint(value) if discrete else value)):
-                raise GraphError(f"{what} must hold {'whole numbers' if discrete else 'no NaN'}.")
-            per_sample = value.ndim > len(shape)
-            arguments["given", name] = conform(value, (self.samples,) * per_sample + shape, node.expr.dtype, what)
-            fixed.append((node, per_sample))
-        status, *rows = self._compiler.sample_program(nodes, tuple(fixed))(arguments)
+        nodes = tuple(everything if names is None else self.signature.select(names, Node))
+        arguments, fixed = self.signature.given(given, self.samples)
+        arguments |= self._arguments(params, inputs, seed)
+        status, *rows = self.compiler.sample_program(nodes, fixed)(arguments)
         if status[1]:
-            raise self._compiler.explain_sample(arguments, nodes, tuple(fixed))
+            raise self.compiler.explain_sample(arguments, nodes, fixed)
         return {node.name: row for node, row in zip(nodes, rows)}
 
     def deps(self, name: str) -> set[str]:
         """DEPS: the params, inputs and stochastic nodes that reach the node by deterministic paths."""
-        return {node.name for node in self.structure.deps.of(self._node(name, Node))}
+        return {node.name for node in self.structure.deps.of(self.signature.node(name, Node))}
 
     def downstream(self, name: str) -> set[str]:
         """The selected costs that the node influences."""
-        reached = self.structure.downstream.of(self._node(name, Node))
-        return {node.name for node in set(reached).intersection(self._compiler.results.costs)}
+        reached = self.structure.downstream.of(self.signature.node(name, Node))
+        return {node.name for node in set(reached).intersection(self.compiler.results.costs)}
 
     def estimator(self, name: str) -> str:
         """The name of a stochastic node's estimator."""
-        return self._compiler.plan.choices[self._node(name, Stochastic)].estimator.name
+        return self.compiler.plan.choices[self.signature.node(name, Stochastic)].estimator.name
+
+    def to_jax(self) -> Callable[..., Any]:
+        """`value_and_grad` as a pure JAX function, for a jitted loop of your own."""
+        return require("scg.jax_function", "jax").jax_function(self.compiler, self.signature)
+
+    def draw(self, path: str | PathLike[str] | None = None, highlight: str | None = None) -> Picture:
+        """The deterministic graph that is differentiated. `highlight` shades a node's DEPS and downstream costs."""
+        return surrogate_picture(self.compiler, path, highlight)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return surrogate_bundle(self.compiler)
 
     def __str__(self) -> str:
-        return report(self._compiler)
+        return report(self.compiler)
 
     def __repr__(self) -> str:
         return f"<scg.Surrogate of {len(self.structure.nodes)} named nodes, samples={self.samples}>"
@@ -237,7 +271,7 @@ class Surrogate:
         self,
         compiler: Compiler,
         program: Program,
-        arguments: dict[Hashable, Any],
+        arguments: Arguments,
         derivative: int = 1,
         learn: bool = True,
     ) -> tuple[float, Gradient, np.ndarray]:
@@ -255,72 +289,14 @@ class Surrogate:
             self._averages[compiler] = results[len(self.wrt)]
         return cost, dict(zip(self.wrt, results)), results[-1] if results else status
 
-    def _curvature(self, arguments: dict[Hashable, Any], vector: Any, learn: bool = True) -> Gradient:
-        arguments |= self._direction(vector)
+    def _curvature(self, arguments: Arguments, vector: Any, learn: bool = True) -> Gradient:
+        arguments |= self.signature.direction(vector)
         return self._differentiate(self._second, self._second.curvature_program, arguments, 2, learn)[1]
 
-    def _direction(self, vector: Any) -> dict[Hashable, np.ndarray]:
-        direction = self._no_direction.copy()
-        for name, value in vector.items():
-            like = direction.get(("along", name))
-            if like is None:
-                raise GraphError(f"The vector has the {self._node(name, Param)}, which `wrt=` leaves out.")
-            clean = type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape
-            direction["along", name] = (
-                value if clean else conform(value, like.shape, like.dtype, f"The vector's {name!r}")
-            )
-        return direction
-
-    @functools.cached_property
-    def _no_direction(self) -> dict[Hashable, np.ndarray]:
-        return {("along", name): np.zeros_like(self._params[name]) for name in self.wrt}
-
-    def _arguments(self, params: Values, inputs: Values, seed: int | None) -> dict[Hashable, Any]:
-        arguments = self._defaults.copy()
-        for values, declared, kind in ((params, self._params, Param), (inputs, self._inputs, Input)):
-            if values is None:
-                continue
-            if type(values) is not dict:
-                self._arguments_are_dicts(values)
-            for name, value in values.items():
-                like = declared.get(name)
-                if like is None:
-                    self._node(name, kind, exactly=True)
-                elif (
-                    type(value) is np.ndarray
-                    and value.dtype is like.dtype
-                    and value.shape == like.shape
-                    or isinstance(value, float)
-                    and not like.shape
-                    and like.dtype == np.float64
-                ):
-                    arguments[name] = value
-                else:
-                    arguments[name] = conform(value, like.shape, like.dtype, f"The {kind.kind} {name!r}")
+    def _arguments(self, params: Values, inputs: Values, seed: int | None) -> Arguments:
+        arguments = self.signature.arguments(params, inputs)
         if seed is None:
             arguments[SEED], arguments[CALL] = self.seed, next(self._calls)
         else:
-            arguments[SEED], arguments[CALL] = _seed(seed), 0
+            arguments[SEED], arguments[CALL] = checked_seed(seed), 0
         return arguments
-
-    @staticmethod
-    def _arguments_are_dicts(*candidates: Any) -> None:
-        for values in candidates:
-            if values is not None and not hasattr(values, "items"):
-                raise GraphError(f"Values go in a dict by name, not in a {type(values).__name__}.")
-
-    def _select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
-        single = isinstance(names, str | Expr) or not np.iterable(names)
-        return list(dict.fromkeys(self._node(name, kind) for name in ([names] if single else names)))  # type: ignore
-
-    def _node(self, name: str, kind: type[Kind], exactly: bool = False) -> Kind:
-        def fits(node: Node | None) -> bool:
-            return type(node) is kind if exactly else isinstance(node, kind)
-
-        node: Any = self.structure.nodes.get(name) if isinstance(name, str) else None
-        if fits(node):
-            return node
-        known = [other.name for other in self.structure.nodes.values() if fits(other)]
-        what = "node" if kind is Node else kind.kind if issubclass(kind, Input) else f"{kind.kind} node"
-        found = f"there is only the {node}" if node else f"it has {known[:10]}{' and more' * (len(known) > 10)}"
-        raise GraphError(f"The graph has no {what} named {name!r}: {found}.")

@@ -9,7 +9,8 @@ import numpy as np
 from tqdm import tqdm
 
 from scg.errors import Error, GraphError
-from scg.surrogate import Surrogate, Values
+from scg.signature import Values
+from scg.surrogate import Surrogate
 from scg.training.batches import minibatches
 from scg.training.optimizers import Adam, Arrays, Optimizer
 

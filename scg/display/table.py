@@ -1,0 +1,36 @@
+"""Tables of text, for a terminal and for a notebook."""
+
+import html
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Table(NamedTuple):
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numbers: Sequence[int] = ()  # the columns to align on the right
+
+    def formatted(self, style: str) -> str:
+        from tabulate import tabulate  # slow to import
+
+        sides = ["right" if k in self.numbers else "left" for k in range(len(self.headers))]
+        return tabulate(self.rows, self.headers, style, disable_numparse=True, colalign=sides if self.rows else None)
+
+
+def as_html(parts: Sequence[str | Table]) -> str:
+    """Paragraphs and tables. The classes keep a notebook from typesetting a name that holds a dollar sign."""
+    body = (f"<p>{html.escape(part)}</p>" if isinstance(part, str) else part.formatted("html") for part in parts)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
+
+
+class Tabular:
+    """A result that shows as paragraphs and tables."""
+
+    def parts(self) -> Sequence[str | Table]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(part if isinstance(part, str) else part.formatted("simple") for part in self.parts())
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/html": as_html(self.parts())}

@@ -1,0 +1,122 @@
+"""Checks what a call names and passes, and turns it into a program's arguments."""
+
+import functools
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from scg.analysis.structure import Structure
+from scg.arrays import as_array, conform
+from scg.declarations import Input, Node, Param, Stochastic
+from scg.errors import GraphError
+from scg.ir.expr import Expr
+
+Values = Mapping[str, Any] | None
+Arguments = dict[Hashable, Any]
+Kind = TypeVar("Kind", bound=Node)
+
+_LARGEST_PRIME = 2**64 - 59  # that fits a seed; longer seeds are folded by it
+
+
+def checked_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
+        raise GraphError(f"A seed must be a non-negative integer, not {seed!r}.")
+    return int(seed) % _LARGEST_PRIME
+
+
+def checked_count(count: Any, name: str, least: int = 1) -> int:
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < least:
+        wanted = {0: "a non-negative integer", 1: "a positive integer"}.get(least, f"an integer of at least {least}")
+        raise GraphError(f"`{name}` must be {wanted}, not {count!r}.")
+    return int(count)
+
+
+def check_dicts(*candidates: Any) -> None:
+    for values in candidates:
+        if values is not None and not hasattr(values, "items"):
+            raise GraphError(f"Values go in a dict by name, not in a {type(values).__name__}.")
+
+
+class Signature:
+    def __init__(self, structure: Structure, wrt: Iterable[str] | None = None) -> None:
+        self.structure = structure
+        self.wrt = structure.params if wrt is None else self.select(wrt, Param)
+        leaves = [node for node in structure.nodes.values() if isinstance(node, Input)]
+        self.defaults: Arguments = {node.name: node.value for node in leaves}
+        self.params, self.inputs = ({n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input))
+
+    def arguments(self, params: Values, inputs: Values) -> Arguments:
+        """The values given, and the defaults of the others. They may share memory with the caller's."""
+        arguments = self.defaults.copy()
+        for values, declared, kind in ((params, self.params, Param), (inputs, self.inputs, Input)):
+            if values is None:
+                continue
+            if type(values) is not dict:
+                check_dicts(values)
+            for name, value in values.items():
+                like = declared.get(name)
+                if like is None:
+                    self.node(name, kind, exactly=True)
+                elif (
+                    type(value) is np.ndarray
+                    and value.dtype is like.dtype
+                    and value.shape == like.shape
+                    or isinstance(value, float)
+                    and not like.shape
+                    and like.dtype == np.float64
+                ):
+                    arguments[name] = value
+                else:
+                    arguments[name] = conform(value, like.shape, like.dtype, f"The {kind.kind} {name!r}")
+        return arguments
+
+    def direction(self, vector: Any) -> Arguments:
+        """The arguments ("along", name) of a Hessian's product."""
+        direction = self._no_direction.copy()
+        for name, value in vector.items():
+            like = direction.get(("along", name))
+            if like is None:
+                raise GraphError(f"The vector has the {self.node(name, Param)}, which `wrt=` leaves out.")
+            clean = type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape
+            direction["along", name] = (
+                value if clean else conform(value, like.shape, like.dtype, f"The vector's {name!r}")
+            )
+        return direction
+
+    @functools.cached_property
+    def _no_direction(self) -> Arguments:
+        return {("along", param.name): np.zeros_like(param.value) for param in self.wrt}
+
+    def given(self, given: Values, samples: int) -> tuple[Arguments, tuple[tuple[Stochastic, bool], ...]]:
+        """The arguments ("given", name); and their nodes, with whether each sample has a value of its own."""
+        check_dicts(given)
+        arguments: Arguments = {}
+        fixed = []
+        for name, value in (given or {}).items():
+            node = self.node(name, Stochastic)
+            shape = self.structure.lifted[node].shape
+            what, discrete = f"The value given for {name!r}", node.distribution.discrete
+            value = as_array(value, what)
+            if not np.all(value == (np.rint(value) if discrete else value)):
+                raise GraphError(f"{what} must hold {'whole numbers' if discrete else 'no NaN'}.")
+            per_sample = value.ndim > len(shape)
+            arguments["given", name] = conform(value, (samples,) * per_sample + shape, node.expr.dtype, what)
+            fixed.append((node, per_sample))
+        return arguments, tuple(fixed)
+
+    def select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
+        single = isinstance(names, str | Expr) or not np.iterable(names)
+        return list(dict.fromkeys(self.node(name, kind) for name in ([names] if single else names)))  # type: ignore
+
+    def node(self, name: str, kind: type[Kind], exactly: bool = False) -> Kind:
+        def fits(node: Node | None) -> bool:
+            return type(node) is kind if exactly else isinstance(node, kind)
+
+        node: Any = self.structure.nodes.get(name) if isinstance(name, str) else None
+        if fits(node):
+            return node
+        known = [other.name for other in self.structure.nodes.values() if fits(other)]
+        what = "node" if kind is Node else kind.kind if issubclass(kind, Input) else f"{kind.kind} node"
+        found = f"there is only the {node}" if node else f"it has {known[:10]}{' and more' * (len(known) > 10)}"
+        raise GraphError(f"The graph has no {what} named {name!r}: {found}.")

@@ -1,0 +1,1 @@
+"""Error bars, checks against a reference, and comparisons of estimators."""
