@@ -28,8 +28,10 @@ from scg.frontend.functions import array, assume_continuous, log_softmax, logsum
 from scg.frontend.indexing import one_hot, take
 from scg.graph import Graph
 from scg.surrogate import Surrogate, surrogate
-from scg.training.fit import Fit, fit
+from scg.training.checkpoint import load
+from scg.training.fit import fit
 from scg.training.optimizers import SGD, Adam
+from scg.training.result import Fit
 
 __all__ = [
     "Adam",
@@ -88,6 +90,7 @@ __all__ = [
     "blackbox",
     "fit",
     "kl",
+    "load",
     "log_softmax",
     "logsumexp",
     "one_hot",

@@ -65,8 +65,7 @@ def blackbox(
     results = tuple((x.shape, declared.dtype if x.dtype.kind == "f" else x.dtype) for x in examples)
     shared = None if state is None else declared.states.setdefault(state, State(state))
     declared.black_boxes += 1
-    stream = declared.black_boxes if rng else None
-    box = Box(fn, arguments, results, isinstance(like, tuple), stream, vectorized, shared)
+    box = Box(fn, arguments, results, isinstance(like, tuple), declared.black_boxes, rng, vectorized, shared)
 
     frame = declared.frames[-1]
     running = (f.active for f in declared.frames if f.active is not None)

@@ -1,102 +1,108 @@
 """The programs that a surrogate's calls run, and those that explain a call that went wrong."""
 
-import gc
 import itertools
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from scg.backends.base import Arguments, Backend, Program, compiling
 from scg.backends.diagnosis import Diagnosis
-from scg.declarations import Node, Param, Stochastic
+from scg.declarations import Input, Node, Param
 from scg.errors import BiasError, NumericalError
-from scg.ir.expr import Expr, constant
+from scg.ir.expr import Expr
+from scg.passes.baselines import AVERAGES
 from scg.passes.checks import Checks
 from scg.passes.edges import Edge, is_slope
 from scg.passes.loss import Loss
 from scg.passes.plan import Plan
-from scg.passes.results import Results
-from scg.passes.tiles import Objective
+from scg.passes.results import Given, Results
+from scg.passes.tiles import FIRST, Objective
+from scg.spread.program import Spread
 
-Arguments = Mapping[Hashable, Any]
-Program = Callable[[Arguments], list[np.ndarray]]
-
-_LOCK = threading.RLock()
+Built = TypeVar("Built")
 
 
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """One thread at a time, as autograd's traces are shared by all.
+class _Compiled(Generic[Built]):
+    """A cached property. That of `functools` has a lock of its own in Python 3.11, which deadlocks with ours."""
 
-    The collector rests meanwhile. A large graph makes millions of small objects, none of them garbage, and
-    scanning them again and again would take a third of the time.
-    """
-    with _LOCK:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
+    def __init__(self, build: Callable[["Compiler"], Built]) -> None:
+        self.build = build
+
+    def __get__(self, compiler: "Compiler", owner: type) -> Built:
+        built = vars(compiler)[self.build.__name__] = compiler.once(self, partial(self.build, compiler))
+        return built
 
 
 class Compiler:
     """Each program is built when it is first needed. Its first result is the status."""
 
-    def __init__(self, results: Results, backend: Callable[[Sequence[Expr]], Program]) -> None:
-        self.results, self.backend = results, backend
-        self._sample_programs: dict[Hashable, Program] = {}
+    def __init__(self, results: Results, backend: Backend, executor: Executor | None = None) -> None:
+        self.results, self.backend, self.executor = results, backend, executor
+        self.averages: np.ndarray | None = None  # the moving averages, once a call has observed something
+        self._built: dict[Hashable, Any] = {}
 
-    @cached_property
-    @_compiling()
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(Compiler(self.results.unplanned(), self.backend)) | {"averages": self.averages}
+
+    def once(self, key: Hashable, build: Callable[[], Built]) -> Built:
+        if key not in self._built:
+            with compiling():
+                if key not in self._built:
+                    self._built[key] = build()
+        return self._built[key]
+
+    @_Compiled
     def plan(self) -> Plan:
         return self.results.plan
 
-    @cached_property
-    @_compiling()
+    @_Compiled
     def loss(self) -> Loss:
         return self.results.loss
 
-    @cached_property
-    @_compiling()
+    @_Compiled
     def value_program(self) -> Program:
-        """Gives the status."""
-        (cost, failed), _ = self.results.average([self.results.total_cost, self.results.failed(gradient=False)])
-        return self.backend([self.results.status(cost, failed)])
+        return self._program(self.results.value_results, 0)
 
-    @cached_property
-    @_compiling()
+    @_Compiled
     def gradient_program(self) -> Program:
-        """Gives the status, the gradients, and the new moving averages if there are any."""
-        return self.backend(self.results.gradient_results(self.results.objectives))
+        return self._program(self.results.gradient_results, 1)
 
-    @cached_property
-    @_compiling()
+    @_Compiled
     def loss_program(self) -> Program:
-        """Gives the same, and L last."""
-        return self.backend(self.results.gradient_results(self.results.objectives, with_loss=True))
+        return self._program(partial(self.results.gradient_results, with_loss=True), 1)
 
-    @cached_property
-    @_compiling()
+    @_Compiled
     def curvature_program(self) -> Program:
-        """Gives the same, with the Hessian times the arguments ("along", name) in place of the gradients."""
-        return self.backend(self.results.gradient_results(self.results.curvatures))
+        return self._program(partial(self.results.gradient_results, derivative=2), 2)
 
-    @_compiling()
-    def sample_program(self, nodes: tuple[Node, ...], given: tuple[tuple[Stochastic, bool], ...]) -> Program:
-        """Gives the status and the nodes' values. `given` says for some nodes whether each sample has its own."""
-        if (nodes, given) not in self._sample_programs:
-            values, checks, fixed = self.results.sampled(nodes, given)
-            *rows, failed = self.results.tiling(self.results.samples, 0).collect(
-                self.results.drawn([*values, checks.failed()], fixed)
-            )
-            status = self.results.status(constant(0, self.results.dtype), failed.any())
-            self._sample_programs[nodes, given] = self.backend([status, *rows])
-        return self._sample_programs[nodes, given]
+    def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:
+        return self.once(
+            (nodes, given), lambda: self._program(partial(self.results.sample_results, nodes, given), None)
+        )
+
+    def _program(self, build: Callable[[int | None], list[Expr]], derivative: int | None) -> Program:
+        if self.executor is None:
+            return self.backend(build(None))
+        defaults: Arguments = {x.name: x.value for x in self.results.structure.nodes.values() if isinstance(x, Input)}
+        return Spread(self.executor, self.backend, self.results.tiling(derivative), build, defaults, derivative is None)
+
+    def current_averages(self) -> Arguments:
+        """As an argument, if the programs take one."""
+        size = self.loss.baselines.size
+        return (
+            {AVERAGES: np.zeros(size, self.results.dtype) if self.averages is None else self.averages} if size else {}
+        )
+
+    def examine(self, arguments: Arguments, status: np.ndarray, derivative: int) -> None:
+        """Raises if the status shows that the results cannot be trusted."""
+        _, trouble, edge_hits = status.tolist()
+        if trouble:
+            raise self.explain(arguments, derivative)
+        if edge_hits:
+            self.check_edges(arguments, edge_hits)
 
     # --- after a call that went wrong
 
@@ -115,9 +121,7 @@ class Compiler:
         values = [self.results.checks.failed() | self.results.failed(derivative > 0), *costs, self.results.total_cost]
         return self._diagnose(arguments, self.results.checks, values, subjects, objectives)
 
-    def explain_sample(
-        self, arguments: Arguments, nodes: tuple[Node, ...], given: tuple[tuple[Stochastic, bool], ...]
-    ) -> NumericalError:
+    def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: Given) -> NumericalError:
         _, checks, fixed = self.results.sampled(nodes, given)
         return self._diagnose(arguments, checks, [checks.failed()], fixed=fixed)
 
@@ -139,7 +143,6 @@ class Compiler:
                 culprit.site,
             )
 
-    @_compiling()
     def _diagnose(
         self,
         arguments: Arguments,
@@ -150,12 +153,13 @@ class Compiler:
         fixed: dict[Expr, Expr] | None = None,
     ) -> NumericalError:
         # A sample does not depend on how many others there are, and most faults show in the first few.
-        samples = self.results.tile_size(objectives)
+        samples, arguments = self.results.tiling(int(bool(objectives))).size, {**arguments, FIRST: 0}
         while True:
             samples = min(samples, self.results.samples)
-            means, gradients = self.results.average(values, objectives, samples, fixed)
-            results = [*means, *self.results.in_order(gradients, objectives)]
-            error = Diagnosis(results, checks.culprits).explain(arguments, dict(enumerate(subjects, 1)))
+            with compiling():
+                means, gradients = self.results.average(values, objectives, samples, fixed)
+                diagnosis = Diagnosis([*means, *self.results.in_order(gradients, objectives)], checks.culprits)
+            error = diagnosis.explain(arguments, dict(enumerate(subjects, 1)))
             if error or samples == self.results.samples:
                 return error or NumericalError(
                     "A cost or a gradient was not finite, but a rerun did not show why. Either a value lies at "
@@ -163,10 +167,10 @@ class Compiler:
                 )
             samples *= 16
 
-    @cached_property
+    @_Compiled
     def _edge_program(self) -> Program:
         return self._slopes(self.results.edges)
 
-    @_compiling()
+    @compiling()
     def _slopes(self, edges: Sequence[Edge]) -> Program:
         return self.backend(self.results.average([], self.results.edge_masses(edges))[1])

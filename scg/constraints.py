@@ -7,13 +7,33 @@ import numpy as np
 from scipy import special
 
 from scg.errors import GraphError
+from scg.frontend.functions import softmax
+from scg.ir.expr import Array
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
 
 
 class Constraint:
-    """No constraint. An optimiser moves the free values; all else sees the natural ones."""
+    """No constraint. An optimiser moves the free values; all else sees the natural ones.
 
+    `natural` and `pull_back` are compiled.
+    """
+
+    name = "no constraint"  # as checkpoints hold it
     interval: Interval = REAL  # of each element; the bias check relies on it
+
+    @property
+    def binds(self) -> bool:
+        return type(self) is not Constraint
+
+    def start(self, value: np.ndarray, param: str) -> np.ndarray:
+        """The free values from which to train."""
+        if fault := self.fault(value):
+            raise GraphError(f"The value of param {param!r} {fault}.")
+        with np.errstate(divide="ignore", invalid="ignore"):
+            free = np.asarray(self.free(value))
+        if not np.isfinite(free).all():
+            raise GraphError(f"Param {param!r} starts on the edge of its constraint, and could never leave it.")
+        return free
 
     def fault(self, value: np.ndarray) -> str | None:
         inside = self.interval is REAL or np.all(self.interval.contains(value))
@@ -22,46 +42,47 @@ class Constraint:
     def free(self, value: np.ndarray) -> np.ndarray:
         return value
 
-    def natural(self, free: np.ndarray) -> np.ndarray:
+    def natural(self, free: Array) -> Array:
         return free
 
-    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_back(self, value: Array, gradient: Array) -> Array:
         """The gradient in the free values, from that in the natural ones."""
         return gradient
 
 
 class _HalfLine(Constraint):
     def __init__(self, interval: Interval) -> None:
-        self.interval = interval
+        self.interval, self.name = interval, f"in {interval}"
         self.sign, self.end = (1, interval.low[0]) if interval.high[0] == math.inf else (-1, interval.high[0])
 
     def free(self, value: np.ndarray) -> np.ndarray:
         return np.log(self.sign * (value - self.end))
 
-    def natural(self, free: np.ndarray) -> np.ndarray:
+    def natural(self, free: Array) -> Array:
         return self.end + self.sign * np.exp(free)
 
-    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_back(self, value: Array, gradient: Array) -> Array:
         return gradient * (value - self.end)
 
 
 class _Between(Constraint):
     def __init__(self, low: float, high: float) -> None:
         self.interval, self.low, self.high = Interval.closed(low, high), low, high
+        self.name = f"in {self.interval}"
 
     def free(self, value: np.ndarray) -> np.ndarray:
         return special.logit((value - self.low) / (self.high - self.low))
 
-    def natural(self, free: np.ndarray) -> np.ndarray:
+    def natural(self, free: Array) -> Array:
         inset = (self.high - self.low) * special.expit(-np.abs(free))  # from the nearer end: never past it
         return np.where(free < 0, self.low + inset, self.high - inset)
 
-    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_back(self, value: Array, gradient: Array) -> Array:
         return gradient * (value - self.low) * (self.high - value) / (self.high - self.low)
 
 
 class _Simplex(Constraint):
-    interval = NONNEGATIVE
+    name, interval = "simplex", NONNEGATIVE
 
     def fault(self, value: np.ndarray) -> str | None:
         inside = value.ndim and np.all(value >= 0) and np.allclose(value.sum(-1), 1)
@@ -70,14 +91,16 @@ class _Simplex(Constraint):
     def free(self, value: np.ndarray) -> np.ndarray:
         return np.log(value)
 
-    def natural(self, free: np.ndarray) -> np.ndarray:
-        return special.softmax(free, -1)
+    def natural(self, free: Array) -> Array:
+        return softmax(free, -1)
 
-    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_back(self, value: Array, gradient: Array) -> Array:
         return value * (gradient - (value * gradient).sum(-1, keepdims=True))
 
 
 class _Cholesky(Constraint):
+    name = "cholesky"
+
     def fault(self, value: np.ndarray) -> str | None:
         square = value.ndim > 1 and value.shape[-1] == value.shape[-2]
         inside = square and not np.triu(value, 1).any() and np.all(np.linalg.diagonal(value) > 0)
@@ -86,10 +109,10 @@ class _Cholesky(Constraint):
     def free(self, value: np.ndarray) -> np.ndarray:
         return np.log(value, out=value.copy(), where=np.eye(value.shape[-1], dtype=bool))
 
-    def natural(self, free: np.ndarray) -> np.ndarray:
-        return np.exp(free, out=np.tril(free), where=np.eye(free.shape[-1], dtype=bool))
+    def natural(self, free: Array) -> Array:
+        return np.where(np.eye(free.shape[-1], dtype=bool), np.exp(free), np.tril(free))
 
-    def pull_back(self, value: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def pull_back(self, value: Array, gradient: Array) -> Array:
         return np.tril(gradient) * np.where(np.eye(value.shape[-1], dtype=bool), value, 1)
 
 

@@ -7,16 +7,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from scg import limits
 from scg.baselines import Learned
 from scg.constraints import Constraint
 from scg.distributions.base import Distribution, Requirement
 from scg.errors import GraphError, Site, caller
 from scg.estimators import Estimator
 from scg.ir.elementwise import where
-from scg.ir.expr import Expr, Owner, Shape, ordered
+from scg.ir.expr import UNNAMED, Expr, Owner, Shape, ordered
 from scg.ir.host import State
 from scg.ir.loops import AT_STEP, Label, Loop, stack
 from scg.ir.noise import call_key
+
+FEWER_NODES = "Use arrays or `g.scan` in place of a Python loop."
 
 
 @dataclass(eq=False)
@@ -125,9 +128,17 @@ class Declarations(Owner):
     def scope(self) -> Scope:
         return tuple(self.frames[1:])
 
+    def add(self, node: Node) -> Expr:
+        limits.check(
+            len(self.nodes) + 1, limits.NAMED_NODES, f"With the {node}, the graph has {{}} named nodes", FEWER_NODES
+        )
+        self.nodes[node.name] = node
+        return node.expr
+
     def check_visible(self, e: Expr, what: str) -> None:
         if isinstance(e.owner, Declarations) and e.owner is not self:
             raise GraphError(f"{what} uses a node of another graph. Declare that node again in this one.")
+        limits.check(e.size, limits.ELEMENTS, f"{what} has {{}} elements")
         if not e.loops <= {frame.label for frame in self.frames}:
             raise GraphError(
                 f"{what} uses a node from inside a loop that has ended. Return it from the step, as part of "
@@ -153,4 +164,4 @@ class Declarations(Owner):
             seen.update(ordered(roots, inputs))
             if source in seen:
                 return str(node)
-        return "an unnamed node"
+        return UNNAMED

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from scg import limits
 from scg.arrays import flatten
 from scg.declarations import Declarations, Frame, Node
 from scg.errors import GraphError
@@ -35,6 +36,7 @@ def _length(xs: list[Expr], length: Any) -> int:
         lengths.add(operator.index(length))
     if len(lengths) != 1:
         raise GraphError(f"A loop needs one length, from `xs` or `length=`: got {sorted(lengths) or 'none'}.")
+    limits.check(max(lengths), limits.STEPS, "The loop has {} steps")
     return lengths.pop()
 
 
@@ -49,7 +51,7 @@ def _check_pure(stop: Expr, label: Label, declared_within: list[Node]) -> None:
     """A loop that has stopped stays so only if `until` gives the same answer for the same carry."""
     parts = ordered([stop], lambda e: e.args if label in e.loops else ())
     boxes = [e.attr[0] for e in parts if e.op is BLACKBOX and label in e.loops]
-    if any(type(node) is not Node for node in declared_within) or any(box.stream or box.state for box in boxes):
+    if any(type(node) is not Node for node in declared_within) or any(box.takes_rng or box.state for box in boxes):
         raise GraphError(
             "`until` must be a function of the carry alone, with no draw, cost or state of its own. "
             "Make the decision in the step, and carry it as a flag."
@@ -67,6 +69,7 @@ def trace_scan(
 ) -> tuple[Any, Any]:
     if not callable(step) or not (until is None or callable(until)):
         raise GraphError("A loop's `step` and `until` are functions: `step(carry, x)` and `until(carry)`.")
+    limits.check(len(declared.frames), limits.NESTED_LOOPS, "This loop is nested {} deep")
     inits, carry_structure = _flatten(init, to_expr, "a loop's initial carry")
     sequences, xs_structure = _flatten(xs, to_expr, "a loop's `xs`")
     outer = declared.frames[-1]

@@ -5,16 +5,19 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from os import PathLike
 from typing import Any
 
 import numpy as np
 from autograd.tracer import getval, isbox
 
+from scg import limits
 from scg.analysis.structure import Structure
+from scg.backends.base import Program
 from scg.backends.native import Native
 from scg.backends.reference import Reference
-from scg.compiler import Compiler, Program
+from scg.compiler import Compiler
 from scg.declarations import Cost, Input, Node, Stochastic
 from scg.display.notebook import surrogate_bundle
 from scg.display.pictures import Picture, surrogate_picture
@@ -24,9 +27,11 @@ from scg.graph import Graph
 from scg.ir.noise import CALL, SEED, stream_of
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
+from scg.pickling import Portable
 from scg.report import report
 from scg.sampling import SCHEMES
 from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
+from scg.spread.workers import as_executor
 from scg.traced_loss import traced_loss
 from scg.trust.estimate import Estimate, estimate
 
@@ -37,7 +42,6 @@ _BACKENDS: dict[str, Callable[[], Any]] = {
     "autograd": lambda: Reference,
     "jax": lambda: require("scg.backends.xla", "jax").Jax,
 }
-_LARGEST_HESSIAN = 2**14
 
 
 def surrogate(
@@ -48,22 +52,22 @@ def surrogate(
     seed: int | None = None,
     sampling: str = "iid",
     backend: str = "native",
-    executor: None = None,
+    executor: Any = None,
 ) -> "Surrogate":
     """Compiles the graph as it is now. `wrt` and `costs` select parameters and costs by name."""
     if not isinstance(graph, Graph):
         raise GraphError(f"`surrogate` takes an `scg.Graph`, not {graph!r}.")
     samples = checked_count(samples, "samples")
+    limits.check(samples, limits.SAMPLES, "A call would draw {} samples")
     if backend not in _BACKENDS:
         raise GraphError(f"`backend` must be one of {list(_BACKENDS)}, not {backend!r}.")
     if sampling not in list(SCHEMES):
         raise GraphError(f"`sampling` must be one of {list(SCHEMES)}, not {sampling!r}.")
-    if executor is not None:
-        raise GraphError("This version draws its samples in one process: use executor=None.")
-    return Surrogate(Structure(graph.declared), samples, wrt, costs, seed, sampling, backend)
+    executor = None if executor is None else as_executor(executor)
+    return Surrogate(Structure(graph.declared), samples, wrt, costs, seed, sampling, backend, executor)
 
 
-class Surrogate:
+class Surrogate(Portable):
     """Each call draws fresh samples. `params` and `inputs` are dicts by name, and may be partial.
 
     An integer `seed=` on a call fixes that call's samples.
@@ -78,6 +82,7 @@ class Surrogate:
         seed: int | None,
         sampling: str,
         backend: str,
+        executor: Executor | None = None,
     ) -> None:
         self.samples, self.structure, self.signature = samples, structure, Signature(structure, wrt)
         self.wrt = tuple(param.name for param in self.signature.wrt)
@@ -88,11 +93,22 @@ class Surrogate:
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
         selected = structure.costs if costs is None else self.signature.select(costs, Cost)
         self.compiler, self._second = (
-            Compiler(Results(structure, selected, self.signature.wrt, samples, sampling, order), _BACKENDS[backend]())
+            Compiler(
+                Results(structure, selected, self.signature.wrt, samples, sampling, order),
+                _BACKENDS[backend](),
+                executor,
+            )
             for order in (1, 2)
         )
-        self._averages: dict[Compiler, np.ndarray] = {}
         self._calls = itertools.count(1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        call = next(self._calls)
+        self._calls = itertools.count(call)
+        return vars(self) | {"_calls": call}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _calls=itertools.count(state["_calls"]))
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -152,15 +168,16 @@ class Surrogate:
         All are independent and alike: the moving averages stay as they are now.
         """
         compiler, arguments = self.compiler, self._arguments(params, inputs, seed)
-        arguments[SEED], calls = stream_of(arguments[SEED], arguments[CALL]), itertools.count()
+        arguments[SEED], done = stream_of(arguments[SEED], arguments[CALL]), 0
+        arguments |= compiler.current_averages()
 
         def repeats(count: int) -> tuple[np.ndarray, Gradient]:
-            costs, gradients = [], []
-            for arguments[CALL] in itertools.islice(calls, count):
-                cost, gradient, _ = self._differentiate(compiler, compiler.gradient_program, arguments, learn=False)
-                costs.append(cost)
-                gradients.append(gradient)
-            return np.array(costs), {name: np.array([gradient[name] for gradient in gradients]) for name in self.wrt}
+            nonlocal done
+            calls = range(done, done := done + count)
+            statuses, *gradients = compiler.gradient_program.repeat(arguments, calls)
+            for k in np.flatnonzero(statuses[:, 1:].any(1)):
+                compiler.examine(arguments | {CALL: calls[k]}, statuses[k], 1)
+            return statuses[:, 0], dict(zip(self.wrt, gradients))
 
         return repeats
 
@@ -203,8 +220,7 @@ class Surrogate:
             {name: self.signature.params[name].shape for name in self.wrt},
         )
         size = sum(map(math.prod, shapes.values()))
-        if size > _LARGEST_HESSIAN:
-            raise GraphError(f"A Hessian has at most {_LARGEST_HESSIAN:,} rows, not {size:,}. Use `hvp`, or `wrt=`.")
+        limits.check(size, limits.HESSIAN_ROWS, "The Hessian would have {} rows", "Use `hvp`, or `wrt=`.")
         dtype = self.structure.owner.dtype
         blocks = {a: {b: np.empty(shapes[a] + shapes[b], dtype) for b in shapes} for a in shapes}
         for a, shape in shapes.items():
@@ -278,15 +294,13 @@ class Surrogate:
         """The arguments keep the moving averages that they first get, so that a call can be repeated."""
         averaged = compiler.loss.baselines.size
         if averaged and AVERAGES not in arguments:
-            arguments[AVERAGES] = self._averages.get(compiler, np.zeros(averaged, self.structure.owner.dtype))
+            arguments |= compiler.current_averages()
         status, *results = program(arguments)
         cost, trouble, edge_hits = status.tolist()
-        if trouble:
-            raise compiler.explain(arguments, derivative)
-        if edge_hits:
-            compiler.check_edges(arguments, edge_hits)
+        if trouble or edge_hits:
+            compiler.examine(arguments, status, derivative)
         if averaged and learn and arguments[CALL]:
-            self._averages[compiler] = results[len(self.wrt)]
+            compiler.averages = results[len(self.wrt)]
         return cost, dict(zip(self.wrt, results)), results[-1] if results else status
 
     def _curvature(self, arguments: Arguments, vector: Any, learn: bool = True) -> Gradient:

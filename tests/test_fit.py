@@ -1,13 +1,14 @@
 """Training."""
 
 import collections
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import scg
-from tests.support import compiled
+from tests.support import BACKENDS, DTYPES, compiled
 
 
 def bowl(g, t):
@@ -95,11 +96,74 @@ def test_an_error_keeps_the_last_good_parameters():
 
 
 def test_the_progress_bar_shows_only_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("scg.display.progress._DELAY", 0)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     scg.fit(compiled(bowl), 3)
     assert capsys.readouterr() == ("", "")
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     scg.fit(compiled(bowl), 3)
     assert "3/3" in capsys.readouterr().err
+
+
+def test_an_input_that_the_function_leaves_out_returns_to_its_default():
+    s = compiled(lambda g, t: g.cost("c", t * g.input("weight", 1.0)), 0.0)
+    result = scg.fit(s, 3, scg.SGD(1.0), inputs=lambda step: {"weight": 10} if step == 1 else None)
+    assert result.params["t"] == -12
+
+
+@pytest.mark.parametrize(("rows", "batch"), [(7, 7), (20_001, 20_000), (5_000, 3_333)])
+def test_each_epoch_holds_each_row_once(rows, batch):
+    seen = []
+
+    def build(g, t):
+        g.cost("c", t * scg.blackbox(lambda x: seen.append(x) or 0.0, g.input("x", np.zeros(batch))))
+
+    scg.fit(compiled(build, samples=1), 12, data={"x": np.arange(rows)})
+    epochs = np.concatenate(seen)[: 7 * rows].reshape(7, rows)
+    assert (np.sort(epochs) == np.arange(rows)).all() and len(np.unique(epochs, axis=0)) == 7
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_clipping_limits_the_norm_over_all_parameters(dtype):
+    g = scg.Graph(dtype)
+    g.cost("c", g.input("scale", 1.0) * (3 * g.param("a", 0.0) + 2 * g.param("b", np.zeros(4)).sum()))
+    s = scg.surrogate(g)
+    for scale, moved in ((0.1, 0.1), (1, 0.2), (1e30, 0.2), (0, 0)):
+        params = scg.fit(s, 1, scg.SGD(1.0), inputs={"scale": scale}, clip_norm=1).params
+        np.testing.assert_allclose([params["a"], *params["b"]], -moved * np.array([3, 2, 2, 2, 2]), 1e-6)
+        assert params["a"].dtype == dtype
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("optimizer", [scg.Adam(lambda step: 0.1 / (step + 1), 0.0), scg.SGD(0.01, 0.9)])
+def test_fit_equals_a_loop_of_ones_own(optimizer, backend):
+    g = scg.Graph()
+    logits = g.param("logits", [0.0, -np.inf, 1.0])
+    g.cost("c", g.param("fixed", 2.0) * np.cos(g.stochastic("k", scg.Categorical(logits=logits))))
+    s = scg.surrogate(g, wrt=["logits"], backend=backend)
+    params = s.params
+    state = optimizer.init(params)
+    for _ in range(5):
+        params, state = optimizer.update(params, s.grad(params), state)
+    result = scg.fit(s, 5, optimizer)
+    np.testing.assert_allclose(result.params["logits"], params["logits"])
+    assert result.params["fixed"] == 2 and np.isfinite(params["logits"][::2]).all()
+
+
+@pytest.mark.parametrize(("optimizer", "slope"), [(scg.SGD(1e30), 1e30), (scg.Adam(), 1e30)])
+def test_an_update_that_overflows_is_an_error(optimizer, slope):
+    with pytest.raises(scg.NumericalError, match="update of param 't'") as caught:
+        scg.fit(compiled(lambda g, t: g.cost("c", slope * t), 0.5, np.float32), 1, optimizer)
+    assert caught.value.params == {"t": 0.5}
+
+
+def test_a_result_shows_as_a_table_and_a_plot(tmp_path):
+    result = scg.fit(compiled(bowl), 500, scg.Adam(0.1))
+    assert "500 steps" in repr(result) and "<table>" in result._repr_mimebundle_()["text/html"]
+    figure = result.plot(tmp_path / "cost.png")
+    np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), result.history)
+    assert (tmp_path / "cost.png").stat().st_size
+    assert "0 steps" in repr(scg.fit(compiled(bowl), 0))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +175,12 @@ def test_the_progress_bar_shows_only_on_a_terminal(capsys, monkeypatch):
         ({"data": {"t": np.ones(8)}}, "needs an input"),
         ({"data": {"x": np.ones(8)}, "inputs": {"x": np.ones(4)}}, "Both"),
         ({"optimizer": scg.SGD(-1.0)}, "learning rate"),
+        ({"optimizer": scg.SGD("fast")}, "learning rate"),
         ({"steps": -1}, "steps"),
+        ({"clip_norm": 0}, "clip_norm"),
+        ({"callback": True}, "callback"),
+        ({"checkpoint": True}, "path"),
+        ({"checkpoint_every": 5}, "needs a path"),
     ],
 )
 def test_malformed_runs(options, message):

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from scg import limits
 from scg.analysis.ranges import find_ranges
-from scg.declarations import Cost, Declarations, Input, Node, Param, Scope, Stochastic, lift
+from scg.declarations import FEWER_NODES, Cost, Declarations, Input, Node, Param, Scope, Stochastic, lift
 from scg.errors import GraphError
-from scg.ir.expr import Expr
+from scg.ir.expr import Expr, ordered
 from scg.ir.flow import Flow
 from scg.ir.interval import Interval
 
@@ -36,6 +37,13 @@ class Structure:
         self.stochastic = [node for node in self.nodes.values() if isinstance(node, Stochastic)]
         self.costs = [node for node in self.nodes.values() if isinstance(node, Cost)]
         self.lifted = {node: lift(node.expr, node.scope) for node in self.nodes.values()}
+        if len(declared.table) > limits.OPERATIONS:  # which also holds those of other surrogates' programs
+            operations = ordered([node.expr for node in self.nodes.values()])
+            what = f"Up to the {list(self.nodes.values())[-1]}, the graph has {{}} operations"
+            limits.check(len(operations), limits.OPERATIONS, what, FEWER_NODES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not hasattr(Structure, name)}  # no caches
 
     @cached_property
     def flow(self) -> Flow:

@@ -1,22 +1,26 @@
 """The reference back end: runs the program that autograd recorded, as it is, one NumPy call at a time."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from scg.ir.expr import ARGUMENT, Expr
+from scg.backends.base import Arguments, Program, check_memory
+from scg.ir.expr import ARGUMENT, Expr, ordered
 from scg.ir.loops import CARRY, LAST, STACK, STEP, STEPS
 from scg.ir.regions import LoopRun, Region, region
+from scg.ir.shapes import Rearrangement
 
 Values = dict[Expr, Any]
 
 
-class Reference:
+class Reference(Program):
     def __init__(self, results: Sequence[Expr]) -> None:
         self.results, self.program = results, region(results)
+        stored = [*results, *(e for e in ordered(results) if not isinstance(e.op, Rearrangement))]
+        check_memory(max((e.nbytes for e in stored), default=0), stored)
 
-    def __call__(self, arguments: Mapping[Hashable, Any]) -> list[np.ndarray]:
+    def __call__(self, arguments: Arguments) -> list[np.ndarray]:
         leaves = (e for e in self.program.items if isinstance(e, Expr) and e.op is ARGUMENT)
         values = {e: np.asarray(arguments[e.attr[0]], e.dtype) for e in leaves}
         with np.errstate(all="ignore"):

@@ -12,7 +12,7 @@ from scg.errors import GraphError
 from scg.frontend.operands import as_nodes, as_shape, one_of
 from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import BOOL, CONSTANT, INT, Array, Expr, constant, value_of
-from scg.ir.lookup import SCATTER, gather
+from scg.ir.lookup import SCATTER, gather, positions
 from scg.ir.markers import STOCHASTIC, VALID_INDEX
 from scg.ir.protocol import handles
 from scg.ir.shapes import broadcast_shapes, move_axis, pad_rank, reshape, take_range, take_window, transpose
@@ -237,5 +237,5 @@ def one_hot(index: Array, n: int) -> Any:
     elif not isinstance(index, Expr) and np.array_equal(index, np.rint(index)):
         index = index.astype(INT)
     position = _index_into(n, index)
-    hits = (position if isinstance(index, Expr) else value_of(position))[..., None] == np.arange(n)
+    hits = (position if isinstance(index, Expr) else value_of(position))[..., None] == value_of(positions(n, -1))
     return hits.astype(float)

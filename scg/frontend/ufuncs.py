@@ -176,13 +176,14 @@ def _fmod_slope(result: Array, x: Array, y: Array) -> Array:
 
 
 _signbit = ew.Elementwise("signbit", np.signbit, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0))
-# These have no native form, and run as their NumPy functions.
+# These have no native form, and run as their NumPy functions. Each needs a name to be pickled by.
 _exponent = ew.Elementwise("frexp", lambda x: np.frexp(x)[1].astype(INT), result=INT)
 _bit_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))
-ew.Elementwise("spacing", np.spacing)
-ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None])
-ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], least="i", jumps=lambda e, _: e.args)
-HANDLERS.update({f: _on_integers(ew.Elementwise(f.__name__, f)) for f in (np.gcd, np.lcm)})
+_spacing = ew.Elementwise("spacing", np.spacing)
+_nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None])
+_fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], least="i", jumps=lambda e, _: e.args)
+_gcd, _lcm = ew.Elementwise("gcd", np.gcd), ew.Elementwise("lcm", np.lcm)
+HANDLERS.update({np.gcd: _on_integers(_gcd), np.lcm: _on_integers(_lcm)})
 
 _BITWISE = ew.bitwise_and, ew.bitwise_or, ew.bitwise_xor, ew.invert, ew.left_shift, ew.right_shift
 HANDLERS.update({op.function: _bitwise(op) for op in _BITWISE})

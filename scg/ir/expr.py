@@ -19,6 +19,7 @@ Type = tuple[Shape, np.dtype]
 Array = Any  # an expression, or anything that NumPy takes for an array
 
 BOOL, INT, BITS, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "uint64", "float32", "float64"))
+UNNAMED = "an unnamed node"
 
 # Set while a pass derives expressions from one of the user's, so that errors can point back to it.
 deriving_from: ContextVar["Expr | None"] = ContextVar("deriving_from", default=None)
@@ -31,6 +32,12 @@ class Owner:
         self.dtype = dtype
         self.table: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"table": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, table=WeakValueDictionary())
+
     @property
     def scope(self) -> tuple[Any, ...]:
         """The loops whose steps are being declared."""
@@ -42,7 +49,7 @@ class Owner:
 
     def describe(self, e: "Expr") -> str:
         """The node to name in an error about e."""
-        return "an unnamed node"
+        return UNNAMED
 
 
 NO_OWNER = Owner(FLOAT64)  # of constants
@@ -73,6 +80,10 @@ class Expr(ArrayProtocol):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def is_float(self) -> bool:
@@ -119,7 +130,7 @@ class Primitive:
                 if owner is not NO_OWNER:
                     raise GraphError(f"{arg!r} is a node of another graph. Declare it again in this one.")
                 owner = arg.owner
-        key = (self, attr, *map(id, args))
+        key = self.key(args, attr)
         e = owner.table.get(key)
         if e is not None:
             return e
@@ -134,6 +145,10 @@ class Primitive:
         e.origin = caller() if source is None else source
         owner.table[key] = e
         return e
+
+    def key(self, args: Sequence[Expr], attr: Any) -> Hashable:
+        """In the owner's table."""
+        return self, attr, *map(id, args)
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         """The result's shape and dtype."""

@@ -3,8 +3,9 @@
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,26 @@ class State(threading.local):
         self.factory = factory
         self.objects: list[Any] = []
 
+    def __reduce__(self) -> Any:
+        return State, (self.factory,)
+
+
+class Ledger(NamedTuple):
+    """The black boxes' results, by box, step and sample. Those of `samples` are computed, and added to it."""
+
+    samples: range  # if there are none, all results are taken from it
+    entries: dict[tuple[int, int, int], list[np.ndarray]]
+
+
+LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+
+
+def _is_computed(first: Any, count: int) -> np.ndarray:
+    ledger, numbers = LEDGER.get(), int(first) + np.arange(count)
+    return (
+        np.ones(count, bool) if ledger is None else (ledger.samples.start <= numbers) & (numbers < ledger.samples.stop)
+    )
+
 
 class _OpenState(PerSample):
     """Makes a tile's objects. Its result is a token, on which the first call with them depends."""
@@ -35,7 +56,7 @@ class _OpenState(PerSample):
     def evaluate(self, e: Expr, *values: Any) -> Any:
         state = e.attr[0]
         try:
-            state.objects = [state.factory() for _ in range(e.size)]
+            state.objects = [state.factory() if wanted else None for wanted in _is_computed(values[-1], e.size)]
         except Exception as error:
             error.add_note(f"Raised in `state=` of a black box of {e.owner.describe(e)}.\n  at {e.site}")
             raise
@@ -50,7 +71,8 @@ class Box:
     arguments: Callable[[Sequence[Any]], Sequence[Any]]  # from the values of the nodes among them
     results: tuple[tuple[Shape, np.dtype], ...]
     returns_tuple: bool
-    stream: int | None  # of its random numbers, if it takes any
+    number: int  # among the graph's, and the stream of its random numbers
+    takes_rng: bool
     vectorized: bool
     state: State | None
 
@@ -82,8 +104,22 @@ class _BlackBox(PerSample):
         return self.make(*rows, first, attr=(e.attr[0], (count,)))
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        box: Box = e.attr[0]
         _, active, keys, *nodes, first = values
+        ledger = LEDGER.get()
+        if ledger is None:
+            return self._call(e, active, keys, nodes, first)
+        computed = active & _is_computed(first, len(active))
+        packed = self._call(e, computed, keys, nodes, first)
+        for row in np.flatnonzero(computed if ledger.samples else active).tolist():
+            key = e.attr[0].number, int(keys[0]), int(first) + row
+            if ledger.samples:  # several, if an estimator evaluates the costs again
+                ledger.entries.setdefault(key, []).append(packed[row].copy())
+            else:
+                packed[row] = ledger.entries[key].pop(0)
+        return packed
+
+    def _call(self, e: Expr, active: Any, keys: Any, nodes: list[Any], first: Any) -> np.ndarray:
+        box: Box = e.attr[0]
         packed, samples = np.zeros(e.shape), np.flatnonzero(active)
         nodes = [np.array(node) for node in nodes]  # the function may keep or change what it is given
         columns = [packed[:, span.start : span.stop] for span in box.spans]
@@ -94,9 +130,9 @@ class _BlackBox(PerSample):
                 objects = box.state.objects
                 args = [[objects[k] for k in rows] if box.vectorized else objects[rows], *args]
             options = {}
-            if box.stream is not None:
+            if box.takes_rng:
                 sample = int(first) + (0 if box.vectorized else rows)
-                options["rng"] = np.random.default_rng([int(keys[0]), box.stream, sample])
+                options["rng"] = np.random.default_rng([int(keys[0]), box.number, sample])
             try:
                 with np.errstate(divide="warn", over="warn", invalid="warn"):
                     returned = box.function(*args, **options)

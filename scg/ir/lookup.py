@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from scg import limits
 from scg.ir.elementwise import maximum, minimum, where
 from scg.ir.expr import INT, Array, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
@@ -15,6 +16,7 @@ _DENSE_SCATTER = 16  # Up to this many rows, comparing the index with each is fa
 
 def positions(size: int, axis: int) -> Expr:
     """0, 1, 2, ... along an axis that is counted from the end."""
+    limits.check(size, limits.INDICES, "This counts through an axis of {} entries")
     return constant(np.arange(size).reshape((size,) + (1,) * (-axis - 1)), INT)
 
 

@@ -39,7 +39,7 @@ def call_on_nodes(function: Any, args: Any, kwargs: dict[str, Any], name: str | 
         return handler(*args, **kwargs)
     except GraphError:
         raise
-    except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:  # from NumPy's own checks
+    except (TypeError, ValueError, IndexError, ZeroDivisionError, MemoryError) as error:  # from NumPy's own checks
         if keyword := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
             way = "`np.where(mask, result, other)`" if keyword[1] == "where" else "other functions"
             raise GraphError(f"`{name}` on a node does not take `{keyword[1]}=`. Get its effect by {way}.") from None

@@ -11,7 +11,7 @@ from scg.ir.elementwise import weigh, where
 from scg.ir.expr import Expr, Owner, argument, constant
 from scg.ir.markers import hold
 from scg.ir.samples import OTHERS
-from scg.ir.shapes import concatenate, pad_rank, reshape, scalar_of
+from scg.ir.shapes import concatenate, full, pad_rank, reshape, scalar_of
 
 AVERAGES = ("averages",)  # the name of the argument that holds all moving averages
 
@@ -76,7 +76,7 @@ class Baselines:
         return {e: reshape(self._sums[end - e.size : end], e.shape) for e, end in zip(self._past, ends)}
 
     def updated(self, mean_observed: Expr) -> Expr:
-        decay = constant(np.repeat(self._decays, [e.size for e in self._observed]), self.owner.dtype)
+        decay = concatenate([full((e.size,), x, e.dtype) for x, e in zip(self._decays, self._observed)], 0)
         return decay * self._sums + (1 - decay) * mean_observed
 
     @cached_property

@@ -16,7 +16,6 @@ from scg.ir.reductions import MATMUL
 from scg.ir.shapes import Rearrangement, broadcast, reshape
 from scg.passes.batch import changed_loops, for_each_value
 
-MOST_HELD, MOST_WORK = 2**28, 2**36  # elements that one node's branches may keep in memory, and compute, per sample
 CHUNK_WORK = 2**13  # of the branches that run side by side
 
 

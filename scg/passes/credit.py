@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from scg import limits
 from scg.analysis.influence import Influence, Reach, aligned
 from scg.analysis.ranges import find_ranges
 from scg.declarations import Stochastic, at_steps, lift
@@ -20,7 +21,7 @@ from scg.ir.loops import Loop
 from scg.ir.markers import PIN, STOCHASTIC, hold, stand_in
 from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast, full, move_axis, pad_rank, reshape, transpose
-from scg.passes.branches import CHUNK_WORK, MOST_HELD, MOST_WORK, Branches, check_limit, entry
+from scg.passes.branches import CHUNK_WORK, Branches, check_limit, entry
 from scg.passes.differentiate import vjp
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ class Credit:
 
     def check_work(self, points: int) -> None:
         """Refuses, before any of them is built, more points than `change` would take."""
-        check_limit(self.declared, points, math.prod(self.declared.stacked_shape), MOST_HELD)
+        check_limit(self.declared, points, math.prod(self.declared.stacked_shape), limits.BRANCHES_HELD)
 
     # --- the parts
 
@@ -166,7 +167,7 @@ class Credit:
         checks = [check for check in plan.checks.violations if plan.ancestry(check) & plan.ancestry.bits[node.name]]
         branches = plan.ancestry.branches([*roots, *checks], node)
         count = len(points) * turns
-        check_limit(node, count, branches.work, MOST_WORK)
+        check_limit(node, count, branches.work, limits.BRANCHES_WORK)
 
         def summarise(results: list[Expr]) -> list[Expr]:
             self._refuse_state(branches, results)

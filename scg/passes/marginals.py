@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 
+from scg import limits
 from scg.analysis.influence import Influence, spread_over
 from scg.analysis.smoothness import Choice
 from scg.analysis.structure import members
@@ -23,7 +24,7 @@ from scg.ir.lookup import positions
 from scg.ir.markers import STOCHASTIC
 from scg.ir.samples import PerSample
 from scg.ir.shapes import full, move_axis
-from scg.passes.branches import MOST_HELD, Ancestry, Branches, check_limit, entry, work
+from scg.passes.branches import Ancestry, Branches, check_limit, entry, work
 from scg.passes.chains import Chain, Weighted
 
 # What the default lets enumeration add, as multiples of one sample's work. See docs/estimators.md.
@@ -95,9 +96,11 @@ class Marginals:
         alone = all(self.ancestry(term.value) == self.ancestry.bits[node.name] for term in reached)
         share = added / self.samples if alone else added
         if node.estimator is None:
-            obstacle = self._obstacle(node, branches, reached, share) if added <= MOST_HELD / 8 else _TOO_COSTLY
+            obstacle = (
+                self._obstacle(node, branches, reached, share) if added <= limits.BRANCHES_HELD / 8 else _TOO_COSTLY
+            )
         else:
-            check_limit(node, count, added // count, MOST_HELD)
+            check_limit(node, count, added // count, limits.BRANCHES_HELD)
             nested = branches.work > _MOST_GROWTH * self.plain_work + _CALL_OVERHEAD
             obstacle = "too many nodes are summed out together" if nested else None
         sums = {} if obstacle else self._exact_sums(node, branches, reached, chain)

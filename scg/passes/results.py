@@ -26,6 +26,8 @@ from scg.passes.plan import Plan
 from scg.passes.tiles import Objective, Tiling, tile_size
 from scg.sampling import SCHEMES, Sampling, Sobol
 
+Given = tuple[tuple[Stochastic, bool], ...]  # nodes whose values are fixed, and whether each sample has its own
+
 _NO_GRADIENT = (
     "The gradient in {!r} is zero: it reaches the costs only through steps, such as comparisons or rounding, "
     "and no continuous draw smooths them."
@@ -34,7 +36,10 @@ _NO_GRADIENT = (
 
 class Results:
     """A call's first result is its status: the mean cost; a number that is not zero if a requirement failed or
-    a result is not finite; and how many probabilities were exactly 0, per sample."""
+    a result is not finite; and how many probabilities were exactly 0, per sample.
+
+    Where `part` is given, the results are those of that many samples, from the argument FIRST on.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,9 @@ class Results:
         self.structure, self.costs, self.wrt, self.order = structure, costs, wrt, order
         self.samples, self.scheme = samples, SCHEMES[sampling]
         self.dtype = structure.owner.dtype
+
+    def unplanned(self) -> "Results":
+        return Results(self.structure, self.costs, self.wrt, self.samples, self.scheme.name, self.order)
 
     @cached_property
     def plan(self) -> Plan:
@@ -66,11 +74,11 @@ class Results:
         compares = any(map(self.plan.may_use_other_samples, self.plan.held))
         return Sobol([e for e in self.structure.flow.order if e.op is NOISE], self.samples, 2 if compares else 1)
 
-    def tile_size(self, objectives: Sequence[Objective]) -> int:
-        return tile_size(self.structure, self.loss.work if objectives else self.plan.work)
-
-    def tiling(self, samples: int, size: int) -> Tiling:
-        return Tiling(self.structure, samples, size or tile_size(self.structure, 0), self._sampling)
+    def tiling(self, derivative: int | None, part: int | None = None) -> Tiling:
+        """For a call that gives the value or a derivative, or with None the samples themselves."""
+        work = 0 if derivative is None else self.loss.work if derivative else self.plan.work
+        size = tile_size(self.structure, work)
+        return Tiling(self.structure, part or self.samples, size, self._sampling, part is not None)
 
     def _parts(self, costs: Sequence[Expr]) -> list[Expr]:
         """Their total, with what is the same in all samples apart."""
@@ -138,15 +146,30 @@ class Results:
         mass = Objective([total([edge.mass for edge in edges], self.dtype)], [p.expr for p in self.wrt])
         return [mass] if self.order == 1 else [mass, self._along(mass)]
 
-    def gradient_results(self, objectives: Sequence[Objective], with_loss: bool = False) -> list[Expr]:
-        baselines = self.loss.baselines
+    def value_results(self, part: int | None) -> list[Expr]:
+        """The status alone."""
+        (cost, failed), _ = self.average([self.total_cost, self.failed(gradient=False)], part=part)
+        return [self.status(cost, failed)]
+
+    def sample_results(self, nodes: Sequence[Node], given: Given, part: int | None) -> list[Expr]:
+        """The status and the nodes' values."""
+        values, checks, fixed = self.sampled(nodes, given)
+        *rows, failed = self.tiling(None, part).collect(self.drawn([*values, checks.failed()], fixed))
+        return [self.status(constant(0, self.dtype), failed.any()), *rows]
+
+    def gradient_results(self, part: int | None, derivative: int = 1, with_loss: bool = False) -> list[Expr]:
+        """The status, the gradients, the new moving averages if there are any, and L if it is asked for.
+
+        For the second derivative, the Hessian times the arguments ("along", name) takes the gradients' place.
+        """
+        baselines, objectives = self.loss.baselines, self.objectives if derivative == 1 else self.curvatures
         hits = total([cast(edge.hits, self.dtype) for edge in self.edges], self.dtype)
         extras = [baselines.observed] if baselines.size else []
         extras += [total(objectives[0].parts, self.dtype)] if with_loss else []
         values = [self.total_cost, self.failed(gradient=True), hits, *extras]
         # The slopes at the edges are usually found by a second run, when needed. Black boxes must run once.
         edges = self.edge_masses(self.edges) if self.edges and self.structure.owner.black_boxes else []
-        (cost, failed, hits, *extras), gradients = self.average(values, [*objectives, *edges])
+        (cost, failed, hits, *extras), gradients = self.average(values, [*objectives, *edges], part)
         if edges:
             hits = hits * (sum(is_slope(g, hits) for g in gradients[len(self.wrt) :]) > 0)
         gradients = self.in_order(gradients, objectives)
@@ -174,22 +197,20 @@ class Results:
         self,
         values: Sequence[Expr],
         objectives: Sequence[Objective] = (),
-        samples: int | None = None,
+        part: int | None = None,
         fixed: dict[Expr, Expr] | None = None,
     ) -> tuple[list[Expr], list[Expr]]:
         flowing = {node.name for node, choice in self.plan.choices.items() if choice.estimator.flows}
         roots = [
             *(cast(e, self.dtype) for e in values),
-            *(part for objective in objectives for part in objective.parts),
+            *(e for objective in objectives for e in objective.parts),
         ]
         new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, flowing))
         values = [next(new) for _ in values]
         drawn_objectives = [x._replace(parts=[next(new) for _ in x.parts]) for x in objectives]
-        return self.tiling(samples or self.samples, self.tile_size(objectives)).average(values, drawn_objectives)
+        return self.tiling(int(bool(objectives)), part).average(values, drawn_objectives)
 
-    def sampled(
-        self, nodes: Sequence[Node], given: Sequence[tuple[Stochastic, bool]]
-    ) -> tuple[list[Expr], Checks, dict[Expr, Expr]]:
+    def sampled(self, nodes: Sequence[Node], given: Given) -> tuple[list[Expr], Checks, dict[Expr, Expr]]:
         fixed = {}
         for node, per_sample in given:
             shape = (self.samples,) * per_sample + self.structure.lifted[node].shape

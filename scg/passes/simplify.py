@@ -239,6 +239,8 @@ def _sum(e: Expr) -> Expr | None:
         source = {b: a for a, b in RESHAPE.axes(x, 0).items()}
         if all(a % x.ndim in source for a in axes):
             return reshape(SUM.over(x.args[0], [source[a % x.ndim] for a in axes]), e.shape)
+    if x.op is ew.CAST and _is_stacked(inner := x.args[0]):
+        return over(inner.with_args([*inner.args[:-1], cast(inner.args[-1], x.dtype)]))
     if x.op is STACK and not x.args[0].attr.parallel:  # within the loop, so that less is stored
         loop, y = x.args
         inner = SUM.over(y, [a for a in axes if a != -x.ndim])
@@ -246,6 +248,12 @@ def _sum(e: Expr) -> Expr | None:
     if e.dtype == FLOAT32 and count(e) > _EXACT_FLOAT32_SUM:
         return cast(SUM.over(cast(x, FLOAT64), axes), FLOAT32)
     return None
+
+
+def _is_stacked(e: Expr) -> bool:
+    while e.op in (RESHAPE, TRANSPOSE):
+        e = e.args[0]
+    return e.op is STACK and not e.args[0].attr.parallel
 
 
 def _holds_scatter(e: Expr) -> bool:

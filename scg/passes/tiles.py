@@ -13,7 +13,7 @@ import numpy as np
 
 from scg.analysis.structure import Structure
 from scg.ir.elementwise import cast
-from scg.ir.expr import FLOAT64, INT, Expr, constant
+from scg.ir.expr import FLOAT64, INT, Expr, argument, constant
 from scg.ir.loops import TOTAL, Label, make_loop, stack, step_number
 from scg.ir.reductions import SUM
 from scg.ir.regions import LoopRun
@@ -26,6 +26,9 @@ from scg.sampling import Sampling
 _CACHED_ELEMENTS, _MOST_ELEMENTS = 2**15, 2**25  # of all of a tile's values: what we aim for, and allow
 _SMALLEST, _USUAL, _LARGEST = 8, 64, 1024  # tiles
 _MOST_SHARDS, _MOST_SHARD_ELEMENTS = 32, 2**22
+
+
+FIRST = ("first",)  # the name of the argument that gives the number of a part's first sample
 
 
 def tile_size(structure: Structure, extra: int) -> int:
@@ -58,13 +61,20 @@ class Objective(NamedTuple):
 
 
 class Tiling:
-    def __init__(self, structure: Structure, samples: int, size: int, sampling: Sampling) -> None:
+    def __init__(self, structure: Structure, samples: int, size: int, sampling: Sampling, is_part: bool) -> None:
         self.owner, self.samples, self.size, self.sampling = structure.owner, samples, size, sampling
+        self.first = argument(self.owner, FIRST, (), INT) if is_part else constant(0, INT)
         self.tiles, self.rest = divmod(samples, size)
         if self.tiles and 0 < self.rest < size // 2:  # a small last group would have a poor baseline
             self.tiles, self.rest = self.tiles - 1, self.rest + size
         if self.tiles <= 1:
             self.tiles, self.rest = 0, samples
+
+    def parts(self, most: int) -> list[range]:
+        """Runs of samples that fall into the same groups when each is tiled alone."""
+        tiled, length = self.tiles * self.size, max(-(-self.tiles // most), 1) * self.size
+        runs = [range(start, min(start + length, tiled)) for start in range(0, tiled, length)]
+        return runs + [range(tiled, self.samples)] * bool(self.rest)
 
     def average(self, values: Sequence[Expr], objectives: Sequence[Objective] = ()) -> tuple[list[Expr], list[Expr]]:
         """The means of the values over all samples, and the gradients of the objectives' means."""
@@ -81,7 +91,7 @@ class Tiling:
                 elif not self.rest:
                     once[root] = e
         if self.rest:
-            for root, e in zip(roots, batcher.tile(constant(self.tiles * self.size, INT), self.rest)):
+            for root, e in zip(roots, batcher.tile(self.first + self.tiles * self.size, self.rest)):
                 once[root] = self._share(root, e, self.rest) if root in looped or root in batcher.batched else e
 
         means = []
@@ -110,10 +120,10 @@ class Tiling:
         pieces = []
         if self.tiles:
             step = step_number(Label(self.tiles, parallel=True), self.owner)
-            stacks = (stack(make_loop(step), e) for e in rows(step * self.size, self.size))
+            stacks = (stack(make_loop(step), e) for e in rows(self.first + step * self.size, self.size))
             pieces.append([reshape(e, (self.tiles * self.size, *e.shape[2:])) for e in stacks])
         if self.rest:
-            pieces.append(rows(constant(self.tiles * self.size, INT), self.rest))
+            pieces.append(rows(self.first + self.tiles * self.size, self.rest))
         return [concatenate(parts, 0) for parts in zip(*pieces)]
 
 
@@ -129,7 +139,7 @@ class _TileLoops:
         step = step_number(Label(length), self.owner)
         self.outer = make_loop(shard)
         self.inner = make_loop(step, count=np.minimum(tiles - shard * length, length))
-        self.first = (shard * length + step) * tiling.size
+        self.first = tiling.first + (shard * length + step) * tiling.size
 
     def sum(self, e: Expr) -> Expr:
         per_shard = stack(self.outer, TOTAL.make(self.inner, cast(e, FLOAT64)))

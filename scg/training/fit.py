@@ -1,31 +1,30 @@
 """The training loop."""
 
-import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import array
+import contextlib
+import math
+from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from scg.errors import Error, GraphError
-from scg.signature import Values
+from scg.display.progress import Progress
+from scg.errors import BiasError, GraphError, NumericalError
+from scg.ir.noise import stream_of
+from scg.passes.baselines import AVERAGES
+from scg.signature import Values, checked_count
 from scg.surrogate import Surrogate
-from scg.training.batches import minibatches
+from scg.training.checkpoint import Checkpoint, FilePath, as_path, prepare
+from scg.training.feed import Feed
+from scg.training.identity import identity
+from scg.training.keeper import Keeper, exiting_on_signals
 from scg.training.optimizers import Adam, Arrays, Optimizer
+from scg.training.result import Fit
+from scg.training.steps import Steps, initial_variables
 
 _ADAM = Adam(1e-2)
-
-
-@dataclass(frozen=True)
-class Fit:
-    params: Arrays
-    history: np.ndarray  # the cost at each step, before that step's update
-
-
-def _is_true(answer: Any) -> bool:
-    """Only a boolean stops the run, not whatever a logging call happens to return."""
-    return isinstance(answer, bool | np.bool_) and bool(answer)
+Callback = Callable[[int, Arrays, float], Any]
 
 
 def fit(
@@ -34,60 +33,119 @@ def fit(
     optimizer: Optimizer = _ADAM,
     params: Values = None,
     data: Values = None,
-    inputs: Values | Callable[[int], Mapping[str, Any]] = None,
-    callback: Callable[[int, Arrays, float], Any] | None = None,
+    inputs: Values | Callable[[int], Values] = None,
+    callback: Callback | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | None = None,
+    clip_norm: float | None = None,
 ) -> Fit:
     """Minimises the objective, from `params` or the defaults.
 
     `data` feeds jointly shuffled minibatches to the inputs of the same names. `inputs` sets others, and may
-    be a function of the step. `callback(step, params, cost)` stops the run by returning True.
+    be a function of the step. `callback(step, params, cost)` stops the run by returning True. `clip_norm`
+    scales a longer gradient down to that length.
+
+    The run is saved to the path `checkpoint`, at intervals or every `checkpoint_every` steps, and whenever
+    it ends. If that file exists, the run resumes from it, up to `steps` in all.
 
     An error or Ctrl-C loses nothing: the exception gets the last good parameters as `.params`, and the
     costs so far as `.history`.
     """
     if not isinstance(s, Surrogate):
         raise GraphError(f"`fit` takes a compiled graph, `scg.surrogate(g)`, not {s!r}.")
-    if isinstance(optimizer, type) or not hasattr(optimizer, "update"):
+    if not isinstance(optimizer, Optimizer):
         raise GraphError(f"`optimizer` must be an optimiser, such as `scg.Adam(0.01)`, not {optimizer!r}.")
-    if not (data is None or hasattr(data, "items")):
-        raise GraphError(f"`data` goes in a dict by the inputs' names, not in a {type(data).__name__}.")
-    if not isinstance(steps, int | np.integer) or steps < 0:
-        raise GraphError(f"`steps` must be a non-negative integer, not {steps!r}.")
-    values = s.complete_params(params)
-    constraints = {param.name: param.constraint for param in s.structure.params if param.name in s.wrt}
-    free = {}
-    for name, constraint in constraints.items():
-        with np.errstate(divide="ignore", invalid="ignore"):
-            free[name] = constraint.free(values[name])
-        if fault := constraint.fault(values[name]):
-            raise GraphError(f"The value of param {name!r} {fault}.")
-        if not np.array_equal(np.isfinite(free[name]), np.isfinite(values[name])):
-            raise GraphError(f"Param {name!r} starts on the edge of its constraint, and could never leave it.")
-    batches = itertools.repeat({}) if data is None else minibatches(data, s.structure.nodes, s.next_seed())
-    state, history, good = optimizer.init(free), [], values
+    if not (callback is None or callable(callback)):
+        raise GraphError(f"`callback` must be a function of (step, params, cost), not {callback!r}.")
+    if not (clip_norm is None or isinstance(clip_norm, Real) and 0 < float(clip_norm) <= math.inf):
+        raise GraphError(f"`clip_norm` must be a positive number, not {clip_norm!r}.")
+    if checkpoint is None and checkpoint_every is not None:
+        raise GraphError("`checkpoint_every` needs a path in `checkpoint=`.")
+    steps, feed, keeper = checked_count(steps, "steps", 0), Feed(s.signature, data, inputs), None
+    if checkpoint is not None:
+        every = None if checkpoint_every is None else checked_count(checkpoint_every, "checkpoint_every")
+        keeper = Keeper(as_path(checkpoint), identity(s.compiler.results, optimizer, feed.digest()), every)
+    run = _Run(
+        s, optimizer, clip_norm, s.complete_params(params), feed, keeper, keeper.resumed(steps) if keeper else None
+    )
+    with exiting_on_signals() if keeper else contextlib.nullcontext():
+        return run.until(steps, callback)
 
-    # `disable=None` keeps the bar quiet unless it has a terminal.
-    with tqdm(total=steps, disable=None, unit="step") as bar:
+
+class _Run:
+    """A step counts once its cost is in the history, so an interruption at any moment leaves a whole state."""
+
+    def __init__(
+        self,
+        s: Surrogate,
+        optimizer: Optimizer,
+        clip_norm: float | None,
+        params: Arrays,
+        feed: Feed,
+        keeper: Keeper | None,
+        saved: Checkpoint | None,
+    ) -> None:
+        self.optimizer, self.feed, self.keeper, self.params = optimizer, feed, keeper, params
+        self.seed, self.history = stream_of(s.next_seed()), array.array("d")
+        variables = initial_variables(s.compiler, optimizer, params)
+        if saved is not None:
+            self.seed, self.params = saved.seed, saved.params
+            self.history.frombytes(saved.history.tobytes())
+            # With another `samples=`, say, the moving averages may have another size. They then start anew.
+            variables |= {k: x for k, x in saved.arrays.items() if k in variables and x.shape == variables[k].shape}
+        self.steps = Steps(s.compiler, optimizer, clip_norm, self.seed, variables, {**self.params, **feed.arrays})
+        self.last_good: int | None = None  # the step before, if this one's gradient failed
+
+    def until(self, steps: int, callback: Callback | None) -> Fit:
         try:
-            for step, batch in zip(range(steps), batches):
-                others = (inputs(step) if callable(inputs) else inputs) or {}
-                if both := batch.keys() & others.keys():
-                    raise GraphError(f"Both `data` and `inputs` give {sorted(both)}.")
-                cost, gradient = s.value_and_grad(values, {**others, **batch})
-                history.append(cost)
-                gradient = {name: constraints[name].pull_back(values[name], g) for name, g in gradient.items()}
-                free, state = optimizer.update(free, gradient, state)
-                good, values = (
-                    values,
-                    values | {name: np.asarray(constraints[name].natural(x)) for name, x in free.items()},
-                )
-                if not bar.disable:
-                    bar.set_postfix_str(f"cost {cost:.5g}", refresh=False)
-                    bar.update()
-                if callback is not None and _is_true(callback(step, values, cost)):
-                    break
+            self._advance(steps, callback)
+            self._finish(len(self.history))
         except BaseException as error:
-            error.add_note(f"At step {len(history)} of `fit`. The error's `.params` are the last good parameters.")
-            vars(error).update(params=good if isinstance(error, Error) else values, history=np.array(history))
+            step = len(self.history) if self.last_good is None else self.last_good
+            error.add_note(f"At step {len(self.history)} of `fit`. The error's `.params` are the last good parameters.")
+            vars(error).update(params=self._params(step), history=np.array(self.history))
+            try:
+                self._finish(step)
+            except (OSError, GraphError) as failure:
+                error.add_note(f"The checkpoint could not be written: {failure}")
             raise
-    return Fit(values, np.array(history))
+        return Fit(self._params(len(self.history)), np.array(self.history))
+
+    def _advance(self, end: int, callback: Callback | None) -> None:
+        history, steps, keeper, first = self.history, self.steps, self.keeper, len(self.history)
+        if keeper:  # a path that cannot be written shows now, and not after hours
+            prepare(keeper.path)
+            self._save(first)
+        with Progress(end, "step", first) as progress:
+            for step in range(first, end):
+                self.feed.fill(self.seed, step)
+                try:
+                    cost = steps.cost(step)
+                except (NumericalError, BiasError):
+                    self.last_good = step - 1 if step > first else None
+                    raise
+                steps.update(step, self.optimizer.rate_at(step))
+                history.append(cost)
+                progress.show(step + 1, cost)
+                if callback is not None and _is_true(callback(step, self._params(step + 1), cost)):
+                    break
+                if keeper and keeper.is_due(step + 1):
+                    self._save(step + 1)
+
+    def _params(self, step: int) -> Arrays:
+        variables = self.steps.before(step)
+        return {name: variables.get(name, x).copy() for name, x in self.params.items()}
+
+    def _finish(self, step: int) -> None:
+        self.steps.compiler.averages = self.steps.before(step).get(AVERAGES)
+        self._save(step)
+
+    def _save(self, step: int) -> None:
+        if self.keeper:
+            arrays = {**self.params, **self.steps.before(step)}
+            self.keeper.save(Checkpoint(self.keeper.identity, self.seed, np.array(self.history[:step]), arrays))
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a boolean stops the run, not whatever a logging call happens to return."""
+    return isinstance(answer, bool | np.bool_) and bool(answer)

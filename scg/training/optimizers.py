@@ -1,13 +1,17 @@
-"""Optimisers. They hold no state of their own, so one can serve many runs, or a loop of the user's."""
+"""Optimisers. They hold no state of their own, so one can serve many runs, or a loop of the user's.
+
+Their formulas run on arrays in `update`, and `fit` compiles them.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from scg.errors import GraphError
+from scg.ir.expr import Array
 
 Arrays = dict[str, np.ndarray]
 
@@ -17,30 +21,46 @@ class State(NamedTuple):
     moments: dict[str, tuple[np.ndarray, ...]]
 
 
+def _decayed(average: Array, decay: float) -> Array:
+    """Where a gradient stays zero, its average would come to rest on a subnormal number, which is slow."""
+    return np.where(np.abs(average) < np.finfo(average.dtype).tiny, 0, decay * average)
+
+
 @dataclass(frozen=True)
 class Optimizer:
     """`learning_rate` is a number, or a function of the step, which counts from 0."""
 
     learning_rate: float | Callable[[int], float] = 1e-2
+    moments: ClassVar[int]  # arrays of state for each parameter
 
     def init(self, params: Mapping[str, Any]) -> State:
-        return State(0, {name: self._start(np.asarray(value) * 0.0) for name, value in params.items()})
+        zeros = {name: np.zeros(np.shape(x), np.result_type(np.asarray(x), 0.0)) for name, x in params.items()}
+        return State(0, {name: (x,) * self.moments for name, x in zeros.items()})
 
     def update(self, params: Mapping[str, Any], grads: Mapping[str, Any], state: State) -> tuple[Arrays, State]:
         """The parameters after one step down the gradient, and the new state. The arguments stay as they are."""
-        rate = self.learning_rate(state.step) if callable(self.learning_rate) else self.learning_rate
-        if not 0 <= rate < math.inf:
-            raise GraphError(f"The learning rate must be finite and not negative, but is {rate} at step {state.step}.")
+        rates = [float(x) for x in self.rates(self.rate_at(state.step), state.step + 1)]
         new, moments = dict(params), dict(state.moments)
         for name, gradient in grads.items():
-            change, moments[name] = self._change(np.asarray(gradient), moments[name], float(rate), state.step + 1)
+            change, moments[name] = self.change(np.asarray(gradient), moments[name], *rates)
             new[name] = np.asarray(params[name] - change)
         return new, State(state.step + 1, moments)
 
-    def _start(self, zeros: np.ndarray) -> tuple[np.ndarray, ...]:
-        raise NotImplementedError
+    def rate_at(self, step: int) -> float:
+        rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
+        try:
+            if 0 <= rate < math.inf:
+                return float(rate)
+        except (TypeError, ValueError):
+            pass
+        raise GraphError(f"The learning rate must be a finite number, not negative, but is {rate!r} at step {step}.")
 
-    def _change(self, gradient: Any, moments: Any, rate: float, count: int) -> tuple[Any, tuple[Any, ...]]:
+    def rates(self, rate: Array, count: Array) -> Sequence[Array]:
+        """The scalars that `change` takes for update number `count`, from 1."""
+        return (rate,)
+
+    def change(self, gradient: Array, moments: Sequence[Array], *rates: Array) -> tuple[Array, tuple[Array, ...]]:
+        """What to subtract, and the new moments."""
         raise NotImplementedError
 
     def _check_decays(self, **decays: float) -> None:
@@ -52,16 +72,14 @@ class Optimizer:
 @dataclass(frozen=True)
 class SGD(Optimizer):
     momentum: float = 0.0
+    moments = 1
 
     def __post_init__(self) -> None:
         self._check_decays(momentum=self.momentum)
 
-    def _start(self, zeros: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (zeros,)
-
-    def _change(self, gradient: Any, moments: Any, rate: float, count: int) -> tuple[Any, tuple[Any, ...]]:
-        velocity = self.momentum * moments[0] + gradient if self.momentum else gradient
-        return rate * velocity, (velocity,)
+    def change(self, gradient: Array, moments: Sequence[Array], *rates: Array) -> tuple[Array, tuple[Array, ...]]:
+        velocity = _decayed(moments[0], self.momentum) + gradient if self.momentum else gradient
+        return rates[0] * velocity, (velocity,)
 
 
 @dataclass(frozen=True)
@@ -71,19 +89,17 @@ class Adam(Optimizer):
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
+    moments = 2
 
     def __post_init__(self) -> None:
         self._check_decays(beta1=self.beta1, beta2=self.beta2)
 
-    def _start(self, zeros: np.ndarray) -> tuple[np.ndarray, ...]:
-        return zeros, zeros
+    def rates(self, rate: Array, count: Array) -> Sequence[Array]:
+        """Both moments start at zero. The corrections for that go here, which saves passes over the arrays."""
+        unbias = np.sqrt(1 - self.beta2**count)
+        return rate * unbias / (1 - self.beta1**count), self.epsilon * unbias
 
-    def _change(self, gradient: Any, moments: Any, rate: float, count: int) -> tuple[Any, tuple[Any, ...]]:
-        mean = self.beta1 * moments[0] + (1 - self.beta1) * gradient
-        square = self.beta2 * moments[1] + (1 - self.beta2) * gradient * gradient
-        # Both start at zero. The corrections for that go into the scalars, which saves passes over the arrays.
-        unbias = math.sqrt(1 - self.beta2**count)
-        return rate * unbias / (1 - self.beta1**count) * mean / (np.sqrt(square) + self.epsilon * unbias), (
-            mean,
-            square,
-        )
+    def change(self, gradient: Array, moments: Sequence[Array], *rates: Array) -> tuple[Array, tuple[Array, ...]]:
+        mean = _decayed(moments[0], self.beta1) + (1 - self.beta1) * gradient
+        square = _decayed(moments[1], self.beta2) + (1 - self.beta2) * gradient * gradient
+        return rates[0] * mean / (np.sqrt(square) + rates[1]), (mean, square)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scg.backends.native.interpreter import poll_in_loop
 from scg.backends.native.lanes import Lanes
 from scg.backends.native.llvm import VECTOR_BYTES, Function, Index
 from scg.backends.native.memory import PARAMS, Area, View
@@ -188,6 +189,8 @@ class _Emitter:
 
         size, innermost = kernel.loops[depth][0], depth == len(kernel.loops) - 1
         with f.loop(*self.spans[depth], lanes.count if innermost else 1) as i:
+            if not innermost:
+                poll_in_loop(f, i, size, kernel.work / math.prod(n for n, _ in kernel.loops[: depth + 1]))
             if innermost and size % lanes.count:
                 lanes.mask = f.first_lanes(f.affine((i, -1), plus=size), lanes.count)
             self.nest([*indices, i])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scg.backends.native.interpreter import poll_in_loop
 from scg.backends.native.lanes import Lanes
 from scg.backends.native.llvm import VECTOR_BYTES, Function, Index, Module
 from scg.backends.native.memory import PARAMS, View
@@ -75,6 +76,7 @@ class Product(Step):
         per_chunk = math.ceil(jobs / chunks)
         first = g.affine(("%chunk", per_chunk))
         with g.loop(first, g.least(g.affine((first, 1), plus=per_chunk), jobs)) as job:
+            poll_in_loop(g, job, jobs, self.work / jobs)
             *matrix, which_band, panel = _digits(g, job, [*stack, bands, panels])
             top = g.affine((which_band, band))
             bottom = g.least(g.affine((top, 1), plus=band), rows)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from scg.backends.native.draws import Draw
 from scg.backends.native.fusion import COMBINE, VIEWS, Fusion, Store, Task, core, fused_shape
@@ -42,17 +42,18 @@ from scg.ir.windows import OVERLAP_ADD, WINDOWS
 
 
 @dataclass
-class Program:
+class Shared:
     """What all blocks of a program share."""
 
     outside: Callable[[Expr], View]  # the place of an argument or a constant
     local_size: int = 0  # of the memory that each thread needs to itself
     uses_blas: bool = False
+    stored: list[Expr] = field(default_factory=list)  # the values that have memory of their own
 
 
 class Scheduler:
-    def __init__(self, program: Program, area: Area, places: dict[Expr, View], may_split: bool) -> None:
-        self.program, self.area, self.places, self.may_split = program, area, places, may_split
+    def __init__(self, shared: Shared, area: Area, places: dict[Expr, View], may_split: bool) -> None:
+        self.shared, self.area, self.places, self.may_split = shared, area, places, may_split
         self.block, self.fusion = Block(area), Fusion()
         self.direct: dict[Expr, Store] = {}  # products that can be computed straight into their store's target
         self.fills: dict[Buffer, Step] = {}  # each goes just before the first write to its buffer
@@ -74,6 +75,7 @@ class Scheduler:
             else:
                 self.block.steps.append(self._loop(what) if isinstance(what, LoopRun) else self._alone(what))
         self.block.finish()
+        self.shared.stored += [e for e in self.places if e.op not in VIEWS and e.op is not CONSTANT]
         return self.block
 
     # --- tasks
@@ -125,7 +127,7 @@ class Scheduler:
         while e not in self.places and e.op in VIEWS:
             chain.append(e)
             e = e.args[0]
-        view = self.places.get(e) or self.program.outside(e)
+        view = self.places.get(e) or self.shared.outside(e)
         for e in reversed(chain):
             if e.op is RESHAPE:
                 view = view.reshaped(e.shape) or self._copy(view, e.shape)
@@ -234,7 +236,7 @@ class Scheduler:
             result = self._result(e, [*range(e.ndim - 2), e.ndim - 1, e.ndim - 2] if turned else None)
         if native_product:
             return Product(args[0], args[1], result)
-        self.program.uses_blas |= e.op is MATMUL
+        self.shared.uses_blas |= e.op is MATMUL
         return HostCall(e, args, result)
 
     def _loop(self, run: LoopRun) -> Step:
@@ -263,9 +265,9 @@ class Scheduler:
         go = None if scalar_of(run.go) else View.new(self.area, BOOL, ())
         stores += [] if go is None else [Store(run.go, go)]
 
-        body = Scheduler(self.program, area, places, self.may_split and not label.parallel).schedule(run.body, stores)
+        body = Scheduler(self.shared, area, places, self.may_split and not label.parallel).schedule(run.body, stores)
         if area.within is None:
-            self.program.local_size = max(self.program.local_size, area.size)
+            self.shared.local_size = max(self.shared.local_size, area.size)
             return SharedLoop(body, step, label.length)
         area.within.size = area.size
         return SerialLoop(

@@ -6,13 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from scg.backends.native.interpreter import (
+    DISPATCH,
+    POLL_CYCLES,
+    STOP,
+    call_back,
+    poll,
+    poll_in_loop,
+    return_if_stopped,
+    slot,
+)
 from scg.backends.native.lanes import BYTE, Lanes
 from scg.backends.native.llvm import VECTOR_BYTES, Function, Index, Module, literal, type_of
 from scg.backends.native.memory import PARAMS, Area, Buffer, View, counter
 from scg.ir.expr import BOOL, Expr
 
-# The first slots of `%main`. The addresses of arguments, constants and results follow.
-CALLBACK, DISPATCH, MAILBOX, LOCALS, LOCAL_SIZE, FIRST_ARRAY = range(6)
 _CALLS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's size
 
 
@@ -27,27 +35,13 @@ class Emission:
     def spread(self, f: Function, function: Function, chunks: int) -> None:
         """Calls the function for each chunk. The chunks are the same with and without threads."""
         if self.threaded and chunks > 1:
-            dispatch, *rest = (
-                f.fresh(f"load ptr, ptr {f.advance('%main', k, 8)}") for k in range(DISPATCH, FIRST_ARRAY)
-            )
+            dispatch, *rest = (f.fresh(f"load ptr, ptr {slot(f, k)}") for k in range(DISPATCH, STOP))
             f.do(
                 f"call void {dispatch}({', '.join(f'ptr {x}' for x in (*rest, '%main', function.name))}, i64 {chunks})"
             )
             return
         with f.loop(0, chunks) as chunk:
-            self.call(f, function, chunk)
-
-    def call(self, f: Function, function: Function, chunk: Index = 0) -> None:
-        call = f"call {function.returns} {function.name}(ptr %main, ptr %local, i64 {chunk})"
-        if function.returns == "void":
-            f.do(call)
-        else:
-            stop_if_failed(f, f.fresh(call))
-
-
-def stop_if_failed(f: Function, status: str) -> None:
-    with f.when(f.fresh(f"icmp ne i32 {status}, 0")):
-        f.give(status)
+            f.do(f"call void {function.name}(ptr %main, ptr %local, i64 {chunk})")
 
 
 class Step:
@@ -78,17 +72,19 @@ class Block(Step):
         return (view for step in self.steps for view in step.views())
 
     def emit(self, f: Function, out: Emission) -> None:
+        unpolled = 0.0
         for start in range(0, len(self.steps), _CALLS_PER_FUNCTION):
-            part = f if len(self.steps) <= _CALLS_PER_FUNCTION else self.function(out)
+            part = f if len(self.steps) <= _CALLS_PER_FUNCTION else out.module.function(PARAMS)
             for step in self.steps[start : start + _CALLS_PER_FUNCTION]:
                 with part.forgetting():
                     step.emit(part, out)
+                    if (unpolled := unpolled + step.work) > POLL_CYCLES:
+                        poll(part)
+                        return_if_stopped(part)
+                        unpolled = 0.0
             if part is not f:
-                out.call(f, part)
-
-    def function(self, out: Emission) -> Function:
-        """Only a call back to Python can fail, so only then is there a status to return."""
-        return out.module.function(PARAMS, "i32" if self.calls_back else "void")
+                out.spread(f, part, 1)
+                return_if_stopped(f)
 
 
 @dataclass(eq=False)
@@ -139,8 +135,7 @@ class HostCall(Step):
 
     def emit(self, f: Function, out: Emission) -> None:
         out.host_calls.append(self)
-        callback = f.fresh(f"load ptr, ptr {f.advance('%main', CALLBACK, 8)}")
-        stop_if_failed(f, f.fresh(f"call i32 {callback}(i64 {len(out.host_calls) - 1})"))
+        call_back(f, len(out.host_calls) - 1)
 
 
 @dataclass(eq=False)
@@ -158,11 +153,14 @@ class SharedLoop(Step):
         return self.body.views()
 
     def emit(self, f: Function, out: Emission) -> None:
-        chunk = self.body.function(out)
+        chunk = out.module.function(PARAMS)
+        return_if_stopped(chunk)
+        poll_in_loop(chunk, "%chunk", self.length, self.body.work)
         chunk.do(f"store i64 %chunk, ptr {counter(self.step).address(chunk)}")
         self.body.emit(chunk, Emission(out.module, False, out.host_calls))
         # The user's Python is never called from two threads.
         Emission(out.module, out.threaded and not self.calls_back, out.host_calls).spread(f, chunk, self.length)
+        return_if_stopped(f)
 
 
 @dataclass(eq=False)
@@ -197,6 +195,7 @@ class SerialLoop(Step):
         with f.repeat() as end:
             k = f.fresh(f"load i64, ptr {taken}")
             f.jump(end, f.fresh(f"icmp sge i64 {k}, {count}"))
+            poll_in_loop(f, k, self.length, self.body.work)
             following = f.affine((k, 1), plus=1)
             parity = f.pure(f"and i64 {following}, 1")
             set_(self.step, f.affine((following, -1), plus=count) if self.reverse else k)

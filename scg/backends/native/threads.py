@@ -5,15 +5,20 @@ watch a mailbox from native code. The caller works through the chunks too, and n
 to turn up: with none, as after a fork, it does them all.
 """
 
+import collections
+import contextlib
 import ctypes
 import functools
+import itertools
 import os
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-from threadpoolctl import threadpool_info
+from threadpoolctl import ThreadpoolController
 
+from scg.backends.native.interpreter import poll
 from scg.backends.native.llvm import Function, MachineCode, Module
 
 # Words of the mailbox, on separate cache lines. The chunks still to take are the range TICKETS >> 32 to
@@ -68,7 +73,8 @@ def _module() -> Module:
     with f.repeat() as end:
         done = f.fresh(f"load atomic i64, ptr {_word(f, DONE)} acquire, align 8")
         f.jump(end, f.fresh(f"icmp eq i64 {done}, %chunks"))
-        _spin(f, spins)
+        with f.when(f.fresh(f"icmp eq i64 {f.fresh(f'urem i64 {_spin(f, spins)}, {_IDLE_SPINS}')}, 0")):
+            poll(f, "%locals")
 
     f = module.function("ptr %mailbox, i64 %thread", name="@help")
     spins = f.variable("i64", "0")
@@ -84,8 +90,10 @@ class Team:
     """The process's helper threads. One call has them at a time, and any other runs on its own thread."""
 
     def __init__(self) -> None:
-        # BLAS has worked out the limits already: OMP_NUM_THREADS and its kin, and the CPU affinity.
-        self.size = min((pool["num_threads"] for pool in threadpool_info()), default=os.cpu_count() or 1)
+        # BLAS has read OMP_NUM_THREADS and its kin already, and `threadpool_limits` acts on it.
+        self._pools = ThreadpoolController().select(user_api="blas").lib_controllers
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self.size = min([cores, *(pool.num_threads for pool in self._pools)])
         self._machine_code = MachineCode(_module())
         self.dispatch = self._machine_code.address("dispatch")
         self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.address("help"))
@@ -95,29 +103,29 @@ class Team:
     def _start(self) -> None:
         self._mailbox = np.zeros(MAILBOX_WORDS, np.int64)
         self._address = self._mailbox.ctypes.data
-        self._lock = threading.Lock()
+        self._employer: dict[None, object] = {}  # not a lock, which Ctrl-C could catch between taken and known to be
         self._executor = ThreadPoolExecutor(max(self.size - 1, 1), "scg")
+        self._numbers: dict[int, int] = collections.defaultdict(itertools.count(1).__next__)  # by thread
         self._helpers: dict[int, Future[None]] = {}
 
-    def hire(self) -> int | None:
-        """The address of the mailbox, which `dismiss` gives back; None if another call has it."""
-        if not self._lock.acquire(blocking=False):
+    def hire(self, employer: object) -> int | None:
+        """The address of the mailbox; None if another call has it. Either way, `dismiss` must follow."""
+        if self._employer.setdefault(None, employer) is not employer:
             return None
         self._mailbox[BUSY] = 1
-        try:
-            for thread in range(1, self.size):
-                if thread not in self._helpers or self._helpers[thread].done():
-                    self._helpers[thread] = self._executor.submit(self._help, self._address, thread)
-        except RuntimeError:  # the interpreter is shutting down, or has no thread to spare
-            pass
-        except BaseException:
-            self.dismiss()
-            raise
+        for thread in range(1, min(self.size, self._pools[0].num_threads) if self._pools else self.size):
+            if thread not in self._helpers or self._helpers[thread].done():
+                with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or has no thread to spare
+                    self._helpers[thread] = self._executor.submit(self._work)
         return self._address
 
-    def dismiss(self) -> None:
-        self._mailbox[BUSY] = 0
-        self._lock.release()
+    def _work(self) -> None:
+        self._help(self._address, self._numbers[threading.get_ident()])
+
+    def dismiss(self, employer: object) -> None:
+        if self._employer.get(None) is employer:
+            self._mailbox[BUSY] = 0
+            self._employer.clear()
 
 
 team = functools.cache(Team)

@@ -1,0 +1,82 @@
+"""What a back end makes of a list of expressions."""
+
+import gc
+import heapq
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg import limits
+from scg.errors import GraphError
+from scg.ir.expr import UNNAMED, Expr, ordered
+from scg.ir.noise import CALL
+
+Arguments = Mapping[Hashable, Any]
+
+_SURELY_FITS = 2**26  # bytes
+_LOCK = threading.RLock()
+os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """One thread at a time, as autograd's traces are shared by all.
+
+    The collector rests meanwhile. A large graph makes millions of small objects, none of them garbage, and
+    scanning them again and again would take a third of the time.
+    """
+    with _LOCK:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def check_memory(needed: int, stored: Iterable[Expr]) -> None:
+    """Refuses a program before it allocates, in the name of the node with the largest of the arrays."""
+    if needed > _SURELY_FITS and needed > (available := limits.memory()):
+        large = heapq.nlargest(20, stored, lambda e: e.nbytes)  # what the compiler made of several nodes has no name
+        near = (e for array in large for e in ordered([array])[:-6:-1])
+        largest, culprit = large[0], next((e for e in near if e.owner.describe(e) != UNNAMED), large[0])
+        raise GraphError(
+            f"This call needs {needed / 2**30:,.1f} GiB of memory, but the limit here is {available / 2**30:,.1f}. "
+            f"Its largest arrays come from {culprit.owner.describe(culprit)}: up to {list(largest.shape)}, with the samples "
+            "and steps that are held at once. Use smaller arrays, shorter loops or fewer samples.",
+            culprit.site,
+        )
+
+
+class Binding(NamedTuple):
+    """Aligned C-ordered arrays of the declared shapes and dtypes. No result shares memory with an argument."""
+
+    arguments: Mapping[Hashable, np.ndarray]
+    results: Sequence[np.ndarray]
+
+
+class Program:
+    def __call__(self, arguments: Arguments) -> list[np.ndarray]:
+        """New arrays. The arguments must have their declared shapes and dtypes."""
+        raise NotImplementedError
+
+    def repeat(self, arguments: Arguments, calls: range) -> list[np.ndarray]:
+        """The results for each value of the argument CALL, on a leading axis."""
+        return [np.array(column) for column in zip(*(self({**arguments, CALL: call}) for call in calls))]
+
+    def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
+        """For a loop on one thread: a function for each binding, which reads and writes those very arrays."""
+        return [partial(self._into, binding) for binding in bindings]
+
+    def _into(self, binding: Binding) -> None:
+        for target, result in zip(binding.results, self(binding.arguments)):
+            target[...] = result
+
+
+Backend = Callable[[Sequence[Expr]], Program]

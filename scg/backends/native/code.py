@@ -1,0 +1,52 @@
+"""A program as LLVM IR, and the memory that it needs."""
+
+import itertools
+from collections.abc import Sequence
+
+from scg.backends.base import check_memory
+from scg.backends.native import interpreter
+from scg.backends.native.fusion import Store
+from scg.backends.native.llvm import Module, Target
+from scg.backends.native.memory import PARAMS, Area, Buffer, View, padded
+from scg.backends.native.schedule import Scheduler, Shared
+from scg.backends.native.steps import Emission, HostCall
+from scg.backends.native.threads import team
+from scg.ir.expr import ARGUMENT, CONSTANT, Expr
+from scg.ir.regions import region
+from scg.passes.simplify import simplify
+
+_THREADS_FROM = 100_000  # cycles
+
+
+class Code:
+    def __init__(self, results: Sequence[Expr], target: Target) -> None:
+        self.arrays: list[Expr] = []  # what each slot from FIRST_ARRAY on points to: the results come first
+        self._places: dict[Expr, View] = {}
+        results = simplify(results)
+        stores = [Store(e, self._slot(e)) for e in results]
+        shared, area = Shared(self._outside), Area()
+        block = Scheduler(shared, area, {}, may_split=True).schedule(region(results), stores)
+        self.results, self.size, self.local_size = len(results), area.size, padded(shared.local_size)
+        self.threaded = block.work > _THREADS_FROM and not shared.uses_blas
+        threads = team().size if self.threaded else 1
+        needed = self.size + threads * self.local_size + sum(e.nbytes for e in results)
+        check_memory(needed, itertools.chain(results, shared.stored))
+        self.header = padded(8 * (interpreter.FIRST_ARRAY + len(self.arrays)))
+        area.within = Buffer(area.size, Area(), offset=self.header)
+
+        self.module = Module(target.wide_registers, block.work)
+        self.host_calls: list[HostCall] = []
+        body = self.module.function(PARAMS)
+        block.emit(body, Emission(self.module, self.threaded, self.host_calls))
+        interpreter.entry(self.module, body)
+
+    def _slot(self, e: Expr) -> View:
+        self.arrays.append(e)
+        buffer = Buffer(e.nbytes, slot=interpreter.FIRST_ARRAY + len(self.arrays) - 1)
+        return View.dense(buffer, e.dtype, e.shape)
+
+    def _outside(self, e: Expr) -> View:
+        assert e.op is ARGUMENT or e.op is CONSTANT, e
+        if e not in self._places:
+            self._places[e] = self._slot(e)
+        return self._places[e]

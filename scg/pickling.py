@@ -1,0 +1,128 @@
+"""Pickles graphs and programs for another process, lambdas included.
+
+Expressions are written as a flat table, as a graph may be far deeper than Python can recurse. The library's
+own objects go by name, as it compares them by identity.
+"""
+
+import copyreg
+import functools
+import hashlib
+import importlib
+import io
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from scg.errors import GraphError
+from scg.estimators import ESTIMATORS
+from scg.ir.expr import NO_OWNER, Expr, Owner, Primitive
+from scg.ir.interval import Interval
+
+_FIELDS = [field for field in Expr.__slots__ if field != "__weakref__"]
+
+
+@functools.cache
+def source_digest() -> str:
+    """Tells one version of scg from any other, whose expressions may differ."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.blake2b("".join(file.read_text("utf-8") for file in files).encode(), digest_size=16).hexdigest()
+
+
+class Portable:
+    """Makes `pickle` and `copy` go through `dumps`."""
+
+    def __reduce__(self) -> Any:
+        return loads, (dumps(self),)
+
+
+def dumps(thing: Any) -> bytes:
+    file = io.BytesIO()
+    pickle.dump(source_digest(), file)
+    pickler, written = _Pickler(file), 0
+    pickler.dump(thing)
+    while waiting := pickler.exprs[written:]:
+        pickler.dump([[getattr(e, field) for field in _FIELDS] for e in waiting])
+        written += len(waiting)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    file = io.BytesIO(data)
+    if pickle.load(file) != source_digest():
+        raise GraphError(
+            "This graph was pickled by another version of scg. Install the same one in both processes. "
+            "To keep a model, keep the code that builds it, and a checkpoint."
+        )
+    unpickler, filled = _Unpickler(file), 0
+    thing = unpickler.load()
+    while filled < len(unpickler.exprs):
+        for values in unpickler.load():
+            for field, value in zip(_FIELDS, values):
+                setattr(unpickler.exprs[filled], field, value)
+            filled += 1
+    for e in unpickler.exprs:
+        e.owner.table[e.op.key(e.args, e.attr)] = e
+    return thing
+
+
+def library_objects() -> dict[int, tuple[str, str]]:
+    """The module and name of each, by its id."""
+    return {
+        id(thing): (module, name)
+        for module in sorted(sys.modules)
+        if module.startswith("scg.")
+        for name, thing in vars(sys.modules[module]).items()
+        if isinstance(thing, Primitive | Interval | Owner)
+    }
+
+
+def _constant(op: Primitive, args: tuple[Expr, ...], attr: Any) -> Expr:
+    return op.make(*args, attr=attr)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.exprs: list[Expr] = []
+        self.ids: dict[int, Any] = library_objects() | {id(x): (None, name) for name, x in ESTIMATORS.items()}
+
+    def persistent_id(self, thing: Any) -> Any:
+        if type(thing) is Expr and thing.owner is not NO_OWNER and id(thing) not in self.ids:
+            self.ids[id(thing)] = len(self.exprs)
+            self.exprs.append(thing)
+        return (
+            thing.name
+            if isinstance(thing, np.dtype) and thing.kind in "biuf" and thing.isnative
+            else self.ids.get(id(thing))
+        )
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is Expr:  # all graphs share it, so it must be the reader's own
+            return _constant, (thing.op, thing.args, thing.attr)
+        if isinstance(thing, Portable):
+            return copyreg.__newobj__, (type(thing),), thing.__getstate__()  # type: ignore[attr-defined]
+        return super().reducer_override(thing)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.exprs: list[Expr] = []  # empty until the table is read
+
+    def persistent_load(self, key: Any) -> Any:
+        match key:
+            case int():
+                self.exprs += [Expr() for _ in range(len(self.exprs), key + 1)]
+                return self.exprs[key]
+            case str():
+                return np.dtype(key)
+            case (None, name):
+                return ESTIMATORS[name]
+        return getattr(importlib.import_module(key[0]), key[1])
+
+
+copyreg.pickle(Expr, Portable.__reduce__)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Spreads the samples of a call over the workers of an executor."""

@@ -1,0 +1,88 @@
+"""The checkpoint file: one `.npz`, with no pickle."""
+
+import glob
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg.errors import GraphError
+
+FORMAT_VERSION = 1
+FilePath = str | os.PathLike[str]
+
+
+class Checkpoint(NamedTuple):
+    """The step is the length of the history. With the seed, it gives the place in the data and in the draws."""
+
+    identity: dict[str, Any]
+    seed: int
+    history: np.ndarray
+    arrays: dict[Any, np.ndarray]  # each parameter by its name, and the other variables by tuples
+
+    @property
+    def params(self) -> dict[str, np.ndarray]:
+        return {key: x for key, x in self.arrays.items() if isinstance(key, str)}
+
+
+def load(path: FilePath) -> dict[str, np.ndarray]:
+    """A checkpoint's parameters."""
+    return read(as_path(path)).params
+
+
+def as_path(path: FilePath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise GraphError(f'A checkpoint is named by its path, such as "run.npz", not by {path!r}.')
+    return Path(path).expanduser().resolve()
+
+
+def read(path: Path, with_arrays: bool = True) -> Checkpoint:
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file) as archive:
+                version = int(archive["format_version"])
+                if version <= FORMAT_VERSION:
+                    header = json.loads(archive["header"].tobytes())
+                    keys = [key if isinstance(key, str) else tuple(key) for key in header["arrays"]]
+                    arrays = {key: archive[f"array_{k}"] for k, key in enumerate(keys) if with_arrays}
+                    return Checkpoint(header["identity"], header["seed"], archive["history"], arrays)
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged archive can raise nearly anything
+            raise GraphError(
+                f"{path} is truncated, damaged or not a checkpoint of scg: {error}. It is left as it is."
+            ) from error
+    raise GraphError(
+        f"The checkpoint {path} has format version {version}, which is newer than this scg's {FORMAT_VERSION}. "
+        "Upgrade scg."
+    )
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    """Whenever the process or the machine dies, the path holds a whole checkpoint: this one or the last."""
+    header = {"identity": checkpoint.identity, "seed": checkpoint.seed, "arrays": list(checkpoint.arrays)}
+    contents: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+        "history": checkpoint.history,
+        **{f"array_{k}": x for k, x in enumerate(checkpoint.arrays.values())},
+    }
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            np.savez(file, **contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def prepare(path: Path) -> None:
+    """Makes the folder, and removes what a killed process was writing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,78 @@
+"""What makes two runs the same, so that one may resume the other."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from scg.declarations import Node, Param, Stochastic
+from scg.ir.expr import CONSTANT, FLOAT32, Expr, ordered, value_of
+from scg.ir.loops import Label
+from scg.passes.results import Results
+from scg.pickling import source_digest
+from scg.training.optimizers import Optimizer
+
+
+def identity(results: Results, optimizer: Optimizer, data: dict[str, str]) -> dict[str, Any]:
+    """As JSON. Later releases compare with it, so the form of `nodes` and `run` is part of the format."""
+    nodes = results.structure.nodes.values()
+    run = {
+        "optimiser": type(optimizer).__name__,
+        "`wrt`": sorted(param.name for param in results.wrt),
+        "`costs`": sorted(cost.name for cost in results.costs),
+        "`data`": data,
+    }
+    outlines = {node.name: _outline(node) for node in nodes if node.kind != "deterministic"}
+    return {"nodes": outlines, "run": run, "source": source_digest(), "formulas": _formulas(results)}
+
+
+def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
+    """The first one, in words."""
+    for name in {**saved["nodes"], **own["nodes"]}:
+        there, here = (x["nodes"].get(name, "absent") for x in (saved, own))
+        if there != here:
+            return f"is of another graph: {name!r} is {there} there, but {here} here"
+    if saved["source"] == own["source"]:  # another release may write the same graph in other operations
+        for name, formula in own["formulas"].items():
+            if saved["formulas"][name] != formula:
+                return f"is of another graph: {name!r} has another formula, or other constants"
+    for what, here in own["run"].items():
+        if saved["run"][what] != here:
+            return f"is of another run: its {what} is {saved['run'][what] or 'none'}, but here {here or 'none'}"
+    return None
+
+
+def _outline(node: Node) -> str:
+    details = [f"shape {list(node.expr.shape)}", *(f"{frame.loop.attr.length} steps" for frame in node.scope)]
+    if isinstance(node, Param):
+        details += [node.value.dtype.name, node.constraint.name]
+    elif isinstance(node, Stochastic):
+        details.append(type(node.distribution).__name__)
+    return f"{node.kind} ({', '.join(details)})"
+
+
+def _formulas(results: Results) -> dict[str, str]:
+    """A digest of how each draw and cost is computed. Default values have no part in it."""
+    digests: dict[Expr, str] = {}
+    structure = results.structure
+    roots = {
+        node.name: structure.lifted[node] for node in structure.nodes.values() if node.kind in ("stochastic", "cost")
+    }
+    for e in ordered(list(roots.values())):
+        text = repr((e.op.name, e.shape, e.dtype.name, _plain(e.attr), [digests[arg] for arg in e.args]))
+        digests[e] = hashlib.sha256(text.encode() + _numbers(e)).hexdigest()[:16]
+    return {name: digests[e] for name, e in roots.items()}
+
+
+def _numbers(e: Expr) -> bytes:
+    """Rounded, as another machine may compute a constant's last bits differently."""
+    with np.errstate(all="ignore"):
+        return value_of(e).astype(FLOAT32 if e.is_float else e.dtype).tobytes() if e.op is CONSTANT else b""
+
+
+def _plain(attr: Any) -> Any:
+    """Without what differs between processes."""
+    if isinstance(attr, tuple):
+        return [_plain(x) for x in attr]
+    return attr.length if isinstance(attr, Label) else attr if isinstance(attr, str | int | float | range) else None
