@@ -1,60 +1,102 @@
-"""One gradient from scg, beside the same estimator written by hand: `python -m benchmarks.speed [WORKLOAD ...]`.
+"""scg's calls, beside the same estimator written by hand: `python -m benchmarks.speed [SUITE or PATTERN ...]`.
 
 A speed-up is the fastest peer's median time over scg's, in this run. It counts only if scg's gradients
 agree with JAX's.
 """
 
 import argparse
+import fnmatch
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 import scg
-from benchmarks.peers import peer_calls
+from benchmarks.peers import RATE, REPEATS, STEPS, peers_of
 from benchmarks.timing import median_times, seconds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SUITES, WORKLOADS
+
+CALLS = ["grad", "value_and_grad", "hvp", "estimate", "sample", "fit"]
+_CLOSE = 1.5  # A peer whose gradient takes longer than this times the best is not tried for the other calls.
 
 
-def scg_call(w, params):
-    g = scg.Graph(np.dtype(w.dtype))
-    w.graph(g, {name: g.param(name, value) for name, value in params.items()})
-    s = scg.surrogate(g, samples=w.samples, seed=0)
-    return lambda: s.grad(params)
+class Row(NamedTuple):
+    name: str
+    time: float  # of scg's gradient
+    peer: str
+    first: float  # seconds of the first gradient, from the declaration on
+    jax_first: float
+    speedups: dict
+
+
+def scg_calls(s, params):
+    return {
+        "grad": lambda: s.grad(params),
+        "value_and_grad": lambda: s.value_and_grad(params),
+        "hvp": lambda: s.hvp(params, params),
+        "estimate": lambda: s.estimate(params, repeats=REPEATS),
+        "sample": lambda: s.sample(params),
+        "fit": lambda: scg.fit(s, STEPS, scg.Adam(RATE), params),
+    }
 
 
 def agree(ours, theirs, draws):
     """Per parameter, the two means agree along the direction of an independent draw."""
     direction = theirs()
     a, b = (
-        np.array([[np.vdot(grad[k], direction[k]) for k in direction] for grad in (call() for _ in range(draws))])
+        np.array(
+            [[np.vdot(grad[k], direction[k]) for k in direction] for grad in (call() for _ in range(draws))], float
+        )
         for call in (ours, theirs)
     )
     return np.all(abs(a.mean(0) - b.mean(0)) <= 6 * np.sqrt((a.var(0) + b.var(0)) / draws))
 
 
+def measure(name, calls=CALLS, rounds=3):
+    jax.clear_caches()
+    w, made = WORKLOADS[name](), []
+    first = seconds(lambda: made.append(w.surrogate()) or made[0].grad())
+    ours, peers = scg_calls(made[0], w.params), peers_of(w)
+    jax_first = [seconds(peer["grad"][0]) for peer in peers.values()][0]
+    times = median_times({name: peer["grad"][0] for name, peer in peers.items()} | {"scg": ours["grad"]}, rounds)
+    if not agree(ours["grad"], peers["jax"]["grad"][0], draws=int(np.clip(0.3 / times["jax"], 20, 1000))):
+        raise SystemExit(f"{name}: scg's gradient disagrees with JAX's")
+    time = times.pop("scg")
+    best, best_jax = min(times, key=times.get), min((x for x in times if x != "torch"), key=times.get)
+    close = {best_jax} | {peer for peer in ("torch",) if times.get(peer, np.inf) < _CLOSE * times[best]}
+    speedups = {"grad": times[best] / time}
+    for call in (x for x in calls if x != "grad"):
+        rivals = {(peer, k): way for peer in close for k, way in enumerate(peers[peer][call])} | {"scg": ours[call]}
+        for way in rivals.values():
+            way()
+        times = median_times(rivals, rounds)
+        speedups[call] = 1 / times.pop("scg") * min(times.values())
+    return Row(name, time, best.split(",")[0], first, jax_first, speedups)
+
+
+def geometric_mean(values):
+    return np.exp(np.mean(np.log(values)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
-    print("| Workload | scg, µs | Fastest peer, µs | Speed-up | First call, s | JAX's first call, s |")
-    print("|---|--:|--:|--:|--:|--:|")
-    speedups = []
-    for name in parser.parse_args().names:
-        w = WORKLOADS[name]()
-        params = {key: np.asarray(value, w.dtype) for key, value in w.params.items()}
-        calls = peer_calls(w, params) | {"scg": scg_call(w, params)}
-        first = {peer: seconds(call) for peer, call in calls.items()}
-        times = median_times(calls)
-        if not agree(calls["scg"], calls["jax"], draws=int(np.clip(0.5 / times["jax"], 20, 1000))):
-            raise SystemExit(f"{name}: scg's gradient disagrees with JAX's")
-        ours = times.pop("scg")
-        best = min(times, key=times.get)
-        speedups.append(times[best] / ours)
-        cells = [
-            f"{1e6 * ours:,.0f}",
-            f"{1e6 * times[best]:,.0f} ({best.split()[0].strip(',')})",
-            f"{speedups[-1]:.1f}",
-        ]
-        print(f"| {name} | {' | '.join(cells)} | {first['scg']:.2f} | {first['jax']:.2f} |", flush=True)
-    print(f"\nGeometric mean of the speed-ups: {np.exp(np.mean(np.log(speedups))):.1f}")
+    parser.add_argument("names", nargs="*", default=["core"], help=f"of {list(SUITES)}, or as 'heston/*/float32'")
+    parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    calls, rows = list(dict.fromkeys(["grad", *args.calls])), []
+    print(
+        f"| Workload | grad, µs | Peer | {' | '.join(calls)} | First, s | JAX's, s |\n|---|--:|---|{'--:|' * (len(calls) + 2)}"
+    )
+    for name in (name for x in args.names for name in SUITES.get(x) or fnmatch.filter(WORKLOADS, x)):
+        rows.append(row := measure(name, calls, args.rounds))
+        ratios = " | ".join(f"{x:.1f}" for x in row.speedups.values())
+        print(
+            f"| {name} | {1e6 * row.time:,.0f} | {row.peer} | {ratios} | {row.first:.2f} | {row.jax_first:.2f} |",
+            flush=True,
+        )
+    for title, summary in (("Geometric mean", geometric_mean), ("Least", min)):
+        print(f"| {title} | | | {' | '.join(f'{summary([row.speedups[x] for row in rows]):.1f}' for x in calls)} | | |")
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def median_times(calls, rounds=3, budget=0.15):
+def median_times(calls, rounds=3, budget=0.1):
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(0.1)  # lets the previous library's threads stop spinning
+            time.sleep(0.05)  # lets the previous library's threads stop spinning
             end = time.perf_counter() + budget
             while time.perf_counter() < end:
                 times[name].append(seconds(call))

@@ -1,30 +1,11 @@
-"""Models to time, each as a graph and as the surrogate loss that an expert would write by hand."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Seven models at their usual sizes."""
 
 import numpy as np
 
 import scg
+from benchmarks.workloads.base import Workload, leave_one_out, weights
 
 rng = np.random.default_rng(0)
-
-
-@dataclass
-class Workload:
-    params: dict
-    samples: int
-    dtype: str
-    graph: Callable  # (g, params) -> None
-    by_hand: Callable  # (peer, params) -> surrogate loss
-
-
-def leave_one_out(peer, q):
-    return peer.hold(q - q.mean(0)) * (len(q) / (len(q) - 1))
-
-
-def weights(*shape):
-    return (0.05 * rng.standard_normal(shape)).astype("float32")
 
 
 def mixed(samples):
@@ -39,6 +20,7 @@ def mixed(samples):
         b = peer.real(peer.uniform(samples) < peer.sigmoid(peer.hold(p["a"])))
         x = p["m"] + 2 * b + peer.np.exp(p["s"]) * peer.normal(samples)
         cost = (x - 1) ** 2 + peer.softplus(x)
+        peer.named((b, x, cost))
         return ((b * p["a"] - peer.softplus(p["a"])) * leave_one_out(peer, cost) + cost).mean()
 
     return Workload({"a": 0.2, "m": 0.1, "s": -0.3}, samples, "float64", graph, by_hand)
@@ -58,7 +40,9 @@ def logistic(samples=50, batch=32, features=31):
 
     def by_hand(peer, p):
         w = p["m"] + peer.np.exp(p["s"]) * peer.normal(samples, features)
-        return peer.softplus(-(w @ peer.array(x.T))).sum() * (569 / batch / samples) + kl(peer.np, p)
+        return peer.named(peer.softplus(-(peer.named(w) @ peer.array(x.T))) * (569 / batch)).sum() / samples + kl(
+            peer.np, p
+        )
 
     return Workload({"m": np.zeros(features), "s": np.zeros(features)}, samples, "float64", graph, by_hand)
 
@@ -67,10 +51,10 @@ def vae(batch=100, pixels=784, hidden=200, latent=20):
     """A Gaussian variational autoencoder, mostly matrix products."""
     images = (rng.random((batch, pixels)) < 0.13).astype("float32")
     params = {
-        "w1": weights(pixels, hidden), "b1": weights(hidden),
-        "wm": weights(hidden, latent), "ws": weights(hidden, latent),
-        "w2": weights(latent, hidden), "b2": weights(hidden),
-        "w3": weights(hidden, pixels), "b3": weights(pixels),
+        "w1": weights(rng, pixels, hidden), "b1": weights(rng, hidden),
+        "wm": weights(rng, hidden, latent), "ws": weights(rng, hidden, latent),
+        "w2": weights(rng, latent, hidden), "b2": weights(rng, hidden),
+        "w3": weights(rng, hidden, pixels), "b3": weights(rng, pixels),
     }  # fmt: skip
 
     def graph(g, p):
@@ -88,7 +72,9 @@ def vae(batch=100, pixels=784, hidden=200, latent=20):
         z = m + lib.exp(s) * peer.normal(batch, latent)
         logits = lib.tanh(z @ p["w2"] + p["b2"]) @ p["w3"] + p["b3"]
         kl = 0.5 * (m * m + lib.exp(2 * s) - 1) - s
-        return ((peer.softplus(logits) - x * logits).sum() + kl.sum()) / batch
+        nll = peer.softplus(logits) - x * logits
+        peer.named((z, nll, kl))
+        return (nll.sum() + kl.sum()) / batch
 
     return Workload(params, 1, "float32", graph, by_hand)
 
@@ -96,8 +82,8 @@ def vae(batch=100, pixels=784, hidden=200, latent=20):
 def belief_net(samples=4, batch=100, pixels=784, latent=200):
     """A sigmoid belief net: binary latents, credit per image, leave-one-out baseline."""
     images = (rng.random((batch, pixels)) < 0.13).astype("float32")
-    params = {"we": weights(pixels, latent), "be": weights(latent)}
-    params |= {"wd": weights(latent, pixels), "bd": weights(pixels)}
+    params = {"we": weights(rng, pixels, latent), "be": weights(rng, latent)}
+    params |= {"wd": weights(rng, latent, pixels), "bd": weights(rng, pixels)}
 
     def graph(g, p):
         x = g.input("x", images)
@@ -110,9 +96,9 @@ def belief_net(samples=4, batch=100, pixels=784, latent=200):
         x = peer.array(images)
         a = x @ p["we"] + p["be"]
         z = peer.real(peer.uniform(samples, batch, latent) < peer.sigmoid(peer.hold(a)))
-        log_q = (z * a - peer.softplus(a)).sum(-1)
+        log_q = peer.named(peer.named(z) * a - peer.softplus(a)).sum(-1)
         logits = (z.reshape(-1, latent) @ p["wd"] + p["bd"]).reshape(samples, batch, pixels)
-        nll = (peer.softplus(logits) - x * logits).sum(-1)
+        nll = peer.named(peer.softplus(logits) - x * logits).sum(-1)
         return (log_q * leave_one_out(peer, nll + log_q) + nll).mean()
 
     return Workload(params, samples, "float32", graph, by_hand)
@@ -137,11 +123,11 @@ def asian(samples=20_000, steps=252):
 
     def by_hand(peer, p):
         zero = peer.array(np.zeros(samples))
-        last, _ = peer.scan(
-            lambda carry, noise: (advance(peer.np, p, carry, noise), ()),
+        last, noise = peer.scan(
+            lambda carry, noise: (advance(peer.np, p, carry, noise), (noise,)),
             (zero, zero), steps, lambda: peer.normal(samples),
         )  # fmt: skip
-        return payoff(peer.np, p, last[1]).mean()
+        return peer.named((noise, payoff(peer.np, p, last[1])))[1].mean()
 
     return Workload({"s0": 100.0, "r": 0.05, "v": 0.2}, samples, "float64", graph, by_hand)
 
@@ -178,11 +164,12 @@ def cartpole(samples=256, steps=200):
             state, alive = carry[0], carry[1] * peer.real(upright(carry[0]))
             a = logit(p["w"], state)
             push = peer.real(noise < peer.sigmoid(peer.hold(a)))
-            return (advance(peer.np, state, push), alive), (push * a - peer.softplus(a), -alive)
+            return (advance(peer.np, state, push), alive), (push, push * a - peer.softplus(a), -alive)
 
         start = tuple(0.1 * peer.uniform(samples) - 0.05 for _ in range(4))
         alive = peer.array(np.ones(samples))
-        _, (log_p, cost) = peer.scan(step, (start, alive), steps, lambda: peer.uniform(samples))
+        _, (push, log_p, cost) = peer.scan(step, (start, alive), steps, lambda: peer.uniform(samples))
+        peer.named((start, push, cost))
         to_go = cost.sum(0) - cost.cumsum(0)
         return (log_p.T * leave_one_out(peer, to_go.T)).sum() / samples
 

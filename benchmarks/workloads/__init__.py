@@ -1,0 +1,18 @@
+"""Models to time, each as a graph and as the surrogate loss that an expert would write by hand."""
+
+from functools import partial
+
+from benchmarks.workloads import core, varied
+
+
+def sized(models):
+    return {
+        f"{model.__name__}/{scale:g}/{dtype}": partial(model, scale, dtype)
+        for model in models
+        for scale in (0.1, 1, 10)
+        for dtype in ("float32", "float64")
+    }
+
+
+SUITES = {"core": core.WORKLOADS, "varied": sized(varied.MODELS)}
+WORKLOADS = {name: build for suite in SUITES.values() for name, build in suite.items()}

@@ -1,0 +1,40 @@
+"""What workloads share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import scg
+
+
+@dataclass
+class Workload:
+    """`by_hand` passes each value that the graph names through `peer.named`, so that `sample` has a peer."""
+
+    params: dict
+    samples: int
+    dtype: str
+    graph: Callable  # (g, params) -> None
+    by_hand: Callable  # (peer, params) -> surrogate loss
+
+    def __post_init__(self):
+        self.params = {name: np.asarray(value, self.dtype) for name, value in self.params.items()}
+
+    def surrogate(self, **options):
+        g = scg.Graph(np.dtype(self.dtype))
+        self.graph(g, {name: g.param(name, value) for name, value in self.params.items()})
+        return scg.surrogate(g, samples=self.samples, seed=0, **options)
+
+
+def leave_one_out(peer, q):
+    return peer.hold(q - q.mean(0)) * (len(q) / (len(q) - 1))
+
+
+def scaled(size, scale):
+    """An odd size."""
+    return max(int(size * scale) | 1, 3)
+
+
+def weights(rng, *shape):
+    return 0.05 * rng.standard_normal(shape)
