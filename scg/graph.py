@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from scg.baselines import Learned, MovingAverage
 from scg.black_box import declaring_in
 from scg.constraints import parse_constraint
 from scg.declarations import Cost, Declarations, Input, Node, Param, Stochastic
+from scg.display.notebook import graph_bundle
+from scg.display.pictures import Picture, graph_picture
 from scg.distributions.base import Distribution, support_requirements
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS, Estimator
@@ -123,6 +126,13 @@ class Graph:
             for source in sources:
                 graph.add_edge(source.name, node.name, carried=position[source] >= position[node])
         return graph
+
+    def draw(self, path: str | PathLike[str] | None = None, highlight: str | None = None) -> Picture:
+        """Saves a picture as .svg, .png, .pdf or .dot. `highlight` shades a node's DEPS and downstream costs."""
+        return graph_picture(self.declared, path, highlight)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return graph_bundle(self.declared)
 
     def __repr__(self) -> str:
         return f"<scg.Graph of {len(self.declared.nodes)} named nodes, {self.dtype}>"

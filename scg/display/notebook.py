@@ -1,5 +1,67 @@
-from typing import Any
+"""What a notebook shows for a graph and for a surrogate."""
+
+import collections
+
+from scg.analysis.structure import parents
+from scg.compiler import Compiler
+from scg.declarations import Declarations, Stochastic
+from scg.display.description import Description, declaration, names
+from scg.display.formula import LATEX, MATHML, formula, latex_text
+from scg.display.pictures import graph_picture
+from scg.display.table import Table, as_html
+from scg.display.text import first_few, shortened, visible
+from scg.extras import MissingExtra
+from scg.report import report
+
+_MOST_ROWS, _LONGEST_CELL = 30, 200
 
 
-def surrogate_bundle(compiler: Any) -> dict[str, Any]:
-    raise NotImplementedError
+def graph_bundle(declared: Declarations) -> dict[str, str]:
+    try:
+        return graph_picture(declared)._repr_mimebundle_() | {"text/plain": _node_list(declared)}
+    except MissingExtra as error:
+        return {"text/plain": f"{_node_list(declared)}\n\nThere is no picture. {error.args[0]}"}
+
+
+def surrogate_bundle(compiler: Compiler) -> dict[str, str]:
+    """The HTML holds MathML, which browsers typeset themselves: not all notebooks run MathJax on an output."""
+    description = Description(compiler)
+    remarks = description.remarks()
+    if description.refusal:
+        remarks.append(f"refused: {visible(description.refusal.args[0])}")
+    pieces = "&#8203;".join(f"<math>{piece}</math>" for piece in formula(description, MATHML))
+    typeset = f'<div class="tex2jax_ignore mathjax_ignore" style="font-size: 1.25em; line-height: 1.8">{pieces}</div>'
+    lines = r" \\ & ".join([*formula(description, LATEX), *map(latex_text, remarks)])
+    rest = _rest(description)
+    return {
+        "text/html": typeset + as_html([*remarks, *_table(description), *rest]),
+        "text/latex": rf"$\begin{{aligned}} & {lines} \end{{aligned}}$",
+        "text/plain": "\n\n".join([report(compiler, _MOST_ROWS), *rest]),
+    }
+
+
+def _node_list(declared: Declarations) -> str:
+    """Each named node, with those that it is made from."""
+    lines = (
+        f"{node.kind} {declaration(node) if isinstance(node, Stochastic) else visible(node.name)}"
+        + (f" ← {names(sources)}" if sources else "")
+        for node, sources in parents(declared).items()
+    )
+    return "\n".join(first_few(lines, most=_MOST_ROWS)) or "An empty graph."
+
+
+def _table(description: Description) -> list[Table]:
+    rows = [
+        {"node": declaration(node), **description.facts(node)} for node in description.structure.stochastic[:_MOST_ROWS]
+    ]
+    if not rows:
+        return []
+    headers = [key for key in rows[0] if any(row[key] for row in rows)]
+    return [Table(headers, [[shortened(row[key], _LONGEST_CELL) for key in headers] for row in rows])]
+
+
+def _rest(description: Description) -> list[str]:
+    """A line for the nodes that have no row."""
+    counts = collections.Counter(how.estimator for how in list(description.treatments.values())[_MOST_ROWS:])
+    by_estimator = ", ".join(f"{count:,} {visible(name)}" for name, count in counts.most_common())
+    return [f"More stochastic nodes: {by_estimator}. print() lists them all."] if counts else []

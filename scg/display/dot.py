@@ -1,0 +1,142 @@
+"""Writes a diagram in Graphviz's DOT language. All of a picture's style is here."""
+
+import html
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from scg.display.diagram import Arrow, Diagram, Mark
+from scg.display.text import first_few, shortened, visible
+
+COLOURS = {
+    "text": "#1f2933",
+    "note": "#52606d",
+    "constant": "#9aa5b1",
+    "gradient": "#1261c4",
+    "warning": "#c81e1e",
+    "chosen": "#ffffff",
+    "deps": "#ffd666",
+    "downstream": "#8fdcae",
+}
+_SQUARE = {"shape": "square", "fillcolor": "#ffffff"}
+_ADDED = {"shape": "box", "fillcolor": "#f1ebfb", "margin": "0.1,0.05"}
+SHAPES = {
+    "param": {"shape": "box", "style": "filled,rounded", "fillcolor": "#d9eafd", "margin": "0.12,0.05"},
+    "input": {"shape": "note", "fillcolor": "#eceff2", "margin": "0.12,0.05"},
+    "deterministic": _SQUARE,
+    "stochastic": {"shape": "circle", "fillcolor": "#fff3d6", "margin": "0"},
+    "rewritten": _SQUARE | {"fillcolor": "#fff3d6"},  # a draw that is pathwise, or summed out
+    "cost": {"shape": "octagon", "fillcolor": "#fde0dc", "margin": "0.02"},
+    "work": _SQUARE | {"width": "0.35", "height": "0.35", "color": COLOURS["note"]},
+    "control": _SQUARE,
+    "black box": _SQUARE | {"shape": "box3d", "fillcolor": "#d5dae0", "margin": "0.12,0.08"},
+    "baseline": _ADDED,
+    "noise": {"shape": "circle", "fillcolor": "#fff3d6", "width": "0.35", "height": "0.35", "margin": "0"},
+    "credit": _ADDED,
+    "term": _ADDED,
+    "loss": _SQUARE | {"peripheries": "2", "fillcolor": "#f1ebfb"},
+}
+_FONT = {"fontname": "DejaVu Sans,Verdana,sans-serif", "fontcolor": COLOURS["text"]}
+_SHORT_LINE, _LINE, _CAPTION_LINE, _LONGEST_TOOLTIP = 14, 24, 76, 200  # characters
+_MOST_ACROSS = 30  # marks; more are laid out downwards
+
+
+def dot_source(diagram: Diagram) -> str:
+    ids = {mark: _identifier(mark, k) for k, mark in enumerate(diagram.marks)}
+    # A background of its own keeps the picture legible on a dark page.
+    page = {"bgcolor": "white", "pad": "0.15", "nodesep": "0.25", "ranksep": "0.4", "newrank": "true"}
+    page["rankdir"] = "LR" if len(ids) <= _MOST_ACROSS else "TB"
+    marks = {"fontsize": "13", "style": "filled", "color": COLOURS["text"], "width": "0.5", "height": "0.5"}
+    arrows = {"fontsize": "9", "color": COLOURS["note"], "arrowsize": "0.7"}
+    lines = [
+        f"graph {_attributes(_FONT | page | {'fontsize': '10', 'labeljust': 'l'}, _caption(diagram))}",
+        f"node {_attributes(_FONT | marks | {'margin': '0.05'})}",
+        f"edge {_attributes(_FONT | arrows)}",
+        *_boxed(diagram, ids),
+        *(f"{ids[a.tail]} -> {ids[a.head]} {_attributes(_arrow_style(diagram, a))}" for a in diagram.arrows),
+    ]
+    return "digraph scg {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+
+
+def _identifier(mark: Mark, number: int) -> str:
+    plain = len(mark.nodes) == 1 and re.fullmatch(r"\w{1,64}", mark.nodes[0].name, re.ASCII)
+    return f'"{mark.nodes[0].name}"' if plain else f'"({number})"'
+
+
+def _escaped(text: str) -> str:
+    """Graphviz expands `\\N` and the like even in an HTML label."""
+    return html.escape(text.replace("\\", "\\\\"))
+
+
+def _attributes(style: dict[str, str], label: str | None = None) -> str:
+    """The values of `style` are already escaped, and the label is HTML."""
+    pairs = [f'{key}="{value}"' for key, value in style.items()]
+    if label is not None:
+        pairs.append(f"label=<{label}>" if label else 'label=""')
+    return f"[{', '.join(pairs)}]"
+
+
+def _boxed(diagram: Diagram, ids: dict[Mark, str]) -> Iterator[str]:
+    """Each mark within its boxes. A subgraph that is opened again is the same one."""
+    numbers: dict[object, int] = {}
+    is_shaded = any(mark.shade for mark in diagram.marks)
+    for mark in diagram.marks:
+        for depth, box in enumerate(mark.boxes):
+            is_new = mark.boxes[: depth + 1] not in numbers
+            yield f"subgraph cluster_{numbers.setdefault(mark.boxes[: depth + 1], len(numbers))} {{"
+            if is_new:
+                style = {"style": "rounded,filled", "fillcolor": "#f5f7fa"} if box.is_loop else {"style": "solid"}
+                place = {"labelloc": "t", "labeljust": "l"} if box.is_loop else {"labelloc": "b", "labeljust": "r"}
+                yield f"graph {_attributes(style | place | {'color': '#7b8794'}, _escaped(box.label))}"
+        yield f"{ids[mark]} {_attributes(_mark_style(mark, is_shaded), _label(mark))}" + " }" * len(mark.boxes)
+
+
+def _mark_style(mark: Mark, is_shaded: bool) -> dict[str, str]:
+    style = dict(SHAPES[mark.kind])
+    if is_shaded:
+        style["fillcolor"] = COLOURS.get(mark.shade, "#ffffff")
+    if mark.warns:
+        style |= {"color": COLOURS["warning"], "penwidth": "2"}
+    if mark.shade == "chosen":
+        style["penwidth"] = "3.5"
+    if mark.nodes:
+        names = ", ".join(first_few(shortened(visible(node.name), _LONGEST_TOOLTIP) for node in mark.nodes))
+        style["tooltip"] = _escaped(names.replace("\\", "\\\\"))  # whose backslashes are read twice
+    return style
+
+
+def _label(mark: Mark) -> str:
+    shape = SHAPES[mark.kind]["shape"]
+    width = _SHORT_LINE if shape in ("square", "circle") else _LINE if mark.nodes else _CAPTION_LINE
+    rows = [row for line in mark.lines for row in _wrapped(line, width)]
+    colour = COLOURS["warning" if mark.warns else "note"]
+    notes = (f'<font point-size="9" color="{colour}">{_escaped(shortened(note, 36))}</font>' for note in mark.notes)
+    return "<br/>".join([*map(_escaped, rows), *notes])
+
+
+def _wrapped(name: str, width: int) -> list[str]:
+    """On a few lines, broken after a separator where there is one."""
+    return re.findall(rf".{{1,{width}}}$|.{{{width // 3},{width - 1}}}[ _./-]|.{{{width}}}", shortened(name, 3 * width))
+
+
+def _arrow_style(diagram: Diagram, arrow: Arrow) -> dict[str, str]:
+    style = {"style": "dashed", "label": "next step", "constraint": "false"} if arrow.carried else {}
+    if arrow.tail.kind == "baseline" and arrow.head.kind == "stochastic":
+        style |= {"style": "dotted", "arrowhead": "none"}
+    if diagram.gradient is None:
+        return style
+    flows = arrow in diagram.gradient
+    return style | ({"color": COLOURS["gradient"], "penwidth": "1.8"} if flows else {"color": COLOURS["constant"]})
+
+
+def _caption(diagram: Diagram) -> str:
+    rows = "".join(_caption_row(key, text) for key, text in diagram.captions)
+    return rows and f'<table border="0" cellspacing="3" cellpadding="0">{rows}</table>'
+
+
+def _caption_row(key: str, text: str) -> str:
+    sample = {"text": "", "gradient": "⟶", "warning": "⚠"}.get(key, "■")
+    lines: Sequence[str] = textwrap.wrap(shortened(text, 8 * _CAPTION_LINE), _CAPTION_LINE)
+    body = "".join(f'{_escaped(line)}<br align="left"/>' for line in lines)
+    sample = sample and f'<font color="{COLOURS[key]}">{sample}</font>'
+    return f'<tr><td valign="top">{sample}</td><td align="left">{body}</td></tr>'

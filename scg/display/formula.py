@@ -1,0 +1,127 @@
+"""L as a formula: in plain text, in MathML and in LaTeX."""
+
+import html
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from scg.declarations import Node, Stochastic
+from scg.display.description import Description, Treatment
+from scg.display.text import first_few, shortened, visible
+
+
+class Notation(NamedTuple):
+    """How to write a name, and a template for each part of the formula."""
+
+    name: Callable[[str], str]
+    comma: str
+    plus: str
+    more: str
+    zero: str
+    start: str
+    given: str
+    cost: str
+    baseline: str
+    centred: str
+    score: str
+    enumerated: str
+    other: str
+    summed: str
+
+
+PLAIN = Notation(
+    name=visible,
+    comma=", ",
+    plus=" + ",
+    more="…",
+    zero="0",
+    start="L = ",
+    given="{} | {}",
+    cost="Q̂[{}]",
+    baseline="b[{}]",
+    centred="({} − {})",
+    score="log p({draw})·{cost}",
+    enumerated="Σ p({draw})·{cost}",
+    other="{estimator}({draw}; {cost})",
+    summed="E[{costs}], summed exactly over {nodes}",
+)
+
+
+def _fenced(inside: str, fences: str = "()") -> str:
+    return f'<mo stretchy="false">{fences[0]}</mo>{inside}<mo stretchy="false">{fences[1]}</mo>'
+
+
+_THIN = '<mspace width="0.2em"></mspace>'
+MATHML = Notation(
+    name=lambda name: f"<mtext>{html.escape(shortened(visible(name)))}</mtext>",
+    comma="<mo>,</mo>",
+    plus='<mo form="infix">+</mo>',
+    more="<mi>…</mi>",
+    zero="<mn>0</mn>",
+    start='<mi>L</mi><mo form="infix">=</mo>',
+    given='{}<mo stretchy="false" lspace="0.25em" rspace="0.25em">|</mo>{}',
+    cost="<msub><mi><i>Q̂</i></mi>{}</msub>",
+    baseline="<msub><mi>b</mi>{}</msub>",
+    centred=_fenced("{}<mo>−</mo>{}"),
+    score=f"<mi>log</mi>{_THIN}<mi>p</mi>{_fenced('{draw}')}{_THIN}{{cost}}",
+    enumerated=f"<mo>∑</mo><mi>p</mi>{_fenced('{draw}')}{_THIN}{{cost}}",
+    other="{estimator}" + _fenced("{draw}<mo>;</mo>{cost}"),
+    summed='<msub><mi mathvariant="normal">E</mi><mrow>{nodes}</mrow></msub>' + _fenced("{costs}", "[]"),
+)
+
+# MathJax, KaTeX and TeX disagree on escapes within \text, so these characters are written outside it.
+_TEX_SYMBOLS = {c: f"\\{c}" for c in "#$%&_{}"} | {c: f"{{{c}}}" for c in "<>|"}
+_TEX_SYMBOLS |= {"\\": r"{\backslash}", "^": r"{\hat{\ }}", "~": r"{\sim}"}
+
+
+def latex_text(text: str) -> str:
+    """For math mode."""
+    pieces = re.split(f"([{re.escape(''.join(_TEX_SYMBOLS))}])", text)
+    return "".join(_TEX_SYMBOLS.get(piece, rf"\text{{{piece}}}") for piece in pieces if piece)
+
+
+LATEX = Notation(
+    name=lambda name: latex_text(shortened(visible(name))),
+    comma=", ",
+    plus=" + ",
+    more=r"\ldots",
+    zero="0",
+    start="L = ",
+    given=r"{} \mid {}",
+    cost=r"\hat{{Q}}_{{{}}}",
+    baseline="b_{{{}}}",
+    centred="({} - {})",
+    score=r"\log p({draw})\,{cost}",
+    enumerated=r"\sum p({draw})\,{cost}",
+    other="{estimator}({draw}; {cost})",
+    summed=r"\mathrm{{E}}_{{{nodes}}}[{costs}]",
+)
+
+
+def term(notation: Notation, how: Treatment, draw: str, cost: str, baseline: str) -> str:
+    """A node's own term of L, from parts that are already in the notation."""
+    if how.estimator == "score":
+        return notation.score.format(draw=draw, cost=notation.centred.format(cost, baseline) if how.baseline else cost)
+    template = notation.enumerated if how.estimator == "enumerate" else notation.other
+    costs = notation.comma.join([cost, baseline] if how.baseline else [cost])
+    return template.format(estimator=notation.name(how.estimator), draw=draw, cost=costs)
+
+
+def formula(description: Description, notation: Notation) -> list[str]:
+    """In pieces, between which a line may break."""
+
+    def names(nodes: Iterable[Node]) -> list[str]:
+        return first_few((notation.name(node.name) for node in nodes), notation.more)
+
+    def term_of(node: Stochastic, how: Treatment) -> str:
+        name, deps = notation.name(node.name), notation.comma.join(names(description.structure.deps.of(node)))
+        draw = notation.given.format(name, deps) if deps else name
+        return term(notation, how, draw, notation.cost.format(name), notation.baseline.format(name))
+
+    terms = (term_of(node, how) for node, how in description.treatments.items() if how.has_term)
+    costs = names(description.costs)
+    if description.summed:
+        summed = notation.comma.join(names(description.summed))
+        costs = [notation.summed.format(costs=notation.plus.join(costs), nodes=summed)]
+    first, *rest = [*first_few(terms, notation.more), *costs] or [notation.zero]
+    return [notation.start + first, *(notation.plus + addend for addend in rest)]

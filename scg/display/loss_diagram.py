@@ -1,0 +1,133 @@
+"""Turns the outline of a graph into the deterministic graph that ends in L."""
+
+import functools
+import operator
+import re
+from typing import cast
+
+from scg.analysis.structure import members
+from scg.declarations import Stochastic
+from scg.display.description import Description, Treatment, names
+from scg.display.diagram import Arrow, Diagram, Mark
+from scg.display.formula import PLAIN, term
+from scg.display.outline import Outline
+from scg.display.summary import readable
+from scg.display.text import shortened, visible
+
+_LONGEST_DEPS = 16  # characters in a term; its arrows show them anyway
+
+
+def loss_diagram(description: Description, outline: Outline) -> Diagram:
+    for e, mark in outline.mark_of.items():
+        mark.varies |= e in description.varying
+    selected = set(description.costs)
+    for node, mark in outline.marks.items():
+        if isinstance(node, Stochastic):
+            how = description.treatments[node]
+            given = outline.baselines.get(node)
+            mark.role = how._replace(reason="", baseline="given" if given else how.baseline and "implicit")
+            if given:
+                given.notes = _in_parts(how.baseline)
+            mark.varies, mark.warns = node.expr in description.varying, how.biased
+            if how.flows or not how.is_drawn:
+                mark.kind = "rewritten"
+                mark.notes += _estimator(how) if how.flows else ["every outcome"]
+        elif node.kind == "cost":
+            mark.role = node in selected
+            mark.notes += [] if mark.role else ["not selected"]
+        elif node.kind == "param":
+            mark.role = mark.varies
+    return readable(outline.diagram, lambda diagram: _Terms(description, diagram).diagram)
+
+
+def _in_parts(baseline: str) -> list[str]:
+    return re.split("[,;] ", baseline)
+
+
+def _estimator(how: Treatment) -> list[str]:
+    return [visible(how.estimator), *["biased"] * how.biased]
+
+
+class _Terms:
+    """Adds L and its terms. A circle of a summary gets one term for all of its nodes."""
+
+    def __init__(self, description: Description, outline: Diagram) -> None:
+        self.description, self.tails = description, outline.tails()
+        self.marks = list(outline.marks)
+        self.arrows = dict.fromkeys(outline.arrows, True)  # and whether a derivative may pass
+        self.costs = {node: mark for mark in outline.marks if mark.kind == "cost" and mark.role for node in mark.nodes}
+        biased = any(how.biased for how in description.treatments.values())
+        notes = ["refused"] if description.refusal else ["biased"] * biased
+        self.loss = self._add(Mark("loss", ["L"], notes, warns=bool(notes)))
+        self.sum: Mark | None = None
+        self.in_sum: set[Mark] = set()
+        for mark in outline.marks:
+            if isinstance(mark.role, Treatment):
+                self._treat(mark)
+        for cost in dict.fromkeys(self.costs.values()):
+            self.arrows[Arrow(cost, self.sum if self.sum and cost in self.in_sum else self.loss)] = True
+        caption = ("gradient", "The gradient of L flows back along these arrows. Grey ones carry constants.")
+        if description.refusal:
+            caption = ("warning", f"Refused: {visible(description.refusal.args[0])}")
+        self.diagram = Diagram(self.marks, list(self.arrows), [caption, *outline.captions], self._gradient())
+
+    def _treat(self, draw: Mark) -> None:
+        nodes = cast(list[Stochastic], draw.nodes)
+        how = self.description.treatments[nodes[0]]
+        name = shortened(draw.lines[0], 28)
+        parents = [tail for tail in self.tails[draw] if tail.kind != "baseline"]
+        if how.flows:
+            self._add(Mark("noise", ["ε"], boxes=draw.boxes), heads=[draw])
+            return
+        for parent in parents:
+            self.arrows[Arrow(parent, draw)] = False
+            if not how.is_drawn:
+                del self.arrows[Arrow(parent, draw)]
+        deps = names(self.description.structure.deps.of(nodes[0])) if len(nodes) == 1 else "…" * bool(parents)
+        given = PLAIN.given.format(name, deps if len(deps) <= _LONGEST_DEPS else "…") if deps else name
+        if how.is_summed:
+            self.sum = self.sum or self._add(Mark("term", ["Σ p·cost"], ["exact sum"], varies=True), heads=[self.loss])
+            chance = Mark("term", [f"p({given})"], boxes=draw.boxes, varies=True)
+            self._add(chance, [*parents, draw], [self.sum])
+            self.in_sum.update(self._reached(nodes))
+        if how.has_term:
+            text = term(PLAIN, how, given, "Q̂", "b")
+            own = Mark("term", [text], _estimator(how), draw.boxes, varies=True, warns=how.biased)
+            self._add(own, [*parents, draw], [self.loss])
+            notes = ["cost-to-go" if nodes[0].scope else "sum of costs"]
+            cost = Mark("credit", [PLAIN.cost.format(name)], notes, draw.boxes)
+            self._add(cost, self._reached(nodes), [own])
+            if how.baseline:
+                self._subtract_baseline(draw, name, own)
+
+    def _subtract_baseline(self, draw: Mark, name: str, own: Mark) -> None:
+        """The user's expression has a mark already, which points to the draw."""
+        given = [tail for tail in self.tails[draw] if tail.kind == "baseline"]
+        for mark in given:
+            del self.arrows[Arrow(mark, draw)]
+            self.arrows[Arrow(mark, own)] = False
+        if not given:
+            kinds = {self.description.treatments[cast(Stochastic, node)].baseline for node in draw.nodes}
+            notes = _in_parts(kinds.pop()) if len(kinds) == 1 else ["several kinds"]
+            self._add(Mark("credit", [PLAIN.baseline.format(name)], notes, draw.boxes), heads=[own])
+
+    def _reached(self, nodes: list[Stochastic]) -> list[Mark]:
+        downstream = self.description.structure.downstream
+        bits = functools.reduce(operator.or_, (downstream.bits[node.expr] for node in nodes))
+        return list(dict.fromkeys(self.costs[cost] for cost in members(bits, downstream.nodes) if cost in self.costs))
+
+    def _add(self, mark: Mark, tails: list[Mark] | None = None, heads: list[Mark] | None = None) -> Mark:
+        self.marks.append(mark)
+        self.arrows |= {Arrow(tail, mark): True for tail in tails or ()}
+        self.arrows |= {Arrow(mark, head): True for head in heads or ()}
+        return mark
+
+    def _gradient(self) -> set[Arrow]:
+        """The arrows on differentiable paths from a parameter to L."""
+        arrows = [arrow for arrow, passes in self.arrows.items() if passes and arrow.tail.varies]
+        while True:
+            fed, feeding = {arrow.head for arrow in arrows}, {arrow.tail for arrow in arrows} | {self.loss}
+            kept = [a for a in arrows if a.head in feeding and (a.tail in fed or a.tail.kind == "param")]
+            if kept == arrows:
+                return set(kept)
+            arrows = kept

@@ -1,0 +1,151 @@
+"""A graph as marks and arrows: its named nodes, and squares for the unnamed work between them.
+
+Work that serves one cost or named square alone is a part of it, and a sampler is a part of its circle.
+The rest is grouped by the marks that it serves. So a path in the picture is always a path in the graph.
+"""
+
+from collections.abc import Collection, Hashable, Iterable, Sequence
+
+from scg.analysis.structure import Structure
+from scg.declarations import Cost, Node, Scope, Stochastic
+from scg.display.diagram import Arrow, Box, Diagram, Mark
+from scg.display.formula import PLAIN
+from scg.display.plates import plates
+from scg.display.text import first_few, shortened, visible
+from scg.ir import elementwise as ew
+from scg.ir.expr import CONSTANT, Expr
+from scg.ir.flow import Flow
+from scg.ir.host import BLACKBOX
+from scg.ir.loops import AT_STEP, CARRY, LoopResult
+from scg.ir.markers import NAMED, Marker
+from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
+
+_MOVES = (ew.CAST, BROADCAST, RESHAPE, SLICE, TRANSPOSE, AT_STEP)  # which compute nothing
+_SIGNS = {"add": "+", "subtract": "−", "negative": "−", "multiply": "×", "divide": "/", "matmul": "@"}
+_SIGNS |= {"less": "<", "less_equal": "≤", "greater": ">", "greater_equal": "≥"}
+
+
+class Outline:
+    def __init__(self, structure: Structure, costs: Sequence[Cost], with_baseline: Iterable[Stochastic]) -> None:
+        self.structure = structure
+        frames = [scope[-1] for scope in structure.scopes.values()]
+        self._untils = {frame.active: frame for frame in frames if frame.active is not None}
+        given = {
+            node: NAMED.make(node.given_baseline, attr=("baseline", node.name), owner=structure.owner)
+            for node in with_baseline
+            if node.given_baseline is not None and node.given_baseline.op is not CONSTANT
+        }
+        self._flow = Flow([*structure.lifted.values(), *structure.tokens, *given.values(), *(f.loop for f in frames)])
+        self.marks = {node: self._named(node) for node in structure.nodes.values()}
+        self.baselines = {
+            node: Mark(
+                "baseline", [PLAIN.baseline.format(shortened(visible(node.name), 28))], ["baseline"], _loops(node.scope)
+            )
+            for node in given
+        }
+        self._anchors = self._find_anchors({given[node]: mark for node, mark in self.baselines.items()})
+        self.mark_of = self._with_work()  # each expression's, unless it only passes a value on
+        for mark, boxes in plates(structure, costs, self._flow, self.mark_of).items():
+            mark.boxes += boxes
+        self.diagram = Diagram(list(dict.fromkeys(self.mark_of.values())), list(dict.fromkeys(self._arrows())))
+
+    def highlight(self, node: Node, costs: Collection[Cost]) -> None:
+        name, reached = visible(node.name), set(self.structure.downstream.of(node)).intersection(costs)
+        shaded = {"deps": list(self.structure.deps.of(node)), "downstream": reached, "chosen": [node]}
+        for shade, nodes in shaded.items():
+            for other in nodes:
+                self.marks[other].shade = shade
+        self.diagram.captions += [
+            ("deps", f"DEPS of {name}{'' if shaded['deps'] else ': none'}"),
+            ("downstream", f"Costs downstream of {name}{'' if reached else ': none'}"),
+        ]
+
+    def _named(self, node: Node) -> Mark:
+        shape = _shape(node.expr)
+        if isinstance(node, Stochastic):
+            notes = [visible(type(node.distribution).__name__), *shape]
+        else:
+            notes = shape if type(node) is Node else [" ".join([node.kind, *shape])]
+        return Mark(node.kind, [visible(node.name)], notes, _loops(node.scope), [node])
+
+    def _find_anchors(self, baselines: dict[Expr, Mark]) -> dict[Expr, Mark | None]:
+        """The expressions at which unnamed work ends. A loop's result is one, but has no mark."""
+        anchors: dict[Expr, Mark | None] = {node.expr: mark for node, mark in self.marks.items()}
+        anchors.update(baselines)
+        for e, frame in self._untils.items():
+            anchors[e] = Mark("control", ["until"], boxes=_loops(self.structure.scopes[frame.loop.attr]))
+        used = self._flow.upstream([*anchors, *self.structure.tokens])
+        for e in filter(used.__contains__, self._flow.order):
+            if e.op is BLACKBOX:
+                function = visible(str(getattr(e.attr[0].function, "__name__", "")))
+                anchors[e] = Mark("black box", [function or "?"], ["black box"], self._loops_of(e))
+            elif e.op is CARRY and e.attr[0] in self.structure.scopes:
+                anchors[e] = Mark("control", ["carry"], _shape(e), self._loops_of(e))
+            elif isinstance(e.op, LoopResult) and e.args[0].attr in self.structure.scopes:
+                anchors[e] = None
+        return anchors
+
+    def _with_work(self) -> dict[Expr, Mark]:
+        anchors, flow = self._anchors, self._flow
+        ends = list(anchors)
+        served = flow.gather_bits({e: 1 << k for k, e in enumerate(ends)}, lambda e: e not in anchors, backward=True)
+        given = (r.value for node in self.structure.stochastic for r in node.distribution.requirements)
+        arguments = flow.upstream(filter(flow.edges.__contains__, given), lambda e, _: e not in anchors)
+        marks = {e: mark for e, mark in anchors.items() if mark}
+        groups: dict[Hashable, list[Expr]] = {}
+        fed = flow.downstream(anchors)
+        for e in flow.order:
+            if e in anchors or e not in fed or not served[e]:
+                continue
+            end = ends[served[e].bit_length() - 1]
+            only = anchors[end] if served[e].bit_count() == 1 and end.op not in (CARRY, BLACKBOX) else None
+            if only and not (only.kind == "stochastic" and e in arguments):
+                marks[e] = only
+            else:
+                groups.setdefault((served[e], self._loops_of(e)), []).append(e)
+        for group in groups.values():
+            if steps := [e for e in group if not self._passes_on(e)]:
+                marks |= dict.fromkeys(group, Mark("work", [], _operations(steps), self._loops_of(group[0])))
+        return marks
+
+    def _arrows(self) -> Iterable[Arrow]:
+        sources: dict[Expr, Iterable[Mark]] = {}
+        for e in self._flow.order:
+            inputs = (mark for _, x in self._flow.edges[e] for mark in sources.get(x, ()))
+            sources[e] = [self.mark_of[e]] if e in self.mark_of else dict.fromkeys(inputs)
+        for e, head in self.mark_of.items():
+            for i, source in self._flow.edges[e]:
+                carried = e.op is CARRY and e in self._anchors and i == 1
+                yield from (Arrow(tail, head, carried) for tail in sources[source] if tail is not head)
+        for node, baseline in self.baselines.items():
+            yield Arrow(baseline, self.marks[node])
+        for cost in self.structure.costs:
+            yield from (Arrow(self.mark_of[f.active], self.marks[cost]) for f in cost.scope if f.active is not None)
+
+    def _passes_on(self, e: Expr) -> bool:
+        return isinstance(e.op, Marker) or e.op in _MOVES or (e.op is ew.where and e.args[0] in self._untils)
+
+    def _loops_of(self, e: Expr) -> tuple[Box, ...]:
+        """Some NumPy functions are loops too, but not the user's."""
+        return _loops(max((self.structure.scopes.get(label, ()) for label in e.loops), key=len, default=()))
+
+
+def _shape(e: Expr) -> list[str]:
+    return [str(list(e.shape))] if e.shape else []
+
+
+def _loops(scope: Scope) -> tuple[Box, ...]:
+    return tuple(
+        Box(f"loop, {'' if frame.active is None else 'up to '}{frame.loop.attr.length:,} steps", True, frame)
+        for frame in scope
+    )
+
+
+def _operations(work: Sequence[Expr]) -> list[str]:
+    """A hint of what a square computes: its signs on one line, then its first functions.
+
+    Beside floats, the work on indices and masks is a detail.
+    """
+    steps = [e.op.name for e in [e for e in work if e.is_float] or work]
+    signs = " ".join(list(dict.fromkeys(_SIGNS[step] for step in steps if step in _SIGNS))[:4])
+    return [signs] * bool(signs) + first_few(dict.fromkeys(step for step in steps if step not in _SIGNS), most=2)

@@ -1,0 +1,68 @@
+"""Finds plates: the axes along which a draw's elements share no cost, and the marks that keep them apart."""
+
+from collections.abc import Iterator, Sequence
+
+from scg.analysis.influence import Influence, separate_axes
+from scg.analysis.structure import Structure
+from scg.analysis.terms import split_terms
+from scg.declarations import Cost, Stochastic
+from scg.display.diagram import Box, Mark
+from scg.ir.expr import Expr
+from scg.ir.flow import Flow
+from scg.ir.loops import CARRY
+
+Axis = tuple[Expr, int]
+
+
+def plates(
+    structure: Structure, costs: Sequence[Cost], flow: Flow, mark_of: dict[Expr, Mark]
+) -> dict[Mark, tuple[Box, ...]]:
+    """The plates around each mark, the one with the most marks first."""
+    independent = dict.fromkeys(_independent_axes(structure, costs))
+    found: list[tuple[Box, set[Mark]]] = []
+    seen: set[Axis] = set()
+    for e, axis in independent:
+        if (e, axis) not in seen:
+            axes, mixing = _follow((e, axis), flow)
+            seen |= axes
+            drawn = {mark_of[x] for x, a in axes if (x, a) in independent}
+            others = {mark_of[x] for x, _ in axes if x in mark_of and mark_of[x].kind != Stochastic.kind}
+            members = drawn | (others - {mark_of.get(x) for x in mixing})
+            found.append((Box(f"{e.shape[axis]:,} independent", False, len(found)), members))
+    boxes: dict[Mark, tuple[Box, ...]] = {}
+    for box, members in sorted(found, key=lambda plate: -len(plate[1])):
+        boxes |= {mark: (*boxes.get(mark, ()), box) for mark in members}
+    return boxes
+
+
+def _independent_axes(structure: Structure, costs: Sequence[Cost]) -> Iterator[Axis]:
+    arrays = [node for node in structure.stochastic if node.log_prob.size > 1]
+    if not arrays:
+        return
+    influence = Influence([t.value for t in split_terms([structure.lifted[cost] for cost in costs], structure.random)])
+    for node in arrays:
+        reach, steps = influence.regions(node, pool=False), len(node.scope)
+        causal = {link.axis for region in reach for link in region if link.later}
+        yield from (
+            (node.expr, a - steps) for a in sorted(separate_axes(reach) - causal if reach else ()) if a >= steps
+        )
+
+
+def _kept(e: Expr, i: int) -> dict[int, int]:
+    return {a: a for a in range(e.ndim)} if e.op is CARRY else e.op.axes(e, i)
+
+
+def _follow(start: Axis, flow: Flow) -> tuple[set[Axis], set[Expr]]:
+    """The same axis in all expressions, before and after. And the expressions that mix it."""
+    axes, mixing, pending = {start}, set(), [start]
+    while pending:
+        e, axis = pending.pop()
+        linked = [(x, a) for i, x in flow.edges[e] for a, b in _kept(e, i).items() if b == axis and x.shape[a] > 1]
+        for i, user in flow.users[e]:
+            if axis in (kept := _kept(user, i)):
+                linked.append((user, kept[axis]))
+            else:
+                mixing.add(user)
+        pending += set(linked) - axes
+        axes.update(linked)
+    return axes, mixing
