@@ -8,8 +8,6 @@ from scg.display.formula import PLAIN, formula
 def report(compiler: Compiler, most_nodes: int | None = None) -> str:
     description = Description(compiler)
     lines = ["".join(formula(description, PLAIN)), *description.remarks()]
-    if description.refusal:
-        lines.append(f"refused: {description.refusal}")
     for node in description.structure.stochastic[:most_nodes]:
         rows = description.facts(node)
         lines += ["", declaration(node)]

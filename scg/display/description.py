@@ -44,11 +44,15 @@ class Description:
         self.treatments = {node: self._treatment(node) for node in self.structure.stochastic}
 
     def remarks(self) -> list[str]:
-        """On the surrogate as a whole, apart from a refusal."""
+        """On the surrogate as a whole."""
         scheme = "" if self.results.scheme.name == "iid" else f", {self.results.scheme.name}"
         lines = [f"samples: {self.results.samples}{scheme}; gradient in: {names(self.results.wrt) or 'nothing'}"]
         biased = names(node for node, treatment in self.treatments.items() if treatment.biased)
-        return [*lines, f"biased by design, through: {biased}"] if biased else lines
+        if biased:
+            lines.append(f"biased by design, through: {biased}")
+        if self.refusal:
+            lines += [f"refused: {self.refusal.args[0]}", f"  at {self.refusal.site}"]
+        return list(map(visible, lines))
 
     def facts(self, node: Stochastic) -> dict[str, str]:
         """By heading. Those that do not apply to the node are empty."""
@@ -58,7 +62,7 @@ class Description:
         return {
             "DEPS": names(self.structure.deps.of(node)) or "none",
             "Q̂": names(reached, " + ") or "0",
-            "estimator": how.estimator and f"{how.estimator} ({how.reason}{'; biased' * how.biased})",
+            "estimator": how.estimator and visible(f"{how.estimator} ({how.reason}{'; biased' * how.biased})"),
             "baseline": how.baseline or ("" if self.refusal else "none" if self._is_centred(node) else "not needed"),
             "analytic": "its entropy stands in for its own log_prob in the costs" if analytic else "",
             "credit": self._credit(node),

@@ -24,7 +24,8 @@ class Mark:
     boxes: tuple[Box, ...] = ()  # outermost first
     nodes: list[Node] = field(default_factory=list)  # the named nodes that it stands for
     role: Hashable = None  # a summary merges only marks with the same
-    shade: str = ""  # "chosen", "deps" or "downstream"
+    chosen: bool = False  # by `highlight=`
+    shade: str = ""  # "deps" or "downstream", of the chosen node
     varies: bool = False  # differentiably, with the parameters
     warns: bool = False  # of a bias or a refusal
 

@@ -3,7 +3,7 @@
 import html
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from scg.display.diagram import Arrow, Diagram, Mark
 from scg.display.text import first_few, shortened, visible
@@ -14,12 +14,11 @@ COLOURS = {
     "constant": "#9aa5b1",
     "gradient": "#1261c4",
     "warning": "#c81e1e",
-    "chosen": "#ffffff",
     "deps": "#ffd666",
     "downstream": "#8fdcae",
 }
 _SQUARE = {"shape": "square", "fillcolor": "#ffffff"}
-_ADDED = {"shape": "box", "fillcolor": "#f1ebfb", "margin": "0.1,0.05"}
+_ADDED = {"shape": "box", "fillcolor": "#f1ebfb", "margin": "0.14,0.05"}
 SHAPES = {
     "param": {"shape": "box", "style": "filled,rounded", "fillcolor": "#d9eafd", "margin": "0.12,0.05"},
     "input": {"shape": "note", "fillcolor": "#eceff2", "margin": "0.12,0.05"},
@@ -79,7 +78,7 @@ def _attributes(style: dict[str, str], label: str | None = None) -> str:
 def _boxed(diagram: Diagram, ids: dict[Mark, str]) -> Iterator[str]:
     """Each mark within its boxes. A subgraph that is opened again is the same one."""
     numbers: dict[object, int] = {}
-    is_shaded = any(mark.shade for mark in diagram.marks)
+    is_shaded = any(mark.chosen for mark in diagram.marks)
     for mark in diagram.marks:
         for depth, box in enumerate(mark.boxes):
             is_new = mark.boxes[: depth + 1] not in numbers
@@ -97,8 +96,8 @@ def _mark_style(mark: Mark, is_shaded: bool) -> dict[str, str]:
         style["fillcolor"] = COLOURS.get(mark.shade, "#ffffff")
     if mark.warns:
         style |= {"color": COLOURS["warning"], "penwidth": "2"}
-    if mark.shade == "chosen":
-        style["penwidth"] = "3.5"
+    if mark.chosen:
+        style |= {"penwidth": "3", "margin": "0.05"}
     if mark.nodes:
         names = ", ".join(first_few(shortened(visible(node.name), _LONGEST_TOOLTIP) for node in mark.nodes))
         style["tooltip"] = _escaped(names.replace("\\", "\\\\"))  # whose backslashes are read twice
@@ -136,7 +135,7 @@ def _caption(diagram: Diagram) -> str:
 
 def _caption_row(key: str, text: str) -> str:
     sample = {"text": "", "gradient": "⟶", "warning": "⚠"}.get(key, "■")
-    lines: Sequence[str] = textwrap.wrap(shortened(text, 8 * _CAPTION_LINE), _CAPTION_LINE)
+    lines = textwrap.wrap(shortened(text, 8 * _CAPTION_LINE), _CAPTION_LINE)
     body = "".join(f'{_escaped(line)}<br align="left"/>' for line in lines)
     sample = sample and f'<font color="{COLOURS[key]}">{sample}</font>'
     return f'<tr><td valign="top">{sample}</td><td align="left">{body}</td></tr>'

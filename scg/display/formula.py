@@ -60,7 +60,7 @@ MATHML = Notation(
     zero="<mn>0</mn>",
     start='<mi>L</mi><mo form="infix">=</mo>',
     given='{}<mo stretchy="false" lspace="0.25em" rspace="0.25em">|</mo>{}',
-    cost="<msub><mi><i>Q̂</i></mi>{}</msub>",
+    cost='<msub><mi style="font-style: italic">Q̂</mi>{}</msub>',
     baseline="<msub><mi>b</mi>{}</msub>",
     centred=_fenced("{}<mo>−</mo>{}"),
     score=f"<mi>log</mi>{_THIN}<mi>p</mi>{_fenced('{draw}')}{_THIN}{{cost}}",

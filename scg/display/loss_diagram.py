@@ -18,7 +18,7 @@ _LONGEST_DEPS = 16  # characters in a term; its arrows show them anyway
 
 
 def loss_diagram(description: Description, outline: Outline) -> Diagram:
-    for e, mark in outline.mark_of.items():
+    for e, mark in outline.results():
         mark.varies |= e in description.varying
     selected = set(description.costs)
     for node, mark in outline.marks.items():
@@ -28,7 +28,7 @@ def loss_diagram(description: Description, outline: Outline) -> Diagram:
             mark.role = how._replace(reason="", baseline="given" if given else how.baseline and "implicit")
             if given:
                 given.notes = _in_parts(how.baseline)
-            mark.varies, mark.warns = node.expr in description.varying, how.biased
+            mark.warns = how.biased
             if how.flows or not how.is_drawn:
                 mark.kind = "rewritten"
                 mark.notes += _estimator(how) if how.flows else ["every outcome"]

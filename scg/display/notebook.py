@@ -14,6 +14,7 @@ from scg.extras import MissingExtra
 from scg.report import report
 
 _MOST_ROWS, _LONGEST_CELL = 30, 200
+_FORMULA_STYLE = "font-size: 1.25em; line-height: 1.8; overflow-x: auto"
 
 
 def graph_bundle(declared: Declarations) -> dict[str, str]:
@@ -27,10 +28,8 @@ def surrogate_bundle(compiler: Compiler) -> dict[str, str]:
     """The HTML holds MathML, which browsers typeset themselves: not all notebooks run MathJax on an output."""
     description = Description(compiler)
     remarks = description.remarks()
-    if description.refusal:
-        remarks.append(f"refused: {visible(description.refusal.args[0])}")
-    pieces = "&#8203;".join(f"<math>{piece}</math>" for piece in formula(description, MATHML))
-    typeset = f'<div class="tex2jax_ignore mathjax_ignore" style="font-size: 1.25em; line-height: 1.8">{pieces}</div>'
+    pieces = "<wbr/>".join(f"<math>{piece}</math>" for piece in formula(description, MATHML))
+    typeset = f'<div class="tex2jax_ignore mathjax_ignore" style="{_FORMULA_STYLE}">{pieces}</div>'
     lines = r" \\ & ".join([*formula(description, LATEX), *map(latex_text, remarks)])
     rest = _rest(description)
     return {

@@ -4,10 +4,10 @@ Work that serves one cost or named square alone is a part of it, and a sampler i
 The rest is grouped by the marks that it serves. So a path in the picture is always a path in the graph.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from scg.analysis.structure import Structure
-from scg.declarations import Cost, Node, Scope, Stochastic
+from scg.declarations import Cost, Frame, Node, Scope, Stochastic
 from scg.display.diagram import Arrow, Box, Diagram, Mark
 from scg.display.formula import PLAIN
 from scg.display.plates import plates
@@ -44,14 +44,21 @@ class Outline:
             for node in given
         }
         self._anchors = self._find_anchors({given[node]: mark for node, mark in self.baselines.items()})
-        self.mark_of = self._with_work()  # each expression's, unless it only passes a value on
-        for mark, boxes in plates(structure, costs, self._flow, self.mark_of).items():
+        self._mark_of = self._with_work()  # each expression's, unless it only passes a value on
+        for mark, boxes in plates(structure, costs, self._flow, self._mark_of).items():
             mark.boxes += boxes
-        self.diagram = Diagram(list(dict.fromkeys(self.mark_of.values())), list(dict.fromkeys(self._arrows())))
+        self.diagram = Diagram(list(dict.fromkeys(self._mark_of.values())), list(dict.fromkeys(self._arrows())))
+
+    def results(self) -> Iterator[tuple[Expr, Mark]]:
+        """The expressions whose values leave a mark."""
+        for e, mark in self._mark_of.items():
+            if e in self._anchors or any(self._mark_of.get(user) is not mark for _, user in self._flow.users[e]):
+                yield e, mark
 
     def highlight(self, node: Node, costs: Collection[Cost]) -> None:
         name, reached = visible(node.name), set(self.structure.downstream.of(node)).intersection(costs)
-        shaded = {"deps": list(self.structure.deps.of(node)), "downstream": reached, "chosen": [node]}
+        shaded = {"deps": list(self.structure.deps.of(node)), "downstream": reached}
+        self.marks[node].chosen = True
         for shade, nodes in shaded.items():
             for other in nodes:
                 self.marks[other].shade = shade
@@ -108,19 +115,19 @@ class Outline:
                 marks |= dict.fromkeys(group, Mark("work", [], _operations(steps), self._loops_of(group[0])))
         return marks
 
-    def _arrows(self) -> Iterable[Arrow]:
+    def _arrows(self) -> Iterator[Arrow]:
         sources: dict[Expr, Iterable[Mark]] = {}
         for e in self._flow.order:
             inputs = (mark for _, x in self._flow.edges[e] for mark in sources.get(x, ()))
-            sources[e] = [self.mark_of[e]] if e in self.mark_of else dict.fromkeys(inputs)
-        for e, head in self.mark_of.items():
+            sources[e] = [self._mark_of[e]] if e in self._mark_of else dict.fromkeys(inputs)
+        for e, head in self._mark_of.items():
             for i, source in self._flow.edges[e]:
                 carried = e.op is CARRY and e in self._anchors and i == 1
                 yield from (Arrow(tail, head, carried) for tail in sources[source] if tail is not head)
         for node, baseline in self.baselines.items():
             yield Arrow(baseline, self.marks[node])
         for cost in self.structure.costs:
-            yield from (Arrow(self.mark_of[f.active], self.marks[cost]) for f in cost.scope if f.active is not None)
+            yield from (Arrow(self._mark_of[f.active], self.marks[cost]) for f in cost.scope if f.active is not None)
 
     def _passes_on(self, e: Expr) -> bool:
         return isinstance(e.op, Marker) or e.op in _MOVES or (e.op is ew.where and e.args[0] in self._untils)
@@ -135,10 +142,12 @@ def _shape(e: Expr) -> list[str]:
 
 
 def _loops(scope: Scope) -> tuple[Box, ...]:
-    return tuple(
-        Box(f"loop, {'' if frame.active is None else 'up to '}{frame.loop.attr.length:,} steps", True, frame)
-        for frame in scope
-    )
+    return tuple(Box(f"loop, {_steps(frame)}", True, frame) for frame in scope)
+
+
+def _steps(frame: Frame) -> str:
+    length = frame.loop.attr.length
+    return f"{'' if frame.active is None else 'up to '}{length:,} step{'s' * (length != 1)}"
 
 
 def _operations(work: Sequence[Expr]) -> list[str]:

@@ -60,7 +60,7 @@ def _merged(marks: list[Mark], key: Callable[[Mark], Hashable], fewest: int = 2)
     """What stands for each mark."""
     groups: dict[Hashable, list[Mark]] = {}
     for mark in marks:
-        groups.setdefault((mark.kind, mark.role, mark.shade, key(mark)), []).append(mark)
+        groups.setdefault((mark.kind, mark.role, mark.chosen, mark.shade, key(mark)), []).append(mark)
     new = {mark: mark for mark in marks}
     for group in groups.values():
         new |= dict.fromkeys(group, _one_for(group)) if len(group) >= fewest else {}
