@@ -10,7 +10,7 @@ from scg.declarations import Stochastic
 from scg.display.description import Description, Treatment, names
 from scg.display.diagram import Arrow, Diagram, Mark
 from scg.display.formula import PLAIN, term
-from scg.display.outline import Outline
+from scg.display.outline import LONGEST_SUBSCRIPT, Outline
 from scg.display.summary import readable
 from scg.display.text import shortened, visible
 
@@ -74,7 +74,7 @@ class _Terms:
     def _treat(self, draw: Mark) -> None:
         nodes = cast(list[Stochastic], draw.nodes)
         how = self.description.treatments[nodes[0]]
-        name = shortened(draw.lines[0], 28)
+        name = shortened(draw.lines[0], LONGEST_SUBSCRIPT)
         parents = [tail for tail in self.tails[draw] if tail.kind != "baseline"]
         if how.flows:
             self._add(Mark("noise", ["ε"], boxes=draw.boxes), heads=[draw])

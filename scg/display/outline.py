@@ -1,7 +1,7 @@
 """A graph as marks and arrows: its named nodes, and squares for the unnamed work between them.
 
 Work that serves one cost or named square alone is a part of it, and a sampler is a part of its circle.
-The rest is grouped by the marks that it serves. So a path in the picture is always a path in the graph.
+The rest is grouped by the marks that it serves. So named nodes reach each other just as in the graph.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
@@ -20,6 +20,7 @@ from scg.ir.loops import AT_STEP, CARRY, LoopResult
 from scg.ir.markers import NAMED, Marker
 from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 
+LONGEST_SUBSCRIPT = 28  # characters of a name within Q̂, b or a term
 _MOVES = (ew.CAST, BROADCAST, RESHAPE, SLICE, TRANSPOSE, AT_STEP)  # which compute nothing
 _SIGNS = {"add": "+", "subtract": "−", "negative": "−", "multiply": "×", "divide": "/", "matmul": "@"}
 _SIGNS |= {"less": "<", "less_equal": "≤", "greater": ">", "greater_equal": "≥"}
@@ -36,13 +37,8 @@ class Outline:
             if node.given_baseline is not None and node.given_baseline.op is not CONSTANT
         }
         self._flow = Flow([*structure.lifted.values(), *structure.tokens, *given.values(), *(f.loop for f in frames)])
-        self.marks = {node: self._named(node) for node in structure.nodes.values()}
-        self.baselines = {
-            node: Mark(
-                "baseline", [PLAIN.baseline.format(shortened(visible(node.name), 28))], ["baseline"], _loops(node.scope)
-            )
-            for node in given
-        }
+        self.marks = {node: _named(node) for node in structure.nodes.values()}
+        self.baselines = {node: _baseline(node) for node in given}
         self._anchors = self._find_anchors({given[node]: mark for node, mark in self.baselines.items()})
         self._mark_of = self._with_work()  # each expression's, unless it only passes a value on
         for mark, boxes in plates(structure, costs, self._flow, self._mark_of).items():
@@ -66,14 +62,6 @@ class Outline:
             ("deps", f"DEPS of {name}{'' if shaded['deps'] else ': none'}"),
             ("downstream", f"Costs downstream of {name}{'' if reached else ': none'}"),
         ]
-
-    def _named(self, node: Node) -> Mark:
-        shape = _shape(node.expr)
-        if isinstance(node, Stochastic):
-            notes = [visible(type(node.distribution).__name__), *shape]
-        else:
-            notes = shape if type(node) is Node else [" ".join([node.kind, *shape])]
-        return Mark(node.kind, [visible(node.name)], notes, _loops(node.scope), [node])
 
     def _find_anchors(self, baselines: dict[Expr, Mark]) -> dict[Expr, Mark | None]:
         """The expressions at which unnamed work ends. A loop's result is one, but has no mark."""
@@ -135,6 +123,20 @@ class Outline:
     def _loops_of(self, e: Expr) -> tuple[Box, ...]:
         """Some NumPy functions are loops too, but not the user's."""
         return _loops(max((self.structure.scopes.get(label, ()) for label in e.loops), key=len, default=()))
+
+
+def _named(node: Node) -> Mark:
+    shape = _shape(node.expr)
+    if isinstance(node, Stochastic):
+        notes = [visible(type(node.distribution).__name__), *shape]
+    else:
+        notes = shape if type(node) is Node else [" ".join([node.kind, *shape])]
+    return Mark(node.kind, [visible(node.name)], notes, _loops(node.scope), [node])
+
+
+def _baseline(node: Stochastic) -> Mark:
+    title = PLAIN.baseline.format(shortened(visible(node.name), LONGEST_SUBSCRIPT))
+    return Mark("baseline", [title], ["baseline"], _loops(node.scope))
 
 
 def _shape(e: Expr) -> list[str]:
