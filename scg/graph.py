@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -18,15 +17,17 @@ from scg.display.pictures import Picture, graph_picture
 from scg.distributions.base import Distribution, support_requirements
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS, Estimator
+from scg.files import FilePath
 from scg.ir.elementwise import as_expr, as_operand, cast
 from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Shape, argument, constant, ordered
 from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast, broadcast_shapes, reshape, squeezed
+from scg.pickling import Portable
 from scg.scan import trace_scan
 
 
-class Graph:
+class Graph(Portable):
     """A stochastic computation graph, written for one sample. Its objective is E[Σ costs]."""
 
     def __init__(self, dtype: Any = np.float64) -> None:
@@ -48,24 +49,24 @@ class Graph:
         if fault := rule.fault(default):
             raise GraphError(f"The value of {what} {fault}.")
         expr = argument(self.declared, name, default.shape, self.dtype, rule.interval)
-        return self._add(Param(name, expr, (), default, rule))
+        return self.declared.add(Param(name, expr, (), default, rule))
 
     def input(self, name: str, value: Array) -> Expr:
         """Data, which a call may replace by an array of the same shape. Integers stay integers."""
         what = self._new("input", name)
         array = as_array(value, f"The value of {what}")
         default = self._default(array, self.dtype if array.dtype.kind == "f" else array.dtype, what)
-        return self._add(Input(name, argument(self.declared, name, default.shape, default.dtype), (), default))
+        return self.declared.add(Input(name, argument(self.declared, name, default.shape, default.dtype), (), default))
 
     def deterministic(self, name: str, expr: Array) -> Expr:
         """Names a square node, so that `sample` returns it and errors mention it."""
         value = self._expr(expr, self._new("node", name))
-        return self._add(Node(name, NAMED.make(value, attr=name, owner=self.declared), self.declared.scope))
+        return self.declared.add(Node(name, NAMED.make(value, attr=name, owner=self.declared), self.declared.scope))
 
     def cost(self, name: str, expr: Array) -> Expr:
         """A cost node. An array is summed, and a boolean counts as 0 or 1."""
         value = cast(self._expr(expr, self._new("cost", name)), self.dtype)
-        return self._add(Cost(name, NAMED.make(value, attr=name, owner=self.declared), self.declared.scope))
+        return self.declared.add(Cost(name, NAMED.make(value, attr=name, owner=self.declared), self.declared.scope))
 
     def stochastic(
         self, name: str, dist: Distribution, shape: Any = None, estimator: Any = None, baseline: Any = "auto"
@@ -93,7 +94,9 @@ class Graph:
             floats = cast(value, self.dtype)
             densities = dist.log_prob(value), self._log_density(dist, floats, elements)
             requirements = [*dist.requirements, *support_requirements(dist, floats)]
-        return self._add(Stochastic(name, value, scope, dist, *densities, requirements, key, estimator, baseline))
+        return self.declared.add(
+            Stochastic(name, value, scope, dist, *densities, requirements, key, estimator, baseline)
+        )
 
     def scan(
         self,
@@ -127,7 +130,7 @@ class Graph:
                 graph.add_edge(source.name, node.name, carried=position[source] >= position[node])
         return graph
 
-    def draw(self, path: str | PathLike[str] | None = None, highlight: str | None = None) -> Picture:
+    def draw(self, path: FilePath | None = None, highlight: str | None = None) -> Picture:
         """Saves a picture as .svg, .png, .pdf or .dot. `highlight` shades a node's DEPS and downstream costs."""
         return graph_picture(self.declared, path, highlight)
 
@@ -145,10 +148,6 @@ class Graph:
             first = self.declared.nodes[name]
             raise GraphError(f"The name {name!r} is taken, by the {first} from {first.site}. Choose another.")
         return f"{kind} {name!r}"
-
-    def _add(self, node: Node) -> Expr:
-        self.declared.nodes[node.name] = node
-        return node.expr
 
     def _default(self, value: Array, dtype: np.dtype, what: str) -> np.ndarray:
         array = as_array(value, f"The value of {what}")

@@ -6,7 +6,6 @@ import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from scg.display.notebook import surrogate_bundle
 from scg.display.pictures import Picture, surrogate_picture
 from scg.errors import GraphError
 from scg.extras import require
+from scg.files import FilePath
 from scg.graph import Graph
 from scg.ir.noise import CALL, SEED, stream_of
 from scg.passes.baselines import AVERAGES
@@ -270,7 +270,7 @@ class Surrogate(Portable):
         """`value_and_grad` as a pure JAX function, for a jitted loop of your own."""
         return require("scg.jax_function", "jax").jax_function(self.compiler, self.signature)
 
-    def draw(self, path: str | PathLike[str] | None = None, highlight: str | None = None) -> Picture:
+    def draw(self, path: FilePath | None = None, highlight: str | None = None) -> Picture:
         """The deterministic graph that is differentiated. `highlight` shades a node's DEPS and downstream costs."""
         return surrogate_picture(self.compiler, path, highlight)
 

@@ -2,7 +2,6 @@
 
 import base64
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,8 @@ from scg.display.loss_diagram import loss_diagram
 from scg.display.outline import Outline
 from scg.display.summary import readable
 from scg.errors import GraphError
+from scg.files import FilePath, replacing
 from scg.signature import Signature
-
-File = str | os.PathLike[str]
 
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 _PNG = "-Gdpi=144"
@@ -34,7 +32,7 @@ class Picture:
         self.source = dot_source(diagram)
         self._layout = complete_layout(self.source, len(diagram.arrows))
 
-    def save(self, path: File) -> None:
+    def save(self, path: FilePath) -> None:
         """Replaces a file only once the new one is complete."""
         suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None
         if suffix not in _SUFFIXES:
@@ -44,10 +42,8 @@ class Picture:
             raise GraphError(f"Cannot save {str(path)!r}: there is no folder {str(target.parent)!r}. Make it first.")
         content = self.source.encode() if suffix == ".dot" else self._rendered(suffix[1:], _PNG * (suffix == ".png"))
         try:
-            with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-                draft = Path(folder, "draft")
-                draft.write_bytes(content)
-                draft.replace(target)
+            with replacing(target) as file:
+                file.write(content)
         except OSError as error:
             raise GraphError(f"Cannot save {str(path)!r}: {error.strerror}.") from error
 
@@ -63,12 +59,12 @@ class Picture:
         return "<scg picture: a notebook shows it, and `.save(path)` writes it>"
 
 
-def graph_picture(declared: Declarations, path: File | None = None, highlight: str | None = None) -> Picture:
+def graph_picture(declared: Declarations, path: FilePath | None = None, highlight: str | None = None) -> Picture:
     structure = Structure(declared)
     return _picture(readable(_outline(structure, structure.costs, structure.stochastic, highlight).diagram), path)
 
 
-def surrogate_picture(compiler: Compiler, path: File | None, highlight: str | None) -> Picture:
+def surrogate_picture(compiler: Compiler, path: FilePath | None, highlight: str | None) -> Picture:
     description = Description(compiler)
     with_baseline = (node for node, how in description.treatments.items() if how.baseline)
     outline = _outline(description.structure, description.costs, with_baseline, highlight)
@@ -84,7 +80,7 @@ def _outline(
     return outline
 
 
-def _picture(diagram: Diagram, path: File | None) -> Picture:
+def _picture(diagram: Diagram, path: FilePath | None) -> Picture:
     picture = Picture(diagram)
     if path is not None:
         picture.save(path)

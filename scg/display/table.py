@@ -1,6 +1,7 @@
 """Tables of text, for a terminal and for a notebook."""
 
 import html
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ class Table(NamedTuple):
         from tabulate import tabulate  # slow to import
 
         sides = ["right" if k in self.numbers else "left" for k in range(len(self.headers))]
-        return tabulate(self.rows, self.headers, style, disable_numparse=True, colalign=sides if self.rows else None)
+        text = tabulate(self.rows, self.headers, style, disable_numparse=True, colalign=sides if self.rows else None)
+        # Jupyter's own default is the right.
+        return re.sub("<(t[dh])>", r'<\1 style="text-align: left">', text) if style == "html" else text
 
 
 def as_html(parts: Sequence[str | Table]) -> str:

@@ -1,18 +1,16 @@
 """The checkpoint file: one `.npz`, with no pickle."""
 
-import glob
 import json
 import os
-import secrets
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from scg.errors import GraphError
+from scg.files import FilePath, replacing
 
 FORMAT_VERSION = 1
-FilePath = str | os.PathLike[str]
 
 
 class Checkpoint(NamedTuple):
@@ -62,7 +60,6 @@ def read(path: Path, with_arrays: bool = True) -> Checkpoint:
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
-    """Whenever the process or the machine dies, the path holds a whole checkpoint: this one or the last."""
     header = {"identity": checkpoint.identity, "seed": checkpoint.seed, "arrays": list(checkpoint.arrays)}
     contents: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -70,19 +67,5 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
         "history": checkpoint.history,
         **{f"array_{k}": x for k, x in enumerate(checkpoint.arrays.values())},
     }
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            np.savez(file, **contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def prepare(path: Path) -> None:
-    """Makes the folder, and removes what a killed process was writing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez(file, **contents)

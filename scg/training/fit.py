@@ -11,11 +11,12 @@ import numpy as np
 
 from scg.display.progress import Progress
 from scg.errors import BiasError, GraphError, NumericalError
+from scg.files import FilePath, remove_drafts
 from scg.ir.noise import stream_of
 from scg.passes.baselines import AVERAGES
 from scg.signature import Values, checked_count
 from scg.surrogate import Surrogate
-from scg.training.checkpoint import Checkpoint, FilePath, as_path, prepare
+from scg.training.checkpoint import Checkpoint, as_path
 from scg.training.feed import Feed
 from scg.training.identity import identity
 from scg.training.keeper import Keeper, exiting_on_signals
@@ -114,7 +115,8 @@ class _Run:
     def _advance(self, end: int, callback: Callback | None) -> None:
         history, steps, keeper, first = self.history, self.steps, self.keeper, len(self.history)
         if keeper:  # a path that cannot be written shows now, and not after hours
-            prepare(keeper.path)
+            keeper.path.parent.mkdir(parents=True, exist_ok=True)
+            remove_drafts(keeper.path)
             self._save(first)
         with Progress(end, "step", first) as progress:
             for step in range(first, end):

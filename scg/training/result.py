@@ -8,7 +8,7 @@ import numpy as np
 
 from scg.display.table import Table, Tabular
 from scg.extras import require
-from scg.training.checkpoint import FilePath
+from scg.files import FilePath
 from scg.training.optimizers import Arrays
 
 _MOST_ROWS, _MOST_POINTS = 30, 2000
