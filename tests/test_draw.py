@@ -258,12 +258,11 @@ def test_bad_paths(tmp_path):
 
 
 def test_a_failed_draw_keeps_the_old_file(tmp_path, monkeypatch):
-    def run_out_of_space(path, content):
-        path.write_text("part")
+    def run_out_of_space(descriptor):
         raise OSError(28, "No space left on device")
 
     (path := tmp_path / "a.svg").write_text("old")
-    monkeypatch.setattr(pictures.Path, "write_bytes", run_out_of_space)
+    monkeypatch.setattr(os, "fsync", run_out_of_space)
     with pytest.raises(scg.GraphError, match="No space left"):
         two_costs().draw(path)
     assert path.read_text() == "old" and os.listdir(tmp_path) == ["a.svg"]

@@ -8,7 +8,8 @@ from scg.backends.native import interpreter
 from scg.backends.native.fusion import Store
 from scg.backends.native.llvm import Module, Target
 from scg.backends.native.memory import PARAMS, Area, Buffer, View, padded
-from scg.backends.native.schedule import Scheduler, Shared
+from scg.backends.native.places import Places, Shared
+from scg.backends.native.schedule import Scheduler
 from scg.backends.native.steps import Emission, HostCall
 from scg.backends.native.threads import team
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
@@ -24,8 +25,8 @@ class Code:
         self._places: dict[Expr, View] = {}
         results = simplify(results)
         stores = [Store(e, self._slot(e)) for e in results]
-        shared, area = Shared(self._outside), Area()
-        block = Scheduler(shared, area, {}, may_split=True).schedule(region(results), stores)
+        shared, area = Shared(target, self._outside), Area()
+        block = Scheduler(Places(shared, area, may_split=True)).schedule(region(results), stores)
         self.results, self.size, self.local_size = len(results), area.size, padded(shared.local_size)
         self.threaded = block.work > _THREADS_FROM and not shared.uses_blas
         threads = team().size if self.threaded else 1
@@ -34,7 +35,7 @@ class Code:
         self.header = padded(8 * (interpreter.FIRST_ARRAY + len(self.arrays)))
         area.within = Buffer(area.size, Area(), offset=self.header)
 
-        self.module = Module(target.wide_registers, block.work)
+        self.module = Module(target, block.work)
         self.host_calls: list[HostCall] = []
         body = self.module.function(PARAMS)
         block.emit(body, Emission(self.module, self.threaded, self.host_calls))

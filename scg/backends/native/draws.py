@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scg.backends.native.lanes import Lanes
 from scg.backends.native.llvm import Function, Module, literal, ramp
 from scg.backends.native.memory import PARAMS, View
 from scg.backends.native.operations import Operations, traced
@@ -47,9 +48,8 @@ class Draw(Step):
         first = 0 if chunks == 1 else g.affine(("%chunk", length))
         count = size if chunks == 1 else g.least(g.affine((first, -1), plus=size), length)
         start = g.affine((first, 1), plus=self.start.read(g))
-        operands = (self.key.read(g), literal(stream, BITS), start, count)
-        name = out.module.shared(_generator, kind, dtype)
-        g.do(f"call void {name}(ptr {self.result.address(g, (first, 1))}, {', '.join(f'i64 {x}' for x in operands)})")
+        numbers = [self.key.read(g), literal(stream, BITS), start, count]
+        g.call(out.module.shared(_generator, kind, dtype), [self.result.address(g, (first, 1))], numbers)
         if chunks > 1:
             out.spread(f, g, chunks)
 
@@ -57,15 +57,25 @@ class Draw(Step):
 def _generator(module: Module, kind: str, dtype: np.dtype) -> Function:
     """Writes `count` numbers of a stream, from position `start`."""
     f = module.function("ptr %result, i64 %key, i64 %stream, i64 %start, i64 %count")
-    lanes, row = Operations(f, LANES), LANES * per_block(dtype)
-    key, stream, count = (f.splat(x, "i64", LANES) for x in ("%key", "%stream", "%count"))
+    n, row = min(2 * module.target.lanes(BITS), LANES), LANES * per_block(dtype)
+    lanes, key, stream = Operations(f, n), *(f.splat(x, "i64", n) for x in ("%key", "%stream"))
     numbers = traced(_VARIATES[kind, dtype], dtype, BITS, BITS, BITS)
-    with f.loop(f.pure(f"and i64 %start, {-row}"), f.affine(("%start", 1), plus="%count"), row) as position:
-        first_block = f.splat(f.pure(f"udiv i64 {position}, {per_block(dtype)}"), "i64", LANES)
-        blocks = lanes.binary(ew.add, first_block, ramp(LANES), BITS)
-        for k, value in enumerate(lanes.replay(numbers, [blocks, stream, key])):
-            index = f.affine((position, 1), ("%start", -1), plus=k * LANES)
-            indices = lanes.binary(ew.add, f.splat(index, "i64", LANES), ramp(LANES), INT)
-            lanes.mask = lanes.binary(ew.less, indices, count, BITS)  # unsigned, so also false below zero
-            lanes.store(value, f.advance("%result", index, dtype.itemsize), dtype)
+    end = f.affine(("%start", 1), plus="%count")
+    with f.loop(f.pure(f"and i64 %start, {-row}"), end, row) as position, f.loop(0, LANES, n) as lane:
+        first_block = f.splat(f.affine((f.pure(f"udiv i64 {position}, {per_block(dtype)}"), 1), plus=lane), "i64", n)
+        for k, value in enumerate(
+            lanes.replay(numbers, [lanes.binary(ew.add, first_block, ramp(n), BITS), stream, key])
+        ):
+            index = f.affine((position, 1), (lane, 1), ("%start", -1), plus=k * LANES)
+            pointer = f.advance("%result", index, dtype.itemsize)
+            # Unsigned comparisons are also false below zero.
+            first, last = (f.pure(f"icmp ult i64 {f.affine((index, 1), plus=j)}, %count") for j in (0, n - 1))
+            inside = f.pure(f"and i1 {first}, {last}")
+            with f.when(inside):
+                lanes.store(value, pointer, dtype)
+            with f.when(f.pure(f"xor i1 {inside}, true")):
+                indices, edge = lanes.binary(ew.add, f.splat(index, "i64", n), ramp(n), INT), Lanes(f, n)
+                edge.mask = lanes.binary(ew.less, indices, f.splat("%count", "i64", n), BITS)
+                with f.when(lanes.any(edge.mask)):
+                    edge.store(value, pointer, dtype)
     return f

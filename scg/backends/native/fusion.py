@@ -3,7 +3,7 @@
 Each task gets the earliest level at which its inputs are ready. Tasks of one level over one shape fuse.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,12 +24,24 @@ _MOST_TASKS = 120  # in one kernel; LLVM's time grows faster than a function's s
 
 @dataclass(eq=False)
 class Store:
-    """Copies or adds a value into a view, to whose shape it broadcasts."""
+    """Copies or adds a value into a view, to whose shape it broadcasts.
+
+    The target may be a function that makes the view, with its axes in the order that suits the step that writes it.
+    """
 
     value: Expr
-    target: View
+    target: View | Callable[[Sequence[int]], View]
     add: bool = False
     overwritten: bool = False  # later, while the value may still be needed
+
+    @property
+    def shape(self) -> Shape:
+        return self.target.shape if isinstance(self.target, View) else self.value.shape
+
+    def laid_out(self, order: Sequence[int]) -> View:
+        if not isinstance(self.target, View):
+            self.target = self.target(order)
+        return self.target
 
     @property
     def keeps_value(self) -> bool:
@@ -46,6 +58,10 @@ class Task:
     fused: list["Task"] = field(default_factory=list)  # whose values it can take from registers
     users: list["Task"] = field(default_factory=list)
     in_memory: bool = False  # whether anything reads its value from there
+
+    @property
+    def op(self) -> Primitive | None:
+        return self.what.op if isinstance(self.what, Expr) else None
 
     @property
     def is_map(self) -> bool:
@@ -73,7 +89,7 @@ class Fusion:
     def add(self, what: Any, inputs: Sequence[Expr], shape: Shape | None = None, after: Sequence[Task] = ()) -> Task:
         task = Task(what, inputs, shape)
         for i, e in enumerate(inputs):
-            is_table = i == 0 and isinstance(what, Expr) and what.op is GATHER
+            is_table = i == 0 and task.op is GATHER
             for maker in self.makers.get(e, ()):
                 same = (
                     shape is not None

@@ -9,7 +9,8 @@ import numpy as np
 
 from scg.backends.native.interpreter import poll_in_loop
 from scg.backends.native.lanes import Lanes
-from scg.backends.native.llvm import VECTOR_BYTES, Function, Index
+from scg.backends.native.layout import lanes_for, merged_axes, narrowest
+from scg.backends.native.llvm import Function, Index, Target
 from scg.backends.native.memory import PARAMS, Area, View
 from scg.backends.native.operations import Operations, cycles
 from scg.backends.native.steps import Emission, Fill, Step
@@ -54,22 +55,6 @@ def neutral(combine: Primitive, dtype: np.dtype) -> Any:
     return lowest if combine is ew.maximum else highest
 
 
-def lanes_for(dtypes: Sequence[np.dtype]) -> int:
-    floats = [dtype.itemsize for dtype in dtypes if dtype.kind == "f"]
-    return VECTOR_BYTES // min(floats, default=8)
-
-
-def merged_axes(order: Sequence[int], shape: Shape, strides: Iterable[Shape]) -> list[tuple[int, int]]:
-    """Loops, as (size, axis), for axes in this order. Neighbours that are one run in every view become one."""
-    strides, loops = set(strides), []  # type: ignore[var-annotated]
-    for axis in order:
-        if loops and all(s[loops[-1][1]] == s[axis] * shape[axis] for s in strides):
-            loops[-1] = (loops[-1][0] * shape[axis], axis)
-        else:
-            loops.append((shape[axis], axis))
-    return loops
-
-
 def operands_of(computes: Sequence[Compute], writes: Sequence[Write]) -> list[Operand]:
     lookups = [c.lookup for c in computes] + [w.lookup for w in writes]
     return [
@@ -85,15 +70,16 @@ class Kernel(Step):
     order: Sequence[int]  # of the axes, from the outermost loop
     computes: Sequence[Compute]
     writes: Sequence[Write]
+    target: Target
 
     def __post_init__(self) -> None:
         self.loads = [x for x in dict.fromkeys(operands_of(self.computes, self.writes)) if isinstance(x, View)]
         self.loops = merged_axes(self.order, self.shape, (view.strides for view in self.views()))
-        widest = lanes_for([view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes])
-        scalar = not self.loops or any(write.lookup for write in self.writes)  # lanes could hit one element
-        self.lanes = 1 if scalar else min(widest, 1 << (self.loops[-1][0] - 1).bit_length())
+        dtype = narrowest([view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes])
+        self.lanes = lanes_for(self.loops[-1][0], dtype, self.target) if self.loops else 1
         per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
-        self.work = math.prod(self.shape) / self.lanes * per_vector + 10
+        per_vector += self.lanes * sum(bool(x.lookup) for items in (self.computes, self.writes) for x in items)
+        self.work = math.prod(self.shape) / min(self.lanes, self.target.lanes(dtype)) * per_vector + 10
         # A long innermost loop is cut into strips, which go outermost. What the other loops reuse then stays cached.
         self.in_strips = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
         self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
@@ -108,14 +94,18 @@ class Kernel(Step):
     def split(self, area: Area) -> list[Step]:
         """This kernel in chunks that threads can share, with the steps that its reductions then need."""
         targets = [write.target.buffer for write in self.writes if write.combine]
-        if not self.loops or any(write.lookup for write in self.writes) or len(set(targets)) < len(targets):
+        if not self.loops or len(set(targets)) < len(targets):
             return [self]
         size, axis = self.outermost
         if any(0 < write.target.strides[axis] <= write.target.sliding_stride for write in self.writes):
             return [self]  # chunks would overlap
+        if any(write.lookup and not write.target.strides[axis] for write in self.writes):
+            return [self]
         unit = _STRIP if self.in_strips else self.lanes if len(self.loops) == 1 else 1
         wanted = 1 << int(min(max(self.work / _CHUNK_CYCLES, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit
+        while unit > 1 and chunk < size and 0 < size % chunk < self.lanes:  # the last vector must stay in its chunk
+            chunk += unit
         if chunk >= size:
             return [self]
         self.chunk, chunks = chunk, math.ceil(size / chunk)
@@ -135,7 +125,8 @@ class Kernel(Step):
                 writes[k] = write._replace(target=own, chunk_stride=row)
                 final = target.picked(kept).broadcast(parts.shape)
                 before.append(Fill(parts, neutral(write.combine, target.dtype)))
-                after.append(Kernel(parts.shape, range(len(parts.shape)), [], [Write(parts, final, write.combine)]))
+                joining = Write(parts, final, write.combine)
+                after.append(Kernel(parts.shape, range(len(parts.shape)), [], [joining], self.target))
         self.writes = writes
         return [*before, self, *after]
 
@@ -147,11 +138,13 @@ class Kernel(Step):
 
 class _Emitter:
     def __init__(self, kernel: Kernel, f: Function) -> None:
-        self.kernel, self.f, self.lanes = kernel, f, Operations(f, kernel.lanes)
+        used = min(kernel.lanes, kernel.loops[-1][0]) if kernel.loops else 1
+        self.kernel, self.f, self.lanes = kernel, f, Operations(f, kernel.lanes, used)
         self.bases = {view: view.base(f) for view in kernel.views()}
         # A reduction stays in a register from the loop within which its target no longer moves.
         self.held_from = {k: self._depth(write.target) for k, write in enumerate(kernel.writes) if not write.lookup}
         self.registers: dict[int, str] = {}
+        self.counted: str | None = None  # the lanes that a reduction takes in, if not all
 
     def _depth(self, view: View) -> int:
         return max((d + 1 for d, (_, axis) in enumerate(self.kernel.loops) if view.strides[axis]), default=0)
@@ -191,14 +184,18 @@ class _Emitter:
         with f.loop(*self.spans[depth], lanes.count if innermost else 1) as i:
             if not innermost:
                 poll_in_loop(f, i, size, kernel.work / math.prod(n for n, _ in kernel.loops[: depth + 1]))
-            if innermost and size % lanes.count:
-                lanes.mask = f.first_lanes(f.affine((i, -1), plus=size), lanes.count)
+            if innermost and size < lanes.count:
+                self.counted = f.first_lanes(size, lanes.count)
+            elif innermost and size % lanes.count:  # the last vector steps back, as masks are slow on many CPUs
+                self.counted = f.first_lanes(f.affine((i, -1), plus=size), lanes.count, from_end=True)
+                i = f.least(i, size - lanes.count)
             self.nest([*indices, i])
 
         for k, write in held:
             assert write.combine is not None
             total = f.fresh(f"load {lanes.type(write.target.dtype)}, ptr {self.registers[k]}")
-            self._write(Lanes(f, 1), write, lanes.across(write.combine, total, write.target.dtype), indices)
+            pointer = self._address(write.target, indices, write.chunk_stride)
+            self._write(Lanes(f, 1), write, lanes.across(write.combine, total, write.target.dtype), pointer)
 
     def _body(self, indices: list[Index]) -> None:
         f, lanes = self.f, self.lanes
@@ -213,10 +210,19 @@ class _Emitter:
                     values[x] = lanes.number(value_of(x).item(), x.dtype)
             return values[x]
 
-        def offsets(lookup: Lookup) -> str:
-            index = lanes.binary(ew.maximum, value(lookup.index_), lanes.number(0, INT), INT)
-            index = lanes.binary(ew.minimum, index, lanes.number(lookup.size - 1, INT), INT)
-            return lanes.binary(ew.multiply, index, lanes.number(lookup.stride, INT), INT)
+        def place(view: View, lookup: Lookup) -> tuple[str, list[Index] | None]:
+            """An address, and each lane's offset from it unless all lanes have one index."""
+            index, pointer, scalar = lookup.index_, self._address(view, indices), Lanes(f, 1)
+            if isinstance(index, View):
+                places = lanes.addresses(self._address(index, indices), INT, self._stride(index))
+                found = [scalar.load(x, INT) for x in dict.fromkeys(places)]
+            else:
+                found = lanes.each(value(index), INT)[: 1 if index.op is CONSTANT else None]
+            inside = (f.least(scalar.binary(ew.maximum, x, "0", INT), lookup.size - 1) for x in found)
+            offsets = [f.affine((x, lookup.stride)) for x in inside]
+            return (
+                (pointer, offsets) if len(offsets) > 1 else (f.advance(pointer, offsets[0], view.dtype.itemsize), None)
+            )
 
         # Each write follows its value at once, which keeps few registers in use.
         waiting: dict[Operand | None, list[int]] = {}
@@ -228,13 +234,17 @@ class _Emitter:
             for k in waiting.get(ready, ()):
                 write = self.kernel.writes[k]
                 x, dtype = value(write.value), write.target.dtype
+                if write.combine and self.counted:
+                    x = lanes.select(self.counted, x, lanes.number(neutral(write.combine, dtype), dtype), dtype)
+                if write.lookup:
+                    self._write(lanes, write, x, *place(write.target, write.lookup))
+                    continue
                 if k not in self.registers:
-                    self._write(lanes, write, x, indices, offsets(write.lookup) if write.lookup else 0)
+                    self._write(lanes, write, x, self._address(write.target, indices, write.chunk_stride))
                     continue
                 assert write.combine is not None
                 before = f.fresh(f"load {lanes.type(dtype)}, ptr {self.registers[k]}")
                 after = lanes.binary(write.combine, before, x, dtype)
-                after = lanes.select(lanes.mask, after, before, dtype) if lanes.mask else after
                 f.do(f"store {lanes.type(dtype)} {after}, ptr {self.registers[k]}")
 
         for e, args, lookup in self.kernel.computes:
@@ -243,13 +253,17 @@ class _Emitter:
             else:
                 table = args[0]
                 assert isinstance(table, View)
-                values[e] = lanes.load(self._address(table, indices), e.dtype, self._stride(table), offsets(lookup))
+                pointer, offsets = place(table, lookup)
+                values[e] = lanes.load(pointer, e.dtype, self._stride(table), offsets)
             flush(e)
         flush(None)
 
-    def _write(self, lanes: Lanes, write: Write, x: str, indices: Sequence[Index], offset: Index = 0) -> None:
-        target, stride = write.target, self._stride(write.target)
-        pointer = self.f.advance(self._address(target, indices, write.chunk_stride), offset, target.dtype.itemsize)
+    def _write(self, lanes: Lanes, write: Write, x: str, pointer: str, offsets: Sequence[Index] | None = None) -> None:
+        dtype, stride = write.target.dtype, self._stride(write.target)
+        if lanes.count > 1 and (offsets or not stride):  # lanes may hit one element, so they take turns
+            for value, address in zip(lanes.each(x, dtype), lanes.addresses(pointer, dtype, stride, offsets)):
+                self._write(Lanes(self.f, 1), write, value, address)
+            return
         if write.combine is not None:
-            x = lanes.binary(write.combine, lanes.load(pointer, target.dtype, stride), x, target.dtype)
-        lanes.store(x, pointer, target.dtype, stride)
+            x = lanes.binary(write.combine, lanes.load(pointer, dtype, stride), x, dtype)
+        lanes.store(x, pointer, dtype, stride)

@@ -1,11 +1,13 @@
 """Instructions, loads and stores on vectors of a fixed number of lanes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from scg.backends.native import vector_math as vm
-from scg.backends.native.llvm import Function, literal, ramp, suffix, type_of
+from scg.backends.native.layout import SHUFFLED_STRIDE
+from scg.backends.native.llvm import Function, Index, literal, suffix, type_of
 from scg.ir import elementwise as ew
 from scg.ir.expr import (
     BITS,
@@ -40,11 +42,11 @@ _UNSIGNED = {"icmp slt": "icmp ult", "icmp sle": "icmp ule", "ashr": "lshr"}
 
 
 class Lanes:
-    """Values are the names of registers. `mask`, if set, says which lanes may touch memory."""
+    """Values are the names of registers. Only the first `used` lanes touch memory."""
 
-    def __init__(self, f: Function, count: int) -> None:
-        self.f, self.count = f, count
-        self.mask: str | None = None
+    def __init__(self, f: Function, count: int, used: int | None = None) -> None:
+        self.f, self.count, self.used = f, count, used or count
+        self.mask: str | None = None  # the same at run time, for contiguous memory; slow on many CPUs
 
     def type(self, dtype: np.dtype) -> str:
         return type_of(dtype, self.count)
@@ -116,45 +118,54 @@ class Lanes:
 
     # --- memory, in which a boolean is a byte
 
-    def load(self, pointer: str, dtype: np.dtype, stride: int = 1, offsets: str | None = None) -> str:
-        """Lane k from `pointer + k · stride + offsets[k]`, in elements. A masked lane is zero."""
+    def load(self, pointer: str, dtype: np.dtype, stride: int = 1, offsets: Sequence[Index] | None = None) -> str:
+        """Lane k from `pointer + k · stride + offsets[k]`, in elements. A lane that is not in use holds zero."""
         if dtype == BOOL:
             bytes_ = self.load(pointer, BYTE, stride, offsets)
             return self.binary(ew.not_equal, bytes_, self.number(0, BYTE), BYTE)
-        f, t, name, align = self.f, self.type(dtype), suffix(dtype, self.count), dtype.itemsize
+        f, t, scalar, align = self.f, self.type(dtype), type_of(dtype), dtype.itemsize
         if self.count == 1 or (stride == 0 and offsets is None):
-            value = f.fresh(f"load {type_of(dtype)}, ptr {f.advance(pointer, offsets or 0, align)}")
-            return f.splat(value, type_of(dtype), self.count)
-        contiguous = stride == 1 and offsets is None
-        if contiguous and self.mask is None:
-            return f.fresh(f"load {t}, ptr {pointer}, align {align}")
-        name, place = self._masked("load" if contiguous else "gather", name, pointer, dtype, stride, offsets)
-        return f.fresh(f.external(t, name, place, self._mask_operand(), (t, "zeroinitializer")))
+            value = f.fresh(f"load {scalar}, ptr {f.advance(pointer, offsets[0] if offsets else 0, align)}")
+            return f.splat(value, scalar, self.count)
+        if self.mask is not None:
+            name, place = f"llvm.masked.load.{suffix(dtype, self.count)}.p0", ("ptr", f"align {align} {pointer}")
+            return f.fresh(f.external(t, name, place, (self.type(BOOL), self.mask), (t, "zeroinitializer")))
+        if offsets is None and 0 < stride <= SHUFFLED_STRIDE:
+            span = (self.used - 1) * stride + 1
+            whole = f.fresh(f"load {type_of(dtype, span)}, ptr {pointer}, align {align}")
+            picks = [min(k * stride, span) for k in range(self.count)]
+            return (
+                whole
+                if span == self.count == self.used
+                else f.shuffle(type_of(dtype, span), whole, "zeroinitializer", picks)
+            )
+        vector = "zeroinitializer"
+        for k, address in enumerate(self.addresses(pointer, dtype, stride, offsets)):
+            vector = f.pure(f"insertelement {t} {vector}, {scalar} {f.fresh(f'load {scalar}, ptr {address}')}, i32 {k}")
+        return vector
 
     def store(self, x: str, pointer: str, dtype: np.dtype, stride: int = 1) -> None:
         if dtype == BOOL:
             return self.store(self.convert(x, BOOL, BYTE), pointer, BYTE, stride)
-        f, t = self.f, self.type(dtype)
-        if self.count == 1 or (stride == 1 and self.mask is None):
-            return f.do(f"store {t} {x}, ptr {pointer}, align {dtype.itemsize}")
-        name, place = self._masked(
-            "store" if stride == 1 else "scatter", suffix(dtype, self.count), pointer, dtype, stride, None
-        )
-        return f.do(f.external("void", name, (t, x), place, self._mask_operand()))
+        f, t, align = self.f, self.type(dtype), dtype.itemsize
+        if self.mask is not None:
+            name, place = f"llvm.masked.store.{suffix(dtype, self.count)}.p0", ("ptr", f"align {align} {pointer}")
+            f.do(f.external("void", name, (t, x), place, (self.type(BOOL), self.mask)))
+        elif stride == 1 or self.count == 1:
+            x = x if self.used == self.count else f.shuffle(t, x, "poison", range(self.used))
+            f.do(f"store {type_of(dtype, self.used)} {x}, ptr {pointer}, align {align}")
+        else:
+            for value, address in zip(self.each(x, dtype), self.addresses(pointer, dtype, stride)):
+                f.do(f"store {type_of(dtype)} {value}, ptr {address}")
 
-    def _mask_operand(self) -> tuple[str, str]:
-        return self.type(BOOL), self.mask or self.number(1, BOOL)
+    def each(self, x: str, dtype: np.dtype) -> list[str]:
+        """The lanes in use, as scalars."""
+        if self.count == 1:
+            return [x]
+        return [self.f.pure(f"extractelement {self.type(dtype)} {x}, i32 {k}") for k in range(self.used)]
 
-    def _masked(
-        self, kind: str, name: str, pointer: str, dtype: np.dtype, stride: int, offsets: str | None
-    ) -> tuple[str, tuple[str, str]]:
-        """A masked intrinsic's name, and its address operand."""
-        if kind in ("load", "store"):
-            return f"llvm.masked.{kind}.{name}.p0", ("ptr", f"align {dtype.itemsize} {pointer}")
-        steps = ramp(self.count, stride)
-        steps = steps if offsets is None else self.binary(ew.add, offsets, steps, INT)
-        pointers = self.f.pure(f"getelementptr {type_of(dtype)}, ptr {pointer}, {self.type(INT)} {steps}")
-        return f"llvm.masked.{kind}.{name}.v{self.count}p0", (
-            f"<{self.count} x ptr>",
-            f"align {dtype.itemsize} {pointers}",
-        )
+    def addresses(
+        self, pointer: str, dtype: np.dtype, stride: int, offsets: Sequence[Index] | None = None
+    ) -> list[str]:
+        starts = (self.f.advance(pointer, k * stride, dtype.itemsize) for k in range(self.used))
+        return [self.f.advance(x, offset, dtype.itemsize) for x, offset in zip(starts, offsets or [0] * self.used)]

@@ -1,15 +1,48 @@
-"""Chooses which axis a kernel's vectors run along. Its results are then laid out to match.
+"""Chooses which axis a kernel's vectors run along, and how wide they are. Its results are then laid out to match.
 
 So the lanes hold samples where arrays are small, and elements where samples are few.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
-from scg.backends.native.kernels import merged_axes
-from scg.backends.native.products import lane_use
-from scg.ir.expr import Shape
+import numpy as np
 
-_LOOP_CYCLES, _ACROSS_LANES_CYCLES = 2, 8  # per run of the innermost loop
+from scg.backends.native.llvm import VECTOR_BYTES, Target
+from scg.ir.expr import FLOAT64, Shape
+
+_LOOP_CYCLES, _ACROSS_LANES_CYCLES = 3, 6  # per run of the innermost loop
+SHUFFLED_STRIDE = 4  # Up to this stride, a vector is picked out of whole ones.
+
+
+def narrowest(dtypes: Iterable[np.dtype]) -> np.dtype:
+    return min((dtype for dtype in dtypes if dtype.kind == "f"), key=lambda dtype: dtype.itemsize, default=FLOAT64)
+
+
+def lanes_for(run: int, dtype: np.dtype, target: Target) -> int:
+    """Several registers at a time hide latency, unless the run's last vector would then waste too much."""
+    lanes, register = VECTOR_BYTES // dtype.itemsize, target.lanes(dtype)
+    while lanes > register and (
+        lanes > run or math.ceil(run / lanes) * lanes > 1.15 * math.ceil(run / register) * register
+    ):
+        lanes //= 2
+    return min(lanes, 1 << (run - 1).bit_length())
+
+
+def access_cycles(stride: int, lanes: int) -> float:
+    """To load or store a vector."""
+    return 0.7 if stride in (0, 1) else stride + 1 if 0 < stride <= SHUFFLED_STRIDE else lanes
+
+
+def merged_axes(order: Sequence[int], shape: Shape, strides: Iterable[Shape]) -> list[tuple[int, int]]:
+    """Loops, as (size, axis), for axes in this order. Neighbours that are one run in every view become one."""
+    strides, loops = set(strides), []  # type: ignore[var-annotated]
+    for axis in order:
+        if loops and all(s[loops[-1][1]] == s[axis] * shape[axis] for s in strides):
+            loops[-1] = (loops[-1][0] * shape[axis], axis)
+        else:
+            loops.append((shape[axis], axis))
+    return loops
 
 
 def _rotated(axes: list[int], inner: int) -> list[int]:
@@ -19,34 +52,30 @@ def _rotated(axes: list[int], inner: int) -> list[int]:
 
 
 def best_order(
-    shape: Shape, lanes: int, fixed: Sequence[Shape], reduced: Sequence[set[int]], cycles: float
+    shape: Shape, lanes: int, fixed: Sequence[Shape], reduced: Sequence[set[int]], cycles: Callable[[int], float]
 ) -> list[int]:
     """The axes, outermost first.
 
-    `fixed` has the strides of the views whose layout is settled, `reduced` the axes of each reduction, and
-    `cycles` is the arithmetic for one vector.
+    `fixed` has the strides of the views, `reduced` the axes of each reduction, and `cycles` gives the cost of
+    one register's worth along an axis.
     """
     axes = sorted(range(len(shape)), key=lambda a: -sum(abs(s[a]) for s in fixed if all(s)))
     if len(axes) < 2:
         return axes
 
-    def order(inner: int) -> list[int]:
-        return _rotated(axes, inner)
-
     def cost(inner: int) -> tuple[float, int]:
-        results = []
+        order, results = _rotated(axes, inner), []
         for gone in reduced:
             strides, stride = [0] * len(shape), 1
-            for a in reversed(order(inner)):
+            for a in reversed(order):
                 if a not in gone:
                     strides[a], stride = stride, stride * shape[a]
             results.append(tuple(strides))
-        run = merged_axes(order(inner), shape, [*fixed, *results])[-1][0]
-        per_vector = cycles + sum(1 if s[inner] in (0, 1) else lanes for s in fixed)
+        run = merged_axes(order, shape, [*fixed, *results])[-1][0]
         per_run = _LOOP_CYCLES + sum(_ACROSS_LANES_CYCLES for gone in reduced if inner in gone)
-        return per_vector / lane_use(run, lanes) + per_run * lanes / run, -shape[inner]
+        return (cycles(inner) * math.ceil(run / lanes) + per_run) / run, -shape[inner]
 
-    return order(min(reversed(axes), key=cost))
+    return _rotated(axes, min(reversed(axes), key=cost))
 
 
 def default_order(shape: Shape) -> list[int]:

@@ -4,15 +4,14 @@ import functools
 import itertools
 import struct
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import llvmlite.binding as binding
 import numpy as np
 
-# The same on every CPU, so that sums add up in the same order. LLVM splits what is too wide.
-VECTOR_BYTES = 64
+VECTOR_BYTES = 64  # at most, on every CPU: LLVM splits what is too wide
 _LONG_PROGRAM, _HOT_LINE = 100_000, 50  # lines; cycles per line in one run
 Index = str | int  # an i64: a register, or a number known now
 
@@ -44,14 +43,13 @@ def literal(value: Any, dtype: np.dtype, lanes: int = 1) -> str:
     return text if lanes == 1 else f"splat ({type_of(dtype)} {text})"
 
 
-def ramp(lanes: int, step: int = 1, bits: int = 64) -> str:
-    """0, step, 2·step, ..."""
-    return "0" if lanes == 1 else f"<{', '.join(f'i{bits} {k * step}' for k in range(lanes))}>"
+def ramp(lanes: int, step: int = 1, bits: int = 64, start: int = 0) -> str:
+    return str(start) if lanes == 1 else f"<{', '.join(f'i{bits} {start + k * step}' for k in range(lanes))}>"
 
 
 class Module:
-    def __init__(self, wide_registers: bool, work: float = 0) -> None:
-        self.wide_registers = wide_registers  # 32 of 512 bits
+    def __init__(self, target: "Target", work: float = 0) -> None:
+        self.target = target
         self.work = work  # cycles in one run
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
@@ -118,6 +116,13 @@ class Function:
         self.module.declarations[name] = f"declare {returns} @{name}({', '.join(t for t, _ in args)})"
         return f"call {returns} @{name}({', '.join(f'{t} {value}' for t, value in args)})"
 
+    def call(self, name: str, pointers: Sequence[str], numbers: Sequence[Index]) -> None:
+        self.do(f"call void {name}({', '.join([*(f'ptr {x}' for x in pointers), *(f'i64 {x}' for x in numbers)])})")
+
+    def shuffle(self, type_: str, first: str, second: str, picks: Sequence[int]) -> str:
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
+        return self.pure(f"shufflevector {type_} {first}, {type_} {second}, {mask}")
+
     def splat(self, value: Index, scalar: str, lanes: int) -> str:
         if lanes == 1:
             return str(value)
@@ -147,10 +152,11 @@ class Function:
     def advance(self, pointer: str, count: Index, size: int = 1) -> str:
         return self.pure(f"getelementptr [{size} x i8], ptr {pointer}, i64 {count}") if count else pointer
 
-    def first_lanes(self, count: Index, lanes: int) -> str:
-        """A mask of the lanes below `count`."""
+    def first_lanes(self, count: Index, lanes: int, from_end: bool = False) -> str:
+        """A mask of `count` lanes."""
         limit = self.splat(self.pure(f"trunc i64 {self.least(count, lanes)} to i32"), "i32", lanes)
-        return self.pure(f"icmp slt <{lanes} x i32> {ramp(lanes, bits=32)}, {limit}")
+        numbers = ramp(lanes, -1, 32, lanes - 1) if from_end else ramp(lanes, bits=32)
+        return self.pure(f"icmp slt <{lanes} x i32> {numbers}, {limit}")
 
     # --- control
 
@@ -213,9 +219,15 @@ class Target(NamedTuple):
     cpu: str
     features: str
 
+    @functools.cache  # noqa: B019, as there are few targets
+    def lanes(self, dtype: np.dtype) -> int:
+        """Of one register."""
+        features = self.features.split(",")
+        return (64 if "+avx512f" in features else 32 if "+avx" in features else 16) // dtype.itemsize
+
     @property
-    def wide_registers(self) -> bool:
-        return "+avx512f" in self.features.split(",")
+    def registers(self) -> int:
+        return 16 if self.triple.startswith("x86") and self.lanes(np.dtype(np.int8)) < 64 else 32
 
     def prepare(self, module: Module) -> tuple[Any, Any]:
         """The parsed module, and a machine to compile it for."""

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from scg.backends.native.interpreter import (
     DISPATCH,
     POLL_CYCLES,
@@ -17,9 +15,9 @@ from scg.backends.native.interpreter import (
     slot,
 )
 from scg.backends.native.lanes import BYTE, Lanes
-from scg.backends.native.llvm import VECTOR_BYTES, Function, Index, Module, literal, type_of
+from scg.backends.native.llvm import VECTOR_BYTES, Function, Index, Module
 from scg.backends.native.memory import PARAMS, Area, Buffer, View, counter
-from scg.ir.expr import BOOL, Expr
+from scg.ir.expr import Expr
 
 _CALLS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's size
 
@@ -36,12 +34,10 @@ class Emission:
         """Calls the function for each chunk. The chunks are the same with and without threads."""
         if self.threaded and chunks > 1:
             dispatch, *rest = (f.fresh(f"load ptr, ptr {slot(f, k)}") for k in range(DISPATCH, STOP))
-            f.do(
-                f"call void {dispatch}({', '.join(f'ptr {x}' for x in (*rest, '%main', function.name))}, i64 {chunks})"
-            )
+            f.call(dispatch, [*rest, "%main", function.name], [chunks])
             return
         with f.loop(0, chunks) as chunk:
-            f.do(f"call void {function.name}(ptr %main, ptr %local, i64 {chunk})")
+            f.call(function.name, ["%main", "%local"], [chunk])
 
 
 class Step:
@@ -98,27 +94,16 @@ class Fill(Step):
         return [self.view]
 
     def emit(self, f: Function, out: Emission) -> None:
-        whole = View(self.view.buffer, self.view.dtype, (), ())
-        fill(f, whole.address(f), whole.buffer.size // whole.dtype.itemsize, self.value, whole.dtype)
+        whole, dtype = View(self.view.buffer, BYTE, (), ()), self.view.dtype
+        if self.value == 0:
+            return _clear(f, whole.address(f), whole.buffer.size)
+        lanes = Lanes(f, VECTOR_BYTES // dtype.itemsize)
+        with f.loop(0, whole.buffer.size, VECTOR_BYTES) as k:  # into the padding, too
+            lanes.store(lanes.number(self.value, dtype), whole.address(f, (k, 1)), dtype)
 
 
-def fill(f: Function, pointer: str, count: Index, value: Any, dtype: np.dtype) -> None:
-    dtype = BYTE if dtype == BOOL else dtype
-    number = f"{type_of(dtype)} {literal(value, dtype)}"
-    if count == 1:
-        f.do(f"store {number}, ptr {pointer}")
-    elif count != 0:
-        f.do(f"call void {f.module.shared(_filler, dtype)}(ptr {pointer}, i64 {count}, {number})")
-
-
-def _filler(module: Module, dtype: np.dtype) -> Function:
-    f = module.function(f"ptr %start, i64 %count, {type_of(dtype)} %value")
-    lanes = Lanes(f, VECTOR_BYTES // dtype.itemsize)
-    value = f.splat("%value", type_of(dtype), lanes.count)
-    with f.loop(0, "%count", lanes.count) as k:
-        lanes.mask = f.first_lanes(f.affine((k, -1), plus="%count"), lanes.count)
-        lanes.store(value, f.advance("%start", k, dtype.itemsize), dtype)
-    return f
+def _clear(f: Function, pointer: str, size: Index) -> None:
+    f.do(f.external("void", "llvm.memset.p0.i64", ("ptr", pointer), ("i8", "0"), ("i64", str(size)), ("i1", "false")))
 
 
 @dataclass(eq=False)
@@ -208,11 +193,5 @@ class SerialLoop(Step):
         steps = f.fresh(f"load i64, ptr {taken}")
         set_(self.taken, steps)
         for stack in self.zero_filled:
-            row = stack.strides[0]
-            fill(
-                f,
-                stack.address(f, (steps, row)),
-                f.affine((steps, -row), plus=self.length * row),
-                0,
-                stack.dtype,
-            )
+            row = stack.strides[0] * stack.dtype.itemsize
+            _clear(f, f.advance(stack.address(f), steps, row), f.affine((steps, -row), plus=self.length * row))

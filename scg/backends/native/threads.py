@@ -19,7 +19,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from scg.backends.native.interpreter import poll
-from scg.backends.native.llvm import Function, MachineCode, Module
+from scg.backends.native.llvm import Function, MachineCode, Module, host
 
 # Words of the mailbox, on separate cache lines. The chunks still to take are the range TICKETS >> 32 to
 # TICKETS & 0xffffffff: the caller takes from the front and helpers from the back, so data stays with a core.
@@ -61,7 +61,7 @@ def _spin(f: Function, spins: str) -> str:
 
 
 def _module() -> Module:
-    module = Module(wide_registers=False)
+    module = Module(host())
     f = module.function(f"ptr %mailbox, {', '.join(f'ptr {x}' for x in _JOB)}, i64 %chunks", name="@dispatch")
     for k, value in enumerate(_JOB):
         f.do(f"store ptr {value}, ptr {_word(f, JOB + k)}")
