@@ -20,6 +20,14 @@ RANGES = {
     np.tanh: (-20, 20),
     np.sin: (-100, 100),
     np.cos: (-100, 100),
+    np.sinh: (-5, 5),
+    np.cosh: (-5, 5),
+    np.arcsin: (-1, 1),
+    np.arccos: (-1, 1),
+    np.arctan: (-4, 4),
+    np.arcsinh: (-4, 4),
+    np.arctanh: (-1, 1),
+    lambda x: np.exp(-np.abs(x)): (-110, 1),
 }
 
 
@@ -35,11 +43,31 @@ def hard_values(dtype, low, high):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("function", RANGES)
 def test_elementary_functions_are_within_4_ulp(function, dtype):
-    x = hard_values(dtype, *RANGES[function])
+    assert_within_4_ulp(function, hard_values(dtype, *RANGES[function]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("function", [np.power, np.hypot, np.arctan2])
+def test_functions_of_two_arguments_are_within_4_ulp(function, dtype):
+    x, y = hard_values(dtype, -1, 3), hard_values(dtype, -70, 70)
+    assert_within_4_ulp(
+        function, np.tile(x, 3), np.concatenate([y[::-1], np.roll(y, 7), np.resize(y[:999] / 50, len(y))])
+    )
+    edges = np.array([0, np.inf, np.nan, 0.5, 1, 2, 3], dtype)
+    assert_within_4_ulp(function, *np.meshgrid(*[np.concatenate([edges, -edges])] * 2))
+
+
+def test_whole_powers_are_exact():
+    x, p = np.meshgrid(np.arange(1.0, 12), np.arange(15.0))
+    np.testing.assert_array_equal(evaluate(np.power, x, p), x**p)
+
+
+def assert_within_4_ulp(function, *args):
+    dtype = args[0].dtype
     with np.errstate(all="ignore"):
-        exact = function(x.astype(np.longdouble))
+        exact = function(*(x.astype(np.longdouble) for x in args))
         rounded = exact.astype(dtype)
-    ours, finite = evaluate(function, x, dtype=dtype), np.isfinite(rounded)
+    ours, finite = evaluate(function, *args, dtype=dtype), np.isfinite(rounded)
     np.testing.assert_array_equal(ours[~finite], rounded[~finite])
     with np.errstate(over="ignore"):
         assert np.max(np.abs(ours[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))) <= 4

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 from scg.backends.native.fusion import COMBINE, Store, Task, core
-from scg.backends.native.kernels import Compute, Kernel, Lookup, Operand, Write
+from scg.backends.native.kernels import Kernel
 from scg.backends.native.layout import access_cycles, best_order, narrowest
 from scg.backends.native.memory import View
+from scg.backends.native.nests import Compute, Lookup, Operand, Write
 from scg.backends.native.operations import cycles
 from scg.backends.native.places import Places
 from scg.ir import elementwise as ew

@@ -132,5 +132,13 @@ class Fusion:
     def _sink(self) -> None:
         """Moves a value down to its first user, where that stores no more than it saves."""
         for task in reversed(self.tasks):
-            if task.is_map and task.users and not task.in_memory and len(set(task.fused)) <= 1:
-                task.level = min(user.level for user in task.users)
+            if task.is_map and task.users and not task.in_memory:
+                level = min(user.level for user in task.users)
+                if level > task.level and len(_left_behind(task)) <= 1:
+                    task.level = level
+
+
+def _left_behind(task: Task) -> set[Task]:
+    """What would have to be stored for it alone, if it moved with the makers that only it uses."""
+    moving = {task, *(maker for maker in task.fused if not maker.in_memory and set(maker.users) == {task})}
+    return min(set(task.fused), {maker for x in moving for maker in x.fused} - moving, key=len)

@@ -1,96 +1,16 @@
-"""A fused kernel: one nest of loops that loads, computes, and stores or reduces."""
+"""A fused kernel: a nest of loops, in chunks that threads can share."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from scg.backends.native.interpreter import poll_in_loop
-from scg.backends.native.lanes import Lanes
-from scg.backends.native.layout import lanes_for, merged_axes, narrowest
-from scg.backends.native.llvm import Function, Index, Target
+from scg.backends.native.llvm import Function
 from scg.backends.native.memory import PARAMS, Area, View
-from scg.backends.native.operations import Operations, cycles
+from scg.backends.native.nests import STRIP, Emitter, Nest, Write, neutral
 from scg.backends.native.steps import Emission, Fill, Step
-from scg.ir import elementwise as ew
-from scg.ir.expr import CONSTANT, INT, Expr, Primitive, Shape, value_of
 
 _CHUNK_CYCLES, _MOST_CHUNKS = 12_000, 16
-_STRIP, _STRIPS_FROM = 512, 8192  # steps of the innermost loop
-
-# An operand is an expression that the kernel computes, a scalar constant, or a view with the kernel's axes.
-Operand = Expr | View
 
 
-class Lookup(NamedTuple):
-    """An offset of `stride` times an index, which is first brought within `size`."""
-
-    index_: Operand
-    stride: int
-    size: int
-
-
-class Compute(NamedTuple):
-    expr: Expr
-    args: Sequence[Operand]
-    lookup: Lookup | None = None  # if set, the result is the one argument, loaded at this offset
-
-
-class Write(NamedTuple):
-    """With `combine`, into what is already there. Along an axis of stride 0, that is a reduction."""
-
-    value: Operand
-    target: View
-    combine: Primitive | None = None
-    lookup: Lookup | None = None
-    chunk_stride: int = 0  # if set, each chunk reduces into a part of its own
-
-
-def neutral(combine: Primitive, dtype: np.dtype) -> Any:
-    if combine is ew.add:
-        return 0
-    lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
-    return lowest if combine is ew.maximum else highest
-
-
-def operands_of(computes: Sequence[Compute], writes: Sequence[Write]) -> list[Operand]:
-    lookups = [c.lookup for c in computes] + [w.lookup for w in writes]
-    return [
-        *(arg for item in computes for arg in item.args),
-        *(write.value for write in writes),
-        *(x.index_ for x in lookups if x),
-    ]
-
-
-@dataclass(eq=False)
-class Kernel(Step):
-    shape: Shape
-    order: Sequence[int]  # of the axes, from the outermost loop
-    computes: Sequence[Compute]
-    writes: Sequence[Write]
-    target: Target
-
-    def __post_init__(self) -> None:
-        self.loads = [x for x in dict.fromkeys(operands_of(self.computes, self.writes)) if isinstance(x, View)]
-        self.loops = merged_axes(self.order, self.shape, (view.strides for view in self.views()))
-        dtype = narrowest([view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes])
-        self.lanes = lanes_for(self.loops[-1][0], dtype, self.target) if self.loops else 1
-        per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
-        per_vector += self.lanes * sum(bool(x.lookup) for items in (self.computes, self.writes) for x in items)
-        self.work = math.prod(self.shape) / min(self.lanes, self.target.lanes(dtype)) * per_vector + 10
-        # A long innermost loop is cut into strips, which go outermost. What the other loops reuse then stays cached.
-        self.in_strips = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
-        self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
-
-    @property
-    def outermost(self) -> tuple[int, int]:
-        return self.loops[-self.in_strips]
-
-    def views(self) -> Iterable[View]:
-        return [*self.loads, *(write.target for write in self.writes)]
-
+class Kernel(Nest):
     def split(self, area: Area) -> list[Step]:
         """This kernel in chunks that threads can share, with the steps that its reductions then need."""
         targets = [write.target.buffer for write in self.writes if write.combine]
@@ -101,7 +21,7 @@ class Kernel(Step):
             return [self]  # chunks would overlap
         if any(write.lookup and not write.target.strides[axis] for write in self.writes):
             return [self]
-        unit = _STRIP if self.in_strips else self.lanes if len(self.loops) == 1 else 1
+        unit = STRIP if self.in_strips else self.lanes if len(self.loops) == 1 else 1
         wanted = 1 << int(min(max(self.work / _CHUNK_CYCLES, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit
         while unit > 1 and chunk < size and 0 < size % chunk < self.lanes:  # the last vector must stay in its chunk
@@ -132,138 +52,5 @@ class Kernel(Step):
 
     def emit(self, f: Function, out: Emission) -> None:
         g = out.module.function(PARAMS)
-        _Emitter(self, g).run()
+        Emitter(self, g).run()
         out.spread(f, g, math.ceil(self.outermost[0] / self.chunk) if self.chunk else 1)
-
-
-class _Emitter:
-    def __init__(self, kernel: Kernel, f: Function) -> None:
-        used = min(kernel.lanes, kernel.loops[-1][0]) if kernel.loops else 1
-        self.kernel, self.f, self.lanes = kernel, f, Operations(f, kernel.lanes, used)
-        self.bases = {view: view.base(f) for view in kernel.views()}
-        # A reduction stays in a register from the loop within which its target no longer moves.
-        self.held_from = {k: self._depth(write.target) for k, write in enumerate(kernel.writes) if not write.lookup}
-        self.registers: dict[int, str] = {}
-        self.counted: str | None = None  # the lanes that a reduction takes in, if not all
-
-    def _depth(self, view: View) -> int:
-        return max((d + 1 for d, (_, axis) in enumerate(self.kernel.loops) if view.strides[axis]), default=0)
-
-    def _address(self, view: View, indices: Sequence[Index], chunk_stride: int = 0) -> str:
-        f, (pointer, offset) = self.f, self.bases[view]
-        terms = [(i, view.strides[axis]) for i, (_, axis) in zip(indices, self.kernel.loops)]
-        return f.advance(f.advance(pointer, f.affine(("%chunk", chunk_stride), *terms), view.dtype.itemsize), offset)
-
-    def _stride(self, view: View) -> int:
-        return view.strides[self.kernel.loops[-1][1]] if self.kernel.loops else 0
-
-    def run(self) -> None:
-        kernel, f = self.kernel, self.f
-        self.spans: list[tuple[Index, Index]] = [(0, size) for size, _ in kernel.loops]
-        if kernel.chunk:
-            start = f.affine(("%chunk", kernel.chunk))
-            self.spans[-kernel.in_strips] = start, f.least(f.affine((start, 1), plus=kernel.chunk), kernel.outermost[0])
-        if not kernel.in_strips:
-            return self.nest([])
-        with f.loop(*self.spans[-1], _STRIP) as first:
-            self.spans[-1] = first, f.least(f.affine((first, 1), plus=_STRIP), kernel.outermost[0])
-            self.nest([])
-
-    def nest(self, indices: list[Index]) -> None:
-        kernel, f, lanes, depth = self.kernel, self.f, self.lanes, len(indices)
-        if depth == len(kernel.loops):
-            return self._body(indices)
-        held = [(k, kernel.writes[k]) for k, start in self.held_from.items() if start == depth]
-        for k, (_, target, combine, *_) in held:
-            assert combine is not None
-            self.registers[k] = f.variable(
-                lanes.type(target.dtype), lanes.number(neutral(combine, target.dtype), target.dtype)
-            )
-
-        size, innermost = kernel.loops[depth][0], depth == len(kernel.loops) - 1
-        with f.loop(*self.spans[depth], lanes.count if innermost else 1) as i:
-            if not innermost:
-                poll_in_loop(f, i, size, kernel.work / math.prod(n for n, _ in kernel.loops[: depth + 1]))
-            if innermost and size < lanes.count:
-                self.counted = f.first_lanes(size, lanes.count)
-            elif innermost and size % lanes.count:  # the last vector steps back, as masks are slow on many CPUs
-                self.counted = f.first_lanes(f.affine((i, -1), plus=size), lanes.count, from_end=True)
-                i = f.least(i, size - lanes.count)
-            self.nest([*indices, i])
-
-        for k, write in held:
-            assert write.combine is not None
-            total = f.fresh(f"load {lanes.type(write.target.dtype)}, ptr {self.registers[k]}")
-            pointer = self._address(write.target, indices, write.chunk_stride)
-            self._write(Lanes(f, 1), write, lanes.across(write.combine, total, write.target.dtype), pointer)
-
-    def _body(self, indices: list[Index]) -> None:
-        f, lanes = self.f, self.lanes
-        values: dict[Operand, str] = {}
-
-        def value(x: Operand) -> str:
-            if x not in values:
-                if isinstance(x, View):
-                    values[x] = lanes.load(self._address(x, indices), x.dtype, self._stride(x))
-                else:
-                    assert x.op is CONSTANT, x
-                    values[x] = lanes.number(value_of(x).item(), x.dtype)
-            return values[x]
-
-        def place(view: View, lookup: Lookup) -> tuple[str, list[Index] | None]:
-            """An address, and each lane's offset from it unless all lanes have one index."""
-            index, pointer, scalar = lookup.index_, self._address(view, indices), Lanes(f, 1)
-            if isinstance(index, View):
-                places = lanes.addresses(self._address(index, indices), INT, self._stride(index))
-                found = [scalar.load(x, INT) for x in dict.fromkeys(places)]
-            else:
-                found = lanes.each(value(index), INT)[: 1 if index.op is CONSTANT else None]
-            inside = (f.least(scalar.binary(ew.maximum, x, "0", INT), lookup.size - 1) for x in found)
-            offsets = [f.affine((x, lookup.stride)) for x in inside]
-            return (
-                (pointer, offsets) if len(offsets) > 1 else (f.advance(pointer, offsets[0], view.dtype.itemsize), None)
-            )
-
-        # Each write follows its value at once, which keeps few registers in use.
-        waiting: dict[Operand | None, list[int]] = {}
-        computed = {compute.expr for compute in self.kernel.computes}
-        for k, write in enumerate(self.kernel.writes):
-            waiting.setdefault(write.value if write.value in computed and not write.lookup else None, []).append(k)
-
-        def flush(ready: Operand | None) -> None:
-            for k in waiting.get(ready, ()):
-                write = self.kernel.writes[k]
-                x, dtype = value(write.value), write.target.dtype
-                if write.combine and self.counted:
-                    x = lanes.select(self.counted, x, lanes.number(neutral(write.combine, dtype), dtype), dtype)
-                if write.lookup:
-                    self._write(lanes, write, x, *place(write.target, write.lookup))
-                    continue
-                if k not in self.registers:
-                    self._write(lanes, write, x, self._address(write.target, indices, write.chunk_stride))
-                    continue
-                assert write.combine is not None
-                before = f.fresh(f"load {lanes.type(dtype)}, ptr {self.registers[k]}")
-                after = lanes.binary(write.combine, before, x, dtype)
-                f.do(f"store {lanes.type(dtype)} {after}, ptr {self.registers[k]}")
-
-        for e, args, lookup in self.kernel.computes:
-            if lookup is None:
-                values[e] = lanes.apply(e, [value(arg) for arg in args])
-            else:
-                table = args[0]
-                assert isinstance(table, View)
-                pointer, offsets = place(table, lookup)
-                values[e] = lanes.load(pointer, e.dtype, self._stride(table), offsets)
-            flush(e)
-        flush(None)
-
-    def _write(self, lanes: Lanes, write: Write, x: str, pointer: str, offsets: Sequence[Index] | None = None) -> None:
-        dtype, stride = write.target.dtype, self._stride(write.target)
-        if lanes.count > 1 and (offsets or not stride):  # lanes may hit one element, so they take turns
-            for value, address in zip(lanes.each(x, dtype), lanes.addresses(pointer, dtype, stride, offsets)):
-                self._write(Lanes(self.f, 1), write, value, address)
-            return
-        if write.combine is not None:
-            x = lanes.binary(write.combine, lanes.load(pointer, dtype, stride), x, dtype)
-        lanes.store(x, pointer, dtype, stride)

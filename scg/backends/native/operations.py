@@ -32,21 +32,20 @@ from scg.passes.simplify import simplify
 
 _MOST_INLINED = 300  # math functions in one program; later ones are called, to keep compile time down
 
-_INTRINSICS = {op: op.name for op in (ew.sqrt, ew.floor, ew.ceil, ew.rint, ew.trunc, vm.fma)}
+_INTRINSICS = {op: op.name for op in (ew.sqrt, ew.floor, ew.ceil, ew.rint, ew.trunc, vm.fma, vm.with_sign)}
 _COMPOSED: dict[Primitive, Callable[..., Expr]] = {
     op: getattr(vm, op.name)
-    for op in (ew.exp, ew.expm1, ew.log, ew.log1p, ew.tanh, ew.sin, ew.cos, ew.tan, ew.mod, ew.floor_divide)
+    for op in (
+        *(ew.exp, ew.expm1, ew.log, ew.log1p, ew.power, ew.hypot, ew.mod, ew.floor_divide),
+        *(ew.sin, ew.cos, ew.tan, ew.arcsin, ew.arccos, ew.arctan, ew.arctan2),
+        *(ew.sinh, ew.cosh, ew.tanh, ew.arcsinh, ew.arctanh),
+    )
 }
 _SPECIAL: dict[Primitive, Callable[..., Expr]] = {
     getattr(special, name): getattr(special_math, name)
     for name in ("gammaln", "digamma", "trigamma", "erf", "erfc", "erfcx", "ndtr", "ndtri", "log_ndtr", "ndtri_exp")
 }
-# Called once per lane.
-_C_LIBRARY: dict[Primitive, str] = {
-    op: op.name.replace("arc", "a")
-    for op in (ew.arcsin, ew.arccos, ew.arctan, ew.arctan2, ew.arcsinh, ew.arccosh, ew.arctanh)
-}
-_C_LIBRARY |= {op: op.name for op in (ew.sinh, ew.cosh, ew.cbrt, ew.hypot, vm.lgamma)} | {ew.power: "pow"}
+_C_LIBRARY = (ew.arccosh, ew.cbrt, vm.lgamma)  # called once per lane
 _OTHERS = (ew.CAST, ew.where, ew.negative, ew.invert, ew.absolute, ew.maximum, ew.minimum, REPEAT)
 
 
@@ -93,7 +92,7 @@ class Operations(Lanes):
         if op is ew.absolute or op in _INTRINSICS:
             return self.intrinsic(_INTRINSICS.get(op, "fabs"), dtype, *args)
         if op in _C_LIBRARY:
-            return self._call(f.module.shared(_lane_by_lane, _C_LIBRARY[op], dtype, self.count, len(args)), dtype, args)
+            return self._in_c(op.name, dtype, args)
         if op in _COMPOSED:
             return self._composed(e, args)
         if op in _SPECIAL or isinstance(op, Routine):
@@ -134,23 +133,31 @@ class Operations(Lanes):
         function, module, inner = _COMPOSED[e.op], self.f.module, e.args[0]
         if e.op is ew.log1p and _is(inner, ew.exp, ew.negative, ew.absolute):
             function = vm.log1p_of_fraction
+        elif _is(e, ew.exp, ew.negative, ew.absolute):
+            function = vm.exp_of_negative
         module.inlined += 1
         if module.inlined > _MOST_INLINED:
             return self._call(module.shared(_out_of_line, function, e.dtype, self.count, len(args)), e.dtype, args)
         return self.inline(function, e.dtype, args)
 
     def inline(self, function: Callable[..., Expr], dtype: np.dtype, args: Sequence[str]) -> str:
-        (result,) = self.replay(traced(function, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args)
-        if function not in (vm.sin, vm.cos, vm.tan):
-            return result
-        f, t = self.f, self.type(dtype)
-        limit = self.number(vm.largest_angle(dtype), dtype)
-        large = self.binary(ew.less, limit, self.intrinsic("fabs", dtype, args[0]), dtype)
+        def emitted(formula: Callable[..., Any]) -> str:
+            return self.replay(traced(formula, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args)[0]
+
+        if function not in vm.EXCEPTIONS:
+            return emitted(function)
+        f, t, result, exception = self.f, self.type(dtype), emitted(function), emitted(vm.EXCEPTIONS[function])
+        if self.used < self.count:
+            exception = self.binary(ew.bitwise_and, exception, f.first_lanes(self.used, self.count), BOOL)
         chosen = f.variable(t, result)
-        with f.when(self.any(large)):
-            exact = self._call(f.module.shared(_lane_by_lane, function.__name__, dtype, self.count, 1), dtype, args)
-            f.do(f"store {t} {self.select(large, exact, result, dtype)}, ptr {chosen}")
+        with f.when(self.any(exception)):
+            exact = self._in_c(function.__name__, dtype, args)
+            f.do(f"store {t} {self.select(exception, exact, result, dtype)}, ptr {chosen}")
         return f.fresh(f"load {t}, ptr {chosen}")
+
+    def _in_c(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
+        name = name.replace("arc", "a").replace("power", "pow")
+        return self._call(self.f.module.shared(_lane_by_lane, name, dtype, self.count, len(args)), dtype, args)
 
     def _bit_field(self, op: Primitive, x: str, dtype: np.dtype) -> str:
         f, info, floats = self.f, np.finfo(dtype), self.type(dtype)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from scg.backends.native.fusion import COMBINE, VIEWS
-from scg.backends.native.kernels import Kernel, Write, neutral
+from scg.backends.native.kernels import Kernel
 from scg.backends.native.layout import access_cycles, best_order
 from scg.backends.native.llvm import Target
 from scg.backends.native.memory import Area, Buffer, View
+from scg.backends.native.nests import Write, neutral
 from scg.backends.native.steps import Block, Fill, Step
 from scg.ir.expr import Expr
 from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE

@@ -36,7 +36,7 @@ def better_transposed(a: View, b: View, free_to_turn: tuple[bool, bool], target:
 
     down = cycles(columns, rows, a.strides[-2] == 1 or free_to_turn[0])
     # Other operands of the kernel that reads the result are likely to lie as A does.
-    return down < (1.05 if a.strides[-2] == 1 and rows > inner else 0.75) * cycles(
+    return down < (1.05 if a.strides[-2] == 1 and rows > inner and columns < 8 * lanes else 0.75) * cycles(
         rows, columns, b.strides[-1] == 1 or free_to_turn[1]
     )
 
