@@ -32,6 +32,11 @@ from scg.training.checkpoint import load
 from scg.training.fit import fit
 from scg.training.optimizers import SGD, Adam
 from scg.training.result import Fit
+from scg.trust.check import check
+from scg.trust.compare import compare
+from scg.trust.comparison import Comparison
+from scg.trust.estimate import Estimate
+from scg.trust.verdict import Check
 
 __all__ = [
     "Adam",
@@ -42,10 +47,13 @@ __all__ = [
     "Binomial",
     "Categorical",
     "Cauchy",
+    "Check",
     "Chi2",
+    "Comparison",
     "Dirichlet",
     "Distribution",
     "Error",
+    "Estimate",
     "Estimator",
     "ExpTransform",
     "Exponential",
@@ -88,6 +96,8 @@ __all__ = [
     "array",
     "assume_continuous",
     "blackbox",
+    "check",
+    "compare",
     "fit",
     "kl",
     "load",

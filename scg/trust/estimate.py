@@ -1,8 +1,173 @@
+"""Gradients with standard errors, from independent repeats of a call."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+import numpy as np
 
-class Estimate: ...
+from scg.compiler import Arguments, Compiler
+from scg.display.table import Table, Tabular
+from scg.errors import GraphError, caller
+from scg.signature import Signature, checked_count
+from scg.trust.doubts import Columns, columns_of
+from scg.trust.moments import ENOUGH_HITS, Moments, yardsticks
+from scg.trust.rare import Watch
+
+Draw = Callable[[int], tuple[np.ndarray, dict[str, np.ndarray]]]
+
+_MOST_WORK, _MOST_REPEATS = 2**33, 10**6  # without `max_repeats`
+_LONG = 2.0  # seconds, after which a progress bar shows
+_MOST_ROWS = 8  # of one parameter, in the table
 
 
-def estimate(compiler: Any, draw: Any, repeats: int, rtol: Any, atol: Any, max_repeats: Any) -> Estimate:
-    raise NotImplementedError
+@dataclass(repr=False, eq=False)
+class Estimate(Tabular):
+    """Means over the repeats and their standard errors, in float64."""
+
+    grad: dict[str, np.ndarray]
+    stderr: dict[str, np.ndarray]
+    cost: float
+    cost_stderr: float
+    repeats: int
+    reached: bool | None  # the precision that `rtol` and `atol` ask for; None without them
+    doubts: list[str]  # why an error bar may be too small
+
+    def parts(self) -> Sequence[str | Table]:
+        rows = [("cost", f"{self.cost:.6g}", f"{self.cost_stderr:.2g}")]
+        for name, values in self.grad.items():
+            errors = self.stderr[name]
+            if values.size > _MOST_ROWS:
+                label = f"∂ {name}, root mean square of {values.size:,}"
+                rows.append((label, f"{_rms(values):.6g}", f"{_rms(errors):.2g}"))
+            else:
+                rows += [(f"∂ {element(name, k)}", f"{x:.6g}", f"{errors[k]:.2g}") for k, x in np.ndenumerate(values)]
+        outcome = {None: "", True: " The precision was reached.", False: " The precision was not reached."}
+        table = Table(("", "estimate", "standard error"), rows, (1, 2))
+        return [table, f"{self.repeats:,} repeats.{outcome[self.reached]}", *self.doubts]
+
+
+def element(name: str, index: Sequence[Any]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
+def _rms(x: np.ndarray) -> float:
+    return math.sqrt(np.mean(np.square(x)))
+
+
+def checked_positive(value: Any, name: str, or_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not (float(value) > 0 or or_zero and value == 0):
+        raise GraphError(f"`{name}` must be a {'non-negative' if or_zero else 'positive'} number, not {value!r}.")
+    return float(value)
+
+
+def estimate(
+    compiler: Compiler,
+    draw: Draw,
+    repeats: int,
+    rtol: float | None,
+    atol: float | None,
+    max_repeats: int | None,
+    arguments: Arguments | None = None,
+) -> Estimate:
+    """`arguments` are the parameters and inputs with which `draw` runs."""
+    repeats = checked_count(repeats, "repeats", 2)
+    if max_repeats is not None:
+        repeats = min(repeats, checked_count(max_repeats, "max_repeats", 2))
+    run = Repeats(compiler, draw, arguments)
+    try:
+        if rtol is None and atol is None:
+            run.extend(repeats)
+            reached, doubts = None, run.doubts()
+        else:
+            rtol, atol = (
+                0.0 if x is None else checked_positive(x, n, True) for x, n in ((rtol, "rtol"), (atol, "atol"))
+            )
+            most = max_repeats or max(min(_MOST_WORK // run.columns.work, _MOST_REPEATS), 10 * repeats)
+            reached, doubts = _until_precise(run, repeats, most, rtol, atol)
+    finally:
+        run.close()
+    if doubts:
+        warnings.warn_explicit(" ".join(doubts), UserWarning, *caller())
+    mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
+    return Estimate(by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, doubts)
+
+
+class Repeats:
+    """The moments of the repeats so far."""
+
+    def __init__(self, compiler: Compiler, draw: Draw, arguments: Arguments | None) -> None:
+        self.columns: Columns = columns_of(compiler)
+        self.draw, self._arguments, self.moments = draw, arguments, Moments()
+        self._start, self._bar = math.inf, None
+
+    @property
+    def arguments(self) -> Arguments:
+        return self._arguments or Signature(self.columns.results.structure).defaults
+
+    def extend(self, count: int) -> None:
+        """To so many repeats in all."""
+        moments, columns = self.moments, self.columns
+        while moments.count < count:
+            if moments.count:
+                self._show_progress(count)
+            moments.add(columns.joined(*self.draw(min(count - moments.count, columns.block))))
+
+    def doubtful(self, hits: float) -> np.ndarray:
+        """The columns whose variance rests on fewer repeats than that, unless they are exact."""
+        steady = self.moments.is_steady(self.columns.results.dtype)
+        return (steady | ~self.moments.has_hits(hits)) & ~self.columns.exact(steady, self.moments.count, self.arguments)
+
+    def doubts(self) -> list[str]:
+        hits = self.moments.usual_hits
+        if self.moments.has_hits(hits).all():
+            return []
+        doubtful = self.doubtful(hits)
+        return self.columns.doubts(self.moments, doubtful, every=False) if doubtful.any() else []
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show_progress(self, total: int) -> None:
+        """The clock starts after the first block, which compiles."""
+        self._start = min(self._start, time.monotonic())
+        if self._bar is None and time.monotonic() - self._start > _LONG:
+            from tqdm import tqdm  # slow to import
+
+            self._bar = tqdm(total=total, initial=self.moments.count, unit="repeat", leave=False)
+        if self._bar is not None:
+            self._bar.total = total
+            self._bar.update(self.moments.count - self._bar.n)
+
+
+def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:
+    """Looks seldom, and only at variances that many repeats share: a lucky small one then hardly ends the run."""
+    moments, columns, watch = run.moments, run.columns, None
+    while True:
+        run.extend(count)
+        means, errors = ([x[span] for span in columns.spans[1:]] for x in (moments.mean, moments.stderr))
+        doubtful, hidden = run.doubtful(ENOUGH_HITS), None
+        doubtful[0] = False  # the tolerances are the gradient's
+        steady = moments.is_steady(columns.results.dtype)[1:]
+        allowed = atol + rtol * np.concatenate([[], *yardsticks(means, errors)])
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            excess = np.max(moments.stderr[1:] / allowed, initial=0, where=~steady)
+        if excess <= 1 and not doubtful.any():
+            if not (steady.all() and columns.fixed(run.arguments)[1:].all()):
+                watch = watch or Watch(columns.terms, run.arguments)
+                hidden = watch.doubt(count * columns.results.samples)
+            if hidden is None:
+                return True, run.doubts()
+        if count >= most:
+            break
+        count = min(math.ceil(count * min(max(1.1 * min(excess, 10) ** 2, 1.25 if excess > 1 else 2), 8)), most)
+    shortfall = f"The precision was not reached in {count:,} repeats"
+    if excess > 1:
+        shortfall += f": a standard error is {excess:.3g} times too large. Raise `max_repeats`, `samples` or `rtol`"
+        shortfall += ", or give `atol` if the gradient may be zero" * (not atol)
+    return False, [f"{shortfall}.", *columns.doubts(moments, doubtful, every=True), *filter(None, [hidden])]

@@ -1,0 +1,53 @@
+"""Chooses the directions along which a gradient is checked."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scg.constraints import Constraint
+from scg.declarations import Param
+from scg.trust.differences import Direction
+from scg.trust.estimate import element
+
+FEW_ELEMENTS = 8  # A parameter with no more is checked in each.
+_SUSPECTS, _SUSPICIOUS = 2, 4  # how many elements of a parameter at most, and from how many standard errors
+
+
+class Pilot(NamedTuple):
+    """A first look at one parameter's gradient, which only chooses directions."""
+
+    mean: np.ndarray
+    stderr: np.ndarray
+
+
+def directions(
+    param: Param, origin: np.ndarray, own: Pilot, rivals: Sequence[Pilot], rng: np.random.Generator
+) -> Iterator[Direction]:
+    """A large parameter gets its gradient, a random direction, and the elements in which other estimators disagree."""
+    # A simplex or a Cholesky factor moves only within its set. For these, `pull_back` is its own transpose.
+    bound_together = type(param.constraint).fault is not Constraint.fault
+
+    def along(label: str, vector: np.ndarray, scaled: bool = True) -> Iterator[Direction]:
+        vector = param.constraint.pull_back(origin.astype(float), vector) if scaled or bound_together else vector
+        if np.any(vector):
+            yield Direction(label, param, origin, vector / np.abs(vector).max())
+
+    for position in range(origin.size) if origin.size <= FEW_ELEMENTS else _suspects(own, rivals):
+        unit = np.zeros(origin.shape)
+        unit.flat[position] = 1
+        yield from along(element(param.name, np.unravel_index(position, origin.shape)), unit, scaled=False)
+    if origin.size > FEW_ELEMENTS:
+        uphill = param.constraint.pull_back(origin.astype(float), own.mean)
+        yield from along(f"{param.name}, along its gradient", uphill)
+        yield from along(f"{param.name}, at random", rng.choice([-1.0, 1.0], origin.shape))
+
+
+def _suspects(own: Pilot, rivals: Sequence[Pilot]) -> list[int]:
+    found: list[int] = []
+    for rival in rivals:
+        noise = np.hypot(own.stderr, rival.stderr) + 1e-5 * np.abs(own.mean).max() + np.finfo(float).tiny
+        with np.errstate(over="ignore"):
+            distances = (np.abs(own.mean - rival.mean) / noise).ravel()
+        found += [k for k in np.argsort(-distances)[:_SUSPECTS].tolist() if distances[k] > _SUSPICIOUS]
+    return list(dict.fromkeys(found))

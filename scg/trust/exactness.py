@@ -1,0 +1,70 @@
+"""Tells a result that cannot vary from one that has not varied yet."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from scg.backends.reference import Reference
+from scg.compiler import Arguments
+from scg.ir import elementwise as ew
+from scg.ir.expr import Expr
+from scg.ir.flow import Flow
+from scg.ir.host import BLACKBOX, OPEN_STATE
+from scg.ir.interval import REAL
+from scg.ir.markers import Marker
+from scg.ir.noise import CALL, NOISE, SEED
+from scg.ir.reductions import MATMUL, MAX, MIN
+from scg.ir.routines import REPEAT
+
+_KINKS = (ew.absolute, ew.maximum, ew.minimum, MAX, MIN)
+
+
+class Exactness(Reference):
+    """Runs a program of independent samples, with NaN for every number that a draw could change."""
+
+    def __init__(self, results: Sequence[Expr]) -> None:
+        super().__init__(results)
+        self._roots, self._flow = results, Flow(results)
+        self._random = self._flow.downstream(e for e in self._flow.order if e.op in (NOISE, BLACKBOX, OPEN_STATE))
+
+    @cached_property
+    def smooth(self) -> list[bool]:
+        """Whether each result has no jump or kink in the noise. If such a one is the same in many draws, it is in all.
+
+        Antithetic pairs make a linear gradient so.
+        """
+        eventful = self._flow.downstream(filter(_is_event, self._random))
+        return [e not in eventful for e in self._roots]
+
+    def fixed(self, arguments: Arguments) -> list[np.ndarray]:
+        """For each element of each result, whether no draw can change it."""
+        return [~np.isnan(x) for x in self({**arguments, SEED: 0, CALL: 0})]
+
+    def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
+        if e not in self._random:
+            return super().evaluate(e, args)
+        if not e.is_float:  # wholly unknown; True keeps a loop going
+            return np.ones(e.shape, e.dtype)
+        unknown = [
+            np.isnan(x) if arg.is_float else np.full(arg.shape, arg in self._random) for arg, x in zip(e.args, args)
+        ]
+        if e.op is ew.where:
+            return np.where(unknown[0] & (args[1] != args[2]), np.nan, np.where(*args)).astype(e.dtype)
+        if e.op is MATMUL:
+            reach = [(x != 0).astype(e.dtype) for x in args]
+            spoilt = unknown[0] @ reach[1] + reach[0] @ unknown[1]
+            return np.where(spoilt > 0, np.nan, np.matmul(*(np.where(u, 0, x) for u, x in zip(unknown, args))))
+        if e.op in (ew.multiply, ew.weigh, ew.expect):
+            return np.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
+        if isinstance(e.op, ew.Elementwise) and e.op is not REPEAT:
+            return np.where(sum(unknown), np.nan, super().evaluate(e, args)).astype(e.dtype)
+        passes_nan = isinstance(e.op, Marker) or e.op.linear
+        if passes_nan and all(arg.is_float or arg not in self._random for arg in e.args):
+            return super().evaluate(e, args)
+        return np.full(e.shape, np.nan, e.dtype)
+
+
+def _is_event(e: Expr) -> bool:
+    return not e.is_float or e.op is BLACKBOX or e.op in _KINKS or bool(e.op.jumps(e, lambda _: REAL))

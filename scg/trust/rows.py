@@ -1,0 +1,34 @@
+"""Samples expressions of a graph as they stand, with no estimator's rewrite."""
+
+import functools
+from collections.abc import Sequence
+
+from scg.analysis.structure import Structure
+from scg.ir.expr import Expr, rewrite
+from scg.passes.branches import work
+from scg.passes.loss import drawn
+from scg.passes.tiles import Tiling, tile_size
+from scg.sampling import Sampling
+
+_BLACK_BOX_SLOWDOWN = 200  # a guess, as nothing is known of one
+_BLOCK_WORK, _LARGEST_BLOCK = 2**21, 2**14
+
+
+def slowdown(structure: Structure) -> int:
+    return _BLACK_BOX_SLOWDOWN if structure.owner.black_boxes else 1
+
+
+def work_per_sample(structure: Structure) -> int:
+    """Roughly, in elements."""
+    return 1 + work(structure.random) * slowdown(structure)
+
+
+def block_size(structure: Structure) -> int:
+    """So many samples take milliseconds."""
+    return min(max(_BLOCK_WORK // work_per_sample(structure), 1), _LARGEST_BLOCK)
+
+
+def rows_of(structure: Structure, values: Sequence[Expr], count: int) -> list[Expr]:
+    """Their values in so many independent samples, on a leading axis."""
+    tiling = Tiling(structure, count, tile_size(structure, 0), Sampling())
+    return tiling.collect(rewrite(values, functools.partial(drawn, flowing=())))
