@@ -38,10 +38,11 @@ def three_kinds(g, t):
         (flips_until_heads, 0.3, -1 - 2 * 0.7),
         (three_kinds, 0.3, 3 + expit(0.3) * expit(-0.3) + 0.6),
         (lambda g, t: g.cost("c", 3 * g.stochastic("b", scg.Bernoulli(probs=t))), 0.0, 3),
+        (lambda g, t: g.cost("c", (1e6 + t * t) - 1e6), 0.3, 0.6),
         (lambda g, t: g.cost("c", np.sin(1e6 * t)), 0.0, 1e6),
         (lambda g, t: g.cost("c", np.exp(-((t - 1e4) ** 2))), 1e4 + 1, -2 / np.e),
     ],
-    ids=["until", "kinds", "edge of the domain", "tiny scale", "large offset"],
+    ids=["until", "kinds", "edge of the domain", "cancellation", "tiny scale", "large offset"],
 )
 def test_small_discrete_graphs_are_enumerated(build, at, truth):
     result = checked(build, at)
@@ -190,6 +191,17 @@ UNDECIDED = {
 def test_inconclusive(name):
     result = checked(UNDECIDED[name], seconds=0.4)
     assert result.verdict == "inconclusive" and not result.ok and "inconclusive" in str(result), result
+
+
+def test_a_slope_of_zero_needs_atol():
+    s = compiled(lambda g, t: g.cost("c", normal(g, t) ** 2), 0.0, samples=256)
+    assert not scg.check(s, seconds=0.2).ok and scg.check(s, atol=0.1, seconds=120).ok
+
+
+def test_a_slow_black_box_is_cut_short():
+    calls = []
+    s = compiled(lambda g, t: g.cost("c", scg.blackbox(lambda x: calls.append(x) or float(x), normal(g, t))), samples=2)
+    assert scg.check(s, seconds=1e-9).verdict == "inconclusive" and len(calls) < 50
 
 
 def test_refusals_and_bad_arguments():

@@ -1,5 +1,7 @@
 """Tests a surrogate's gradient against a reference that does not use L."""
 
+import contextlib
+import dataclasses
 import functools
 import math
 import time
@@ -7,28 +9,29 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from scg.analysis.structure import Structure
 from scg.analysis.terms import split_terms
 from scg.errors import Error, GraphError, NumericalError
-from scg.estimators import ESTIMATORS, Estimator
-from scg.ir.markers import CONTINUOUS
+from scg.estimators import Estimator
+from scg.ir.expr import Expr
 from scg.signature import Values, checked_seed
 from scg.surrogate import Surrogate
-from scg.trust.directions import FEW_ELEMENTS, Pilot, directions
+from scg.trust.directions import FEW_ELEMENTS, Pilot, directions, other_estimators, promises
 from scg.trust.doubts import columns_of
 from scg.trust.estimate import Repeats, checked_positive
 from scg.trust.moments import yardsticks
 from scg.trust.rare import Terms, Watch
-from scg.trust.references import Enumerated, Sampled, enumerated, is_users_own
-from scg.trust.restate import with_settings, with_true_draws
+from scg.trust.references import Enumerated, Sampled, enumerated, total_cost
+from scg.trust.restate import with_true_draws
+from scg.trust.rounding import resolution
 from scg.trust.rows import block_size
 from scg.trust.trial import FIRST_LOOK, Trial
-from scg.trust.verdict import FAILED, INCONCLUSIVE, PASSED, Check, Finding
+from scg.trust.verdict import FAILED, INCONCLUSIVE, PASSED, Check
 
 _AIM = 0.25  # of `rtol`: the bound at which a direction needs no more samples
 _UNSEEN = 8  # An event that is expected this often fails to happen once in 3,000 runs.
 _MOST_REPEATS = 1024  # in a round
 _SMALL_BLOCK = 256  # samples; below it, each is so much work that a call's overhead does not count
+_STEP_SAMPLES = 32
 _PILOT_ROUNDS, _SCREENING_ROUNDS = 4, 128
 
 
@@ -38,19 +41,24 @@ def check(
     inputs: Values = None,
     seed: int | None = None,
     rtol: float = 0.05,
+    atol: float = 0.0,
     seconds: float = 20.0,
 ) -> Check:
     """Compares the gradient with the slope of the expected cost, which is enumerated or sampled.
 
-    It fails if they differ beyond doubt, and passes if it rules out a relative bias of `rtol`. Otherwise, after
-    about `seconds` of sampling, it is inconclusive. A correct gradient fails once in 1,000 checks at most.
+    It fails if they differ beyond doubt, and passes if it rules out a bias of `rtol` times the slope, or of
+    `atol`. Otherwise, after about `seconds` of sampling, it is inconclusive.
     """
     if not isinstance(surrogate, Surrogate):
         raise GraphError(f"`check` takes the result of `scg.surrogate(g)`, not {surrogate!r}.")
+    rtol, seconds = checked_positive(rtol, "rtol"), checked_positive(seconds, "seconds")
+    least_slope = checked_positive(atol, "atol", or_zero=True) / rtol
     rng = np.random.default_rng(surrogate.seed if seed is None else checked_seed(seed))
-    return _Checker(surrogate, params, inputs, rng).run(
-        checked_positive(rtol, "rtol"), checked_positive(seconds, "seconds")
-    )
+    return _Checker(surrogate, params, inputs, rng).run(rtol, least_slope, seconds)
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 class _Checker:
@@ -79,16 +87,20 @@ class _Checker:
             self.reference = Sampled(self.truth, self.costs, block, "iid")
         self.exact = self.reference is exact
         self.draw = surrogate.repeater(self.params, inputs, self._seed())
+        self.resolution = resolution(self.truth, total_cost(self.truth, self.costs), self.arguments)
         self.spread = 0.0  # of the sampled costs
 
-    def run(self, rtol: float, seconds: float) -> Check:
+    def run(self, rtol: float, least_slope: float, seconds: float) -> Check:
         wrt = self.surrogate.signature.wrt
         unused = [repr(param.name) for param in wrt if param.expr not in self.needed]
         notes = [f"Not checked, as the costs do not depend on them: {', '.join(unused)}."] * bool(unused)
         self.reference(self.params, self.inputs, 0)  # compiles
         self.seconds, self.deadline = seconds, time.monotonic() + seconds
-        trials = list(self._trials())
-        findings = self._decide(trials, rtol)
+        trials = list(self._trials(least_slope))
+        with contextlib.suppress(_OutOfTime):
+            self._choose_steps(trials)
+            self._gather(trials, rtol)
+        findings = [trial.judge(self._unseen(trial), rtol, len(trials)) for trial in trials]
         if not self.exact and (doubt := self._hidden_event(max((trial.rounds for trial in trials), default=0))):
             notes.append(doubt)
             findings = [x._replace(verdict=INCONCLUSIVE, bound=math.inf, note="a rare event") for x in findings]
@@ -98,14 +110,20 @@ class _Checker:
     def _seed(self) -> int:
         return int(self.rng.integers(2**63))
 
-    def _costs(self, seed: int, moved: dict[str, np.ndarray]) -> np.ndarray:
-        return self.reference(self.params | moved, self.inputs, seed)
+    def _costs(self, seeds: list[int], moved: dict[str, np.ndarray]) -> np.ndarray:
+        if time.monotonic() > self.deadline:
+            raise _OutOfTime
+        return np.concatenate([self.reference(self.params | moved, self.inputs, seed) for seed in seeds])
 
     # --- the directions
 
-    def _trials(self) -> Iterator[Trial]:
+    def _trials(self, least_slope: float) -> Iterator[Trial]:
         wrt = [param for param in self.surrogate.signature.wrt if param.expr in self.needed]
-        rivals = list(self._rivals()) if any(param.expr.size > FEW_ELEMENTS for param in wrt) else []
+        rivals = (
+            list(other_estimators(self.surrogate, self.truth))
+            if any(param.expr.size > FEW_ELEMENTS for param in wrt)
+            else []
+        )
         rounds = _SCREENING_ROUNDS if rivals else _PILOT_ROUNDS
         own, *others = (self._pilot(s, rounds, self.seconds / 3 / (1 + len(rivals))) for s in [self.surrogate, *rivals])
         sizes = yardsticks(*([own[param.name][k] for param in wrt] for k in range(2)))
@@ -113,24 +131,8 @@ class _Checker:
             pilots = [other[param.name] for other in others if other]
             for direction in directions(param, self.params[param.name], own[param.name], pilots, self.rng):
                 # A slope that happens to cancel is held to the size that it would have with random signs.
-                yield Trial(direction, math.sqrt(np.sum(np.square(size * direction.vector))))
-
-    def _rivals(self) -> Iterator[Surrogate]:
-        """Other estimators of the same gradient. They do not judge, but point to the elements that deserve a look."""
-        structure, s = self.truth, self.surrogate
-        own = [node for node in structure.stochastic if is_users_own(node.distribution)]
-        chosen = [x for x in s.structure.stochastic if x.estimator and x.estimator not in ESTIMATORS.values()]
-        score = {"estimator": ESTIMATORS["score"], "baseline": "auto"}
-        flowing = {node.name for node, choice in s.compiler.plan.choices.items() if choice.estimator.flows}
-        candidates = [
-            {node.name: {"estimator": None, "baseline": "auto"} for node in chosen},
-            # A density that does not fit its draws has a score whose mean is not zero, and so a baseline matters.
-            {node.name: score if node.name in flowing else score | {"baseline": None} for node in own},
-            dict.fromkeys(flowing, score) if _has_promises(structure) else {},
-        ]
-        for settings in filter(None, candidates):
-            names = [cost.name for cost in self.costs]
-            yield Surrogate(with_settings(structure, settings), max(s.samples, 16), s.wrt, names, 0, "iid", "native")
+                typical = math.sqrt(np.sum(np.square(size * direction.vector)))
+                yield Trial(dataclasses.replace(direction, resolution=self.resolution), max(typical, least_slope))
 
     def _pilot(self, s: Surrogate, rounds: int, seconds: float) -> dict[str, Pilot]:
         run = Repeats(s.compiler, s.repeater(self.params, self.inputs, self._seed()), self.arguments)
@@ -150,42 +152,42 @@ class _Checker:
 
     # --- the evidence
 
-    def _decide(self, trials: list[Trial], rtol: float) -> list[Finding]:
-        costs = functools.partial(self._costs, self._seed())
-        centre = costs({})
+    def _choose_steps(self, trials: list[Trial]) -> None:
+        """Where the cost jumps, one sample says little of how its mean bends."""
+        seeds = [self._seed() for _ in range(1 if self.exact else -(-_STEP_SAMPLES // self.reference.samples))]
         for trial in trials:
-            if time.monotonic() < self.deadline:
-                trial.direction.choose_step(costs, centre, self.exact)
+            costs = functools.partial(self._costs, seeds if trial.direction.param.expr in self._jumpy else seeds[:1])
+            trial.direction.choose_step(costs, costs({}), self.exact)
+
+    def _gather(self, trials: list[Trial], rtol: float) -> None:
+        """Until all directions have passed with room to spare, or one has failed."""
         active = [trial for trial in trials if trial.direction.step]
-        while active and time.monotonic() < self.deadline:
-            self._round(active)
-            for trial in [x for x in active if x.rounds >= FIRST_LOOK and x.rounds.bit_count() == 1]:
+        passed: set[Trial] = set()
+        while active:
+            urgent = [trial for trial in active if trial not in passed] or active
+            self._round(urgent)
+            for trial in [x for x in urgent if x.rounds >= FIRST_LOOK and x.rounds.bit_count() == 1]:
                 finding = trial.judge(self._unseen(trial), rtol, len(trials))
                 if finding.verdict == FAILED:
-                    active.clear()
-                    break
+                    return
+                (passed.add if finding.verdict == PASSED else passed.discard)(trial)
                 if finding.verdict == PASSED and finding.bound <= _AIM * rtol:
                     active.remove(trial)
                 elif trial.bends(_AIM * rtol):
+                    passed.discard(trial)
                     trial.shorten()
-        return [trial.judge(self._unseen(trial), rtol, len(trials)) for trial in trials]
 
     def _round(self, trials: list[Trial]) -> None:
         seed = self._seed()
+        costs = functools.partial(self._costs, [seed])
+        centre = costs({})
+        self.spread = max(self.spread, np.ptp(centre))
         if self.paired:
             gradient = self.surrogate.grad(self.params, self.inputs, seed)
         else:
             gradient = {name: rows.mean(0, float) for name, rows in self.draw(self.repeats)[1].items()}
-        costs = functools.partial(self._costs, seed)
-        centre = costs({})
-        self.spread = max(self.spread, np.ptp(centre))
         for trial in trials:
-            direction = trial.direction
-            found = direction.differences(costs, centre)
-            if found is None:
-                trial.shorten()
-            else:
-                trial.add(gradient[direction.param.name], found.mean(1), direction.rounding(centre, found[0].mean()))
+            trial.add(gradient[trial.direction.param.name], costs, centre, self.exact)
 
     def _unseen(self, trial: Trial) -> float:
         """What events could add to the slope, if they are too rare for the rounds so far to have shown them."""
@@ -194,7 +196,8 @@ class _Checker:
         direction, reference = trial.direction, self.reference
         if isinstance(reference, Sampled):  # jumps that no step has crossed
             crossings = trial.rounds * reference.samples * 2 * direction.step
-            return _UNSEEN * self.spread / crossings if self._may_jump else 0.0
+            blind = direction.param.expr in self._jumpy and not trial.sees_jumps
+            return _UNSEEN * self.spread / crossings if blind else 0.0
         if self.fixed[direction.param.name][direction.vector != 0].all():
             return 0.0
         costs, weights = reference.outcomes(self.params, self.inputs)
@@ -210,19 +213,17 @@ class _Checker:
         return math.inf if found is None else np.abs(found[0][rarest]).sum() / len(order)
 
     @functools.cached_property
-    def _may_jump(self) -> bool:
-        choices = self.surrogate.compiler.plan.choices.values()
-        return _has_promises(self.truth) or any(x.estimator.biased or not x.estimator.flows for x in choices)
+    def _jumpy(self) -> set[Expr]:
+        """What can make a sample's cost jump, with its noise held."""
+        choices = self.surrogate.compiler.plan.choices.items()
+        held = (self.truth.nodes[node.name].expr for node, x in choices if x.estimator.biased or not x.estimator.flows)
+        return self.truth.flow.upstream([*held, *promises(self.truth)])
 
     def _hidden_event(self, rounds: int) -> str | None:
         structure = self.truth
         terms = split_terms([structure.lifted[cost] for cost in self.costs], structure.random)
         watched = Terms(structure, terms, self.surrogate.signature.wrt, self.surrogate.compiler.backend)
         return Watch(watched, self.arguments).doubt(rounds * self.reference.samples) if rounds else None
-
-
-def _has_promises(structure: Structure) -> bool:
-    return any(e.op is CONTINUOUS and e in structure.random for e in structure.flow.order)
 
 
 def _is_finite(reference: Enumerated, params: Values, inputs: Values) -> bool:

@@ -87,7 +87,9 @@ class _Comparer:
             winner, best = self._confirm(winners, start, current)
         rows += [winner] * all(row is not winner for row in rows)
         notes = [f"Time ran out before {untried:,} of the {len(nodes):,} nodes: raise `seconds`."] * bool(untried)
-        if len(found) > 1 and repairs:
+        if nodes and not found:
+            notes.append("There are no shares: the gradient did not vary, or time ran out.")
+        elif len(found) > 1 and repairs:
             notes.append("The shares are those of the compiler's choice.")
         return Comparison(rows, found, repairs | best, winner, self.declared.samples, notes)
 
@@ -144,7 +146,7 @@ class _Comparer:
     def _confirm(
         self, winners: dict[str, tuple[Row, dict[str, Any]]], start: Surrogate, current: Row
     ) -> tuple[Row, dict[str, dict[str, Any]]]:
-        """The best of many measurements is partly luck. So the changes must win again, together or else the best alone."""
+        """The best of many measurements is partly luck. So the changes must win again: all, or the best alone."""
         if not winners:
             return current, {}
         first = min(winners, key=lambda name: _rank(winners[name][0]))
@@ -188,7 +190,7 @@ class _Comparer:
 def _described(s: Surrogate, name: str) -> tuple[str, str]:
     """A node's estimator and baseline."""
     node, used = s.structure.nodes[name], s.compiler.loss.baselines.used
-    return s.estimator(name), baseline_text(used[node]) if node in used else ""  # type: ignore[index]
+    return s.estimator(name), baseline_text(used[node]) if node in used else ""
 
 
 def _beats(row: Row, other: Row) -> bool:

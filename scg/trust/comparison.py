@@ -80,7 +80,7 @@ class Comparison(Tabular):
             marks = ["best" * (row is self.winner), row.note, "variance doubtful" * bool(m and m.doubtful)]
             rows.append((row.node or "", row.estimator, row.baseline, *numbers, "; ".join(filter(None, marks))))
         headers = ("node", "estimator", "baseline", "variance", "±", "time (ms)", "variance × time", "")
-        parts: list[str | Table] = [f"One gradient of {self.samples:,} samples.", Table(headers, rows, (3, 4, 5, 6))]
+        parts: list[str | Table] = [f"One gradient with samples={self.samples}.", Table(headers, rows, (3, 4, 5, 6))]
         if self.shares:
             shares = [(name, f"{x.share:.1%}", f"{x.stderr:.1%}") for name, x in self._largest_shares().items()]
             parts.append(Table(("node", "share of the variance", "±"), shares, (1, 2)))

@@ -38,8 +38,9 @@ class Direction:
     param: Param
     origin: np.ndarray
     vector: np.ndarray  # whose largest element is ±1
+    resolution: float = 0.0  # of the cost, where rounding leaves less than its size suggests
     stencil: Stencil = _CENTRAL
-    step: float = 0.0  # none was found
+    step: float = math.nan  # until one is chosen; 0 if none stays within the domain
 
     @property
     def size(self) -> float:
@@ -63,8 +64,8 @@ class Direction:
 
     def rounding(self, centre: np.ndarray, slope: float) -> float:
         """What rounding the costs and the moved parameter may add to the slope."""
-        rounded = np.abs(centre).mean() + abs(slope) * self.size
-        return float(2 * np.finfo(self.origin.dtype).eps * np.abs(self.stencil.weights[0]).sum() * rounded / self.step)
+        rounded = np.finfo(self.origin.dtype).eps * (np.abs(centre).mean() + abs(slope) * self.size)
+        return float(2 * max(rounded, self.resolution) * np.abs(self.stencil.weights[0]).sum() / self.step)
 
     def choose_step(self, costs: Costs, centre: np.ndarray, exact: bool) -> None:
         """The longest over which the cost is nearly a parabola, as jumps and rounding both favour a long one.

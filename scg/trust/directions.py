@@ -5,10 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scg.analysis.structure import Structure
 from scg.constraints import Constraint
 from scg.declarations import Param
+from scg.estimators import ESTIMATORS
+from scg.ir.expr import Expr
+from scg.ir.markers import CONTINUOUS
+from scg.surrogate import Surrogate
 from scg.trust.differences import Direction
 from scg.trust.estimate import element
+from scg.trust.references import is_users_own
+from scg.trust.restate import Settings, with_settings
 
 FEW_ELEMENTS = 8  # A parameter with no more is checked in each.
 _SUSPECTS, _SUSPICIOUS = 2, 4  # how many elements of a parameter at most, and from how many standard errors
@@ -41,6 +48,28 @@ def directions(
         uphill = param.constraint.pull_back(origin.astype(float), own.mean)
         yield from along(f"{param.name}, along its gradient", uphill)
         yield from along(f"{param.name}, at random", rng.choice([-1.0, 1.0], origin.shape))
+
+
+def promises(structure: Structure) -> list[Expr]:
+    """The random expressions that are continuous by someone's word."""
+    return [e for e in structure.flow.order if e.op is CONTINUOUS and e in structure.random]
+
+
+def other_estimators(s: Surrogate, truth: Structure) -> Iterator[Surrogate]:
+    """Of the same gradient, without what rests on a user's word. They point to elements, but do not judge them."""
+    own = [node.name for node in truth.stochastic if is_users_own(node.distribution)]
+    chosen = [x.name for x in s.structure.stochastic if x.estimator and x.estimator not in ESTIMATORS.values()]
+    flowing = [node.name for node, choice in s.compiler.plan.choices.items() if choice.estimator.flows]
+    score = {"estimator": ESTIMATORS["score"], "baseline": "auto"}
+    candidates: list[Settings] = [
+        {name: {"estimator": None, "baseline": "auto"} for name in chosen},
+        # A density that does not fit its draws has a score whose mean is not zero, and so a baseline matters.
+        {name: score if name in flowing else score | {"baseline": None} for name in own},
+        dict.fromkeys(flowing if promises(truth) else (), score),
+    ]
+    costs = [cost.name for cost in s.compiler.results.costs]
+    for settings in filter(None, candidates):
+        yield Surrogate(with_settings(truth, settings), max(s.samples, 16), s.wrt, costs, 0, "iid", "native")
 
 
 def _suspects(own: Pilot, rivals: Sequence[Pilot]) -> list[int]:

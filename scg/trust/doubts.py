@@ -20,10 +20,10 @@ from scg.passes.results import Results
 from scg.trust.exactness import Exactness
 from scg.trust.moments import ENOUGH_HITS, Moments
 from scg.trust.rare import Terms
-from scg.trust.rows import block_size, rows_of, work_per_sample
+from scg.trust.rows import block_size, calls_python_per_sample, rows_of, work_per_sample
 
 _CALL_OVERHEAD = 1_000  # as elements
-_BLOCK_WORK, _BLOCK_ELEMENTS = 2**26, 2**21
+_BLOCK_WORK, _BLOCK_ELEMENTS, _BLOCK_OF_CALLS = 2**26, 2**21, 10
 _SURVEY = 1024  # samples, in which to meet all outcomes
 _WITHOUT_OWN_NOISE = ("score", "enumerate", "measure_valued")  # on a node with a table of outcomes
 
@@ -37,12 +37,15 @@ class Columns:
         self.spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
         self.layout = [(param.name, span, param.expr.shape) for param, span in zip(results.wrt, self.spans[1:])]
         self.work = _CALL_OVERHEAD + ends[-1] + results.samples * work_per_sample(results.structure)  # of a repeat
-        self.block = max(min(_BLOCK_WORK // self.work, _BLOCK_ELEMENTS // ends[-1]), 1)  # of repeats
+        most = _BLOCK_OF_CALLS if calls_python_per_sample(results.structure) else _BLOCK_WORK // self.work
+        self.block = max(min(most, _BLOCK_ELEMENTS // ends[-1]), 1)  # of repeats
 
     def joined(self, costs: np.ndarray, gradients: dict[str, np.ndarray]) -> np.ndarray:
         count = len(costs)
         parts = [gradient.reshape(count, gradient.size // count) for gradient in gradients.values()]
-        return np.concatenate([costs[:, None], *parts], 1)
+        # NumPy is fast only along a long axis, so the longer one is made contiguous.
+        rows = np.empty((count, self.spans[-1].stop), order="F" if count > self.spans[-1].stop else "C")
+        return np.concatenate([costs[:, None], *parts], 1, rows)
 
     def by_name(self, row: np.ndarray) -> dict[str, np.ndarray]:
         return {name: row[span].reshape(shape) for name, span, shape in self.layout}

@@ -23,7 +23,8 @@ def warm_up(s: Surrogate, params: Values, inputs: Values) -> None:
 
 def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counted: Collection[str]) -> Measurement:
     """Of the gradient in the `counted` parameters. Half the squared distance between two repeats estimates it."""
-    columns, start, times = columns_of(s.compiler), time.perf_counter(), []
+    columns, start = columns_of(s.compiler), time.perf_counter()
+    times: list[float] = []
     while len(times) < 3 or (len(times) < _TIMED and time.perf_counter() < start + seconds / 4):
         before = time.perf_counter()
         s.grad(params, inputs)

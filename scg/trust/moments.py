@@ -12,6 +12,10 @@ _SURE = 5  # standard errors
 class Moments:
     """Rows arrive in blocks. All sums are in float64 and about the mean, so an offset costs no digits."""
 
+    squares: np.ndarray  # of the deviations from the mean, summed
+    _offset: np.ndarray  # of the mean from the first row
+    _fourths: np.ndarray
+
     def __init__(self) -> None:
         self.count = 0
 
@@ -28,7 +32,7 @@ class Moments:
         squares = np.add.reduce(deviations)
         deviations *= deviations
         fourths = np.add.reduce(deviations)
-        if before:  # The fourth powers stay about the mean of their day, which is near enough for `hits`.
+        if before:  # The fourth powers stay about the mean when they were added, which is near enough for `hits`.
             squares += self.squares + before * np.square(self._offset - offset)
             fourths += self._fourths
         self._offset, self.squares, self._fourths = offset, squares, fourths

@@ -10,26 +10,30 @@ from scg.declarations import Cost, Stochastic, lift
 from scg.distributions.base import Distribution
 from scg.estimators.enumeration import outcome_count
 from scg.ir.elementwise import cast
-from scg.ir.expr import FLOAT64
+from scg.ir.expr import FLOAT64, Expr
 from scg.ir.host import BLACKBOX
 from scg.passes.loss import total
 from scg.signature import Values
 from scg.surrogate import Surrogate
 from scg.trust.restate import named, with_nodes
-from scg.trust.rows import work_per_sample
+from scg.trust.rows import block_size
 
-_MOST_OUTCOMES, _MOST_WORK = 2**16, 2**25
+_MOST_OUTCOMES, _MOST_BLOCKS = 2**16, 16
 
 
 def is_users_own(distribution: Distribution) -> bool:
     return not type(distribution).__module__.startswith("scg.")
 
 
+def total_cost(structure: Structure, costs: Sequence[Cost]) -> Expr:
+    return total([cast(structure.lifted[cost], FLOAT64) for cost in costs], FLOAT64)
+
+
 class Sampled:
     """The same seed gives the same noise at all parameters."""
 
     def __init__(self, structure: Structure, costs: Sequence[Cost], samples: int, sampling: str) -> None:
-        node = named(structure, "cost", total([cast(structure.lifted[cost], FLOAT64) for cost in costs], FLOAT64))
+        node = named(structure, "cost", total_cost(structure, costs))
         self.samples, self._name = samples, node.name
         self._surrogate = Surrogate(with_nodes(structure, node), samples, None, None, 0, sampling, "native")
 
@@ -53,7 +57,7 @@ class Enumerated:
             self._given[node.name] = np.eye(count)[index] if node.distribution.event_shape else index + low
             # A step after `until` is counted once for each of its outcomes, so each gets an equal part.
             used.append(lift(cast(node.log_prob, FLOAT64) + math.log(count), node.scope))
-        cost = total([cast(structure.lifted[cost], FLOAT64) for cost in costs], FLOAT64)
+        cost = total_cost(structure, costs)
         added = named(structure, "cost", cost), named(structure, "weight", np.exp(total(used, FLOAT64)))
         self._names = [node.name for node in added]
         self._surrogate = Surrogate(with_nodes(structure, *added), self.samples, None, None, 0, "iid", "native")
@@ -80,5 +84,5 @@ def enumerated(structure: Structure, costs: Sequence[Cost]) -> Enumerated | None
     if not all(map(_count, nodes)) or any(e.op is BLACKBOX and (e.attr[0].stream or e.attr[0].state) for e in needed):
         return None
     bits = sum(math.prod(node.stacked_shape) * math.log2(_count(node)) for node in nodes)
-    most = min(_MOST_OUTCOMES, max(_MOST_WORK // work_per_sample(structure), 1))
+    most = min(_MOST_OUTCOMES, _MOST_BLOCKS * block_size(structure))
     return Enumerated(structure, costs, nodes) if bits <= math.log2(most) else None

@@ -8,7 +8,7 @@ from scg.analysis.structure import Structure
 from scg.declarations import Declarations, Node, Stochastic
 from scg.errors import Site
 from scg.ir.elementwise import as_expr, cast
-from scg.ir.expr import Expr, derived_from, ordered
+from scg.ir.expr import Array, Expr, derived_from, ordered
 from scg.ir.host import State
 from scg.ir.loops import Label
 from scg.ir.markers import NAMED
@@ -55,14 +55,16 @@ def unused_name(structure: Structure, name: str) -> str:
     return name
 
 
-def named(structure: Structure, name: str, e: Expr) -> Node:
+def named(structure: Structure, name: str, e: Array) -> Node:
     name = unused_name(structure, name)
     return Node(name, NAMED.make(e, attr=name, owner=structure.owner), ())
 
 
 def with_arguments(structure: Structure, changed: Mapping[Expr, tuple[Expr, ...]]) -> Structure:
     """Some expressions get other arguments, and all that holds them follows: nodes, distributions and loops."""
-    parts, held, new = (structure.nodes, structure.scopes, _top(structure)), [], {}
+    parts = structure.nodes, structure.scopes, _top(structure)
+    held: list[Expr] = []
+    new: dict[Expr, Expr] = {}
     _mapped(parts, held.append, {})
     for e in ordered(held, lambda e: changed.get(e, e.args)):
         with derived_from(e):
@@ -91,7 +93,7 @@ def relaxed(structure: Structure) -> list[Stochastic]:
 
 
 def with_true_draws(structure: Structure, nodes: list[Stochastic]) -> Structure:
-    """These nodes draw from their distributions, whatever their estimators did, and leave the choice to the compiler."""
+    """These nodes draw from their distributions, whatever their estimators did, and the compiler chooses anew."""
     if not nodes:
         return structure
     changed = {}

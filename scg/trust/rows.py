@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from scg.analysis.structure import Structure
 from scg.ir.expr import Expr, rewrite
+from scg.ir.host import BLACKBOX
 from scg.passes.branches import work
 from scg.passes.loss import drawn
 from scg.passes.tiles import Tiling, tile_size
 from scg.sampling import Sampling
 
 _BLACK_BOX_SLOWDOWN = 200  # a guess, as nothing is known of one
-_BLOCK_WORK, _LARGEST_BLOCK = 2**21, 2**14
+_BLOCK_WORK, _LARGEST_BLOCK, _BLOCK_OF_CALLS = 2**21, 2**14, 16
 
 
 def slowdown(structure: Structure) -> int:
@@ -23,9 +24,15 @@ def work_per_sample(structure: Structure) -> int:
     return 1 + work(structure.random) * slowdown(structure)
 
 
+def calls_python_per_sample(structure: Structure) -> bool:
+    """Then a sample may take any time at all."""
+    return any(e.op is BLACKBOX and not e.attr[0].vectorized for e in structure.random)
+
+
 def block_size(structure: Structure) -> int:
     """So many samples take milliseconds."""
-    return min(max(_BLOCK_WORK // work_per_sample(structure), 1), _LARGEST_BLOCK)
+    largest = _BLOCK_OF_CALLS if calls_python_per_sample(structure) else _LARGEST_BLOCK
+    return min(max(_BLOCK_WORK // work_per_sample(structure), 1), largest)
 
 
 def rows_of(structure: Structure, values: Sequence[Expr], count: int) -> list[Expr]:

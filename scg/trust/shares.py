@@ -37,10 +37,12 @@ class Salted:
         self.sources += [f"{e.op.label(e)}, call {e.attr[0].stream}" for e in boxes]
         self.name = unused_name(structure, "salts")
         salts = argument(owner, self.name, (len(self.sources),), INT)
+        noises = (e for e in structure.flow.order if e.op is NOISE)
+        within = structure.flow.downstream(noises, lambda e, i: e.op is not STOCHASTIC)  # of some node's sampler
         changed: dict[Expr, tuple[Expr, ...]] = {}
         for k, node in enumerate(nodes):
-            parts = ordered(node.expr.args[:1], lambda e: () if e.op is STOCHASTIC or e in changed else e.args)
-            changed |= {e: (mix(e.args[0], salts[k]),) for e in parts if e.op is NOISE and e not in changed}
+            parts = ordered(node.expr.args[:1], lambda e: e.args if e in within else ())
+            changed |= {e: (mix(e.args[0], salts[k]),) for e in parts if e.op is NOISE}
         for k, e in enumerate(boxes, len(nodes)):
             changed[e] = (*e.args[:2], mix(e.args[2], salts[k]), *e.args[3:])
         keys = {node.name: {"key": mix(node.key, salts[k])} for k, node in enumerate(nodes)}  # of estimators' noise
@@ -52,7 +54,8 @@ def shares(
     gradient: Callable[[np.ndarray], np.ndarray], sources: list[str], rng: np.random.Generator, seconds: float
 ) -> dict[str, Share]:
     """`gradient` takes the salts. Empty if there is no variance, or no time for a few orders."""
-    deadline, rows = time.monotonic() + seconds, []
+    deadline = time.monotonic() + seconds
+    rows: list[np.ndarray] = []
     while sources and len(rows) < _MOST_ORDERS and time.monotonic() < deadline:
         salts, fresh = rng.integers(2**62, size=(2, len(sources)))
         first, steps, distance = gradient(salts), np.zeros(len(sources)), 0.0

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.trust.differences import Direction
+from scg.trust.differences import Costs, Direction
 from scg.trust.moments import Moments
 from scg.trust.verdict import FAILED, INCONCLUSIVE, PASSED, Finding
 
@@ -20,31 +20,49 @@ class Trial:
 
     def __init__(self, direction: Direction, floor: float) -> None:
         """A relative bias refers to the slope, or to `floor` if that is larger."""
-        self.direction, self.floor = direction, floor
-        self.moments, self._rows, self.rounding = Moments(), [], 0.0
+        self.direction, self.floor, self._moments, self.rounding = direction, floor, Moments(), 0.0
+        self.differences: np.ndarray | None = None  # the latest, at the present step
+        self._rows: list[list[float]] = []
 
     @property
     def rounds(self) -> int:
-        return self.moments.count + len(self._rows)
+        return self._moments.count + len(self._rows)
 
-    def add(self, gradient: np.ndarray, differences: np.ndarray, rounding: float) -> None:
+    @property
+    def moments(self) -> Moments:
+        if self._rows:
+            self._moments.add(np.array(self._rows))
+            self._rows = []
+        return self._moments
+
+    @property
+    def sees_jumps(self) -> bool:
+        """Whether the steps cross jumps often. Only those make a misfit nearly as noisy as the slope."""
+        errors, hits = self.moments.stderr, self.moments.has_hits(self.moments.usual_hits)
+        least = max(0.2 * errors[_SLOPE], self.rounding / math.sqrt(self.rounds))
+        return bool(np.all((errors > least)[_MISFITS] & hits[_MISFITS]))
+
+    def add(self, gradient: np.ndarray, costs: Costs, centre: np.ndarray, exact: bool) -> None:
+        """A round. If the step leaves the domain in it, all starts anew with a shorter one."""
+        if self.differences is None or not exact:
+            found = self.direction.differences(costs, centre)
+            if found is None:
+                return self.shorten()
+            self.differences = found.mean(1)
+            self.rounding = self.direction.rounding(centre, found[0].mean())
         along = float(np.sum(gradient * self.direction.vector))
-        slope, *misfits = differences.tolist()
+        slope, *misfits = np.asarray(self.differences).tolist()
         self._rows.append([along, slope, along - slope, *misfits])
-        self.rounding = rounding
 
     def shorten(self) -> None:
         self.direction.step /= 2
-        self.moments, self._rows = Moments(), []
+        self._moments, self._rows, self.differences = Moments(), [], None
 
     def judge(self, unseen: float, rtol: float, trials: int) -> Finding:
         """`unseen` is what events that are too rare to have shown could add to the difference."""
-        if self._rows:
-            self.moments.add(np.array(self._rows))
-            self._rows = []
         label, rounds = self.direction.label, self.moments.count
         if rounds < 2:
-            note = "out of time" if self.direction.step else "no step stays within the domain"
+            note = "cut short" if self.direction.step else "no step stays within the domain"
             return Finding(label, INCONCLUSIVE, math.nan, math.nan, math.nan, math.inf, note)
         mean, error = self.moments.mean, float(self.moments.stderr[_DIFFERENCE])
         gap, scale = abs(mean[_DIFFERENCE]), self._scale
@@ -56,7 +74,7 @@ class Trial:
             self.direction.origin.dtype
         )
         if rounds < FIRST_LOOK:
-            verdict, note = INCONCLUSIVE, "out of time"
+            verdict, note = INCONCLUSIVE, "cut short"
         elif few_hits[_DIFFERENCE] and error > self.rounding + own_rounding:
             verdict, note, bound = INCONCLUSIVE, "heavy tails or a rare event", math.inf
         elif gap > alarm * error + systematic:
@@ -64,9 +82,10 @@ class Trial:
         elif bound <= rtol and gap <= sure * error + systematic:
             verdict, note = PASSED, ""
         else:
-            causes = {"too noisy": sure * error, "rounding hides the slope": self.rounding, "a rare event": unseen}
+            causes = {"too few samples": sure * error + unseen, "rounding hides the slope": self.rounding}
             causes["the cost bends too sharply"] = self._clear_misfit
             verdict, note = INCONCLUSIVE, max(causes, key=causes.__getitem__)
+            note += "; if the slope is zero, give `atol`" * bool(scale < alarm * error)
         return Finding(label, verdict, float(mean[_GRADIENT]), float(mean[_SLOPE]), error, float(bound), note)
 
     def bends(self, tolerance: float) -> bool:
