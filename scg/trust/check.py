@@ -119,11 +119,8 @@ class _Checker:
 
     def _trials(self, least_slope: float) -> Iterator[Trial]:
         wrt = [param for param in self.surrogate.signature.wrt if param.expr in self.needed]
-        rivals = (
-            list(other_estimators(self.surrogate, self.truth))
-            if any(param.expr.size > FEW_ELEMENTS for param in wrt)
-            else []
-        )
+        large = any(param.expr.size > FEW_ELEMENTS for param in wrt)
+        rivals = list(other_estimators(self.surrogate, self.truth)) if large else []
         rounds = _SCREENING_ROUNDS if rivals else _PILOT_ROUNDS
         own, *others = (self._pilot(s, rounds, self.seconds / 3 / (1 + len(rivals))) for s in [self.surrogate, *rivals])
         sizes = yardsticks(*([own[param.name][k] for param in wrt] for k in range(2)))
@@ -167,7 +164,8 @@ class _Checker:
             urgent = [trial for trial in active if trial not in passed] or active
             self._round(urgent)
             for trial in [x for x in urgent if x.rounds >= FIRST_LOOK and x.rounds.bit_count() == 1]:
-                finding = trial.judge(self._unseen(trial), rtol, len(trials))
+                unseen = self._unseen(trial)
+                finding = trial.judge(unseen, rtol, len(trials))
                 if finding.verdict == FAILED:
                     return
                 (passed.add if finding.verdict == PASSED else passed.discard)(trial)
@@ -176,6 +174,8 @@ class _Checker:
                 elif trial.bends(_AIM * rtol):
                     passed.discard(trial)
                     trial.shorten()
+                elif math.isfinite(finding.bound) and trial.is_spent(unseen, _AIM * rtol):
+                    active.remove(trial)
 
     def _round(self, trials: list[Trial]) -> None:
         seed = self._seed()

@@ -1,18 +1,17 @@
 """Decides which error bars of a gradient program to believe."""
 
 import itertools
-from collections.abc import Callable, Sequence
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from scg.backends.base import Arguments, Backend, Program, compiling
 from scg.backends.reference import Reference
-from scg.compiler import Arguments, Compiler, Program, _compiling
+from scg.compiler import Compiler
 from scg.declarations import lift
 from scg.distributions.base import family
 from scg.estimators.enumeration import TABULATED
-from scg.ir.expr import Expr
 from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.loss import total
@@ -31,7 +30,7 @@ _WITHOUT_OWN_NOISE = ("score", "enumerate", "measure_valued")  # on a node with 
 class Columns:
     """A repeat as one row: the cost, then each parameter's gradient. Holds what is the same in all calls."""
 
-    def __init__(self, results: Results, backend: Callable[[Sequence[Expr]], Program]) -> None:
+    def __init__(self, results: Results, backend: Backend) -> None:
         self.results, self.backend = results, backend
         ends = list(itertools.accumulate((param.expr.size for param in results.wrt), initial=1))
         self.spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
@@ -111,7 +110,7 @@ class Columns:
         results = self.results
         few = Results(results.structure, results.costs, results.wrt, min(results.samples, 2), "iid", 1)
         few.plan, few.loss = results.plan, results.loss
-        with _compiling():
+        with compiling():
             (cost,), gradients = few.average([few.total_cost], few.objectives)
         return Exactness([cost, *few.in_order(gradients, few.objectives)])
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from scg.compiler import Arguments, Compiler
+from scg.backends.base import Arguments
+from scg.compiler import Compiler
 from scg.display.table import Table, Tabular
 from scg.errors import GraphError, caller
 from scg.signature import Signature, checked_count

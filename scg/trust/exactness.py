@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from scg.backends.base import Arguments
 from scg.backends.reference import Reference
-from scg.compiler import Arguments
 from scg.ir import elementwise as ew
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow

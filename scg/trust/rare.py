@@ -1,13 +1,13 @@
 """Watches each term of the costs, because one that a rare event switches on leaves no trace in their sum."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from scg.analysis.structure import Structure
 from scg.analysis.terms import Term, unstacked
-from scg.compiler import Arguments, Program
+from scg.backends.base import Arguments, Backend, Program
 from scg.declarations import Param
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
@@ -33,7 +33,7 @@ class Terms:
         structure: Structure,
         terms: Sequence[Term],
         wrt: Sequence[Param],
-        backend: Callable[[Sequence[Expr]], Program],
+        backend: Backend,
     ) -> None:
         flow = Flow([term.value for term in terms])
         wanted = flow.random() & flow.downstream(param.expr for param in wrt)

@@ -81,7 +81,9 @@ def enumerated(structure: Structure, costs: Sequence[Cost]) -> Enumerated | None
     """None unless all that is random is discrete, and has few joint outcomes."""
     needed = structure.flow.upstream([*(structure.lifted[cost] for cost in costs), *structure.tokens])
     nodes = [node for node in structure.stochastic if node.expr in needed]
-    if not all(map(_count, nodes)) or any(e.op is BLACKBOX and (e.attr[0].stream or e.attr[0].state) for e in needed):
+    if not all(map(_count, nodes)) or any(
+        e.op is BLACKBOX and (e.attr[0].takes_rng or e.attr[0].state) for e in needed
+    ):
         return None
     bits = sum(math.prod(node.stacked_shape) * math.log2(_count(node)) for node in nodes)
     most = min(_MOST_OUTCOMES, _MOST_BLOCKS * block_size(structure))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from scg.analysis.structure import Structure
+from scg.backends.base import Arguments
 from scg.backends.reference import Reference
-from scg.compiler import Arguments
 from scg.ir.elementwise import add, subtract
 from scg.ir.expr import ARGUMENT, Expr
 from scg.ir.flow import Flow, differentiable

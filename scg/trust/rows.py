@@ -37,5 +37,5 @@ def block_size(structure: Structure) -> int:
 
 def rows_of(structure: Structure, values: Sequence[Expr], count: int) -> list[Expr]:
     """Their values in so many independent samples, on a leading axis."""
-    tiling = Tiling(structure, count, tile_size(structure, 0), Sampling())
+    tiling = Tiling(structure, count, tile_size(structure, 0), Sampling(), is_part=False)
     return tiling.collect(rewrite(values, functools.partial(drawn, flowing=())))

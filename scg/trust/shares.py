@@ -32,9 +32,9 @@ class Salted:
 
     def __init__(self, structure: Structure) -> None:
         nodes, owner = structure.stochastic, structure.owner
-        boxes = [e for e in structure.flow.order if e.op is BLACKBOX and e.attr[0].stream]
+        boxes = [e for e in structure.flow.order if e.op is BLACKBOX and e.attr[0].takes_rng]
         self.sources = [node.name for node in nodes]
-        self.sources += [f"{e.op.label(e)}, call {e.attr[0].stream}" for e in boxes]
+        self.sources += [f"{e.op.label(e)}, call {e.attr[0].number}" for e in boxes]
         self.name = unused_name(structure, "salts")
         salts = argument(owner, self.name, (len(self.sources),), INT)
         noises = (e for e in structure.flow.order if e.op is NOISE)

@@ -92,6 +92,10 @@ class Trial:
         """Whether the step is too long for this relative tolerance, which the first few samples could not show."""
         return self._clear_misfit > tolerance * self._scale / 2 + 4 * self.rounding
 
+    def is_spent(self, unseen: float, tolerance: float) -> bool:
+        """Whether the noise is so far below this relative tolerance that more rounds would change nothing."""
+        return self.moments.stderr[_DIFFERENCE:].max() + unseen <= tolerance * self._scale / 20
+
     @property
     def _scale(self) -> float:
         return max(abs(self.moments.mean[_SLOPE]), self.floor)
