@@ -18,6 +18,8 @@ COSTS = {  # of x ~ Normal(t, 1), with the slope of their mean
     "x > 0": (lambda x: x > 0, stats.norm.pdf(AT)),
     "cos x": (np.cos, -np.exp(-0.5) * np.sin(AT)),
     "x > 3": (lambda x: x > 3, stats.norm.pdf(3 - AT)),
+    "exp x": (np.exp, np.exp(AT + 0.5)),
+    "exp(x²/3)": (lambda x: np.exp(x * x / 3), 2 * AT * np.sqrt(3) * np.exp(AT**2)),  # with no variance
 }
 RUNS = [
     ("x > 0", "iid", {}),
@@ -28,6 +30,8 @@ RUNS = [
     ("cos x", "sobol", {}),
     ("x > 0", "iid", {"repeats": 10, "rtol": 0.03}),
     ("x > 3", "iid", {"rtol": 0.5}),
+    ("exp x", "iid", {}),
+    ("exp(x²/3)", "iid", {}),
 ]
 
 

@@ -94,9 +94,10 @@ class _Checker:
         wrt = self.surrogate.signature.wrt
         unused = [repr(param.name) for param in wrt if param.expr not in self.needed]
         notes = [f"Not checked, as the costs do not depend on them: {', '.join(unused)}."] * bool(unused)
-        self.reference(self.params, self.inputs, 0)  # compiles
-        self.seconds, self.deadline = seconds, time.monotonic() + seconds
+        self.seconds = seconds  # that are left for sampling
         trials = list(self._trials(least_slope))
+        self.reference(self.params, self.inputs, 0)  # compiles
+        self.deadline = time.monotonic() + self.seconds
         with contextlib.suppress(_OutOfTime):
             self._choose_steps(trials)
             self._gather(trials, rtol)
@@ -135,9 +136,10 @@ class _Checker:
         run = Repeats(s.compiler, s.repeater(self.params, self.inputs, self._seed()), self.arguments)
         try:
             run.extend(2)
-            end = time.monotonic() + seconds
-            while run.moments.count < max(rounds * self.repeats, 32) and time.monotonic() < end:
+            start = time.monotonic()
+            while run.moments.count < max(rounds * self.repeats, 32) and time.monotonic() < start + seconds:
                 run.extend(run.moments.count + self.repeats)
+            self.seconds -= time.monotonic() - start
         except Error:
             if s is self.surrogate:
                 raise

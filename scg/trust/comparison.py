@@ -99,7 +99,11 @@ class Comparison(Tabular):
         labels = [row.label + " (biased)" * ("biased" in row.note) + " (best)" * (row is self.winner) for row in rows]
         numbers = np.array([(m.variance, 1e3 * m.seconds, 1e3 * m.product) for row in rows if (m := row.measured)])
         for k, title in enumerate(("Variance", "Time (ms)", "Variance × time")):
-            _dots(_panel(figure, grid[0, k], title, [""] * len(rows) if k else labels), numbers[:, k], colors)
+            _dots(
+                _panel(figure, grid[0, k], f"{title}, log scale", [""] * len(rows) if k else labels),
+                numbers[:, k],
+                colors,
+            )
         if shares:
             axes = _panel(figure, grid[1, :], "Share of the variance (%), with standard errors", list(shares))
             values, errors = 100 * np.array(list(shares.values())).T

@@ -1,4 +1,4 @@
-"""Divides a gradient's variance among the sources of noise: their Shapley effects (Owen 2014).
+"""Divides a gradient's variance among the sources of noise: their Shapley effects.
 
 Draw the sources anew, one after another in a random order. Half the squared distance from the first gradient
 grows, on average, from zero to the variance, and each source is credited with its own step.
