@@ -18,6 +18,7 @@ from scg.passes.checks import Checks
 from scg.passes.edges import Edge, is_slope
 from scg.passes.loss import Loss
 from scg.passes.plan import Plan
+from scg.passes.repeats import power_sums
 from scg.passes.results import Given, Results
 from scg.passes.tiles import FIRST, Objective
 from scg.spread.program import Spread
@@ -77,6 +78,12 @@ class Compiler:
     @_Compiled
     def curvature_program(self) -> Program:
         return self._program(partial(self.results.gradient_results, derivative=2), 2)
+
+    @_Compiled
+    def sums_program(self) -> Program:
+        """See `power_sums`."""
+        status, *gradients = self.results.gradient_results(None)
+        return self.backend(power_sums(status, gradients[: len(self.results.wrt)]))
 
     def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:
         return self.once(

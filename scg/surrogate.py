@@ -24,10 +24,11 @@ from scg.errors import GraphError
 from scg.extras import require
 from scg.files import FilePath
 from scg.graph import Graph
-from scg.ir.noise import CALL, SEED, stream_of
+from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
 from scg.pickling import Portable
+from scg.repeater import Repeater
 from scg.report import report
 from scg.sampling import SCHEMES
 from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
@@ -158,28 +159,10 @@ class Surrogate(Portable):
 
         With `rtol` or `atol` it goes on until that precision, or `max_repeats`.
         """
-        return estimate(self.compiler, self.repeater(params, inputs, seed), repeats, rtol, atol, max_repeats)
+        return estimate(self.repeater(params, inputs, seed), repeats, rtol, atol, max_repeats)
 
-    def repeater(
-        self, params: Values = None, inputs: Values = None, seed: int | None = None
-    ) -> Callable[[int], tuple[np.ndarray, Gradient]]:
-        """A function from a count to that many further costs and gradients, on a leading axis.
-
-        All are independent and alike: the moving averages stay as they are now.
-        """
-        compiler, arguments = self.compiler, self._arguments(params, inputs, seed)
-        arguments[SEED], done = stream_of(arguments[SEED], arguments[CALL]), 0
-        arguments |= compiler.current_averages()
-
-        def repeats(count: int) -> tuple[np.ndarray, Gradient]:
-            nonlocal done
-            calls = range(done, done := done + count)
-            statuses, *gradients = compiler.gradient_program.repeat(arguments, calls)
-            for k in np.flatnonzero(statuses[:, 1:].any(1)):
-                compiler.examine(arguments | {CALL: calls[k]}, statuses[k], 1)
-            return statuses[:, 0], dict(zip(self.wrt, gradients))
-
-        return repeats
+    def repeater(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Repeater:
+        return Repeater(self.compiler, self._arguments(params, inputs, seed))
 
     def surrogate_loss(
         self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1

@@ -9,9 +9,8 @@ from scipy import stats
 from scipy.special import expit
 
 import scg
-from scg.trust import estimate as estimate_module
 from scg.trust.moments import Moments
-from tests.support import DTYPES, compiled
+from tests.support import BACKENDS, DTYPES, compiled
 
 
 def gauss(g, t, name="x", **settings):
@@ -78,11 +77,20 @@ def test_moments_of_blocks_with_a_large_offset():
     np.testing.assert_allclose(moments.stderr, stats.sem(rows - 1e9), rtol=1e-12)
 
 
-def test_blocks_are_bounded_in_memory():
-    s, counts = compiled(lambda g, t: g.cost("c", t * gauss(g, 1.0)), np.zeros(10**6), samples=1), []
-    draw = s.repeater()
-    result = estimate_module.estimate(s.compiler, lambda n: counts.append(n) or draw(n), 7, None, None, None)
-    assert max(counts) <= 2 and sum(counts) == result.repeats == 7 and result.stderr["t"].shape == (10**6,)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("size", "samples", "repeats"), [(1, 1, 37), (3, 2500, 5), (70_000, 2, 3)])
+def test_the_moments_are_those_of_the_rows(size, samples, repeats, backend):
+    s = compiled(wave, np.linspace(1, 2, size), samples=samples, backend=backend)
+    rows = s.repeater(seed=1).rows(repeats)
+    with warnings.catch_warnings(action="ignore"):
+        result = s.estimate(seed=1, repeats=repeats)
+    np.testing.assert_allclose([result.cost, *result.grad["t"]], rows.mean(0), 1e-9, 1e-12)
+    np.testing.assert_allclose([result.cost_stderr, *result.stderr["t"]], stats.sem(rows), 1e-6)
+
+
+def test_an_error_in_a_late_repeat_is_explained():
+    with pytest.raises(scg.NumericalError, match="log"):
+        compiled(lambda g, t: g.cost("c", np.log(gauss(g, t) + 3)), samples=2).estimate(repeats=10**5)
 
 
 @pytest.mark.parametrize("tolerance", [{"rtol": 0.01}, {"atol": 0.002}])
@@ -174,7 +182,6 @@ def test_exact_elements_beside_noisy_ones(sampling):
     assert result.reached and result.stderr["t"][0] > 0 and not result.stderr["t"][1:].any()
 
 
-@pytest.mark.xfail(strict=True, reason="`Surrogate.estimate` does not pass its arguments yet")
 def test_doubts_are_about_the_arguments_of_the_call():
     s = compiled(lambda g, t: g.cost("c", g.input("weight", 0.0) * (gauss(g, t) > 6)))
     assert s.estimate(inputs={"weight": 0.0}, atol=1.0).reached
@@ -210,9 +217,10 @@ def test_the_result_is_plain_data_and_a_table():
 
 def test_only_a_long_run_shows_progress(capsys, monkeypatch):
     s = compiled(step)
-    s.estimate(rtol=0.01)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    s.estimate()
     assert not capsys.readouterr().err
-    monkeypatch.setattr(estimate_module, "_LONG", -1.0)
+    monkeypatch.setattr("scg.display.progress._DELAY", 0)
     s.estimate(rtol=0.01)
     assert "repeat" in capsys.readouterr().err
 

@@ -97,7 +97,7 @@ def test_every_call_is_spread(kind, request):
         lambda s: s.grad(**options),
         lambda s: s.hvp({"t": 1.0, "s": 2.0}, **options),
         lambda s: s.sample(given=given, **options),
-        lambda s: s.repeater(**options)(5)[1],
+        lambda s: s.estimate(repeats=20, **options).stderr,
         lambda s: scg.fit(s, 3).params,
     ):
         assert_close(call(spread), call(alone))

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Any
 
-_DELAY, _INTERVAL = 0.5, 0.1  # seconds
+_DELAY, _INTERVAL = 1.0, 0.1  # seconds
 
 
 class Progress:

@@ -86,7 +86,7 @@ class _Checker:
         else:
             self.reference = Sampled(self.truth, self.costs, block, "iid")
         self.exact = self.reference is exact
-        self.draw = surrogate.repeater(self.params, inputs, self._seed())
+        self.repeater = surrogate.repeater(self.params, inputs, self._seed())
         self.resolution = resolution(self.truth, total_cost(self.truth, self.costs), self.arguments)
         self.spread = 0.0  # of the sampled costs
 
@@ -133,7 +133,7 @@ class _Checker:
                 yield Trial(dataclasses.replace(direction, resolution=self.resolution), max(typical, least_slope))
 
     def _pilot(self, s: Surrogate, rounds: int, seconds: float) -> dict[str, Pilot]:
-        run = Repeats(s.compiler, s.repeater(self.params, self.inputs, self._seed()), self.arguments)
+        run = Repeats(s.repeater(self.params, self.inputs, self._seed()))
         try:
             run.extend(2)
             start = time.monotonic()
@@ -144,8 +144,6 @@ class _Checker:
             if s is self.surrogate:
                 raise
             return {}
-        finally:
-            run.close()
         means, errors = run.columns.by_name(run.moments.mean), run.columns.by_name(run.moments.stderr)
         return {name: Pilot(means[name], errors[name]) for name in means}
 
@@ -187,7 +185,8 @@ class _Checker:
         if self.paired:
             gradient = self.surrogate.grad(self.params, self.inputs, seed)
         else:
-            gradient = {name: rows.mean(0, float) for name, rows in self.draw(self.repeats)[1].items()}
+            count, sums = self.repeater.sums(self.repeats, np.zeros(self.repeater.width))
+            gradient = columns_of(self.surrogate.compiler).by_name(sums[0] / count)
         for trial in trials:
             trial.add(gradient[trial.direction.param.name], costs, centre, self.exact)
 

@@ -2,7 +2,6 @@
 
 import itertools
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from scg.trust.rare import Terms
 from scg.trust.rows import block_size, calls_python_per_sample, rows_of, work_per_sample
 
 _CALL_OVERHEAD = 1_000  # as elements
-_BLOCK_WORK, _BLOCK_ELEMENTS, _BLOCK_OF_CALLS = 2**26, 2**21, 10
+_BLOCK_WORK, _BLOCK_OF_CALLS = 2**28, 10
 _SURVEY = 1024  # samples, in which to meet all outcomes
 _WITHOUT_OWN_NOISE = ("score", "enumerate", "measure_valued")  # on a node with a table of outcomes
 
@@ -37,14 +36,7 @@ class Columns:
         self.layout = [(param.name, span, param.expr.shape) for param, span in zip(results.wrt, self.spans[1:])]
         self.work = _CALL_OVERHEAD + ends[-1] + results.samples * work_per_sample(results.structure)  # of a repeat
         most = _BLOCK_OF_CALLS if calls_python_per_sample(results.structure) else _BLOCK_WORK // self.work
-        self.block = max(min(most, _BLOCK_ELEMENTS // ends[-1]), 1)  # of repeats
-
-    def joined(self, costs: np.ndarray, gradients: dict[str, np.ndarray]) -> np.ndarray:
-        count = len(costs)
-        parts = [gradient.reshape(count, gradient.size // count) for gradient in gradients.values()]
-        # NumPy is fast only along a long axis, so the longer one is made contiguous.
-        rows = np.empty((count, self.spans[-1].stop), order="F" if count > self.spans[-1].stop else "C")
-        return np.concatenate([costs[:, None], *parts], 1, rows)
+        self.block = max(most, 1)  # of repeats
 
     def by_name(self, row: np.ndarray) -> dict[str, np.ndarray]:
         return {name: row[span].reshape(shape) for name, span, shape in self.layout}
@@ -119,11 +111,5 @@ class Columns:
         return np.repeat(self._exactness.smooth, [span.stop - span.start for span in self.spans])
 
 
-_COLUMNS: WeakKeyDictionary[Compiler, Columns] = WeakKeyDictionary()
-
-
 def columns_of(compiler: Compiler) -> Columns:
-    columns = _COLUMNS.get(compiler)
-    if columns is None:
-        columns = _COLUMNS[compiler] = Columns(compiler.results, compiler.backend)
-    return columns
+    return compiler.once(Columns, lambda: Columns(compiler.results, compiler.backend))

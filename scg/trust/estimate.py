@@ -1,28 +1,24 @@
 """Gradients with standard errors, from independent repeats of a call."""
 
 import math
-import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from scg.backends.base import Arguments
-from scg.compiler import Compiler
+from scg.display.progress import Progress
 from scg.display.table import Table, Tabular
 from scg.errors import GraphError, caller
-from scg.signature import Signature, checked_count
-from scg.trust.doubts import Columns, columns_of
+from scg.repeater import Repeater
+from scg.signature import checked_count
+from scg.trust.doubts import columns_of
 from scg.trust.moments import ENOUGH_HITS, Moments, yardsticks
 from scg.trust.rare import Watch
 
-Draw = Callable[[int], tuple[np.ndarray, dict[str, np.ndarray]]]
-
 _MOST_WORK, _MOST_REPEATS = 2**33, 10**6  # without `max_repeats`
-_LONG = 2.0  # seconds, after which a progress bar shows
 _MOST_ROWS = 8  # of one parameter, in the table
 
 
@@ -67,20 +63,13 @@ def checked_positive(value: Any, name: str, or_zero: bool = False) -> float:
 
 
 def estimate(
-    compiler: Compiler,
-    draw: Draw,
-    repeats: int,
-    rtol: float | None,
-    atol: float | None,
-    max_repeats: int | None,
-    arguments: Arguments | None = None,
+    repeater: Repeater, repeats: int, rtol: float | None, atol: float | None, max_repeats: int | None
 ) -> Estimate:
-    """`arguments` are the parameters and inputs with which `draw` runs."""
     repeats = checked_count(repeats, "repeats", 2)
     if max_repeats is not None:
         repeats = min(repeats, checked_count(max_repeats, "max_repeats", 2))
-    run = Repeats(compiler, draw, arguments)
-    try:
+    with Progress(repeats, "repeat") as progress:
+        run = Repeats(repeater, progress)
         if rtol is None and atol is None:
             run.extend(repeats)
             reached, doubts = None, run.doubts()
@@ -90,8 +79,6 @@ def estimate(
             )
             most = max_repeats or max(min(_MOST_WORK // run.columns.work, _MOST_REPEATS), 10 * repeats)
             reached, doubts = _until_precise(run, repeats, most, rtol, atol)
-    finally:
-        run.close()
     if doubts:
         warnings.warn_explicit(" ".join(doubts), UserWarning, *caller())
     mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
@@ -101,22 +88,17 @@ def estimate(
 class Repeats:
     """The moments of the repeats so far."""
 
-    def __init__(self, compiler: Compiler, draw: Draw, arguments: Arguments | None) -> None:
-        self.columns: Columns = columns_of(compiler)
-        self.draw, self._arguments, self.moments = draw, arguments, Moments()
-        self._start, self._bar = math.inf, None
-
-    @property
-    def arguments(self) -> Arguments:
-        return self._arguments or Signature(self.columns.results.structure).defaults
+    def __init__(self, repeater: Repeater, progress: Progress | None = None) -> None:
+        self.repeater, self.arguments, self.progress = repeater, repeater.arguments, progress
+        self.columns, self.moments = columns_of(repeater.compiler), Moments()
 
     def extend(self, count: int) -> None:
         """To so many repeats in all."""
-        moments, columns = self.moments, self.columns
-        while moments.count < count:
-            if moments.count:
-                self._show_progress(count)
-            moments.add(columns.joined(*self.draw(min(count - moments.count, columns.block))))
+        while self.moments.count < count:
+            if self.progress and self.moments.count:
+                self.progress.total = count
+                self.progress.show(self.moments.count)
+            self.moments.draw(self.repeater, min(count - self.moments.count, self.columns.block))
 
     def doubtful(self, hits: float) -> np.ndarray:
         """The columns whose variance rests on fewer repeats than that, unless they are exact."""
@@ -129,21 +111,6 @@ class Repeats:
             return []
         doubtful = self.doubtful(hits)
         return self.columns.doubts(self.moments, doubtful, every=False) if doubtful.any() else []
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def _show_progress(self, total: int) -> None:
-        """The clock starts after the first block, which compiles."""
-        self._start = min(self._start, time.monotonic())
-        if self._bar is None and time.monotonic() - self._start > _LONG:
-            from tqdm import tqdm  # slow to import
-
-            self._bar = tqdm(total=total, initial=self.moments.count, unit="repeat", leave=False)
-        if self._bar is not None:
-            self._bar.total = total
-            self._bar.update(self.moments.count - self._bar.n)
 
 
 def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:

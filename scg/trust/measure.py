@@ -33,10 +33,10 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
     wanted = np.zeros(columns.spans[-1].stop, bool)
     for name, span, _ in columns.layout:
         wanted[span] = name in counted
-    draw, moments = s.repeater(params, inputs), Moments()
+    repeater, moments = s.repeater(params, inputs), Moments()
     while moments.count < _LEAST_PAIRS or (moments.count < _MOST_PAIRS and time.perf_counter() < start + seconds):
-        pairs = max(min(max(moments.count // 2, _LEAST_PAIRS), columns.block // 2), 1)
-        rows = columns.joined(*draw(2 * pairs))[:, wanted].astype(float)
+        pairs = max(min(max(moments.count // 2, _LEAST_PAIRS), columns.block // 8, repeater.most_rows // 2), 1)
+        rows = repeater.rows(2 * pairs)[:, wanted].astype(float)
         moments.add(np.square(rows[:pairs] - rows[pairs:]).sum(1, keepdims=True) / 2)
         if moments.count >= 256 and moments.stderr <= _PRECISE * moments.mean:
             break

@@ -1,8 +1,11 @@
 """Running moments of many columns at once, and what they say of the error bars."""
 
 import math
+from typing import Any
 
 import numpy as np
+
+from scg.repeater import Repeater, sums_of
 
 ENOUGH_HITS = 25  # with which a normal interval holds, even for a rare event
 _SMALL = 0.1  # Below this share of its parameter's largest, an element is not held to its own size.
@@ -10,36 +13,39 @@ _SURE = 5  # standard errors
 
 
 class Moments:
-    """Rows arrive in blocks. All sums are in float64 and about the mean, so an offset costs no digits."""
+    """Rows arrive in blocks. Sums are in float64 and about the first row, so an offset costs no digits.
 
+    A column that never changes then has a spread of exactly 0.
+    """
+
+    origin: np.ndarray
+    mean: np.ndarray
     squares: np.ndarray  # of the deviations from the mean, summed
-    _offset: np.ndarray  # of the mean from the first row
     _fourths: np.ndarray
 
     def __init__(self) -> None:
         self.count = 0
+        self._sums: Any = 0.0
 
-    @np.errstate(over="ignore", under="ignore")
     def add(self, rows: np.ndarray) -> None:
         if not self.count:
-            self._origin = rows[0].astype(float)  # A column that never changes then has a spread of exactly 0.
-        deviations, before = rows - self._origin, self.count
-        self.count += len(rows)
-        total = np.add.reduce(deviations)
-        offset = (total + before * self._offset if before else total) / self.count
-        deviations -= offset
-        deviations *= deviations
-        squares = np.add.reduce(deviations)
-        deviations *= deviations
-        fourths = np.add.reduce(deviations)
-        if before:  # The fourth powers stay about the mean when they were added, which is near enough for `hits`.
-            squares += self.squares + before * np.square(self._offset - offset)
-            fourths += self._fourths
-        self._offset, self.squares, self._fourths = offset, squares, fourths
+            self.origin = rows[0].astype(float)
+        self.add_sums(len(rows), sums_of(rows, self.origin))
 
-    @property
-    def mean(self) -> np.ndarray:
-        return self._origin + self._offset
+    def draw(self, repeater: Repeater, count: int) -> None:
+        """Adds at most so many of its rows."""
+        if not self.count:
+            self.origin, self.count, count = repeater.sums(1, np.zeros(repeater.width))[1][0], 1, count - 1
+        self.add_sums(*repeater.sums(count, self.origin) if count else (0, np.zeros((4, repeater.width))))
+
+    @np.errstate(over="ignore", under="ignore", invalid="ignore")
+    def add_sums(self, count: int, sums: np.ndarray) -> None:
+        self.count += count
+        self._sums = sums + self._sums
+        first, second, third, fourth = self._sums
+        offset = first / self.count
+        self.mean, self.squares = self.origin + offset, np.maximum(second - offset * first, 0)
+        self._fourths = fourth - offset * (4 * third - 3 * offset * (second + self.squares))
 
     @property
     def stderr(self) -> np.ndarray:

@@ -1,0 +1,50 @@
+"""Independent repeats of one call."""
+
+import numpy as np
+
+from scg.backends.base import Arguments
+from scg.compiler import Compiler
+from scg.ir.noise import CALL, SEED, stream_of
+from scg.passes.repeats import MOST_REPEATS, ORIGIN, REPEATS, powers
+
+_MOST_ELEMENTS = 2**21  # of the rows held at once
+
+
+@np.errstate(over="ignore", under="ignore", invalid="ignore")
+def sums_of(rows: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    return np.array([x.sum(0) for x in powers(rows - origin)])
+
+
+class Repeater:
+    """A repeat is a row: the cost, then each parameter's gradient. The moving averages stay as they are now."""
+
+    def __init__(self, compiler: Compiler, arguments: Arguments) -> None:
+        self.compiler, self._done = compiler, 0
+        self.arguments = {**arguments, **compiler.current_averages(), SEED: stream_of(arguments[SEED], arguments[CALL])}
+        self.width = 1 + sum(param.value.size for param in compiler.results.wrt)
+        self.most_rows = max(_MOST_ELEMENTS // self.width, 1)
+        self._is_plain = compiler.executor is None and not compiler.results.structure.owner.black_boxes
+
+    def rows(self, count: int) -> np.ndarray:
+        """The next so many."""
+        compiler, calls = self.compiler, range(self._done, self._done + count)
+        statuses, *results = compiler.gradient_program.repeat(self.arguments, calls)
+        for k in np.flatnonzero(statuses[:, 1:].any(1)):
+            compiler.examine({**self.arguments, CALL: calls[k]}, statuses[k], 1)
+        self._done += count
+        gradients = (x.reshape(count, x.size // count) for x in results[: len(compiler.results.wrt)])
+        return np.concatenate([statuses[:, :1], *gradients], 1)
+
+    def sums(self, count: int, origin: np.ndarray) -> tuple[int, np.ndarray]:
+        """Over as many of the next so many as suit: their number, and the four first powers of row − origin."""
+        if self._is_plain:
+            count = min(count, MOST_REPEATS)
+            doubtful, sums = self.compiler.sums_program(
+                {**self.arguments, CALL: self._done, REPEATS: count, ORIGIN: origin}
+            )
+            if not doubtful:
+                self._done += count
+                return count, sums
+            self._is_plain = False
+        count = min(count, self.most_rows)
+        return count, sums_of(self.rows(count), origin)
