@@ -3,14 +3,16 @@
 The policy is then scored on Gymnasium's own CartPole-v1, whose equations and constants these are.
 """
 
-import time
-
 import gymnasium
+import matplotlib.pyplot as plt
 import numpy as np
+from scipy.special import expit
 
 import scg
+from examples.report import check, save
 
 HORIZON, HIDDEN = 500, 16
+SOLVED = gymnasium.spec("CartPole-v1").reward_threshold
 TYPICAL = np.array([1.0, 1.0, 0.1, 0.5])  # sizes of the position, speed, angle and spin
 
 
@@ -33,10 +35,8 @@ def fallen(state):
 def build():
     g, rng = scg.Graph(), np.random.default_rng(0)
     policy = g.param("policy", np.zeros(4))
-    inner, bias = (
-        g.param("critic_inner", rng.normal(0, 0.5, (4, HIDDEN))),
-        g.param("critic_bias", rng.normal(0, 1, HIDDEN)),
-    )
+    inner = g.param("critic_inner", rng.normal(0, 0.5, (4, HIDDEN)))
+    bias = g.param("critic_bias", rng.normal(0, 1, HIDDEN))
     outer = g.param("critic_outer", np.zeros(HIDDEN))
 
     def step(state, time_left):
@@ -57,19 +57,27 @@ def score(policy, episodes=100):
     for episode in range(episodes):
         state, done = environment.reset(seed=episode)[0], False
         while not done:
-            state, reward, *ends, _ = environment.step(int(rng.random() < push_right(policy, state).probs))
+            state, reward, *ends, _ = environment.step(int(rng.random() < expit(state / TYPICAL @ policy)))
             total, done = total + reward, any(ends)
-    print(f"CartPole-v1, mean return over {episodes} episodes: {total / episodes:.1f}")
     return total / episodes
 
 
+def judge(result, name, target):
+    mean_return = score(result.params["policy"])
+    figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+    axes.plot(-result.history, label="while training")
+    axes.plot(len(result.history), mean_return, "o", label="afterwards, in Gymnasium")
+    axes.axhline(SOLVED, color="k", linestyle="--", linewidth=0.8, label="solved")
+    axes.set(xlabel="step", ylabel="mean return")
+    axes.legend()
+    save(figure, name)
+    check(mean_return >= target, f"the mean return in Gymnasium's CartPole-v1, {mean_return:.1f}, reaches {target:.0f}")
+
+
 def main():
-    start = time.perf_counter()
     s = scg.surrogate(build(), samples=128, seed=0)
     print(s, end="\n\n")
-    result = scg.fit(s, 200, scg.Adam(0.1))
-    print(f"Trained in {time.perf_counter() - start:.1f} s; the last episodes lasted {-result.history[-1]:.0f} steps")
-    return score(result.params["policy"])
+    judge(scg.fit(s, 100, scg.Adam(0.1)), "cartpole", SOLVED)
 
 
 if __name__ == "__main__":

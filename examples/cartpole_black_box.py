@@ -1,13 +1,10 @@
 """Learns cart-pole with Gymnasium's environment as a black box: `python -m examples.cartpole_black_box`."""
 
-import argparse
-import time
-
 import gymnasium
 import numpy as np
 
 import scg
-from examples.cartpole import HORIZON, push_right, score
+from examples.cartpole import HORIZON, SOLVED, judge, push_right
 
 
 def make_environment():
@@ -38,17 +35,10 @@ def build():
     return g
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60)
-    steps = parser.parse_args(argv).steps
-    start = time.perf_counter()
+def main(steps=30, target=SOLVED):
     s = scg.surrogate(build(), samples=16, seed=0)
     print(s, end="\n\n")
-    result = scg.fit(s, steps, scg.Adam(0.15))
-    first, last = -result.history[[0, -1]]
-    print(f"Trained in {time.perf_counter() - start:.1f} s; the mean return went from {first:.0f} to {last:.0f}")
-    return score(result.params["policy"])
+    judge(scg.fit(s, steps, scg.Adam(0.15)), "cartpole_black_box", target)
 
 
 if __name__ == "__main__":

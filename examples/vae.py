@@ -1,14 +1,11 @@
 """A Gaussian variational autoencoder on handwritten digits: `python -m examples.vae`."""
 
-import argparse
-import time
-from pathlib import Path
-
 import numpy as np
-from matplotlib.figure import Figure
+from scipy.stats import norm
 
 import scg
-from examples.digits import PIXELS, dense, initial_layers, load_digits
+from examples.digits import PIXELS, check_bounds, dense, elbo_of, initial_layers, load_digits, log_mass, plot_digits
+from examples.report import save
 
 HIDDEN, LATENT, BATCH, STEPS, LEARNING_RATE = 200, 20, 100, 3000, 1e-3
 LAYERS = {
@@ -20,15 +17,22 @@ LAYERS = {
 }
 
 
+def encode(p, x):
+    hidden = np.maximum(dense(p, "encoder", x), 0)
+    return dense(p, "mean", hidden), np.exp(dense(p, "log_scale", hidden))
+
+
+def decode(p, z):
+    return dense(p, "pixels", np.maximum(dense(p, "decoder", z), 0))
+
+
 def build(params, images):
     """The negative ELBO per image."""
     g = scg.Graph(np.float32)
     p = {name: g.param(name, value) for name, value in params.items()}
     x = g.input("x", images)
-    h = np.maximum(dense(p, "encoder", x), 0)
-    posterior = scg.Normal(dense(p, "mean", h), np.exp(dense(p, "log_scale", h)))
-    z = g.stochastic("z", posterior)
-    likelihood = scg.Bernoulli(logits=dense(p, "pixels", np.maximum(dense(p, "decoder", z), 0)))
+    posterior = scg.Normal(*encode(p, x))
+    likelihood = scg.Bernoulli(logits=decode(p, g.stochastic("z", posterior)))
     g.deterministic("ink", likelihood.mean)
     g.cost("reconstruction", -likelihood.log_prob(x) / len(images))
     g.cost("kl", scg.kl(posterior, scg.Normal(0.0, 1.0)) / len(images))
@@ -42,41 +46,24 @@ def train(images, steps, seed=0):
 
 
 def elbo(params, images):
-    return -scg.surrogate(build(params, images), samples=16).value(seed=0)
+    return elbo_of(build(params, images))
 
 
-def save_picture(params, images, path):
-    s = scg.surrogate(build(params, images), samples=1)
-    from_prior = np.random.default_rng(0).standard_normal((len(images), LATENT))
-    rows = {
-        "Held-out digits": images,
-        "Their reconstructions": s.sample(seed=0, names=["ink"])["ink"][0],
-        "Generated from the prior": s.sample(given={"z": from_prior}, names=["ink"])["ink"][0],
-    }
-    figure = Figure(figsize=(10, 5), layout="constrained")
-    for axes, (title, row) in zip(figure.subplots(len(rows)), rows.items()):
-        grid = row.reshape(2, -1, 28, 28).transpose(0, 2, 1, 3).reshape(2 * 28, -1)
-        axes.imshow(grid, cmap="gray_r", vmin=0, vmax=1)
-        axes.set_title(title, loc="left")
-        axes.set_axis_off()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+def log_weights(params, images, rng):
+    """log p(x, z) − log q(z | x) for one draw per image, without scg."""
+    mean, scale = encode(params, images)
+    z = rng.normal(mean, scale).astype(np.float32)
+    return log_mass(images, decode(params, z)) + (norm.logpdf(z) - norm.logpdf(z, mean, scale)).sum(-1)
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=STEPS)
-    parser.add_argument("--picture", type=Path, default=Path("out/vae.png"))
-    args = parser.parse_args(argv)
-    training, held_out = load_digits()
-    start = time.perf_counter()
-    params = train(training, args.steps)
-    print(f"Trained for {args.steps} steps in {time.perf_counter() - start:.1f} s")
-    score = elbo(params, held_out)
-    print(f"Held-out ELBO: {score:.2f} nats per image")
-    save_picture(params, held_out[:32], args.picture)
-    print(f"Saved {args.picture}")
-    return score
+def main(steps=STEPS, draws=100, target=-98):
+    (training, held_out), rng = load_digits(), np.random.default_rng(0)
+    params = train(training, steps)
+
+    s = scg.surrogate(build(params, held_out[:32]), samples=1, seed=0)
+    generated = s.sample(given={"z": rng.standard_normal((32, LATENT))})["ink"]
+    save(plot_digits(held_out[:32], s.sample()["ink"], generated), "vae")
+    check_bounds(elbo(params, held_out), [log_weights(params, held_out, rng) for _ in range(draws)], target)
 
 
 if __name__ == "__main__":
