@@ -1,0 +1,100 @@
+"""One operation in JAX: by its own form, by tracing the library's formula for it, or else on the host."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from scg.backends.native import special_math
+from scg.backends.native.operations import traced
+from scg.backends.xla import arrays, elementwise
+from scg.backends.xla.arrays import Form
+from scg.backends.xla.callback import callback
+from scg.ir import special
+from scg.ir.elementwise import CAST, Elementwise
+from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, ordered, value_of
+from scg.ir.formulas import Formula
+from scg.ir.noise import NOISE, variates
+from scg.ir.routines import REPEAT, Routine
+from scg.ir.shapes import scalar_of
+
+# JAX's own special functions lose digits in the tails and next to roots.
+_SPECIAL: dict[Primitive, Formula] = {
+    getattr(special, name): formula
+    for name, formula in inspect.getmembers(special_math, inspect.isfunction)
+    if formula.__module__ == special_math.__name__ and hasattr(special, name)
+}
+_variates = functools.cache(lambda kind, dtype: functools.partial(variates, kind, dtype))  # `traced` caches by identity
+
+
+def apply(e: Expr, args: Sequence[Array]) -> Array:
+    return (form_of(e.op) or _on_host)(e, *args)
+
+
+def form_of(op: Primitive) -> Form | None:
+    if function := elementwise.function_of(op):
+        return lambda e, *args: function(*args)
+    if formula := op.body if isinstance(op, Routine) else _SPECIAL.get(op):
+        return functools.partial(_in_float64, formula)
+    return _FORMS.get(op)
+
+
+def _on_host(e: Expr, *args: Array) -> Array:
+    return callback(lambda *x: [e.op.evaluate(e, *x)], [e], *args, elementwise=isinstance(e.op, Elementwise))[0]
+
+
+def _constant(e: Expr) -> Array:
+    """Out of XLA's sight, which would make (x + a) + b into x + (a + b), and fold large arrays slowly."""
+    return lax.optimization_barrier(jnp.asarray(value_of(e))) if e.is_float else jnp.asarray(value_of(e))
+
+
+def _replay(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
+    """A traced function of scalars, on arrays."""
+    values: dict[Expr, Array] = {}
+    for e in ordered(results):
+        if e.op is ARGUMENT or e.op is CONSTANT:
+            values[e] = args[e.attr[0]] if e.op is ARGUMENT else jnp.asarray(value_of(e))
+        else:
+            values[e] = apply(e, [values[arg] for arg in e.args])
+    return [values[e] for e in results]
+
+
+def _on_floats(formula: Callable[..., Any], count: int) -> list[Expr]:
+    return traced(formula, FLOAT64, *[FLOAT64] * count)
+
+
+def _in_float64(formula: Formula, e: Expr, *args: Array) -> Array:
+    (result,) = _replay(_on_floats(formula, len(args)), [x.astype(FLOAT64) for x in args])
+    return jnp.broadcast_to(result, jnp.broadcast_shapes(*(x.shape for x in args))).astype(e.dtype)
+
+
+def _repeat(e: Expr, *args: Array) -> Array:
+    """All elements go round for as long as any needs to."""
+    step = _on_floats(e.attr, len(args) - 1)
+
+    def advance(before: list[Array]) -> list[Array]:
+        going, *state = before
+        again, result, *rest = _replay(step, state)
+        return jnp.broadcast_arrays(going & again, jnp.where(going, result, state[0]), *rest)
+
+    start = jnp.broadcast_arrays(*args)
+    runs_once = scalar_of(step[0]) is False
+    return (advance(start) if runs_once else lax.while_loop(lambda state: state[0].any(), advance, start))[1]
+
+
+def _noise(e: Expr, key: Array, start: Array) -> Array:
+    kind, stream, _, dtype = e.attr
+    numbers = traced(_variates(kind, dtype), dtype, BITS, BITS, BITS)
+    return arrays.noise(e, start, lambda blocks: _replay(numbers, [blocks, jnp.asarray(stream, BITS), key]))
+
+
+_FORMS: dict[Primitive, Form] = {
+    **arrays.FORMS,
+    CONSTANT: _constant,
+    CAST: lambda e, x: elementwise.cast(x, e.dtype),
+    REPEAT: _repeat,
+    NOISE: _noise,
+}
