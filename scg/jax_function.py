@@ -124,7 +124,7 @@ class _Program:
         values = {e: arguments[e.attr[0]].astype(e.dtype) for e in self.leaves}
         if self.native:
             return callback(self._on_host, self.results, *values.values())
-        trace(self.items, values, lanes)
+        values = trace(self.items, values, lanes)
         return [values[e] for e in self.results]
 
     def _on_host(self, *values: np.ndarray) -> list[np.ndarray]:

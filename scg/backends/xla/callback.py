@@ -8,14 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-
-from scg.ir.expr import Expr
 
 OnArrays = Callable[..., Sequence[np.ndarray]]
 
@@ -24,15 +21,14 @@ _CALLBACK.multiple_results = True
 _CALLBACK.def_abstract_eval(lambda *args, types, **_: types)
 
 
-def callback(function: OnArrays, like: Sequence[Expr], *args: jax.Array, elementwise: bool = False) -> list[jax.Array]:
-    """`function(*args)`, with results `like` these. An `elementwise` one takes a whole `vmap` in one call."""
+def callback(function: OnArrays, like: Sequence[Any], *args: jax.Array, elementwise: bool = False) -> list[jax.Array]:
+    """`function(*args)`, with results `like` these in shape and dtype. An `elementwise` one takes a `vmap` whole."""
 
     def as_bytes(*values: np.ndarray) -> list[np.ndarray]:  # which JAX does not narrow
         with np.errstate(all="ignore"):
             return [np.array(np.asarray(x, e.dtype)[..., None]).view(np.uint8) for x, e in zip(function(*values), like)]
 
     types = tuple(ShapedArray((*e.shape, e.dtype.itemsize), np.dtype(np.uint8)) for e in like)
-    args = tuple(jnp.broadcast_arrays(*args)) if elementwise else args
     results = _CALLBACK.bind(*args, function=as_bytes, types=types, elementwise=elementwise)
     return [x[..., 0] != 0 if e.dtype == bool else lax.bitcast_convert_type(x, e.dtype) for x, e in zip(results, like)]
 

@@ -5,7 +5,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from scg.backends.native import special_math
@@ -17,7 +19,7 @@ from scg.ir import special
 from scg.ir.elementwise import CAST, Elementwise
 from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, ordered, value_of
 from scg.ir.formulas import Formula
-from scg.ir.noise import NOISE, variates
+from scg.ir.noise import variates
 from scg.ir.routines import REPEAT, Routine
 from scg.ir.shapes import scalar_of
 
@@ -43,7 +45,10 @@ def form_of(op: Primitive) -> Form | None:
 
 
 def _on_host(e: Expr, *args: Array) -> Array:
-    return callback(lambda *x: [e.op.evaluate(e, *x)], [e], *args, elementwise=isinstance(e.op, Elementwise))[0]
+    is_elementwise = isinstance(e.op, Elementwise)
+    operands = jnp.broadcast_arrays(*args) if is_elementwise else args
+    like = jax.ShapeDtypeStruct(operands[0].shape if is_elementwise else e.shape, e.dtype)  # `_replay` has other shapes
+    return callback(lambda *x: [e.op.evaluate(e, *x)], [like], *operands, elementwise=is_elementwise)[0]
 
 
 def _constant(e: Expr) -> Array:
@@ -85,10 +90,15 @@ def _repeat(e: Expr, *args: Array) -> Array:
     return (advance(start) if runs_once else lax.while_loop(lambda state: state[0].any(), advance, start))[1]
 
 
-def _noise(e: Expr, key: Array, start: Array) -> Array:
-    kind, stream, _, dtype = e.attr
+def draws(noises: Sequence[Expr], key: Array, start: Array) -> Array:
+    """Noises that differ in their streams alone, on a leading axis."""
+    kind, _, _, dtype = noises[0].attr
     numbers = traced(_variates(kind, dtype), dtype, BITS, BITS, BITS)
-    return arrays.noise(e, start, lambda blocks: _replay(numbers, [blocks, jnp.asarray(stream, BITS), key]))
+
+    def draw(stream: Array) -> Array:
+        return arrays.noise(noises[0], start, lambda blocks: _replay(numbers, [blocks, stream, key]))
+
+    return jax.vmap(draw)(np.array([e.attr[1] for e in noises], BITS))
 
 
 _FORMS: dict[Primitive, Form] = {
@@ -96,5 +106,4 @@ _FORMS: dict[Primitive, Form] = {
     CONSTANT: _constant,
     CAST: lambda e, x: elementwise.cast(x, e.dtype),
     REPEAT: _repeat,
-    NOISE: _noise,
 }

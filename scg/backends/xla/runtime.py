@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from scg.backends.reference import Reference
-from scg.backends.xla.tracing import Item, Lanes, Values, is_data, outputs, prepared, settings, trace
+from scg.backends.reference import Reference, Values
+from scg.backends.xla.siblings import Item, inputs, outputs
+from scg.backends.xla.tracing import Lanes, is_data, prepared, settings, trace
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr, value_of
 from scg.ir.host import BLACKBOX, OPEN_STATE
 from scg.ir.loops import CARRY, LAST, STEP
@@ -23,16 +24,12 @@ def calls_user(item: Item) -> bool:
     return any(map(calls_user, item.body.items)) if isinstance(item, LoopRun) else item.op in (BLACKBOX, OPEN_STATE)
 
 
-def _inputs(item: Item) -> Sequence[Expr]:
-    return item.inputs if isinstance(item, LoopRun) else item.args
-
-
 class _Compiled:
     """Consecutive items of a region, as one executable."""
 
     def __init__(self, items: Sequence[Item], wanted: set[Expr]) -> None:
         made = dict.fromkeys(e for item in items for e in outputs(item))
-        read = dict.fromkeys(e for item in items for e in _inputs(item) if e not in made)
+        read = dict.fromkeys(e for item in items for e in inputs(item) if e not in made)
         literals = [e for e in read if e.op is CONSTANT and not is_data(e)]
         self.inputs = [e for e in read if e.op is not CONSTANT or is_data(e)]
         self.outputs = [e for e in made if e in wanted]
@@ -65,7 +62,7 @@ class Jax(Reference):
         wanted, backwards = {*roots, *fetched}, list[Item | _Compiled]()
         for by_user, group in reversed(groups):
             backwards += group[::-1] if by_user else [_Compiled(group, wanted)]
-            wanted.update(e for item in group for e in _inputs(item))
+            wanted.update(e for item in group for e in inputs(item))
             for run in (item for item in group if by_user and isinstance(item, LoopRun)):
                 ys = [result.args[1] for result in run.results if result.op is not LAST]
                 self._plan(run.body, [update for _, _, update in run.triples], [run.go, *ys])

@@ -1,25 +1,25 @@
 """Traces a program's regions and loops into JAX."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from scg.backends.xla.arrays import PARALLEL_CUMSUM
-from scg.backends.xla.operations import apply
+from scg.backends.xla.operations import apply, draws
+from scg.backends.xla.siblings import ADD_ALL, Item, Values, join_sums, outputs, siblings
 from scg.ir.expr import CONSTANT, INT, Expr, rewrite
 from scg.ir.loops import LAST, STACK, STEPS, runs_in_full
+from scg.ir.noise import NOISE
 from scg.ir.reductions import CUMSUM
 from scg.ir.regions import LoopRun
 from scg.ir.shapes import scalar_of
 from scg.passes.simplify import simplify
-
-Item = Expr | LoopRun
-Values = dict[Expr, Any]
 
 # Of all values of the steps that run side by side. Most of them are fused away, and never stored.
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**20, 2**27
@@ -42,16 +42,12 @@ def prepared(results: Sequence[Expr]) -> list[Expr]:
     def keep_cumsum(e: Expr, args: list[Expr]) -> Expr:
         return PARALLEL_CUMSUM.make(*args, attr=e.attr) if e.op is CUMSUM else e.with_args(args)
 
-    return simplify(rewrite(results, keep_cumsum))
+    return join_sums(simplify(rewrite(results, keep_cumsum)))
 
 
 def is_data(item: Item) -> bool:
     """Whether it is a constant that is better passed to the compiled code than compiled into it."""
     return isinstance(item, Expr) and item.op is CONSTANT and item.size > _LARGEST_LITERAL
-
-
-def outputs(item: Item) -> Sequence[Expr]:
-    return item.results if isinstance(item, LoopRun) else [item]
 
 
 class Lanes(NamedTuple):
@@ -68,14 +64,29 @@ class Lanes(NamedTuple):
         return lax.pmax(x.astype(INT), self.axes) if self.axes else x.astype(INT)
 
 
-def trace(items: Iterable[Item], values: Values, lanes: Lanes) -> Values:
-    """Adds the items to the values, which hold all else that they read."""
-    for item in items:
-        if isinstance(item, LoopRun):
-            values.update(_Loop(item, values, lanes).results())
-        elif item not in values:
-            values[item] = apply(item, [values[arg] for arg in item.args])
+def trace(items: Sequence[Item], given: dict[Expr, Array], lanes: Lanes) -> Values:
+    """The values of the items, `given` those of all else that they read."""
+    values = Values(given)
+    for group in siblings([item for item in items if item not in given]):
+        first, members = group[0], [e for item in group for e in outputs(item)]
+        if isinstance(first, LoopRun):
+            values.update(_Loop(first, {e: values[e] for e in first.inputs}, lanes).results())
+        elif first.op is ADD_ALL:
+            values[first] = values.stacked(first.args).sum(0).astype(first.dtype)
+        elif first.op is NOISE:
+            values.add_stack(members, draws(members, *(values[arg] for arg in first.args)))
+        elif len(group) > 1:
+            values.add_stack(members, _all_at_once(members, values))
+        else:
+            values[first] = apply(first, [values[arg] for arg in first.args])
     return values
+
+
+def _all_at_once(members: Sequence[Expr], values: Values) -> Array:
+    columns = list(zip(*(e.args for e in members)))
+    axes = [None if len(set(column)) == 1 else 0 for column in columns]
+    args = [values[column[0]] if axis is None else values.stacked(column) for column, axis in zip(columns, axes)]
+    return jax.vmap(functools.partial(apply, members[0]), (axes,))(args)
 
 
 def _elements(items: Iterable[Item]) -> int:
@@ -97,7 +108,7 @@ class _State(NamedTuple):
 class _Loop:
     """Steps that do not depend on one another, such as tiles of samples, run `width` at a time."""
 
-    def __init__(self, run: LoopRun, outer: Values, lanes: Lanes) -> None:
+    def __init__(self, run: LoopRun, outer: dict[Expr, Array], lanes: Lanes) -> None:
         self.run, self.outer, self.lanes, self.length = run, outer, lanes, run.label.length
         self.gathered = [result for result in run.results if result.op is not LAST]
         self.stops, self.width = not scalar_of(run.go), 1
@@ -112,7 +123,7 @@ class _Loop:
         # Whether a step may be traced for a lane that does not take it.
         self.masked = self.rows > self.length or not in_full and (self.width > 1 or bool(lanes.axes))
 
-    def results(self) -> Values:
+    def results(self) -> dict[Expr, Array]:
         shapes = [(self.rows, *e.shape[1:]) if e.op is STACK else e.shape for e in self.gathered]
         zeros = [jnp.zeros(shape, e.dtype) for shape, e in zip(shapes, self.gathered)]
         inits = [self.outer[init] for _, init, _ in self.run.triples]
@@ -129,9 +140,8 @@ class _Loop:
 
     def _body(self, step: Array, carries: Sequence[Array], lanes: Lanes) -> tuple[Values, list[Array]]:
         """All values of a step, and what it adds to the gathered results."""
-        values = {e: self.outer[e] for e in self.run.body.captures} | {self.run.step: step}
-        values.update((variable, x) for (variable, _, _), x in zip(self.run.triples, carries))
-        trace(self.run.body.items, values, lanes)
+        variables = {variable: x for (variable, _, _), x in zip(self.run.triples, carries)} | {self.run.step: step}
+        values = trace(self.run.body.items, {e: self.outer[e] for e in self.run.body.captures} | variables, lanes)
         return values, [jnp.ones((), INT) if e.op is STEPS else values[e.args[1]] for e in self.gathered]
 
     def _one_step(self, state: _State) -> _State:
