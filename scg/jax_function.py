@@ -67,12 +67,13 @@ class JaxFunction:
             raise GraphError(f"The averages must have shape {self.averages.shape}, as `f.averages` has.")
         given = self._checked(params, inputs)
         in_jax = any(isinstance(x, Array) for x in jax.tree.leaves((averages, params, seed, inputs)))
-        sealed = self._sealed(in_jax and not jax.enable_x64.value)
+        x64, arrays = jax.enable_x64.value, self._defaults | given
+        function = _with_derivative(self._sealed(in_jax and not x64), list(arrays), self._wrt)
         averages = lax.stop_gradient(averages) if isinstance(averages, Array) else on_device(averages)
-        arrays = self._defaults | given
-        cost, *gradient, averages = _with_derivative(sealed, list(arrays), self._wrt)(
-            _seed(seed), averages, *arrays.values()
-        )
+        results = function(_seed(seed), averages, *arrays.values())
+        if not in_jax and not x64:  # `jax.numpy` would refuse to keep an array of its own in float64
+            results = [x.astype(np.float32) if isinstance(x, jax.core.Tracer) else np.array(x) for x in results]
+        cost, *gradient, averages = results
         return cost, dict(zip(self._wrt, gradient)), averages
 
     def _checked(self, params: Values, inputs: Values) -> Arrays:
@@ -145,7 +146,7 @@ def _seed(seed: Any) -> Array:
     raise GraphError(f"A seed must be one JAX key or one integer, not {seed.dtype}{list(seed.shape)}. Use `jax.vmap`.")
 
 
-def _with_derivative(sealed: Sealed, names: Sequence[Hashable], wrt: Sequence[str]) -> Any:
+def _with_derivative(sealed: Sealed, names: Sequence[Hashable], wrt: Sequence[Hashable]) -> Any:
     """The cost's derivative is the estimate that comes with it. JAX's own, through the draws, would be biased."""
     function = jax.custom_vjp(lambda *args: sealed(*args))
 

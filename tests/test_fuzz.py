@@ -12,7 +12,12 @@ from tests.fuzz.verdicts import Biased, fuzz, judge
 
 def test_random_graphs_are_right_or_refused():
     verdicts = collections.Counter()
-    fuzz(lambda program: verdicts.update([v if isinstance(v := judge(program), str) else "refused"]), 100, seed=0)
+
+    def check(program):
+        verdict = judge(program, with_jax=verdicts.total() % 20 == 19)  # XLA takes seconds to compile each
+        verdicts[verdict if isinstance(verdict, str) else "refused"] += 1
+
+    fuzz(check, 100, seed=0)
     assert verdicts["exact"] >= 20 and verdicts["sampled"] >= 20 and verdicts["refused"] <= 30
 
 

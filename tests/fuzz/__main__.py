@@ -11,6 +11,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--graphs", type=int, default=1000)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--refusals", action="store_true", help="print each refused program with its reason")
+parser.add_argument("--no-jax", action="store_true", help="leave out the back end that takes longest to compile")
 args = parser.parse_args()
 counts, seen = collections.Counter(), set()
 
@@ -20,7 +21,7 @@ def check(program):
         return
     seen.add(program)
     try:
-        verdict = judge(program)
+        verdict = judge(program, with_jax=not args.no_jax)
     except Exception:
         verdict = "FAULT"
         print("FAULT", program, traceback.format_exc(limit=-4), sep="\n", flush=True)

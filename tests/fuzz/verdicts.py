@@ -55,7 +55,17 @@ def sampled_expectation(s, order, direction, effort):
     return draws.mean(), draws.std(ddof=1) / np.sqrt(calls)
 
 
-def judge(program, exact_only=False):
+def assert_agrees(s, reference, order, direction, expected):
+    if order == 1:
+        value, found = s.value_and_grad(seed=1)
+        np.testing.assert_allclose(value, reference.value(seed=1), rtol=1e-9, atol=1e-10)
+    else:
+        found = s.hvp(direction, seed=1)
+    for name in found:  # second derivatives of a gamma draw are differences, which magnify rounding
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-8 if order == 1 else 1e-6, atol=1e-9)
+
+
+def judge(program, exact_only=False, with_jax=False):
     """Returns "exact", "sampled", "no truth", or the BiasError with which the graph was refused."""
     params = parameters(program.shape)
     direction = {name: np.cos(5 * value + 1) + 1.3 for name, value in params.items()}
@@ -76,14 +86,12 @@ def judge(program, exact_only=False):
         if exact_only:
             return "exact"
 
-        s = scg.surrogate(graph, program.samples, seed=0, sampling=program.sampling)
-        if program.order == 1:
-            value, found = s.value_and_grad(seed=1)
-            np.testing.assert_allclose(value, reference.value(seed=1), rtol=1e-9, atol=1e-10)
-        else:
-            found = s.hvp(direction, seed=1)
-    for name in found:  # second derivatives of a gamma draw are differences, which magnify rounding
-        np.testing.assert_allclose(found[name], expected[name], rtol=1e-8 if program.order == 1 else 1e-6, atol=1e-9)
+        s, *others = (
+            scg.surrogate(graph, program.samples, seed=0, sampling=program.sampling, backend=backend)
+            for backend in ("native", "jax")[: 1 + with_jax]
+        )
+        for compiled in (s, *others):
+            assert_agrees(compiled, reference, program.order, direction, expected)
 
     # A first look at three standard errors; what fails it is judged at five, on 16 times the fresh samples.
     mean, error = sampled_expectation(s, program.order, direction, 1)

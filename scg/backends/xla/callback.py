@@ -34,7 +34,7 @@ def callback(function: OnArrays, like: Sequence[Any], *args: jax.Array, elementw
 
 
 def _lower(context: mlir.LoweringRuleContext, *args: Any, function: OnArrays, **_: Any) -> Any:
-    types = context.avals_in, context.avals_out
+    types: Any = context.avals_in, context.avals_out
     return mlir.emit_python_callback(context, function, None, args, *types, has_side_effect=False)[0]
 
 

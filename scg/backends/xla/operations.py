@@ -51,9 +51,9 @@ def _on_host(e: Expr, *args: Array) -> Array:
     return callback(lambda *x: [e.op.evaluate(e, *x)], [like], *operands, elementwise=is_elementwise)[0]
 
 
-def _constant(e: Expr) -> Array:
+def literal(x: np.ndarray) -> Array:
     """Out of XLA's sight, which would make (x + a) + b into x + (a + b), and fold large arrays slowly."""
-    return lax.optimization_barrier(jnp.asarray(value_of(e))) if e.is_float else jnp.asarray(value_of(e))
+    return lax.optimization_barrier(jnp.asarray(x)) if x.dtype.kind == "f" else jnp.asarray(x)
 
 
 def _replay(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
@@ -98,12 +98,12 @@ def draws(noises: Sequence[Expr], key: Array, start: Array) -> Array:
     def draw(stream: Array) -> Array:
         return arrays.noise(noises[0], start, lambda blocks: _replay(numbers, [blocks, stream, key]))
 
-    return jax.vmap(draw)(np.array([e.attr[1] for e in noises], BITS))
+    return jax.vmap(draw)(jnp.asarray(np.array([e.attr[1] for e in noises], BITS)))
 
 
 _FORMS: dict[Primitive, Form] = {
     **arrays.FORMS,
-    CONSTANT: _constant,
+    CONSTANT: lambda e: literal(value_of(e)),
     CAST: lambda e, x: elementwise.cast(x, e.dtype),
     REPEAT: _repeat,
 }

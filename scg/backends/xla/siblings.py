@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scg.backends.xla.operations import literal
 from scg.ir.elementwise import add, bitwise_or
-from scg.ir.expr import BOOL, Expr, Primitive, ordered, rewrite
+from scg.ir.expr import BOOL, CONSTANT, Expr, Primitive, ordered, rewrite, value_of
 from scg.ir.noise import NOISE
 from scg.ir.regions import LoopRun
 
@@ -39,7 +40,9 @@ def join_sums(roots: Sequence[Expr]) -> list[Expr]:
 
     everything = ordered(roots)
     readers = Counter([*roots, *(arg for e in everything for arg in e.args)])
-    partial = {x for e in filter(adds, everything) for x in e.args if adds(x) and readers[x] == 1 and x.loops == e.loops}
+    partial = {
+        x for e in filter(adds, everything) for x in e.args if adds(x) and readers[x] == 1 and x.loops == e.loops
+    }
     terms: dict[Expr, list[Expr]] = {}
 
     def join(e: Expr, args: list[Expr]) -> Expr:
@@ -97,16 +100,23 @@ class Values(dict[Expr, Array]):
         self._stacks.append(stack)
 
     def stacked(self, members: Sequence[Expr]) -> Array:
-        sources: dict[int | None, list[int]] = {}
+        places: dict[Hashable, list[int]] = {}
         for k, e in enumerate(members):
-            sources.setdefault(self._rows[e][0] if e in self._rows else None, []).append(k)
-        pieces = [
-            jnp.stack([self[members[k]] for k in places])
-            if number is None
-            else _taken(self._stacks[number], [self._rows[members[k]][1] for k in places])
-            for number, places in sources.items()
-        ]
-        return _taken(jnp.concatenate(pieces), np.argsort(np.concatenate(list(sources.values()))).tolist())
+            places.setdefault(self._source(e), []).append(k)
+        pieces = [self._piece([members[k] for k in found]) for found in places.values()]
+        return _taken(jnp.concatenate(pieces), np.argsort(np.concatenate(list(places.values()))).tolist())
+
+    def _source(self, e: Expr) -> Hashable:
+        """The number of its stack; else CONSTANT for a known number, or None."""
+        return self._rows[e][0] if e in self._rows else CONSTANT if e.op is CONSTANT and e.size == 1 else None
+
+    def _piece(self, members: Sequence[Expr]) -> Array:
+        source = self._source(members[0])
+        if isinstance(source, int):
+            return _taken(self._stacks[source], [self._rows[e][1] for e in members])
+        if source is CONSTANT:
+            return literal(np.stack([value_of(e) for e in members]))
+        return jnp.stack([self[e] for e in members])
 
 
 def _taken(stack: Array, rows: list[int]) -> Array:

@@ -54,10 +54,10 @@ class Lanes(NamedTuple):
     """The `vmap`s around the code being traced: their axes' names, and how many lanes they have together."""
 
     axes: tuple[Hashable, ...] = ()
-    count: int = 1
+    size: int = 1
 
     def widened(self, width: int) -> "Lanes":
-        return Lanes((*self.axes, ("scg", len(self.axes))), self.count * width)
+        return Lanes((*self.axes, ("scg", len(self.axes))), self.size * width)
 
     def largest(self, x: Array) -> Array:
         """A loop whose test differed between lanes would copy all of its stacks at each step."""
@@ -114,7 +114,7 @@ class _Loop:
         self.stops, self.width = not scalar_of(run.go), 1
         if self.length and not run.triples and not self.stops:
             room = _CPU_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_ELEMENTS
-            widest = max(room // max(lanes.count * _elements(run.body.items), 1), 1)
+            widest = max(room // max(lanes.size * _elements(run.body.items), 1), 1)
             self.width = math.ceil(self.length / math.ceil(self.length / widest))
         self.rows = math.ceil(self.length / self.width) * self.width
         in_full = runs_in_full(run.loop)
