@@ -280,7 +280,7 @@ def test_the_users_settings_neither_matter_nor_change():
     def build(g, t):
         g.cost("c", (t + np.ones((2, 3))) * np.arange(3) * 1e-60)
 
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.disable_jit():
         gradient = compiled(build, backend="jax").grad()["t"]
         assert (jax.config.jax_numpy_rank_promotion, jax.config.jax_enable_x64) == ("raise", False)
     assert gradient.dtype == np.float64 and gradient == pytest.approx(6e-60, rel=1e-14, abs=0)

@@ -42,8 +42,9 @@ class _Compiled:
             self.run = jax.jit(run).lower(*(jax.ShapeDtypeStruct(e.shape, e.dtype) for e in self.inputs)).compile()
 
     def __call__(self, values: Values) -> None:
-        with jax.enable_x64(True):
-            values.update(zip(self.outputs, self.run(*(values[e] for e in self.inputs))))
+        with jax.enable_x64(True), jax.disable_jit(False):
+            results = self.run(*(values[e] for e in self.inputs))
+        values.update(zip(self.outputs, jax.block_until_ready(results)))  # unlike a copy, this wait hears Ctrl-C
 
 
 class Jax(Reference):

@@ -31,6 +31,7 @@ def settings() -> Iterator[None]:
     """NumPy's rules and full precision, on this thread alone, whatever the user has chosen."""
     with (
         jax.enable_x64(True),
+        jax.disable_jit(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.default_matmul_precision("highest"),
