@@ -1,8 +1,87 @@
+"""The pictures of a graph and of its surrogate, and their files."""
+
+import base64
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from scg.analysis.structure import Structure
+from scg.compiler import Compiler
+from scg.declarations import Cost, Declarations, Node, Stochastic
+from scg.display.description import Description
+from scg.display.diagram import Diagram
+from scg.display.dot import dot_source
+from scg.display.graphviz import complete_layout, render
+from scg.display.loss_diagram import loss_diagram
+from scg.display.outline import Outline
+from scg.display.summary import readable
+from scg.errors import GraphError
+from scg.files import FilePath, replacing
+from scg.signature import Signature
 
-class Picture: ...
+_SUFFIXES = (".svg", ".png", ".pdf", ".dot")
+_PNG = "-Gdpi=144"
+_IN_A_CELL = "-Gsize=9.5,100"  # inches at most, as JupyterLab does not shrink an SVG to fit
 
 
-def surrogate_picture(compiler: Any, path: Any, highlight: Any) -> Picture:
-    raise NotImplementedError
+class Picture:
+    """Shows in a notebook. `source` is its text in Graphviz's DOT language."""
+
+    def __init__(self, diagram: Diagram) -> None:
+        self.source = dot_source(diagram)
+        self._layout = complete_layout(self.source, len(diagram.arrows))
+
+    def save(self, path: FilePath) -> None:
+        """Replaces a file only once the new one is complete."""
+        suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None
+        if suffix not in _SUFFIXES:
+            raise GraphError(f"A picture's path must end in one of {', '.join(_SUFFIXES)}: got {path!r}.")
+        target = Path(path).expanduser().resolve()
+        if not target.parent.is_dir():
+            raise GraphError(f"Cannot save {str(path)!r}: there is no folder {str(target.parent)!r}. Make it first.")
+        content = self.source.encode() if suffix == ".dot" else self._rendered(suffix[1:], _PNG * (suffix == ".png"))
+        try:
+            with replacing(target) as file:
+                file.write(content)
+        except OSError as error:
+            raise GraphError(f"Cannot save {str(path)!r}: {error.strerror}.") from error
+
+    def _rendered(self, form: str, options: str) -> bytes:
+        return render(self.source, form, f"{self._layout} {options}")
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """A notebook that is not trusted hides the SVG, and shows the PNG."""
+        svg, png = self._rendered("svg", _IN_A_CELL).decode(), self._rendered("png", _IN_A_CELL)
+        return {"image/svg+xml": svg[svg.index("<svg") :], "image/png": base64.b64encode(png).decode()}
+
+    def __repr__(self) -> str:
+        return "<scg picture: a notebook shows it, and `.save(path)` writes it>"
+
+
+def graph_picture(declared: Declarations, path: FilePath | None = None, highlight: str | None = None) -> Picture:
+    structure = Structure(declared)
+    return _picture(readable(_outline(structure, structure.costs, structure.stochastic, highlight).diagram), path)
+
+
+def surrogate_picture(compiler: Compiler, path: FilePath | None, highlight: str | None) -> Picture:
+    description = Description(compiler)
+    with_baseline = (node for node, how in description.treatments.items() if how.baseline)
+    outline = _outline(description.structure, description.costs, with_baseline, highlight)
+    return _picture(loss_diagram(description, outline), path)
+
+
+def _outline(
+    structure: Structure, costs: Sequence[Cost], with_baseline: Iterable[Stochastic], highlight: str | None
+) -> Outline:
+    outline = Outline(structure, costs, with_baseline)
+    if highlight is not None:
+        outline.highlight(Signature(structure).node(highlight, Node), costs)
+    return outline
+
+
+def _picture(diagram: Diagram, path: FilePath | None) -> Picture:
+    picture = Picture(diagram)
+    if path is not None:
+        picture.save(path)
+    return picture
