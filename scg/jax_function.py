@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from scg.backends.base import compiling
 from scg.backends.native import Native
 from scg.backends.xla.callback import callback
 from scg.backends.xla.runtime import calls_user, on_device
 from scg.backends.xla.sealed import Sealed
 from scg.backends.xla.tracing import Lanes, prepared, trace
-from scg.compiler import Compiler, _compiling
+from scg.compiler import Compiler
 from scg.errors import BiasError, GraphError
 from scg.ir.expr import ARGUMENT, BITS, Expr, argument
 from scg.ir.noise import CALL, SEED
@@ -34,7 +35,7 @@ _BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
 
 
 def jax_function(compiler: Compiler, signature: Signature) -> "JaxFunction":
-    with _compiling():
+    with compiling():
         return JaxFunction(compiler, signature)
 
 
@@ -47,12 +48,12 @@ class JaxFunction:
     def __init__(self, compiler: Compiler, signature: Signature) -> None:
         results, self._signature = compiler.results, signature
         self._wrt = [param.name for param in signature.wrt]
-        self._gradient, self._has_slope = _Program(results.gradient_results(results.objectives)), None
+        self._gradient, self._has_slope = _Program(results.gradient_results(None)), None
         if results.edges and not results.structure.owner.black_boxes:  # else the status has looked at the slopes
             hits = argument(results.structure.owner, _HITS, (), results.dtype)
             slopes = results.average([], results.edge_masses(results.edges))[1]
             self._has_slope = _Program([is_slope(slope, hits) for slope in slopes]) if slopes else None
-        self.averages = np.zeros(results.loss.baselines.size, results.dtype)  # the moving averages before any call
+        self.averages = compiler.current_averages().get(AVERAGES, np.zeros(0, results.dtype))
         self._defaults = {name: on_device(value) for name, value in signature.defaults.items()}
         self._sealed = functools.cache(lambda narrow: Sealed(functools.partial(self._compute, narrow)))
 
@@ -62,7 +63,7 @@ class JaxFunction:
     def with_averages(
         self, averages: Any, params: Values, seed: Any, inputs: Values = None
     ) -> tuple[Array, Gradient, Array]:
-        """The same with moving-average baselines: start from `f.averages`, and pass on the third result."""
+        """The same, with moving averages that go on learning: start from `f.averages`, and pass on the third result."""
         if np.shape(averages) != self.averages.shape:
             raise GraphError(f"The averages must have shape {self.averages.shape}, as `f.averages` has.")
         given = self._checked(params, inputs)

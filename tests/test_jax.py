@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
 import scg
+from scg import limits
 from scg.backends.reference import Reference
 from scg.backends.xla import Jax, tracing
 from scg.backends.xla.elementwise import function_of
@@ -193,6 +194,24 @@ def test_memory_does_not_grow_with_the_samples():
 
     code = jax.jit(compiled(build, samples=10**9).to_jax()).lower({"t": 0.3}, 0).compile()
     assert code.memory_analysis().temp_size_in_bytes < 50e6
+
+
+def test_a_program_that_is_too_large_is_refused_before_it_runs(monkeypatch):
+    def build(g, t):
+        x = g.input("x", np.ones((2000, 2000))) * t
+        g.cost("c", (x @ x @ x @ x)[0])
+
+    monkeypatch.setattr(limits, "memory", lambda: 2**26)  # any one array would fit
+    with pytest.raises(scg.GraphError, match="GiB of memory"):
+        compiled(build, backend="jax").grad()
+
+
+def test_fit_and_repeats_give_the_native_results():
+    def results(backend):
+        s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)) ** 2), backend=backend)
+        return scg.fit(s, 20).params, s.repeater(seed=0)(10)
+
+    assert_close(results("jax"), results("native"))
 
 
 # --- errors, black boxes and threads
@@ -374,6 +393,9 @@ def test_moving_averages_are_passed_by_hand():
     cost, gradient, _ = next(x for k in range(20) if (x := f.with_averages(averages, {}, k))[0] != first[0])
     assert gradient["t"] == pytest.approx((cost - first[0]) * (cost - 5 - special.expit(0.3)))
     np.testing.assert_array_equal(f.with_averages(averages, {"t": np.nan}, 1)[2], averages)
+    s.grad()
+    assert_close(s.to_jax()({}, 0), s.value_and_grad(seed=0))
+    assert s.grad(seed=0) != first[1]
 
 
 def test_black_boxes_work_in_the_function_too():

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from scg.backends.base import check_memory
 from scg.backends.reference import Reference, Values
 from scg.backends.xla.siblings import Item, inputs, outputs
 from scg.backends.xla.tracing import Lanes, is_data, prepared, settings, trace
@@ -40,6 +41,9 @@ class _Compiled:
 
         with settings():
             self.run = jax.jit(run).lower(*(jax.ShapeDtypeStruct(e.shape, e.dtype) for e in self.inputs)).compile()
+        if jax.default_backend() == "cpu":  # a GPU refuses by itself, but the host would swap or be killed
+            needs: Any = self.run.memory_analysis()
+            check_memory(needs.temp_size_in_bytes + needs.output_size_in_bytes, made)
 
     def __call__(self, values: Values) -> None:
         with jax.enable_x64(True), jax.disable_jit(False):
