@@ -95,6 +95,14 @@ def test_xla_does_not_rewrite_arithmetic_as_if_it_were_exact():
     assert_program_as_reference(results, np.arange(200.0), 49.0, np.nan, 1e300, rtol=0)
 
 
+def test_a_maximum_finds_its_winner_though_xla_computes_the_candidates_twice():
+    def build(g, t):
+        p, b = g.input("a", numbers(50, 3)) * t, g.input("b", numbers(50, 3, seed=1))
+        g.cost("c", (p + b).max(1).sum() + (p**2).sum())
+
+    assert_as_reference(build, samples=1)
+
+
 def test_array_operations_and_their_gradients():
     def build(g, t):
         x = g.param("x", numbers(4, 70)) + t * g.stochastic("z", scg.Normal(0.0, 1.0))

@@ -24,7 +24,7 @@ Function = Callable[..., Array]
 _SAME = frozenset(
     getattr(np, name)
     for names in (
-        "add subtract negative multiply absolute floor ceil trunc mod fmod gcd lcm nextafter",
+        "add subtract negative absolute floor ceil trunc mod fmod gcd lcm nextafter",
         "expm1 log log1p sqrt cbrt hypot sin cos tan sinh cosh tanh",
         "arcsin arccos arctan arctan2 arcsinh arccosh arctanh",
         "less less_equal equal not_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift",
@@ -34,12 +34,18 @@ _SAME = frozenset(
 
 
 def _opaque(x: Array) -> Array:
-    """Else exp(a) · exp(b) would lose its overflow, log(aᵇ) its NaN, and a / b / c overflow in b · c."""
+    """x, with its origin hidden. Else exp(a) · exp(b) would lose its overflow, and log(aᵇ) its NaN."""
     return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
+def _multiply(x: Array, y: Array) -> Array:
+    """Never fused with a sum. XLA computes a value anew in each kernel that reads it, and would fuse in some of them
+    only. Then no element would equal the maximum, whose gradient would be lost."""
+    return _opaque(x * y) if x.dtype.kind == "f" else x * y
+
+
 def _divide(x: Array, y: Array) -> Array:
-    """XLA would multiply by the reciprocal of a shared divisor, and 49 / 49 would be less than 1."""
+    """XLA would multiply by a shared divisor's reciprocal, so that 49 / 49 < 1, and make a / b / c into a / (b · c)."""
     return _opaque(x / jnp.where(jnp.isnan(x), x, y))
 
 
@@ -68,6 +74,7 @@ def cast(x: Array, dtype: np.dtype) -> Any:
 
 _FUNCTIONS: dict[Primitive, Function] = {
     ew.where: jnp.where,
+    ew.multiply: _multiply,
     ew.divide: _divide,
     ew.floor_divide: _floor_divide,
     ew.exp: lambda x: _opaque(jnp.exp(x)),
