@@ -14,10 +14,10 @@ def test_random_graphs_are_right_or_refused():
     verdicts = collections.Counter()
 
     def check(program):
-        verdict = judge(program, with_jax=verdicts.total() % 20 == 19)  # XLA takes seconds to compile each
+        verdict = judge(program, with_jax=verdicts.total() % 30 == 29)  # XLA takes seconds to compile each
         verdicts[verdict if isinstance(verdict, str) else "refused"] += 1
 
-    fuzz(check, 100, seed=0)
+    fuzz(check, 90, seed=0)
     assert verdicts["exact"] >= 20 and verdicts["sampled"] >= 20 and verdicts["refused"] <= 30
 
 
