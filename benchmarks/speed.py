@@ -6,6 +6,7 @@ agree with JAX's.
 
 import argparse
 import fnmatch
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 
 import scg
 from benchmarks.peers import RATE, REPEATS, STEPS, peers_of
-from benchmarks.timing import median_times, seconds
+from benchmarks.timing import median_times, print_row, seconds
 from benchmarks.workloads import SUITES, WORKLOADS
 
 CALLS = ["grad", "value_and_grad", "hvp", "estimate", "sample", "fit"]
@@ -67,15 +68,19 @@ def measure(name, calls=CALLS, rounds=3):
     speedups = {"grad": times[best] / time}
     for call in (x for x in calls if x != "grad"):
         rivals = {(peer, k): way for peer in close for k, way in enumerate(peers[peer][call])} | {"scg": ours[call]}
-        for way in rivals.values():
-            way()
+        try:
+            for way in reversed(rivals.values()):
+                way()
+        except scg.BiasError:  # such as the second derivative of a kink, which the peers get wrong
+            speedups[call] = np.nan
+            continue
         times = median_times(rivals, rounds)
         speedups[call] = 1 / times.pop("scg") * min(times.values())
     return Row(name, time, best.split(",")[0], first, jax_first, speedups)
 
 
 def geometric_mean(values):
-    return np.exp(np.mean(np.log(values)))
+    return np.exp(np.nanmean(np.log(values)))
 
 
 def main():
@@ -84,19 +89,16 @@ def main():
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    warnings.simplefilter("ignore")  # the doubts of `estimate`
     calls, rows = list(dict.fromkeys(["grad", *args.calls])), []
-    print(
-        f"| Workload | grad, µs | Peer | {' | '.join(calls)} | First, s | JAX's, s |\n|---|--:|---|{'--:|' * (len(calls) + 2)}"
-    )
+    print_row("Workload", "grad, µs", "Peer", *calls, "First, s", "JAX's, s")
+    print(f"|---|--:|---|{'--:|' * (len(calls) + 2)}")
     for name in (name for x in args.names for name in SUITES.get(x) or fnmatch.filter(WORKLOADS, x)):
         rows.append(row := measure(name, calls, args.rounds))
-        ratios = " | ".join(f"{x:.1f}" for x in row.speedups.values())
-        print(
-            f"| {name} | {1e6 * row.time:,.0f} | {row.peer} | {ratios} | {row.first:.2f} | {row.jax_first:.2f} |",
-            flush=True,
-        )
-    for title, summary in (("Geometric mean", geometric_mean), ("Least", min)):
-        print(f"| {title} | | | {' | '.join(f'{summary([row.speedups[x] for row in rows]):.1f}' for x in calls)} | | |")
+        ratios = ("refused" if np.isnan(x) else f"{x:.1f}" for x in row.speedups.values())
+        print_row(name, f"{1e6 * row.time:,.0f}", row.peer, *ratios, f"{row.first:.2f}", f"{row.jax_first:.2f}")
+    for title, summary in (("Geometric mean", geometric_mean), ("Least", np.nanmin)):
+        print_row(title, "", "", *(f"{summary([row.speedups[x] for row in rows]):.1f}" for x in calls), "", "")
 
 
 if __name__ == "__main__":

@@ -20,3 +20,7 @@ def median_times(calls, rounds=3, budget=0.1):
             while time.perf_counter() < end:
                 times[name].append(seconds(call))
     return {name: np.median(values) for name, values in times.items()}
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)

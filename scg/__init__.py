@@ -1,5 +1,8 @@
 """A compiler from stochastic computation graphs, written in NumPy, to unbiased gradient estimators."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from scg.baselines import Learned, MovingAverage
 from scg.black_box import blackbox
 from scg.distributions.base import Distribution
@@ -28,15 +31,30 @@ from scg.frontend.functions import array, assume_continuous, log_softmax, logsum
 from scg.frontend.indexing import one_hot, take
 from scg.graph import Graph
 from scg.surrogate import Surrogate, surrogate
-from scg.training.checkpoint import load
-from scg.training.fit import fit
-from scg.training.optimizers import SGD, Adam
-from scg.training.result import Fit
-from scg.trust.check import check
-from scg.trust.compare import compare
-from scg.trust.comparison import Comparison
-from scg.trust.estimate import Estimate
-from scg.trust.verdict import Check
+
+if TYPE_CHECKING:
+    from scg.training.checkpoint import load
+    from scg.training.fit import fit
+    from scg.training.optimizers import SGD, Adam
+    from scg.training.result import Fit
+    from scg.trust.check import check
+    from scg.trust.compare import compare
+    from scg.trust.comparison import Comparison
+    from scg.trust.estimate import Estimate
+    from scg.trust.verdict import Check
+
+_ON_FIRST_USE = {
+    "load": "scg.training.checkpoint",
+    "fit": "scg.training.fit",
+    "SGD": "scg.training.optimizers",
+    "Adam": "scg.training.optimizers",
+    "Fit": "scg.training.result",
+    "check": "scg.trust.check",
+    "compare": "scg.trust.compare",
+    "Comparison": "scg.trust.comparison",
+    "Estimate": "scg.trust.estimate",
+    "Check": "scg.trust.verdict",
+}
 
 __all__ = [
     "Adam",
@@ -110,3 +128,14 @@ __all__ = [
     "surrogate",
     "take",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'scg' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

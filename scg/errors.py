@@ -5,7 +5,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = frozenset({"scg", "numpy", "scipy", "autograd", "optree", "pandas", "contextlib", "functools"})
+_LIBRARIES = frozenset({"scg", "numpy", "scipy", "autograd", "jax", "optree", "pandas", "contextlib", "functools"})
 
 
 class Site(NamedTuple):

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from scg.baselines import Learned, MovingAverage
 from scg.black_box import declaring_in
 from scg.constraints import parse_constraint
 from scg.declarations import Cost, Declarations, Input, Node, Param, Stochastic
-from scg.display.notebook import graph_bundle
-from scg.display.pictures import Picture, graph_picture
 from scg.distributions.base import Distribution, support_requirements
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS, Estimator
@@ -25,6 +23,9 @@ from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast, broadcast_shapes, reshape, squeezed
 from scg.pickling import Portable
 from scg.scan import trace_scan
+
+if TYPE_CHECKING:  # What only some programs need is imported on first use.
+    from scg.display.pictures import Picture
 
 
 class Graph(Portable):
@@ -130,11 +131,15 @@ class Graph(Portable):
                 graph.add_edge(source.name, node.name, carried=position[source] >= position[node])
         return graph
 
-    def draw(self, path: FilePath | None = None, highlight: str | None = None) -> Picture:
+    def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
         """Saves a picture as .svg, .png, .pdf or .dot. `highlight` shades a node's DEPS and downstream costs."""
+        from scg.display.pictures import graph_picture
+
         return graph_picture(self.declared, path, highlight)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from scg.display.notebook import graph_bundle
+
         return graph_bundle(self.declared)
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from autograd.tracer import getval, isbox
@@ -18,8 +18,6 @@ from scg.backends.native import Native
 from scg.backends.reference import Reference
 from scg.compiler import Compiler
 from scg.declarations import Cost, Input, Node, Stochastic
-from scg.display.notebook import surrogate_bundle
-from scg.display.pictures import Picture, surrogate_picture
 from scg.errors import GraphError
 from scg.extras import require
 from scg.files import FilePath
@@ -29,12 +27,14 @@ from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
 from scg.pickling import Portable
 from scg.repeater import Repeater
-from scg.report import report
 from scg.sampling import SCHEMES
 from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
 from scg.spread.workers import as_executor
 from scg.traced_loss import traced_loss
-from scg.trust.estimate import Estimate, estimate
+
+if TYPE_CHECKING:  # What only some programs need is imported on first use.
+    from scg.display.pictures import Picture
+    from scg.trust.estimate import Estimate
 
 Gradient = dict[str, np.ndarray]
 
@@ -154,11 +154,13 @@ class Surrogate(Portable):
         rtol: float | None = None,
         atol: float | None = None,
         max_repeats: int | None = None,
-    ) -> Estimate:
+    ) -> "Estimate":
         """The gradient and the cost with their standard errors, over independent repeats of a call.
 
         With `rtol` or `atol` it goes on until that precision, or `max_repeats`.
         """
+        from scg.trust.estimate import estimate
+
         return estimate(self.repeater(params, inputs, seed), repeats, rtol, atol, max_repeats)
 
     def repeater(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Repeater:
@@ -253,14 +255,20 @@ class Surrogate(Portable):
         """`value_and_grad` as a pure JAX function, for a jitted loop of your own."""
         return require("scg.jax_function", "jax").jax_function(self.compiler, self.signature)
 
-    def draw(self, path: FilePath | None = None, highlight: str | None = None) -> Picture:
+    def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
         """The deterministic graph that is differentiated. `highlight` shades a node's DEPS and downstream costs."""
+        from scg.display.pictures import surrogate_picture
+
         return surrogate_picture(self.compiler, path, highlight)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        from scg.display.notebook import surrogate_bundle
+
         return surrogate_bundle(self.compiler)
 
     def __str__(self) -> str:
+        from scg.display.report import report
+
         return report(self.compiler)
 
     def __repr__(self) -> str:

@@ -48,8 +48,8 @@ def check_memory(needed: int, stored: Iterable[Expr]) -> None:
         largest, culprit = large[0], next((e for e in near if e.owner.describe(e) != UNNAMED), large[0])
         raise GraphError(
             f"This call needs {needed / 2**30:,.1f} GiB of memory, but the limit here is {available / 2**30:,.1f}. "
-            f"Its largest arrays come from {culprit.owner.describe(culprit)}: up to {list(largest.shape)}, with the samples "
-            "and steps that are held at once. Use smaller arrays, shorter loops or fewer samples.",
+            f"Its largest arrays come from {culprit.owner.describe(culprit)}: up to {list(largest.shape)}, with the "
+            "samples and steps that are held at once. Use smaller arrays, shorter loops or fewer samples.",
             culprit.site,
         )
 
