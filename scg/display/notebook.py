@@ -8,10 +8,10 @@ from scg.declarations import Declarations, Stochastic
 from scg.display.description import Description, declaration, names
 from scg.display.formula import LATEX, MATHML, formula, latex_text
 from scg.display.pictures import graph_picture
+from scg.display.report import report
 from scg.display.table import Table, as_html
 from scg.display.text import first_few, shortened, visible
 from scg.extras import MissingExtra
-from scg.report import report
 
 _MOST_ROWS, _LONGEST_CELL = 30, 200
 _FORMULA_STYLE = "font-size: 1.25em; line-height: 1.8; overflow-x: auto"

@@ -154,8 +154,9 @@ class Results:
     def sample_results(self, nodes: Sequence[Node], given: Given, part: int | None) -> list[Expr]:
         """The status and the nodes' values."""
         values, checks, fixed = self.sampled(nodes, given)
-        *rows, failed = self.tiling(None, part).collect(self.drawn([*values, checks.failed()], fixed))
-        return [self.status(constant(0, self.dtype), failed.any()), *rows]
+        *values, failed = self.drawn([*values, checks.failed()], fixed)
+        *rows, failed = self.tiling(None, part).collect(values, [failed])
+        return [self.status(constant(0, self.dtype), failed), *rows]
 
     def gradient_results(self, part: int | None, derivative: int = 1, with_loss: bool = False) -> list[Expr]:
         """The status, the gradients, the new moving averages if there are any, and L if it is asked for.

@@ -110,21 +110,24 @@ class Tiling:
     def _share(self, root: Expr, e: Expr, count: int) -> Expr:
         return sum_samples(broadcast(e, (count, *root.shape))) / self.samples
 
-    def collect(self, values: Sequence[Expr]) -> list[Expr]:
-        """The values of all samples, on a leading axis."""
-        batcher = Batcher(values, self.sampling)
+    def collect(self, values: Sequence[Expr], flags: Sequence[Expr] = ()) -> list[Expr]:
+        """The values of all samples, on a leading axis. Then, for each flag, whether it holds in any."""
+        batcher = Batcher([*values, *flags], self.sampling)
 
         def rows(first: Expr, count: int) -> list[Expr]:
-            return [broadcast(e, (count, *value.shape)) for value, e in zip(values, batcher.tile(first, count))]
+            batched = batcher.tile(first, count)
+            whole = [broadcast(e, (count, *value.shape)) for value, e in zip(values, batched)]
+            return whole + [reshape(e.any(), (1,)) for e in batched[len(values) :]]
 
         pieces = []
         if self.tiles:
             step = step_number(Label(self.tiles, parallel=True), self.owner)
             stacks = (stack(make_loop(step), e) for e in rows(self.first + step * self.size, self.size))
-            pieces.append([reshape(e, (self.tiles * self.size, *e.shape[2:])) for e in stacks])
+            pieces.append([reshape(e, (self.tiles * e.shape[1], *e.shape[2:])) for e in stacks])
         if self.rest:
             pieces.append(rows(self.first + self.tiles * self.size, self.rest))
-        return [concatenate(parts, 0) for parts in zip(*pieces)]
+        joined = [concatenate(parts, 0) for parts in zip(*pieces)]
+        return joined[: len(values)] + [e.any() for e in joined[len(values) :]]
 
 
 class _TileLoops:

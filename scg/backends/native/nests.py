@@ -225,7 +225,7 @@ class Emitter:
                     x, dtype = lanes.convert(value(self.narrow[k]), self.narrow[k].dtype, FLOAT32), FLOAT32
                 else:
                     x, dtype = value(write.value), write.target.dtype
-                if write.combine and self.counted:
+                if write.combine and self.counted and (write.combine is ew.add or lanes.used < lanes.count):
                     x = lanes.select(self.counted, x, lanes.number(neutral(write.combine, dtype), dtype), dtype)
                 if write.combine and k in self.registers:
                     self._accumulate(self.short_sums.get(k) or self.registers[k], write.combine, x, dtype)
@@ -251,6 +251,6 @@ class Emitter:
             for value, address in zip(lanes.each(x, dtype), lanes.addresses(pointer, dtype, stride, offsets)):
                 self._write(Lanes(self.f, 1), write, value, address)
             return
-        if write.combine is not None:
-            x = lanes.binary(write.combine, lanes.load(pointer, dtype, stride), x, dtype)
+        if write.combine is not None:  # The other way round, LLVM makes a maximum into a slow masked store.
+            x = lanes.binary(write.combine, x, lanes.load(pointer, dtype, stride), dtype)
         lanes.store(x, pointer, dtype, stride)

@@ -18,7 +18,7 @@ from scg.ir.loops import CARRY, LAST, STACK, STEP, STEPS, runs_in_full
 from scg.ir.noise import NOISE
 from scg.ir.reductions import MATMUL
 from scg.ir.regions import LoopRun, Region
-from scg.ir.shapes import ASSEMBLE, is_concatenation, scalar_of
+from scg.ir.shapes import ASSEMBLE, RESHAPE, is_concatenation, scalar_of
 from scg.ir.windows import OVERLAP_ADD
 
 _FREE_FROM = 4  # uses of one copy
@@ -28,9 +28,11 @@ class Scheduler:
     def __init__(self, places: Places) -> None:
         self.places, self.area, self.block, self.fusion = places, places.area, places.block, Fusion()
         self.direct: dict[Expr, Store] = {}  # products that go straight into their store's target
+        self.wanted: dict[Expr, View] = {}  # other values that do
 
     def schedule(self, region: Region, stores: Sequence[Store]) -> Block:
         known, readers = self.places.known, Counter(store.value for store in stores)
+        self._pass_back(stores)
         for item in region.items:
             self._add(item)
             readers.update(item.inputs if isinstance(item, LoopRun) else item.args)
@@ -51,6 +53,33 @@ class Scheduler:
         self.places.shared.stored += [e for e in known if e.op not in VIEWS and e.op is not CONSTANT]
         return self.block
 
+    def _pass_back(self, stores: Sequence[Store]) -> None:
+        """Lets the samples of all tiles be joined where they are wanted, with no copy."""
+        pending: list[tuple[Expr, object]] = [
+            (store.value, store.target) for store in stores if store.keeps_value and store.shape == store.value.shape
+        ]
+        while pending:
+            e, view = pending.pop()
+            if not isinstance(view, View) or e in self.wanted or e in self.places.known:
+                continue
+            if e.op is RESHAPE:
+                pending.append((e.args[0], view.reshaped(e.args[0].shape)))
+            elif e.op is STACK and e.args[0].attr.parallel:
+                self.wanted[e] = view
+            elif e.op is ASSEMBLE and is_concatenation(e) and len(e.attr[0]) == e.ndim and self.places.outer is None:
+                self.wanted[e] = view
+                pending += [(piece, view.window(window)) for piece, window in zip(e.args, e.attr[1])]
+
+    def _is_there(self, store: Store) -> bool:
+        e = store.value
+        while e.op is RESHAPE:
+            e = e.args[0]
+        return (
+            e in self.wanted
+            and isinstance(store.target, View)
+            and store.target.reshaped(e.shape) == self.wanted[e].reshaped(e.shape)
+        )
+
     # --- tasks
 
     def _add(self, item: Expr | LoopRun) -> None:
@@ -65,7 +94,8 @@ class Scheduler:
         elif item.op in VIEWS:
             fusion.makers[item] = fusion.makers.get(item.args[0], [])
         elif item.op is ASSEMBLE:
-            whole, add = places.new(item, default_order(item.shape)), not is_concatenation(item)
+            whole = places.known[item] = self.wanted.get(item) or places.new(item, default_order(item.shape))
+            add = not is_concatenation(item)
             if add:
                 places.fills[whole.buffer] = Fill(whole, 0)
             stores = (Store(piece, whole.window(window), add) for piece, window in zip(item.args, item.attr[1]))
@@ -83,6 +113,8 @@ class Scheduler:
         e, target = store.value, store.target
         if 0 in store.shape:
             return []
+        if self._is_there(store):
+            return self.fusion.makers[e]
         if e.op is MATMUL and e not in self.direct and e in self.fusion.makers and e.shape == store.shape:
             adds = store.add and may_add_directly and not suits_blas(e)
             if (store.keeps_value or adds) and (not isinstance(target, View) or 1 in target.strides[-2:]):
@@ -136,7 +168,7 @@ class Scheduler:
 
         def place(result: Expr, order: Sequence[int]) -> View:
             if result.op is STACK:
-                known[result] = self._new_rows(label.length, result.args[1], order)
+                known[result] = self.wanted.get(result) or self._new_rows(label.length, result.args[1], order)
                 return known[result].row(step)
             self.block.steps.append(Fill(outer.new(result, order), 0))
             return known[result]
@@ -149,7 +181,8 @@ class Scheduler:
             if result.op is LAST or result.op is STEPS:
                 known[result] = inner.known[result.args[1]] if result.op is LAST else counter(taken)
             else:
-                stores.append(Store(result.args[1], partial(place, result), add=result.op is not STACK))
+                target = place(result, ()) if result in self.wanted else partial(place, result)
+                stores.append(Store(result.args[1], target, add=result.op is not STACK))
         go = None if scalar_of(run.go) else View.new(self.area, BOOL, ())
         stores += [] if go is None else [Store(run.go, go)]
 
