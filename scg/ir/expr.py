@@ -113,6 +113,7 @@ class Primitive:
 
     name: str
     linear = False  # in each float argument, with the others held
+    calls_lapack = False
     folds = True  # whether constant arguments give a constant
 
     def __init__(self, name: str) -> None:

@@ -40,11 +40,13 @@ def _finite_if_unused(x: Expr, g: Expr, axes: int | tuple[int, ...]) -> Expr:
 
 
 class _OnMatrices(Primitive):
+    calls_lapack = True
+
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return {a: a for a in range(e.args[i].ndim - 2)}
 
 
-class _Solve(Primitive):
+class _Solve(_OnMatrices):
     """x with a @ x = b, for stacks of equal rank. attr is the part of a that is read: all, lower or upper."""
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:

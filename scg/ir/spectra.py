@@ -19,6 +19,8 @@ def _finite(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class _Spectrum(Primitive):
     """A symmetric matrix is read from its lower triangle."""
 
+    calls_lapack = True
+
     def label(self, e: Expr) -> str:
         return "eigvalsh" if e.attr else "svdvals"
 
@@ -41,6 +43,8 @@ class _Spectrum(Primitive):
 
 class _Cotangent(Primitive):
     """The matrix, rebuilt with the cotangents in place of its spectrum."""
+
+    calls_lapack = True
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         (a, kept), g = _finite(np.tril(values[0]) if e.attr else values[0]), values[1][..., None, :]

@@ -59,6 +59,7 @@ def _generator(module: Module, kind: str, dtype: np.dtype) -> Function:
     f = module.function("ptr %result, i64 %key, i64 %stream, i64 %start, i64 %count")
     n, row = min(2 * module.target.lanes(BITS), LANES), LANES * per_block(dtype)
     lanes, key, stream = Operations(f, n), *(f.splat(x, "i64", n) for x in ("%key", "%stream"))
+    lanes.is_tame = True
     numbers = traced(_VARIATES[kind, dtype], dtype, BITS, BITS, BITS)
     end = f.affine(("%start", 1), plus="%count")
     with f.loop(f.pure(f"and i64 %start, {-row}"), end, row) as position, f.loop(0, LANES, n) as lane:

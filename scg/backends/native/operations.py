@@ -73,6 +73,8 @@ def traced(function: Callable[..., Any], dtype: np.dtype, *dtypes: np.dtype) -> 
 
 
 class Operations(Lanes):
+    is_tame = False  # whether all numbers are known to be normal, small and within their functions' domains
+
     def apply(self, e: Expr, args: Sequence[str]) -> str:
         op, dtype, f = e.op, e.args[-1].dtype, self.f
         if op in ARITHMETIC or op is ew.maximum or op is ew.minimum:
@@ -133,10 +135,12 @@ class Operations(Lanes):
         function, module, inner = _COMPOSED[e.op], self.f.module, e.args[0]
         if e.op is ew.log1p and _is(inner, ew.exp, ew.negative, ew.absolute):
             function = vm.log1p_of_fraction
+        elif e.op is ew.log and self.is_tame:
+            function = vm.log_of_normal
         elif _is(e, ew.exp, ew.negative, ew.absolute):
             function = vm.exp_of_negative
         module.inlined += 1
-        if module.inlined > _MOST_INLINED:
+        if module.inlined > _MOST_INLINED and not self.is_tame:
             return self._call(module.shared(_out_of_line, function, e.dtype, self.count, len(args)), e.dtype, args)
         return self.inline(function, e.dtype, args)
 
@@ -144,7 +148,7 @@ class Operations(Lanes):
         def emitted(formula: Callable[..., Any]) -> str:
             return self.replay(traced(formula, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args)[0]
 
-        if function not in vm.EXCEPTIONS:
+        if function not in vm.EXCEPTIONS or self.is_tame:
             return emitted(function)
         f, t, result, exception = self.f, self.type(dtype), emitted(function), emitted(vm.EXCEPTIONS[function])
         if self.used < self.count:

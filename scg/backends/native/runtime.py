@@ -2,17 +2,20 @@
 
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 
 from scg.backends.base import Arguments, Binding, Program
+from scg.backends.native.blas import one_thread, wants_one_thread
 from scg.backends.native.code import Code
 from scg.backends.native.interpreter import FIRST_ARRAY, MAILBOX, NO_REQUEST, REQUEST, STOP
 from scg.backends.native.llvm import VECTOR_BYTES, MachineCode, host
 from scg.backends.native.memory import View, counter
 from scg.backends.native.threads import MAILBOX_WORDS, team
 from scg.ir.expr import CONSTANT, Expr, value_of
+from scg.ir.host import BLACKBOX
 from scg.ir.reductions import MATMUL
 
 _COPIED_BYTES = 8192  # Up to this size, copying an array is faster than asking for its address.
@@ -33,6 +36,7 @@ class _Host:
 
     def __init__(self, code: Code, threads: int) -> None:
         self.calls, self.locals = code.host_calls, code.header + code.size
+        self.is_threaded = code.threaded
         raw = np.empty(self.locals + code.local_size * threads + VECTOR_BYTES, np.uint8)
         self.memory = raw[-raw.ctypes.data % VECTOR_BYTES :]
         self.slots = self.memory[: code.header].data.cast("q")
@@ -42,11 +46,16 @@ class _Host:
         if self.slots[REQUEST] != NO_REQUEST:
             call = self.calls[self.slots[REQUEST]]
             args, result = [self._array(view) for view in call.args], self._array(call.result)
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), self._room_for(call.expr):
                 if call.expr.op is MATMUL:
                     np.matmul(args[0], args[1], out=result)
                 else:
                     result[...] = call.expr.op.evaluate(call.expr, *args)
+
+    def _room_for(self, e: Expr) -> AbstractContextManager[None]:
+        if e.op is BLACKBOX and self.is_threaded:
+            return team().resting(self)
+        return one_thread() if wants_one_thread(e) else nullcontext()
 
     def point(self, slot: int, array: np.ndarray) -> np.ndarray:
         self.arrays[slot], self.slots[slot] = array, _address(array)
@@ -97,10 +106,10 @@ class _Workspace:
         if self.team is None:
             return self.run_alone()
         try:
-            self.host.slots[MAILBOX] = self.team.hire(self) or self.mailbox.ctypes.data
+            self.host.slots[MAILBOX] = self.team.hire(self.host) or self.mailbox.ctypes.data
             self.run_alone()
         finally:
-            self.team.dismiss(self)
+            self.team.dismiss(self.host)
 
 
 class Native(Program):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
+from scg.backends.native.blas import wants_one_thread
 from scg.backends.native.draws import Draw
 from scg.backends.native.forming import form_kernel
 from scg.backends.native.fusion import VIEWS, Fusion, Store, Task, fused_shape
@@ -134,7 +135,7 @@ class Scheduler:
             return Draw(e, args[0], args[1], places.new(e, None))
         if e.op is MATMUL and not suits_blas(e):
             return self._product(e, *args)
-        places.shared.uses_blas |= e.op is MATMUL
+        places.shared.uses_blas |= e.op is MATMUL or (e.op.calls_lapack and not wants_one_thread(e))
         return HostCall(e, args, self._place(e, range(e.ndim)))
 
     def _place(self, e: Expr, order: Sequence[int]) -> View:

@@ -13,6 +13,7 @@ import itertools
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -118,6 +119,16 @@ class Team:
                 with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or has no thread to spare
                     self._helpers[thread] = self._executor.submit(self._work)
         return self._address
+
+    @contextlib.contextmanager
+    def resting(self, employer: object) -> Iterator[None]:
+        """Lets the helpers go to sleep while the user's own code runs, which may want the cores."""
+        is_hired = self._employer.get(None) is employer
+        if is_hired:
+            self._mailbox[BUSY] = 0
+        yield
+        if is_hired:
+            self.hire(employer)
 
     def _work(self) -> None:
         self._help(self._address, self._numbers[threading.get_ident()])

@@ -150,6 +150,10 @@ def _near_one(x: Expr) -> tuple[Expr, Expr]:
     return where(large, 0.5 * m, m) - 1, exponent(x) + where(large, 1.0, 0.0)
 
 
+def log_of_normal(x: Expr) -> Expr:
+    return _log_near_one(*_near_one(x))
+
+
 def log(x: Expr, tail: Array = 0.0) -> Expr:
     tiny = x < float(np.finfo(x.dtype).tiny)
     f, n = _near_one(where(tiny, x * 2.0**60, x))

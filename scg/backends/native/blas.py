@@ -1,0 +1,35 @@
+"""Keeps BLAS on one thread for a factorisation of modest size.
+
+NumPy and SciPy each bring a pool of threads that spin after their work. Beside each other and ours, they take
+ten times as long as one thread does.
+"""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+from scg.ir.expr import Expr
+
+_THREADS_FROM = 1500  # rows of a matrix
+_LOCK = threading.Lock()  # The limit is the whole process's, so its users take turns.
+
+
+def wants_one_thread(e: Expr) -> bool:
+    return e.op.calls_lapack and max(e.args[0].shape[-2:]) < _THREADS_FROM
+
+
+@functools.cache
+def _pools() -> Any:
+    import scipy.linalg  # noqa: F401, as that loads SciPy's
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    with _LOCK, _pools().limit(limits=1):
+        yield
