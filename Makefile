@@ -1,25 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz bench
+.PHONY: demo examples notebooks test lint fuzz bench
 
 demo: .venv/examples.installed
 	$(BIN)/python -m examples.vae
 
-test: .venv/test.installed .venv/examples.installed
-	$(BIN)/python -m pytest
+examples: .venv/examples.installed
+	$(BIN)/python -m examples
 
-lint: .venv/lint.installed
+notebooks: .venv/bench.installed
+	$(BIN)/python -m benchmarks.notebooks
+
+test: .venv/test.installed
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+lint: .venv/lint.installed .venv/jax.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 fuzz: .venv/test.installed
-	$(BIN)/python -m tests.fuzz --graphs 10000
+	$(BIN)/python -m tests.fuzz --graphs 10000 --no-jax
 
 # PyTorch is large, and its build depends on the machine: install it yourself to add it to the peers.
-bench: .venv/bench.installed .venv/examples.installed
-	$(BIN)/python -m benchmarks.speed
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks.speed core
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

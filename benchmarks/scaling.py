@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import scg
-from benchmarks.timing import median_times, seconds
+from benchmarks.timing import median_times, print_row, seconds
 from benchmarks.workloads import WORKLOADS, core
 from scg.spread.workers import as_executor
 
@@ -60,20 +60,19 @@ def growth():
             print(f"| {build.__name__} | {size:,} {name} | {first:.2f} | {1e3 * later:,.2f} | {memory:.0f} |")
 
 
-def _peaks(name, library):
-    """Of the process, and of what the gradients add to it once the library has run a first tiny one."""
+def _gradient(w, library):
     if library == "scg":
-        core.mixed(2).surrogate().grad()
-        make = lambda w: w.surrogate().grad  # noqa: E731
-    else:
-        from benchmarks import peers
+        return w.surrogate().grad
+    from benchmarks.peers import jax_calls
 
-        make = lambda w: (peers.torch_calls(w) if library == "torch" else peers.jax_calls(w, "threefry2x32", False))[
-            "grad"
-        ][0]  # noqa: E731
-        make(core.mixed(2))()
+    return jax_calls(w, "threefry2x32", False)["grad"][0]
+
+
+def _peaks(name, library):
+    """Of the process, and what three gradients add to it once the library has run a tiny one."""
+    _gradient(core.mixed(2), library)()
     w = WORKLOADS[name]()
-    before, call = megabytes("VmHWM"), make(w)
+    before, call = megabytes("VmHWM"), _gradient(w, library)
     for _ in range(3):
         call()
     return megabytes("VmHWM"), megabytes("VmHWM") - before
@@ -82,15 +81,13 @@ def _peaks(name, library):
 def memory():
     print("| Workload | scg's peak, MB | Added | JAX's peak, MB | Added |\n|---|--:|--:|--:|--:|")
     for name in core.WORKLOADS:
-        cells = (f"{x:.0f}" for library in ("scg", "jax") for x in in_a_new_process(_peaks, name, library))
-        print(f"| {name} | {' | '.join(cells)} |")
+        print_row(name, *(f"{x:.0f}" for library in ("scg", "jax") for x in in_a_new_process(_peaks, name, library)))
 
 
 def start():
     timed = "import time; start = time.perf_counter(); import scg; print(time.perf_counter() - start)"
-    print(
-        f"`import scg`: {np.median([float(subprocess.check_output([sys.executable, '-c', timed])) for _ in range(9)]):.2f} s"
-    )
+    times = [float(subprocess.check_output([sys.executable, "-c", timed])) for _ in range(9)]
+    print(f"`import scg`: {np.median(times):.2f} s")
 
 
 def interrupt():
@@ -155,9 +152,7 @@ def workers():
                     task = (
                         min(seconds(lambda: list(as_executor(executor).map(abs, range(200)))) for _ in range(3)) / 200
                     )
-        print(
-            f"| {name} | {times[0]:.2f} | {times[1]:.2f} | {times[0] / times[1]:.2f} | {1e3 * call:.1f} | {1e3 * task:.2f} |"
-        )
+        print_row(name, *(f"{x:.2f}" for x in (*times, times[0] / times[1], 1e3 * call, 1e3 * task)))
 
 
 def main():
