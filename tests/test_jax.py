@@ -59,7 +59,7 @@ def assert_program_as_reference(function, *values, rtol=1e-12):
 def test_each_primitive_has_a_form_or_is_known_to_run_on_the_host():
     on_the_host = """beta betainc betaincc betainccinv betaincinv betaln binom bitwise_count det erfinv frexp gamma
         gammainc gammaincc gammainccinv gammaincinv i0 i1 spacing spectrum stdtr stdtrit zeta"""
-    native_only = "exponent mantissa quotient remainder two_to"
+    native_only = "copysign exponent mantissa quotient remainder two_to"
     structure = {ARGUMENT, ADD_ALL, noise.NOISE, reductions.CUMSUM, host.BLACKBOX, host.OPEN_STATE}
     structure |= {op for module in (loops, samples) for op in vars(module).values() if isinstance(op, Primitive)}
 
@@ -217,7 +217,7 @@ def test_a_program_that_is_too_large_is_refused_before_it_runs(monkeypatch):
 def test_fit_and_repeats_give_the_native_results():
     def results(backend):
         s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)) ** 2), backend=backend)
-        return scg.fit(s, 20).params, s.repeater(seed=0)(10)
+        return scg.fit(s, 20).params, s.estimate(seed=0, repeats=37).stderr
 
     assert_close(results("jax"), results("native"))
 

@@ -176,3 +176,9 @@ def test_long_arrays_with_a_short_last_axis(rows):
         lambda x: (x * x[0]).sum(),
     ):
         np.testing.assert_allclose(evaluate(function, x), function(x), rtol=1e-12)
+
+
+@pytest.mark.parametrize("size", [3, 5, 7])
+def test_spare_lanes_do_not_reach_a_sum(size):
+    x = np.arange(1.0, size + 1)
+    assert evaluate(lambda x, y: (x / y * x).sum(), x, x, dtype=np.float32) == x.sum()

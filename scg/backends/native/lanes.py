@@ -119,7 +119,10 @@ class Lanes:
     # --- memory, in which a boolean is a byte
 
     def load(self, pointer: str, dtype: np.dtype, stride: int = 1, offsets: Sequence[Index] | None = None) -> str:
-        """Lane k from `pointer + k · stride + offsets[k]`, in elements. A lane that is not in use holds zero."""
+        """Lane k from `pointer + k · stride + offsets[k]`, in elements.
+
+        Lanes that are not in use repeat the last that is. With zeros, LLVM would take 0 / 0 for zero there.
+        """
         if dtype == BOOL:
             bytes_ = self.load(pointer, BYTE, stride, offsets)
             return self.binary(ew.not_equal, bytes_, self.number(0, BYTE), BYTE)
@@ -133,15 +136,12 @@ class Lanes:
         if offsets is None and 0 < stride <= SHUFFLED_STRIDE:
             span = (self.used - 1) * stride + 1
             whole = f.fresh(f"load {type_of(dtype, span)}, ptr {pointer}, align {align}")
-            picks = [min(k * stride, span) for k in range(self.count)]
-            return (
-                whole
-                if span == self.count == self.used
-                else f.shuffle(type_of(dtype, span), whole, "zeroinitializer", picks)
-            )
-        vector = "zeroinitializer"
-        for k, address in enumerate(self.addresses(pointer, dtype, stride, offsets)):
-            vector = f.pure(f"insertelement {t} {vector}, {scalar} {f.fresh(f'load {scalar}, ptr {address}')}, i32 {k}")
+            picks = [min(k * stride, span - 1) for k in range(self.count)]
+            return f.shuffle(type_of(dtype, span), whole, "poison", picks)
+        values = [f.fresh(f"load {scalar}, ptr {x}") for x in self.addresses(pointer, dtype, stride, offsets)]
+        vector = "poison"
+        for k in range(self.count):
+            vector = f.pure(f"insertelement {t} {vector}, {scalar} {values[min(k, self.used - 1)]}, i32 {k}")
         return vector
 
     def store(self, x: str, pointer: str, dtype: np.dtype, stride: int = 1) -> None:

@@ -115,7 +115,7 @@ class Emitter:
             and (source.dtype == BOOL or (source.dtype, write.value.dtype) == (FLOAT32, FLOAT64))
         }
         self.short_sums: dict[int, str] = {}
-        self.counted: str | None = None  # the lanes that a reduction takes in, if not all
+        self.counted: str | None = None  # the lanes that a sum takes in, if some repeat others
 
     def _depth(self, view: View) -> int:
         return max((d + 1 for d, (_, axis) in enumerate(self.kernel.loops) if view.strides[axis]), default=0)
@@ -225,8 +225,8 @@ class Emitter:
                     x, dtype = lanes.convert(value(self.narrow[k]), self.narrow[k].dtype, FLOAT32), FLOAT32
                 else:
                     x, dtype = value(write.value), write.target.dtype
-                if write.combine and self.counted and (write.combine is ew.add or lanes.used < lanes.count):
-                    x = lanes.select(self.counted, x, lanes.number(neutral(write.combine, dtype), dtype), dtype)
+                if write.combine is ew.add and self.counted:
+                    x = lanes.select(self.counted, x, lanes.number(0, dtype), dtype)
                 if write.combine and k in self.registers:
                     self._accumulate(self.short_sums.get(k) or self.registers[k], write.combine, x, dtype)
                 elif write.lookup:

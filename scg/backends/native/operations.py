@@ -151,8 +151,6 @@ class Operations(Lanes):
         if function not in vm.EXCEPTIONS or self.is_tame:
             return emitted(function)
         f, t, result, exception = self.f, self.type(dtype), emitted(function), emitted(vm.EXCEPTIONS[function])
-        if self.used < self.count:
-            exception = self.binary(ew.bitwise_and, exception, f.first_lanes(self.used, self.count), BOOL)
         chosen = f.variable(t, result)
         with f.when(self.any(exception)):
             exact = self._in_c(function.__name__, dtype, args)
