@@ -8,6 +8,7 @@ from scg.backends.native.nests import STRIP, Emitter, Nest, Write, neutral
 from scg.backends.native.steps import Emission, Fill, Step
 
 _CHUNK_CYCLES, _MOST_CHUNKS = 12_000, 16
+_CYCLES_PER_PART = 8  # of work, for each element that a chunk reduces into and that must be joined after
 
 
 class Kernel(Nest):
@@ -22,7 +23,8 @@ class Kernel(Nest):
         if any(write.lookup and not write.target.strides[axis] for write in self.writes):
             return [self]
         unit = STRIP if self.in_strips else self.lanes if len(self.loops) == 1 else 1
-        wanted = 1 << int(min(max(self.work / _CHUNK_CYCLES, 1), _MOST_CHUNKS)).bit_length() - 1
+        each = _CHUNK_CYCLES + _CYCLES_PER_PART * self.reduced_along(axis)
+        wanted = 1 << int(min(max(self.work / each, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit
         while unit > 1 and chunk < size and 0 < size % chunk < self.lanes:  # the last vector must stay in its chunk
             chunk += unit

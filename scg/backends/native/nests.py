@@ -18,8 +18,8 @@ from scg.backends.native.steps import Step
 from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, CONSTANT, FLOAT32, FLOAT64, INT, Expr, Primitive, Shape, value_of
 
-_NARROW_STEPS = 64
-STRIP, _STRIPS_FROM = 512, 8192  # steps of the innermost loop
+_NARROW_STEPS, _LONG_RUN = 64, 32
+STRIP, _STRIPS_FROM = 512, 1536  # steps of the innermost loop
 
 # An operand is an expression that the kernel computes, a scalar constant, or a view with the kernel's axes.
 Operand = Expr | View
@@ -76,6 +76,8 @@ class Nest(Step):
     def __post_init__(self) -> None:
         self.loads = [x for x in dict.fromkeys(operands_of(self.computes, self.writes)) if isinstance(x, View)]
         self.loops = merged_axes(self.order, self.shape, (view.strides for view in self.views()))
+        if self.loops and self.loops[-1][0] >= _LONG_RUN:
+            self.loops[:-1] = sorted(self.loops[:-1], key=lambda loop: self.reduced_along(loop[1]))
         dtype = self.dtype = narrowest([view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes])
         self.lanes = lanes_for(self.loops[-1][0], dtype, self.target) if self.loops else 1
         per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
@@ -84,6 +86,11 @@ class Nest(Step):
         # A long innermost loop is cut into strips, which go outermost. What the other loops reuse then stays cached.
         self.in_strips = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
         self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
+
+    def reduced_along(self, axis: int) -> int:
+        """The elements that each step of a loop over this axis updates again. They stay cached if it is innermost."""
+        targets = (write.target for write in self.writes if write.combine and not write.target.strides[axis])
+        return sum(math.prod(n for n, stride in zip(self.shape, target.strides) if stride) for target in targets)
 
     @property
     def outermost(self) -> tuple[int, int]:
