@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 import scg
-from tests.support import assert_unbiased, compiled, gradients
+from tests.support import assert_mean, assert_unbiased, compiled, gradients
 
 W = np.cos(np.arange(12.0)).reshape(3, 4)
 AXES = {
@@ -16,7 +16,9 @@ AXES = {
     "columns of a product": (lambda b: np.tanh(np.ones((2, 5)) @ b), "axis 0 mixed, axis 1 independent"),
     "look-up": (lambda b: scg.take(W, b) ** 2, "axis 0 independent, axis 1 independent"),
     "running sum": (lambda b: np.cumsum(b, 0) ** 2, "axis 0 causal, axis 1 independent"),
-    "shifted": (lambda b: b * b[::-1], "axis 0 mixed, axis 1 independent"),
+    "sliced": (lambda b: np.sin(b[1:, :2]), "axis 0 shifted, axis 1 independent"),
+    "neighbours": (lambda b: np.diff(b, axis=0) ** 2, "axis 0 shifted, axis 1 independent"),
+    "reversed": (lambda b: b * b[::-1], "axis 0 mixed, axis 1 independent"),
     "summed, then bent": (lambda b: b.sum() ** 2, "axis 0 mixed, axis 1 mixed"),
 }
 
@@ -49,6 +51,50 @@ def test_the_gradient_is_the_experts_to_rounding():
 
     by_hand = term(first - expit(0.3), np.tanh(first @ W).sum(-1) + late) + term(second - expit(0.3 + first @ W), late)
     assert s.grad(seed=0)["t"] == pytest.approx(by_hand)
+
+
+def after_a_warm_up(b):
+    return np.sin(np.cumsum(b, -1))[..., 2:] ** 2
+
+
+def padded_running_sum(b):
+    return np.sin(np.cumsum(np.concatenate([0 * b[..., :2] + 1, b, b[..., -1:] * 0], -1)[..., 1:], -1))
+
+
+SHIFTS = {
+    "cut": lambda b: np.sin(b[..., 1:-1] + np.arange(3)),
+    "pairs": lambda b: np.sin(b[..., 1:] + 2 * b[..., :-1]),
+    "second differences": lambda b: np.diff(b, 2) ** 2,
+    "after a warm-up": after_a_warm_up,
+    "running sum of a slice": lambda b: np.cumsum(b[..., 2:], -1) ** 2,
+    "padded running sum": padded_running_sum,
+    "differences of a running sum": lambda b: np.diff(np.cumsum(b, -1) ** 2) ** 2,
+    "joined": lambda b: np.concatenate([b[..., 2:], b[..., :3]], -1) ** 2 * np.concatenate([b, b[..., :1]], -1),
+    "terms of several sizes": lambda b: np.sin(b[..., :2]).sum(-1) + np.sin(b[..., :4]).sum(-1) + np.sin(b).sum(-1),
+}
+
+
+@pytest.mark.parametrize("cost", SHIFTS.values(), ids=SHIFTS)
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_shifted_credit_is_unbiased(cost, in_a_loop):
+    def build(g, t):
+        if in_a_loop:
+            b = g.scan(lambda c, x: (c, coins(g, x, shape=())), 0.0, t)[1]
+        g.cost("c", cost(b if in_a_loop else coins(g, t, shape=(5,))))
+
+    logits, outcomes = np.linspace(-1, 1, 5), np.array(list(np.ndindex((2,) * 5)), float)
+    chances = np.where(outcomes, expit(logits), expit(-logits)).prod(1)
+    truth = (chances * cost(outcomes).reshape(32, -1).sum(1)) @ (outcomes - expit(logits))
+    assert_mean(gradients(compiled(build, logits, samples=4096), 50), truth)
+
+
+def test_a_slice_costs_no_variance():
+    def variance(cost):
+        return (
+            gradients(compiled(lambda g, t: g.cost("c", cost(coins(g, t, shape=(100,)))), np.zeros(100))).var(0).sum()
+        )
+
+    assert variance(lambda b: np.exp(b[1:])) == pytest.approx(variance(lambda b: np.exp(b) * (np.arange(100) > 0)))
 
 
 def test_variance_grows_only_linearly_with_independent_elements():

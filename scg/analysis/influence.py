@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from scg.analysis.structure import members
@@ -12,15 +14,18 @@ from scg.ir.flow import Flow
 from scg.ir.loops import AT_STEP, CARRY, STACK, Label
 from scg.ir.reductions import CUMSUM, SUM, cumsum
 from scg.ir.running import ACCUMULATE
-from scg.ir.shapes import reshape, transpose
+from scg.ir.shapes import ASSEMBLE, SLICE, concatenate, full, reshape, take_range, transpose, with_size
+
+_FARTHEST = 4  # Shifts that differ by more mix their axis. That bounds the regions, also around a loop.
 
 
 class Link(NamedTuple):
-    """Index k on an axis of an expression reaches only index k of a term's axis, or only later ones."""
+    """Index k on an axis of an expression reaches only index k + shift of a term's axis, or only later ones."""
 
     axis: Any  # of the expression: a number, or the label of a loop for its steps
     term_axis: int
     later: bool
+    shift: int = 0
 
 
 # The part of a term that an element reaches. An axis with no link is mixed, so the empty set is all of it.
@@ -35,7 +40,12 @@ def separate_axes(reach: Reach) -> set[Any]:
 
 
 def _disjoint(a: Region, b: Region) -> bool:
-    return any(link._replace(later=not link.later) in b for link in a)
+    def apart(x: Link, y: Link) -> bool:
+        if x[:2] != y[:2] or x.later or abs(x.shift - y.shift) > _FARTHEST:
+            return False
+        return x.shift <= y.shift if y.later else x.shift != y.shift
+
+    return any(apart(x, y) or apart(y, x) for x in a for y in b)
 
 
 def _include(reach: Reach, region: Region, terms: int) -> bool:
@@ -68,12 +78,19 @@ def _inside(e: Expr, label: Label) -> bool:
     return False
 
 
+def _shifts(e: Expr, i: int) -> dict[int, int]:
+    """How far a slice or a concatenation moves the indices of an input, along the axes that keep their order."""
+    window, sign = (e.attr, -1) if e.op is SLICE else (e.attr[1][i], 1) if e.op is ASSEMBLE else ((), 0)
+    return {a: sign * r.start for a, r in enumerate(window, e.ndim - len(window)) if r.step == 1 and len(r) > 1}
+
+
 def _before(e: Expr, i: int, source: Expr, region: Region) -> list[Region]:
     """What the elements of an input reach, given what those of the result do."""
     if not region:
         return [region]
     kept = {a: a for a in range(e.ndim)} if e.op is CARRY else e.op.axes(e, i)
-    renamed: dict[Any, Any] = {b: a for a, b in kept.items()}
+    shifts = _shifts(e, i)
+    renamed: dict[Any, Any] = {b: a for a, b in kept.items()} | {a: a for a in shifts}
     if e.op is STACK:
         renamed[0] = e.args[0].attr
     elif e.op is AT_STEP and i == 0:
@@ -85,7 +102,8 @@ def _before(e: Expr, i: int, source: Expr, region: Region) -> list[Region]:
         if link.axis == running:
             delayed = [link, link._replace(later=True)]
         elif isinstance(axis, int) or (axis is not None and _inside(source, axis)):
-            links.append(Link(axis, link.term_axis, link.later or (e.op is CARRY and axis is e.attr[0])))
+            later = link.later or (e.op is CARRY and axis is e.attr[0])
+            links.append(Link(axis, link.term_axis, later, link.shift + shifts.get(link.axis, 0)))
     return [frozenset([*links, link]) for link in delayed] or [frozenset(links)]
 
 
@@ -135,9 +153,10 @@ class Influence:
         steps: dict[Any, int] = {frame.label: k for k, frame in enumerate(node.scope)}
         found: dict[int, dict[int, int]] = {}
         for region, bits in self.reach.get(value, {}).items():
-            pairs = ((len(steps) + a if isinstance(a, int) else steps.get(a), b) for a, b, later in region if not later)
-            links = {a: b for a, b in pairs if a in node.axes}
+            same = (link[:2] for link in region if not link.later and not link.shift)
+            pairs = [(len(steps) + a if isinstance(a, int) else steps.get(a, -1), b) for a, b in same]
             for k in members(bits, range(len(self.terms))):
+                links = {a: b for a, b in pairs if node.axes.get(a) == self.terms[k].shape[b]}
                 found[k] = dict(links.items() & found.get(k, links).items())
         return dict(sorted(found.items()))
 
@@ -149,16 +168,28 @@ class Influence:
         needed = math.prod(sizes[a] for a in mixed)
         return mixed if any(count >= needed for count in itertools.accumulate(counts)) else set()
 
-    def cost_to_go(self, reach: Reach, ndim: int) -> Expr | None:
+    def cost_to_go(self, reach: Reach, shape: Shape) -> Expr | None:
         """Q̂, which broadcasts against the node's stacked log-probability. None if it influences no cost."""
         total = None
         for region, bits in reach.items():
-            part = self._sum(tuple(sorted((link.axis, link.term_axis) for link in region)), ndim, bits)
-            for link in sorted(region):
-                if link.later:
-                    part = cumsum(part, link.axis, reverse=True, exclusive=True)
-            total = part if total is None else total + part
+            groups = [bits]  # of terms that have the same sizes along the links
+            for link in region:
+                groups = [group & x for group in groups for x in self._by_size[link.term_axis].values() if group & x]
+            for group in groups:
+                part = self._sum(tuple(sorted((link.axis, link.term_axis) for link in region)), len(shape), group)
+                for link in sorted(region):
+                    part = _along(part, link, shape[link.axis])
+                total = part if total is None else total + part
         return total
+
+    @cached_property
+    def _by_size(self) -> dict[int, dict[int, int]]:
+        """The terms, as bits, by axis and their size there."""
+        found: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+        for k, term in enumerate(self.terms):
+            for axis, size in enumerate(term.shape):
+                found[axis][size] |= 1 << k
+        return found
 
     def _sum(self, pairs: tuple[tuple[int, int], ...], ndim: int, bits: int) -> Expr:
         """The sum of some terms, each reduced to the paired axes.
@@ -190,6 +221,19 @@ class Influence:
             else:
                 self._sums[key] = aligned(self.terms[start], dict(pairs), ndim)
         return self._sums[key]
+
+
+def _along(x: Expr, link: Link, size: int) -> Expr:
+    """For each of so many indices on the link's axis, the sum of the entries that it reaches."""
+    axis, length = link.axis, x.shape[link.axis]
+
+    def zeros(count: int) -> list[Expr]:
+        return [full(with_size(x.shape, axis - x.ndim, count), 0, x.dtype)] if count > 0 else []
+
+    start = max(link.shift, 0)
+    padded = concatenate([*zeros(-link.shift), x, *zeros(size + link.shift - length)], axis)
+    summed = cumsum(padded, axis, reverse=True, exclusive=True) if link.later else padded
+    return take_range(summed, axis, range(start, start + size))
 
 
 def aligned(term: Expr, term_axes: dict[int, int], ndim: int) -> Expr:

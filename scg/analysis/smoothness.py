@@ -198,7 +198,8 @@ class Smoothness:
         else:
             remedy = (
                 f"Move {param.name!r} into a distribution: for `x > t` with x ~ Normal(0, 1), write `y > 0` with "
-                "y ~ Normal(-t, 1). Or leave it out of `wrt=`."
+                "y ~ Normal(-t, 1), and for `t * np.exp(x) > k`, draw y ~ Normal(np.log(t), 1). "
+                "Or leave it out of `wrt=`."
             )
             if self.jumps.poles(jump):
                 remedy += ' If the divisor cannot reach zero, show that by `exp`, `+ 1e-9` or constraint="positive".'

@@ -132,8 +132,10 @@ def _axes(credit: Credit) -> str:
     found = []
     for axis, name in enumerate([*steps, *(f"axis {a}" for a in range(node.log_prob.ndim))]):
         links = [next((link for link in region if link.axis == axis), None) for region in regions]
-        kinds = {"mixed" if link is None else "causal" if link.later else "independent" for link in links}
-        widest = next(kind for kind in ("mixed", "causal", "independent") if kind in kinds)
+        kinds = {
+            "mixed" if x is None else "causal" if x.later else "shifted" if x.shift else "independent" for x in links
+        }
+        widest = next(kind for kind in ("mixed", "causal", "shifted", "independent") if kind in kinds)
         if sizes[axis] != 1:
             found.append(f"{name} {widest}" + " in some terms" * (widest == "mixed" and len(kinds) > 1))
     return ", ".join(found)

@@ -42,9 +42,9 @@ def _independent_axes(structure: Structure, costs: Sequence[Cost]) -> Iterator[A
     influence = Influence([t.value for t in split_terms([structure.lifted[cost] for cost in costs], structure.random)])
     for node in arrays:
         reach, steps = influence.regions(node, pool=False), len(node.scope)
-        causal = {link.axis for region in reach for link in region if link.later}
+        shared = {link.axis for region in reach for link in region if link.later or link.shift}
         yield from (
-            (node.expr, a - steps) for a in sorted(separate_axes(reach) - causal if reach else ()) if a >= steps
+            (node.expr, a - steps) for a in sorted(separate_axes(reach) - shared if reach else ()) if a >= steps
         )
 
 

@@ -114,7 +114,7 @@ class Credit:
         self._refuse_state(branches, moved)
         bits = sum(1 << k for k in terms)
         reach = {region: found & bits for region, found in self.reach.items() if found & bits}
-        cost = self.influence.cost_to_go(reach, node.stacked_ndim)
+        cost = self.influence.cost_to_go(reach, node.stacked_shape)
         for new, old, links in zip(moved, roots, terms.values()):
             cost = cost + aligned(new[0] - old, links, node.stacked_ndim)
         (slope,) = vjp(moved, [full(e.shape, 1, e.dtype) for e in moved], [nudge])

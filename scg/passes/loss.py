@@ -101,7 +101,7 @@ class Loss:
             coarse = self._whole.regions(node, pool=False)
             if coarse and separate_axes(coarse) >= separate_axes(reach):
                 influence, reach = self._whole, coarse
-        plain = influence.cost_to_go(left if advantages else reach, node.stacked_ndim)
+        plain = influence.cost_to_go(left if advantages else reach, node.stacked_shape)
         parts = advantages if plain is None else [plain, *advantages]
         credit = Credit(self, node, influence, reach, sum(parts[1:], parts[0]))
         credit.has_draw_baselines, credit.is_centred = bool(advantages), plain is None

@@ -105,7 +105,7 @@ class Marginals:
             obstacle = "too many nodes are summed out together" if nested else None
         sums = {} if obstacle else self._exact_sums(node, branches, reached, chain)
         if node.estimator is None and not obstacle and len(sums) < len(reached):
-            sums, obstacle = {}, "its elements are coupled, or lead to a scored node"
+            sums, obstacle = {}, "its elements are coupled, or " * bool(node.axes) + "it leads to a scored node"
         self._record(node, obstacle, len(sums), len(reached), chain is not None)
         if not sums:
             return terms

@@ -113,6 +113,8 @@ MIXING = {
     "flip": lambda w, x: x[..., ::-1, ::-1],
     "roll": lambda w, x: np.roll(x, 1, -1),
     "shift": shifted,
+    "neighbours": lambda w, x: np.concatenate([np.sin(x[..., 1:] * x[..., :-1] + x[..., 1:]), x[..., :1]], -1),
+    "delayed_sum": lambda w, x: shifted(w, np.tanh(np.cumsum(x, -2))),
     "first_row": lambda w, x: x[..., 0, :][..., None, :],
     "transpose": transposed,
     "times_matrix": lambda w, x: fill(w, x) @ weights(w.shape[1], w.shape[1]),
