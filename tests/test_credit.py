@@ -1,5 +1,7 @@
 """Credit per element: the axes that the compiler finds, and the variance that they save."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -167,3 +169,42 @@ def test_an_own_log_prob_repeated_by_another_loop():
         g.cost("c", g.scan(lambda total, _: (total + q.log_prob(b), None), 0.0, length=4)[0] + 3 * b)
 
     assert_unbiased(build, lambda t: 3 * expit(t) - 4 * scg.Bernoulli(logits=t).entropy())
+
+
+def random_shifts(rng, g, b):
+    """Slices, concatenations, running sums and loops, of a vector."""
+    values = [b]
+    for _ in range(rng.integers(2, 7)):
+        x, y = values[-1], values[rng.integers(len(values))]
+        size, start = min(len(x), len(y)), rng.integers(3)
+        match rng.integers(6):
+            case 0 if len(x) > start + 2:
+                x = x[start : len(x) - rng.integers(2)]
+            case 1:
+                x = np.concatenate([y[: start + 1], x] if rng.random() < 0.5 else [np.ones(start), x, np.ones(2)])
+            case 2:
+                x = np.cumsum(x)
+            case 3:
+                x = g.scan(lambda c, x: (np.sin(c) + x, c * x), 0.3, x)[1]
+            case 4:
+                x = g.scan(lambda c, _: (np.concatenate([c[1:] ** 2, np.ones(1)]), c), x, length=3)[1][2]
+            case _:
+                x = x[-size:] * (0.5 + y[:size])
+        values.append(np.sin(x + np.arange(len(x))))
+    return values[-1]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_exact_mean_under_random_shifts(seed):
+    """With one sample and no baseline, a gradient is a function of the outcome."""
+
+    def build(g, t):
+        b = coins(g, t, shape=(5,), baseline=None)
+        g.cost("c", random_shifts(np.random.default_rng(seed), g, b))
+
+    s, seen = compiled(build, np.zeros(5), samples=1, backend="autograd"), {}
+    for k in itertools.takewhile(lambda _: len(seen) < 32, itertools.count()):
+        outcome = tuple(s.sample(seed=k, names=["b"])["b"][0])
+        seen[outcome] = seen.get(outcome) or s.value_and_grad(seed=k)
+    truth = sum(cost * (np.array(outcome) - 0.5) for outcome, (cost, _) in seen.items())
+    np.testing.assert_allclose(sum(gradient["t"] for _, gradient in seen.values()), truth, atol=1e-10)
