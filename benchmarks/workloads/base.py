@@ -31,6 +31,11 @@ def leave_one_out(peer, q):
     return peer.hold(q - q.mean(0)) * (len(q) / (len(q) - 1))
 
 
+def divergence(lib, loc, log_scale):
+    """From a standard normal, for each element."""
+    return 0.5 * (loc**2 + lib.exp(2 * log_scale) - 1) - log_scale
+
+
 def scaled(size, scale):
     """An odd size."""
     return max(int(size * scale) | 1, 3)

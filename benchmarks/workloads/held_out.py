@@ -4,12 +4,7 @@ import numpy as np
 from scipy.special import gammaln
 
 import scg
-from benchmarks.workloads.base import Workload, leave_one_out, scaled, weights
-
-
-def _divergence(lib, loc, log_scale):
-    """From a standard normal, for each element."""
-    return 0.5 * (loc**2 + lib.exp(2 * log_scale) - 1) - log_scale
+from benchmarks.workloads.base import Workload, divergence, leave_one_out, scaled, weights
 
 
 def topic_model(scale, dtype):
@@ -38,7 +33,7 @@ def topic_model(scale, dtype):
         z = peer.named(m + lib.exp(s) * peer.normal(documents, topics))
         logits = normalised(lib, lib.exp(z - peer.logsumexp(z, 1)[:, None]) @ p["topics"])
         nll = peer.named(x.sum(1) * peer.logsumexp(logits, 1) - (x * logits).sum(1))
-        return (nll + peer.named(_divergence(lib, m, s).sum(1))).sum()
+        return (nll + peer.named(divergence(lib, m, s).sum(1))).sum()
 
     return Workload(params, 1, dtype, graph, by_hand)
 
@@ -64,7 +59,7 @@ def spike_and_slab(scale, dtype):
         w = peer.named(p["m"] + lib.exp(p["s"]) * peer.normal(samples, features))
         squares = ((on * w) @ peer.array(x.T) - peer.array(y)) ** 2 * (lib.exp(-2 * p["noise"]) / df)
         nll = peer.named((df + 1) / 2 * lib.log1p(squares).sum(1) + rows * (p["noise"] - log_peak))
-        kl = chance * (logits - log_on + log_off + _divergence(lib, p["m"], p["s"])) - log_total - log_off
+        kl = chance * (logits - log_on + log_off + divergence(lib, p["m"], p["s"])) - log_total - log_off
         return ((on @ logits - log_total.sum()) * leave_one_out(peer, nll) + nll).mean() + peer.named(kl).sum()
 
     return Workload(params, samples, dtype, graph, by_hand)
@@ -131,7 +126,7 @@ def epidemic(scale, dtype):
         state = tuple(peer.array(np.full(samples, x)) for x in start)
         shock, expected = peer.scan(step, state, days, lambda: peer.normal(samples))[1]
         nll = expected - peer.array(cases[:, None]) * lib.log(expected) + peer.array(log_factorials[:, None])
-        kl = _divergence(lib, p["m"] - peer.array(prior), p["s"])
+        kl = divergence(lib, p["m"] - peer.array(prior), p["s"])
         peer.named((shock, nll, kl))
         return nll.sum() / samples + kl.sum()
 

@@ -3,11 +3,7 @@
 import numpy as np
 
 import scg
-from benchmarks.workloads.base import Workload, leave_one_out, scaled, weights
-
-
-def _divergence(lib, loc, log_scale):
-    return (0.5 * (loc**2 + lib.exp(2 * log_scale) - 1) - log_scale).sum()
+from benchmarks.workloads.base import Workload, divergence, leave_one_out, scaled, weights
 
 
 def bayesian_net(scale, dtype):
@@ -20,14 +16,14 @@ def bayesian_net(scale, dtype):
     def graph(g, p):
         w1, w2 = (g.stochastic(f"w{k}", scg.Normal(p[f"m{k}"], np.exp(p[f"s{k}"]))) for k in "12")
         g.cost("error", ((np.tanh(g.input("x", x) @ w1 + p["b"]) @ w2 - y) ** 2).sum())
-        g.cost("kl", _divergence(np, p["m1"], p["s1"]) + _divergence(np, p["m2"], p["s2"]))
+        g.cost("kl", divergence(np, p["m1"], p["s1"]).sum() + divergence(np, p["m2"], p["s2"]).sum())
 
     def by_hand(peer, p):
         lib = peer.np
         w1, w2 = (peer.named(p[f"m{k}"] + lib.exp(p[f"s{k}"]) * peer.normal(samples, *p[f"m{k}"].shape)) for k in "12")
         fitted = (lib.tanh(peer.array(x) @ w1 + p["b"]) @ w2[..., None])[..., 0]
         error = peer.named(((fitted - peer.array(y)) ** 2).sum(1))
-        return error.mean() + _divergence(lib, p["m1"], p["s1"]) + _divergence(lib, p["m2"], p["s2"])
+        return error.mean() + divergence(lib, p["m1"], p["s1"]).sum() + divergence(lib, p["m2"], p["s2"]).sum()
 
     return Workload(params, samples, dtype, graph, by_hand)
 
@@ -42,13 +38,13 @@ def hierarchical(scale, dtype):
         effect = g.stochastic("effect", scg.Normal(p["m"], np.exp(p["s"])))
         log_rate = effect[g.input("group", group)] + g.input("x", x) @ p["beta"]
         g.cost("nll", (np.exp(log_rate) - g.input("y", y) * log_rate).sum())
-        g.cost("kl", _divergence(np, p["m"], p["s"]))
+        g.cost("kl", divergence(np, p["m"], p["s"]).sum())
 
     def by_hand(peer, p):
         effect = peer.named(p["m"] + peer.np.exp(p["s"]) * peer.normal(samples, groups))
         log_rate = effect[:, peer.array(group)] + peer.array(x) @ p["beta"]
         nll = peer.named((peer.np.exp(log_rate) - peer.array(y) * log_rate).sum(1))
-        return nll.mean() + _divergence(peer.np, p["m"], p["s"])
+        return nll.mean() + divergence(peer.np, p["m"], p["s"]).sum()
 
     return Workload(params, samples, dtype, graph, by_hand)
 

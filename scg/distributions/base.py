@@ -59,6 +59,9 @@ class Distribution:
     """
 
     discrete = False
+    # When the entropy should stand in for a draw's own `log_prob` in a cost. That takes one that costs no more than
+    # the density; and a pathwise draw of a location and a scale has the entropy's gradient anyway.
+    entropy_pays = "never"
     batch_shape: Shape = ()  # of the independent elements
     event_shape: Shape = ()  # of one element
     requirements: tuple[Requirement, ...] = ()

@@ -56,6 +56,8 @@ def _log_one_minus_power(log_x: Array, log_complement: Array, power: Array) -> A
 class Kumaraswamy(Distribution):
     """P(X > x) = (1 − x^concentration1)^concentration0."""
 
+    entropy_pays = "always"
+
     def __init__(self, concentration1: Array, concentration0: Array) -> None:
         self.concentration1 = self.argument("concentration1", concentration1, "positive")
         self.concentration0 = self.argument("concentration0", concentration0, "positive")

@@ -141,6 +141,8 @@ def failures_times_surprise(logit: Array, other: Array) -> Array:
 class Geometric(_Trials):
     """The number of failures before the first success."""
 
+    entropy_pays = "always"
+
     def __init__(self, *, probs: Array = None, logits: Array = None) -> None:
         super().__init__(probs, logits, Interval((0.0, 1), (1.0, 0)))
 

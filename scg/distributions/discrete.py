@@ -76,6 +76,7 @@ _COIN_LOG_MASS = Elementwise(
 class Bernoulli(Distribution):
     """Draws are the floats 0 and 1. `log_prob` also takes values between, such as grey pixels."""
 
+    entropy_pays = "always"
     discrete = True
 
     def __init__(self, *, probs: Array = None, logits: Array = None) -> None:
@@ -147,6 +148,8 @@ class Classes(Distribution):
 class Categorical(Classes):
     """Draws are integers."""
 
+    entropy_pays = "always"
+
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._draw_index(noise, shape)
 
@@ -175,6 +178,8 @@ class Categorical(Classes):
 
 class OneHotCategorical(Classes):
     """Draws are floats, with a last axis that is one at the class and zero elsewhere."""
+
+    entropy_pays = "always"
 
     @property
     def event_shape(self) -> Shape:  # type: ignore[override]

@@ -34,6 +34,8 @@ class _GammaArguments(Distribution):
 
 
 class Gamma(_GammaArguments):
+    entropy_pays = "always"
+
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return np.exp(log_gamma_draw(self.concentration, noise, shape) - np.log(wide(self.rate)))
 
@@ -64,6 +66,8 @@ class Chi2(Gamma):
 
 class InverseGamma(_GammaArguments):
     """1 / x for x ~ Gamma(concentration, rate)."""
+
+    entropy_pays = "always"
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return np.exp(np.log(wide(self.rate)) - log_gamma_draw(self.concentration, noise, shape))
@@ -110,6 +114,8 @@ def sum_term(total: Array) -> Array:
 
 
 class Beta(Distribution):
+    entropy_pays = "always"
+
     def __init__(self, concentration1: Array, concentration0: Array) -> None:
         self.concentration1 = self.argument("concentration1", concentration1, "positive")
         self.concentration0 = self.argument("concentration0", concentration0, "positive")
@@ -149,6 +155,8 @@ class Beta(Distribution):
 
 class Dirichlet(Distribution):
     """Draws sum to 1 along their last axis."""
+
+    entropy_pays = "always"
 
     def __init__(self, concentration: Array) -> None:
         self.concentration = self.argument("concentration", concentration, "positive", event_axes=1)

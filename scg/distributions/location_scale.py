@@ -69,6 +69,7 @@ class LocationScale(Distribution):
 
 
 class Normal(LocationScale):
+    entropy_pays = "unless pathwise"
     z_variance, z_entropy = 1.0, 0.5 + LOG_SQRT_2PI
 
     def z_draw(self, noise: Noise, shape: Shape) -> Array:
@@ -96,6 +97,7 @@ def _laplace_icdf(u: Array) -> Array:
 
 
 class Laplace(LocationScale):
+    entropy_pays = "unless pathwise"
     z_variance, z_entropy = 2.0, 1 + math.log(2)
 
     def z_log_density(self, z: Array) -> Array:
@@ -109,6 +111,7 @@ class Laplace(LocationScale):
 
 
 class Logistic(LocationScale):
+    entropy_pays = "unless pathwise"
     z_variance, z_entropy = math.pi**2 / 3, 2.0
 
     def z_log_density(self, z: Array) -> Array:
@@ -122,6 +125,7 @@ class Logistic(LocationScale):
 
 
 class Gumbel(LocationScale):
+    entropy_pays = "unless pathwise"
     z_mean, z_variance, z_entropy = np.euler_gamma, math.pi**2 / 6, 1 + np.euler_gamma
 
     def z_log_density(self, z: Array) -> Array:
@@ -148,6 +152,7 @@ def _cauchy_icdf(u: Array) -> Array:
 class Cauchy(LocationScale):
     """It has no mean: that is NaN, and the variance infinite."""
 
+    entropy_pays = "unless pathwise"
     z_mean, z_variance, z_entropy = np.nan, np.inf, math.log(4 * math.pi)
 
     def z_log_density(self, z: Array) -> Array:
@@ -162,6 +167,8 @@ class Cauchy(LocationScale):
 
 class StudentT(LocationScale):
     """The mean is NaN for `df` ≤ 1, and the variance infinite for `df` ≤ 2."""
+
+    entropy_pays = "always"
 
     def __init__(self, df: Array, loc: Array = 0.0, scale: Array = 1.0) -> None:
         self.df = self.argument("df", df, "positive")

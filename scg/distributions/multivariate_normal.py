@@ -25,6 +25,8 @@ def _diagonal(matrix: Array) -> Array:
 class MultivariateNormal(Distribution):
     """Takes exactly one of the three matrices. The gradient in a symmetric one is symmetric."""
 
+    entropy_pays = "unless pathwise"
+
     @quiet
     def __init__(
         self, loc: Array, covariance_matrix: Array = None, precision_matrix: Array = None, scale_tril: Array = None

@@ -38,6 +38,8 @@ class _FromExponential(_Positive):
 
 
 class Exponential(_FromExponential):
+    entropy_pays = "unless pathwise"
+
     def __init__(self, rate: Array) -> None:
         self.rate = self.argument("rate", rate, "positive")
 
@@ -61,6 +63,8 @@ class Exponential(_FromExponential):
 
 
 class Weibull(_FromExponential):
+    entropy_pays = "always"
+
     def __init__(self, scale: Array, concentration: Array) -> None:
         self.scale = self.argument("scale", scale, "positive")
         self.concentration = self.argument("concentration", concentration, "positive")
@@ -99,6 +103,8 @@ def _log_ratio(value: Array, scale: Array) -> Array:
 class Pareto(_FromExponential):
     """The support starts at `scale`. The mean is infinite for `alpha` ≤ 1, and the variance for `alpha` ≤ 2."""
 
+    entropy_pays = "always"
+
     def __init__(self, scale: Array, alpha: Array) -> None:
         self.scale = self.argument("scale", scale, "positive")
         self.alpha = self.argument("alpha", alpha, "positive")
@@ -127,6 +133,8 @@ class Pareto(_FromExponential):
 
 
 class HalfNormal(_Positive):
+    entropy_pays = "unless pathwise"
+
     def __init__(self, scale: Array) -> None:
         self.scale = self.argument("scale", scale, "positive")
 
@@ -155,6 +163,8 @@ class HalfNormal(_Positive):
 
 class LogNormal(_Positive):
     """exp(x) for x ~ Normal(loc, scale)."""
+
+    entropy_pays = "always"
 
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc = self.argument("loc", loc)

@@ -60,6 +60,8 @@ class VonMises(Distribution):
     A draw jumps by a whole turn at ±π. So it is pathwise if `loc` is 0, or if costs take only its sine and cosine.
     """
 
+    entropy_pays = "always"
+
     def __init__(self, loc: Array, concentration: Array) -> None:
         self.loc = self.argument("loc", loc)
         self.concentration = self.argument("concentration", concentration, "nonnegative")

@@ -12,14 +12,6 @@ from scg.analysis.structure import Structure
 from scg.analysis.terms import Term, split_terms, unstacked
 from scg.declarations import Cost, Stochastic, lift
 from scg.distributions.base import family
-from scg.distributions.bounded import Kumaraswamy
-from scg.distributions.counts import Geometric
-from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
-from scg.distributions.gamma import Beta, Dirichlet, Gamma, InverseGamma
-from scg.distributions.location_scale import Cauchy, Gumbel, Laplace, Logistic, Normal, StudentT
-from scg.distributions.multivariate_normal import MultivariateNormal
-from scg.distributions.positive import Exponential, HalfNormal, LogNormal, Pareto, Weibull
-from scg.distributions.von_mises import VonMises
 from scg.ir.elementwise import as_expr, cast
 from scg.ir.expr import Expr, derived_from
 from scg.ir.markers import LOG_DENSITY
@@ -28,24 +20,6 @@ from scg.passes.branches import Ancestry
 from scg.passes.checks import Checks
 from scg.passes.marginals import Marginals, is_candidate
 
-# Their entropies cost no more than their densities. A pathwise draw of the first kind has that gradient anyway.
-_LOCATION_SCALE = (Normal, MultivariateNormal, Laplace, Logistic, Gumbel, Cauchy, HalfNormal, Exponential)
-_NOISY_LOG_PROBS = (
-    Bernoulli,
-    Categorical,
-    OneHotCategorical,
-    Geometric,
-    Gamma,
-    InverseGamma,
-    Beta,
-    Dirichlet,
-    StudentT,
-    VonMises,
-    LogNormal,
-    Weibull,
-    Pareto,
-    Kumaraswamy,
-)
 _WITHOUT_BASELINE = ("enumerate", "measure_valued", "disarm")
 
 
@@ -115,8 +89,8 @@ class Plan:
         return found
 
     def _has_free_entropy(self, node: Stochastic) -> bool:
-        estimator, kind = self.choices[node].estimator, family(node.distribution)
-        gains = kind in _NOISY_LOG_PROBS or (kind in _LOCATION_SCALE and not estimator.flows)
+        estimator, pays = self.choices[node].estimator, vars(family(node.distribution)).get("entropy_pays")
+        gains = pays == "always" or (pays == "unless pathwise" and not estimator.flows)
         return (
             gains and node.estimator is None and estimator.name != "enumerate" and node.log_prob in self.checks.needed
         )

@@ -77,14 +77,15 @@ class _Host:
 class _Workspace:
     """The memory of one call. It is kept for the next."""
 
-    def __init__(self, code: Code, entry: Callable[[int], None]) -> None:
+    def __init__(self, code: Code, machine_code: MachineCode) -> None:
+        self.machine_code = machine_code  # which lives as long as anything can call it
         self.team = team() if code.threaded else None
         self.host = _Host(code, self.team.size if self.team else 1)
         self.mailbox = np.zeros(MAILBOX_WORDS, np.int64)  # which no helper watches
         main, dispatch = self.host.memory.ctypes.data, self.team.dispatch if self.team else 0
         header = id(self.host), dispatch, self.mailbox.ctypes.data, main + self.host.locals, code.local_size
         self.host.slots[:STOP] = np.array(header, np.longlong).data
-        self.run_alone = partial(entry, main)
+        self.run_alone = partial(_ENTRY(machine_code.address("entry")), main)
         self.results: list[tuple[int, Expr, np.ndarray | None]] = []
         self.copied: list[tuple[Hashable, np.ndarray]] = []
         self.borrowed: list[tuple[Hashable, int]] = []
@@ -117,14 +118,13 @@ class Native(Program):
         self._code = Code(results, host())
         self._machine_code = MachineCode(self._code.module)
         del self._code.module
-        self._entry = _ENTRY(self._machine_code.address("entry"))
         self._idle: list[_Workspace] = []
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
         try:
             space = self._idle.pop()
         except IndexError:
-            space = _Workspace(self._code, self._entry)
+            space = _Workspace(self._code, self._machine_code)
         point, arrays = space.host.point, space.host.arrays
         for name, staging in space.copied:
             staging[...] = arguments[name]
@@ -142,7 +142,7 @@ class Native(Program):
         return results
 
     def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
-        space = _Workspace(self._code, self._entry)
+        space = _Workspace(self._code, self._machine_code)
         return [self._bound(space, binding) for binding in bindings]
 
     def _bound(self, space: _Workspace, binding: Binding) -> Callable[[], None]:
@@ -156,7 +156,7 @@ class Native(Program):
         slots = memory.slots[FIRST_ARRAY:].cast("B")
         arrays, addresses = memory.arrays, slots.tobytes()
 
-        def call(machine_code: MachineCode = self._machine_code) -> None:  # which must outlive this
+        def call() -> None:
             memory.arrays, slots[:] = arrays, addresses
             space.run()
 
