@@ -33,7 +33,8 @@ def as_array(value: Any, what: str) -> np.ndarray:
 
 def conform(value: Any, shape: tuple[int, ...], dtype: np.dtype, what: str) -> np.ndarray:
     """`value` as an aligned C-ordered array of this shape and dtype, if that loses no more than rounding."""
-    array = as_array(value, what)
+    widens = type(value) is np.ndarray and value.dtype.kind in "iub" and dtype.kind == "f"  # with no int64 between
+    array = value if widens else as_array(value, what)
     if array.shape != shape:
         raise GraphError(f"{what} must have shape {shape}, but has shape {array.shape}.")
     with np.errstate(all="ignore"):

@@ -20,7 +20,7 @@ from scg.passes.loss import Loss
 from scg.passes.plan import Plan
 from scg.passes.repeats import power_sums
 from scg.passes.results import Given, Results
-from scg.passes.tiles import FIRST, Objective
+from scg.passes.tiles import Objective, part_arguments
 from scg.spread.program import Spread
 
 Built = TypeVar("Built")
@@ -160,7 +160,7 @@ class Compiler:
         fixed: dict[Expr, Expr] | None = None,
     ) -> NumericalError:
         # A sample does not depend on how many others there are, and most faults show in the first few.
-        samples, arguments = self.results.tiling(int(bool(objectives))).size, {**arguments, FIRST: 0}
+        samples, arguments = self.results.tiling(int(bool(objectives))).size, {**arguments, **part_arguments(0)}
         while True:
             samples = min(samples, self.results.samples)
             with compiling():

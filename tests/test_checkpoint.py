@@ -67,6 +67,19 @@ def test_a_signal_to_end_saves_first(number, path):
     assert len(np.load(path)["history"]) == 5 and signal.signal(number, before) is signal.SIG_DFL
 
 
+def test_a_second_ctrl_c_waits_for_the_save(path, monkeypatch):
+    def interrupt(step, params, cost):
+        if step == 4:
+            monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGINT))
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(model(), 20, checkpoint=path, callback=interrupt)
+    signal.signal(signal.SIGINT, before)
+    assert len(np.load(path)["history"]) == len(caught.value.history) == 5
+
+
 def test_it_is_written_at_intervals(path, monkeypatch):
     s, saved = model(), []
 

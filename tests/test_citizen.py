@@ -59,6 +59,16 @@ for build, samples in ((square, 10**12), (pairs, 1), (walk, 1), (walk, 10**5)):
 """)
 
 
+def test_the_process_can_end_during_a_daemons_call():
+    in_another_process("""
+import time
+s = compiled(square, samples=10**12)
+s.compiler.value_program
+threading.Thread(target=s.value, daemon=True).start()
+time.sleep(0.2)
+""")
+
+
 def test_a_fork_in_the_middle_of_other_threads_work():
     in_another_process("""
 import multiprocessing, time

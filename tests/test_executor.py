@@ -11,6 +11,7 @@ import pytest
 from distributed import Client
 
 import scg
+from scg.ir.host import BLACKBOX
 from tests.support import BACKENDS, compiled
 
 
@@ -165,6 +166,26 @@ def test_a_worker_killed_in_mid_call(cluster, tmp_path):
     assert_close(compiled(build, samples=200, executor=cluster).grad(), compiled(build, samples=200).grad())
     assert flag.exists()
     cluster.wait_for_workers(2)
+
+
+def test_a_black_box_may_call_another_surrogate(threads):
+    inner = compiled(
+        lambda g, t: g.cost("c", scg.blackbox(lambda box: box[0], state=lambda: [1.0])), backend="autograd"
+    )
+    assert compiled(lambda g, t: g.cost("c", scg.blackbox(inner.value)), executor=threads).value() == 1
+
+
+def test_a_loop_that_a_black_box_ends_stops_on_the_workers_too(threads, monkeypatch):
+    def build(g, t):
+        def step(_, __):
+            g.cost("c", 1.0)
+            return scg.blackbox(lambda seen: seen.append(0) or len(seen) == 3, state=list, like=False), None
+
+        g.scan(step, False, length=5000, until=lambda done: done)
+
+    steps, evaluate = [], type(BLACKBOX).evaluate
+    monkeypatch.setattr(type(BLACKBOX), "evaluate", lambda *args: steps.append(0) or evaluate(*args))
+    assert compiled(build, samples=4, executor=threads).value() == 3 and len(steps) <= 5 * 4
 
 
 def test_errors_come_back(processes):

@@ -2,8 +2,6 @@
 
 import gc
 import heapq
-import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,12 +13,12 @@ from scg import limits
 from scg.errors import GraphError
 from scg.ir.expr import UNNAMED, Expr, ordered
 from scg.ir.noise import CALL
+from scg.locks import fork_safe_lock
 
 Arguments = Mapping[Hashable, Any]
 
 _SURELY_FITS = 2**26  # bytes
-_LOCK = threading.RLock()
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+_LOCK = fork_safe_lock()
 
 
 @contextmanager

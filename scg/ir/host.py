@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,11 +38,22 @@ class Ledger(NamedTuple):
 LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 
 
-def _is_computed(first: Any, count: int) -> np.ndarray:
-    ledger, numbers = LEDGER.get(), int(first) + np.arange(count)
-    return (
-        np.ones(count, bool) if ledger is None else (ledger.samples.start <= numbers) & (numbers < ledger.samples.stop)
-    )
+@contextmanager
+def _ledger() -> Iterator[Ledger | None]:
+    """It is hidden meanwhile, as the user's code may call another surrogate."""
+    ledger = LEDGER.get()
+    token = LEDGER.set(None)
+    try:
+        yield ledger
+    finally:
+        LEDGER.reset(token)
+
+
+def _is_computed(ledger: Ledger | None, first: Any, count: int) -> Any:
+    if ledger is None:
+        return np.ones(count, bool)
+    numbers = int(first) + np.arange(count)
+    return (ledger.samples.start <= numbers) & (numbers < ledger.samples.stop)
 
 
 class _OpenState(PerSample):
@@ -56,7 +68,8 @@ class _OpenState(PerSample):
     def evaluate(self, e: Expr, *values: Any) -> Any:
         state = e.attr[0]
         try:
-            state.objects = [state.factory() if wanted else None for wanted in _is_computed(values[-1], e.size)]
+            with _ledger() as ledger:
+                state.objects = [state.factory() if x else None for x in _is_computed(ledger, values[-1], e.size)]
         except Exception as error:
             error.add_note(f"Raised in `state=` of a black box of {e.owner.describe(e)}.\n  at {e.site}")
             raise
@@ -105,11 +118,12 @@ class _BlackBox(PerSample):
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         _, active, keys, *nodes, first = values
-        ledger = LEDGER.get()
-        if ledger is None:
+        if LEDGER.get() is None:
             return self._call(e, active, keys, nodes, first)
-        computed = active & _is_computed(first, len(active))
-        packed = self._call(e, computed, keys, nodes, first)
+        with _ledger() as ledger:
+            computed = active & _is_computed(ledger, first, len(active))
+            packed = self._call(e, computed, keys, nodes, first)
+        assert ledger is not None
         for row in np.flatnonzero(computed if ledger.samples else active).tolist():
             key = e.attr[0].number, int(keys[0]), int(first) + row
             if ledger.samples:  # several, if an estimator evaluates the costs again

@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
+import numpy as np
+
 from scg.ir.expr import Expr, rewrite
 from scg.ir.flow import Flow, IsLeaf
+from scg.ir.lookup import positions
 from scg.ir.loops import AT_STEP, CARRY, LOOP, STEP, Label, Loop, carry, make_loop, stack, step_number
 from scg.ir.reductions import MATMUL
 from scg.ir.samples import PerSample
@@ -16,7 +19,11 @@ Spread = Callable[[Expr, list[Expr], list[bool]], Expr]
 
 
 def _rule(
-    batched: Collection[Expr], copied: Iterable[Label], count: int, spread: Spread
+    batched: Collection[Expr],
+    copied: Iterable[Label],
+    count: int,
+    spread: Spread,
+    any_goes: Callable[[Expr], Expr] = np.any,
 ) -> Callable[[Expr, list[Expr]], Expr]:
     """A rewrite rule. The `copied` loops get new labels, as one label must stand for one loop."""
     labels = {label: dataclasses.replace(label) for label in copied}
@@ -30,7 +37,7 @@ def _rule(
         if e.op is LOOP and e.attr in labels:
             step, steps, go, *rest = args
             triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
-            return make_loop(step, triples, steps, go.any() if Loop.of(e).go in batched else go)
+            return make_loop(step, triples, steps, any_goes(go) if Loop.of(e).go in batched else go)
         flags = [arg in batched for arg in e.args]
         if isinstance(e.op, PerSample):
             return spread(e, args, flags)
@@ -40,8 +47,9 @@ def _rule(
 
 
 class Batcher:
-    def __init__(self, roots: Sequence[Expr], sampling: Sampling) -> None:
-        self.roots, self.flow, self.sampling = roots, Flow(roots), sampling
+    def __init__(self, roots: Sequence[Expr], sampling: Sampling, watched: Expr | None = None) -> None:
+        """Loops go on for the samples from `watched[0]` to before `watched[1]`; by default, for all."""
+        self.roots, self.flow, self.sampling, self.watched = roots, Flow(roots), sampling, watched
         self.batched = self.flow.downstream(e for e in self.flow.order if isinstance(e.op, PerSample))
 
     def tile(self, first: Expr, count: int) -> list[Expr]:
@@ -53,7 +61,14 @@ class Batcher:
         return [results[root] for root in self.roots]
 
     def _rewritten(self, roots: Sequence[Expr], first: Expr, count: int, shared: bool) -> list[Expr]:
-        batch = _rule(self.batched, self.flow.loops, count, partial(self.sampling.spread, first=first, count=count))
+        def any_goes(go: Expr) -> Expr:
+            if self.watched is not None:
+                numbers = first + positions(count, -1)
+                go = go & (self.watched[0] <= numbers) & (numbers < self.watched[1])
+            return go.any()
+
+        spread = partial(self.sampling.spread, first=first, count=count)
+        batch = _rule(self.batched, self.flow.loops, count, spread, any_goes)
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
             if e.op is MATMUL:  # always refolded, so that a weight's gradient is one product and not a sum of many

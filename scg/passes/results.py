@@ -38,7 +38,7 @@ class Results:
     """A call's first result is its status: the mean cost; a number that is not zero if a requirement failed or
     a result is not finite; and how many probabilities were exactly 0, per sample.
 
-    Where `part` is given, the results are those of that many samples, from the argument FIRST on.
+    Where `part` is given, the results are those of that many samples, as `part_arguments` places them.
     """
 
     def __init__(

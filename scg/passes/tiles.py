@@ -6,11 +6,12 @@ number of threads changes a result.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from scg import limits
 from scg.analysis.structure import Structure
 from scg.ir.elementwise import cast
 from scg.ir.expr import FLOAT64, INT, Expr, argument, constant
@@ -28,7 +29,12 @@ _SMALLEST, _USUAL, _LARGEST = 8, 64, 1024  # tiles
 _MOST_SHARDS, _MOST_SHARD_ELEMENTS = 32, 2**22
 
 
-FIRST = ("first",)  # the name of the argument that gives the number of a part's first sample
+_FIRST, _WATCHED = ("first",), ("watched",)
+
+
+def part_arguments(first: int, watched: range | None = None) -> dict[Hashable, Any]:
+    """For the program of a part. If only some samples are `watched`, loops end when those have stopped."""
+    return {_FIRST: first, _WATCHED: np.array((watched.start, watched.stop) if watched else (0, limits.SAMPLES))}
 
 
 def tile_size(structure: Structure, extra: int) -> int:
@@ -63,7 +69,8 @@ class Objective(NamedTuple):
 class Tiling:
     def __init__(self, structure: Structure, samples: int, size: int, sampling: Sampling, is_part: bool) -> None:
         self.owner, self.samples, self.size, self.sampling = structure.owner, samples, size, sampling
-        self.first = argument(self.owner, FIRST, (), INT) if is_part else constant(0, INT)
+        self.first = argument(self.owner, _FIRST, (), INT) if is_part else constant(0, INT)
+        self.watched = argument(self.owner, _WATCHED, (2,), INT) if is_part and self.owner.black_boxes else None
         self.tiles, self.rest = divmod(samples, size)
         if self.tiles and 0 < self.rest < size // 2:  # a small last group would have a poor baseline
             self.tiles, self.rest = self.tiles - 1, self.rest + size
@@ -79,7 +86,7 @@ class Tiling:
     def average(self, values: Sequence[Expr], objectives: Sequence[Objective] = ()) -> tuple[list[Expr], list[Expr]]:
         """The means of the values over all samples, and the gradients of the objectives' means."""
         roots = [*values, *(part for objective in objectives for part in objective.parts)]
-        batcher = Batcher(roots, self.sampling)
+        batcher = Batcher(roots, self.sampling, self.watched)
         loops = _TileLoops(self, sum(e.size for objective in objectives for e in objective.wrt))
         # Each root's mean is a sum of shares: one from each tile of the loops, and one from the rest.
         looped: dict[Expr, Expr] = {}
@@ -112,7 +119,7 @@ class Tiling:
 
     def collect(self, values: Sequence[Expr], flags: Sequence[Expr] = ()) -> list[Expr]:
         """The values of all samples, on a leading axis. Then, for each flag, whether it holds in any."""
-        batcher = Batcher([*values, *flags], self.sampling)
+        batcher = Batcher([*values, *flags], self.sampling, self.watched)
 
         def rows(first: Expr, count: int) -> list[Expr]:
             batched = batcher.tile(first, count)

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program, compiling
-from scg.ir.expr import Expr, ordered
+from scg.ir.expr import ARGUMENT, Expr, ordered
 from scg.ir.host import BLACKBOX, LEDGER, Ledger
 from scg.ir.noise import CALL
-from scg.passes.tiles import FIRST, Tiling
+from scg.passes.tiles import Tiling, part_arguments
 from scg.spread.workers import Workers
 
 _MOST_PARTS, _MOST_PIECES, _MOST_ELEMENTS = 1024, 2**16, 2**26  # in a call; under way; in their results
 _FEW_PARTS = 128  # below which each sample's black boxes are spread apart
 _FIRST_TASKS, _LEAST_TASKS, _MOST_TASKS = 128, 4, 1024
-_TASK_SECONDS = 0.03  # what makes a task worth its overhead
+_TASK_SECONDS, _TASK_BYTES = 0.03, 2**24  # what makes a task worth its overhead; and the arguments that add a second
 
 
 class _Piece(NamedTuple):
@@ -62,7 +62,8 @@ class _Job:
     def run(self, arguments: Arguments, piece: _Piece, ledger: Ledger | None) -> list[np.ndarray]:
         context = contextvars.copy_context()
         context.run(LEDGER.set, ledger)
-        return context.run(self._program(len(piece.part)), {**arguments, CALL: piece.call, FIRST: piece.part.start})
+        own = {**arguments, CALL: piece.call, **part_arguments(piece.part.start, piece.recorded)}
+        return context.run(self._program(len(piece.part)), own)
 
     def _program(self, count: int) -> Program:
         if count not in self.programs:
@@ -72,7 +73,7 @@ class _Job:
 
 
 class Spread(Program):
-    """`build` gives the results for that many samples, from the argument FIRST on.
+    """`build` gives the results for that many samples, as `part_arguments` places them.
 
     They are means over the samples. With `by_sample`, all but the first have the samples on a leading axis.
     """
@@ -92,10 +93,12 @@ class Spread(Program):
         self.samples, self.parts, self.by_sample = tiling.samples, tiling.parts(min(fitting, _MOST_PARTS)), by_sample
         self.block = math.ceil(min(fitting, _MOST_PIECES) / len(self.parts))  # calls
         self.job = _Job(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
+        operations = ordered([e for results in self.job.results.values() for e in results])
+        self.read = {e.attr[0] for e in operations if e.op is ARGUMENT}
         self.workers = Workers(executor, self.job)
         # A slow simulator comes with few samples. Smaller groups would cost variance, so instead workers record
         # what it gives for single samples, and the groups run here on those records.
-        boxes = [e.attr[0] for e in ordered(some) if e.op is BLACKBOX]
+        boxes = [e.attr[0] for e in operations if e.op is BLACKBOX]
         self.records = bool(boxes) and not any(box.vectorized for box in boxes) and tiling.tiles < _FEW_PARTS
         self.seconds: float | None = None  # of work in a call
 
@@ -107,23 +110,24 @@ class Spread(Program):
         return [np.array(column) for column in zip(*itertools.chain.from_iterable(blocks))]
 
     def _calls(self, arguments: Arguments, calls: Sequence[int]) -> Iterator[list[np.ndarray]]:
-        wanted = _FIRST_TASKS if self.seconds is None else self.seconds * len(calls) / _TASK_SECONDS
+        changed = {
+            name: x for name, x in arguments.items() if name in self.read and x is not self.job.defaults.get(name)
+        }
+        each = _TASK_SECONDS + sum(np.asarray(x).nbytes for x in changed.values()) / _TASK_BYTES
+        wanted = (_FIRST_TASKS * _TASK_SECONDS if self.seconds is None else self.seconds * len(calls)) / each
         tasks = min(max(round(wanted), _LEAST_TASKS), _MOST_TASKS)
         pieces = [_Piece(call, part) for call in calls for part in self.parts]
         answers: Iterator[list[np.ndarray]]
         if self.records and len(pieces) < 2 * tasks:
             size = math.ceil(self.samples * len(calls) / tasks)
             slices = [x._replace(recorded=x.part[k : k + size]) for x in pieces for k in range(0, len(x.part), size)]
-            entries = {
-                key: rows for answer in self._ask(arguments, slices, len(slices)) for key, rows in answer.items()
-            }
+            entries = {key: rows for answer in self._ask(changed, slices, len(slices)) for key, rows in answer.items()}
             answers = (self.job.run(arguments, piece, Ledger(range(0), entries)) for piece in pieces)
         else:
-            answers = self._ask(arguments, pieces, tasks)
+            answers = self._ask(changed, pieces, tasks)
         return (self._joined(list(itertools.islice(answers, len(self.parts)))) for _ in calls)
 
-    def _ask(self, arguments: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
-        changed = {name: x for name, x in arguments.items() if x is not self.job.defaults.get(name)}
+    def _ask(self, changed: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
         size = math.ceil(len(pieces) / tasks)
         answers, seconds = zip(
             *self.workers.map([(changed, pieces[k : k + size]) for k in range(0, len(pieces), size)])

@@ -7,7 +7,6 @@ its job. One task then goes out again with the job, and the others wait for that
 import functools
 import os
 import queue
-import threading
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -17,12 +16,13 @@ from weakref import WeakValueDictionary
 
 from scg import pickling
 from scg.errors import GraphError
+from scg.locks import fork_safe_lock
 
 _MOST_JOBS = 32  # that a worker keeps
 _HOST = uuid.uuid4()  # with the process id, which a fork changes, this tells workers apart
 _own: WeakValueDictionary[uuid.UUID, Any] = WeakValueDictionary()  # what threads find without any pickling
 _received: dict[uuid.UUID, Any] = {}  # the least recently used first
-_receiving = threading.Lock()
+_receiving = fork_safe_lock()
 
 
 def as_executor(executor: Any) -> Executor:

@@ -40,7 +40,7 @@ class Feed:
         node, what = self.signature.structure.nodes.get(name), f"`data[{name!r}]`"
         if type(node) is not Input or node.value.ndim == 0:
             raise GraphError(f"{what} needs an input of that name, whose first axis is the batch.")
-        array = as_array(values, what)
+        array = values if type(values) is np.ndarray else as_array(values, what)
         return conform(array, (*(array.shape[:1] or (1,)), *node.value.shape[1:]), node.value.dtype, what)
 
     def _values(self, inputs: Values) -> Mapping[Any, Any]:

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import array
-import contextlib
 import math
 from collections.abc import Callable
 from numbers import Real
@@ -19,7 +18,7 @@ from scg.surrogate import Surrogate
 from scg.training.checkpoint import Checkpoint, as_path
 from scg.training.feed import Feed
 from scg.training.identity import identity
-from scg.training.keeper import Keeper, exiting_on_signals
+from scg.training.keeper import Keeper, Signals
 from scg.training.optimizers import Adam, Arrays, Optimizer
 from scg.training.result import Fit
 from scg.training.steps import Steps, initial_variables
@@ -69,8 +68,8 @@ def fit(
     run = _Run(
         s, optimizer, clip_norm, s.complete_params(params), feed, keeper, keeper.resumed(steps) if keeper else None
     )
-    with exiting_on_signals() if keeper else contextlib.nullcontext():
-        return run.until(steps, callback)
+    with Signals(wanted=keeper is not None) as signals:
+        return run.until(steps, callback, signals)
 
 
 class _Run:
@@ -95,15 +94,18 @@ class _Run:
             # With another `samples=`, say, the moving averages may have another size. They then start anew.
             variables |= {k: x for k, x in saved.arrays.items() if k in variables and x.shape == variables[k].shape}
         self.steps = Steps(s.compiler, optimizer, clip_norm, self.seed, variables, {**self.params, **feed.arrays})
+        self.first = len(self.history)
         self.last_good: int | None = None  # the step before, if this one's gradient failed
 
-    def until(self, steps: int, callback: Callback | None) -> Fit:
+    def until(self, steps: int, callback: Callback | None, signals: Signals) -> Fit:
         try:
             self._advance(steps, callback)
             self._finish(len(self.history))
         except BaseException as error:
+            signals.are_held = True
             step = len(self.history) if self.last_good is None else self.last_good
-            error.add_note(f"At step {len(self.history)} of `fit`. The error's `.params` are the last good parameters.")
+            which = "last good parameters" if len(self.history) > self.first else "parameters that it started from"
+            error.add_note(f"At step {len(self.history)} of `fit`. The error's `.params` are the {which}.")
             vars(error).update(params=self._params(step), history=np.array(self.history))
             try:
                 self._finish(step)
@@ -113,7 +115,7 @@ class _Run:
         return Fit(self._params(len(self.history)), np.array(self.history))
 
     def _advance(self, end: int, callback: Callback | None) -> None:
-        history, steps, keeper, first = self.history, self.steps, self.keeper, len(self.history)
+        history, steps, keeper, first = self.history, self.steps, self.keeper, self.first
         if keeper:  # a path that cannot be written shows now, and not after hours
             keeper.path.parent.mkdir(parents=True, exist_ok=True)
             remove_drafts(keeper.path)
@@ -126,13 +128,13 @@ class _Run:
                 except (NumericalError, BiasError):
                     self.last_good = step - 1 if step > first else None
                     raise
+                if keeper and step > first and keeper.is_due(step):  # now that these parameters have proved good
+                    self._save(step)
                 steps.update(step, self.optimizer.rate_at(step))
                 history.append(cost)
                 progress.show(step + 1, cost)
                 if callback is not None and _is_true(callback(step, self._params(step + 1), cost)):
                     break
-                if keeper and keeper.is_due(step + 1):
-                    self._save(step + 1)
 
     def _params(self, step: int) -> Arrays:
         variables = self.steps.before(step)

@@ -4,10 +4,8 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from scg.errors import GraphError
 from scg.training import checkpoint as file
@@ -16,6 +14,11 @@ from scg.training.identity import difference
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between two checkpoints
 _SHARE_AT_RISK, _SHARE_WRITING = 0.1, 0.02  # of the run's time
+_USUAL_HANDLERS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGHUP: signal.SIG_DFL,
+}
 
 
 class Keeper:
@@ -55,19 +58,27 @@ class Keeper:
         self._due = now + max(interval, (now - start) / _SHARE_WRITING)
 
 
-@contextmanager
-def exiting_on_signals() -> Iterator[None]:
-    """A job scheduler's SIGTERM, or a closed terminal's SIGHUP, would end the process with no time to save."""
+class Signals:
+    """Gives a run time to save. A job scheduler's SIGTERM, or a closed terminal's SIGHUP, would end it at once."""
 
-    def leave(number: int, frame: Any) -> NoReturn:
-        raise SystemExit(128 + number)
+    def __init__(self, wanted: bool) -> None:
+        numbers = _USUAL_HANDLERS if wanted and threading.current_thread() is threading.main_thread() else ()
+        self._numbers = [number for number in numbers if signal.getsignal(number) is _USUAL_HANDLERS[number]]
+        self.are_held = False  # during the save on the way out
+        self._ends: list[int] = []
 
-    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    unhandled = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
-    try:
-        for number in unhandled:
-            signal.signal(number, leave)
-        yield
-    finally:
-        for number in unhandled:
-            signal.signal(number, signal.SIG_DFL)
+    def __enter__(self) -> "Signals":
+        for number in self._numbers:
+            signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for number in self._numbers:
+            signal.signal(number, _USUAL_HANDLERS[number])
+        if self._ends:
+            raise SystemExit(128 + self._ends[0])
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if not self.are_held:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        self._ends += [number] * (number != signal.SIGINT)

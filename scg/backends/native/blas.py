@@ -5,7 +5,6 @@ ten times as long as one thread does.
 """
 
 import functools
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,9 +12,10 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from scg.ir.expr import Expr
+from scg.locks import fork_safe_lock
 
 _THREADS_FROM = 1500  # rows of a matrix
-_LOCK = threading.Lock()  # The limit is the whole process's, so its users take turns.
+_LOCK = fork_safe_lock()  # The limit is the whole process's, so its users take turns.
 
 
 def wants_one_thread(e: Expr) -> bool:

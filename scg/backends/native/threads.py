@@ -5,16 +5,13 @@ watch a mailbox from native code. The caller works through the chunks too, and n
 to turn up: with none, as after a fork, it does them all.
 """
 
-import collections
 import contextlib
 import ctypes
 import functools
-import itertools
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -105,9 +102,7 @@ class Team:
         self._mailbox = np.zeros(MAILBOX_WORDS, np.int64)
         self._address = self._mailbox.ctypes.data
         self._employer: dict[None, object] = {}  # not a lock, which Ctrl-C could catch between taken and known to be
-        self._executor = ThreadPoolExecutor(max(self.size - 1, 1), "scg")
-        self._numbers: dict[int, int] = collections.defaultdict(itertools.count(1).__next__)  # by thread
-        self._helpers: dict[int, Future[None]] = {}
+        self._awake: dict[int, threading.Event] = {}
 
     def hire(self, employer: object) -> int | None:
         """The address of the mailbox; None if another call has it. Either way, `dismiss` must follow."""
@@ -115,9 +110,9 @@ class Team:
             return None
         self._mailbox[BUSY] = 1
         for thread in range(1, min(self.size, self._pools[0].num_threads) if self._pools else self.size):
-            if thread not in self._helpers or self._helpers[thread].done():
-                with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or has no thread to spare
-                    self._helpers[thread] = self._executor.submit(self._work)
+            awake = self._awake.get(thread) or self._new_helper(thread)
+            if not awake.is_set():
+                awake.set()
         return self._address
 
     @contextlib.contextmanager
@@ -130,8 +125,16 @@ class Team:
         if is_hired:
             self.hire(employer)
 
-    def _work(self) -> None:
-        self._help(self._address, self._numbers[threading.get_ident()])
+    def _new_helper(self, number: int) -> threading.Event:
+        def work() -> None:
+            while awake.wait():
+                self._help(self._address, number)
+                awake.clear()
+
+        awake = self._awake[number] = threading.Event()
+        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or has no thread to spare
+            threading.Thread(target=work, name=f"scg {number}", daemon=True).start()
+        return awake
 
     def dismiss(self, employer: object) -> None:
         if self._employer.get(None) is employer:
