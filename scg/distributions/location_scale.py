@@ -17,7 +17,9 @@ from scg.ir.special import LOG_SQRT_2PI, log_minus_digamma, log_student_peak
 @smooth
 def log1p_square(z: Array) -> Array:
     """log(1 + z²), also where z² would overflow."""
-    return where(np.abs(z) < 1e9, np.log1p(z * z), 2 * np.log(np.abs(z)))
+    small = np.abs(z) < 1e17
+    log = np.log1p(where(small, z * z, np.abs(z)))
+    return where(small, log, 2 * log)
 
 
 class LocationScale(Distribution):

@@ -21,6 +21,7 @@ from scg.ir.shapes import concatenate, reshape
 from scg.passes.checks import Checks
 from scg.passes.differentiate import is_zero
 from scg.passes.edges import Edge, find_edges, is_slope, unseen_edge
+from scg.passes.lookups import tabulated
 from scg.passes.loss import Loss, critic_params, drawn, total
 from scg.passes.plan import Plan
 from scg.passes.tiles import Objective, Tiling, tile_size
@@ -192,7 +193,7 @@ class Results:
         return [by_param[param.expr] for param in self.wrt] if objectives else []
 
     def drawn(self, roots: Sequence[Expr], fixed: dict[Expr, Expr] | None, flowing: Collection[str] = ()) -> list[Expr]:
-        return rewrite(roots, functools.partial(drawn, flowing=flowing), fixed)
+        return tabulated(rewrite(roots, functools.partial(drawn, flowing=flowing), fixed), self.samples)
 
     def average(
         self,

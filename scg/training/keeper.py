@@ -72,10 +72,10 @@ class Signals:
             signal.signal(number, self._handle)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         for number in self._numbers:
             signal.signal(number, _USUAL_HANDLERS[number])
-        if self._ends:
+        if self._ends and kind is not SystemExit:
             raise SystemExit(128 + self._ends[0])
 
     def _handle(self, number: int, frame: Any) -> None:
