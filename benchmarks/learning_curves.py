@@ -7,9 +7,8 @@ import time
 import numpy as np
 
 import scg
-from examples.categorical_vae import BATCH, CLASSES, LAYERS, SAMPLES, encode, log_weights
+from examples.categorical_vae import BATCH, LAYERS, SAMPLES, build, log_weights
 from examples.digits import initial_layers, load_digits
-from examples.vae import decode
 
 ESTIMATORS = {
     "score": {"estimator": "score", "baseline": None},
@@ -51,15 +50,7 @@ def coin_curve(estimator, steps, points=1000):
 def vae_curve(estimator, steps, points=20):
     """The held-out ELBO of the categorical VAE. NumPy judges the discrete model, however it was trained."""
     training, held_out = load_digits()
-    g = scg.Graph(np.float32)
-    p, x = (
-        {name: g.param(name, value) for name, value in initial_layers(LAYERS).items()},
-        g.input("x", training[:BATCH]),
-    )
-    q = scg.OneHotCategorical(logits=encode(p, x))
-    z = g.stochastic("z", q, **ESTIMATORS[estimator])
-    g.cost("reconstruction", -scg.Bernoulli(logits=decode(p, z.reshape(BATCH, -1))).log_prob(x) / BATCH)
-    g.cost("kl", scg.kl(q, scg.OneHotCategorical(logits=np.zeros(CLASSES))) / BATCH)
+    g = build(initial_layers(LAYERS), training[:BATCH], **ESTIMATORS[estimator])
 
     def elbo(params):
         return log_weights(params, held_out, np.random.default_rng(0)).mean()

@@ -24,13 +24,13 @@ def encode(p, x):
     return dense(p, "logits", np.maximum(dense(p, "encoder", x), 0)).reshape(-1, CODES, CLASSES)
 
 
-def build(params, images):
-    """The negative ELBO per image."""
+def build(params, images, **settings):
+    """The negative ELBO per image. The settings may ask for an estimator or a baseline."""
     g = scg.Graph(np.float32)
     p = {name: g.param(name, value) for name, value in params.items()}
     x = g.input("x", images)
     posterior = scg.OneHotCategorical(logits=encode(p, x))
-    z = g.stochastic("z", posterior)
+    z = g.stochastic("z", posterior, **settings)
     likelihood = scg.Bernoulli(logits=decode(p, z.reshape(len(images), -1)))
     g.deterministic("ink", likelihood.mean)
     g.cost("reconstruction", -likelihood.log_prob(x) / len(images))

@@ -1,5 +1,6 @@
 """The programs that a surrogate's calls run, and those that explain a call that went wrong."""
 
+import copy
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
@@ -164,7 +165,9 @@ class Compiler:
         while True:
             samples = min(samples, self.results.samples)
             with compiling():
-                means, gradients = self.results.average(values, objectives, samples, fixed)
+                results = copy.copy(self.results)
+                results.as_written = True
+                means, gradients = results.average(values, objectives, samples, fixed)
                 diagnosis = Diagnosis([*means, *self.results.in_order(gradients, objectives)], checks.culprits)
             error = diagnosis.explain(arguments, dict(enumerate(subjects, 1)))
             if error or samples == self.results.samples:

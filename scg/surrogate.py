@@ -1,6 +1,7 @@
 """The compiled graph that users call."""
 
 import functools
+import importlib
 import itertools
 import math
 import secrets
@@ -14,7 +15,6 @@ from autograd.tracer import getval, isbox
 from scg import limits
 from scg.analysis.structure import Structure
 from scg.backends.base import Program
-from scg.backends.native import Native
 from scg.backends.reference import Reference
 from scg.compiler import Compiler
 from scg.declarations import Cost, Input, Node, Stochastic
@@ -39,7 +39,7 @@ if TYPE_CHECKING:  # What only some programs need is imported on first use.
 Gradient = dict[str, np.ndarray]
 
 _BACKENDS: dict[str, Callable[[], Any]] = {
-    "native": lambda: Native,
+    "native": lambda: importlib.import_module("scg.backends.native").Native,
     "autograd": lambda: Reference,
     "jax": lambda: require("scg.backends.xla", "jax").Jax,
 }

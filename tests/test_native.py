@@ -133,6 +133,29 @@ def test_matrix_products_and_their_gradients(left, right, dtype):
     np.testing.assert_equal(native.grad(), reference.grad())
 
 
+@pytest.mark.parametrize("samples", [1, 50])
+def test_work_on_a_looked_up_row_moves_to_the_table(samples, monkeypatch):
+    def results():
+        g, rng = scg.Graph(), np.random.default_rng(0)
+        table = g.param("table", rng.normal(size=(5, 3, 3)))
+        unused = np.where(np.arange(5) == 4, np.nan, 1.0)  # a row that no sample reaches
+
+        def step(state, _):
+            row = table[state] * scg.take(unused, state)
+            move = g.stochastic("move", scg.Categorical(logits=(row @ row.T)[1]), estimator="score")
+            g.cost("c", np.cumsum(np.exp(row), 0)[move, 2] + np.linalg.slogdet(row)[1] + np.sin(table[move]).sum())
+            return (state + 5 * (state < 0) + move) % 4 - 5 * (move == 1), None
+
+        g.scan(step, 0, length=12)
+        s = scg.surrogate(g, samples)
+        return [*s.grad(seed=1).values(), *s.hvp(s.params, seed=1).values(), *s.sample(seed=1).values()]
+
+    moved = results()
+    monkeypatch.setattr("scg.passes.results.tabulated", lambda roots, samples: roots)
+    for ours, plain in zip(moved, results()):
+        np.testing.assert_allclose(ours, plain, 1e-9, 1e-9)
+
+
 def test_large_products_go_to_blas(monkeypatch):
     monkeypatch.setattr(products, "BLAS_FROM", 100)
     a = np.arange(600.0).reshape(20, 30) % 7

@@ -114,3 +114,15 @@ def test_a_value_outside_its_constraint_is_refused():
     g.cost("c", g.param("scale", 1.0, "positive") ** 2)
     with pytest.raises(scg.NumericalError, match="constraint"):
         scg.surrogate(g).grad({"scale": -1.0})
+
+
+def test_a_row_that_is_not_looked_up_takes_no_blame():
+    def build(g, t):
+        k = g.stochastic("k", scg.Categorical(probs=[0.5, 0.5, 0.0]), estimator="score")
+        x = g.stochastic("x", scg.Normal(0.0, np.exp(scg.take(t * np.array([1, 2, np.nan]), k))))
+        g.cost("c", np.log(x + g.input("shift", 100.0)))
+
+    s = compiled(build, samples=100)
+    assert np.isfinite(s.value())
+    with pytest.raises(scg.NumericalError, match="log"):
+        s.value(inputs={"shift": 0})

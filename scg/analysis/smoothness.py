@@ -28,6 +28,12 @@ from scg.ir.shapes import Rearrangement, scalar_of
 
 _KEEPING_ANGLES = (ew.add, ew.subtract, ew.negative, ew.wrap, NAMED, SUM, CUMSUM, GATHER, CARRY, AT_STEP, LAST, STACK)
 
+_JUMP_REWRITE = (
+    "for `x > t` with x ~ Normal(0, 1), write `y > 0` with y ~ Normal(-t, 1), and for `t * np.exp(x) > k`, "
+    "draw y ~ Normal(np.log(t), 1)"
+)
+_BLACK_BOX_REWRITE = "for `blackbox(f, t + x)` with x ~ Normal(0, 1), write `blackbox(f, y)` with y ~ Normal(t, 1)"
+
 
 class Choice(NamedTuple):
     estimator: Estimator
@@ -196,11 +202,8 @@ class Smoothness:
             place = f"the log-density of {density_of.name!r}, which is not pathwise ({why}) and whose support moves"
             remedy = "Let it be pathwise, with no jump after it, or use a distribution with a fixed support."
         else:
-            remedy = (
-                f"Move {param.name!r} into a distribution: for `x > t` with x ~ Normal(0, 1), write `y > 0` with "
-                "y ~ Normal(-t, 1), and for `t * np.exp(x) > k`, draw y ~ Normal(np.log(t), 1). "
-                "Or leave it out of `wrt=`."
-            )
+            example = _BLACK_BOX_REWRITE if jump.op is BLACKBOX else _JUMP_REWRITE
+            remedy = f"Move {param.name!r} into a distribution: {example}. Or leave it out of `wrt=`."
             if self.jumps.poles(jump):
                 remedy += ' If the divisor cannot reach zero, show that by `exp`, `+ 1e-9` or constraint="positive".'
             if jump.op is not BLACKBOX:

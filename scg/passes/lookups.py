@@ -76,4 +76,5 @@ def _of_rows(e: Expr, args: Sequence[Expr], varying: Sequence[_Row | None], rows
 
 
 def _look_up(table: Expr, index: Expr, like: Expr) -> Expr:
-    return reshape(gather(table, index, 0), like.shape)
+    """As a branch of `where`, a row that no sample reaches may hold NaN and not spoil the gradient."""
+    return reshape(gather(ew.where(True, table, False), index, 0), like.shape)

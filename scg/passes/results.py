@@ -54,6 +54,7 @@ class Results:
         self.structure, self.costs, self.wrt, self.order = structure, costs, wrt, order
         self.samples, self.scheme = samples, SCHEMES[sampling]
         self.dtype = structure.owner.dtype
+        self.as_written = False  # A diagnosis must see only the rows of a table that the samples reach.
 
     def unplanned(self) -> "Results":
         return Results(self.structure, self.costs, self.wrt, self.samples, self.scheme.name, self.order)
@@ -193,7 +194,8 @@ class Results:
         return [by_param[param.expr] for param in self.wrt] if objectives else []
 
     def drawn(self, roots: Sequence[Expr], fixed: dict[Expr, Expr] | None, flowing: Collection[str] = ()) -> list[Expr]:
-        return tabulated(rewrite(roots, functools.partial(drawn, flowing=flowing), fixed), self.samples)
+        new = rewrite(roots, functools.partial(drawn, flowing=flowing), fixed)
+        return new if self.as_written else tabulated(new, self.samples)
 
     def average(
         self,
