@@ -24,8 +24,8 @@ from scg.spread.workers import Workers
 
 _MOST_PARTS, _MOST_PIECES, _MOST_ELEMENTS = 1024, 2**16, 2**26  # in a call; under way; in their results
 _FEW_PARTS = 128  # below which each sample's black boxes are spread apart
-_FIRST_TASKS, _LEAST_TASKS, _MOST_TASKS = 128, 4, 1024
-_TASK_SECONDS, _TASK_BYTES = 0.03, 2**24  # what makes a task worth its overhead; and the arguments that add a second
+_LEAST_TASKS, _MOST_TASKS = 4, 1024
+_FIRST_GUESS, _TASK_SECONDS, _BYTES_PER_SECOND = 30.0, 0.002, 2**28  # the work of a call; a task's overhead
 
 
 class _Piece(NamedTuple):
@@ -113,9 +113,7 @@ class Spread(Program):
         changed = {
             name: x for name, x in arguments.items() if name in self.read and x is not self.job.defaults.get(name)
         }
-        each = _TASK_SECONDS + sum(np.asarray(x).nbytes for x in changed.values()) / _TASK_BYTES
-        wanted = (_FIRST_TASKS * _TASK_SECONDS if self.seconds is None else self.seconds * len(calls)) / each
-        tasks = min(max(round(wanted), _LEAST_TASKS), _MOST_TASKS)
+        tasks = self._tasks(len(calls), sum(np.asarray(x).nbytes for x in changed.values()))
         pieces = [_Piece(call, part) for call in calls for part in self.parts]
         answers: Iterator[list[np.ndarray]]
         if self.records and len(pieces) < 2 * tasks:
@@ -126,6 +124,12 @@ class Spread(Program):
         else:
             answers = self._ask(changed, pieces, tasks)
         return (self._joined(list(itertools.islice(answers, len(self.parts)))) for _ in calls)
+
+    def _tasks(self, calls: int, argument_bytes: int) -> int:
+        """The number of workers is unknown. So it balances the overhead of all tasks with the length of one."""
+        overhead = _TASK_SECONDS + argument_bytes / _BYTES_PER_SECOND
+        best = math.sqrt((_FIRST_GUESS if self.seconds is None else self.seconds) * calls / overhead)
+        return min(2 ** round(math.log2(max(best, _LEAST_TASKS))), _MOST_TASKS)
 
     def _ask(self, changed: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
         size = math.ceil(len(pieces) / tasks)
