@@ -25,7 +25,7 @@ fuzz: .venv/test.installed
 
 # PyTorch is large, and its build depends on the machine: install it yourself to add it to the peers.
 bench: .venv/bench.installed
-	$(BIN)/python -m benchmarks.speed core
+	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

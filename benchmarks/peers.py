@@ -88,6 +88,9 @@ def jax_calls(w, generator, draw_in_loop):
     def loss(p, key):
         return w.by_hand(_Jax(w.dtype, key, draw_in_loop), p)
 
+    def hvp(point_and_vector, key):  # Were they one argument, XLA would share the products of both.
+        return jax.jvp(partial(jax.grad(loss), key=key), *((x,) for x in point_and_vector))[1]
+
     def sample(p, key):
         w.by_hand(peer := _Jax(w.dtype, key, draw_in_loop), p)
         return peer.values
@@ -113,12 +116,12 @@ def jax_calls(w, generator, draw_in_loop):
         state, key = jax.random.split(jax.random.wrap_key_data(state, impl=generator))
         return function(argument, key), jax.random.key_data(state)
 
-    def call_of(function):
+    def call_of(function, argument=params):
         jitted, state = jax.jit(partial(with_key, function)), jax.random.key_data(jax.random.key(0, impl=generator))
 
         def call():
             nonlocal state
-            result, state = jitted(params, state)
+            result, state = jitted(argument, state)
             state.block_until_ready()
             return result
 
@@ -139,7 +142,7 @@ def jax_calls(w, generator, draw_in_loop):
     return {
         "grad": [call_of(jax.grad(loss))],
         "value_and_grad": [call_of(jax.value_and_grad(loss))],
-        "hvp": [call_of(lambda p, key: jax.jvp(partial(jax.grad(loss), key=key), (p,), (p,))[1])],
+        "hvp": [call_of(hvp, (params, params))],
         "estimate": list(map(call_of, estimates)),
         "sample": [call_of(sample)],
         "fit": [fit],

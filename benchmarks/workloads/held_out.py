@@ -1,4 +1,4 @@
-"""Models that were written after the compiler was tuned, and chosen without timing it."""
+"""Models that were written after tuning, and first timed blind. What that showed has been mended since."""
 
 import numpy as np
 from scipy.special import gammaln
