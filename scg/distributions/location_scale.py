@@ -7,19 +7,28 @@ from scipy import special
 
 from scg.distributions.base import WHOLE_LINE, Distribution, only_if
 from scg.distributions.gamma_sampler import log_gamma_draw
-from scg.ir.elementwise import sigmoid, softplus, where
+from scg.ir.elementwise import Elementwise, sigmoid, softplus, where
 from scg.ir.expr import Array, Shape
 from scg.ir.formulas import smooth, standardised, wide
+from scg.ir.interval import NONNEGATIVE
 from scg.ir.noise import Noise
 from scg.ir.special import LOG_SQRT_2PI, log_minus_digamma, log_student_peak
 
 
-@smooth
-def log1p_square(z: Array) -> Array:
-    """log(1 + z²), also where z² would overflow."""
+def _log1p_square(z: Array) -> Array:
     small = np.abs(z) < 1e17
     log = np.log1p(where(small, z * z, np.abs(z)))
     return where(small, log, 2 * log)
+
+
+def _its_slope(z: Array) -> Array:
+    small = np.abs(z) < 1e17
+    return 2 * where(small, z, 1) / where(small, 1 + z * z, z)
+
+
+# log(1 + z²), also where z² would overflow. As primitives, their derivatives need not pass through the cases.
+_SLOPE = Elementwise("log_prob", _its_slope, [lambda y, z: 2 / (1 + z * z) - y * y], lower=_its_slope)
+log1p_square = Elementwise("log_prob", _log1p_square, [lambda y, z: _SLOPE(z)], NONNEGATIVE, lower=_log1p_square)
 
 
 class LocationScale(Distribution):

@@ -1,7 +1,6 @@
 """Running moments of many columns at once, and what they say of the error bars."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class Moments:
 
     def __init__(self) -> None:
         self.count = 0
-        self._sums: Any = 0.0
+        self._sums: np.ndarray | None = None
 
     def add(self, rows: np.ndarray) -> None:
         if not self.count:
@@ -41,7 +40,7 @@ class Moments:
     @np.errstate(over="ignore", under="ignore", invalid="ignore")
     def add_sums(self, count: int, sums: np.ndarray) -> None:
         self.count += count
-        self._sums = sums + self._sums
+        self._sums = sums if self._sums is None else np.add(self._sums, sums, out=sums)
         first, second, third, fourth = self._sums
         offset = first / self.count
         self.mean, self.squares = self.origin + offset, np.maximum(second - offset * first, 0)

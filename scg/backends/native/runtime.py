@@ -1,7 +1,6 @@
 """Compiles a program, and calls it."""
 
 import ctypes
-import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,7 +13,7 @@ from scg.backends.native.code import Code
 from scg.backends.native.interpreter import FIRST_ARRAY, MAILBOX, NO_REQUEST, REQUEST, STOP
 from scg.backends.native.llvm import VECTOR_BYTES, MachineCode, host
 from scg.backends.native.memory import View, counter
-from scg.backends.native.threads import MAILBOX_WORDS, Trial, team
+from scg.backends.native.threads import MAILBOX_WORDS, team
 from scg.ir.expr import CONSTANT, Expr, value_of
 from scg.ir.host import BLACKBOX
 from scg.ir.reductions import MATMUL
@@ -82,7 +81,7 @@ class _Workspace:
         self.machine_code = machine_code  # which lives as long as anything can call it
         self.team = team() if code.threaded else None
         self.host = _Host(code, self.team.size if self.team else 1)
-        self.trial, self.mailbox = Trial(), np.zeros(MAILBOX_WORDS, np.int64)
+        self.mailbox = np.zeros(MAILBOX_WORDS, np.int64)
         self.unwatched = self.mailbox.ctypes.data  # by any helper
         main, dispatch = self.host.memory.ctypes.data, self.team.dispatch if self.team else 0
         header = id(self.host), dispatch, self.unwatched, main + self.host.locals, code.local_size
@@ -108,13 +107,11 @@ class _Workspace:
     def run(self) -> None:
         if self.team is None:
             return self.run_alone()
-        start = time.perf_counter()
         try:
-            self.host.slots[MAILBOX] = self.trial.wants_help and self.team.hire(self.host) or self.unwatched
+            self.host.slots[MAILBOX] = self.team.hire(self.host) or self.unwatched
             self.run_alone()
         finally:
             self.team.dismiss(self.host)
-        self.trial.record(time.perf_counter() - start)
 
 
 class Native(Program):

@@ -8,7 +8,6 @@ to turn up: with none, as after a fork, it does them all.
 import contextlib
 import ctypes
 import functools
-import math
 import os
 import sys
 import threading
@@ -24,7 +23,6 @@ from scg.backends.native.llvm import Function, MachineCode, Module, host
 # TICKETS & 0xffffffff: the caller takes from the front and helpers from the back, so data stays with a core.
 TICKETS, DONE, JOB, BUSY, MAILBOX_WORDS = 8, 24, 40, 56, 72
 _JOB = ("%locals", "%local_size", "%main", "%function")
-_ROUND, _TRIED, _SHORT = 256, 5, 3e-4  # calls, calls, seconds
 _SPINS_PER_YIELD, _IDLE_SPINS = 512, 2_000_000  # about a millisecond
 
 
@@ -145,27 +143,3 @@ class Team:
 
 
 team = functools.cache(Team)
-
-
-class Trial:
-    """Whether helpers speed a short program up. That turns on the caches and on what else runs, so it is measured.
-
-    The result is the same either way.
-    """
-
-    def __init__(self) -> None:
-        self.wants_help = True
-        self._calls, self._times = 0, [math.inf, math.inf]  # the least in this round, without help and with it
-
-    def record(self, seconds: float) -> None:
-        """A round starts with some calls as before, and as many the other way. The faster way has the rest."""
-        self._calls = call = self._calls % _ROUND + 1
-        if call > 2 * _TRIED:
-            return
-        if call == 1:
-            self._times = [math.inf, math.inf]
-        self._times[self.wants_help] = min(self._times[self.wants_help], seconds)
-        if call == _TRIED:
-            self.wants_help = not self.wants_help or self._times[True] > _SHORT
-        elif call == 2 * _TRIED:  # A tie may only mean that the helpers have not woken yet.
-            self.wants_help = self._times[True] < 1.05 * self._times[False]
