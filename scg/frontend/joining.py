@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
-from scg.frontend.operands import as_nodes, held_as, known, part
+from scg.frontend.operands import as_nodes, held_as, known, part, with_one_axis
 from scg.ir.elementwise import cast, promote
 from scg.ir.expr import Array, Expr
 from scg.ir.protocol import HANDLERS, handles
@@ -62,14 +62,10 @@ def _block(arrays: Any) -> Expr:
     return join(arrays)
 
 
-def _flat_unless(x: Expr, axis: int | None) -> tuple[Expr, int]:
-    return (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
-
-
 @handles(np.insert)
 def _insert(x: Array, where: Any, values: Array, axis: int | None = None) -> Expr:
     x, values = as_nodes(x, values)
-    (x, axis), values = _flat_unless(x, axis), pad_rank(cast(values, x.dtype), x.ndim if axis is not None else 1)
+    (x, axis), values = with_one_axis(x, axis), pad_rank(cast(values, x.dtype), x.ndim if axis is not None else 1)
     n, places = x.shape[axis], where if isinstance(where, slice) else known(where, "the positions")
     if not isinstance(places, slice) and np.ndim(places) == 0:
         values = move_axis(values, 0, axis)
@@ -81,7 +77,7 @@ def _insert(x: Array, where: Any, values: Array, axis: int | None = None) -> Exp
 
 @handles(np.delete)
 def _delete(x: Expr, where: Any, axis: int | None = None) -> Expr:
-    x, axis = _flat_unless(x, axis)
+    x, axis = with_one_axis(x, axis)
     places = where if isinstance(where, slice) else known(where, "the positions")
     return x.take(np.delete(np.arange(x.shape[axis]), places), axis)
 
@@ -89,7 +85,7 @@ def _delete(x: Expr, where: Any, axis: int | None = None) -> Expr:
 @handles(np.compress)
 def _compress(condition: Any, x: Expr, axis: int | None = None) -> Expr:
     mask = known(condition, "the condition")
-    x, axis = _flat_unless(x, axis)
+    x, axis = with_one_axis(x, axis)
     return x.take(np.compress(mask, np.arange(x.shape[axis])), axis)
 
 

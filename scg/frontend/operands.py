@@ -1,14 +1,14 @@
 """What the handlers share in reading their arguments."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from scg.errors import GraphError
-from scg.ir.elementwise import as_operand
+from scg.ir.elementwise import as_operand, promote
 from scg.ir.expr import BOOL, INT, NO_OWNER, Array, Expr, Shape, constant
 from scg.ir.shapes import take_range
 
@@ -19,6 +19,11 @@ def as_nodes(*operands: Array) -> list[Array]:
     """Expressions that keep their own kinds. Plain floats take the float type of the graph beside them."""
     items = [as_operand(x) for x in operands]
     return [x if isinstance(x, Expr) else constant(x, held_as(x.dtype, *items)) for x in items]
+
+
+def promoting(least: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with its operands promoted to one type of at least this kind."""
+    return lambda *operands: function(*promote(operands, least))
 
 
 def held_as(dtype: Any, *beside: Array) -> np.dtype:
@@ -41,6 +46,11 @@ def known(value: Any, what: str) -> Any:
 
 def axes_of(x: Expr, axis: Axis) -> tuple[int, ...]:
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+
+
+def with_one_axis(x: Expr, axis: int | None) -> tuple[Expr, int]:
+    """The array and a non-negative axis. None means the flattened array."""
+    return (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
 
 
 def as_shape(shape: Any) -> Shape:

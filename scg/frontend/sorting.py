@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
-from scg.frontend.operands import Axis, as_nodes, axes_of, one_of
+from scg.frontend.operands import Axis, as_nodes, axes_of, one_of, with_one_axis
 from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant, value_of
 from scg.ir.formulas import continuous
@@ -38,7 +37,7 @@ def _sorted(x: Expr) -> Expr:
 def _along_any_axis(on_last_axis: Callable[[Expr], Expr]) -> Callable[..., Expr]:
     def handler(x: Expr, axis: int | None = -1, kind: str | None = None, stable: bool | None = None) -> Expr:
         one_of(kind, "kind", *_SORTS)
-        x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+        x, axis = with_one_axis(x, axis)
         return move_axis(on_last_axis(move_axis(x, axis, -1)), -1, axis)
 
     return handler

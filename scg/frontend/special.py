@@ -5,9 +5,10 @@ import math
 import numpy as np
 from scipy import special
 
+from scg.frontend.operands import promoting
 from scg.ir import elementwise as ew
 from scg.ir import special as sp
-from scg.ir.elementwise import exclude, expect, promote, weigh, where
+from scg.ir.elementwise import exclude, expect, weigh, where
 from scg.ir.expr import Array
 from scg.ir.formulas import Formula, smooth
 from scg.ir.protocol import HANDLERS
@@ -28,10 +29,6 @@ def _pseudo_huber(delta: Array, r: Array) -> Array:
 
 def _box_cox(log_x: Array, power: Array) -> Array:
     return where(log_x == -np.inf, where(power > 0, -1 / power, log_x), log_x * sp.exprel(power * log_x))
-
-
-def _on_floats(formula: Formula) -> Formula:
-    return lambda *operands: formula(*promote(operands, "f"))
 
 
 _FORMULAS: dict[np.ufunc, Formula] = {
@@ -60,4 +57,4 @@ _FORMULAS: dict[np.ufunc, Formula] = {
     special.pdtr: lambda k, rate: sp.gammaincc(np.floor(k) + 1, rate),
     special.pdtrc: lambda k, rate: sp.gammainc(np.floor(k) + 1, rate),
 }
-HANDLERS.update({ufunc: _on_floats(formula) for ufunc, formula in _FORMULAS.items()})
+HANDLERS.update({ufunc: promoting("f", formula) for ufunc, formula in _FORMULAS.items()})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
-from scg.frontend.operands import as_nodes, held_as
+from scg.frontend.operands import as_nodes, held_as, promoting
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import as_expr, cast, promote, where
 from scg.ir.expr import BITS, BOOL, INT, Array, Expr
@@ -19,10 +19,6 @@ from scg.ir.shapes import scalar_of
 
 def _truth(x: Array) -> Expr:
     return cast(as_expr(x), BOOL)
-
-
-def _on(least: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: function(*promote(operands, least))
 
 
 def _bitwise(op: ew.Elementwise) -> Callable[..., Expr]:
@@ -207,21 +203,21 @@ HANDLERS.update(
         np.isfinite: lambda x: np.abs(as_expr(x, "f")) < np.inf,
         np.isposinf: lambda x: x == np.inf,
         np.isneginf: lambda x: x == -np.inf,
-        np.square: _on("i", lambda x: x * x),
+        np.square: promoting("i", lambda x: x * x),
         np.bitwise_count: _on_integers(_bit_count),
-        np.logaddexp2: _on("f", lambda x, y: np.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2)),
+        np.logaddexp2: promoting("f", lambda x, y: np.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2)),
         np.allclose: lambda a, b, **options: _isclose(a, b, **options).all(),
         np.fix: np.trunc,
         np.real: lambda x: x,
         np.imag: np.zeros_like,
         np.iscomplexobj: lambda x: False,
         np.isrealobj: lambda x: True,
-        np.fabs: _on("f", np.abs),
+        np.fabs: promoting("f", np.abs),
         np.float_power: ew.power,
         np.divmod: lambda x, y: (x // y, x % y),
-        np.fmax: _on("b", lambda x, y: np.maximum(where(x != x, y, x), where(y != y, x, y))),
-        np.fmin: _on("b", lambda x, y: np.minimum(where(x != x, y, x), where(y != y, x, y))),
-        np.heaviside: _on("f", lambda x, at_zero: where(x == 0, at_zero, 0.5 + 0.5 * np.sign(x))),
+        np.fmax: promoting("b", lambda x, y: np.maximum(where(x != x, y, x), where(y != y, x, y))),
+        np.fmin: promoting("b", lambda x, y: np.minimum(where(x != x, y, x), where(y != y, x, y))),
+        np.heaviside: promoting("f", lambda x, at_zero: where(x == 0, at_zero, 0.5 + 0.5 * np.sign(x))),
         np.exp2: lambda x: ew.power(2.0, x),
         np.log2: lambda x: np.log(x) / math.log(2),
         np.log10: lambda x: np.log(x) / math.log(10),
