@@ -9,7 +9,7 @@ from scg.display.description import Description, declaration, names
 from scg.display.formula import LATEX, MATHML, formula, latex_text
 from scg.display.pictures import graph_picture
 from scg.display.report import report
-from scg.display.table import Table, as_html
+from scg.display.table import NO_MATHJAX, Table, as_html
 from scg.display.text import first_few, shortened, visible
 from scg.extras import MissingExtra
 
@@ -29,7 +29,7 @@ def surrogate_bundle(compiler: Compiler) -> dict[str, str]:
     description = Description(compiler)
     remarks = description.remarks()
     pieces = "<wbr/>".join(f"<math>{piece}</math>" for piece in formula(description, MATHML))
-    typeset = f'<div class="tex2jax_ignore mathjax_ignore" style="{_FORMULA_STYLE}">{pieces}</div>'
+    typeset = f'<div class="{NO_MATHJAX}" style="{_FORMULA_STYLE}">{pieces}</div>'
     lines = r" \\ & ".join([*formula(description, LATEX), *map(latex_text, remarks)])
     rest = _rest(description)
     return {

@@ -23,7 +23,7 @@ from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 LONGEST_SUBSCRIPT = 28  # characters of a name within Q̂, b or a term
 _MOVES = (ew.CAST, BROADCAST, RESHAPE, SLICE, TRANSPOSE, AT_STEP)  # which compute nothing
 _SIGNS = {"add": "+", "subtract": "−", "negative": "−", "multiply": "×", "divide": "/", "matmul": "@"}
-_SIGNS |= {"less": "<", "less_equal": "≤", "greater": ">", "greater_equal": "≥"}
+_SIGNS |= {"less": "<", "less_equal": "≤"}
 
 
 class Outline:

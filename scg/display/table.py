@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+NO_MATHJAX = "tex2jax_ignore mathjax_ignore"  # CSS classes; else a notebook typesets a name that holds a dollar sign
+
 
 class Table(NamedTuple):
     headers: Sequence[str]
@@ -21,9 +23,9 @@ class Table(NamedTuple):
 
 
 def as_html(parts: Sequence[str | Table]) -> str:
-    """Paragraphs and tables. The classes keep a notebook from typesetting a name that holds a dollar sign."""
+    """Paragraphs and tables."""
     body = (f"<p>{html.escape(part)}</p>" if isinstance(part, str) else part.formatted("html") for part in parts)
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
+    return f'<div class="{NO_MATHJAX}">{"".join(body)}</div>'
 
 
 class Tabular:

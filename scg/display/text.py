@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-MOST_NAMES = 12  # in one list or formula
+_MOST_NAMES = 12  # in one list or formula
 _JOINERS = "\u200c\u200d"  # invisible, but a part of emoji and of Persian words
 
 
@@ -17,6 +17,6 @@ def shortened(text: str, most: int = 48) -> str:
     return text if len(text) <= most else f"{text[: most - most // 3 - 1]}…{text[-(most // 3) :]}"
 
 
-def first_few(items: Iterable[str], more: str = "…", most: int = MOST_NAMES) -> list[str]:
+def first_few(items: Iterable[str], more: str = "…", most: int = _MOST_NAMES) -> list[str]:
     shown = list(itertools.islice(items, most + 1))
     return shown if len(shown) <= most else [*shown[:-1], more]
