@@ -66,14 +66,14 @@ class _Checker:
         self.surrogate, self.params, self.inputs, self.rng = surrogate, surrogate.complete_params(params), inputs, rng
         self.arguments = surrogate.signature.arguments(self.params, inputs)
         surrogate.grad(self.params, inputs, 0)  # raises what any call would
-        declared, results = surrogate.structure, surrogate.compiler.results
-        own_draws = [x for x in declared.stochastic if x.estimator and type(x.estimator).draw is not Estimator.draw]
-        self.truth = with_true_draws(declared, own_draws)
+        structure, results = surrogate.structure, surrogate.compiler.results
+        own_draws = [x for x in structure.stochastic if x.estimator and type(x.estimator).draw is not Estimator.draw]
+        self.truth = with_true_draws(structure, own_draws)
         self.costs = [cost for cost in self.truth.costs if cost.name in {x.name for x in results.costs}]
         self.needed = self.truth.flow.upstream(self.truth.lifted[cost] for cost in self.costs)
 
         # A round of one call can share its noise with the reference, and for pathwise nodes most of it cancels.
-        block, columns = block_size(declared), columns_of(surrogate.compiler)
+        block, columns = block_size(structure), columns_of(surrogate.compiler)
         self.fixed = columns.by_name(columns.fixed(self.arguments))
         self.paired = block < max(2 * surrogate.samples, _SMALL_BLOCK)
         once = self.paired or all(x.all() for x in self.fixed.values())

@@ -44,8 +44,8 @@ def compare(
 
     One node changes at a time, from the largest share down, until about `seconds` have passed.
     """
-    declared = surrogate(graph, samples, wrt, costs, seed)
-    return _Comparer(declared, params, inputs, checked_positive(seconds, "seconds")).run()
+    original = surrogate(graph, samples, wrt, costs, seed)
+    return _Comparer(original, params, inputs, checked_positive(seconds, "seconds")).run()
 
 
 def _is_better(new: Measurement, old: Measurement) -> bool:
@@ -59,12 +59,12 @@ def _first_sentence(error: Error) -> str:
 
 
 class _Comparer:
-    def __init__(self, declared: Surrogate, params: Values, inputs: Values, seconds: float) -> None:
-        self.declared, self.params, self.inputs, self.seconds = declared, params, inputs, seconds
-        self.deadline, self.structure = time.monotonic() + seconds, declared.structure
-        self.rng = np.random.default_rng(declared.seed)
+    def __init__(self, original: Surrogate, params: Values, inputs: Values, seconds: float) -> None:
+        self.original, self.params, self.inputs, self.seconds = original, params, inputs, seconds
+        self.deadline, self.structure = time.monotonic() + seconds, original.structure
+        self.rng = np.random.default_rng(original.seed)
         critics = {param.name for param in critic_params(self.structure)}
-        self.counted = [name for name in declared.wrt if name not in critics]
+        self.counted = [name for name in original.wrt if name not in critics]
         self.plain_work = work(self.structure.flow.order)
         if not self.counted:
             raise GraphError("There is no gradient to compare: no cost or distribution uses a parameter of `wrt`.")
@@ -91,13 +91,13 @@ class _Comparer:
             notes.append("There are no shares: the gradient did not vary, or time ran out.")
         elif len(found) > 1 and repairs:
             notes.append("The shares are those of the compiler's choice.")
-        return Comparison(rows, found, repairs | best, winner, self.declared.samples, notes)
+        return Comparison(rows, found, repairs | best, winner, self.original.samples, notes)
 
     def _start(self) -> tuple[list[Row], Surrogate, dict[str, dict[str, Any]]]:
         """The graph as declared; and, if that is biased or refused, with the choice left to the compiler."""
         faulty, note = relaxed(self.structure), "biased"
         try:
-            measured: Measurement | None = self._measure(self.declared)
+            measured: Measurement | None = self._measure(self.original)
         except BiasError as error:
             asked = {node: node.estimator for node in self.structure.stochastic if node.estimator is not None}
             faulty = [node for node, x in asked.items() if x.flows or x.refusal(node.distribution)] or list(asked)
@@ -106,7 +106,7 @@ class _Comparer:
             measured, note = None, f"refused: {_first_sentence(error)}"
         rows = [Row(None, "as declared", "", measured, note * bool(faulty))]
         if not faulty:
-            return rows, self.declared, {}
+            return rows, self.original, {}
         self.structure = with_true_draws(self.structure, faulty)
         start = self._surrogate(self.structure)
         rows.append(Row(None, "the compiler's choice", "", self._measure(start)))
@@ -118,7 +118,7 @@ class _Comparer:
             return
         own = _described(start, node.name)
         yield Row(node.name, *own, current.measured, "in use"), None
-        baselines = [None, MovingAverage(), *["leave_one_out"] * (self.declared.samples > 1)]
+        baselines = [None, MovingAverage(), *["leave_one_out"] * (self.original.samples > 1)]
         for name, estimator in ESTIMATORS.items():
             for baseline in baselines if name in _WITH_BASELINES else ["auto"]:
                 setting = name, baseline_text(baseline) if name in _WITH_BASELINES else ""
@@ -179,7 +179,7 @@ class _Comparer:
         return self._surrogate(with_settings(self.structure, settings))
 
     def _surrogate(self, structure: Structure) -> Surrogate:
-        s, seed = self.declared, int(self.rng.integers(2**63))
+        s, seed = self.original, int(self.rng.integers(2**63))
         return Surrogate(structure, s.samples, s.wrt, [x.name for x in s.compiler.results.costs], seed, "iid", "native")
 
     def _measure(self, s: Surrogate) -> Measurement:

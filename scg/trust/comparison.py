@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from scg.baselines import Learned, MovingAverage
 from scg.display.table import Table, Tabular
 from scg.extras import require
+from scg.files import FilePath
 from scg.ir.expr import Expr
 from scg.trust.shares import Share
 
@@ -87,7 +87,7 @@ class Comparison(Tabular):
         advice = ["The best setting:", *self.setting.splitlines()] if self.best else ["No change is clearly better."]
         return [*parts, *self.notes, *advice]
 
-    def plot(self, path: str | PathLike[str] | None = None) -> Any:
+    def plot(self, path: FilePath | None = None) -> Any:
         """Variance, time and their product side by side, and the shares below. Returns the matplotlib figure."""
         rows = [row for row in self.rows if row.measured]
         rows = [row for k, row in enumerate(rows) if k < _MOST_BARS or row is self.winner]

@@ -21,7 +21,7 @@ from scg.trust.rare import Terms
 from scg.trust.rows import block_size, calls_python_per_sample, rows_of, work_per_sample
 
 _CALL_OVERHEAD = 1_000  # as elements
-_BLOCK_WORK, _BLOCK_OF_CALLS = 2**28, 10
+_BLOCK_WORK, _BLOCK_OF_CALLS = 2**28, 10  # for blocks of repeats; `rows` sizes those of samples
 _SURVEY = 1024  # samples, in which to meet all outcomes
 _WITHOUT_OWN_NOISE = ("score", "enumerate", "measure_valued")  # on a node with a table of outcomes
 

@@ -29,6 +29,7 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
         before = time.perf_counter()
         s.grad(params, inputs)
         times.append(time.perf_counter() - before)
+    duration = float(np.quantile(times, 0.25))
 
     wanted = np.zeros(columns.spans[-1].stop, bool)
     for name, span, _ in columns.layout:
@@ -43,7 +44,7 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
     variance, stderr = moments.mean.item(), moments.stderr.item()
     if variance <= (8 * np.finfo(columns.results.dtype).eps) ** 2 * np.square(rows[0]).sum():
         exact = columns.exact(wanted, 2 * moments.count, s.signature.arguments(params, inputs))[wanted].all()
-        return Measurement(0.0, 0.0, float(np.quantile(times, 0.25)), not exact)
+        return Measurement(0.0, 0.0, duration, not exact)
     # The variance over its standard error, squared, is how many pairs it rests on.
     doubtful = variance**2 < min(moments.count / 16, ENOUGH_HITS / 4) * stderr**2
-    return Measurement(variance, stderr, float(np.quantile(times, 0.25)), doubtful)
+    return Measurement(variance, stderr, duration, doubtful)

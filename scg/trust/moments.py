@@ -29,16 +29,16 @@ class Moments:
     def add(self, rows: np.ndarray) -> None:
         if not self.count:
             self.origin = rows[0].astype(float)
-        self.add_sums(len(rows), sums_of(rows, self.origin))
+        self._add_sums(len(rows), sums_of(rows, self.origin))
 
     def draw(self, repeater: Repeater, count: int) -> None:
         """Adds at most so many of its rows."""
         if not self.count:
             self.origin, self.count, count = repeater.sums(1, np.zeros(repeater.width))[1][0], 1, count - 1
-        self.add_sums(*repeater.sums(count, self.origin) if count else (0, np.zeros((4, repeater.width))))
+        self._add_sums(*repeater.sums(count, self.origin) if count else (0, np.zeros((4, repeater.width))))
 
     @np.errstate(over="ignore", under="ignore", invalid="ignore")
-    def add_sums(self, count: int, sums: np.ndarray) -> None:
+    def _add_sums(self, count: int, sums: np.ndarray) -> None:
         self.count += count
         self._sums = sums if self._sums is None else np.add(self._sums, sums, out=sums)
         first, second, third, fourth = self._sums
