@@ -243,6 +243,9 @@ INDEXING = {
     "apply_along_axis": (lambda x: [np.apply_along_axis(f, -2, x) for f in (np.sum, np.diag)], T),
     "select": (lambda x: np.select([x < -1, x < 0.5, MASK], [x * x, ROW, 1], default=x[0]), M),
     "piecewise": (lambda x: np.piecewise(x, [x < 0, x < -1], [np.sin, 2.0, np.log]), M),
+    "piecewise, stacked": (lambda x: np.piecewise(x, np.stack([x < 0, x > 1]), [np.sin, 2.0, np.exp]), M),
+    "hypot of one": (lambda x: np.hypot.reduce(x[None]), M),
+    "gcd of one": (lambda x: np.gcd.reduce((10 * x[None]).astype(int)), M),
 }
 
 METHODS = ["linear", "lower", "higher", "nearest", "midpoint", "hazen", "inverted_cdf", "median_unbiased"]

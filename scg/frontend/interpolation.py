@@ -74,7 +74,8 @@ def _select(conditions: Sequence[Array], choices: Sequence[Array], default: Arra
 @handles(np.piecewise)
 def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **options: Any) -> Expr:
     """Each function sees all of x, so it must work element by element."""
-    conditions = list(conditions) if isinstance(conditions, list | tuple) else [conditions]
+    several = isinstance(conditions, list | tuple) or np.ndim(conditions) > np.ndim(x)
+    conditions = list(conditions) if several else [conditions]
     if len(pieces) - len(conditions) not in (0, 1):
         raise ValueError("it needs a piece for each condition, and at most one more")
     values = [piece(x, *args, **options) if callable(piece) else piece for piece in pieces]

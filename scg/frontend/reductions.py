@@ -70,7 +70,9 @@ def _reduction(ufunc: np.ufunc, reducer: Reducer, least: str = "b") -> Handler:
 def _by_halves(ufunc: np.ufunc, least: str = "b") -> Handler:
     """Halves with halves. For a product, no derivative then divides, so zeros do no harm."""
 
-    def reducer(x: Expr, axes: Axes) -> Expr:
+    def reducer(x: Expr, axes: Axes) -> Array:
+        if ufunc in (np.hypot, np.gcd) and _count(x, axes) == 1:  # NumPy starts from 0, which drops the sign
+            return np.abs(x)
         for axis in axes:
             while (n := x.shape[axis]) > 1:
                 half = n // 2
