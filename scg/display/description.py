@@ -98,7 +98,8 @@ class Description:
         how, steps = self.treatments[node], len(node.scope)
         if how.has_term:
             return _axes(self._credits[node])
-        relation = "causal" if "forward algorithm" in how.reason else "independent"
+        marginals = self._plan and self._plan.marginals
+        relation = "causal" if marginals and node in marginals.chains else "independent"
         axes = node.axes if how.is_summed else ()
         return ", ".join(f"step {relation}" if a < steps else f"axis {a - steps} independent" for a in axes)
 

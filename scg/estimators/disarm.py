@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class DisARM(Estimator):
     name, families = "disarm", (Bernoulli,)
+    uses_baseline = False
 
     def loss(self, node: "Credit") -> Array:
         odds, drawn = node.distribution.odds, node.value

@@ -64,6 +64,7 @@ def local_expectation(node: "Credit") -> Array:
 
 class Enumerate(Estimator):
     name, order = "enumerate", 2
+    uses_baseline = False
 
     def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
         return family(distribution) in TABULATED

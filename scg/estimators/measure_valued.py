@@ -77,6 +77,7 @@ _LOSSES: dict[type, Callable[["Credit", Any], Array]] = {
 
 class MeasureValued(Estimator):
     name, families = "measure_valued", tuple(_LOSSES)
+    uses_baseline = False
 
     def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
         return True

@@ -6,6 +6,7 @@ from scg.estimators.base import Estimator
 
 class Pathwise(Estimator):
     name, flows, order = "pathwise", True, 2
+    uses_baseline = False
 
     def refusal(self, distribution: Distribution) -> str | None:
         return None if distribution.pathwise else f"a draw of {distribution} has no derivative"

@@ -54,6 +54,7 @@ class Marginals:
         self.held = [node for node, choice in choices.items() if not choice.estimator.flows]
         self.sums: list[tuple[Stochastic, Weighted]] = []
         self.summed_out: list[Stochastic] = []  # of all their terms
+        self.chains: list[Stochastic] = []  # that the forward algorithm sums
         self.work = 0  # that the sums add to a sample
 
         flow = Flow([term.value for term in terms])
@@ -110,6 +111,7 @@ class Marginals:
         if not sums:
             return terms
         self.work += math.ceil(share)
+        self.chains += [node] if chain is not None else []
         self.summed_out += [node] if len(sums) == len(reached) else []
         self.sums += [(node, weighted) for weighted in sums.values()]
         return [term for term in terms if term not in sums] + self._merged(list(sums.values()))

@@ -20,8 +20,6 @@ from scg.passes.branches import Ancestry
 from scg.passes.checks import Checks
 from scg.passes.marginals import Marginals, is_candidate
 
-_WITHOUT_BASELINE = ("enumerate", "measure_valued", "disarm")
-
 
 class Plan:
     """The same whatever the gradient is taken in."""
@@ -69,7 +67,7 @@ class Plan:
         """For second derivatives, any baseline brings in leave-one-out on the products of two scores."""
         if self.order > 1:
             return node.baseline is not None
-        return isinstance(node.baseline, str) and self.choices[node].estimator.name not in _WITHOUT_BASELINE
+        return isinstance(node.baseline, str) and self.choices[node].estimator.uses_baseline
 
     @property
     def is_rewritten(self) -> bool:

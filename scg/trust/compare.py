@@ -25,7 +25,6 @@ from scg.trust.restate import Settings, relaxed, with_settings, with_true_draws
 from scg.trust.rows import slowdown
 from scg.trust.shares import Salted, Share, shares
 
-_WITH_BASELINES = ("score", "rebar")
 _TIMING_NOISE = 1.25  # A product must be smaller by this factor, and by the variances' errors, to be better.
 _WORK_PER_SECOND = 2**28  # elements
 
@@ -120,8 +119,8 @@ class _Comparer:
         yield Row(node.name, *own, current.measured, "in use"), None
         baselines = [None, MovingAverage(), *["leave_one_out"] * (self.original.samples > 1)]
         for name, estimator in ESTIMATORS.items():
-            for baseline in baselines if name in _WITH_BASELINES else ["auto"]:
-                setting = name, baseline_text(baseline) if name in _WITH_BASELINES else ""
+            for baseline in baselines if estimator.uses_baseline else ["auto"]:
+                setting = name, baseline_text(baseline) if estimator.uses_baseline else ""
                 if setting == own or estimator.refusal(node.distribution):
                     continue
                 keywords = {"estimator": name, "baseline": baseline}
