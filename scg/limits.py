@@ -5,7 +5,7 @@ import os
 import resource
 from pathlib import Path
 
-from scg.errors import GraphError, Site
+from scg.errors import GraphError
 
 SAMPLES = STEPS = ELEMENTS = 2**40  # of a call; of a loop; of an array in one sample
 NAMED_NODES, OPERATIONS, NESTED_LOOPS = 100_000, 1_000_000, 16
@@ -14,11 +14,11 @@ HESSIAN_ROWS = 2**14
 BRANCHES_HELD, BRANCHES_WORK = 2**28, 2**36  # elements that a node's estimator may keep, and compute, per sample
 
 
-def check(size: int, limit: int, what: str, remedy: str = "", site: Site | None = None) -> None:
+def check(size: int, limit: int, what: str, remedy: str = "") -> None:
     """`what` has braces where the size goes, after anything that the user named."""
     if size > limit:
         start, _, end = what.rpartition("{}")
-        raise GraphError(f"{start}{size:,}{end}, but the limit is {limit:,}. {remedy}".strip(), site)
+        raise GraphError(f"{start}{size:,}{end}, but the limit is {limit:,}. {remedy}".strip())
 
 
 def memory() -> int:

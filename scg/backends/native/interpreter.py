@@ -23,7 +23,7 @@ def entry(module: Module, body: Function) -> None:
     f = module.function("ptr %main", name="@entry")
     _release(f)
     f.do(f"store i64 0, ptr {slot(f, STOP)}")
-    f.do(f"call void {body.name}(ptr %main, ptr {f.fresh(f'load ptr, ptr {slot(f, LOCALS)}')}, i64 0)")
+    f.call(body.name, ["%main", f.fresh(f"load ptr, ptr {slot(f, LOCALS)}")], [0])
     _acquire(f)
 
 
@@ -34,12 +34,12 @@ def return_if_stopped(f: Function) -> None:
 
 
 def call_back(f: Function, request: Index) -> None:
-    f.do(f"call void {f.module.shared(_caller)}(ptr %main, i64 {request})")
+    f.call(f.module.shared(_caller), ["%main"], [request])
     return_if_stopped(f)
 
 
 def poll(f: Function, local: str = "%local") -> None:
-    f.do(f"call void {f.module.shared(_poller)}(ptr %main, ptr {local}, i64 0)")
+    f.call(f.module.shared(_poller), ["%main", local], [0])
 
 
 def poll_in_loop(f: Function, turn: Index, turns: int, cycles: float) -> None:
