@@ -152,4 +152,5 @@ class _Former:
             view = places.known.get(e) or places.new(e, sorted(order, key=lambda a: a != axis))
             table, lookup = self._lookup(_table(view, e.attr[0], task), task)
             return Write(value, table, ew.add, lookup)
-        return Write(value, _spread(places.new(e, order), task), COMBINE[e.op])
+        target = places.totals[e].laid_out(order) if e in places.totals else places.new(e, order)
+        return Write(value, _spread(target, task), COMBINE[e.op])

@@ -42,10 +42,13 @@ def poll(f: Function, local: str = "%local") -> None:
     f.call(f.module.shared(_poller), ["%main", local], [0])
 
 
-def poll_in_loop(f: Function, turn: Index, turns: int, cycles: float) -> None:
-    """For a loop whose turns take that many cycles each. A short one is left to the code around it."""
+def poll_in_loop(f: Function, turn: Index, turns: int, cycles: float, step: int = 1) -> None:
+    """For a loop whose turns take that many cycles each. A short one is left to the code around it.
+
+    It may take a power of two of them at a time.
+    """
     if turns * cycles > POLL_CYCLES:
-        mask = (1 << int(POLL_CYCLES / cycles).bit_length()) - 1
+        mask = (1 << int(POLL_CYCLES / cycles).bit_length()) - 1 & -step
         with f.when(f.fresh(f"icmp eq i64 {f.fresh(f'and i64 {turn}, {mask}')}, {mask}")):
             poll(f)
             return_if_stopped(f)

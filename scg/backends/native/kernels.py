@@ -2,9 +2,10 @@
 
 import math
 
+from scg.backends.native.emitter import Emitter
 from scg.backends.native.llvm import Function
 from scg.backends.native.memory import PARAMS, Area, View
-from scg.backends.native.nests import STRIP, Emitter, Nest, Write, neutral
+from scg.backends.native.nests import STRIP, Nest, Write, neutral
 from scg.backends.native.steps import Emission, Fill, Step
 
 _CHUNK_CYCLES, _MOST_CHUNKS = 12_000, 16

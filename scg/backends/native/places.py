@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from scg.backends.native.fusion import COMBINE, VIEWS
+from scg.backends.native.fusion import COMBINE, VIEWS, Store
 from scg.backends.native.kernels import Kernel
 from scg.backends.native.layout import access_cycles, best_order
 from scg.backends.native.llvm import Target
@@ -43,6 +43,7 @@ class Places:
         self.block = Block(area)
         self.known: dict[Expr, View] = {e: outer.view(e) for e in captures} if outer else {}
         self.fills: dict[Buffer, Step] = {}  # each goes just before the first write to its buffer
+        self.totals: dict[Expr, Store] = {}  # sums that add straight into their loop's total
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, e: Expr) -> View:

@@ -13,11 +13,11 @@ from scg.backends.native.memory import Area, Buffer, View, counter
 from scg.backends.native.places import Places
 from scg.backends.native.products import Product, better_transposed, suits_blas
 from scg.backends.native.steps import Block, Fill, HostCall, SerialLoop, SharedLoop, Step
-from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, Expr
+from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, FLOAT32, Expr
 from scg.ir.lookup import SCATTER
 from scg.ir.loops import CARRY, LAST, STACK, STEP, STEPS, runs_in_full
 from scg.ir.noise import NOISE
-from scg.ir.reductions import MATMUL
+from scg.ir.reductions import MATMUL, SUM
 from scg.ir.regions import LoopRun, Region
 from scg.ir.shapes import ASSEMBLE, RESHAPE, is_concatenation, scalar_of
 from scg.ir.windows import OVERLAP_ADD
@@ -41,6 +41,8 @@ class Scheduler:
             e, only_reader = store.value, readers[store.value] == 1 and store.value not in known
             if store.add and e.op is SCATTER and only_reader:
                 known[e] = store.laid_out(range(e.ndim))
+            elif store.add and e.op is SUM and e.dtype != FLOAT32 and only_reader:  # float32 needs its partial sums
+                self.places.totals[e] = store
             else:
                 self._add_store(store, may_add_directly=only_reader)
         for group in self.fusion.groups():
