@@ -6,7 +6,7 @@ ten times as long as one thread does.
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -26,10 +26,14 @@ def wants_one_thread(e: Expr) -> bool:
 def _pools() -> Any:
     import scipy.linalg  # noqa: F401, as that loads SciPy's
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    with _LOCK, _pools().limit(limits=1):
+    """threadpoolctl's own `limit` takes as long as a small factorisation."""
+    with _LOCK, ExitStack() as restore:
+        for pool in _pools():
+            restore.callback(pool.set_num_threads, pool.num_threads)
+            pool.set_num_threads(1)
         yield

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from scg.backends.base import check_memory
 from scg.backends.native import interpreter
+from scg.backends.native.draws import drawn_ahead
 from scg.backends.native.fusion import Store
 from scg.backends.native.llvm import Module, Target
 from scg.backends.native.memory import PARAMS, Area, Buffer, View, padded
@@ -23,12 +24,13 @@ class Code:
     def __init__(self, results: Sequence[Expr], target: Target) -> None:
         self.arrays: list[Expr] = []  # what each slot from FIRST_ARRAY on points to: the results come first
         self._places: dict[Expr, View] = {}
-        results = simplify(results)
+        results = simplify(drawn_ahead(results))
         stores = [Store(e, self._slot(e)) for e in results]
         shared, area = Shared(target, self._outside), Area()
         block = Scheduler(Places(shared, area, may_split=True)).schedule(region(results), stores)
         self.results, self.size, self.local_size = len(results), area.size, padded(shared.local_size)
         self.threaded = block.work > _THREADS_FROM and not shared.uses_blas
+        self.has_fixed_work = shared.has_fixed_work
         threads = team().size if self.threaded else 1
         needed = self.size + threads * self.local_size + sum(e.nbytes for e in results)
         check_memory(needed, itertools.chain(results, shared.stored))

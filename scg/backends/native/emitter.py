@@ -15,7 +15,7 @@ from scg.backends.native.operations import Operations
 from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, CONSTANT, FLOAT32, FLOAT64, INT, Primitive, value_of
 
-_NARROW_STEPS = 64
+_NARROW_STEPS, _SHORT_RUN = 64, 8  # vectors
 
 
 class Emitter:
@@ -42,6 +42,7 @@ class Emitter:
         }
         self.short_sums: dict[int, str] = {}
         self.counted: str | None = None  # the lanes that a sum takes in, if some repeat others
+        self.is_last: str | None = None  # whether the vector is the one that steps back, in a short run
 
     def _depth(self, view: View) -> int:
         return max((d + 1 for d, (_, axis) in enumerate(self.kernel.loops) if view.strides[axis]), default=0)
@@ -104,6 +105,8 @@ class Emitter:
                     self.counted = f.first_lanes(size, lanes.count)
                 elif size % lanes.count:  # the last vector steps back, as masks are slow on many CPUs
                     self.counted = f.first_lanes(f.affine((i, -1), plus=size), lanes.count, from_end=True)
+                    if size < _SHORT_RUN * lanes.count:
+                        self.is_last = f.pure(f"icmp sgt i64 {i}, {size - lanes.count}")
                     i = f.least(i, size - lanes.count)
                 with self._band([*indices, i]) as inner:
                     self._body(inner)
@@ -128,7 +131,9 @@ class Emitter:
             yield [*indices[:depth], i, *indices[depth + 1 :]]
         for k, write in held:
             x = f.fresh(f"load {lanes.type(dtypes[k])}, ptr {self.registers[k]}")
-            x = lanes.convert(self._counted(write, x, dtypes[k]), dtypes[k], write.target.dtype)
+            x = lanes.convert(
+                x if write.is_whole else self._counted(write, x, dtypes[k]), dtypes[k], write.target.dtype
+            )
             self._write(lanes, write, x, self._address(write.target, indices, write.chunk_stride))
 
     def _counted(self, write: Write, x: str, dtype: np.dtype) -> str:
@@ -161,7 +166,7 @@ class Emitter:
                 found = [scalar.load(x, INT) for x in dict.fromkeys(places)]
             else:
                 found = lanes.each(value(index), INT)[: 1 if index.op is CONSTANT else None]
-            inside = (f.least(scalar.binary(ew.maximum, x, "0", INT), lookup.size - 1) for x in found)
+            inside = (f.least(f.greatest(x, 0), lookup.size - 1) for x in found)
             offsets = [f.affine((x, lookup.stride)) for x in inside]
             return (
                 (pointer, offsets) if len(offsets) > 1 else (f.advance(pointer, offsets[0], view.dtype.itemsize), None)
@@ -205,6 +210,22 @@ class Emitter:
             for value, address in zip(lanes.each(x, dtype), lanes.addresses(pointer, dtype, stride, offsets)):
                 self._write(Lanes(self.f, 1), write, value, address)
             return
-        if write.combine is not None:  # The other way round, LLVM makes a maximum into a slow masked store.
-            x = lanes.binary(write.combine, x, lanes.load(pointer, dtype, stride), dtype)
-        lanes.store(x, pointer, dtype, stride)
+        if write.combine is None or write.is_whole:
+            return lanes.store(x, pointer, dtype, stride)
+        f, combine = self.f, write.combine
+
+        def update(part: Lanes, x: str, pointer: str) -> None:
+            # The other way round, LLVM makes a maximum into a slow masked store.
+            part.store(part.binary(combine, x, part.load(pointer, dtype, stride), dtype), pointer, dtype, stride)
+
+        if lanes.count == 1 or stride != 1 or self.is_last is None:
+            return update(lanes, x, pointer)
+        # A load that overlaps a part of the store before it would stall. So the last vector takes its own lanes alone.
+        rest = self.kernel.loops[-1][0] % lanes.count
+        with f.when(self.is_last):
+            tail, skipped = Lanes(f, 1 << (rest - 1).bit_length(), rest), lanes.count - rest
+            picks = [min(skipped + k, lanes.count - 1) for k in range(tail.count)]
+            own = f.shuffle(lanes.type(dtype), x, "poison", picks) if rest > 1 else lanes.each(x, dtype)[-1]
+            update(tail, own, f.advance(pointer, skipped, dtype.itemsize))
+        with f.when(f.pure(f"xor i1 {self.is_last}, true")):
+            update(lanes, x, pointer)

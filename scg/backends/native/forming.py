@@ -16,6 +16,7 @@ from scg.ir.lookup import GATHER, SCATTER
 from scg.ir.shapes import scalar_of, squeezed
 
 _GATHER_CYCLES, _SCATTER_CYCLES, _COPY_CYCLES = 1.3, 2.5, 1.3  # per element
+_TURN_CYCLES, _TURNED_FROM = 0.6, 4096  # a copy of so many elements, in blocks
 
 
 def form_kernel(group: Sequence[Task], places: Places) -> Kernel:
@@ -72,7 +73,8 @@ class _Former:
         """For one vector; and whether that is with a copy in the kernel's order, which pays if it is reused."""
         direct = access_cycles(view.strides[inner - len(self.shape)], self.lanes)
         size = math.prod(n for n, stride in zip(view.shape, view.strides) if stride)
-        copying = _COPY_CYCLES * self.lanes * (size + 20) / math.prod(self.shape) / self.places.reuse(self.loads[view])
+        each = _TURN_CYCLES if size >= _TURNED_FROM else _COPY_CYCLES
+        copying = each * self.lanes * (size + 20) / math.prod(self.shape) / self.places.reuse(self.loads[view])
         return min((direct, False), (access_cycles(1, self.lanes) + copying, True))
 
     def _is_uniform(self, task: Task, inner: int) -> bool:
@@ -100,7 +102,7 @@ class _Former:
             if task.op in COMBINE and task.op is not SCATTER
         ]
         fixed = [view.strides[len(view.shape) - len(self.shape) :] for view in (*self.loads, *self.targets)]
-        return best_order(self.shape, self.lanes, fixed, reduced, self._cycles)
+        return best_order(self.shape, self.lanes, fixed, reduced, self._cycles)[1]
 
     # --- the kernel
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scg.backends.native.memory import View
-from scg.backends.native.operations import is_native
+from scg.backends.native.operations import cycles, is_native
 from scg.ir import elementwise as ew
 from scg.ir.expr import Expr, Primitive, Shape
 from scg.ir.lookup import GATHER, SCATTER
@@ -20,6 +20,7 @@ from scg.ir.windows import WINDOWS
 VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, AT_STEP, WINDOWS)
 COMBINE: dict[Primitive, Primitive] = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, SCATTER: ew.add}
 _MOST_TASKS = 120  # in one kernel; LLVM's time grows faster than a function's size
+_CACHED, _CHEAP = 2048, 3  # elements that are as quick to load as to compute; cycles for a vector
 
 
 @dataclass(eq=False)
@@ -123,11 +124,35 @@ class Fusion:
             for tasks in by_level[level].values()
             for start in range(0, len(tasks), _MOST_TASKS)
         ]
-        for group in groups:
+        return [group for group in self._completed(groups) if group]
+
+    def _completed(self, groups: list[list[Task]]) -> list[list[Task]]:
+        """Each group computes again what is cheap, and loads the rest. Work that it no longer needs is dropped."""
+        cheap, numbers = self._cheap(), {task: k for k, task in enumerate(self.tasks)}
+        for group in reversed(groups):
             members = set(group)
-            for task in group:
-                task.in_memory = task.in_memory or not members.issuperset(task.users)
+            pending = [task for task in group if task not in cheap or task.in_memory]
+            needed = set(pending)
+            while pending:
+                for maker in pending.pop().fused:
+                    if maker not in members and maker not in cheap:
+                        maker.in_memory = True
+                    elif maker not in needed:
+                        needed.add(maker)
+                        pending.append(maker)
+            group[:] = sorted(needed, key=numbers.__getitem__)
         return groups
+
+    def _cheap(self) -> set[Task]:
+        """Large values that take a few instructions, and no large operand: a difference of all pairs, say."""
+        costs: dict[Task, int] = {}
+        for task in self.tasks:
+            if task.is_map and not task.in_memory and task.op is not GATHER and task.what.size >= _CACHED:
+                large = sum(2 * e.size > task.what.size for e in task.inputs)
+                cost = cycles(task.what) + sum(costs.get(maker, _CHEAP) for maker in task.fused)
+                if large == len(task.fused) and cost <= _CHEAP:
+                    costs[task] = cost
+        return set(costs)
 
     def _sink(self) -> None:
         """Moves a value down to its first user, where that stores no more than it saves."""

@@ -7,6 +7,7 @@ from scg.backends.native.llvm import Function
 from scg.backends.native.memory import PARAMS, Area, View
 from scg.backends.native.nests import STRIP, Nest, Write, neutral
 from scg.backends.native.steps import Emission, Fill, Step
+from scg.ir.expr import Shape
 
 _CHUNK_CYCLES, _MOST_CHUNKS = 12_000, 16
 _CYCLES_PER_PART = 8  # of work, for each element that a chunk reduces into and that must be joined after
@@ -32,8 +33,12 @@ class Kernel(Nest):
         if chunk >= size:
             return [self]
         self.chunk, chunks = chunk, math.ceil(size / chunk)
-        before: list[Step] = []
-        after: list[Step] = []
+        return self._with_parts(area, axis, chunks)
+
+    def _with_parts(self, area: Area, axis: int, chunks: int) -> list[Step]:
+        """Along the axis, each chunk reduces into a part of its own. Kernels that follow join the parts."""
+        fills: list[Step] = []
+        joins: dict[Shape, list[Write]] = {}
         writes = list(self.writes)
         for k, write in enumerate(writes):
             target = write.target
@@ -45,13 +50,12 @@ class Kernel(Nest):
                 parts = parts.with_axes((chunks, *shape), (row, *View.dense(parts.buffer, parts.dtype, shape).strides))
                 strides = dict(zip(kept, parts.strides[1:]))
                 own = parts.with_axes(self.shape, (strides.get(a, 0) for a in range(len(self.shape))))
-                writes[k] = write._replace(target=own, chunk_stride=row)
-                final = target.picked(kept).broadcast(parts.shape)
-                before.append(Fill(parts, neutral(write.combine, target.dtype)))
-                joining = Write(parts, final, write.combine)
-                after.append(Kernel(parts.shape, range(len(parts.shape)), [], [joining], self.target))
+                writes[k] = write._replace(target=own, chunk_stride=row, is_whole=self.writes_once(write))
+                fills += [] if writes[k].is_whole else [Fill(parts, neutral(write.combine, target.dtype))]
+                joining = Write(parts, target.picked(kept).broadcast(parts.shape), write.combine)
+                joins.setdefault(parts.shape, []).append(joining)
         self.writes = writes
-        return [*before, self, *after]
+        return [*fills, self, *(Kernel(shape, range(len(shape)), [], own, self.target) for shape, own in joins.items())]
 
     def emit(self, f: Function, out: Emission) -> None:
         g = out.module.function(PARAMS)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from scg.backends.native.llvm import VECTOR_BYTES, Target
+from scg.backends.native.memory import View
 from scg.ir.expr import FLOAT64, Shape
 
 _LOOP_CYCLES, _ACROSS_LANES_CYCLES = 3, 6  # per run of the innermost loop
@@ -53,15 +54,15 @@ def _rotated(axes: list[int], inner: int) -> list[int]:
 
 def best_order(
     shape: Shape, lanes: int, fixed: Sequence[Shape], reduced: Sequence[set[int]], cycles: Callable[[int], float]
-) -> list[int]:
-    """The axes, outermost first.
+) -> tuple[float, list[int]]:
+    """The cycles for an element, and the axes, outermost first.
 
     `fixed` has the strides of the views, `reduced` the axes of each reduction, and `cycles` gives the cost of
     one register's worth along an axis.
     """
     axes = sorted(range(len(shape)), key=lambda a: -sum(abs(s[a]) for s in fixed if all(s)))
     if len(axes) < 2:
-        return axes
+        return 0, axes
 
     def cost(inner: int) -> tuple[float, int]:
         order, results = _rotated(axes, inner), []
@@ -75,7 +76,28 @@ def best_order(
         per_run = _LOOP_CYCLES + sum(_ACROSS_LANES_CYCLES for gone in reduced if inner in gone)
         return (cycles(inner) * math.ceil(run / lanes) + per_run) / run, -shape[inner]
 
-    return _rotated(axes, min(reversed(axes), key=cost))
+    inner = min(reversed(axes), key=cost)
+    return cost(inner)[0], _rotated(axes, inner)
+
+
+def copying_order(source: View, target: View, lanes: int) -> tuple[float, list[int]]:
+    """The same for a copy, between views that have no axis of size one."""
+
+    def cycles(inner: int) -> float:
+        return access_cycles(source.strides[inner], lanes) + 1.5 * access_cycles(target.strides[inner], lanes)
+
+    return best_order(source.shape, lanes, [source.strides, target.strides], [], cycles)
+
+
+def order_for_reshape(view: View, shape: Shape, lanes: int) -> list[int]:
+    """That of the quickest copy which can then take the shape."""
+
+    def cycles(order: list[int]) -> float:
+        copy = View.dense(view.buffer, view.dtype, view.shape, order)
+        return copying_order(view.squeezed(), copy.squeezed(), lanes)[0] if copy.reshaped(shape) else math.inf
+
+    axes = list(range(len(view.shape)))
+    return min((_rotated(axes, inner) for inner in reversed(axes)), key=cycles)
 
 
 def default_order(shape: Shape) -> list[int]:

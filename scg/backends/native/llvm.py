@@ -73,7 +73,8 @@ class Module:
         return lines > _LONG_PROGRAM and self.work < _HOT_LINE * lines
 
     def __str__(self) -> str:
-        attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
+        # A CPU's own tuning schedules the instructions once more, which takes long and gains nothing here.
+        attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "tune-cpu"="generic" }'
         return "\n".join([*self.declarations.values(), *map(str, self.functions), attributes])
 
 
@@ -119,6 +120,14 @@ class Function:
     def call(self, name: str, pointers: Sequence[str], numbers: Sequence[Index]) -> None:
         self.do(f"call void {name}({', '.join([*(f'ptr {x}' for x in pointers), *(f'i64 {x}' for x in numbers)])})")
 
+    def copy(self, target: str, source: str, size: Index) -> None:
+        args = ("ptr", target), ("ptr", source), ("i64", str(size)), ("i1", "false")
+        self.do(self.external("void", "llvm.memcpy.p0.p0.i64", *args))
+
+    def prefetch(self, pointer: str) -> None:
+        """For reading data, into the nearest cache. Any address will do."""
+        self.do(self.external("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", "0"), ("i32", "3"), ("i32", "1")))
+
     def shuffle(self, type_: str, first: str, second: str, picks: Sequence[int]) -> str:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
         return self.pure(f"shufflevector {type_} {first}, {type_} {second}, {mask}")
@@ -148,6 +157,17 @@ class Function:
         if isinstance(a, int) and isinstance(b, int):
             return min(a, b)
         return self.pure(self.external("i64", "llvm.smin.i64", ("i64", str(a)), ("i64", str(b))))
+
+    def greatest(self, a: Index, b: Index) -> Index:
+        return self.pure(self.external("i64", "llvm.smax.i64", ("i64", str(a)), ("i64", str(b))))
+
+    def digits(self, number: Index, sizes: Sequence[int]) -> list[Index]:
+        """Its place in an array of that shape."""
+        digits: list[Index] = []
+        for size in reversed(sizes):
+            digits.append(0 if size == 1 else self.pure(f"urem i64 {number}, {size}"))
+            number = self.pure(f"udiv i64 {number}, {size}")
+        return digits[::-1]
 
     def advance(self, pointer: str, count: Index, size: int = 1) -> str:
         return self.pure(f"getelementptr [{size} x i8], ptr {pointer}, i64 {count}") if count else pointer
@@ -197,9 +217,9 @@ class Function:
         self.do(f"br label %{top}\n{end}:")
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
         """`for i in range(start, stop, step)`, for a range that is not empty."""
-        if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start + step >= stop:
             yield start
             return
         counter = self.variable("i64", str(start))

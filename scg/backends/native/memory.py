@@ -100,6 +100,12 @@ class View:
     def buffers(self) -> list[Buffer]:
         return [self.buffer, *(shift.counter for shift in self.shifts)]
 
+    @property
+    def is_dense(self) -> bool:
+        """In C order, with no gaps."""
+        own = self.squeezed()
+        return own.strides == View.dense(self.buffer, self.dtype, own.shape).strides
+
     def with_axes(self, shape: Iterable[int], strides: Iterable[int]) -> "View":
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset, self.shifts)
 

@@ -45,6 +45,7 @@ class Write(NamedTuple):
     combine: Primitive | None = None
     lookup: Lookup | None = None
     chunk_stride: int = 0  # if set, each chunk reduces into a part of its own
+    is_whole: bool = False  # whether it combines all in registers, so that what was there is ignored
 
 
 def neutral(combine: Primitive | None, dtype: np.dtype) -> Any:
@@ -108,6 +109,16 @@ class Nest(Step):
         if self.banded is None or write.lookup or not write.combine:
             return False
         return bool(write.target.strides[self.loops[-1][1]]) and not write.target.strides[self.loops[self.banded][1]]
+
+    def writes_once(self, write: Write) -> bool:
+        """Whether a reduction stays in registers from its first term to its last."""
+        moves = [bool(write.target.strides[axis]) for _, axis in self.loops]
+        if write.lookup or not moves:
+            return not write.lookup
+        if moves[-1]:
+            reduced = [size for (size, _), moving in zip(self.loops, moves) if not moving]
+            return self.is_held_in_band(write) and len(reduced) == 1 and reduced[0] <= BAND
+        return moves == sorted(moves, reverse=True) and not self.in_strips
 
     def _registers_held(self) -> int:
         return sum(self.lanes // self.target.lanes(w.target.dtype) for w in self.writes if self.is_held_in_band(w))

@@ -7,6 +7,14 @@ import numpy as np
 
 from scg.backends.native.lanes import Lanes
 from scg.backends.native.llvm import Function, Index, Module
+from scg.backends.native.turning import turned
+
+_AHEAD = 8  # terms
+
+
+def panel_start(f: Function, panel: Index, n: int, narrow: int, narrow_panels: int) -> Index:
+    """Its first column. So many panels are `narrow` vectors wide, and those after them have one more."""
+    return f.affine((panel, (narrow + 1) * n), (f.least(panel, narrow_panels), -n))
 
 
 def packer(module: Module, dtype: np.dtype, n: int, width: int, by_columns: bool, column_stride: int) -> Function:
@@ -28,28 +36,25 @@ def packer(module: Module, dtype: np.dtype, n: int, width: int, by_columns: bool
         with f.loop(0, width) as v, f.loop(0, "%rows", n) as k:
             lanes.mask = f.first_lanes(f.affine((k, -1), plus="%rows"), n)
             block = [lanes.load(source(k, v, j), dtype) for j in range(n)]
-            for j, vector in enumerate(_transposed(f, block, lanes.type(dtype))):
+            for j, vector in enumerate(turned(f, block, lanes.type(dtype))):
                 store(vector, k, v, j)
     else:
         with f.loop(0, "%rows") as k:
             for v in range(width):
+                f.prefetch(source(f.affine((k, 1), plus=_AHEAD), v))
                 store(lanes.load(source(k, v), dtype, column_stride), k, v)
     return f
 
 
-def _transposed(f: Function, vectors: list[str], type_: str) -> list[str]:
-    """Each round exchanges one bit of the lane's number with that of the vector's."""
-    n = len(vectors)
-    for bit in (1 << k for k in range(n.bit_length() - 1)):
-        picks = [[n + k - bit if k & bit else k for k in range(n)], [n + k if k & bit else k + bit for k in range(n)]]
-        vectors = [f.shuffle(type_, vectors[j & ~bit], vectors[j | bit], picks[bool(j & bit)]) for j in range(n)]
-    return vectors
+def multiplier(module: Module, dtype: np.dtype, n: int, height: int, width: int, listed: bool = False) -> Function:
+    """Blocks of C, one below the other, of `height` rows each. Unless `add` is zero, it adds to what they hold.
 
-
-def multiplier(module: Module, dtype: np.dtype, n: int, height: int, width: int) -> Function:
-    """Blocks of C, one below the other, of `height` rows each. Unless `add` is zero, it adds to what they hold."""
+    If the terms are `listed`, their numbers come from an array, which may be empty.
+    """
     numbers = "b_row", "b_last", "a_row", "a_column", "c_row", "c_last", "terms", "blocks", "add"
-    f = module.function(", ".join(["ptr %b, ptr %a, ptr %c", *(f"i64 %{name}" for name in numbers)]))
+    f = module.function(
+        ", ".join(["ptr %b, ptr %a, ptr %c", *["ptr %list"] * listed, *(f"i64 %{name}" for name in numbers)])
+    )
     lanes, size = Lanes(f, n), dtype.itemsize
     t = lanes.type(dtype)
 
@@ -70,11 +75,14 @@ def multiplier(module: Module, dtype: np.dtype, n: int, height: int, width: int)
         with f.when(f.pure("icmp ne i64 %add, 0")):
             for (i, v), total in sums.items():
                 f.do(f"store {t} {lanes.load(in_c(i, v), dtype)}, ptr {total}")
-        with f.loop(0, "%terms") as k:
+        with f.when(f.pure("icmp ne i64 %terms, 0")), f.loop(0, "%terms") as term:
+            k = f.fresh(f"load i64, ptr {f.advance('%list', term, 8)}") if listed else term
             row = [
                 lanes.load(vector(f.advance("%b", times(k, "%b_row"), size), v, "%b_last"), dtype) for v in range(width)
             ]
             column = f.advance(a, times(k, "%a_column"), size)
+            if not listed:  # The CPU does not foresee long strides, as in a transposed A.
+                f.prefetch(f.advance(column, f.affine(("%a_column", _AHEAD)), size))
             for i in range(height):
                 factor = lanes.load(f.advance(column, f.affine(("%a_row", i)), size), dtype, stride=0)
                 for v in range(width):

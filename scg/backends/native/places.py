@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from scg.backends.native.fusion import COMBINE, VIEWS, Store
 from scg.backends.native.kernels import Kernel
-from scg.backends.native.layout import access_cycles, best_order
+from scg.backends.native.layout import copying_order, order_for_reshape
 from scg.backends.native.llvm import Target
 from scg.backends.native.memory import Area, Buffer, View
 from scg.backends.native.nests import Write, neutral
-from scg.backends.native.steps import Block, Fill, Step
-from scg.ir.expr import Expr
+from scg.backends.native.steps import Block, Fill
+from scg.backends.native.turning import Turn
+from scg.ir.expr import Expr, Shape
 from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from scg.ir.windows import WINDOWS
 
@@ -23,6 +25,7 @@ class Shared:
     outside: Callable[[Expr], View]  # the place of an argument or a constant
     local_size: int = 0  # of the memory that each thread needs to itself
     uses_blas: bool = False
+    has_fixed_work: bool = True  # whether every call takes the same steps
     stored: list[Expr] = field(default_factory=list)  # the values that have memory of their own
 
 
@@ -42,7 +45,8 @@ class Places:
         self.outer, self.captures, self.steps = outer, set(captures), steps
         self.block = Block(area)
         self.known: dict[Expr, View] = {e: outer.view(e) for e in captures} if outer else {}
-        self.fills: dict[Buffer, Step] = {}  # each goes just before the first write to its buffer
+        self.fills: dict[Buffer, list[Fill]] = {}  # they go just before the first write to its buffer
+        self.reduced: set[Buffer] = set()  # that one reduction fills
         self.totals: dict[Expr, Store] = {}  # sums that add straight into their loop's total
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
@@ -54,8 +58,7 @@ class Places:
         view = self.known.get(e) or self.shared.outside(e)
         for e in reversed(chain):
             if e.op is RESHAPE:
-                reshaped = view.reshaped(e.shape)
-                view = reshaped or View.dense(self._dense(view, range(len(view.shape))).buffer, e.dtype, e.shape)
+                view = view.reshaped(e.shape) or self._reshaped_copy(view, e.shape)
             elif e.op is TRANSPOSE:
                 view = view.picked(e.attr)
             elif e.op is WINDOWS:
@@ -70,8 +73,12 @@ class Places:
     def new(self, e: Expr, order: Sequence[int] | None) -> View:
         view = self.known[e] = View.new(self.area, e.dtype, e.shape, order)
         if e.op in COMBINE:
-            self.fills[view.buffer] = Fill(view, neutral(COMBINE[e.op], e.dtype))
+            self.fill(view, neutral(COMBINE[e.op], e.dtype))
+            self.reduced.add(view.buffer)
         return view
+
+    def fill(self, view: View, value: Any = 0) -> None:
+        self.fills.setdefault(view.buffer, []).append(Fill(view, value))
 
     def reuse(self, e: Expr) -> int:
         """How many runs of this block one copy of the value would serve."""
@@ -81,23 +88,38 @@ class Places:
         """The same values with the axes in this order in memory, made outside the loops that they stay the same in."""
         if self.outer and of in self.captures:
             return self.outer.copy(view, order, of)
-        key = view, tuple(order)
-        if key not in self._copies:
-            once = view.with_axes((n if stride else 1 for n, stride in zip(view.shape, view.strides)), view.strides)
-            self._copies[key] = self._dense(once, order).broadcast(view.shape)
-        return self._copies[key]
+        once = view.with_axes((n if stride else 1 for n, stride in zip(view.shape, view.strides)), view.strides)
+        return self._dense(once, order).broadcast(view.shape)
 
-    def _dense(self, view: View, order: Sequence[int]) -> View:
-        copy, lanes = View.new(self.area, view.dtype, view.shape, order), self.target.lanes(view.dtype)
-        source, target = view.squeezed(), copy.squeezed()
-
-        def cycles(inner: int) -> float:
-            return access_cycles(source.strides[inner], lanes) + 1.5 * access_cycles(target.strides[inner], lanes)
-
-        loops = best_order(source.shape, lanes, [source.strides, target.strides], [], cycles)
-        self.append(Kernel(source.shape, loops, [], [Write(source, target)], self.target))
+    def _reshaped_copy(self, view: View, shape: Shape) -> View:
+        copy = self._dense(view, order_for_reshape(view, shape, self.target.lanes(view.dtype))).reshaped(shape)
+        assert copy is not None
         return copy
 
+    def _dense(self, view: View, order: Sequence[int]) -> View:
+        key = view, tuple(order)
+        if key not in self._copies:
+            copy = self._copies[key] = View.new(self.area, view.dtype, view.shape, order)
+            source, target = view.squeezed(), copy.squeezed()
+            if turn := Turn.found(source, target, self.target):
+                self.block.steps.append(turn)
+            else:
+                loops = copying_order(source, target, self.target.lanes(view.dtype))[1]
+                self.append(Kernel(source.shape, loops, [], [Write(source, target)], self.target))
+        return self._copies[key]
+
     def append(self, kernel: Kernel) -> None:
-        self.block.steps += [self.fills.pop(w.target.buffer) for w in kernel.writes if w.target.buffer in self.fills]
-        self.block.steps += kernel.split(self.area) if self.may_split else [kernel]
+        steps = kernel.split(self.area) if self.may_split else [kernel]
+        for step in steps:
+            if isinstance(step, Kernel):
+                step.writes = [self._prepared(step, write) for write in step.writes]
+            self.block.steps.append(step)
+
+    def _prepared(self, kernel: Kernel, write: Write) -> Write:
+        """The first write to a buffer comes after its fill, unless it needs none."""
+        buffer = write.target.buffer
+        if buffer in self.reduced and kernel.writes_once(write):
+            del self.fills[buffer]
+            return write._replace(is_whole=True)
+        self.block.steps += self.fills.pop(buffer, [])
+        return write

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from scg.backends.native.interpreter import poll_in_loop
 from scg.backends.native.llvm import Function, Index, Target
 from scg.backends.native.memory import PARAMS, View
-from scg.backends.native.panels import multiplier, packer
+from scg.backends.native.panels import multiplier, packer, panel_start
 from scg.backends.native.steps import Emission, Step
 from scg.ir.expr import Expr
 
 BLAS_FROM = 2**30  # multiplications in one product
-_PANEL_BYTES = 24 * 1024
+_PANEL_BYTES, _CACHED_BYTES = 24 * 1024, 512 * 1024
 _CHUNK_CYCLES, _ENOUGH_CHUNKS, _MOST_ROWS = 8_000, 4, 768
 _CYCLES_PER_RESULT, _CYCLES_TO_TURN = 6, 4  # for a vector: to store and later use it; to transpose it
 
@@ -39,6 +39,13 @@ def better_transposed(a: View, b: View, free_to_turn: tuple[bool, bool], target:
     return down < (1.05 if a.strides[-2] == 1 and rows > inner and columns < 8 * lanes else 0.75) * cycles(
         rows, columns, b.strides[-1] == 1 or free_to_turn[1]
     )
+
+
+def repays_turning(a: View, columns: int) -> bool:
+    """For a transposed A. If it is large, or its terms lie 2ⁿ bytes apart, they push each other out of the cache."""
+    inner, stride = a.shape[-1], a.strides[-1] * a.dtype.itemsize
+    crowded, large = stride % 1024 == 0 < stride, inner * stride > _CACHED_BYTES
+    return inner >= 32 and a.strides[-2] == 1 and columns >= (16 if crowded else 128 if large else math.inf)
 
 
 @dataclass(eq=False)
@@ -81,10 +88,10 @@ class Product(Step):
         first = g.affine(("%chunk", per_chunk))
         with g.loop(first, g.least(g.affine((first, 1), plus=per_chunk), jobs)) as job:
             poll_in_loop(g, job, jobs, self.work / jobs)
-            *matrix, which_band, panel = _digits(g, job, [*stack, bands, panels])
+            *matrix, which_band, panel = g.digits(job, [*stack, bands, panels])
             top = g.affine((which_band, band))
             bottom = g.least(g.affine((top, 1), plus=band), rows)
-            left = g.affine((panel, (narrow + 1) * self.lanes), (g.least(panel, panels - wider), -self.lanes))
+            left = panel_start(g, panel, self.lanes, narrow, panels - wider)
             for width, test in [(narrow, "slt"), (narrow + 1, "sge")][: 1 + bool(wider)]:
                 with g.when(g.pure(f"icmp {test} i64 {panel}, {panels - wider}")):
                     self._panel(g, matrix, top, bottom, band, left, width)
@@ -125,11 +132,3 @@ class Product(Step):
             for remainder in {band % height * (band < rows), ((rows - 1) % band + 1) % height} - {0}:
                 with f.when(f.pure(f"icmp eq i64 {f.affine((rest, -1), plus=bottom)}, {remainder}")):
                     multiply(rest, remainder, 1)
-
-
-def _digits(f: Function, number: Index, sizes: list[int]) -> list[Index]:
-    digits: list[Index] = []
-    for size in reversed(sizes):
-        digits.append(0 if size == 1 else f.pure(f"urem i64 {number}, {size}"))
-        number = f.pure(f"udiv i64 {number}, {size}")
-    return digits[::-1]

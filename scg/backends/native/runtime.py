@@ -1,6 +1,7 @@
 """Compiles a program, and calls it."""
 
 import ctypes
+import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -13,6 +14,7 @@ from scg.backends.native.code import Code
 from scg.backends.native.interpreter import FIRST_ARRAY, MAILBOX, NO_REQUEST, REQUEST, STOP
 from scg.backends.native.llvm import VECTOR_BYTES, MachineCode, host
 from scg.backends.native.memory import View, counter
+from scg.backends.native.pace import Pace
 from scg.backends.native.threads import MAILBOX_WORDS, team
 from scg.ir.expr import CONSTANT, Expr, value_of
 from scg.ir.host import BLACKBOX
@@ -77,7 +79,8 @@ class _Host:
 class _Workspace:
     """The memory of one call. It is kept for the next."""
 
-    def __init__(self, code: Code, machine_code: MachineCode) -> None:
+    def __init__(self, code: Code, machine_code: MachineCode, pace: Pace) -> None:
+        self.pace = pace if code.has_fixed_work else None
         self.machine_code = machine_code  # which lives as long as anything can call it
         self.team = team() if code.threaded else None
         self.host = _Host(code, self.team.size if self.team else 1)
@@ -107,11 +110,15 @@ class _Workspace:
     def run(self) -> None:
         if self.team is None:
             return self.run_alone()
+        pace, start = self.pace, time.perf_counter()
         try:
-            self.host.slots[MAILBOX] = self.team.hire(self.host) or self.unwatched
+            mailbox = self.team.hire(self.host) if pace is None or pace.wants_help else None
+            self.host.slots[MAILBOX] = mailbox or self.unwatched
             self.run_alone()
         finally:
             self.team.dismiss(self.host)
+        if pace is not None:
+            pace.record(time.perf_counter() - start)
 
 
 class Native(Program):
@@ -119,13 +126,14 @@ class Native(Program):
         self._code = Code(results, host())
         self._machine_code = MachineCode(self._code.module)
         del self._code.module
+        self._pace = Pace()
         self._idle: list[_Workspace] = []
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
         try:
             space = self._idle.pop()
         except IndexError:
-            space = _Workspace(self._code, self._machine_code)
+            space = _Workspace(self._code, self._machine_code, self._pace)
         point, arrays = space.host.point, space.host.arrays
         for name, staging in space.copied:
             staging[...] = arguments[name]
@@ -143,7 +151,7 @@ class Native(Program):
         return results
 
     def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
-        space = _Workspace(self._code, self._machine_code)
+        space = _Workspace(self._code, self._machine_code, self._pace)
         return [self._bound(space, binding) for binding in bindings]
 
     def _bound(self, space: _Workspace, binding: Binding) -> Callable[[], None]:

@@ -14,12 +14,13 @@ from scg.backends.native.interpreter import (
     return_if_stopped,
     slot,
 )
-from scg.backends.native.lanes import BYTE, Lanes
+from scg.backends.native.lanes import Lanes
 from scg.backends.native.llvm import VECTOR_BYTES, Function, Index, Module
 from scg.backends.native.memory import PARAMS, Area, Buffer, View, counter
 from scg.ir.expr import Expr
 
 _CALLS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's size
+_CLEARED_BYTES = 2**19  # by one thread at a time
 
 
 @dataclass
@@ -85,21 +86,31 @@ class Block(Step):
 
 @dataclass(eq=False)
 class Fill(Step):
-    """Sets a whole buffer."""
+    """Sets all from the view's first element to its last. Unless the value is zero, that must end its buffer."""
 
     view: View
     value: Any
+
+    def __post_init__(self) -> None:
+        last = sum((size - 1) * stride for size, stride in zip(self.view.shape, self.view.strides))
+        self.size = 0 if 0 in self.view.shape else (last + 1) * self.view.dtype.itemsize
+        self.work = self.size / 16
 
     def views(self) -> Iterable[View]:
         return [self.view]
 
     def emit(self, f: Function, out: Emission) -> None:
-        whole, dtype = View(self.view.buffer, BYTE, (), ()), self.view.dtype
+        view, dtype, size = self.view, self.view.dtype, self.size
+        if self.value == 0 and size > _CLEARED_BYTES:
+            g = out.module.function(PARAMS)
+            start = g.affine(("%chunk", _CLEARED_BYTES))
+            _clear(g, g.advance(view.address(g), start), g.least(g.affine((start, -1), plus=size), _CLEARED_BYTES))
+            return out.spread(f, g, -(-size // _CLEARED_BYTES))
         if self.value == 0:
-            return _clear(f, whole.address(f), whole.buffer.size)
+            return _clear(f, view.address(f), size)
         lanes = Lanes(f, VECTOR_BYTES // dtype.itemsize)
-        with f.loop(0, whole.buffer.size, VECTOR_BYTES) as k:  # into the padding, too
-            lanes.store(lanes.number(self.value, dtype), whole.address(f, (k, 1)), dtype)
+        with f.loop(0, size, VECTOR_BYTES) as k:  # into the padding, too
+            lanes.store(lanes.number(self.value, dtype), f.advance(view.address(f), k), dtype)
 
 
 def _clear(f: Function, pointer: str, size: Index) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from scg.backends.native import special_math
+from scg.backends.native.draws import block_formula
 from scg.backends.native.operations import traced
 from scg.backends.xla import arrays, elementwise
 from scg.backends.xla.arrays import Form
@@ -19,7 +20,6 @@ from scg.ir import special
 from scg.ir.elementwise import CAST, Elementwise
 from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, ordered, value_of
 from scg.ir.formulas import Formula
-from scg.ir.noise import variates
 from scg.ir.routines import REPEAT, Routine
 from scg.ir.shapes import scalar_of
 
@@ -29,7 +29,6 @@ _SPECIAL: dict[Primitive, Formula] = {
     for name, formula in inspect.getmembers(special_math, inspect.isfunction)
     if formula.__module__ == special_math.__name__ and hasattr(special, name)
 }
-_variates = functools.cache(lambda kind, dtype: functools.partial(variates, kind, dtype))  # `traced` caches by identity
 
 
 def apply(e: Expr, args: Sequence[Array]) -> Array:
@@ -93,7 +92,7 @@ def _repeat(e: Expr, *args: Array) -> Array:
 def draws(noises: Sequence[Expr], key: Array, start: Array) -> Array:
     """Noises that differ in their streams alone, on a leading axis."""
     kind, _, _, dtype = noises[0].attr
-    numbers = traced(_variates(kind, dtype), dtype, BITS, BITS, BITS)
+    numbers = block_formula(kind, dtype)
 
     def draw(stream: Array) -> Array:
         return arrays.noise(noises[0], start, lambda blocks: _replay(numbers, [blocks, stream, key]))
