@@ -14,7 +14,8 @@ from scg.ir.elementwise import as_expr, cast, promote
 from scg.ir.expr import Array, Expr
 from scg.ir.protocol import handles
 from scg.ir.reductions import matmul
-from scg.ir.shapes import reshape, squeezed, transpose
+from scg.ir.shapes import RESHAPE, SLICE, TRANSPOSE, reshape, squeezed, transpose
+from scg.ir.windows import WINDOWS
 
 Labels = list[Any]  # one for each axis, or Ellipsis for several
 
@@ -51,8 +52,16 @@ def _factor(x: Expr, labels: Labels) -> _Factor:
     return _Factor(reshape(x, squeezed(x.shape)), [label for label, n in zip(labels, x.shape) if n != 1])
 
 
+def _is_windowed(x: Expr) -> bool:
+    while x.op in (RESHAPE, TRANSPOSE, SLICE):
+        x = x.args[0]
+    return x.op is WINDOWS
+
+
 def _product(a: _Factor, b: _Factor, wanted: Collection[Hashable]) -> _Factor:
     inner = [label for label in a.labels if label not in wanted]
+    if _is_windowed(a.value) or _is_windowed(b.value):  # Patches are copied out, and fastest with their channels last.
+        inner.sort(key=a.size)
     rows, columns = ([label for label in x.labels if label not in y.labels] for x, y in ((a, b), (b, a)))
     shared = [label for label in a.labels if label in b.labels and label in wanted]
     if not (inner and (rows or columns)):

@@ -6,46 +6,29 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from scg.ir import elementwise as ew
-from scg.ir.elementwise import Elementwise, cast
-from scg.ir.expr import (
-    CONSTANT,
-    FLOAT32,
-    FLOAT64,
-    Array,
-    Expr,
-    Primitive,
-    derived_from,
-    deriving_from,
-    ordered,
-    value_of,
-)
-from scg.ir.iterate import at, iterate
-from scg.ir.lookup import GATHER, SCATTER, gather
-from scg.ir.loops import (
-    AT_STEP,
-    STACK,
-    TOTAL,
-    runs_in_full,
-    stack,
-)
-from scg.ir.reductions import CUMSUM, MATMUL, SUM, count
+from scg.ir.expr import CONSTANT, Array, Expr, Primitive, derived_from, deriving_from, value_of
+from scg.ir.lookup import GATHER, SCATTER
+from scg.ir.loops import AT_STEP
 from scg.ir.shapes import (
+    ASSEMBLE,
     BROADCAST,
     RESHAPE,
     TRANSPOSE,
     broadcast,
+    concatenate,
     full,
-    pad_rank,
+    is_concatenation,
     reshape,
     scalar_of,
-    squeezed,
     sum_to,
     transpose,
     with_size,
 )
+from scg.passes import sums
+from scg.passes.broadcasts import unbroadcast, without_copies
 
 Rule = Callable[[Expr], Expr | None]
-_EXACT_FLOAT32_SUM = 256  # terms; longer sums accumulate in float64
+_FEW_ROWS = 8  # A table has this many for each that is looked up.
 
 
 def simplify(roots: Sequence[Expr]) -> list[Expr]:
@@ -77,8 +60,7 @@ def simplify(roots: Sequence[Expr]) -> list[Expr]:
 def _improve(e: Expr) -> Expr | None:
     if e.size == 0:
         return full(e.shape, 0, e.dtype) if e.op is not BROADCAST or scalar_of(e) != 0 else None
-    rules = [_broadcast_last] if isinstance(e.op, Elementwise) else []
-    for rule in (*rules, *_RULES.get(e.op, ()), e.op.lower):
+    for rule in (without_copies, *_RULES.get(e.op, ()), e.op.lower):
         better = rule(e)
         if better is not None:
             return broadcast(better, e.shape)
@@ -86,12 +68,6 @@ def _improve(e: Expr) -> Expr | None:
 
 
 # --- elementwise
-
-
-def _broadcast_last(e: Expr) -> Expr | None:
-    if not any(arg.op is BROADCAST and arg.size for arg in e.args):
-        return None
-    return e.with_args([arg.args[0] if arg.op is BROADCAST else arg for arg in e.args])
 
 
 def _sum_of_two(e: Expr) -> Expr | None:
@@ -160,30 +136,17 @@ def _reshape(e: Expr) -> Expr | None:
     (x,) = e.args
     if x.op is BROADCAST and x.args[0].size == 1:
         return reshape(x.args[0], ())
-    if x.op is BROADCAST and squeezed(x.shape) == squeezed(e.shape):
-        inner = pad_rank(x.args[0], x.ndim)
-        sizes = iter(m for m, n in zip(inner.shape, x.shape) if n != 1)
-        return reshape(inner, tuple(1 if n == 1 else next(sizes) for n in e.shape))
     return reshape(x, e.shape) if x.op is RESHAPE else None
 
 
 def _transpose(e: Expr) -> Expr | None:
     (x,) = e.args
-    if x.op is BROADCAST:
-        return transpose(pad_rank(x.args[0], x.ndim), e.attr)
     return transpose(x, e.attr) if x.op is TRANSPOSE else None
 
 
 def _at_step(e: Expr) -> Expr | None:
-    xs, step = e.args
-    if xs.op is not BROADCAST:
-        return None
-    inner = pad_rank(xs.args[0], xs.ndim)
-    return reshape(inner, inner.shape[1:]) if inner.shape[0] == 1 else AT_STEP.make(inner, step)
-
-
-def _unbroadcast(x: Expr) -> Expr:
-    return pad_rank(x.args[0], x.ndim) if x.op is BROADCAST and x.size else x
+    rows = unbroadcast(e.args[0])
+    return reshape(rows, rows.shape[1:]) if len(rows) == 1 < len(e.args[0]) else None
 
 
 def _lists_all(index: Expr, size: int) -> int | None:
@@ -195,15 +158,13 @@ def _lists_all(index: Expr, size: int) -> int | None:
 def _gather(e: Expr) -> Array:
     """Enumeration looks up the same outcome in each element, and every outcome in turn."""
     table, index = e.args
-    if index.op is BROADCAST and index.size:
-        return gather(table, _unbroadcast(index), e.attr)
     along = _lists_all(index, table.shape[e.attr])
     return np.swapaxes(table, along, e.attr) if along is not None and table.shape[along] == 1 else None
 
 
 def _scatter(e: Expr) -> Array:
     (values, index), axis = e.args, e.attr[0]
-    index = _unbroadcast(index)
+    index = unbroadcast(index)
     shape = np.broadcast_shapes(with_size(e.shape, axis, 1), index.shape)
     if index is not e.args[1] or shape != values.shape:
         return SCATTER.make(sum_to(values, shape), index, attr=e.attr)
@@ -211,105 +172,37 @@ def _scatter(e: Expr) -> Array:
     return np.swapaxes(values, along, axis) if along is not None and e.shape[along] == 1 else None
 
 
-# --- sums
-
-
-def _sum(e: Expr) -> Expr | None:
-    (x,), axes = e.args, e.attr
-
-    def over(y: Expr) -> Expr:
-        return SUM.over(pad_rank(y, x.ndim), axes)
-
-    if x.size == 0:
-        return full((), 0, e.dtype)
-    if x.op is SUM:
-        return SUM.over(x.args[0], axes + x.attr)
-    if x.op is BROADCAST:
-        part = over(x.args[0])
-        return part * (count(e) * part.size // x.args[0].size)
-    if x.op is ew.negative:
-        return -over(x.args[0])
-    if x.op is ew.multiply or x.op is ew.divide:  # a factor that is the same in each term comes out
-        for i in (1, 0) if x.op is ew.multiply else (1,):
-            if all(pad_rank(x.args[i], x.ndim).shape[a] == 1 for a in axes):
-                return x.with_args([arg if k == i else over(arg) for k, arg in enumerate(x.args)])
-    if x.op is TRANSPOSE:
-        return transpose(SUM.over(x.args[0], [x.attr[a] for a in axes]), x.attr)
-    if x.op is RESHAPE:
-        source = {b: a for a, b in RESHAPE.axes(x, 0).items()}
-        if all(a % x.ndim in source for a in axes):
-            return reshape(SUM.over(x.args[0], [source[a % x.ndim] for a in axes]), e.shape)
-    if x.op is ew.CAST and _is_stacked(inner := x.args[0]):
-        return over(inner.with_args([*inner.args[:-1], cast(inner.args[-1], x.dtype)]))
-    if x.op is STACK and not x.args[0].attr.parallel:  # within the loop, so that less is stored
-        loop, y = x.args
-        inner = SUM.over(y, [a for a in axes if a != -x.ndim])
-        return reshape(TOTAL.make(loop, inner), e.shape) if -x.ndim in axes else stack(loop, inner, x.attr)
-    if e.dtype == FLOAT32 and count(e) > _EXACT_FLOAT32_SUM:
-        return cast(SUM.over(cast(x, FLOAT64), axes), FLOAT32)
-    return None
-
-
-def _is_stacked(e: Expr) -> bool:
-    while e.op in (RESHAPE, TRANSPOSE):
-        e = e.args[0]
-    return e.op is STACK and not e.args[0].attr.parallel
-
-
-def _holds_scatter(e: Expr) -> bool:
-    def addends(x: Expr) -> Sequence[Expr]:
-        return x.args if x.op in (ew.add, ew.subtract, ew.negative, RESHAPE, TRANSPOSE) else ()
-
-    return any(x.op is SCATTER for x in ordered(e.args, addends))
-
-
-def _total(e: Expr) -> Expr | None:
-    loop, y = e.args
-    if loop.attr not in y.loops and runs_in_full(loop):
-        return y * loop.attr.length
-    if y.op is ew.negative:
-        return -TOTAL.make(loop, y.args[0])
-    if y.op in (RESHAPE, BROADCAST, TRANSPOSE):
-        return y.with_args([TOTAL.make(loop, y.args[0])])
-    # A scatter adds straight into its total, so a step costs what it looked up and not the whole table.
-    if y.op in (ew.add, ew.subtract) and y.args[0].shape == y.args[1].shape and _holds_scatter(y):
-        return y.with_args([TOTAL.make(loop, x) for x in y.args])
-    if y.op is ew.CAST and y.dtype == FLOAT64 and _holds_scatter(y):
-        (x,) = y.args
-        return TOTAL.make(loop, x.with_args([cast(arg, FLOAT64) if arg.is_float else arg for arg in x.args]))
-    if e.dtype == FLOAT32 and loop.attr.length > _EXACT_FLOAT32_SUM:
-        return cast(TOTAL.make(loop, cast(y, FLOAT64)), FLOAT32)
-    return None
-
-
-def _stack(e: Expr) -> Expr | None:
-    loop, y = e.args
-    return y if loop.attr not in y.loops and (runs_in_full(loop) or not e.attr) else None
-
-
-def _cumsum_as_loop(e: Expr) -> Expr:
-    (x,), (axis, reverse, exclusive) = e.args, e.attr
-    wide = FLOAT64 if e.dtype == FLOAT32 and e.shape[axis] > _EXACT_FLOAT32_SUM else e.dtype
-
-    def add(step: Expr, before: Expr) -> tuple[Expr, Expr]:
-        after = before + cast(at(x, axis, step), wide)
-        return after, cast(before if exclusive else after, e.dtype)
-
-    return iterate(e.owner, e.shape[axis], axis, full(with_size(e.shape, axis, 1), 0, wide), add, reverse)[1]
-
-
-def _thin_product(e: Expr) -> Expr | None:
-    """A product with a vector, or of many tiny matrices, fuses better as a sum of products."""
-    a, b = e.args
-    rows, inner, columns = *a.shape[-2:], b.shape[-1]
-    stacked = e.size > rows * columns
-    if e.is_float and min(rows, inner, columns) > 1 and not (stacked and max(rows, columns) < 8):
+def _listed(x: Expr) -> tuple[Expr, Expr] | None:
+    """If x is a scatter of a few whole rows: them and their index, as (before, rows, after) and (1, rows, 1)."""
+    e = x.args[0] if x.op is RESHAPE else x
+    if e.op is not SCATTER or e.size < _FEW_ROWS * e.args[0].size:
         return None
-    return reshape(SUM.over(a[..., None] * b[..., None, :, :], [-2]), e.shape)
+    (values, index), axis = e.args, e.attr[0] % e.ndim
+    before, after = ([a for a in axes if e.shape[a] > 1] for axes in (range(axis), range(axis + 1, e.ndim)))
+    if any(index.shape[a] > 1 for a in before + after):
+        return None
+    order = [*before, *(a for a in range(e.ndim) if a not in before + after), *after]
+    shape = math.prod(e.shape[:axis]), index.size, math.prod(e.shape[axis + 1 :])
+    return reshape(transpose(values, order), shape), reshape(index, (1, index.size, 1))
+
+
+def _pieces(x: Expr) -> Sequence[Expr]:
+    """So that the rows of many lookups are each copied once."""
+    return x.args if x.op is ASSEMBLE and len(x.attr[0]) == 2 and is_concatenation(x) else [x]
+
+
+def _sum_of_scatters(e: Expr) -> Expr | None:
+    """The lookups of one large table then share one array of zeros."""
+    first, second = (_listed(x) if x.shape == e.shape else None for x in e.args)
+    if first is None or second is None or first[0].shape[::2] != second[0].shape[::2]:
+        return None
+    values, index = (concatenate([*_pieces(x), *_pieces(y)], 1) for x, y in zip(first, second))
+    before, _, after = values.shape
+    return reshape(SCATTER.make(values, index, attr=(-2, (before, e.size // (before * after), after))), e.shape)
 
 
 _RULES: dict[Primitive, list[Rule]] = {
-    ew.add: [_sum_of_two],
+    ew.add: [_sum_of_two, _sum_of_scatters],
     ew.subtract: [_sum_of_two],
     ew.multiply: [_product],
     ew.divide: [_quotient],
@@ -326,9 +219,5 @@ _RULES: dict[Primitive, list[Rule]] = {
     AT_STEP: [_at_step],
     GATHER: [_gather],
     SCATTER: [_scatter],
-    SUM: [_sum],
-    TOTAL: [_total],
-    STACK: [_stack],
-    CUMSUM: [_cumsum_as_loop],
-    MATMUL: [_thin_product],
+    **sums.RULES,
 }
