@@ -1,5 +1,7 @@
 """Factorisations of small matrices as loops of elementwise work, which run across a whole stack at once."""
 
+import functools
+
 import numpy as np
 
 from scg.ir.elementwise import cast, where
@@ -7,6 +9,8 @@ from scg.ir.expr import FLOAT64, Array, Expr, constant
 from scg.ir.iterate import at, iterate
 from scg.ir.lookup import positions
 from scg.ir.shapes import broadcast, concatenate
+
+UNROLLED = 8  # Up to so many rows, a triangular system is solved in one pass.
 
 
 def identity(a: Expr) -> Expr:
@@ -27,13 +31,21 @@ def cholesky(a: Expr) -> Expr:
 
 def substitute(a: Expr, b: Expr, lower: bool) -> Expr:
     """Solves a triangular system. The other triangle spoils only rows that have been read already."""
+    n = a.shape[-1]
+    if n <= UNROLLED:
+        found: dict[int, Expr] = {}
+        for i in range(n) if lower else reversed(range(n)):
+            row = a[..., i : i + 1, :]
+            rest = functools.reduce(lambda rest, j: rest - row[..., j : j + 1] * found[j], found, b[..., i : i + 1, :])
+            found[i] = rest / row[..., i : i + 1]
+        return concatenate([found[i] for i in range(n)], b.ndim - 2)
 
     def remove_unknown(k: Expr, rest: Expr) -> tuple[Expr, Expr]:
         column = at(a, -1, k)
         unknown = at(rest, -2, k) / at(column, -2, k)
         return rest - column * unknown, unknown
 
-    return iterate(b.owner, a.shape[-1], -2, b, remove_unknown, reverse=not lower)[1]
+    return iterate(b.owner, n, -2, b, remove_unknown, reverse=not lower)[1]
 
 
 def _gauss_jordan(a: Expr, b: Expr | None, for_zero: Array) -> tuple[Expr, Expr]:

@@ -10,15 +10,14 @@ import numpy as np
 from scg.ir import elimination
 from scg.ir.elementwise import RangeOf, cast, weigh, where
 from scg.ir.elimination import identity
-from scg.ir.expr import BOOL, Expr, Primitive, Type, constant
+from scg.ir.expr import BOOL, FLOAT64, Array, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
-from scg.ir.reductions import folded_matmul, matmul
-from scg.ir.shapes import aligned_axes, broadcast, broadcast_shapes, move_axis, pad_rank, reshape, sum_to
+from scg.ir.reductions import matmul
+from scg.ir.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
 
 # Up to these sizes our own loops run; beyond them, LAPACK repays the call.
 _SMALL_TRIANGLE, _SMALL_SQUARE = 64, 16
-# An inverse that samples share pays from one right-hand side for so many rows, or in a tile so full that more follow.
-_ROWS_PER_COLUMN, _FULL_TILE = 8, 64
+_ROWS_PER_COLUMN = 8  # In a loop, an inverse pays from one right-hand side for so many rows.
 
 
 def _or_nan(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:
@@ -55,7 +54,14 @@ class _Solve(_OnMatrices):
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         a, b = values
-        return _or_nan(np.linalg.solve, a, b) if e.attr == "all" else substitute(a, b, e.attr == "lower")
+        if e.attr != "all":
+            return substitute(a, b, e.attr == "lower")
+        if not 0 < e.size == math.prod(e.shape[-2:]):
+            return _or_nan(np.linalg.solve, a, b)
+        from scipy.linalg.lapack import dgesv  # slow to import, but twice as fast as NumPy with many columns
+
+        *_, x, is_singular = dgesv(a.reshape(a.shape[-2:]), b.reshape(b.shape[-2:]))
+        return np.full(e.shape, np.nan, e.dtype) if is_singular else x.astype(e.dtype).reshape(e.shape)
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         a, b = e.args
@@ -64,19 +70,10 @@ class _Solve(_OnMatrices):
             to_b, x = _finite_if_unused(to_b, g, -2), _finite_if_unused(x, g, -2)
         if i:
             return sum_to(to_b, b.shape)
-        to_a = -sum_to(matmul(to_b, x.mT), a.shape)
-        return to_a if e.attr == "all" else np.tril(to_a) if e.attr == "lower" else np.triu(to_a)
+        return _part(-sum_to(matmul(to_b, x.mT), a.shape), e.attr)
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
-        """A matrix that all samples share is factorised once."""
-        a, b = args
-        if batched[0]:
-            return solve(a, b, e.attr)
-        samples, (rows, columns) = b.shape[0], b.shape[-2:]
-        if rows <= _ROWS_PER_COLUMN * samples * columns or samples >= _FULL_TILE:
-            return folded_matmul(_left_inverse(a, e.attr), b)
-        side_by_side = reshape(move_axis(b, 0, -1), (*b.shape[1:-1], columns * samples))
-        return move_axis(reshape(solve(a, side_by_side, e.attr), (*e.shape, samples)), -1, 0)
+        return _folded_solve(args[0], args[1], e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return aligned_axes(e.args[i].shape[:-2], e.shape[:-2]) | ({e.ndim - 1: e.ndim - 1} if i else {})
@@ -86,9 +83,26 @@ class _Solve(_OnMatrices):
 
     def lower(self, e: Expr) -> Expr | None:
         a, b = e.args[0], broadcast(e.args[1], e.shape)
-        if e.attr == "all":
-            return elimination.solve(a, b) if a.shape[-1] <= _SMALL_SQUARE else None
-        return elimination.substitute(a, b, e.attr == "lower") if a.shape[-1] <= _SMALL_TRIANGLE else None
+        is_small = a.shape[-1] <= (_SMALL_SQUARE if e.attr == "all" else _SMALL_TRIANGLE)
+        if e.args[1] is pad_rank(identity(a), e.ndim):
+            if not is_small and e.attr == "all" and e.dtype != FLOAT64:  # as NumPy would, and shared with solutions
+                return cast(_wide_inverse(a, e.attr), e.dtype)
+        elif self._inverse_pays(e, is_small):
+            return _by_inverse(a, b, e.attr)
+        if not is_small:
+            return None
+        return elimination.solve(a, b) if e.attr == "all" else elimination.substitute(a, b, e.attr == "lower")
+
+    def _inverse_pays(self, e: Expr, is_small: bool) -> bool:
+        """Products are fast, and one inverse serves all systems with that matrix, in all steps of a loop."""
+        (a, b), (rows, columns) = e.args, e.shape[-2:]
+        if not e.size or (e.attr != "all" and rows <= elimination.UNROLLED):
+            return False
+        if steps := [label.length for label in b.loops - a.loops]:
+            return _ROWS_PER_COLUMN * columns * math.prod(steps) >= rows
+        if is_small:
+            return columns >= 2 * rows
+        return e.attr == "all" and (a.size <= _SMALL_TRIANGLE**2 or (2 * columns >= rows and e.dtype != FLOAT64))
 
 
 SOLVE = _Solve("solve")
@@ -98,28 +112,57 @@ _TRANSPOSED = {"all": "all", "lower": "upper", "upper": "lower"}
 def solve(a: Expr, b: Expr, part: str = "all") -> Expr:
     """A triangular `part` is taken to have no zero on its diagonal."""
     ndim = max(a.ndim, b.ndim)
-    x = SOLVE.make(pad_rank(a, ndim), pad_rank(b, ndim), attr=part)
-    shared = math.prod(x.shape[:-2]) > math.prod(a.shape[:-2])
-    return matmul(_left_inverse(a, part), b) if shared and x.size >= a.size else x
+    return SOLVE.make(pad_rank(a, ndim), pad_rank(b, ndim), attr=part)
 
 
-def _left_inverse(a: Expr, part: str) -> Expr:
-    """Found row by row, so that its product with b is as accurate as a solution."""
-    return solve(a.mT, identity(a), _TRANSPOSED[part]).mT
+def _folded_solve(a: Expr, b: Expr, part: str) -> Expr:
+    """Systems that share a matrix become the columns of one, so that it is factorised once."""
+    ndim = max(a.ndim, b.ndim)
+    a, b = pad_rank(a, ndim), pad_rank(b, ndim)
+    shared = [i for i in range(ndim - 2) if a.shape[i] == 1 != b.shape[i]]
+    if not shared:
+        return SOLVE.make(a, b, attr=part)
+    own = [i for i in range(ndim - 1) if i not in shared]
+    columns = [b.shape[i] for i in (*shared, -1)]
+    side_by_side = reshape(transpose(b, [*own, *shared, ndim - 1]), (*(b.shape[i] for i in own), math.prod(columns)))
+    x = SOLVE.make(reshape(a, (*(a.shape[i] for i in own), a.shape[-1])), side_by_side, attr=part)
+    return transpose(reshape(x, (*x.shape[:-1], *columns)), np.argsort([*own, *shared, ndim - 1]).tolist())
+
+
+def _by_inverse(a: Expr, b: Expr, part: str) -> Expr:
+    """A plain product with the inverse errs in all directions, which can make a Gaussian process's variance negative.
+
+    So float32 works in float64, and float64 corrects its result by the residual.
+    """
+    inverse = _wide_inverse(a, part)
+    x = matmul(inverse, cast(b, FLOAT64))
+    for _ in range(0 if b.dtype != FLOAT64 else 2 if part == "all" else 1):  # a factor is better conditioned
+        x = x + matmul(inverse, b - matmul(_part(a, part), x))
+    return cast(x, b.dtype)
+
+
+def _wide_inverse(a: Expr, part: str) -> Expr:
+    wide = cast(a, FLOAT64)
+    return solve(wide, identity(wide), part)
+
+
+def _part(a: Expr, part: str) -> Array:
+    return a if part == "all" else np.tril(a) if part == "lower" else np.triu(a)
 
 
 def substitute(a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
     """Solves stacks of triangular systems, on plain arrays of one dtype."""
     n = a.shape[-1]
-    x = np.array(np.broadcast_to(b, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:]))
-    if x.size and a.size == n * n:
+    b = np.broadcast_to(b, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:])
+    if b.size and a.size == n * n:
         from scipy.linalg import get_blas_funcs  # slow to import
 
-        rows = np.moveaxis(x, -2, 0)
-        rows[...] = get_blas_funcs("trsm", (x,))(1, a.reshape(n, n), rows.reshape(n, -1), lower=lower).reshape(
-            rows.shape
-        )
-        return x
+        # As xᵀ aᵀ = bᵀ, because BLAS takes columns first and would otherwise need copies.
+        a, rows = a.reshape(n, n), np.moveaxis(b, -2, 0)
+        turned = a.flags.f_contiguous
+        x = get_blas_funcs("trsm", (b,))(1, a if turned else a.T, rows.reshape(n, -1).T, 1, lower == turned, turned)
+        return np.moveaxis(x.T.reshape(rows.shape), 0, -2)
+    x = np.array(b)
     for k in range(n) if lower else reversed(range(n)):
         known = slice(k) if lower else slice(k + 1, n)
         x[..., k, :] -= np.einsum("...j,...jc->...c", a[..., k, known], x[..., known, :])

@@ -8,6 +8,7 @@ import numpy as np
 
 from scg.ir.expr import Expr, rewrite
 from scg.ir.flow import Flow, IsLeaf
+from scg.ir.linalg import SOLVE
 from scg.ir.lookup import positions
 from scg.ir.loops import AT_STEP, CARRY, LOOP, STEP, Label, Loop, carry, make_loop, stack, step_number
 from scg.ir.reductions import MATMUL
@@ -71,8 +72,8 @@ class Batcher:
         batch = _rule(self.batched, self.flow.loops, count, spread, any_goes)
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
-            if e.op is MATMUL:  # always refolded, so that a weight's gradient is one product and not a sum of many
-                return MATMUL.batch(e, args, ())
+            if e.op in (MATMUL, SOLVE):  # always refolded, so that a matrix's gradient is one product and not many
+                return e.op.batch(e, args, ())
             if e.op is LOOP and shared:
                 variables = set(Loop.of(e).carries)
                 unused = (old in self.batched and old not in variables for old in e.args)
