@@ -1,5 +1,6 @@
 """Distributions on two outcomes, and on classes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,15 +8,17 @@ import numpy as np
 from scg.distributions.base import Distribution, is_infinite, off_simplex
 from scg.errors import GraphError
 from scg.frontend.functions import log_softmax
-from scg.ir.elementwise import Elementwise, as_expr, cast, expect, promote, sigmoid, softplus, weigh, where
-from scg.ir.expr import INT, Array, Expr, Shape
-from scg.ir.formulas import Formula, quiet
+from scg.ir.elementwise import Elementwise, as_expr, cast, expect, less, promote, sigmoid, softplus, weigh, where
+from scg.ir.expr import FLOAT64, INT, Array, Expr, Shape
+from scg.ir.formulas import Formula, narrow, quiet, wide
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.lookup import gather
 from scg.ir.noise import Noise
 from scg.ir.shapes import pad_rank
+from scg.ir.sorting import bisect
 
 _BELOW_INFINITY = Interval((-np.inf, 0), (np.inf, -1))
+_FEW_CLASSES, _GROUP = 128, 16
 
 
 def _one_of(distribution: Distribution, probs: Array, logits: Array) -> None:
@@ -113,6 +116,18 @@ class Bernoulli(Distribution):
         return u > self.odds.q
 
 
+def _compare(weights: Array, uniform: Expr) -> Array:
+    """A class. The threshold is above zero and at most the total, so one of weight 0 is never drawn."""
+    running = np.cumsum(weights, -1)
+    return np.sum(running < uniform[..., None] * running[..., -1:], -1)
+
+
+def _search(weights: Array, uniform: Expr) -> Expr:
+    """The same among many, for which float32 would be too coarse."""
+    running = as_expr(np.cumsum(wide(weights), -1))
+    return bisect(running, uniform * running[..., -1], less)
+
+
 class Classes(Distribution):
     """The classes lie on the last axis. `probs` is divided by its sum, and a logit of −∞ masks a class."""
 
@@ -124,19 +139,28 @@ class Classes(Distribution):
         with np.errstate(divide="ignore"):
             if self._from_probs:
                 weights = self._weights = self.argument("probs", probs, NONNEGATIVE, event_axes=1)
-                self.probs = weights / self.require("The sum of `probs`", weights.sum(-1, keepdims=True), POSITIVE)
+                self._total = self.require("The sum of `probs`", weights.sum(-1, keepdims=True), POSITIVE)
+                self.probs = weights / self._total
                 self.logits = np.log(self.probs)
             else:
                 scores = self.argument("logits", logits, _BELOW_INFINITY, event_axes=1)
                 self.require("The largest of `logits`", scores.max(-1, keepdims=True), REAL)
                 self.logits = log_softmax(scores)
-                self.probs = np.exp(self.logits)
+                self.probs = self._weights = np.exp(self.logits)
+                self._total = 1.0
         self.classes = self.probs.shape[-1]
 
     def _draw_index(self, noise: Noise, shape: Shape) -> Array:
-        # The threshold is above zero and at most the total, so a class of probability 0 is never drawn.
-        running = np.cumsum(self.probs, -1)
-        return np.sum(running < noise.uniform(shape)[..., None] * running[..., -1:], -1)
+        if self.classes <= _FEW_CLASSES:
+            return _compare(self.probs, noise.uniform(shape))
+        if math.prod(shape) * _GROUP >= self.probs.size:
+            return _search(self.probs, noise.uniform(shape, FLOAT64))
+        # Running sums are slow. For few draws, it takes fewer of them to draw a group and then a class within it.
+        padded = np.pad(self._weights, [(0, 0)] * (self.probs.ndim - 1) + [(0, -self.classes % _GROUP)])
+        groups = padded.reshape(*padded.shape[:-1], padded.shape[-1] // _GROUP, _GROUP)
+        group = _search(groups.sum(-1) / self._total, noise.uniform(shape, FLOAT64))
+        within = gather(as_expr(groups), group[..., None, None], -2)[..., 0, :] / self._total
+        return group * _GROUP + _compare(narrow(within), noise.uniform(shape))
 
     def edges(self) -> tuple[Array, ...]:
         return (self._weights,) if self._from_probs else ()

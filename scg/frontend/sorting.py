@@ -15,11 +15,11 @@ from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant, value_of
 from scg.ir.formulas import continuous
 from scg.ir.interval import UNIT
-from scg.ir.lookup import gather, pick
+from scg.ir.lookup import gather
 from scg.ir.markers import CHECKED
 from scg.ir.protocol import HANDLERS, handles
 from scg.ir.shapes import move_axis, reshape, transpose
-from scg.ir.sorting import ARGSORT, between, precedes
+from scg.ir.sorting import ARGSORT, between, bisect, precedes
 
 _SHORT_TABLE = 16  # Up to this length, comparing with every entry is faster than bisection.
 _SORTS = (None, "quicksort", "mergesort", "heapsort", "stable", "introselect")  # a stable sort serves for each
@@ -69,11 +69,7 @@ def _searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) 
     a = a if sorter is None else a[sorter]
     if a.size <= _SHORT_TABLE:
         return precedes(a, v[..., None], side == "right").sum(-1)
-    count: Array = np.zeros_like(v, INT)
-    for bit in reversed(range(a.size.bit_length())):
-        more = count + 2**bit
-        count = where(precedes(pick(a, more - 1), v, side == "right"), more, count)
-    return np.minimum(count, a.size)
+    return bisect(a, v, lambda entry, value: precedes(entry, value, side == "right"))
 
 
 @handles(np.digitize)

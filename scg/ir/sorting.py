@@ -1,17 +1,18 @@
 """The order of the elements on the last axis, and the values between two neighbours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from scg.ir.elementwise import RangeOf, cast, weigh, where
-from scg.ir.expr import INT, Expr, Primitive, Type
+from scg.ir.elementwise import RangeOf, cast, minimum, weigh, where
+from scg.ir.expr import INT, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
-from scg.ir.lookup import positions
+from scg.ir.lookup import gather, positions
 from scg.ir.markers import Marker
 
 _SHORT_ROW = 48  # Up to this length, comparing all pairs in a kernel is faster than calling NumPy.
+_MANY = 2048  # elements
 
 
 def precedes(x: Expr, y: Expr, if_equal: Any) -> Expr:
@@ -19,6 +20,15 @@ def precedes(x: Expr, y: Expr, if_equal: Any) -> Expr:
     if not x.is_float:
         return (x < y) | ((x == y) & if_equal)
     return (x < y) | ((x == y) & if_equal) | (np.isnan(y) & (~np.isnan(x) | if_equal))
+
+
+def bisect(table: Expr, values: Expr, comes_first: Callable[[Expr, Expr], Expr]) -> Expr:
+    """For each value, how many entries come before it. They lie in order on the table's last axis."""
+    size, count = table.shape[-1], constant(0, INT)
+    for bit in reversed(range(size.bit_length())):
+        entry = gather(table, (count + (2**bit - 1))[..., None], -1)[..., 0]  # past the end, the last
+        count = where(comes_first(entry, values), count + 2**bit, count)
+    return minimum(count, size)
 
 
 class _Between(Marker):
@@ -43,7 +53,16 @@ class _Argsort(Primitive):
         return args[0].shape, INT
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        return np.argsort(values[0], kind="stable")
+        if e.size < _MANY:
+            return np.argsort(values[0], kind="stable")
+        order = np.argsort(values[0])  # several times as fast, even if ties must then be put in order
+        ranked = np.take_along_axis(values[0], order, -1)
+        before, after = ranked[..., :-1], ranked[..., 1:]
+        rises = (before != after) & (before == before)  # NaN comes last
+        if rises.all():
+            return order
+        offsets = e.shape[-1] * np.cumulative_sum(rises, axis=-1, include_initial=True)
+        return np.sort(offsets + order) - offsets
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return {a: a for a in range(e.ndim - 1)}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 
 from scg.declarations import Stochastic
 from scg.errors import GraphError
-from scg.ir.elementwise import exclude
+from scg.ir.elementwise import CAST, exclude
 from scg.ir.expr import INT, Expr, argument, ordered, rewrite
 from scg.ir.flow import Flow, IsLeaf
 from scg.ir.host import BLACKBOX
@@ -23,9 +23,9 @@ def work(expressions: Iterable[Expr]) -> int:
     """Roughly, how many elements one sample computes."""
 
     def own(e: Expr) -> int:
-        return (
-            0 if isinstance(e.op, Rearrangement) else e.size * (1 + e.args[0].shape[-1] // 16 if e.op is MATMUL else 1)
-        )
+        if isinstance(e.op, Rearrangement) or (e.op is CAST and e.is_float and e.args[0].is_float):
+            return 0  # Casts too, so that no choice depends on the graph's dtype.
+        return e.size * (1 + e.args[0].shape[-1] // 16 if e.op is MATMUL else 1)
 
     return sum(own(e) * math.prod(label.length for label in e.loops) for e in expressions)
 
