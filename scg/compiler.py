@@ -19,7 +19,7 @@ from scg.passes.checks import Checks
 from scg.passes.edges import Edge, is_slope
 from scg.passes.loss import Loss
 from scg.passes.plan import Plan
-from scg.passes.repeats import power_sums
+from scg.passes.repeats import repeated
 from scg.passes.results import Given, Results
 from scg.passes.tiles import Objective, part_arguments
 from scg.spread.program import Spread
@@ -82,9 +82,9 @@ class Compiler:
 
     @_Compiled
     def sums_program(self) -> Program:
-        """See `power_sums`."""
-        status, *gradients = self.results.gradient_results(None)
-        return self.backend(power_sums(status, gradients[: len(self.results.wrt)]))
+        """See `repeated`. A gradient that is not finite shows in its sums."""
+        status, *gradients = self.results.gradient_results(None, finite=False)
+        return self.backend(repeated(status, gradients[: len(self.results.wrt)]))
 
     def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:
         return self.once(

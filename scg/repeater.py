@@ -5,14 +5,16 @@ import numpy as np
 from scg.backends.base import Arguments
 from scg.compiler import Compiler
 from scg.ir.noise import CALL, SEED, stream_of
-from scg.passes.repeats import MOST_REPEATS, ORIGIN, REPEATS, powers
+from scg.passes.repeats import MOST_REPEATS, REPEATS, Sums, pooled, power_sums
 
 _MOST_ELEMENTS = 2**21  # of the rows held at once
 
 
 @np.errstate(over="ignore", under="ignore", invalid="ignore")
-def sums_of(rows: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    return np.array([x.sum(0) for x in powers(rows - origin)])
+def sums_of(rows: np.ndarray) -> Sums:
+    """About their mean."""
+    first = rows[0].astype(float)
+    return pooled(np.array([[len(rows)]]), Sums(*(x[None] for x in (first, *power_sums(rows - first)))))
 
 
 class Repeater:
@@ -35,16 +37,14 @@ class Repeater:
         gradients = (x.reshape(count, x.size // count) for x in results[: len(compiler.results.wrt)])
         return np.concatenate([statuses[:, :1], *gradients], 1)
 
-    def sums(self, count: int, origin: np.ndarray) -> tuple[int, np.ndarray]:
-        """Over as many of the next so many as suit: their number, and the four first powers of row − origin."""
+    def sums(self, count: int) -> tuple[int, Sums]:
+        """Over as many of the next so many as suit: their number, and their sums about their mean."""
         if self._is_plain:
             count = min(count, MOST_REPEATS)
-            doubtful, sums = self.compiler.sums_program(
-                {**self.arguments, CALL: self._done, REPEATS: count, ORIGIN: origin}
-            )
-            if not doubtful:
+            doubtful, *sums = self.compiler.sums_program({**self.arguments, CALL: self._done, REPEATS: count})
+            if not doubtful and np.isfinite(sums[0]).all():
                 self._done += count
-                return count, sums
+                return count, Sums(*sums)
             self._is_plain = False
         count = min(count, self.most_rows)
-        return count, sums_of(self.rows(count), origin)
+        return count, sums_of(self.rows(count))

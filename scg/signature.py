@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Iterable, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,12 @@ def checked_count(count: Any, name: str, least: int = 1) -> int:
     return int(count)
 
 
+def checked_positive(value: Any, name: str, or_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not (float(value) > 0 or or_zero and value == 0):
+        raise GraphError(f"`{name}` must be a {'non-negative' if or_zero else 'positive'} number, not {value!r}.")
+    return float(value)
+
+
 def check_dicts(*candidates: Any) -> None:
     for values in candidates:
         if values is not None and not hasattr(values, "items"):
@@ -43,6 +50,7 @@ class Signature:
         self.structure = structure
         self.wrt = structure.params if wrt is None else self.select(wrt, Param)
         leaves = [node for node in structure.nodes.values() if isinstance(node, Input)]
+        self.computed = tuple(node for node in structure.nodes.values() if not isinstance(node, Input))
         self.defaults: Arguments = {node.name: node.value for node in leaves}
         self.params, self.inputs = ({n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input))
 

@@ -17,7 +17,7 @@ from scg.analysis.structure import Structure
 from scg.backends.base import Program
 from scg.backends.reference import Reference
 from scg.compiler import Compiler
-from scg.declarations import Cost, Input, Node, Stochastic
+from scg.declarations import Cost, Node, Stochastic
 from scg.errors import GraphError
 from scg.extras import require
 from scg.files import FilePath
@@ -229,8 +229,7 @@ class Surrogate(Portable):
         By default that is all but the parameters and inputs. `given` fixes stochastic nodes' values: one
         for all samples, or one for each on a leading axis.
         """
-        everything = (node for node in self.structure.nodes.values() if not isinstance(node, Input))
-        nodes = tuple(everything if names is None else self.signature.select(names, Node))
+        nodes = self.signature.computed if names is None else tuple(self.signature.select(names, Node))
         arguments, fixed = self.signature.given(given, self.samples)
         arguments |= self._arguments(params, inputs, seed)
         status, *rows = self.compiler.sample_program(nodes, fixed)(arguments)

@@ -1,25 +1,49 @@
 """Repeats a call within one program, and sums what its error bars need."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from scg.ir.elementwise import cast, where
 from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, argument, ordered, rewrite
 from scg.ir.lookup import positions
-from scg.ir.loops import LOOP, TOTAL, Label, make_loop, stack, step_number
+from scg.ir.loops import LAST, LOOP, TOTAL, Label, carry, make_loop, stack, step_number
 from scg.ir.noise import CALL
-from scg.ir.reductions import SUM
-from scg.ir.shapes import concatenate, reshape
+from scg.ir.shapes import concatenate, full
 
-ORIGIN, REPEATS = ("origin",), ("repeats",)  # the names of arguments
-MOST_REPEATS, _BLOCK = 4096, 4
+REPEATS = ("repeats",)  # the name of an argument
+MOST_REPEATS, _BLOCK = 4096, 8
 _SHARDS, _MOST_SUMS, _LIGHT = 16, 2**18, 64
 
 
-def powers(deviation: Array) -> list[Array]:
-    square = deviation * deviation
-    return [deviation, square, square * deviation, square * square]
+class Sums(NamedTuple):
+    """Of the first four powers of row − centre. They are float64.
+
+    The centre is one of the rows, or their mean. So an offset costs no digits, and a column that never changes has
+    sums of exactly 0.
+    """
+
+    centre: Array
+    first: Array
+    second: Array
+    third: Array
+    fourth: Array
+
+
+def power_sums(deviations: Array) -> list[Array]:
+    squares = deviations * deviations
+    return [x.sum(0) for x in (deviations, squares, squares * deviations, squares * squares)]
+
+
+def pooled(counts: Array, parts: Sums) -> Sums:
+    """About the mean of all, for parts of so many rows on a leading axis. The first must not be empty."""
+    centres, first, second, third, fourth = parts
+    mean = centres[0] + (first + counts * (centres - centres[0])).sum(0) / counts.sum()
+    sums, shift = [counts, first, second, third, fourth], centres - mean
+    for done in range(4):  # Pascal's triangle gives the binomial coefficients.
+        sums[done + 1 :] = [x + shift * lower for x, lower in zip(sums[done + 1 :], sums[done:])]
+    return Sums(mean, *(x.sum(0) for x in sums[1:]))
 
 
 def _shards(operations: Sequence[Expr], width: int) -> int:
@@ -31,31 +55,32 @@ def _shards(operations: Sequence[Expr], width: int) -> int:
     return _SHARDS if fitting >= _SHARDS else fitting if is_light else 1
 
 
-def power_sums(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
-    """Over REPEATS calls from CALL on: how many need a closer look, and each power of (cost, gradients) − ORIGIN.
+def repeated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
+    """Over REPEATS calls from CALL on: how many need a closer look, and the `Sums` of the rows (cost, gradients).
 
-    The sums take several times the memory of a gradient. So repeats are gathered in blocks, each summed in one pass.
+    The sums take several times the memory of a row. So rows are gathered in blocks, and each is summed in one pass.
     """
-    owner, width = status.owner, 1 + sum(e.size for e in gradients)
-    shards = _shards(ordered([status, *gradients]), width)
+    owner, row = status.owner, concatenate([status[:1], *(e.ravel() for e in gradients)], 0)
+    shards = _shards(ordered([status, *gradients]), row.size)
     shard = step_number(Label(shards, parallel=True), owner) if shards > 1 else 0
-    block, row = (step_number(Label(length), owner) for length in (MOST_REPEATS // shards // _BLOCK, _BLOCK))
-    repeats = (argument(owner, REPEATS, (), INT) + (shards - 1) - shard) // shards
-    blocks = make_loop(block, count=(repeats + (_BLOCK - 1)) // _BLOCK)
-    rows = make_loop(row, count=(filled := np.minimum(repeats - block * _BLOCK, _BLOCK)))
-    call, number = argument(owner, CALL, (), BITS), (block * _BLOCK + row) * shards + shard
-    status, *gradients = rewrite([status, *gradients], replaced={call: call + cast(number, BITS)})
+    label = Label(MOST_REPEATS // shards // _BLOCK)
+    block, place = step_number(label, owner), step_number(Label(_BLOCK), owner)
 
-    def total(e: Expr) -> Expr:
-        own = TOTAL.make(blocks, e)
-        return stack(make_loop(shard), own).sum(0) if isinstance(shard, Expr) else own
+    def repeats_of(shard: Array) -> Expr:
+        return (argument(owner, REPEATS, (), INT) + (shards - 1) - shard) // shards
 
-    origin, start, columns = argument(owner, ORIGIN, (width,), FLOAT64), 0, []
-    for e in (status[0], *gradients):
-        centre = reshape(origin[start : (start := start + e.size)], e.shape)
-        deviations = cast(stack(rows, e, zero_filled=False), FLOAT64) - centre
-        deviations = where(positions(_BLOCK, -deviations.ndim) < filled, deviations, 0.0)
-        columns.append([reshape(total(SUM.over(x, [0])), (e.size,)) for x in powers(deviations)])
-    sums = concatenate([piece for power in zip(*columns) for piece in power], 0)
-    doubtful = TOTAL.make(rows, cast((status[1] != 0) | (status[2] != 0), FLOAT64))
-    return [total(doubtful), reshape(sums, (4, width))]
+    call, number = argument(owner, CALL, (), BITS), (block * _BLOCK + place) * shards + shard
+    status, row = rewrite([status, row], replaced={call: call + cast(number, BITS)})
+    filled = np.minimum(repeats_of(shard) - block * _BLOCK, _BLOCK)
+    inner = make_loop(place, count=filled)
+    rows, earlier = stack(inner, row, zero_filled=False), carry(label, 0, row.shape, row.dtype, owner)
+    centre = where(block == 0, rows[0], earlier)
+    deviations = cast(where(positions(_BLOCK, -2) < filled, rows - centre, 0.0), FLOAT64)
+    doubtful = TOTAL.make(inner, cast((status[1] != 0) | (status[2] != 0), FLOAT64))
+
+    blocks = (repeats_of(shard) + (_BLOCK - 1)) // _BLOCK
+    outer = make_loop(block, [(earlier, full(row.shape, 0, row.dtype), centre)], blocks)
+    totals = (TOTAL.make(outer, x) for x in (*power_sums(deviations), doubtful))
+    own = [cast(LAST.make(outer, earlier), FLOAT64), *totals]
+    *parts, doubtful = (stack(make_loop(shard), x) if isinstance(shard, Expr) else x[None] for x in own)
+    return [doubtful.sum(), *pooled(cast(repeats_of(positions(shards, -2)), FLOAT64), Sums(*parts))]

@@ -18,6 +18,7 @@ from scg.ir.flow import Flow, differentiable
 from scg.ir.noise import NOISE
 from scg.ir.samples import ROW
 from scg.ir.shapes import concatenate, reshape
+from scg.passes.broadcasts import broadcast_late
 from scg.passes.checks import Checks
 from scg.passes.differentiate import is_zero
 from scg.passes.edges import Edge, find_edges, is_slope, unseen_edge
@@ -160,10 +161,13 @@ class Results:
         *rows, failed = self.tiling(None, part).collect(values, [failed])
         return [self.status(constant(0, self.dtype), failed), *rows]
 
-    def gradient_results(self, part: int | None, derivative: int = 1, with_loss: bool = False) -> list[Expr]:
+    def gradient_results(
+        self, part: int | None, derivative: int = 1, with_loss: bool = False, finite: bool = True
+    ) -> list[Expr]:
         """The status, the gradients, the new moving averages if there are any, and L if it is asked for.
 
         For the second derivative, the Hessian times the arguments ("along", name) takes the gradients' place.
+        Without `finite`, the status does not require the gradients to be so.
         """
         baselines, objectives = self.loss.baselines, self.objectives if derivative == 1 else self.curvatures
         hits = total([cast(edge.hits, self.dtype) for edge in self.edges], self.dtype)
@@ -181,7 +185,7 @@ class Results:
         for param, gradient in zip(self.wrt, gradients):
             if is_zero(gradient) and param.expr in self.checks.needed and param.expr not in self._has_a_path:
                 warnings.warn_explicit(_NO_GRADIENT.format(param.name), UserWarning, *param.site)
-        return [self.status(cost, failed, hits, gradients), *gradients, *extras]
+        return [self.status(cost, failed, hits, gradients if finite else ()), *gradients, *extras]
 
     def status(self, cost: Expr, failed: Expr, hits: Any = 0.0, gradients: Sequence[Expr] = ()) -> Expr:
         # Zero times a number is zero, and NaN otherwise.
@@ -195,7 +199,7 @@ class Results:
 
     def drawn(self, roots: Sequence[Expr], fixed: dict[Expr, Expr] | None, flowing: Collection[str] = ()) -> list[Expr]:
         new = rewrite(roots, functools.partial(drawn, flowing=flowing), fixed)
-        return new if self.as_written else tabulated(new, self.samples)
+        return new if self.as_written else tabulated(broadcast_late(new), self.samples)
 
     def average(
         self,

@@ -13,11 +13,11 @@ from scg.analysis.terms import split_terms
 from scg.errors import Error, GraphError, NumericalError
 from scg.estimators import Estimator
 from scg.ir.expr import Expr
-from scg.signature import Values, checked_seed
+from scg.signature import Values, checked_positive, checked_seed
 from scg.surrogate import Surrogate
 from scg.trust.directions import FEW_ELEMENTS, Pilot, directions, other_estimators, promises
 from scg.trust.doubts import columns_of
-from scg.trust.estimate import Repeats, checked_positive
+from scg.trust.estimate import Repeats
 from scg.trust.moments import yardsticks
 from scg.trust.rare import Terms, Watch
 from scg.trust.references import Enumerated, Sampled, enumerated, total_cost
@@ -185,8 +185,7 @@ class _Checker:
         if self.paired:
             gradient = self.surrogate.grad(self.params, self.inputs, seed)
         else:
-            count, sums = self.repeater.sums(self.repeats, np.zeros(self.repeater.width))
-            gradient = columns_of(self.surrogate.compiler).by_name(sums[0] / count)
+            gradient = columns_of(self.surrogate.compiler).by_name(self.repeater.sums(self.repeats)[1].centre)
         for trial in trials:
             trial.add(gradient[trial.direction.param.name], costs, centre, self.exact)
 

@@ -16,10 +16,9 @@ from scg.graph import Graph
 from scg.ir.expr import ordered
 from scg.passes.branches import work
 from scg.passes.loss import critic_params
-from scg.signature import Values
+from scg.signature import Values, checked_positive
 from scg.surrogate import Surrogate, surrogate
 from scg.trust.comparison import Comparison, Measurement, Row, baseline_text
-from scg.trust.estimate import checked_positive
 from scg.trust.measure import measure, warm_up
 from scg.trust.restate import Settings, relaxed, with_settings, with_true_draws
 from scg.trust.rows import slowdown

@@ -21,7 +21,7 @@ from scg.trust.rare import Terms
 from scg.trust.rows import block_size, calls_python_per_sample, rows_of, work_per_sample
 
 _CALL_OVERHEAD = 1_000  # as elements
-_BLOCK_WORK, _BLOCK_OF_CALLS = 2**28, 10  # for blocks of repeats; `rows` sizes those of samples
+_BLOCK_WORK, _BLOCK_OF_CALLS = 2**30, 10  # for blocks of repeats; `rows` sizes those of samples
 _SURVEY = 1024  # samples, in which to meet all outcomes
 _WITHOUT_OWN_NOISE = ("score", "enumerate", "measure_valued")  # on a node with a table of outcomes
 
@@ -59,9 +59,9 @@ class Columns:
         averages = np.ones(self.results.loss.baselines.size)
         return np.concatenate([x.ravel() for x in self._exactness.fixed({**arguments, AVERAGES: averages})])
 
-    def doubts(self, moments: Moments, doubtful: np.ndarray, every: bool) -> list[str]:
+    def doubts(self, moments: Moments, doubtful: np.ndarray, steady: np.ndarray, every: bool) -> list[str]:
         """A sentence for each result with a doubtful element; unless `every`, only if those are a good part of it."""
-        sentences, steady = [], moments.is_steady(self.results.dtype)
+        sentences = []
         subjects = ["The cost", *(f"The gradient in {name!r}" for name, _, _ in self.layout)]
         for subject, span in zip(subjects, self.spans):
             which, squares = doubtful[span], moments.squares[span]

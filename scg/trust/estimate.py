@@ -4,16 +4,15 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from scg.display.progress import Progress
 from scg.display.table import Table, Tabular
-from scg.errors import GraphError, caller
+from scg.errors import caller
 from scg.repeater import Repeater
-from scg.signature import checked_count
+from scg.signature import checked_count, checked_positive
 from scg.trust.doubts import columns_of
 from scg.trust.moments import ENOUGH_HITS, Moments, yardsticks
 from scg.trust.rare import Watch
@@ -56,12 +55,6 @@ def _rms(x: np.ndarray) -> float:
     return math.sqrt(np.mean(np.square(x)))
 
 
-def checked_positive(value: Any, name: str, or_zero: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not (float(value) > 0 or or_zero and value == 0):
-        raise GraphError(f"`{name}` must be a {'non-negative' if or_zero else 'positive'} number, not {value!r}.")
-    return float(value)
-
-
 def estimate(
     repeater: Repeater, repeats: int, rtol: float | None, atol: float | None, max_repeats: int | None
 ) -> Estimate:
@@ -100,17 +93,19 @@ class Repeats:
                 self.progress.show(self.moments.count)
             self.moments.draw(self.repeater, min(count - self.moments.count, self.columns.block))
 
-    def doubtful(self, hits: float) -> np.ndarray:
-        """The columns whose variance rests on fewer repeats than that, unless they are exact."""
-        steady = self.moments.is_steady(self.columns.results.dtype)
-        return (steady | ~self.moments.has_hits(hits)) & ~self.columns.exact(steady, self.moments.count, self.arguments)
+    def doubtful(self, suspect: np.ndarray, steady: np.ndarray) -> np.ndarray:
+        """The columns whose variance rests on too few repeats or on none, unless they are exact."""
+        return (suspect | steady) & ~self.columns.exact(steady, self.moments.count, self.arguments)
 
     def doubts(self) -> list[str]:
-        hits = self.moments.usual_hits
-        if self.moments.has_hits(hits).all():
+        moments, columns = self.moments, self.columns
+        suspect = ~moments.has_hits(moments.usual_hits)
+        if not suspect.any():
             return []
-        doubtful = self.doubtful(hits)
-        return self.columns.doubts(self.moments, doubtful, every=False) if doubtful.any() else []
+        steady = moments.is_steady(columns.results.dtype)
+        if not columns.doubts(moments, suspect | steady, steady, every=False):  # Proving some exact takes longer.
+            return []
+        return columns.doubts(moments, self.doubtful(suspect, steady), steady, every=False)
 
 
 def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:
@@ -119,9 +114,9 @@ def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float
     while True:
         run.extend(count)
         means, errors = ([x[span] for span in columns.spans[1:]] for x in (moments.mean, moments.stderr))
-        doubtful, hidden = run.doubtful(ENOUGH_HITS), None
+        all_steady = moments.is_steady(columns.results.dtype)
+        doubtful, steady, hidden = run.doubtful(~moments.has_hits(ENOUGH_HITS), all_steady), all_steady[1:], None
         doubtful[0] = False  # the tolerances are the gradient's
-        steady = moments.is_steady(columns.results.dtype)[1:]
         allowed = atol + rtol * np.concatenate([[], *yardsticks(means, errors)])
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             excess = np.max(moments.stderr[1:] / allowed, initial=0, where=~steady)
@@ -138,4 +133,4 @@ def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float
     if excess > 1:
         shortfall += f": a standard error is {excess:.3g} times too large. Raise `max_repeats`, `samples` or `rtol`"
         shortfall += ", or give `atol` if the gradient may be zero" * (not atol)
-    return False, [f"{shortfall}.", *columns.doubts(moments, doubtful, every=True), *filter(None, [hidden])]
+    return False, [f"{shortfall}.", *columns.doubts(moments, doubtful, all_steady, every=True), *filter(None, [hidden])]

@@ -1,7 +1,8 @@
 """Tells a result that cannot vary from one that has not varied yet."""
 
+import functools
+import operator
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Exactness(Reference):
         self._roots, self._flow = results, Flow(results)
         self._random = self._flow.downstream(e for e in self._flow.order if e.op in (NOISE, BLACKBOX, OPEN_STATE))
 
-    @cached_property
+    @functools.cached_property
     def smooth(self) -> list[bool]:
         """Whether each result has no jump or kink in the noise. If such a one is the same in many draws, it is in all.
 
@@ -47,19 +48,26 @@ class Exactness(Reference):
             return super().evaluate(e, args)
         if not e.is_float:  # wholly unknown; True keeps a loop going
             return np.ones(e.shape, e.dtype)
-        unknown = [
-            np.isnan(x) if arg.is_float else np.full(arg.shape, arg in self._random) for arg, x in zip(e.args, args)
-        ]
+
+        def unknown(i: int) -> np.ndarray:
+            arg = e.args[i]
+            return np.isnan(args[i]) if arg.is_float else np.full(arg.shape, arg in self._random)
+
         if e.op is ew.where:
-            return np.where(unknown[0] & (args[1] != args[2]), np.nan, np.where(*args)).astype(e.dtype)
+            return np.where(unknown(0) & (args[1] != args[2]), np.nan, np.where(*args)).astype(e.dtype)
         if e.op is MATMUL:
-            reach = [(x != 0).astype(e.dtype) for x in args]
-            spoilt = unknown[0] @ reach[1] + reach[0] @ unknown[1]
-            return np.where(spoilt > 0, np.nan, np.matmul(*(np.where(u, 0, x) for u, x in zip(unknown, args))))
+            left, right = unknown(0), unknown(1)
+            product = np.matmul(np.where(left, 0, args[0]), np.where(right, 0, args[1]))
+            if left.any():
+                product[left.astype(e.dtype) @ (args[1] != 0).astype(e.dtype) > 0] = np.nan
+            if right.any():
+                product[(args[0] != 0).astype(e.dtype) @ right.astype(e.dtype) > 0] = np.nan
+            return product
         if e.op in (ew.multiply, ew.weigh, ew.expect):
             return np.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         if isinstance(e.op, ew.Elementwise) and e.op is not REPEAT:
-            return np.where(sum(unknown), np.nan, super().evaluate(e, args)).astype(e.dtype)
+            spoilt = functools.reduce(operator.or_, map(unknown, range(len(args))))
+            return np.where(spoilt, np.nan, super().evaluate(e, args)).astype(e.dtype, copy=False)
         passes_nan = isinstance(e.op, Marker) or e.op.linear
         if passes_nan and all(arg.is_float or arg not in self._random for arg in e.args):
             return super().evaluate(e, args)

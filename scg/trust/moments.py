@@ -1,54 +1,53 @@
 """Running moments of many columns at once, and what they say of the error bars."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from scg.passes.repeats import Sums, pooled
 from scg.repeater import Repeater, sums_of
 
 ENOUGH_HITS = 25  # with which a normal interval holds, even for a rare event
 _SMALL = 0.1  # Below this share of its parameter's largest, an element is not held to its own size.
 _SURE = 5  # standard errors
+_STRIP = 8192  # columns
 
 
 class Moments:
-    """Rows arrive in blocks. Sums are in float64 and about the first row, so an offset costs no digits.
+    """Rows arrive in blocks."""
 
-    A column that never changes then has a spread of exactly 0.
-    """
-
-    origin: np.ndarray
-    mean: np.ndarray
-    squares: np.ndarray  # of the deviations from the mean, summed
-    _fourths: np.ndarray
+    _sums: Sums
 
     def __init__(self) -> None:
         self.count = 0
-        self._sums: np.ndarray | None = None
 
     def add(self, rows: np.ndarray) -> None:
-        if not self.count:
-            self.origin = rows[0].astype(float)
-        self._add_sums(len(rows), sums_of(rows, self.origin))
+        self._add_sums(len(rows), sums_of(rows))
 
     def draw(self, repeater: Repeater, count: int) -> None:
         """Adds at most so many of its rows."""
-        if not self.count:
-            self.origin, self.count, count = repeater.sums(1, np.zeros(repeater.width))[1][0], 1, count - 1
-        self._add_sums(*repeater.sums(count, self.origin) if count else (0, np.zeros((4, repeater.width))))
+        self._add_sums(*repeater.sums(count))
 
     @np.errstate(over="ignore", under="ignore", invalid="ignore")
-    def _add_sums(self, count: int, sums: np.ndarray) -> None:
-        self.count += count
-        self._sums = sums if self._sums is None else np.add(self._sums, sums, out=sums)
-        first, second, third, fourth = self._sums
-        offset = first / self.count
-        self.mean, self.squares = self.origin + offset, np.maximum(second - offset * first, 0)
-        self._fourths = fourth - offset * (4 * third - 3 * offset * (second + self.squares))
+    def _add_sums(self, count: int, sums: Sums) -> None:
+        if self.count:
+            sums = pooled(np.array([[self.count], [count]]), Sums(*map(np.array, zip(self._sums, sums))))
+        self.count, self._sums = self.count + count, sums
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._sums.centre
+
+    @property
+    def squares(self) -> np.ndarray:
+        """Of the deviations from the mean, summed."""
+        return self._sums.second
 
     @property
     def stderr(self) -> np.ndarray:
-        return np.sqrt(self.squares / (self.count * max(self.count - 1, 1)))
+        variance = self.squares / (self.count * max(self.count - 1, 1))
+        return np.sqrt(variance, out=variance)
 
     @np.errstate(over="ignore", under="ignore")
     def has_hits(self, least: float) -> np.ndarray:
@@ -57,7 +56,7 @@ class Moments:
         That number is the count over the kurtosis: a third of all rows for a normal, k for an event that
         happened k times, and a handful, however many rows there are, if the variance is infinite.
         """
-        return self.squares * self.squares > least * self._fourths
+        return _in_strips(lambda second, fourth: second * second > least * fourth, self.squares, self._sums.fourth)
 
     @property
     def usual_hits(self) -> float:
@@ -66,7 +65,13 @@ class Moments:
 
     def is_steady(self, dtype: np.dtype) -> np.ndarray:
         """Whether all rows are the same, to rounding."""
-        return np.sqrt(self.squares / self.count) <= 4 * np.finfo(dtype).eps * np.abs(self.mean)
+        rounding = 4 * float(np.finfo(dtype).eps) * math.sqrt(self.count)
+        return _in_strips(lambda squares, mean: np.sqrt(squares) <= rounding * np.abs(mean), self.squares, self.mean)
+
+
+def _in_strips(test: Callable[..., np.ndarray], *columns: np.ndarray) -> np.ndarray:
+    """Large temporaries would each take fresh pages from the system, which costs more than the arithmetic."""
+    return np.concatenate([test(*(x[k : k + _STRIP] for x in columns)) for k in range(0, len(columns[0]), _STRIP)])
 
 
 def yardsticks(values: list[np.ndarray], errors: list[np.ndarray]) -> list[np.ndarray]:
