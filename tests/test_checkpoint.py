@@ -102,6 +102,16 @@ def test_after_a_nan_it_holds_the_last_good_step(path):
     assert scg.fit(s, 4, scg.SGD(0.125), checkpoint=path).history.tolist() == [2.5, 1.5, 0.5, 0.375]
 
 
+def test_a_run_that_ends_outside_the_domain_resumes_as_one_that_went_on(path):
+    s = compiled(lambda g, t: g.cost("c", t + 0 * np.sqrt(t)), 2.5)
+    for _ in range(2):
+        assert scg.fit(s, 3, scg.SGD(1.0), checkpoint=path).params == scg.load(path) == {"t": -0.5}
+    with pytest.raises(scg.NumericalError) as caught:
+        scg.fit(s, 10, scg.SGD(1.0), checkpoint=path)
+    assert caught.value.params == scg.load(path) == {"t": 0.5}
+    assert scg.fit(s, 4, scg.SGD(0.125), checkpoint=path).history.tolist() == [2.5, 1.5, 0.5, 0.375]
+
+
 def test_a_failed_write_leaves_the_last_checkpoint_and_keeps_the_result(path, monkeypatch):
     def fill_the_disk(step, params, cost):
         monkeypatch.setattr("os.fsync", full)

@@ -20,6 +20,7 @@ class Checkpoint(NamedTuple):
     seed: int
     history: np.ndarray
     arrays: dict[Any, np.ndarray]  # each parameter by its name, and the other variables by tuples
+    previous: dict[Any, np.ndarray]  # the variables a step earlier, if no gradient has been found at these yet
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -44,9 +45,9 @@ def read(path: Path, with_arrays: bool = True) -> Checkpoint:
                 version = int(archive["format_version"])
                 if version <= FORMAT_VERSION:
                     header = json.loads(archive["header"].tobytes())
-                    keys = [key if isinstance(key, str) else tuple(key) for key in header["arrays"]]
-                    arrays = {key: archive[f"array_{k}"] for k, key in enumerate(keys) if with_arrays}
-                    return Checkpoint(header["identity"], header["seed"], archive["history"], arrays)
+                    arrays = _arrays(archive, "array", header["arrays"] * with_arrays)
+                    previous = _arrays(archive, "previous", header.get("previous", []) * with_arrays)
+                    return Checkpoint(header["identity"], header["seed"], archive["history"], arrays, previous)
         except MemoryError:
             raise
         except Exception as error:  # a damaged archive can raise nearly anything
@@ -59,13 +60,19 @@ def read(path: Path, with_arrays: bool = True) -> Checkpoint:
     )
 
 
+def _arrays(archive: np.lib.npyio.NpzFile, prefix: str, keys: list[Any]) -> dict[Any, np.ndarray]:
+    return {key if isinstance(key, str) else tuple(key): archive[f"{prefix}_{k}"] for k, key in enumerate(keys)}
+
+
 def write(path: Path, checkpoint: Checkpoint) -> None:
     header = {"identity": checkpoint.identity, "seed": checkpoint.seed, "arrays": list(checkpoint.arrays)}
+    header |= {"previous": list(checkpoint.previous)}
     contents: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
         "history": checkpoint.history,
         **{f"array_{k}": x for k, x in enumerate(checkpoint.arrays.values())},
+        **{f"previous_{k}": x for k, x in enumerate(checkpoint.previous.values())},
     }
     with replacing(path) as file:
         np.savez(file, **contents)

@@ -1,9 +1,7 @@
 """The training loop."""
 
 import array
-import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from scg.errors import BiasError, GraphError, NumericalError
 from scg.files import FilePath, remove_drafts
 from scg.ir.noise import stream_of
 from scg.passes.baselines import AVERAGES
-from scg.signature import Values, checked_count
+from scg.signature import Values, checked_count, checked_positive
 from scg.surrogate import Surrogate
 from scg.training.checkpoint import Checkpoint, as_path
 from scg.training.feed import Feed
@@ -57,8 +55,7 @@ def fit(
         raise GraphError(f"`optimizer` must be an optimiser, such as `scg.Adam(0.01)`, not {optimizer!r}.")
     if not (callback is None or callable(callback)):
         raise GraphError(f"`callback` must be a function of (step, params, cost), not {callback!r}.")
-    if not (clip_norm is None or isinstance(clip_norm, Real) and 0 < float(clip_norm) <= math.inf):
-        raise GraphError(f"`clip_norm` must be a positive number, not {clip_norm!r}.")
+    clip_norm = None if clip_norm is None else checked_positive(clip_norm, "clip_norm")
     if checkpoint is None and checkpoint_every is not None:
         raise GraphError("`checkpoint_every` needs a path in `checkpoint=`.")
     steps, feed, keeper = checked_count(steps, "steps", 0), Feed(s.signature, data, inputs), None
@@ -94,7 +91,13 @@ class _Run:
             # With another `samples=`, say, the moving averages may have another size. They then start anew.
             variables |= {k: x for k, x in saved.arrays.items() if k in variables and x.shape == variables[k].shape}
         self.steps = Steps(s.compiler, optimizer, clip_norm, self.seed, variables, {**self.params, **feed.arrays})
-        self.first = len(self.history)
+        self.first = self.earliest = len(self.history)
+        self.proved = -1  # the last step whose gradient was found
+        if saved is not None and saved.previous:
+            self.earliest -= 1
+            for key, x in self.steps.before(self.earliest).items():
+                if key in saved.previous and saved.previous[key].shape == x.shape:
+                    x[...] = saved.previous[key]
         self.last_good: int | None = None  # the step before, if this one's gradient failed
 
     def until(self, steps: int, callback: Callback | None, signals: Signals) -> Fit:
@@ -104,7 +107,7 @@ class _Run:
         except BaseException as error:
             signals.are_held = True
             step = len(self.history) if self.last_good is None else self.last_good
-            which = "last good parameters" if len(self.history) > self.first else "parameters that it started from"
+            which = "last good parameters" if len(self.history) > self.earliest else "parameters that it started from"
             error.add_note(f"At step {len(self.history)} of `fit`. The error's `.params` are the {which}.")
             vars(error).update(params=self._params(step), history=np.array(self.history))
             try:
@@ -126,8 +129,9 @@ class _Run:
                 try:
                     cost = steps.cost(step)
                 except (NumericalError, BiasError):
-                    self.last_good = step - 1 if step > first else None
+                    self.last_good = step - 1 if step > self.earliest else None
                     raise
+                self.proved = step
                 if keeper and step > first and keeper.is_due(step):  # now that these parameters have proved good
                     self._save(step)
                 steps.update(step, self.optimizer.rate_at(step))
@@ -147,7 +151,10 @@ class _Run:
     def _save(self, step: int) -> None:
         if self.keeper:
             arrays = {**self.params, **self.steps.before(step)}
-            self.keeper.save(Checkpoint(self.keeper.identity, self.seed, np.array(self.history[:step]), arrays))
+            is_untried = step == len(self.history) > max(self.proved, self.earliest)
+            previous = self.steps.before(step - 1) if is_untried else {}
+            history = np.array(self.history[:step])
+            self.keeper.save(Checkpoint(self.keeper.identity, self.seed, history, arrays, previous))
 
 
 def _is_true(answer: Any) -> bool:
