@@ -185,3 +185,19 @@ def test_a_comparison_that_the_ranges_decide_is_no_jump():
         g.cost("c", np.exp(scg.Exponential(1.0).log_prob(np.exp(t) * g.stochastic("x", scg.Exponential(1.0)))))
 
     assert_unbiased(build, lambda t: special.expit(-t))
+
+
+def test_a_last_carry_that_is_a_draw_hides_the_initial_one():
+    def walk(step, **options):
+        return lambda g, t: g.cost("c", g.scan(lambda x, _: (step(g, x), None), t, **options)[0] > 0)
+
+    def drawn(g, x):
+        return g.stochastic("x", scg.Normal(x, 1.0))
+
+    assert_unbiased(walk(drawn, length=4), lambda t: stats.norm.cdf(t / 2))
+    for build in (
+        walk(drawn, length=4, until=lambda x: x > 1),
+        walk(lambda g, x: x + drawn(g, 0.0), length=4),
+    ):
+        with pytest.raises(scg.BiasError):
+            compiled(build).grad()

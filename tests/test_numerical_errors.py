@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scg
-from tests.support import BACKENDS, compiled
+from tests.support import BACKENDS, compiled, evaluate
 
 
 def noise(g):
@@ -126,3 +126,8 @@ def test_a_row_that_is_not_looked_up_takes_no_blame():
     assert np.isfinite(s.value())
     with pytest.raises(scg.NumericalError, match="log"):
         s.value(inputs={"shift": 0})
+
+
+def test_unravel_index_refuses_a_negative_index():
+    with pytest.raises(scg.NumericalError, match=r"in \[0, 5\], but is -1"):
+        evaluate(lambda k: np.unravel_index(k, (2, 3))[0], -1)

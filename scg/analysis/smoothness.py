@@ -20,7 +20,7 @@ from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
 from scg.ir.lookup import GATHER
-from scg.ir.loops import AT_STEP, CARRY, LAST, STACK
+from scg.ir.loops import AT_STEP, CARRY, LAST, STACK, carry_triple, runs_in_full
 from scg.ir.markers import CONTINUOUS, NAMED, STOCHASTIC, VOUCHED, VOUCHED_FROM
 from scg.ir.noise import NOISE
 from scg.ir.reductions import CUMSUM, SUM
@@ -159,6 +159,8 @@ class Smoothness:
             node = self.nodes.get(e)
             if node is not None and self._absorbs(node):
                 self.pending.append((node.log_prob, _Exposure.ANY, node))
+            elif e.op is LAST and e.args[0].attr.length and runs_in_full(e.args[0]):  # never the initial value itself
+                pending.append((carry_triple(e.args[0], e.args[1].attr[1])[2], e))
             else:
                 pending += [(source, e) for i, source in self.flow.edges[e] if differentiable(e, i)]
 

@@ -12,6 +12,7 @@ from scg.errors import GraphError
 from scg.frontend.operands import as_nodes, as_shape, one_of
 from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import BOOL, CONSTANT, INT, Array, Expr, constant, value_of
+from scg.ir.interval import Interval
 from scg.ir.lookup import SCATTER, gather, positions
 from scg.ir.markers import STOCHASTIC, VALID_INDEX
 from scg.ir.protocol import handles
@@ -26,13 +27,13 @@ def _whole_numbers(index: Array) -> Array:
     return cast(index, INT) if discrete else index
 
 
-def _index_into(size: int, index: Array) -> Expr:
+def _index_into(size: int, index: Array, from_end: bool = True) -> Expr:
     """A non-negative index. One known now is checked now, and any other by each call."""
-    index = as_operand(index)
+    index, least = as_operand(index), -size * from_end
     if not isinstance(index, Expr):
         if index.size and index.dtype.kind != "i":
             raise GraphError(f"An index must hold integers, not {index.dtype}.")
-        outside = (index < -size) | (index >= size)
+        outside = (index < least) | (index >= size)
         if outside.any():
             raise GraphError(f"Index {index[outside][0]} is out of range for an axis of size {size}.")
         return constant(np.where(index < 0, index + size, index), INT)
@@ -43,7 +44,7 @@ def _index_into(size: int, index: Array) -> Expr:
         raise GraphError(f"An index must hold integers, but {index!r} does not. Write `index.astype(int)`.")
     if size == 0:
         raise GraphError("An axis of size 0 cannot be indexed.")
-    index = VALID_INDEX.make(index, attr=(size, index.owner.scope))
+    index = VALID_INDEX.make(index, attr=(Interval.closed(least, size - 1), index.owner.scope))
     return where(index < 0, index + size, index)
 
 
@@ -193,7 +194,7 @@ def _bincount(x: Array, weights: Array = None, minlength: int = 0) -> Expr:
     index, amounts = as_nodes(_by_mode(x, size, "raise"), np.ones(x.shape, INT) if weights is None else weights)
     if index.ndim != 1 or amounts.shape != index.shape:
         raise GraphError(f"`bincount` needs vectors of one length, not shapes {index.shape} and {amounts.shape}.")
-    index = _index_into(size, where(index < 0, index - size, index))  # so that a negative one is out of range
+    index = _index_into(size, index, from_end=False)
     amounts = amounts if weights is None else promote([amounts, index], "f")[0]
     return SCATTER.make(amounts, index, attr=(-1, (size,)))
 
@@ -202,7 +203,7 @@ def _bincount(x: Array, weights: Array = None, minlength: int = 0) -> Expr:
 def _unravel_index(index: Array, shape: Any, order: str = "C") -> tuple[Expr, ...]:
     one_of(order, "order", "C", "F")
     sizes = as_shape(shape)
-    flat = _index_into(math.prod(sizes), index)
+    flat = _index_into(math.prod(sizes), index, from_end=False)
     strides = (math.prod(sizes[a + 1 :] if order == "C" else sizes[:a]) for a in range(len(sizes)))
     return tuple(flat // stride % size for stride, size in zip(strides, sizes))
 

@@ -87,7 +87,7 @@ class _Checked(Marker):
 
 
 class _ValidIndex(Marker):
-    """An index that each call must find in range. attr is (the size, the loops that it was written in)."""
+    """An index that each call must find in range. attr is (the range, the loops that it was written in)."""
 
 
 class _Violation(Marker):

@@ -54,8 +54,7 @@ class Checks:
             elif isinstance(node, Param) and node.constraint.interval is not REAL:
                 wanted.append((e, node.constraint.interval, "By its constraint, the value"))
             elif e.op is VALID_INDEX and e in checked:
-                size, scope = e.attr
-                valid = Interval.closed(-size, size - 1)
+                valid, scope = e.attr
                 wanted += [] if _is_certain(e.args[0], valid, structure, given) else [(e.args[0], valid, "An index")]
             for value, domain, what in wanted:
                 if (value, domain, scope) not in flags:
