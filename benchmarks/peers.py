@@ -189,4 +189,4 @@ def peers_of(w):
         jax.make_jaxpr(lambda p, key: w.by_hand(_Jax(w.dtype, key, True), p))(w.params, jax.random.key(0))
     ):
         peers["jax, draws in the loop"] = jax_calls(w, "threefry2x32", True)
-    return peers | ({"torch": torch_calls(w)} if find_spec("torch") else {})
+    return peers | ({"torch": torch_calls(w)} if find_spec("torch") and not w.jax_only else {})

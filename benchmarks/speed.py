@@ -15,8 +15,11 @@ import numpy as np
 import scg
 from benchmarks.peers import RATE, REPEATS, STEPS, peers_of
 from benchmarks.timing import median_times, print_row, seconds
-from benchmarks.workloads import SUITES, WORKLOADS
+from benchmarks.workloads import SUITES, WORKLOADS, hard, sized
 
+# These import JAX, which the benchmarks of memory must not.
+SUITES = SUITES | {"hard": sized(hard.MODELS)}
+WORKLOADS = WORKLOADS | SUITES["hard"]
 CALLS = ["grad", "value_and_grad", "hvp", "estimate", "sample", "fit"]
 _CLOSE = 1.5  # A peer whose gradient takes longer than this times the best is not tried for the other calls.
 

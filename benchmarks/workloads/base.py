@@ -17,6 +17,7 @@ class Workload:
     dtype: str
     graph: Callable  # (g, params) -> None
     by_hand: Callable  # (peer, params) -> surrogate loss
+    jax_only: bool = False
 
     def __post_init__(self):
         self.params = {name: np.asarray(value, self.dtype) for name, value in self.params.items()}
