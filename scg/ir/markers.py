@@ -107,6 +107,7 @@ class _Violation(Marker):
 
 NAMED, STOCHASTIC = _Named("named"), _Stochastic("stochastic")
 HOLD = _Hold("hold")  # constant to differentiation
+OFFSET = _Hold("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
 CONTINUOUS = Marker("assume_continuous")
 VOUCHED, VOUCHED_FROM = Marker("continuous"), Marker("continuous")  # see `scg.ir.formulas.continuous`
 LOG_DENSITY = Marker("log_prob")  # one term: its parts cancel, so splitting it would add variance

@@ -11,6 +11,7 @@ from scg.errors import GraphError
 from scg.ir.elementwise import cast, expect, weigh, where
 from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.interval import REAL, Interval
+from scg.ir.markers import OFFSET
 from scg.ir.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
 
 
@@ -85,7 +86,7 @@ class _LogSumExp(Reduction):
 
     def _shifted(self, e: Expr) -> tuple[Expr, Expr]:
         peak = MAX.over(e.args[0], e.attr)
-        shift = where(np.isfinite(peak), peak, 0.0)
+        shift = OFFSET.make(where(np.isfinite(peak), peak, 0.0))
         return shift, np.exp(e.args[0] - shift)
 
 

@@ -14,7 +14,7 @@ from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.host import BLACKBOX, OPEN_STATE
 from scg.ir.interval import REAL
-from scg.ir.markers import Marker
+from scg.ir.markers import OFFSET, Marker
 from scg.ir.noise import CALL, NOISE, SEED
 from scg.ir.reductions import MATMUL, MAX, MIN
 from scg.ir.routines import REPEAT
@@ -36,7 +36,7 @@ class Exactness(Reference):
 
         Antithetic pairs make a linear gradient so.
         """
-        eventful = self._flow.downstream(filter(_is_event, self._random))
+        eventful = self._flow.downstream(filter(_is_event, self._random), lambda e, _: e.op is not OFFSET)
         return [e not in eventful for e in self._roots]
 
     def fixed(self, arguments: Arguments) -> list[np.ndarray]:
