@@ -129,9 +129,9 @@ class Fusion:
     def _completed(self, groups: list[list[Task]]) -> list[list[Task]]:
         """Each group computes again what is cheap, and loads the rest. Work that it no longer needs is dropped."""
         cheap, numbers = self._cheap(), {task: k for k, task in enumerate(self.tasks)}
-        for group in reversed(groups):
+        for group in groups:
             members = set(group)
-            pending = [task for task in group if task not in cheap or task.in_memory]
+            pending = [task for task in group if task not in cheap]
             needed = set(pending)
             while pending:
                 for maker in pending.pop().fused:

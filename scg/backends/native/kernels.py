@@ -32,8 +32,8 @@ class Kernel(Nest):
             chunk += unit
         if chunk >= size:
             return [self]
-        self.chunk, chunks = chunk, math.ceil(size / chunk)
-        return self._with_parts(area, axis, chunks)
+        self.chunk = chunk
+        return self._with_parts(area, axis, math.ceil(size / chunk))
 
     def _with_parts(self, area: Area, axis: int, chunks: int) -> list[Step]:
         """Along the axis, each chunk reduces into a part of its own. Kernels that follow join the parts."""

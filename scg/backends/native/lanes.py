@@ -46,7 +46,7 @@ class Lanes:
 
     def __init__(self, f: Function, count: int, used: int | None = None) -> None:
         self.f, self.count, self.used = f, count, used or count
-        self.mask: str | None = None  # the same at run time, for contiguous memory; slow on many CPUs
+        self.mask: str | None = None  # the same at run time, for contiguous loads; slow on many CPUs
 
     def type(self, dtype: np.dtype) -> str:
         return type_of(dtype, self.count)
@@ -148,10 +148,7 @@ class Lanes:
         if dtype == BOOL:
             return self.store(self.convert(x, BOOL, BYTE), pointer, BYTE, stride)
         f, t, align = self.f, self.type(dtype), dtype.itemsize
-        if self.mask is not None:
-            name, place = f"llvm.masked.store.{suffix(dtype, self.count)}.p0", ("ptr", f"align {align} {pointer}")
-            f.do(f.external("void", name, (t, x), place, (self.type(BOOL), self.mask)))
-        elif stride == 1 or self.count == 1:
+        if stride == 1 or self.count == 1:
             x = x if self.used == self.count else f.shuffle(t, x, "poison", range(self.used))
             f.do(f"store {type_of(dtype, self.used)} {x}, ptr {pointer}, align {align}")
         else:
