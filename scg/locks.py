@@ -1,12 +1,16 @@
-"""Locks of the whole process."""
+"""The locks of the whole process. A fork waits for them all, or the child could inherit one that nobody will release.
+
+A thread that holds one takes only those listed after it. So does a fork.
+"""
 
 import os
 import threading
-from contextlib import AbstractContextManager
 
+RECEIVING = threading.RLock()  # the jobs that a worker keeps
+COMPILING = threading.RLock()  # autograd's traces, which all threads share
+BLAS_LIMIT = threading.RLock()  # the number of BLAS's threads
+STDERR = threading.RLock()  # while it is redirected
+LLVM = threading.RLock()  # around llvmlite's own. It is the last, as the collector may free machine code anywhere.
 
-def fork_safe_lock() -> AbstractContextManager[bool]:
-    """A fork waits for it. Else the child could inherit it from a thread that it does not have."""
-    lock = threading.RLock()
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-    return lock
+for _lock in (LLVM, STDERR, BLAS_LIMIT, COMPILING, RECEIVING):  # before a fork, the last registered runs first
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

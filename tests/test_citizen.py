@@ -91,6 +91,33 @@ assert [process.exitcode for process in children] == [0, 0]
 """)
 
 
+def test_a_fork_never_finds_another_thread_inside_llvm():
+    """It would inherit llvmlite's lock. Each stage of a program's life lingers there for a fork to come."""
+    in_another_process("""
+import multiprocessing, time
+from llvmlite.binding.ffi import register_lock_callback
+def linger():
+    if not inside.is_set():
+        inside.set()
+        time.sleep(0.2)
+def work(stage):
+    stage()
+    inside.set()
+kept = [compiled(square)]
+register_lock_callback(linger, lambda: None)
+for stage in (lambda: kept[0].compiler.gradient_program, lambda: kept[0].grad(), lambda: (kept.clear(), gc.collect())):
+    inside = threading.Event()
+    thread = threading.Thread(target=work, args=[stage])
+    thread.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: compiled(square).grad(), daemon=True)
+    child.start()
+    child.join(30)
+    thread.join()
+    assert child.exitcode == 0
+""")
+
+
 @pytest.mark.parametrize(
     ("limit", "environment"),
     [

@@ -9,26 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg import limits
+from scg import limits, locks
 from scg.errors import GraphError
 from scg.ir.expr import UNNAMED, Expr, ordered
 from scg.ir.noise import CALL
-from scg.locks import fork_safe_lock
 
 Arguments = Mapping[Hashable, Any]
 
 _SURELY_FITS = 2**26  # bytes
-_LOCK = fork_safe_lock()
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """One thread at a time, as autograd's traces are shared by all.
+    """One thread at a time.
 
     The collector rests meanwhile. A large graph makes millions of small objects, none of them garbage, and
     scanning them again and again would take a third of the time.
     """
-    with _LOCK:
+    with locks.COMPILING:
         collecting = gc.isenabled()
         gc.disable()
         try:

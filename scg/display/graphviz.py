@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import os
-import threading
 from pathlib import Path
 
+from scg import locks
 from scg.extras import require
 
 _LAYOUTS = ("", "-Gnewrank=false", "-Grankdir=TB", "-Grankdir=LR")
-_STDERR = threading.Lock()
 
 
 def render(source: str, form: str, options: str = "") -> bytes:
@@ -38,7 +37,7 @@ def _add_font(library: str, data: str) -> None:
     if add is None:
         return
     # The wheel's fontconfig is old. As it starts, it complains on stderr of a newer system's settings.
-    with _STDERR, open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
+    with locks.STDERR, open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:
             add(None, os.fsencode(Path(data, "fonts", "ttf", "DejaVuSans.ttf")))

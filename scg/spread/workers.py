@@ -14,15 +14,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from scg import pickling
+from scg import locks, pickling
 from scg.errors import GraphError
-from scg.locks import fork_safe_lock
 
 _MOST_JOBS = 32  # that a worker keeps
 _HOST = uuid.uuid4()  # with the process id, which a fork changes, this tells workers apart
 _own: WeakValueDictionary[uuid.UUID, Any] = WeakValueDictionary()  # what threads find without any pickling
 _received: dict[uuid.UUID, Any] = {}  # the least recently used first
-_receiving = fork_safe_lock()
 
 
 def as_executor(executor: Any) -> Executor:
@@ -51,7 +49,7 @@ class _Task:
         return _Lacking(_HOST, os.getpid()) if job is None else job(self.request)
 
     def _receive(self) -> Any:
-        with _receiving:
+        with locks.RECEIVING:
             job = _received.pop(self.token, None) or (self.pickled and pickling.loads(self.pickled))
             if job:
                 _received[self.token] = job

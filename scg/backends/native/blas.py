@@ -11,11 +11,10 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from scg import locks
 from scg.ir.expr import Expr
-from scg.locks import fork_safe_lock
 
 _THREADS_FROM = 1500  # rows of a matrix
-_LOCK = fork_safe_lock()  # The limit is the whole process's, so its users take turns.
 
 
 def wants_one_thread(e: Expr) -> bool:
@@ -32,7 +31,7 @@ def _pools() -> Any:
 @contextmanager
 def one_thread() -> Iterator[None]:
     """threadpoolctl's own `limit` takes as long as a small factorisation."""
-    with _LOCK, ExitStack() as restore:
+    with locks.BLAS_LIMIT, ExitStack() as restore:
         for pool in _pools():
             restore.callback(pool.set_num_threads, pool.num_threads)
             pool.set_num_threads(1)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as binding
 import numpy as np
 
+from scg import locks
+
 VECTOR_BYTES = 64  # at most, on every CPU: LLVM splits what is too wide
 _LONG_PROGRAM, _HOT_LINE = 100_000, 50  # lines; cycles per line in one run
 Index = str | int  # an i64: a register, or a number known now
@@ -270,19 +272,25 @@ class Target(NamedTuple):
 
 @functools.cache
 def host() -> Target:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    with locks.LLVM:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        features = binding.get_host_cpu_features().flatten()
+        return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+
+def _free(engine: Any) -> None:
+    with locks.LLVM:
+        engine.close()
 
 
 class MachineCode:
     """A compiled module. Its functions live as long as this does."""
 
-    def __init__(self, module: Module) -> None:
-        self._engine = binding.create_mcjit_compiler(*host().prepare(module))
-        self._engine.finalize_object()
-        # Holds the engine outside any garbage cycle, in which its context could be freed before it: a crash.
-        weakref.finalize(self, self._engine.close).atexit = False
-
-    def address(self, name: str) -> int:
-        return self._engine.get_function_address(name)
+    def __init__(self, module: Module, *names: str) -> None:
+        with locks.LLVM:
+            engine = binding.create_mcjit_compiler(*host().prepare(module))
+            # Holds the engine outside any garbage cycle, in which its context could be freed before it: a crash.
+            weakref.finalize(self, _free, engine).atexit = False
+            engine.finalize_object()
+            self.addresses: dict[str, int] = {name: engine.get_function_address(name) for name in names}

@@ -89,7 +89,7 @@ class _Workspace:
         main, dispatch = self.host.memory.ctypes.data, self.team.dispatch if self.team else 0
         header = id(self.host), dispatch, self.unwatched, main + self.host.locals, code.local_size
         self.host.slots[:STOP] = np.array(header, np.longlong).data
-        self.run_alone = partial(_ENTRY(machine_code.address("entry")), main)
+        self.run_alone = partial(_ENTRY(machine_code.addresses["entry"]), main)
         self.results: list[tuple[int, Expr, np.ndarray | None]] = []
         self.copied: list[tuple[Hashable, np.ndarray]] = []
         self.borrowed: list[tuple[Hashable, int]] = []
@@ -124,7 +124,7 @@ class _Workspace:
 class Native(Program):
     def __init__(self, results: Sequence[Expr]) -> None:
         self._code = Code(results, host())
-        self._machine_code = MachineCode(self._code.module)
+        self._machine_code = MachineCode(self._code.module, "entry")
         del self._code.module
         self._pace = Pace()
         self._idle: list[_Workspace] = []

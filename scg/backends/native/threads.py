@@ -92,9 +92,9 @@ class Team:
         self._pools = ThreadpoolController().select(user_api="blas").lib_controllers
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self.size = min([cores, *(pool.num_threads for pool in self._pools)])
-        self._machine_code = MachineCode(_module())
-        self.dispatch = self._machine_code.address("dispatch")
-        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.address("help"))
+        self._machine_code = MachineCode(_module(), "dispatch", "help")
+        self.dispatch = self._machine_code.addresses["dispatch"]
+        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.addresses["help"])
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
