@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import scg
 from scg.backends.native.code import Code
 from scg.backends.native.llvm import Target
-from tests.support import BACKENDS, DTYPES
+from tests.support import BACKENDS, DTYPES, force_slabs
 
 SEEDS = range(*map(int, os.environ.get("SCG_PROGRAMS", "0:36").split(":")))
 GEOMETRIES = [(32, 16), (64, 32), (16, 32)]  # a register's bytes, and their number: AVX2, AVX-512 and Arm
@@ -156,6 +156,8 @@ class Program:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_agrees_with_the_reference(seed, monkeypatch):
+    if seed % 4 > 1:
+        force_slabs(monkeypatch, seed)
     dtype, (width, registers) = DTYPES[seed % 2], GEOMETRIES[seed % 3]
     monkeypatch.setattr(Target, "lanes", lambda _, dtype: width // dtype.itemsize)  # LLVM splits what is too wide
     monkeypatch.setattr(Target, "registers", registers)

@@ -29,8 +29,8 @@ class LoopRun:
         live = _live(roots, outside, {self.label: loop}, self.label)
         positions = sorted(e.attr[1] for e in live if e.op is CARRY and e.attr[0] is self.label)
         self.triples = [carry_triple(loop, position) for position in positions]
-        roots += [update for _, _, update in self.triples]
-        self.body = _arrange(roots, live, outside, enclosing | {self.label})
+        self.roots = roots + [update for _, _, update in self.triples]
+        self.body = _arrange(self.roots, live, outside, enclosing | {self.label})
         self.inputs = [self.count, *(init for _, init, _ in self.triples), *self.body.captures]
 
 

@@ -235,6 +235,22 @@ def concatenate(pieces: Sequence[Expr], axis: int) -> Expr:
     return ASSEMBLE.make(*pieces, attr=((stop, *rest), tuple(windows)))
 
 
+def resized(e: Expr, args: Sequence[Expr], sizes: dict[int, int]) -> Expr:
+    """The same operation with other sizes on some of its result's axes, which it passes on whole."""
+    shape = tuple(sizes.get(a, size) for a, size in enumerate(e.shape))
+
+    def fitted(window: Window) -> Window:
+        return tuple(range(sizes[a]) if a in sizes else r for a, r in enumerate(window, e.ndim - len(window)))
+
+    if e.op is RESHAPE or e.op is BROADCAST:
+        return (reshape if e.op is RESHAPE else broadcast)(args[0], shape)
+    if e.op is SLICE:
+        return SLICE.make(*args, attr=fitted(e.attr))
+    if e.op is ASSEMBLE:
+        return ASSEMBLE.make(*args, attr=(shape[-len(e.attr[0]) :], tuple(map(fitted, e.attr[1]))))
+    return e.with_args(args)
+
+
 def full(shape: Shape, value: Any, dtype: np.dtype) -> Expr:
     return broadcast(constant(value, dtype), shape)
 

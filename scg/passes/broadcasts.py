@@ -12,7 +12,7 @@ from scg.ir.lookup import GATHER
 from scg.ir.loops import AT_STEP, STACK
 from scg.ir.markers import Marker
 from scg.ir.reductions import CUMSUM, LOGSUMEXP, MATMUL, MAX, MIN, SUM
-from scg.ir.shapes import ASSEMBLE, BROADCAST, RESHAPE, SLICE, TRANSPOSE, Window, broadcast, full, pad_rank, reshape
+from scg.ir.shapes import ASSEMBLE, BROADCAST, RESHAPE, SLICE, TRANSPOSE, broadcast, full, pad_rank, resized
 
 # These treat all positions alike along the axes that they pass on, and broadcast their arguments there.
 _ALIKE = {
@@ -61,18 +61,7 @@ def without_copies(e: Expr) -> Expr | None:
     if not any(links):
         return None
     args = [broadcast(unbroadcast(x), _with_ones(x, own)) for x, own in zip(e.args, links)]
-    shape = _with_ones(e, links[0].values())
-
-    def fitted(window: Window) -> Window:
-        return tuple(range(1) if a in links[0] else r for a, r in enumerate(window, e.ndim - len(window)))
-
-    if e.op is RESHAPE:
-        return reshape(args[0], shape)
-    if e.op is SLICE:
-        return SLICE.make(*args, attr=fitted(e.attr))
-    if e.op is ASSEMBLE:
-        return ASSEMBLE.make(*args, attr=(shape[-len(e.attr[0]) :], tuple(map(fitted, e.attr[1]))))
-    return e.with_args(args)
+    return resized(e, args, dict.fromkeys(links[0].values(), 1))
 
 
 def _with_ones(x: Expr, axes: Collection[int]) -> Shape:

@@ -60,7 +60,7 @@ class Checks:
                 if (value, domain, scope) not in flags:
                     self.culprits[id(e)] = e
                     failed = _violation(value, domain, what, scope, e)
-                    flags[value, domain, scope] = lift(failed.any(), scope).any()
+                    flags[value, domain, scope] = lift(failed.sum(), scope).sum() > 0  # a count, which slabs can share
                     self.indices += [lift(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
                 self._requirers.setdefault(flags[value, domain, scope], []).append(e)
 

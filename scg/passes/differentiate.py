@@ -4,6 +4,7 @@ autograd traces the program with expressions as its values, so the cotangents th
 expressions too. Each primitive supplies its own vector-Jacobian product, and a loop's is another loop.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import autograd.builtins
 from autograd import make_vjp
 from autograd.extend import Box, VSpace, defvjp_argnums, primitive
 
-from scg.ir.elementwise import where
+from scg.ir import elementwise as ew
 from scg.ir.expr import Expr, derived_from, deriving_from, ordered, rewrite
 from scg.ir.flow import Flow, differentiable
 from scg.ir.loops import AT_STEP, LAST, LOOP, STACK, STEPS, TOTAL, Label, carry, make_loop, stack, step_number
@@ -21,6 +22,9 @@ from scg.ir.regions import LoopRun, region
 from scg.ir.shapes import ASSEMBLE, Rearrangement, full, scalar_of
 
 _MOST_PIECES = 64  # that one assembly takes by merging; merging without end would take quadratic time
+_CHEAP = {ew.add, ew.subtract, ew.multiply, ew.negative, ew.absolute, ew.where, ew.CAST}
+_CHEAP |= {ew.less, ew.less_equal, ew.equal, ew.not_equal, ew.invert, ew.bitwise_and}
+_MOST_REDONE = 4  # operations, to save one stack
 
 
 def is_zero(e: Expr) -> bool:
@@ -79,7 +83,7 @@ class _Backward:
         ignorable = [(e, arg) for e in self.live for i, arg in flow.edges[e] if e.op.masks(e, i)]
         self.masked = flow.upstream((arg for _, arg in ignorable), differentiable)
         # Masking a matrix product takes a pass over an operand, so only `where` gets it.
-        self.in_branch = flow.upstream((arg for e, arg in ignorable if e.op is where), differentiable)
+        self.in_branch = flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
 
     def run(
         self, outputs: Sequence[Expr], cotangents: Sequence[Expr], wrt: Sequence[Expr], held: Sequence[Expr]
@@ -162,18 +166,39 @@ class _Backward:
 def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
     """Makes expressions of the reverse loop read the forward values that they need from stacks.
 
-    So nothing is computed twice: least of all a draw or a black box.
+    So only a little arithmetic is done twice, and never a draw or a black box.
     """
     level = {run.label}.union(*(result.loops for result in run.results))
 
-    def stored(e: Expr) -> bool:
+    def is_forward(e: Expr) -> bool:
         rereads = e.op is AT_STEP or (isinstance(e.op, Rearrangement | Marker) and e.op is not ASSEMBLE)
-        return e.loops <= level and e.op is not LOOP and not rereads
+        return run.label in e.loops and e.loops <= level and e.op is not LOOP and not rereads
 
+    def reached(is_leaf: Callable[[Expr], bool]) -> list[Expr]:
+        return ordered(roots, lambda e: e.args if run.label in e.loops and not is_leaf(e) else ())
+
+    redone = _redone(run.label, list(filter(is_forward, reached(is_forward))), is_forward)
     replaced = {}
-    for e in ordered(roots, lambda e: e.args if run.label in e.loops and not stored(e) else ()):
+    for e in reached(lambda e: is_forward(e) and e not in redone):
         if run.label not in e.loops:
             replaced[e] = e
-        elif stored(e):
+        elif is_forward(e) and e not in redone:
             replaced[e] = step if e is run.step else AT_STEP.make(stack(run.loop, e, zero_filled=False), step)
     return rewrite(roots, replaced=replaced)
+
+
+def _redone(label: Label, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
+    """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say."""
+    wanted, costs, redone = set(needed), dict[Expr, float](), set()
+
+    def inputs(e: Expr) -> Sequence[Expr]:
+        return e.args if label in e.loops and (e.op in _CHEAP or not is_forward(e)) else ()
+
+    for e in ordered(needed, inputs):
+        cost = is_forward(e) + sum(costs[x] for x in inputs(e) if 4 * x.size > e.size or not is_forward(e))
+        if is_forward(e) and e.op in _CHEAP and cost <= _MOST_REDONE:
+            redone.add(e)
+        elif is_forward(e):
+            cost = math.inf
+        costs[e] = 0 if e in wanted else cost
+    return redone

@@ -127,11 +127,12 @@ def _running_sums(x: Expr, axis: int, reverse: bool, exclusive: bool) -> tuple[E
 
 
 def _thin_product(e: Expr) -> Expr | None:
-    """A product with a vector, or of many tiny matrices, fuses better as a sum of products."""
+    """A product with a vector or a tiny matrix, or of many small matrices, fuses better as a sum of products."""
     a, b = e.args
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
-    stacked = e.size > rows * columns
-    if e.is_float and min(rows, inner, columns) > 1 and not (stacked and max(rows, columns) < 8):
+    least, middle, _ = sorted((rows, inner, columns))
+    are_many = e.size > rows * columns and max(rows, columns) < 8 and (inner < 16 or least < 4)
+    if e.is_float and least > 1 and middle > 4 and not are_many:
         return None
     return reshape(SUM.over(a[..., None] * b[..., None, :, :], [-2]), e.shape)
 

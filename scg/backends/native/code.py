@@ -11,6 +11,7 @@ from scg.backends.native.llvm import Module, Target
 from scg.backends.native.memory import PARAMS, Area, Buffer, View, padded
 from scg.backends.native.places import Places, Shared
 from scg.backends.native.schedule import Scheduler
+from scg.backends.native.slabs import in_slabs
 from scg.backends.native.steps import Emission, HostCall
 from scg.backends.native.threads import team
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
@@ -24,7 +25,7 @@ class Code:
     def __init__(self, results: Sequence[Expr], target: Target) -> None:
         self.arrays: list[Expr] = []  # what each slot from FIRST_ARRAY on points to: the results come first
         self._places: dict[Expr, View] = {}
-        results = simplify(drawn_ahead(results))
+        results = in_slabs(simplify(drawn_ahead(results)), target)
         stores = [Store(e, self._slot(e)) for e in results]
         shared, area = Shared(target, self._outside), Area()
         block = Scheduler(Places(shared, area, may_split=True)).schedule(region(results), stores)

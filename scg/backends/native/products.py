@@ -98,8 +98,9 @@ class Product(Step):
         out.spread(f, g, math.ceil(jobs / per_chunk))
 
     def _height(self, width: int) -> int:
-        """The rows of a block that fills the registers."""
-        return min((self.target.registers - 1) // width - 1, 8, self.c.shape[-2])
+        """The rows of a block that fills the registers. Of a few blocks, none is left so low that it must wait."""
+        rows, most = self.c.shape[-2], min((self.target.registers - 1) // width - 1, 8)
+        return math.ceil(rows / math.ceil(rows / most))
 
     def _panel(
         self, f: Function, matrix: list[Index], top: Index, bottom: Index, band: int, left: Index, width: int

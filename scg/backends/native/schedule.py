@@ -62,7 +62,7 @@ class Scheduler:
             task = fusion.add(item, [item.count, *item.body.captures], after=starts)
             fusion.makers.update((result, [task]) for result in item.results)
         elif item.op in VIEWS:
-            fusion.makers[item] = fusion.makers.get(item.args[0], [])
+            fusion.makers[item] = [task for x in item.args for task in fusion.makers.get(x, ())]
         elif item.op is ASSEMBLE:
             parts = [(x, partial(View.window, window=window)) for x, window in zip(item.args, item.attr[1])]
             self.stores.assemble(item, parts, add=not is_concatenation(item))
@@ -112,7 +112,8 @@ class Scheduler:
         step, now, then, taken = Buffer(8, area), *(Buffer(8, self.area) for _ in range(3))
         area.pinned.append(step)
         captures = [e for e in run.body.captures if scalar_of(e) is None]
-        inner = Places(outer.shared, area, outer.may_split and not label.parallel, outer, captures, label.length)
+        steps = label.length // 2 if label.parallel else label.length  # What is copied before it keeps threads waiting.
+        inner = Places(outer.shared, area, outer.may_split and not label.parallel, outer, captures, steps)
         inner.known[run.step] = counter(step)
 
         def place(result: Expr, order: Sequence[int]) -> View:
