@@ -1,4 +1,4 @@
-"""A cross-section of inference, reinforcement learning and simulation, written without timing the compiler."""
+"""A cross-section of inference, reinforcement learning and simulation. The compiler has been tuned on it."""
 
 import numpy as np
 
