@@ -5,9 +5,7 @@ import random
 import numpy as np
 
 import scg
-from scg.backends.native import slabs
 from scg.backends.native.slabs import choice
-from scg.backends.native.slabs.building import built
 
 BACKENDS = ("native", "autograd")
 DTYPES = (np.float64, np.float32)
@@ -28,15 +26,13 @@ def evaluate(function, *values, dtype=np.float64, backend="native"):
 
 
 def force_slabs(monkeypatch, seed):
-    """Cuts every program that can be cut, along any axis, and in any rounds. Gives the list of the plans made."""
-    rng, plans = random.Random(seed), []
+    """Cuts every program that can be cut: along any axis, into any number of slabs, and in any of its rounds."""
+    rng = random.Random(seed)
     monkeypatch.setattr(choice, "_LEAST_WORK", 0)
     monkeypatch.setattr(choice, "_LEAST_GAIN", 0)
     monkeypatch.setattr(choice, "_SHORTEST", 3)
     monkeypatch.setattr(choice, "_rows", lambda costs: max(-(-costs.size // rng.choice([2, 3, 4, 7])), 2))
     monkeypatch.setattr(choice.RoundCosts, "time", lambda costs, _: costs.usual - rng.uniform(-0.1, 1))
-    monkeypatch.setattr(slabs, "built", lambda plan: plans.append(plan) or built(plan))
-    return plans
 
 
 def slope(function, at):

@@ -26,6 +26,11 @@ from scg.ir.windows import OVERLAP_ADD
 _FREE_FROM = 4  # uses of one copy
 
 
+def _in_rows(order: Sequence[int]) -> list[int]:
+    """Behind a new first axis."""
+    return [0, *(a + 1 for a in order)]
+
+
 class Scheduler:
     def __init__(self, places: Places) -> None:
         self.places, self.area, self.block, self.fusion = places, places.area, places.block, Fusion()
@@ -57,7 +62,8 @@ class Scheduler:
         if isinstance(item, LoopRun):
             starts = []
             for variable, init, _ in item.triples:
-                rows = places.known[variable] = self._new_rows(2, variable, default_order(variable.shape))
+                order = _in_rows(default_order(variable.shape))
+                rows = places.known[variable] = View.new(self.area, variable.dtype, (2, *variable.shape), order)
                 starts += self.stores.add(Store(init, rows.row(0), overwritten=True))
             task = fusion.add(item, [item.count, *item.body.captures], after=starts)
             fusion.makers.update((result, [task]) for result in item.results)
@@ -70,9 +76,6 @@ class Scheduler:
             self.stores.assemble(item, [(item.args[0], lambda whole: whole.sliding(*item.attr))], add=True)
         elif item.op not in (ARGUMENT, CONSTANT, STEP, CARRY):
             fusion.makers[item] = [fusion.add(item, item.args, fused_shape(item))]
-
-    def _new_rows(self, rows: int, e: Expr, order: Sequence[int]) -> View:
-        return View.new(self.area, e.dtype, (rows, *e.shape), [0, *(a + 1 for a in order)])
 
     # --- steps
 
@@ -118,7 +121,7 @@ class Scheduler:
 
         def place(result: Expr, order: Sequence[int]) -> View:
             if result.op is STACK:
-                known[result] = self.stores.wanted.get(result) or self._new_rows(label.length, result.args[1], order)
+                known[result] = self.stores.wanted.get(result) or self.stores.place(result, _in_rows(order))
                 return known[result].row(step)
             self.block.steps.append(Fill(self.stores.place(result, order), 0))
             return known[result]

@@ -21,7 +21,7 @@ _LARGE_TABLE = 2**19  # bytes; a smaller one may be better off in another order
 class Stores:
     def __init__(self, places: Places, fusion: Fusion) -> None:
         self.places, self.fusion = places, fusion
-        self.direct: dict[Expr, Store] = {}  # products and totals that go straight into their store's target
+        self.direct: dict[Expr, Store] = {}  # products and loops' results that go straight into their store's target
         self.wanted: dict[Expr, View] = {}  # other values that do
 
     def pass_back(self, stores: Sequence[Store]) -> None:
@@ -101,7 +101,7 @@ class Stores:
             inner = target.reshaped(e.args[0].shape)
             assert inner is not None
             return self.add(replace(store, value=e.args[0], target=inner))
-        if e.op is TOTAL and store.keeps_value and not isinstance(target, View):
+        if e.op in (TOTAL, STACK) and store.keeps_value and not isinstance(target, View):
             self.direct[e] = store
             return self.fusion.makers[e]
         if e.op is MATMUL:

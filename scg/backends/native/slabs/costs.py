@@ -12,6 +12,7 @@ from scg.backends.native.slabs.axes import Cut
 from scg.backends.native.slabs.jobs import Form, Item, Job
 from scg.ir.expr import Expr, Shape
 from scg.ir.lookup import GATHER, SCATTER
+from scg.ir.loops import STACK
 from scg.ir.noise import NOISE
 from scg.ir.reductions import MATMUL, SUM
 
@@ -109,7 +110,8 @@ class RoundCosts:
             self._cut_bytes += e.nbytes
         else:
             self._other_bytes += e.nbytes
-        self._passes[_over(e, form, self.target)] += _TO_JOIN if is_joined and isinstance(form, Cut) else _TO_COPY
+        each = _TO_JOIN if is_joined and isinstance(form, Cut) else 0 if e.op is STACK else _TO_COPY
+        self._passes[_over(e, form, self.target)] += each
 
     @property
     def usual(self) -> float:

@@ -12,7 +12,7 @@ from scg.ir.loops import CARRY, STACK, TOTAL, LoopResult
 from scg.ir.noise import NOISE
 from scg.ir.reductions import MATMUL, MAX, MIN, SUM, Reduction
 from scg.ir.regions import LoopRun, Region
-from scg.ir.shapes import ASSEMBLE, BROADCAST, aligned_axes
+from scg.ir.shapes import ASSEMBLE, BROADCAST, aligned_axes, scalar_of
 
 # What a slab holds of a value: its own rows; a share, of which that reduction over the slabs gives the value; or all.
 Form = Cut | Reduction | None
@@ -123,11 +123,22 @@ def _across(e: Expr, axis: LongAxis) -> tuple[Form, Sequence[Form]] | None:
     return SUM, [cut, cut if cut.axis in aligned_axes(index.shape, values.shape) else None]
 
 
+def _is_guard(e: Expr) -> bool:
+    """Whether it is where(x == 0, 0, x · y), as the backward pass writes a product."""
+    test, zero, product = e.args
+    is_product = test.op is ew.equal and product.op is ew.multiply and any(x is test.args[0] for x in product.args)
+    return is_product and scalar_of(zero) == 0
+
+
 def _of_shares(e: Expr, forms: dict[Expr, Form]) -> tuple[Form, Sequence[Form]] | None:
     """For an operation that is linear in its arguments that are shares of sums. Slab 0 takes all of other addends."""
     shared = [i for i, x in enumerate(e.args) if forms.get(x) is SUM]
     if not shared:
         return None
+    if e.op is ew.equal and scalar_of(e.args[1]) == 0:  # It holds for this slab alone, which only a guard accepts.
+        return MIN, [SUM, None]
+    if e.op is ew.where and _is_guard(e) and forms.get(e.args[0]) is MIN:
+        return SUM, [MIN, SUM, SUM]
     if e.op in (ew.add, ew.subtract, ASSEMBLE, ew.where):
         return SUM, [None if e.op is ew.where and i == 0 else SUM for i in range(len(e.args))]
     is_linear = e.op in (*VIEWS, SUM, STACK, TOTAL) or e.op.is_linear(e, shared[0])
