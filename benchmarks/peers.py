@@ -27,7 +27,7 @@ class _Peer:
 
 class _Jax(_Peer):
     np, hold, logsumexp = jnp, staticmethod(jax.lax.stop_gradient), staticmethod(jax.nn.logsumexp)
-    softplus, sigmoid, relu = map(staticmethod, (jax.nn.softplus, jax.nn.sigmoid, jax.nn.relu))
+    softplus, sigmoid, relu, lgamma = map(staticmethod, (jax.nn.softplus, jax.nn.sigmoid, jax.nn.relu, jax.lax.lgamma))
 
     def __init__(self, dtype, key, draw_in_loop):
         super().__init__(dtype)
@@ -54,13 +54,16 @@ class _Jax(_Peer):
         self.key = after
         return result
 
+    def scan_over(self, step, carry, xs):
+        return jax.lax.scan(step, carry, xs)[1]
+
 
 class _Torch(_Peer):
     def __init__(self, torch, dtype, arrays):
         super().__init__(dtype)
         self.np, self.hold, self.logsumexp, self.arrays = torch, torch.detach, torch.logsumexp, arrays
         self.softplus, self.sigmoid, self.relu = torch.nn.functional.softplus, torch.sigmoid, torch.relu
-        dtype = getattr(torch, dtype)
+        self.lgamma, dtype = torch.lgamma, getattr(torch, dtype)
         self.normal = lambda *shape: torch.randn(shape, dtype=dtype)
         self.uniform = lambda *shape: torch.rand(shape, dtype=dtype)
         self.real = lambda mask: mask.to(dtype)
@@ -74,9 +77,15 @@ class _Torch(_Peer):
         return self.arrays[self.used - 1]
 
     def scan(self, step, carry, length, noise):
+        return self._loop(step, carry, (noise() for _ in range(length)))
+
+    def scan_over(self, step, carry, xs):
+        return self._loop(step, carry, zip(*xs))[1]
+
+    def _loop(self, step, carry, xs):
         ys = []
-        for _ in range(length):
-            carry, y = step(carry, noise())
+        for x in xs:
+            carry, y = step(carry, x)
             ys.append(y)
         return carry, tuple(self.np.stack(list(column)) for column in zip(*ys))
 

@@ -91,6 +91,7 @@ def start():
 
 
 def interrupt():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     s, delays = core.mixed(10**12).surrogate(), []
     s.compiler.gradient_program  # noqa: B018, as that compiles
     for wait in np.linspace(0.2, 0.3, 10):

@@ -53,7 +53,8 @@ def agree(ours, theirs, draws):
         )
         for call in (ours, theirs)
     )
-    return np.all(abs(a.mean(0) - b.mean(0)) <= 6 * np.sqrt((a.var(0) + b.var(0)) / draws))
+    rounding = [1000 * np.finfo(x.dtype).eps * np.vdot(x, x) for x in direction.values()]  # if there is no noise
+    return np.all(abs(a.mean(0) - b.mean(0)) <= 6 * np.sqrt((a.var(0) + b.var(0)) / draws) + rounding)
 
 
 def measure(name, calls=CALLS, rounds=3):

@@ -1,5 +1,7 @@
 """Ways in which the compiler saves work, each at a size that sets it off, against NumPy."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,7 +11,8 @@ import scg
 from scg.backends.native.pace import Pace
 from scg.ir.expr import ordered
 from scg.ir.linalg import SOLVE
-from tests.support import BACKENDS, DTYPES, compiled, evaluate
+from scg.ir.loops import STACK
+from tests.support import BACKENDS, DTYPES, compiled, evaluate, slope
 
 
 def whole_numbers(*shape, density=1.0):
@@ -230,3 +233,25 @@ def test_the_pace_follows_the_machine():
         assert time_taken(*times) < 1.05, times
     pace = Pace()
     assert time_taken(1.0, 16.0) == 1  # a long call is never put at risk
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_reverse_loop_finds_cheap_values_again(backend):
+    start = np.linspace(-1, 1, 31)
+
+    def step(x, t):
+        gaps = x[:, None] - x
+        y = np.tanh(x * t + (gaps * gaps).mean(1))
+        return y - 0.1 * (y * t + x).sum() / len(x)
+
+    def build(g, t):
+        g.cost("c", g.scan(lambda x, _: (step(x, t), None), start, length=7)[0] ** 2)
+
+    def cost(t):
+        return (functools.reduce(step, [t] * 7, start) ** 2).sum()
+
+    s = compiled(build, samples=1, backend=backend)
+    assert s.grad()["t"] == pytest.approx(slope(cost, 0.3), rel=1e-7)
+    assert s.hvp({"t": 1.0})["t"] == pytest.approx(slope(lambda t: slope(cost, t), 0.3), rel=1e-5)
+    stacks = (e for e in ordered(s.compiler.results.gradient_results(None)) if e.op is STACK)
+    assert max(e.size for e in stacks) == 7 * len(start)  # and not all pairs

@@ -36,10 +36,9 @@ def network(g, w):
 
 
 def in_two_rounds(g, w):
-    """The backward pass needs means over all rows."""
-    hidden = np.tanh(g.input("x", numbers(ROWS, 33)) @ w)
-    hidden = np.tanh(hidden @ w.T)
-    g.cost("c", np.log(np.exp(np.tanh(hidden @ w) @ w.T).mean()) * (hidden**2).mean())
+    """The backward pass needs a mean over all rows."""
+    last, _ = g.scan(lambda h, _: (np.tanh(np.tanh(h @ w) @ w.T), None), g.input("x", numbers(ROWS, 33)), length=9)
+    g.cost("c", np.log(np.exp(last).mean()))
 
 
 def rollout(g, w):
@@ -112,6 +111,23 @@ def test_rows_that_two_slabs_hold_count_once_even_if_infinite(plans):
     s.sample()
     x[ROWS - plans[0].rows, 0] = 4
     np.testing.assert_allclose(s.sample(inputs={"x": x})["result"][0], reductions(x, w), rtol=1e-12)
+
+
+@pytest.mark.parametrize("scaled", [lambda total, p: total * np.log(p), lambda total, p: -total / p])
+def test_a_sum_within_a_loop_meets_an_infinite_factor_whole(scaled, plans):
+    """A slab whose rows are all masked has a share of 0."""
+    x, w, chances, g = numbers(ROWS, 33), numbers(33, 41) / 6, np.array([0.5, 0.0, 1.0]), scg.Graph()
+
+    def step(h, p):
+        h = np.tanh(np.tanh(h @ w) @ w.T)
+        return h, scaled((h**2 * (np.arange(ROWS)[:, None] < 100)).sum(), p)
+
+    g.deterministic("ys", g.scan(step, g.input("x", x), g.input("chances", chances))[1])
+    found = scg.surrogate(g, 1).sample()["ys"][0]
+    for y, p in zip(found, chances):
+        with np.errstate(divide="ignore"):
+            x, expected = step(x, p)
+        assert y == pytest.approx(expected, rel=1e-12)
 
 
 def test_a_bad_argument_is_found_in_any_row_of_a_loop(plans):

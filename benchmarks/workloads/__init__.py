@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.workloads import applied, core, practical, varied
+from benchmarks.workloads import applied, core, held_out, practical, varied
 
 
 def sized(models):
@@ -14,5 +14,10 @@ def sized(models):
     }
 
 
-SUITES = {"core": core.WORKLOADS, "varied": sized(varied.MODELS + applied.MODELS), "practical": sized(practical.MODELS)}
+SUITES = {
+    "core": core.WORKLOADS,
+    "held_out": sized(held_out.MODELS),
+    "practical": sized(practical.MODELS),
+    "varied": sized(varied.MODELS + applied.MODELS),
+}
 WORKLOADS = {name: build for suite in SUITES.values() for name, build in suite.items()}

@@ -222,7 +222,7 @@ def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
     n = scalar_of(p)
     if n is None:
         return weigh(p, x ** (p - 1))
-    return constant(n, y.dtype) if n in (0, 1) else n * x ** (n - 1)
+    return constant(n, y.dtype) if n in (0, 1) else 2 * x if n == 2 else n * x ** (n - 1)
 
 
 def unless_within(safe: Interval) -> Discontinuity:

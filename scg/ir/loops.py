@@ -24,6 +24,7 @@ class Label:
     parent: "Label | None" = None  # the loop in whose body the user wrote this one
     reverse: bool = False
     parallel: bool = False  # the steps are independent, and their results only stacked
+    backward: bool = False  # it passes cotangents back through another loop
 
 
 class _Variable(Primitive):

@@ -23,7 +23,6 @@ from scg.ir.shapes import ASSEMBLE, Rearrangement, full, scalar_of
 
 _MOST_PIECES = 64  # that one assembly takes by merging; merging without end would take quadratic time
 _CHEAP = {ew.add, ew.subtract, ew.multiply, ew.negative, ew.absolute, ew.where, ew.CAST}
-_CHEAP |= {ew.less, ew.less_equal, ew.equal, ew.not_equal, ew.invert, ew.bitwise_and}
 _MOST_REDONE = 4  # operations, to save one stack
 
 
@@ -138,7 +137,7 @@ class _Backward:
     ) -> list[Expr]:
         """The cotangents of the initial carries, of the sliced sequences and of the captured values."""
         owner = run.loop.owner
-        label = Label(run.label.length, reverse=not run.label.reverse)
+        label = Label(run.label.length, reverse=not run.label.reverse, backward=True)
         step = step_number(label, owner)
         variables = [triple[0] for triple in triples]
         adjoints = [carry(label, k, e.shape, e.dtype, owner) for k, e in enumerate(variables)]
@@ -188,17 +187,22 @@ def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
 
 
 def _redone(label: Label, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
-    """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say."""
+    """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say.
+
+    A comparison or an index is never among them, as a back end may round the same formula otherwise a second time.
+    """
     wanted, costs, redone = set(needed), dict[Expr, float](), set()
 
+    def is_cheap(e: Expr) -> bool:
+        return e.op in _CHEAP and e.is_float
+
     def inputs(e: Expr) -> Sequence[Expr]:
-        return e.args if label in e.loops and (e.op in _CHEAP or not is_forward(e)) else ()
+        return e.args if label in e.loops and (is_cheap(e) or not is_forward(e)) else ()
 
     for e in ordered(needed, inputs):
-        cost = is_forward(e) + sum(costs[x] for x in inputs(e) if 4 * x.size > e.size or not is_forward(e))
-        if is_forward(e) and e.op in _CHEAP and cost <= _MOST_REDONE:
-            redone.add(e)
-        elif is_forward(e):
-            cost = math.inf
+        cost = sum(costs[x] for x in inputs(e) if 4 * x.size > e.size or not is_forward(e))
+        if is_forward(e):
+            cost = cost + 1 if is_cheap(e) and cost < _MOST_REDONE else math.inf
+            redone |= {e} if cost < math.inf else set()
         costs[e] = 0 if e in wanted else cost
     return redone

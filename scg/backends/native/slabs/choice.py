@@ -8,11 +8,12 @@ from typing import NamedTuple
 from scg.backends.native.llvm import Target
 from scg.backends.native.operations import is_native
 from scg.backends.native.slabs.axes import Cut, LongAxis
-from scg.backends.native.slabs.costs import RoundCosts, operations, work
+from scg.backends.native.slabs.costs import TO_COPY, TO_JOIN, TO_KEEP, RoundCosts, operations, work
 from scg.backends.native.slabs.jobs import Job, find_jobs, is_tiled, viewed
 from scg.backends.native.slabs.rounds import Rounds, in_rounds
 from scg.ir.expr import NO_OWNER, Expr, Owner
 from scg.ir.flow import Flow
+from scg.ir.loops import STACK
 from scg.ir.regions import Region
 
 _LEAST_WORK, _LEAST_GAIN = 100_000, 0.1  # cycles; a share of them
@@ -85,13 +86,14 @@ class Chooser:
         costs = defaultdict[int, RoundCosts](lambda: RoundCosts(size, self.total, self.target))
         for job, number in rounds.numbers.items():
             costs[number].add(job, self.works[job.item])
-        ends = {viewed(e, None, jobs)[0] for e in self.roots}  # in whatever order, as nothing here reads them
+        ends = {viewed(e, None, jobs)[0] for e in self.roots if not e.loops}
         for e, is_whole in rounds.kept.items():
-            costs[rounds.numbers[jobs[e]]].keep(e, jobs[e].forms[e], is_joined=is_whole and e not in ends)
+            each = TO_COPY if e in ends else TO_JOIN if is_whole else 0 if e.op is STACK else TO_KEEP
+            costs[rounds.numbers[jobs[e]]].keep(e, jobs[e].forms[e], each)
         reads = ((*viewed(*read, jobs), number) for job, number in rounds.numbers.items() for read in job.reads)
         for x, form, number in dict.fromkeys(reads):
             if isinstance(form, Cut) and x in self.works and x not in jobs and is_native(x):
-                costs[number].keep(x, form, is_joined=True)  # it could have stayed in a register
+                costs[number].keep(x, form, TO_JOIN)  # it could have stayed in a register
         return costs
 
 

@@ -12,7 +12,6 @@ from scg.backends.native.slabs.axes import Cut
 from scg.backends.native.slabs.jobs import Form, Item, Job
 from scg.ir.expr import Expr, Shape
 from scg.ir.lookup import GATHER, SCATTER
-from scg.ir.loops import STACK
 from scg.ir.noise import NOISE
 from scg.ir.reductions import MATMUL, SUM
 
@@ -20,7 +19,7 @@ _FUSED = 8  # operations in a usual kernel
 _SHARED_FROM, _TO_MEET = 24_000, 12_000  # cycles of a step, for two threads to share it; of a round
 _WHEN_SHARED, _TO_PASS = 0.52, 0.23  # of a step's time: to do it, and to pass its values between the cores
 _TO_START = {MATMUL: 100, NOISE: 300}  # cycles; others take a few, beside the wait for their first result
-_TO_COPY, _TO_JOIN = 2.5, 10  # cycles of a vector. Joined, it also loses the order in memory that suited its kernels.
+TO_KEEP, TO_COPY, TO_JOIN = 1, 2.5, 10  # cycles of a vector. Joined for other work, it loses the order that suited it.
 _CACHED, _TO_FETCH = 2048, 0.3  # vectors of an array among many; cycles for each vector of one that is far larger
 _WHEN_TURNED, _MOST_WORK = 1.3, 1.4  # times the usual work: of a product whose lanes run down it; of all slabs
 _MOST_KEPT = 2**25  # bytes
@@ -69,7 +68,7 @@ def _pass_of(e: Expr, job: Job | None, target: Target) -> tuple[Pass, float]:
     form, first = (job.forms[e], job.needs[e][0]) if job else (None, None)
     own = _over(e.args[0], first, target) if e.op in COMBINE else _over(e, form, target)
     if e.op is MATMUL:
-        cut = first.axis if isinstance(first, Cut) else own.cut and own.cut + (own.cut == e.ndim - 1)
+        cut = first.axis if isinstance(first, Cut) else e.ndim if own.cut == e.ndim - 1 else own.cut
         return Pass((*e.shape[:-1], *e.args[1].shape[-2:]), own.lanes, cut, is_product=True), 0.5
     if e.op is NOISE or e.op is GATHER or e.op is SCATTER:
         return own, own.lanes * (4 if e.op is NOISE else 0.5)
@@ -87,7 +86,8 @@ class RoundCosts:
     def __init__(self, size: int, total: float, target: Target) -> None:
         """`total` is the work of the whole region."""
         self.size, self.total, self.target = size, total, target
-        self.heaviest = self._work = self._shared = 0.0  # one step; all; those that threads would share anyway
+        self.heaviest = self._work = 0.0  # of one step; of all
+        self._shared = self._looped = 0.0  # of the steps that threads would share anyway; of those in loops
         self._starts = self._cut_bytes = self._other_bytes = 0
         self._passes, self._masks = (defaultdict[Pass, float](float) for _ in range(2))
 
@@ -96,27 +96,26 @@ class RoundCosts:
             over, each = _pass_of(e, job, self.target)
             start, once = times * _TO_START.get(e.op, 5 + cycles(e)), works[e] / max(times, 1)
             self._work += works[e]
+            self._looped += works[e] * (times > 1)
             self._shared += works[e] * (once * (1 if e.op is MATMUL else _FUSED) > _SHARED_FROM)
             self.heaviest = max(self.heaviest, once)
             self._passes[over] += times * each
             self._starts += start
             for x, need in zip(e.args, job.needs[e]) if job.forms[e] is SUM else ():
                 if isinstance(need, Cut):
-                    self._masks[_over(x, need, self.target)] += times * (_TO_COPY if e.op is MATMUL else 0.5)
+                    self._masks[_over(x, need, self.target)] += times * (TO_COPY if e.op is MATMUL else 0.5)
 
-    def keep(self, e: Expr, form: Form, is_joined: bool) -> None:
-        """For a value that passes between the round and other work."""
-        if isinstance(form, Cut):
-            self._cut_bytes += e.nbytes
-        else:
-            self._other_bytes += e.nbytes
-        each = _TO_JOIN if is_joined and isinstance(form, Cut) else 0 if e.op is STACK else _TO_COPY
-        self._passes[_over(e, form, self.target)] += each
+    def keep(self, e: Expr, form: Form, each: float) -> None:
+        """For a value that passes between the round and other work: so many cycles for a vector, if it is cut."""
+        is_cut = isinstance(form, Cut)
+        self._cut_bytes += e.nbytes * is_cut
+        self._other_bytes += e.nbytes * (not is_cut)
+        self._passes[_over(e, form, self.target)] += each if is_cut else TO_COPY
 
     @property
     def usual(self) -> float:
-        """The time without slabs. They save the passing of values as far as the round is all that there is."""
-        passing = _TO_PASS * self._work / self.total
+        """The time without slabs. They save the passing of values within loops, or if little else is done."""
+        passing = _TO_PASS * max(self._work / self.total, self._looped / max(self._work, 1))
         return self._starts + self._work + self._shared * (_WHEN_SHARED + passing - 1)
 
     def time(self, rows: int) -> float:

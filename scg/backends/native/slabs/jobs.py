@@ -1,5 +1,6 @@
 """Finds which operations and loops can run in slabs, and what each then needs of its arguments."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from scg.backends.native.slabs.axes import Cut, LongAxis, is_compiled
 from scg.ir import elementwise as ew
 from scg.ir.expr import Expr
 from scg.ir.lookup import SCATTER
-from scg.ir.loops import CARRY, STACK, TOTAL, LoopResult
+from scg.ir.loops import CARRY, LOOP, STACK, TOTAL
 from scg.ir.noise import NOISE
 from scg.ir.reductions import MATMUL, MAX, MIN, SUM, Reduction
 from scg.ir.regions import LoopRun, Region
@@ -80,8 +81,8 @@ def _loop_job(run: LoopRun, axis: LongAxis) -> Job | None:
         elif not is_compiled(item):
             return None
         else:
-            job.forms[item], job.needs[item] = _of_shares(item, job.forms) or _rule(item, axis)
-            wanted += list(zip(item.args, job.needs[item]))[isinstance(item.op, LoopResult) :]
+            job.forms[item], job.needs[item] = _of_shares(item, job.forms, run.label.backward) or _rule(item, axis)
+            wanted += [(x, need) for x, need in zip(item.args, job.needs[item]) if x.op is not LOOP]
     if any(job.forms.get(x) not in (None, need) for x, need in wanted) or not any(job.forms.values()):
         return None
     job.reads = [(x, need) for x, need in wanted if x not in job.forms]
@@ -130,18 +131,23 @@ def _is_guard(e: Expr) -> bool:
     return is_product and scalar_of(zero) == 0
 
 
-def _of_shares(e: Expr, forms: dict[Expr, Form]) -> tuple[Form, Sequence[Form]] | None:
-    """For an operation that is linear in its arguments that are shares of sums. Slab 0 takes all of other addends."""
+def _of_shares(e: Expr, forms: dict[Expr, Form], is_backward: bool) -> tuple[Form, Sequence[Form]] | None:
+    """For an operation that is linear in its arguments that are shares of sums. Slab 0 takes all of other addends.
+
+    An infinite factor can make shares NaN where their sum would be infinite. Only a backward pass may risk that,
+    as a gradient is refused either way.
+    """
     shared = [i for i, x in enumerate(e.args) if forms.get(x) is SUM]
     if not shared:
         return None
-    if e.op is ew.equal and scalar_of(e.args[1]) == 0:  # It holds for this slab alone, which only a guard accepts.
-        return MIN, [SUM, None]
+    if is_backward and e.op is ew.equal and scalar_of(e.args[1]) == 0:
+        return MIN, [SUM, None]  # It holds for this slab alone, which nothing but a guard accepts.
     if e.op is ew.where and _is_guard(e) and forms.get(e.args[0]) is MIN:
         return SUM, [MIN, SUM, SUM]
     if e.op in (ew.add, ew.subtract, ASSEMBLE, ew.where):
         return SUM, [None if e.op is ew.where and i == 0 else SUM for i in range(len(e.args))]
-    is_linear = e.op in (*VIEWS, SUM, STACK, TOTAL) or e.op.is_linear(e, shared[0])
-    if is_linear or (e.op is ew.CAST and e.is_float):
+    factors = (scalar_of(x) for i, x in enumerate(e.args) if i != shared[0])
+    is_scaled = e.op.is_linear(e, shared[0]) and (is_backward or all(x and math.isfinite(x) for x in factors))
+    if is_scaled or e.op in (*VIEWS, SUM, STACK, TOTAL) or (e.op is ew.CAST and e.is_float):
         return SUM, [SUM if i == shared[0] else None for i in range(len(e.args))]
     return None
