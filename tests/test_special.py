@@ -7,6 +7,7 @@ from scipy import special
 
 import scg
 from scg.ir.protocol import HANDLERS
+from scg.ir.special import trigamma
 from tests.support import BACKENDS, DTYPES, evaluate, slope
 
 LINE, POSITIVE = [-8.5, -1.25, -(2**-10), 0.0, 0.375, 3.0], [2**-6, 0.5, 1.0, 2.25, 11.0, 30.0]
@@ -79,6 +80,42 @@ def test_the_native_forms_hold_everywhere(name):
     np.testing.assert_allclose(evaluate(function, x), exact, rtol=1e-13, atol=1e-14 if name == "digamma" else 1e-300)
     edges = np.array([np.nan, np.inf, 0.0, 0.5, 1.0, 2.0, -1.0, 1e300, -1e300, 1e-300])
     np.testing.assert_allclose(evaluate(function, edges), function(edges), rtol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("function", "exact"),
+    [
+        (special.gammaln, EXACT["gammaln"]),
+        (special.digamma, mpmath.digamma),
+        (trigamma, lambda x: mpmath.psi(1, x)),
+    ],
+)
+def test_the_quicker_forms_of_a_float32_graph_are_exact_to_its_rounding(function, exact):
+    x = np.float32(np.r_[np.linspace(0.01, 12, 300), np.geomspace(1e-6, 1e12, 50), 1 + 1e-6, 2 - 1e-6, -0.5, -7.3])
+    truth = [float(exact(mpmath.mpf(float(value)))) for value in x]
+    allowed = 1e-8 if function is special.digamma else 0  # next to its root
+    np.testing.assert_allclose(evaluate(function, x, dtype=np.float32), truth, rtol=2**-23, atol=allowed)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("dtype", "error"), [(np.float64, 2e-12), (np.float32, 2e-7)])
+def test_counts_and_shares_keep_their_digits_at_any_total(dtype, error, backend):
+    """On both sides of the totals at which the formulas change."""
+    n = np.array([3, 10, 290, 310, 5000, 9e5, 1.1e6, 1.6e7])
+    k, p, lgamma = np.floor(0.25 * n + np.sqrt(n) / 2), mpmath.mpf(0.25), mpmath.loggamma
+
+    def log_masses(k, n, p):
+        families = scg.Binomial(n, probs=p), scg.NegativeBinomial(n - k, probs=p)
+        return np.stack([*(x.log_prob(k) for x in families), scg.Beta(k, n - k).log_prob(p)])
+
+    def exact(k, n):
+        ways, chance = lgamma(n) - lgamma(k + 1) - lgamma(n - k), k * mpmath.log(p) + (n - k) * mpmath.log(1 - p)
+        return [float(ways + chance + mpmath.log(x)) for x in (n / (n - k), 1, k / (p * (1 - p)))]
+
+    with mpmath.workdps(40):
+        truth = np.transpose([exact(*map(mpmath.mpf, pair)) for pair in zip(k, n)])
+    found = evaluate(log_masses, k, n, 0.25, dtype=dtype, backend=backend)
+    np.testing.assert_allclose(found, truth, rtol=error, atol=error)
 
 
 def test_shape_derivatives_hold_far_out_in_a_tail():

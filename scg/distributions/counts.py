@@ -9,19 +9,19 @@ from scg.distributions.base import HALF_LINE, Distribution
 from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_mass
 from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
 from scg.distributions.gamma_sampler import log_gamma_draw
-from scg.ir.elementwise import exclude, expect, softplus, weigh, where
+from scg.ir.elementwise import Elementwise, exclude, expect, softplus, weigh, where
 from scg.ir.expr import FLOAT64, Array, Shape
-from scg.ir.formulas import narrow, quiet, smooth, wide
+from scg.ir.formulas import in_float64, narrow, quiet, smooth, wide
 from scg.ir.interval import Interval
 from scg.ir.noise import Noise
+from scg.ir.routines import only_where
+from scg.ir.special import beta_density_by_shares, digamma, gammaln, is_large_total, log_beta_density
 
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 
 
-def _binomial_log_mass(k: Array, n: Array, odds: Odds, failures: Array = None) -> Array:
-    """That of two Poisson counts, given their sum. Written so, no large terms cancel."""
-    rest = _share_of(n - k if failures is None else failures, n, odds.q, odds.log_q) - poisson_log_mass(n, n)
-    return _share_of(k, n, odds.p, odds.log_p) + rest
+def _binomial_log_mass(k: Array, n: Array, odds: Odds) -> Array:
+    return log_beta_density(k + 1, n - k + 1, odds.log_p, odds.log_q) - np.log1p(n)
 
 
 def _share_of(k: Array, n: Array, p: Array, log_p: Array) -> Array:
@@ -165,6 +165,31 @@ class Geometric(_Trials):
         return -np.expm1((value + 1) * self.odds.log_q)
 
 
+def _long_waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
+    return beta_density_by_shares(k + 1, r + 1, log_p, log_q) - np.log1p(k + r) - np.log1p(k / r)
+
+
+@in_float64
+def _waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
+    """Of k successes before r failures."""
+    plain = weigh(k, log_p) + r * log_q + (gammaln(k + r) - gammaln(r) - gammaln(k + 1))
+    return only_where(is_large_total(k + r), _long_waiting_log_mass, plain, k, r, log_p, log_q)
+
+
+_WAITING_LOG_MASS = Elementwise(
+    "log_prob",
+    _waiting_log_mass,
+    [
+        lambda _, k, r, log_p, log_q: log_p + (digamma(k + r) - digamma(k + 1)),
+        lambda _, k, r, log_p, log_q: log_q + (digamma(k + r) - digamma(r)),
+        lambda _, k, r, log_p, log_q: k,
+        lambda _, k, r, log_p, log_q: r,
+    ],
+    masks=(2,),
+    lower=_waiting_log_mass,
+)
+
+
 class NegativeBinomial(_Trials):
     """The number of successes before `total_count` failures, which need not be a whole number."""
 
@@ -177,8 +202,7 @@ class NegativeBinomial(_Trials):
         return poisson_draw(rate, noise.uniform(shape, FLOAT64))
 
     def log_density(self, value: Array) -> Array:
-        k, r = wide(value), wide(self.total_count)
-        return _binomial_log_mass(k, k + r, self.odds, r) - np.log1p(k / r)
+        return _WAITING_LOG_MASS(wide(value), wide(self.total_count), self.odds.log_p, self.odds.log_q)
 
     def _mean(self) -> Array:
         return self.total_count * self.odds.p / self.odds.q

@@ -99,6 +99,7 @@ class Operations(Lanes):
             return self._composed(e, args)
         if op in _SPECIAL or isinstance(op, Routine):
             body = op.body if isinstance(op, Routine) else _SPECIAL[op]
+            body = special_math.COARSE.get(body, body) if e.owner.dtype != FLOAT64 else body
             name = f.module.shared(_out_of_line, body, FLOAT64, self.count, len(args))
             result = self._call(name, FLOAT64, [self.convert(x, dtype, FLOAT64) for x in args])
             return self.convert(result, FLOAT64, dtype)

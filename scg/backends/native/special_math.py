@@ -1,10 +1,12 @@
 """The special functions that densities and samplers use most, as float64 arithmetic that vectorises.
 
-Each is within 1e-13 of the true value: relative, or absolute next to a root of ψ.
+Each is within 1e-13 of the true value: relative, or absolute next to a root of ψ. `COARSE` has quicker forms
+for a float32 graph. They are within 1e-8, and as good as the others for large arguments, where formulas cancel.
 """
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -16,34 +18,42 @@ from scg.ir.expr import Array
 from scg.ir.routines import only_where
 from scg.ir.special import ASYMPTOTIC_FROM, BERNOULLI, LOG_SQRT_2PI, digamma_remainder, stirling_remainder
 
-_SHIFT = math.ceil(ASYMPTOTIC_FROM)
 _ERFCX_CENTRE = 3.75
 _SQRT_HALF = math.sqrt(0.5)
 
 # --- the gamma function
 
 
-def gammaln(x: Array) -> Array:
+class _Series(NamedTuple):
+    start: float  # of the asymptotic ones
+    asymptotic: int  # terms
+    taylor: int
+
+
+_FINE, _COARSE = _Series(ASYMPTOTIC_FROM, len(BERNOULLI), 26), _Series(5.5, 4, 13)
+
+
+def gammaln(x: Array, series: _Series = _FINE) -> Array:
     """A small x is moved to 2 + t, where the Taylor series keeps the roots at 1 and 2 exact."""
-    n, large = np.rint(x), x >= ASYMPTOTIC_FROM
+    n, large = np.rint(x), x >= series.start
     t, product = x - n, where(n == 0, x * (1 + x), where(n == 1, x, 1.0))
-    for j in range(2, _SHIFT - 1):
+    for j in range(2, math.floor(series.start)):
         product = where(n > j, product * (t + j), product)
-    taylor = [1 - np.euler_gamma, *((-1) ** k * special.zetac(k) / k for k in range(2, 27))]
+    taylor = [1 - np.euler_gamma, *((-1) ** k * special.zetac(k) / k for k in range(2, series.taylor + 1))]
     log = np.log(where(large, x, product))
     small = fma(t, polynomial(t, taylor), where(n < 2, -log, log))
-    stirling = fma(x - 0.5, log - 1, LOG_SQRT_2PI - 0.5 + stirling_remainder(x))
+    stirling = fma(x - 0.5, log - 1, LOG_SQRT_2PI - 0.5 + stirling_remainder(x, series.asymptotic))
     return only_where(x < 0, lgamma, where(large, stirling, small), x)
 
 
-def _shifted(x: Array, power: int) -> tuple[Array, Array]:
+def _shifted(x: Array, power: int, series: _Series) -> tuple[Array, Array]:
     """An argument fit for the asymptotic series, and Σ 1 / (x + j)^power over the steps to it."""
-    numerator, denominator = 1.0, (x + 1) ** power
-    for j in range(2, _SHIFT):
+    numerator, denominator, steps = 1.0, (x + 1) ** power, math.ceil(series.start)
+    for j in range(2, steps):
         factor = (x + j) ** power
         numerator, denominator = fma(numerator, factor, denominator), denominator * factor
-    small = x < ASYMPTOTIC_FROM
-    return where(small, x + _SHIFT, x), where(small, numerator / denominator + 1 / x**power, 0.0)
+    small = x < series.start
+    return where(small, x + steps, x), where(small, numerator / denominator + 1 / x**power, 0.0)
 
 
 def _half_turns(x: Array) -> Array:
@@ -58,18 +68,20 @@ def _reflected_trigamma(x: Array, mirrored: Array) -> Array:
     return np.square(math.pi / np.sin(_half_turns(x))) - mirrored
 
 
-def digamma(x: Array) -> Array:
-    far, steps = _shifted(where(x < 0, 1 - x, x), 1)
-    value = np.log(far) - digamma_remainder(far) - steps
+def digamma(x: Array, series: _Series = _FINE) -> Array:
+    far, steps = _shifted(where(x < 0, 1 - x, x), 1, series)
+    value = np.log(far) - digamma_remainder(far, series.asymptotic) - steps
     return only_where(x < 0, _reflected_digamma, value, x, value)
 
 
-def trigamma(x: Array) -> Array:
-    far, steps = _shifted(where(x < 0, 1 - x, x), 2)
+def trigamma(x: Array, series: _Series = _FINE) -> Array:
+    far, steps = _shifted(where(x < 0, 1 - x, x), 2, series)
     r = 1 / far
-    value = steps + r * (1 + r * (0.5 + r * polynomial(r * r, BERNOULLI)))
+    value = steps + r * (1 + r * (0.5 + r * polynomial(r * r, BERNOULLI[: series.asymptotic])))
     return only_where(x < 0, _reflected_trigamma, value, x, value)
 
+
+COARSE = {formula: functools.partial(formula, series=_COARSE) for formula in (gammaln, digamma, trigamma)}
 
 # --- the normal distribution
 
