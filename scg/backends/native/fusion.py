@@ -20,6 +20,7 @@ from scg.ir.windows import WINDOWS
 VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, AT_STEP, WINDOWS)
 COMBINE: dict[Primitive, Primitive] = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, SCATTER: ew.add}
 _MOST_TASKS = 120  # in one kernel; LLVM's time grows faster than a function's size
+_LIGHT = 100  # cycles for a vector; a CPU overlaps the steps of a longer loop less well
 _CACHED, _CHEAP = 2048, 3  # elements that are as quick to load as to compute; cycles for a vector
 
 
@@ -107,17 +108,15 @@ class Fusion:
                 maker.users.append(task)
         for earlier in after:
             earlier.in_memory = True
+            earlier.users.append(task)
             task.level = max(task.level, earlier.level + 1)
         self.tasks.append(task)
         return task
 
     def groups(self) -> list[list[Task]]:
         self._sink()
-        by_level: dict[int, dict[Any, list[Task]]] = {}
-        for task in self.tasks:
-            by_level.setdefault(task.level, {}).setdefault(
-                task if task.shape is None else squeezed(task.shape), []
-            ).append(task)
+        self._merge()
+        by_level = self._by_level()
         groups = [
             tasks[start : start + _MOST_TASKS]
             for level in sorted(by_level)
@@ -125,6 +124,28 @@ class Fusion:
             for start in range(0, len(tasks), _MOST_TASKS)
         ]
         return [group for group in self._completed(groups) if group]
+
+    def _by_level(self) -> dict[int, dict[Any, list[Task]]]:
+        by_level: dict[int, dict[Any, list[Task]]] = {}
+        for task in self.tasks:
+            key = task if task.shape is None else squeezed(task.shape)
+            by_level.setdefault(task.level, {}).setdefault(key, []).append(task)
+        return by_level
+
+    def _merge(self) -> None:
+        """Moves a whole group of light work down into the first that uses it, if nothing needs it sooner."""
+        by_level = self._by_level()
+        for level in sorted(by_level):
+            for shape, group in by_level[level].items():
+                uses = [(task, user) for task in group for user in task.users if user.level > level]
+                latest = min((user.level - (task.in_memory or not task.is_map) for task, user in uses), default=level)
+                later = by_level.get(latest, {}).get(shape, [])
+                is_light = sum(cycles(task.what) for task in group if task.is_map) <= _LIGHT
+                fits = 0 < len(later) <= _MOST_TASKS - len(group)
+                if is_light and fits and any(user.level == latest for _, user in uses):
+                    later += group
+                    for task in group:
+                        task.level = latest
 
     def _completed(self, groups: list[list[Task]]) -> list[list[Task]]:
         """Each group computes again what is cheap, and loads the rest. Work that it no longer needs is dropped."""

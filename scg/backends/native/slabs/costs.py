@@ -108,7 +108,7 @@ class RoundCosts:
     def keep(self, e: Expr, form: Form, each: float) -> None:
         """For a value that passes between the round and other work: so many cycles for a vector, if it is cut."""
         is_cut = isinstance(form, Cut)
-        self._cut_bytes += e.nbytes * is_cut
+        self._cut_bytes += e.nbytes * (is_cut and each > 0)
         self._other_bytes += e.nbytes * (not is_cut)
         self._passes[_over(e, form, self.target)] += each if is_cut else TO_COPY
 
