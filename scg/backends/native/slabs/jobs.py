@@ -66,9 +66,9 @@ def find_jobs(region: Region, axis: LongAxis) -> dict[Expr, Job]:
 def _plain_job(e: Expr, axis: LongAxis) -> Job | None:
     form, needs = _rule(e, axis)
     is_large = form is SUM and e.op is not SUM and _SMALLER * e.size > sum(x.size for x in e.args)
-    return (
-        None if form is None or e.op is CARRY or is_large else Job(e, {e: form}, {e: needs}, list(zip(e.args, needs)))
-    )
+    if form is None or e.op is CARRY or is_large:
+        return None
+    return Job(e, {e: form}, {e: needs}, list(zip(e.args, needs)))
 
 
 def _loop_job(run: LoopRun, axis: LongAxis) -> Job | None:
