@@ -10,18 +10,20 @@ from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisso
 from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
 from scg.distributions.gamma_sampler import log_gamma_draw
 from scg.ir.elementwise import Elementwise, exclude, expect, softplus, weigh, where
-from scg.ir.expr import FLOAT64, Array, Shape
+from scg.ir.expr import FLOAT64, Array, Expr, Shape
 from scg.ir.formulas import in_float64, narrow, quiet, smooth, wide
 from scg.ir.interval import Interval
 from scg.ir.noise import Noise
 from scg.ir.routines import only_where
-from scg.ir.special import beta_density_by_shares, digamma, gammaln, is_large_total, log_beta_density
+from scg.ir.special import digamma, gammaln
 
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 
 
-def _binomial_log_mass(k: Array, n: Array, odds: Odds) -> Array:
-    return log_beta_density(k + 1, n - k + 1, odds.log_p, odds.log_q) - np.log1p(n)
+def _binomial_log_mass(k: Array, n: Array, odds: Odds, failures: Array = None) -> Array:
+    """That of two Poisson counts, given their sum. Written so, no large terms cancel."""
+    rest = _share_of(n - k if failures is None else failures, n, odds.q, odds.log_q) - poisson_log_mass(n, n)
+    return _share_of(k, n, odds.p, odds.log_p) + rest
 
 
 def _share_of(k: Array, n: Array, p: Array, log_p: Array) -> Array:
@@ -166,14 +168,17 @@ class Geometric(_Trials):
 
 
 def _long_waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
-    return beta_density_by_shares(k + 1, r + 1, log_p, log_q) - np.log1p(k + r) - np.log1p(k / r)
+    odds = Odds(np.exp(log_p), np.exp(log_q), log_p, log_q, log_p - log_q)
+    return _binomial_log_mass(k, k + r, odds, r) - np.log1p(k / r)
 
 
 @in_float64
 def _waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
-    """Of k successes before r failures."""
-    plain = weigh(k, log_p) + r * log_q + (gammaln(k + r) - gammaln(r) - gammaln(k + 1))
-    return only_where(is_large_total(k + r), _long_waiting_log_mass, plain, k, r, log_p, log_q)
+    """Of k successes before r failures. The plain form loses about n log n roundings, which float32 sees far later."""
+    n = k + r
+    plain = weigh(k, log_p) + r * log_q + (gammaln(n) - gammaln(r) - gammaln(k + 1))
+    is_long = n > (1e6 if isinstance(n, Expr) and n.owner.dtype != FLOAT64 else 300)
+    return only_where(is_long, _long_waiting_log_mass, plain, k, r, log_p, log_q)
 
 
 _WAITING_LOG_MASS = Elementwise(

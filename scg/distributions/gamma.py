@@ -13,7 +13,7 @@ from scg.ir.elementwise import sigmoid
 from scg.ir.expr import Array, Shape
 from scg.ir.formulas import wide
 from scg.ir.noise import Noise
-from scg.ir.special import log_beta_density, log_gamma_density, log_minus_digamma
+from scg.ir.special import log_gamma_density, log_minus_digamma
 
 
 def gamma_log_density(a: Array, rate: Array, x: Array) -> Array:
@@ -126,7 +126,8 @@ class Beta(Distribution):
         return sigmoid(log_gamma_draw(self._a, noise, shape) - log_gamma_draw(self._b, noise, shape))
 
     def log_density(self, value: Array) -> Array:
-        return log_beta_density(self._a, self._b, np.log(wide(value)), np.log1p(-wide(value)))
+        x, n = wide(value), self._total
+        return share_term(self._a, n, x, np.log(x)) + share_term(self._b, n, 1 - x, np.log1p(-x)) - sum_term(n)
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0

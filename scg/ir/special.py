@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from scg.ir.elementwise import Elementwise, rising, unless_within, weigh, where
-from scg.ir.expr import FLOAT64, Array, Expr
+from scg.ir.expr import Array
 from scg.ir.formulas import Formula, differences, in_float64, polynomial, smooth
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.protocol import HANDLERS
@@ -54,24 +54,6 @@ def _gamma_density_near_mode(a: Array, x: Array, log_x: Array) -> Array:
 def _log_gamma_density(a: Array, x: Array, log_x: Array) -> Array:
     plain = weigh(a - 1, log_x) - x - gammaln(a)
     return where(x == np.inf, -np.inf, only_where(a > 100, _gamma_density_near_mode, plain, a, x, log_x))
-
-
-def is_large_total(n: Array) -> Array:
-    """Whether log Γ(n) cancels too much. It costs about n log n roundings, which a float32 graph sees far later."""
-    return n > (1e6 if isinstance(n, Expr) and n.owner.dtype != FLOAT64 else 300)
-
-
-def beta_density_by_shares(a: Array, b: Array, log_p: Array, log_q: Array) -> Array:
-    """The log-density of two gamma variables, given their sum. Written so, no large terms cancel."""
-    n, log_n = a + b, np.log(a + b)
-    first, second = (log_gamma_density(c, n * np.exp(x), log_n + x) for c, x in ((a, log_p), (b, log_q)))
-    return first + (second - log_gamma_density(n, n, log_n)) + log_n
-
-
-@in_float64
-def _log_beta_density(a: Array, b: Array, log_p: Array, log_q: Array) -> Array:
-    plain = weigh(a - 1, log_p) + weigh(b - 1, log_q) + (gammaln(a + b) - gammaln(a) - gammaln(b))
-    return only_where(is_large_total(a + b), beta_density_by_shares, plain, a, b, log_p, log_q)
 
 
 def _hazard(x: Array) -> Array:
@@ -142,7 +124,7 @@ def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> l
 
 
 def _beta_density(a: Array, b: Array, x: Array) -> Array:
-    return np.exp(log_beta_density(a, b, np.log(x), np.log1p(-x)))
+    return np.exp(weigh(a - 1, np.log(x)) + weigh(b - 1, np.log1p(-x)) - betaln(a, b))
 
 
 def log_student_peak(df: Array) -> Array:
@@ -196,12 +178,6 @@ log_gamma_density: Elementwise = Elementwise(
     "log_prob", _log_gamma_density, [lambda y, a, x, log_x: log_x - digamma(a), lambda y, a, x, log_x: -1,
                                      lambda y, a, x, log_x: a - 1],
     linear=(2,), masks=(2,), lower=_log_gamma_density)
-# (a − 1) log p + (b − 1) log q − log B(a, b), where p + q = 1.
-log_beta_density = Elementwise(
-    "log_prob", _log_beta_density, [lambda y, a, b, log_p, log_q: log_p - digamma(a) + digamma(a + b),
-                                    lambda y, a, b, log_p, log_q: log_q - digamma(b) + digamma(a + b),
-                                    lambda y, a, b, log_p, log_q: a - 1, lambda y, a, b, log_p, log_q: b - 1],
-    masks=(2, 3), lower=_log_beta_density)
 
 gammainc, gammaincc, gammaincinv, gammainccinv = _tails(
     (special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv),
