@@ -1,7 +1,7 @@
 """Where each expression's values can lie."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from scg.ir.elementwise import multiply
 from scg.ir.expr import Expr
@@ -32,14 +32,17 @@ def _product_range(e: Expr, ranges: dict[Expr, Interval]) -> Interval:
     return ranges[e.args[0]].times(ranges[e.args[1]])
 
 
-def find_ranges(flow: Flow) -> dict[Expr, Interval]:
+def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr, Interval]:
+    """Of all expressions, or of the `wanted` ones, among which must be all that they are made from."""
     ranges: dict[Expr, Interval] = {}
     growths: Counter[Expr] = Counter()
 
     def visit(e: Expr) -> Iterable[Expr]:
+        if wanted is not None and e not in wanted:
+            return ()
         known = [ranges.get(source) for _, source in flow.edges[e]]
         if e.op is CARRY:
-            init, update = known
+            init, update = known or (REAL, REAL)  # of a loop around the roots
             if init is None:
                 return ()
             before = ranges.get(e, init)

@@ -8,10 +8,9 @@ import numpy as np
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, axes_of, one_of
 from scg.frontend.reductions import without_axes
-from scg.ir.elementwise import as_expr, where
+from scg.ir.elementwise import as_expr
 from scg.ir.expr import Array, Expr
 from scg.ir.formulas import continuous
-from scg.ir.markers import hold
 from scg.ir.protocol import HANDLERS, handles
 from scg.ir.spectra import SPECTRUM
 
@@ -31,8 +30,7 @@ def _eigvalsh(a: Expr, UPLO: str = "L") -> Expr:
 
 @continuous
 def _root(total: Expr, order: float) -> Array:
-    """The slope of a norm is zero at the zero vector, as that of `abs` is, and not NaN."""
-    total = where(total == 0, hold(total), total)
+    """A norm has a kink at the zero vector. Its slope there is zero, as that of `abs` is."""
     return np.sqrt(total) if order == 2 else total ** (1 / order)
 
 

@@ -71,6 +71,7 @@ class Elementwise(Primitive):
         masks: Sequence[int] = (),
         jumps: Discontinuity | None = None,
         poles: Discontinuity | None = None,
+        regular: Callable[..., bool] | None = None,
         lower: Callable[..., Expr] | None = None,
     ) -> None:
         super().__init__(name)
@@ -79,6 +80,7 @@ class Elementwise(Primitive):
         self.partial_domain = partial_domain  # whether other arguments can make it NaN too
         self.least, self.result, self.linear_in, self.masked = least, result, linear, masks
         self.jump_rule, self.pole_rule, self.lowering = jumps, poles, lower
+        self.regular_rule = regular  # whether the arguments' ranges keep all slopes finite, if `domain` does not say
         if isinstance(function, np.ufunc):
             HANDLERS[function] = self
 
@@ -104,8 +106,25 @@ class Elementwise(Primitive):
     def masks(self, e: Expr, i: int) -> bool:
         return i in self.masked
 
+    def slope(self, e: Expr, i: int) -> Array:
+        """The partial derivative in argument i: an expression, or a number."""
+        return self.partials[i](e, *e.args)  # type: ignore[index, misc]
+
+    def is_ever_singular(self, e: Expr) -> bool:
+        """Whether finite arguments can make a slope infinite or undefined."""
+        return self.may_be_singular(e, lambda x: x.op.interval(x) if x.op is CONSTANT else REAL)
+
+    def may_be_singular(self, e: Expr, range_of: RangeOf) -> bool:
+        """The same, for arguments within their ranges."""
+        if self.regular_rule:
+            return not self.regular_rule(*map(range_of, e.args))
+        if self.partial_domain or not range_of(e.args[0]).within(self.domain.interior):
+            return True
+        has_poles = self.jump_rule is not None and self not in (mod, wrap)  # as the gamma function has
+        return has_poles and not all(range_of(arg).within(POSITIVE) for arg in e.args)
+
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        partial = self.partials[i](e, *e.args)  # type: ignore[index, misc]
+        partial = self.slope(e, i)
         if not isinstance(partial, Expr):
             g = g if partial == 1 else -g if partial == -1 else g * partial
         elif partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
@@ -148,6 +167,9 @@ class _Cast(Elementwise):
 
     def differentiable(self, e: Expr, i: int) -> bool:
         return e.is_float and e.args[0].is_float
+
+    def slope(self, e: Expr, i: int) -> Array:
+        return 1
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         return cast(g, e.args[0].dtype)
@@ -225,6 +247,16 @@ def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
     return constant(n, y.dtype) if n in (0, 1) else 2 * x if n == 2 else n * x ** (n - 1)
 
 
+def _is_clear_of_zero(x: Interval) -> bool:
+    """An open end at 0 is not enough, as the exponential of a masked logit reaches it."""
+    return x.low[0] > 0 or x.high[0] < 0
+
+
+def _power_is_regular(x: Interval, p: Interval) -> bool:
+    is_polynomial = p.low == p.high and p.low[0] >= 0 and p.low[0] % 1 == 0
+    return is_polynomial or _is_clear_of_zero(x)
+
+
 def unless_within(safe: Interval) -> Discontinuity:
     return lambda e, range_of: () if all(range_of(arg).within(safe) for arg in e.args) else e.args
 
@@ -242,6 +274,14 @@ def _lower_weigh(weight: Expr, x: Expr) -> Expr:
     known = scalar_of(weight)
     plain = bool(known) or (x.op is CONSTANT and np.isfinite(value_of(x)).all())
     return weight * x if plain else where(weight == 0, 0.0, weight * x)
+
+
+def _chain(g: Array, slope: Array) -> Array:
+    return where((g == 0) | (slope == 0), 0.0, g * slope)
+
+
+def _unless_excluded(z: Expr, weight: Expr, x: Expr) -> Expr:
+    return where((weight == 0) & ~np.isfinite(x), 0.0, x)
 
 
 def _tail(x: Expr) -> Array:
@@ -275,12 +315,16 @@ multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, least=
 # A product in which a weight of zero wins over NaN and infinity.
 weigh = Elementwise("weigh", _weigh, _PRODUCT, Interval.times, linear=(0, 1), masks=(1,), lower=_lower_weigh)
 # The same for a weight that is a probability: an excluded outcome stays excluded, and adds no slope.
-expect = Elementwise("expect", _weigh, [lambda z, p, x: where((p == 0) & ~np.isfinite(x), 0.0, x), _PRODUCT[1]],
+expect = Elementwise("expect", _weigh, [_unless_excluded, _PRODUCT[1]],
                      Interval.times, linear=(0, 1), masks=(1,), lower=_lower_weigh)
+# A cotangent times a slope, of which either wins if it is zero.
+chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times, masks=(1,), lower=_chain)
 divide = Elementwise("divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)],
-                     lambda x, y: x.times(y.inverse()), linear=(0,), poles=lambda e, _: e.args[1:])
+                     lambda x, y: x.times(y.inverse()), linear=(0,), poles=lambda e, _: e.args[1:],
+                     regular=lambda x, y: y.excludes_zero)
 power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: weigh(y, np.log(x))], _power_range,
-                    poles=lambda e, range_of: () if range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1])
+                    poles=lambda e, range_of: () if range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1],
+                    regular=_power_is_regular)
 absolute = Elementwise("abs", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude, least="i")
 maximum = Elementwise("maximum", np.maximum, [lambda z, x, y: _share(x, y), lambda z, x, y: _share(y, x)],
                       lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)), least="b", masks=(0, 1))
@@ -296,8 +340,8 @@ exp = rising(np.exp, lambda y, x: y)
 expm1 = rising(np.expm1, lambda y, x: np.exp(x))
 log = rising(np.log, domain=NONNEGATIVE)
 log1p = rising(np.log1p, domain=_ABOVE_MINUS_ONE)
-sqrt = rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE)
-cbrt = rising(np.cbrt, lambda y, x: 1 / (3 * y * y))
+sqrt = rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE, regular=_is_clear_of_zero)
+cbrt = rising(np.cbrt, lambda y, x: 1 / (3 * y * y), regular=_is_clear_of_zero)
 tanh = rising(np.tanh, lambda y, x: (1 - y) * (1 + y))
 sinh, arctan, arcsinh = rising(np.sinh), rising(np.arctan), rising(np.arcsinh)
 arcsin, arctanh = rising(np.arcsin, domain=_WITHIN_ONE), rising(np.arctanh, domain=_WITHIN_ONE)
@@ -308,7 +352,7 @@ arccos = _smooth(np.arccos, Interval.closed(0.0, math.pi), domain=_WITHIN_ONE)
 # 1 − cos x, without the cancellation; and the same angle within ±π.
 versine = Elementwise("versine", _versine, [lambda y, x: np.sin(x)], Interval.closed(0.0, 2.0), lower=_versine)
 wrap = Elementwise("wrap", _wrap, [_ONE], ONE_TURN, jumps=unless_within(ONE_TURN), lower=_wrap)
-hypot = Elementwise("hypot", np.hypot, [lambda z, x, y: x / z, lambda z, x, y: y / z],
+hypot = Elementwise("hypot", np.hypot, [lambda z, x, y: chain(1 / z, x), lambda z, x, y: chain(1 / z, y)],
                     lambda x, y: x.squared().plus(y.squared()).through(np.sqrt))
 arctan2 = Elementwise("arctan2", np.arctan2,
                       [lambda z, y, x: x / (x * x + y * y), lambda z, y, x: -y / (x * x + y * y)],

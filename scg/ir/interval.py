@@ -47,6 +47,10 @@ class Interval(NamedTuple):
     def excludes_zero(self) -> bool:
         return self.low > _ZERO or self.high < _ZERO
 
+    @property
+    def interior(self) -> "Interval":
+        return Interval.open(self.low[0], self.high[0])
+
     def contains(self, x: Any) -> Any:
         """Elementwise, on arrays and expressions. NaN is in no interval."""
         (low, low_open), (high, high_open) = self

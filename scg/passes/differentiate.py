@@ -4,8 +4,10 @@ autograd traces the program with expressions as its values, so the cotangents th
 expressions too. Each primitive supplies its own vector-Jacobian product, and a loop's is another loop.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import autograd.builtins
@@ -13,13 +15,13 @@ from autograd import make_vjp
 from autograd.extend import Box, VSpace, defvjp_argnums, primitive
 
 from scg.ir import elementwise as ew
-from scg.ir.expr import Expr, derived_from, deriving_from, ordered, rewrite
+from scg.ir.expr import BOOL, Expr, derived_from, deriving_from, ordered, rewrite
 from scg.ir.flow import Flow, differentiable
 from scg.ir.loops import AT_STEP, LAST, LOOP, STACK, STEPS, TOTAL, Label, carry, make_loop, stack, step_number
 from scg.ir.markers import PIN, Marker
-from scg.ir.reductions import MATMUL
 from scg.ir.regions import LoopRun, region
 from scg.ir.shapes import ASSEMBLE, Rearrangement, full, scalar_of
+from scg.passes.singularities import ChainRule, Cotangent
 
 _MOST_PIECES = 64  # that one assembly takes by merging; merging without end would take quadratic time
 _CHEAP = {ew.add, ew.subtract, ew.multiply, ew.negative, ew.absolute, ew.where, ew.CAST}
@@ -41,22 +43,38 @@ def _add(x: Expr, y: Expr) -> Expr:
     return x + y
 
 
+def _accumulate(x: Cotangent, y: Cotangent) -> Cotangent:
+    if x.is_zero or y.is_zero:
+        return y if x.is_zero else x
+    return Cotangent(_add(x.value, y.value), None if x.used is None or y.used is None else x.used | y.used)
+
+
+def _zero(like: Expr) -> Cotangent:
+    return Cotangent(full(like.shape, 0, like.dtype))
+
+
+def _mask(g: Cotangent) -> Expr:
+    """Its `used`, spelt out."""
+    return full(g.value.shape, not g.is_zero, BOOL) if g.is_zero or g.used is None else g.used
+
+
 class _ExprBox(Box):
     __slots__ = ()
 
 
-class _ExprSpace(VSpace):
-    def __init__(self, value: Expr) -> None:
-        self.shape, self.dtype = value.shape, value.dtype
+class _CotangentSpace(VSpace):
+    def __init__(self, x: Expr | Cotangent) -> None:
+        self.like = x.value if isinstance(x, Cotangent) else x
 
-    def zeros(self) -> Expr:
-        return full(self.shape, 0, self.dtype)
+    def zeros(self) -> Cotangent:
+        return _zero(self.like)
 
-    _add = _mut_add = staticmethod(_add)
+    _add = _mut_add = staticmethod(_accumulate)
 
 
 _ExprBox.register(Expr)
-_ExprSpace.register(Expr)
+_CotangentSpace.register(Expr)
+_CotangentSpace.register(Cotangent)
 
 
 @primitive
@@ -70,23 +88,21 @@ defvjp_argnums(_traced, lambda argnums, ans, args, kwargs: lambda g: kwargs["pul
 
 def vjp(outputs: Sequence[Expr], cotangents: Sequence[Expr], wrt: Sequence[Expr]) -> list[Expr]:
     """The cotangents of `wrt`, which may be any expressions: they are taken as independent leaves."""
-    with derived_from(None):
-        return _Backward(outputs, wrt).run(outputs, cotangents, wrt, ())
+    return [g.value for g in Backward(outputs, wrt).run(outputs, list(map(Cotangent, cotangents)), wrt)]
 
 
-class _Backward:
+class Backward:
+    """The backward pass from some outputs to some leaves. It may be run in stages, with the same result."""
+
     def __init__(self, outputs: Sequence[Expr], wrt: Sequence[Expr]) -> None:
         flow, leaves = Flow(outputs), set(wrt)
         useful = flow.upstream(outputs, lambda e, i: e not in leaves and differentiable(e, i))
         self.live = useful & flow.downstream(wrt, differentiable)
-        ignorable = [(e, arg) for e in self.live for i, arg in flow.edges[e] if e.op.masks(e, i)]
-        self.masked = flow.upstream((arg for _, arg in ignorable), differentiable)
-        # Masking a matrix product takes a pass over an operand, so only `where` gets it.
-        self.in_branch = flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
+        self.rule = ChainRule(flow, outputs, self.live)
 
     def run(
-        self, outputs: Sequence[Expr], cotangents: Sequence[Expr], wrt: Sequence[Expr], held: Sequence[Expr]
-    ) -> list[Expr]:
+        self, outputs: Sequence[Expr], cotangents: Sequence[Cotangent], wrt: Sequence[Expr], held: Sequence[Expr] = ()
+    ) -> list[Cotangent]:
         def forward(leaves: Any) -> Any:
             boxes = {e: leaves[k] for k, e in enumerate(wrt) if e in self.live}
             for item in region(outputs, {*wrt, *held}).items:
@@ -99,15 +115,14 @@ class _Backward:
             # The leaves go out too, or autograd would warn of outputs that depend on none of them.
             return autograd.builtins.tuple([*(boxes.get(e, e) for e in outputs), leaves])
 
-        zeros = tuple(full(e.shape, 0, e.dtype) for e in wrt)
-        return list(make_vjp(forward)(tuple(wrt))[0]((*cotangents, zeros)))
+        with derived_from(None):
+            return list(make_vjp(forward)(tuple(wrt))[0]((*cotangents, tuple(map(_zero, wrt)))))
 
-    def _pull_back(self, e: Expr, argnums: Sequence[int], g: Expr) -> list[Expr]:
-        if is_zero(g):
-            return [full(e.args[i].shape, 0, e.args[i].dtype) for i in argnums]
+    def _pull_back(self, e: Expr, argnums: Sequence[int], g: Cotangent) -> list[Cotangent]:
+        if g.is_zero:
+            return [_zero(e.args[i]) for i in argnums]
         deriving_from.set(e.source)
-        masked = e in (self.in_branch if e.op is MATMUL else self.masked)
-        return [e.op.vjp(e, i, g, masked) for i in argnums]
+        return [self.rule.pull_back(e, i, g) for i in argnums]
 
     def _trace_loop(self, run: LoopRun, boxes: dict[Expr, Any]) -> None:
         results = tuple(result for result in run.results if result in self.live)
@@ -119,8 +134,8 @@ class _Backward:
         if not results or not any(e in boxes for e in inputs):
             return
 
-        def pull_back(_: Any, argnums: Sequence[int], gs: Sequence[Expr]) -> list[Expr]:
-            arriving = {result: g for result, g in zip(results, gs) if not is_zero(g)}
+        def pull_back(_: Any, argnums: Sequence[int], gs: Sequence[Cotangent]) -> list[Cotangent]:
+            arriving = {result: g for result, g in zip(results, gs) if not g.is_zero}
             cotangents = self._reverse_loop(run, arriving, triples, slices, captures)
             return [cotangents[k] for k in argnums]
 
@@ -130,35 +145,42 @@ class _Backward:
     def _reverse_loop(
         self,
         run: LoopRun,
-        arriving: dict[Expr, Expr],
+        arriving: dict[Expr, Cotangent],
         triples: Sequence[Sequence[Expr]],
         slices: Sequence[Expr],
         captures: Sequence[Expr],
-    ) -> list[Expr]:
+    ) -> list[Cotangent]:
         """The cotangents of the initial carries, of the sliced sequences and of the captured values."""
-        owner = run.loop.owner
+        owner, positions = run.loop.owner, itertools.count()
         label = Label(run.label.length, reverse=not run.label.reverse, backward=True)
         step = step_number(label, owner)
         variables = [triple[0] for triple in triples]
-        adjoints = [carry(label, k, e.shape, e.dtype, owner) for k, e in enumerate(variables)]
+        adjoints = [
+            Cotangent(*(carry(label, next(positions), e.shape, t, owner) for t in (e.dtype, BOOL)[: 1 + has_mask]))
+            for e, has_mask in ((e, e in self.rule.tracked) for e in variables)
+        ]
         outputs, seeds = [update for _, _, update in triples], list(adjoints)
         for result, g in arriving.items():
             if result.op is not LAST:
+                at_step = AT_STEP if result.op is STACK else PIN
                 outputs.append(result.args[1])
-                seeds.append((AT_STEP if result.op is STACK else PIN).make(g, step))
-        wrt = [*variables, *slices, *captures]
-        cotangents = _replay(run, step, self.run(outputs, seeds, wrt, run.body.captures))
+                seeds.append(g.map(lambda x, at_step=at_step: at_step.make(x, step)))  # type: ignore[misc]
+        found = self.run(outputs, seeds, [*variables, *slices, *captures], run.body.captures)
+        replayed = iter(_replay(run, step, [x for g in found for x in (g.value, g.used) if x is not None]))
+        found = [g.map(lambda _: next(replayed)) for g in found]
 
-        starts = [arriving.get(LAST.make(run.loop, e), full(e.shape, 0, e.dtype)) for e in variables]
+        carried = []
+        for variable, adjoint, update in zip(variables, adjoints, found):
+            start = arriving.get(LAST.make(run.loop, variable), _zero(variable))
+            carried.append((adjoint.value, start.value, update.value))
+            carried += [] if adjoint.used is None else [(adjoint.used, _mask(start), _mask(update))]
         count = run.count if scalar_of(run.go) else STEPS.make(run.loop, run.step)
-        loop = make_loop(step, list(zip(adjoints, starts, cotangents)), count)
-        per_slice, per_capture = (
-            cotangents[len(triples) :][part] for part in (slice(len(slices)), slice(len(slices), None))
-        )
+        loop = make_loop(step, carried, count)
+        per_slice, per_capture = found[len(triples) : len(triples) + len(slices)], found[len(triples) + len(slices) :]
         return [
-            *(LAST.make(loop, adjoint) for adjoint in adjoints),
-            *(full((label.length, *g.shape), 0, g.dtype) if is_zero(g) else stack(loop, g) for g in per_slice),
-            *(g if is_zero(g) else TOTAL.make(loop, g) for g in per_capture),
+            *(adjoint.map(partial(LAST.make, loop)) for adjoint in adjoints),
+            *(_zero(e.args[0]) if g.is_zero else g.map(partial(stack, loop)) for e, g in zip(slices, per_slice)),
+            *(g if g.is_zero else g.summed(partial(TOTAL.make, loop)) for g in per_capture),
         ]
 
 

@@ -53,10 +53,22 @@ def find_edges(structure: Structure, scored: Sequence[Stochastic], needed: set[E
         if p.op is ew.subtract and scalar_of(p.args[0]) == 1 and [x.op for x in _factors(p.args[1])] == [ew.sigmoid]:
             continue  # and so is the complement of a sigmoid, such as a beta draw
         # Only a difference, such as 1 − p, rounds to 0 while it still has a slope of the size of the rounding.
-        gain = 1.0 if any(x.op in (ew.add, ew.subtract) for x in factors) else _EXACT
+        gain = 1.0 if _may_round_to_zero(factors) else _EXACT
         hits = (p == 0) & matters
         edges.setdefault(hits, Edge(lift(hits, scope), lift(ew.where(hits, gain * p, 0.0), scope), culprit))
     return list(edges.values())
+
+
+def rounding_logs(structure: Structure, needed: set[Expr]) -> set[Expr]:
+    """The logarithms among the edges whose argument may round to 0, as 1 − p does, and keep a slope of that size.
+
+    The chain rule would refuse them. Their slope is taken as 0, and the edge's own test tells rounding from a real one.
+    """
+    return {e for e in _absorbed_logs(structure, needed) if e.op is ew.log1p or _may_round_to_zero(_factors(e.args[0]))}
+
+
+def _may_round_to_zero(factors: Sequence[Expr]) -> bool:
+    return any(x.op in (ew.add, ew.subtract) for x in factors)
 
 
 def unseen_edge(node: Stochastic, chances: Expr, costs: Expr) -> Edge:

@@ -11,6 +11,7 @@ from scg.analysis.terms import split_terms
 from scg.baselines import Learned
 from scg.declarations import Param, Stochastic, lift
 from scg.estimators import ESTIMATORS, Estimator
+from scg.ir.elementwise import log1p, where
 from scg.ir.expr import Expr, constant, derived_from, ordered
 from scg.ir.flow import differentiable
 from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED, STOCHASTIC, VOUCHED, VOUCHED_FROM, hold
@@ -31,8 +32,14 @@ def total(parts: Sequence[Expr], dtype: np.dtype) -> Expr:
     return sum(sums[1:], sums[0]) if sums else constant(0, dtype)
 
 
-def drawn(e: Expr, args: list[Expr], flowing: Collection[str]) -> Expr:
-    """A rewrite rule: a pathwise node becomes a square, and any other a draw that is held constant."""
+def drawn(e: Expr, args: list[Expr], flowing: Collection[str], rounding: Collection[Expr] = ()) -> Expr:
+    """A rewrite rule: a pathwise node becomes a square, and any other a draw that is held constant.
+
+    The `rounding` logarithms get no slope at −∞.
+    """
+    if e.source in rounding and e.op is e.source.op and (log := cancelled(e.with_args(args))).op is e.op:
+        (x,) = log.args
+        return log.with_args([where(x == (-1 if e.op is log1p else 0), hold(x), x)])
     if e.op is STOCHASTIC:
         return args[0] if e.attr in flowing else cancelled(hold(args[0]))
     return args[0] if e.op in (NAMED, LOG_DENSITY, CONTINUOUS, VOUCHED, VOUCHED_FROM) else cancelled(e.with_args(args))

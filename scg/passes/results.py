@@ -21,7 +21,7 @@ from scg.ir.shapes import concatenate, reshape
 from scg.passes.broadcasts import broadcast_late
 from scg.passes.checks import Checks
 from scg.passes.differentiate import is_zero
-from scg.passes.edges import Edge, find_edges, is_slope, unseen_edge
+from scg.passes.edges import Edge, find_edges, is_slope, rounding_logs, unseen_edge
 from scg.passes.lookups import tabulated
 from scg.passes.loss import Loss, critic_params, drawn, total
 from scg.passes.plan import Plan
@@ -197,8 +197,15 @@ class Results:
         by_param = dict(zip((e for objective in objectives for e in objective.wrt), gradients))
         return [by_param[param.expr] for param in self.wrt] if objectives else []
 
-    def drawn(self, roots: Sequence[Expr], fixed: dict[Expr, Expr] | None, flowing: Collection[str] = ()) -> list[Expr]:
-        new = rewrite(roots, functools.partial(drawn, flowing=flowing), fixed)
+    def drawn(
+        self,
+        roots: Sequence[Expr],
+        fixed: dict[Expr, Expr] | None,
+        flowing: Collection[str] = (),
+        is_differentiated: bool = False,
+    ) -> list[Expr]:
+        rounding = rounding_logs(self.structure, self.checks.needed) if is_differentiated else ()
+        new = rewrite(roots, functools.partial(drawn, flowing=flowing, rounding=rounding), fixed)
         return new if self.as_written else tabulated(broadcast_late(new), self.samples)
 
     def average(
@@ -213,7 +220,7 @@ class Results:
             *(cast(e, self.dtype) for e in values),
             *(e for objective in objectives for e in objective.parts),
         ]
-        new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, flowing))
+        new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, flowing, bool(objectives)))
         values = [next(new) for _ in values]
         drawn_objectives = [x._replace(parts=[next(new) for _ in x.parts]) for x in objectives]
         return self.tiling(int(bool(objectives)), part).average(values, drawn_objectives)

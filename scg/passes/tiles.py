@@ -21,7 +21,8 @@ from scg.ir.regions import LoopRun
 from scg.ir.samples import sum_samples
 from scg.ir.shapes import broadcast, concatenate, reshape
 from scg.passes.batch import Batcher
-from scg.passes.differentiate import is_zero, vjp
+from scg.passes.differentiate import Backward, is_zero, vjp
+from scg.passes.singularities import Cotangent
 from scg.sampling import Sampling
 
 _CACHED_ELEMENTS, _MOST_ELEMENTS = 2**15, 2**25  # of all of a tile's values: what we aim for, and allow
@@ -109,9 +110,9 @@ class Tiling:
         gradients = []
         for objective in objectives:
             outputs, in_tiles = (objective.finished([d[e] for e in objective.parts if e in d]) for d in (once, looped))
-            shared, cotangents = loops.pull_back(in_tiles)
-            seeds = [constant(1, e.dtype) for e in outputs]
-            gradients += vjp(outputs + shared, seeds + cotangents, objective.wrt)
+            backward = Backward([*outputs, *in_tiles], objective.wrt)
+            shared, cotangents = loops.pull_back(backward, in_tiles)
+            gradients += [g.value for g in backward.run(outputs + shared, _ones(outputs) + cotangents, objective.wrt)]
         return means, gradients
 
     def _share(self, root: Expr, e: Expr, count: int) -> Expr:
@@ -155,7 +156,7 @@ class _TileLoops:
         per_shard = stack(self.outer, TOTAL.make(self.inner, cast(e, FLOAT64)))
         return cast(reshape(SUM.over(per_shard, [0]), e.shape), e.dtype)
 
-    def pull_back(self, losses: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+    def pull_back(self, backward: Backward, losses: Sequence[Expr]) -> tuple[list[Expr], list[Cotangent]]:
         """The values that all tiles share, and their cotangents summed over the tiles.
 
         So a tile's backward pass follows its forward pass at once, and what they share runs only once.
@@ -164,6 +165,10 @@ class _TileLoops:
             return [], []
         run = LoopRun(self.outer, [stack(self.outer, TOTAL.make(self.inner, e)) for e in losses])
         shared = [e for e in run.body.captures if e.is_float and e.owner is self.owner]
-        cotangents = vjp(losses, [constant(1, e.dtype) for e in losses], shared)
-        pairs = [(e, self.sum(g)) for e, g in zip(shared, cotangents) if not is_zero(g)]
+        cotangents = backward.run(losses, _ones(losses), shared)
+        pairs = [(e, g.summed(self.sum)) for e, g in zip(shared, cotangents) if not g.is_zero]
         return [e for e, _ in pairs], [g for _, g in pairs]
+
+
+def _ones(losses: Sequence[Expr]) -> list[Cotangent]:
+    return [Cotangent(constant(1, e.dtype)) for e in losses]

@@ -1,0 +1,123 @@
+"""0 · ∞ in the chain rule is zero where the zero is structural, and is refused where it is not."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+import scg
+from tests.support import compiled, slope
+
+# Few samples fit one tile, and many run in a loop over tiles, whose backward pass has two stages.
+SETTINGS = [("native", 4), ("native", 5000), ("autograd", 4), ("autograd", 5000)]
+MASK, POINTS = np.array([0.0, 1.0, 2.0]), np.array([0.0, 1.0, 1.0, 3.0])
+
+
+def gradient(cost, at, backend, samples, order=1):
+    """The cost is multiplied by a draw that is always 1, so that it lies within the tiles."""
+
+    def build(g, t):
+        one = g.stochastic("one", scg.Bernoulli(probs=1.0), estimator="score")
+        g.cost("c", cost(t, one, g.scan))
+
+    s = compiled(build, at, backend=backend, samples=samples)
+    return (s.grad() if order == 1 else s.hvp({"t": 1.0}))["t"]
+
+
+def plain_scan(step, carry, xs):
+    for x in xs:
+        carry, _ = step(carry, x)
+    return carry, None
+
+
+def matern(t, one, _):
+    x = POINTS / t
+    distance = np.sqrt((x[:, None] - x) ** 2) * one
+    return (1 + distance) * np.exp(-distance)
+
+
+def forward_algorithm(t, one, scan):
+    moves = np.array([[0.5, 0.5, 0], [0, 0.5, 0.5], [0, 0, 1]])
+    mass = scan(lambda mass, y: ((mass @ moves) * np.exp(-t * y * MASK), None), np.eye(3)[0] * one, np.ones(1))[0]
+    return scg.logsumexp(np.log(mass))
+
+
+def masked_in_a_carry(t, one, scan):
+    root = scan(
+        lambda x, y: (np.sqrt(x + y * (t - 0.7) * np.array([1, 0]) + t * np.array([0, 1])), None), 0 * MASK[:2], MASK
+    )
+    return np.where([False, True], root[0] * one, 0.0)
+
+
+STRUCTURAL = {
+    "root of a mask": lambda t, one, _: np.sqrt(t * MASK) * one,
+    "root of a mask in the middle of a product": lambda t, one, _: np.sqrt(MASK * one * t * t),
+    "power of a mask": lambda t, one, _: (t * MASK * one) ** 0.3,
+    "cube root of a mask": lambda t, one, _: np.cbrt(t * MASK) * one,
+    "root of a zero row": lambda t, one, _: np.sqrt(np.outer(MASK, [1, 2]) @ (t * np.ones(2))) * one,
+    "logarithm of a mask": lambda t, one, _: scg.logsumexp(np.log(np.exp(t * POINTS[1:]) * MASK) * one),
+    "reciprocal of a mask": lambda t, one, _: 1 / (one + 1 / (t * MASK)),
+    "masked logit over a temperature": lambda t, one, _: scg.softmax(np.array([0, -np.inf, 2]) / t * one) * MASK,
+    "root of a masked softmax": lambda t, one, _: np.sqrt(scg.softmax(t * MASK + np.array([0, -np.inf, 0]))) * one,
+    "infinite bound": lambda t, one, _: special.ndtr((np.array([-np.inf, 1, np.inf]) - t) / t * one),
+    "Matérn kernel": matern,
+    "hypotenuse": lambda t, one, _: np.hypot(t * MASK, t * t * MASK) * one,
+    "forward algorithm": forward_algorithm,
+    "untaken branch": lambda t, one, _: np.where([False, True, True], np.sqrt(t - 0.7 + MASK) * one, 0.0) ** 2,
+    "zero weight": lambda t, one, _: MASK * one * np.cbrt(t - 0.7 + MASK),
+    "entry left out": lambda t, one, _: (np.cbrt(t - 0.7 + MASK) * one)[1:] ** 2,
+    "entry not looked up": lambda t, one, _: scg.take(np.cbrt(t - 0.7 + MASK), np.astype(one * np.ones(1), int)),
+    "column not selected": lambda t, one, _: (np.cbrt(t - 0.7 + MASK) * one) @ np.eye(3)[:, 1:],
+    "loser of a maximum": lambda t, one, _: np.maximum(np.cbrt(t - 0.7 + MASK) * one, 0.5),
+    "masked after a loop": masked_in_a_carry,
+}
+
+
+@pytest.mark.parametrize("backend, samples", SETTINGS)
+@pytest.mark.parametrize("name", STRUCTURAL)
+def test_a_structural_zero_wins(name, backend, samples):
+    cost = STRUCTURAL[name]
+    with np.errstate(all="ignore"):
+        truth = slope(lambda t: np.sum(cost(t, 1.0, plain_scan)), 0.7)
+    assert gradient(cost, 0.7, backend, samples) == pytest.approx(truth, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["root of a mask", "masked logit over a temperature", "Matérn kernel", "zero weight"])
+def test_a_structural_zero_wins_in_second_derivatives(name):
+    cost = STRUCTURAL[name]
+    with np.errstate(all="ignore"):
+        truth = slope(lambda at: slope(lambda t: np.sum(cost(t, 1.0, plain_scan)), at), 0.7)
+    assert gradient(cost, 0.7, "native", 4, order=2) == pytest.approx(truth, rel=1e-5)
+
+
+# Each has the slope 1 at 0, which the chain rule gives as 0 · ∞.
+MOVING = {
+    "square of a root": lambda t: np.sqrt(t) ** 2,
+    "product of powers": lambda t: t**0.3 * t**0.7,
+    "cube of a cube root": lambda t: np.cbrt(t) ** 3,
+    "cube root of a cube": lambda t: np.cbrt(t * t * t),
+    "reciprocal twice": lambda t: 1 / (1 + 1 / t),
+    "exponential of a clamped logarithm": lambda t: np.exp(np.minimum(np.log(t), 0.0)),
+    "quantile and back": lambda t: special.erf(special.erfinv(t - 1)),
+}
+
+
+@pytest.mark.parametrize("backend, samples", SETTINGS[:3])
+@pytest.mark.parametrize("name", MOVING)
+def test_a_zero_that_moves_is_refused_whatever_follows(name, backend, samples):
+    with pytest.raises((scg.NumericalError, scg.BiasError)):
+        gradient(lambda t, one, _: np.where([True, False], MOVING[name](t) * one, 0.0), 0.0, backend, samples)
+
+
+def test_a_zero_that_moves_is_refused_in_a_loop():
+    def cost(t, one, scan):
+        return np.where([True, False], scan(lambda x, _: (np.sqrt(x), None), t * one * np.ones(2), MASK[:1])[0] ** 2, 0)
+
+    with pytest.raises(scg.NumericalError, match="derivative of `sqrt`"):
+        gradient(cost, 0.0, "native", 4)
+
+
+@pytest.mark.parametrize("norm", [np.linalg.norm, lambda x: np.sqrt((x * x).sum())])
+def test_a_norm_has_the_slope_of_a_kink_at_zero_and_no_curvature(norm):
+    assert np.array_equal(compiled(lambda g, t: g.cost("c", norm(t)), np.zeros(2)).grad()["t"], [0, 0])
+    with pytest.raises(scg.NumericalError):
+        compiled(lambda g, t: g.cost("c", norm(t) ** 2), np.zeros(2)).hessian()
