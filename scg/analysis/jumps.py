@@ -11,11 +11,13 @@ from scg.ir.flow import differentiable
 from scg.ir.host import BLACKBOX
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.linalg import CHOLESKY, DET, DET_SIGN, LOG_DET, SOLVE
+from scg.ir.lookup import GATHER
 from scg.ir.loops import CARRY
 from scg.ir.markers import NAMED, STOCHASTIC, VOUCHED
 from scg.ir.noise import NOISE
 from scg.ir.reductions import MAX, MIN
 from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
+from scg.ir.sorting import ARGSORT
 from scg.ir.special import gammainc, gammaincc, gammaln, i0e
 
 _TOTAL = {STOCHASTIC, CARRY, ew.CAST, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.where, ew.absolute}
@@ -33,7 +35,8 @@ class Jumps:
         self.matrices = Matrices(self.ranges, self.continuous)
         # A comparison also flips where a side turns NaN.
         partial = (e for e in self.continuous if self._may_leave_domain(e))
-        self.may_be_nan = flow.downstream(partial, lambda e, i: e.op not in (ew.where, STOCHASTIC))
+        guards = {e for e in flow.order if e.op is ew.where and e.args[0] in structure.random}
+        self.may_be_nan = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC and e not in guards)
         partial = (e for e in self.continuous if not _is_total(e))
         self.nan_may_move = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC)
 
@@ -44,7 +47,17 @@ class Jumps:
             args = e.args
         if e.op is ew.not_equal and e.args[0] is e.args[1] and e.args[0] not in self.nan_may_move:
             args = ()  # `isnan` of missing data, as in `np.nansum(data - x)`
+        if e.op is VOUCHED and _is_sorted(e.args[0]) and e in self.may_be_nan:
+            args = e.args  # NaN goes last, and the others move up
+        if e.op is CHOLESKY and e.shape[-1] > 1 and self.matrices.may_touch_singularity(e.args[0], self._keeps_sign):
+            args = e.args  # a column changes its sign there
         return () if self.continuous.isdisjoint(args) else args
+
+    def switches(self, e: Expr) -> bool:
+        """Whether e may step in arguments that no continuous draw reaches. A pole is no step."""
+        args = e.op.jumps(e, self.ranges.__getitem__)
+        has_poles = isinstance(e.op, ew.Elementwise) and e.op.has_poles and e.op is not ew.arctan2
+        return bool(args) and not has_poles and self.continuous.isdisjoint(args)
 
     def poles(self, e: Expr) -> list[Expr]:
         """Those through which none may arrive, because e divides by something that can pass zero."""
@@ -140,6 +153,10 @@ def _is_total(e: Expr) -> bool:
     if e.op is ew.power:
         return (scalar_of(e.args[1]) or 0.5) % 1 == 0
     return e.op in _TOTAL or e.op.linear or not e.is_float
+
+
+def _is_sorted(e: Expr) -> bool:
+    return e.op is GATHER and e.args[1].op is ARGSORT
 
 
 def _is_indicator(e: Expr) -> bool:

@@ -3,20 +3,21 @@
 A failed proof costs variance or a refusal, never bias.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import IntEnum
 
 import numpy as np
 
 from scg.ir import elementwise as ew
-from scg.ir.expr import CONSTANT, Expr, value_of
+from scg.ir.expr import CONSTANT, Expr, ordered, value_of
 from scg.ir.interval import NONNEGATIVE, POSITIVE, Interval
 from scg.ir.linalg import CHOLESKY, SOLVE
-from scg.ir.markers import NAMED
+from scg.ir.markers import NAMED, STOCHASTIC
 from scg.ir.reductions import MATMUL
 from scg.ir.shapes import BROADCAST, RESHAPE, TRANSPOSE, pad_rank, scalar_of
 
 _DEPTH = 8  # of the operations looked through
+_FOLDING = (ew.power, ew.absolute, ew.hypot, ew.maximum, ew.minimum, ew.sin, ew.cos, ew.cosh)
 
 
 class _Form(IntEnum):
@@ -73,6 +74,32 @@ class Matrices:
                 for x, scale in (a.args, a.args[::-1])
             )
         return a.op is ew.add and any(self._is_triangle(*parts) for parts in (a.args, a.args[::-1]))
+
+    def may_touch_singularity(self, a: Expr, keeps_sign: Callable[[Expr], bool]) -> bool:
+        """Whether a matrix may turn singular and yet stay positive semidefinite, as x @ x.T does.
+
+        That takes an operation that folds a draw back. Otherwise it turns indefinite, and its factor is NaN.
+        """
+
+        def parts(e: Expr) -> list[Expr]:
+            is_opaque = e.op is STOCHASTIC or (e.op is ew.add and any(map(self._is_jitter, e.args)))
+            is_safe = e.ndim > 1 and e.shape[-2:] == a.shape[-2:] and self.stays_regular(e)
+            return [] if is_opaque or is_safe else [x for x in e.args if x in self.continuous]
+
+        def folds(e: Expr) -> bool:
+            signed = [x for x in parts(e) if not keeps_sign(x)]
+            if e.op is MATMUL:  # With columns to spare, the singular ones are too few for a path to cross.
+                return len(signed) == 2 and e.args[0].shape[-1] < a.shape[-1] + 2
+            return len(signed) == 2 if e.op is ew.multiply else bool(signed) and e.op in _FOLDING
+
+        return any(map(folds, ordered([a], parts)))
+
+    def _is_jitter(self, a: Expr) -> bool:
+        """A diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""
+        a = _bare(a)
+        pattern, factor = _constant_part(a) or (None, None)
+        is_fixed = pattern is not None and factor not in self.continuous and (pattern == np.eye(len(pattern))).all()
+        return bool(is_fixed) or self._diagonal_form(a) is _Form.POSITIVE
 
     def _is_triangle(self, off_diagonal: Expr, diagonal: Expr) -> bool:
         """As in `np.tril(x, -1) + np.diag(np.exp(s))`."""

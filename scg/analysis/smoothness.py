@@ -11,6 +11,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from scg.analysis.jumps import Jumps
+from scg.analysis.probes import Step
+from scg.analysis.staircases import Staircases
 from scg.analysis.structure import Structure
 from scg.declarations import Cost, Param, Stochastic
 from scg.errors import BiasError
@@ -50,6 +52,9 @@ class _Exposure(Enum):
     TRUSTED = 5  # through `assume_continuous`
 
 
+_SKIPPED = (_Exposure.TRUSTED, _Exposure.VOUCHED)
+
+
 def _exposure_of_argument(e: Expr, i: int, how: _Exposure, order: int) -> _Exposure:
     if how is _Exposure.TRUSTED or (e.op is CONTINUOUS and e.attr >= order):
         return _Exposure.TRUSTED
@@ -85,6 +90,8 @@ class Smoothness:
         self.exposed: set[tuple[Expr, _Exposure]] = set()
         self.pending: list[tuple[Expr, _Exposure, Stochastic | None]] = []
         self.pending += [(structure.lifted[cost], _Exposure.LINEAR, None) for cost in costs]
+        self._ends = {structure.lifted[cost] for cost in costs} | {node.log_density for node in structure.stochastic}
+        self._switches: dict[tuple[Param, ...], dict[Expr, Step]] = {}
         while self.pending:
             self._examine(*self.pending.pop())
         self.choices = {node: self._choose(node) for node in structure.stochastic}
@@ -101,7 +108,50 @@ class Smoothness:
                         f"{why or 'it gives first derivatives only'}. Leave the choice to the compiler.",
                         node.site,
                     )
-        return next((self._refuse(param) for param in wrt if param.expr in self.marks), None)
+        biased = (self._refuse(param) for param in wrt if param.expr in self.marks)
+        return next(biased, None) or self._refuse_staircase(wrt)
+
+    def switches(self, wrt: Sequence[Param]) -> dict[Expr, Step]:
+        """The comparisons, roundings and the like that these parameters move, with no continuous draw among them."""
+        key = tuple(wrt)
+        if key not in self._switches:
+            moving = self.flow.downstream((param.expr for param in wrt), self._passes_slope)
+            watched = {e for e, how in self.exposed if how not in _SKIPPED}
+            found = [e for e in self.flow.order if e in watched and not moving.isdisjoint(e.args)]
+            found = [e for e in found if self.jumps.switches(e)]
+            # A use that the search for jumps looked past still matters.
+            watched |= {x for e in watched if e.op in (ew.where, ew.multiply) for x in self._tests_within(e)}
+            staircases = Staircases(self.structure, moving, watched, self._ends)
+            self._switches[key] = {e: staircases.step_of(e) for e in found}
+        return self._switches[key]
+
+    @cached_property
+    def written(self) -> set[Expr]:
+        """What the costs are made of, but for the insides of our own continuous formulas."""
+        inside = {e for e, how in self.exposed if how is _Exposure.VOUCHED}
+        return set(self.flow.order) - (inside - {e for e, how in self.exposed if how is not _Exposure.VOUCHED})
+
+    def _tests_within(self, e: Expr) -> set[Expr]:
+        return self.flow.upstream(e.args, lambda x, i: x.dtype == BOOL or x.op in (ew.CAST, ew.multiply))
+
+    def _passes_slope(self, e: Expr, i: int) -> bool:
+        return differentiable(e, i) and e.op is not STOCHASTIC
+
+    def _refuse_staircase(self, wrt: Sequence[Param]) -> BiasError | None:
+        step = next((e for e, found in self.switches(wrt).items() if found is Step.FOUND), None)
+        if step is None:
+            return None
+        sources = self.flow.upstream(step.args, self._passes_slope)
+        name = next(param.name for param in wrt if param.expr in sources)
+        return BiasError(
+            f"The objective is a staircase in {name!r}, which reaches {self._kind(step)} in "
+            f"{self.structure.owner.describe(step)} with no continuous draw to smooth it. The slope between the steps "
+            "leaves them out, and can lead away from the optimum. Add noise: make the decision a draw, such as "
+            "`scg.Bernoulli(logits=(t - x) / temperature)` for `t > x`. Or, if that slope is what you want, hold the "
+            "decision with `scg.stop_gradient`, as in `scg.stop_gradient(t) > x`. If the result has no step after "
+            "all, say so with `scg.assume_continuous`.",
+            step.site,
+        )
 
     def _examine(self, e: Expr, how: _Exposure, within: Stochastic | None) -> None:
         owner = self.log_probs.get(e)
@@ -118,15 +168,14 @@ class Smoothness:
             else:
                 self.pending.append((e.args[0], how if how is _Exposure.PERIODIC else _Exposure.ANY, None))
             return
-        skipped = (_Exposure.TRUSTED, _Exposure.VOUCHED)
         if e.op is BLACKBOX:
             self._mark(e.args, e, within)
-        elif how not in skipped and not (how is _Exposure.PERIODIC and e.op is ew.wrap):
+        elif how not in _SKIPPED and not (how is _Exposure.PERIODIC and e.op is ew.wrap):
             kinks = self.jumps.kinks(e) if self.order > 1 else ()
             self._mark_jump([*self.jumps.steps(e), *self.jumps.poles(e), *kinks], e, within)
         for i, source in self.flow.edges[e]:
             onward = _exposure_of_argument(e, i, how, self.order)
-            parts = [source] if onward in skipped or self.order > 1 else self.jumps.what_matters(e, i, source)
+            parts = [source] if onward in _SKIPPED or self.order > 1 else self.jumps.what_matters(e, i, source)
             self.pending += [(part, onward, within) for part in parts]
 
     def _mark_jump(self, args: Sequence[Expr], jump: Expr, within: Stochastic | None) -> None:

@@ -100,7 +100,7 @@ def _reciprocal(x: Expr) -> Expr:
 @handles(np.copysign)
 def _copysign(x: Array, y: Array) -> Expr:
     x, y = promote((x, y), "f")
-    return where(_signbit(y), -np.abs(x), np.abs(x))
+    return where(signbit(y), -np.abs(x), np.abs(x))
 
 
 @handles(np.modf)
@@ -171,7 +171,7 @@ def _fmod_slope(result: Array, x: Array, y: Array) -> Array:
     return np.rint((result - x) / y)
 
 
-_signbit = ew.Elementwise("signbit", np.signbit, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0))
+signbit = ew.Elementwise("signbit", np.signbit, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0))
 # These have no native form, and run as their NumPy functions. Each needs a name to be pickled by.
 _exponent = ew.Elementwise("frexp", lambda x: np.frexp(x)[1].astype(INT), result=INT)
 _bit_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))

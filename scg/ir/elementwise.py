@@ -120,8 +120,16 @@ class Elementwise(Primitive):
             return not self.regular_rule(*map(range_of, e.args))
         if self.partial_domain or not range_of(e.args[0]).within(self.domain.interior):
             return True
-        has_poles = self.jump_rule is not None and self not in (mod, wrap)  # as the gamma function has
-        return has_poles and not all(range_of(arg).within(POSITIVE) for arg in e.args)
+        return self.has_poles and not all(range_of(arg).within(POSITIVE) for arg in e.args)
+
+    @property
+    def is_extreme(self) -> bool:
+        return self.name.startswith(("maximum", "minimum"))
+
+    @property
+    def has_poles(self) -> bool:
+        """Whether its slope is unbounded near its jumps, as that of the gamma function is. A remainder's is not."""
+        return self.jump_rule is not None and self.partials is not None and self.name not in ("mod", "fmod", "wrap")
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         partial = self.slope(e, i)
@@ -129,7 +137,7 @@ class Elementwise(Primitive):
             g = g if partial == 1 else -g if partial == -1 else g * partial
         elif partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
             g = where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
-        elif self is maximum or self is minimum:  # the loser gets nothing, even of an infinite slope
+        elif self.is_extreme:  # the loser gets nothing, even of an infinite slope
             g = weigh(partial, g)
         else:
             g = expect(g, partial) if masked else g * partial
@@ -261,6 +269,11 @@ def unless_within(safe: Interval) -> Discontinuity:
     return lambda e, range_of: () if all(range_of(arg).within(safe) for arg in e.args) else e.args
 
 
+def _branch_cut(e: Expr, range_of: RangeOf) -> Sequence[Expr]:
+    y, x = map(range_of, e.args)
+    return () if x.within(POSITIVE) or y.excludes_zero else e.args
+
+
 def _share(first: Expr, second: Expr) -> Expr:
     """The derivative of the maximum in its first argument. A tie is split, so max(x, x) has slope 1."""
     return where(first > second, 1.0, 0.5 * cast(first == second, first.dtype))
@@ -284,6 +297,10 @@ def _unless_excluded(z: Expr, weight: Expr, x: Expr) -> Expr:
     return where((weight == 0) & ~np.isfinite(x), 0.0, x)
 
 
+def _nan_if(flag: Array) -> Array:
+    return where(flag != 0, np.nan, flag)
+
+
 def _tail(x: Expr) -> Array:
     """The one exponential that softplus(±x) and sigmoid(±x) share."""
     return np.exp(-np.abs(x))
@@ -297,8 +314,8 @@ def _wrap(x: Array) -> Array:
     return x - 2 * math.pi * np.rint(x * (0.5 / math.pi))
 
 
-def _logaddexp_share(x: Expr, y: Expr) -> Expr:
-    return sigmoid(where(x == y, 0.0, x - y))  # equal infinities have no difference
+def _gap(x: Expr, y: Expr) -> Expr:
+    return where(np.isnan(x - y), 0.0, x - y)  # equal infinities have no difference
 
 
 _ONE, _MINUS_ONE = (lambda *_: 1), (lambda *_: -1)
@@ -335,6 +352,11 @@ where: Elementwise = _Select("where", np.where, [None, lambda z, c, x, y: c, lam
 # A log-density that is −∞ where the condition holds: outside the support.
 exclude = _Select("log_prob", lambda outside, x: np.where(outside, -np.inf, x), [None, lambda z, c, x: ~c],
                   linear=(1,), masks=(1,), lower=lambda outside, x: where(outside, -np.inf, x))
+# The last argument. Where the condition holds, it is a special case whose slope in the second argument is unknown.
+special_case = _Select("special_case", lambda at, x, y: np.broadcast_arrays(at, x, y)[2],
+                       [None, lambda z, at, x, y: unknown_slope(cast(at, z.dtype)), _ONE],
+                       lambda at, x, y: y, regular=lambda *_: False, lower=lambda at, x, y: y)
+unknown_slope = Elementwise("special_case", _nan_if, lower=_nan_if)
 
 exp = rising(np.exp, lambda y, x: y)
 expm1 = rising(np.expm1, lambda y, x: np.exp(x))
@@ -357,7 +379,7 @@ hypot = Elementwise("hypot", np.hypot, [lambda z, x, y: chain(1 / z, x), lambda 
 arctan2 = Elementwise("arctan2", np.arctan2,
                       [lambda z, y, x: x / (x * x + y * y), lambda z, y, x: -y / (x * x + y * y)],
                       ONE_TURN,
-                      jumps=lambda e, range_of: () if range_of(e.args[1]).within(POSITIVE) else e.args)
+                      jumps=_branch_cut)
 mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y: y.hull(Interval.closed(0, 0)),
                   least="i", jumps=lambda e, _: e.args)
 
@@ -367,9 +389,9 @@ softplus: Elementwise = Elementwise(
     "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),
     lower=lambda x: np.maximum(x, 0) + np.log1p(_tail(x)))
 logaddexp = Elementwise(
-    "logaddexp", np.logaddexp, [lambda z, x, y: _logaddexp_share(x, y), lambda z, x, y: _logaddexp_share(y, x)],
+    "logaddexp", np.logaddexp, [lambda z, x, y: sigmoid(_gap(x, y)), lambda z, x, y: sigmoid(-_gap(x, y))],
     lambda x, y: Interval(max(x.low, y.low), REAL.high),
-    lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(where(x == y, 0.0, x - y))))
+    lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(_gap(x, y))))
 # A draw that rounding may have taken just outside its support, moved back in.
 within = Elementwise("within", np.clip, [_ONE, None, None], lambda x, *_: x, lower=np.clip)
 

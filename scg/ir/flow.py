@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 from scg.ir.expr import Expr, ordered
 from scg.ir.host import BLACKBOX
@@ -34,6 +35,10 @@ class Flow:
             self.edges[e] = () if e in self.leaves else self._edges(e)
             for i, source in self.edges[e]:
                 self.users[source].append((i, e))
+
+    @cached_property
+    def position(self) -> dict[Expr, int]:
+        return {e: k for k, e in enumerate(self.order)}
 
     def _edges(self, e: Expr) -> Sequence[tuple[int, Expr]]:
         if e.op is CARRY:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from scg.analysis.structure import Structure
+from scg.analysis.ties import Ties
 from scg.declarations import Cost, Node, Param, Stochastic, at_steps
 from scg.distributions.base import family
 from scg.errors import GraphError
@@ -25,6 +26,7 @@ from scg.passes.edges import Edge, find_edges, is_slope, rounding_logs, unseen_e
 from scg.passes.lookups import tabulated
 from scg.passes.loss import Loss, critic_params, drawn, total
 from scg.passes.plan import Plan
+from scg.passes.ties import break_ties
 from scg.passes.tiles import Objective, Tiling, tile_size
 from scg.sampling import SCHEMES, Sampling, Sobol
 
@@ -202,10 +204,15 @@ class Results:
         roots: Sequence[Expr],
         fixed: dict[Expr, Expr] | None,
         flowing: Collection[str] = (),
-        is_differentiated: bool = False,
+        objective: slice | None = None,
     ) -> list[Expr]:
-        rounding = rounding_logs(self.structure, self.checks.needed) if is_differentiated else ()
+        """`objective` says which of the roots will be differentiated."""
+        rounding = rounding_logs(self.structure, self.checks.needed) if objective else ()
         new = rewrite(roots, functools.partial(drawn, flowing=flowing, rounding=rounding), fixed)
+        if objective:
+            smoothness, wrt = self.plan.smoothness, [param.expr for param in self.wrt]
+            steps = smoothness.switches(self.wrt)
+            new = break_ties(new, Ties(Flow(new), new[objective], wrt, smoothness.written, steps, self.order))
         return new if self.as_written else tabulated(broadcast_late(new), self.samples)
 
     def average(
@@ -220,7 +227,8 @@ class Results:
             *(cast(e, self.dtype) for e in values),
             *(e for objective in objectives for e in objective.parts),
         ]
-        new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, flowing, bool(objectives)))
+        objective = slice(len(values), None) if objectives else None
+        new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, flowing, objective))
         values = [next(new) for _ in values]
         drawn_objectives = [x._replace(parts=[next(new) for _ in x.parts]) for x in objectives]
         return self.tiling(int(bool(objectives)), part).average(values, drawn_objectives)

@@ -68,7 +68,7 @@ class ChainRule:
         always_used = flow.upstream(outputs, lambda e, i: differentiable(e, i) and not self._may_ignore(e, i))
         self.tracked = (flow.downstream(self.singular, differentiable) & live) - always_used
 
-        # These may get an infinite cotangent where their slope is zero. None passes a square, which is 0 with its slope.
+        # These may get an infinite cotangent where their slope is zero. None passes a square.
         sources = [*self.singular, *(e for e in live if e.op is ew.chain)]
         passing = {e for e in live if not _is_square(e)} - products
         near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e)}) & products

@@ -1,0 +1,132 @@
+"""A function written in cases gets its true derivative where they meet, or a refusal. A kink keeps its convention."""
+
+import numpy as np
+import pytest
+
+import scg
+from tests.support import BACKENDS, DTYPES, compiled
+
+
+def relu(x):
+    return np.maximum(x, 0)
+
+
+def huber(x):
+    inner = np.minimum(np.abs(x), 1.0)
+    return 0.5 * inner**2 + (np.abs(x) - inner)
+
+
+# Each with its first and second derivative at 0. None: it has no second.
+SMOOTH = {
+    "softplus by where": (lambda x: np.where(x > 0, x, 0) + np.log1p(np.exp(-np.abs(x))), 0.5, 0.25),
+    "softplus by an indicator": (lambda x: (x >= 0) * x + np.log1p(np.exp(-np.abs(x))), 0.5, 0.25),
+    "softplus by maximum": (lambda x: relu(x) + np.log1p(np.exp(-np.abs(x))), 0.5, 0.25),
+    "softplus by heaviside": (lambda x: np.heaviside(x, 0.3) * x + np.log1p(np.exp(-np.abs(x))), 0.5, 0.25),
+    "logaddexp": (lambda x: np.maximum(2 * x, -x) + np.log1p(np.exp(-np.abs(2 * x - -x))), 0.5, 2.25),
+    "sigmoid": (lambda x: np.where(x >= 0, 1, np.exp(-np.abs(x))) / (1 + np.exp(-np.abs(x))), 0.25, 0),
+    "elu": (lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))), 1, None),
+    "elu of a negated argument": (lambda x: np.where(-x < 0, x, np.expm1(-relu(-x))), 1, None),
+    "signed logarithm": (lambda x: np.sign(x) * np.log1p(np.abs(x)), 1, None),
+    "signed logarithm by copysign": (lambda x: np.copysign(np.log1p(np.abs(x)), x), 1, None),
+    "signed logarithm by where": (lambda x: np.where(x > 0, 1, -1) * np.log1p(np.abs(x)), 1, None),
+    "two strict tests": (lambda x: (x > 0) * np.sin(x) + (x < 0) * x, 1, 0),
+    "select": (lambda x: np.select([x < 0, x > 0], [np.expm1(x), x + x * x / 2]), 1, 1),
+    "nested rectifiers": (lambda x: relu(relu(x)) - relu(np.minimum(-x, -2 * x) + relu(x)), 1, 0),
+    "square of abs": (lambda x: np.abs(x) ** 2, 0, 2),
+    "abs of a square": (lambda x: np.abs(-x * x), 0, 2),
+    "halves of a square": (lambda x: relu(x) ** 2 + np.minimum(x, 0) ** 2, 0, 2),
+    "huber": (huber, 0, 1),
+    "needless special case": (lambda x: np.where(x == 0, 0.0, x + x * x), 1, 2),
+}
+
+
+def derivative(function, order, at=0.0, **options):
+    s = compiled(lambda g, t: g.cost("c", function(t)), at, **options)
+    return (s.grad() if order == 1 else s.hvp({"t": np.ones_like(at)}))["t"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", SMOOTH)
+def test_cases_that_meet_at_the_parameter_give_the_true_derivative(name, backend):
+    function, first, second = SMOOTH[name]
+    assert derivative(function, 1, backend=backend) == pytest.approx(first, abs=1e-12)
+    if second is not None:
+        assert derivative(function, 2, backend=backend) == pytest.approx(second, abs=1e-12)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["softplus by where", "elu", "signed logarithm"])
+def test_after_a_product_and_within_a_loop(name, dtype):
+    function, first, _ = SMOOTH[name]
+    data = np.array([[1.0, -2.0], [-3.0, 0.5], [0.0, 0.0]])
+
+    def build(g, t):
+        g.cost("product", function(data @ t))
+        g.cost("elements", function(t[0] - 2 * t[1]))
+        g.cost("loop", g.scan(lambda x, row: (x + row * t, function(x + row * t)), np.zeros(2), data)[1])
+
+    truth = first * (data.sum(0) + [1, -2] + data.cumsum(0).sum(0))
+    np.testing.assert_allclose(compiled(build, np.zeros(2), dtype).grad()["t"], truth, rtol=1e-6)
+
+
+def test_a_scale_of_zero_ties_every_draw():
+    def build(g, t):
+        g.cost("c", SMOOTH["softplus by where"][0](t * g.stochastic("x", scg.Normal(1.0, 1.0))))
+
+    assert compiled(build, 0.0, samples=64, sampling="antithetic").grad()["t"] == pytest.approx(0.5)
+
+
+def safely_divided(x):
+    safe = np.where(x == 0, 1.0, x)
+    return np.where(x == 0, 1.0, np.expm1(safe) / safe)
+
+
+SPECIAL_CASES = [
+    lambda x: np.where(x == 0, 1.0, np.expm1(x) / x),
+    lambda x: np.where(x != 0, np.expm1(x) / x, 1.0),
+    lambda x: np.where(np.abs(x) > 0, np.expm1(x) / x, 1.0),
+    lambda x: np.expm1(x) / (x + (x == 0)) + (x == 0),
+    safely_divided,
+]
+
+
+@pytest.mark.parametrize("function", SPECIAL_CASES)
+def test_a_special_case_at_the_parameter_is_refused_there_alone(function):
+    with pytest.raises(scg.NumericalError, match="special.case"):
+        derivative(function, 1)
+    assert derivative(function, 1, at=1.0) == pytest.approx(1)
+    # Neither a masked element nor the diagonal of a table of differences moves.
+    assert derivative(lambda t: function(t * np.array([0.0, 1.0])), 1, at=1.0) == pytest.approx(1)
+    slopes = derivative(lambda t: function(t[:, None] - t), 1, at=np.array([1.0, 0.0]))
+    np.testing.assert_allclose(slopes, np.array([1, -1]) * 2 / np.e)
+
+
+@pytest.mark.parametrize(
+    "function, at, slope",
+    [
+        (np.abs, 0.0, 0),
+        (relu, 0.0, 0.5),
+        (lambda x: np.where(x > 0, x, 0), 0.0, 0),
+        (lambda x: np.abs(x) + relu(-x), 0.0, -0.5),
+        (lambda x: np.clip(x, 0, 1), 0.0, 0.5),
+        (lambda x: np.clip(x, 0, 1), 1.0, 0.5),
+        (lambda x: np.minimum(np.abs(x), 1), 0.0, 0),
+        (lambda x: np.where(np.abs(x) < 1, np.abs(x), 1), 0.0, 0),
+    ],
+)
+def test_a_kink_keeps_its_convention(function, at, slope):
+    assert derivative(function, 1, at) == slope
+
+
+def test_a_guard_keeps_its_value_at_a_tie():
+    def entropy(t):
+        p = t * np.array([0.0, 1.0])
+        return p * np.log(np.where(p > 0, p, 1.0)) + np.abs(p) + (np.abs(p) > 0)
+
+    assert compiled(lambda g, t: g.cost("c", entropy(t)), 1.0).value_and_grad() == (2, {"t": 2})
+
+
+def test_a_hypotenuse_has_no_curvature_at_the_origin():
+    assert derivative(lambda t: np.hypot(t, 2 * t), 1) == 0
+    with pytest.raises(scg.NumericalError):
+        derivative(lambda t: np.hypot(t, 2 * t) ** 2, 2)
