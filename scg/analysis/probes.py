@@ -209,7 +209,7 @@ class _ElementwiseProbe(_Probe):
         """
         ends, rows = np.tile([0.0, 1.0], (_LINES, 1)), np.arange(_LINES)[:, None]
         for _ in range(_ZOOMS):
-            grid = np.linspace(*ends.T, _GRID, axis=1)
+            grid = np.linspace(ends[:, 0], ends[:, 1], _GRID, axis=1)
             values = self.evaluate(self.before, self.between(start, end, grid))
             outcomes = np.broadcast_to(_outcome(self.switch, values), grid.shape)
             changes = _differ(outcomes[:, 1:], outcomes[:, :-1])
@@ -270,10 +270,11 @@ class _ArrayProbe(_Probe):
         # Any continuous change across the boundary is no larger than that over a longer stretch beside it.
         shares = low, high, high + 64 * (high - low)
         points = [self.evaluate(self.before, self.between(start, end, share)) for share in shares]
-        stepping, cancels = {self.switch}, False
+        stepping, cancels, known = {self.switch}, False, set(points[0])
         for e in self.after:
             if e is not self.switch and not stepping.isdisjoint(e.args):
-                needed = ordered([e], lambda x: () if x in points[0] else x.args)
+                needed = ordered([e], lambda x: () if x in known else x.args)
+                known.update(needed)
                 points = [self.evaluate(needed, values) for values in points]
                 left, right, beside = (values[e].astype(float) for values in points)
                 if not np.isfinite(left).any():

@@ -18,6 +18,7 @@ from scg.distributions.positive import Exponential, Weibull
 from scg.estimators.base import Estimator
 from scg.estimators.enumeration import TABULATED, local_expectation
 from scg.ir.expr import Array
+from scg.ir.shapes import broadcast
 
 if TYPE_CHECKING:
     from scg.passes.credit import Credit
@@ -46,6 +47,11 @@ def _by(node: "Credit", argument: Array, point: Array, factor: Array = 1.0) -> A
     return node.term(argument, node.change(point), factor) if node.moves(argument) else 0.0
 
 
+def _poisson(node: "Credit", d: Poisson) -> Array:
+    """One more event, which a rate of 0 makes impossible."""
+    return node.expectation(broadcast(d.rate, node.value.shape), node.change(node.value + 1))
+
+
 def _by_rate(node: "Credit", concentration: Array, rate: Array) -> Array:
     return _by(node, rate, node.value + _exponential(node) / rate, -concentration / rate)
 
@@ -67,7 +73,7 @@ def _weibull(node: "Credit", d: Weibull) -> Array:
 
 _LOSSES: dict[type, Callable[["Credit", Any], Array]] = {
     Normal: _normal,
-    Poisson: lambda node, d: _by(node, d.rate, node.value + 1),
+    Poisson: _poisson,
     Exponential: lambda node, d: _by_rate(node, 1.0, d.rate),
     Gamma: _gamma,
     Weibull: _weibull,

@@ -356,7 +356,7 @@ exclude = _Select("log_prob", lambda outside, x: np.where(outside, -np.inf, x), 
 special_case = _Select("special_case", lambda at, x, y: np.broadcast_arrays(at, x, y)[2],
                        [None, lambda z, at, x, y: unknown_slope(cast(at, z.dtype)), _ONE],
                        lambda at, x, y: y, regular=lambda *_: False, lower=lambda at, x, y: y)
-unknown_slope = Elementwise("special_case", _nan_if, lower=_nan_if)
+unknown_slope: Elementwise = Elementwise("special_case", _nan_if, lower=_nan_if)
 
 exp = rising(np.exp, lambda y, x: y)
 expm1 = rising(np.expm1, lambda y, x: np.exp(x))

@@ -1,5 +1,6 @@
 """One stochastic node as its estimator sees it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -42,6 +43,7 @@ class Credit:
         self.cost = cost  # Q̂ of each element
         self.baseline: Expr | None = None  # what `centred` has subtracted
         self.has_draw_baselines = self.is_centred = False  # whether some, and all, of `cost` has VIMCO's already
+        self.failures: list[Expr] = []  # of requirements, at the other values that `change` has tried
         self._dtype = node.log_prob.dtype
 
     def uniform(self) -> Expr:
@@ -91,11 +93,15 @@ class Credit:
     def expectation(self, chances: Expr, changes: Expr) -> Expr:
         """`term` for outcomes on a leading axis, some of which may be impossible and cost anything."""
         node = self.declared
+        some_impossible = lift((chances == 0).any(), node.scope).any()
         if chances.ndim > node.log_prob.ndim:
             chances = move_axis(lift(chances, node.scope), len(node.scope), 0)
         else:
             chances = lift(chances, node.scope)
-        self._loss.unseen.append((node, chances, changes))
+        # What follows an impossible outcome need not meet its requirements. Its cost is then unknown.
+        known = functools.reduce(lambda cost, failed: where(failed, np.nan, cost), self.failures, changes)
+        self.failures = [failed & ~some_impossible for failed in self.failures]
+        self._loss.unseen.append((node, chances, known))
         return expect(chances, hold(changes)).sum()
 
     def relaxed(self, point: Expr) -> tuple[Array, Array]:
@@ -178,7 +184,7 @@ class Credit:
             return [sum(parts[1:], parts[0]), *results[len(roots) :]]
 
         changes, *failures = branches.each(count, value_at, summarise)
-        self._loss.failures += [e.any() for e in failures]
+        self.failures += [e.any() for e in failures]
         self._loss.work += min(count * branches.work, max(branches.work, CHUNK_WORK)) + changes.size
         rest = [a for a in range(ndim) if a not in in_turn]
         changes = reshape(changes, (len(points), *sizes, *(changes.shape[a + 1] for a in rest)))

@@ -40,6 +40,7 @@ def _leaving_each_out(x: Array, axis: int) -> Expr:
     size, finite = x.shape[axis], where(np.isfinite(x), x, 0.0)
     is_largest = positions(size, axis) == np.argmax(x, axis, keepdims=True)
     peak = x.max(axis, keepdims=True)
+    peak = where(np.isfinite(peak), peak, 0.0)  # all weights may be 0
     shares = np.exp(x - peak)
     rest = peak + np.log(shares.sum(axis, keepdims=True) - shares)
     rest = where(is_largest, LOGSUMEXP.over(where(is_largest, -np.inf, x), [axis]), rest)

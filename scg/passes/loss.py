@@ -90,6 +90,7 @@ class Loss:
             credit.centred(credit.cost)
             return
         term = self.estimator(node).loss(credit)
+        self.failures += credit.failures
         self.terms += [term] if isinstance(term, Expr) else []
         if own is not None:  # The cost's own derivative, weight · ∇log p, has mean zero. This cancels it.
             self.terms.append(-hold(own) * _score(node))

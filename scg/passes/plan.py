@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from functools import cached_property
 
+from scg.analysis.repetition import refuse_repeated_log_probs
 from scg.analysis.smoothness import Smoothness
 from scg.analysis.structure import Structure
 from scg.analysis.terms import Term, split_terms, unstacked
@@ -26,6 +27,7 @@ class Plan:
 
     def __init__(self, structure: Structure, costs: Sequence[Cost], checks: Checks, samples: int, order: int) -> None:
         self.structure, self.checks, self.order = structure, checks, order
+        refuse_repeated_log_probs(structure, costs)
         self.costs = [structure.lifted[cost] for cost in costs]
         self.smoothness = Smoothness(structure, costs, order)
         self.choices = dict(self.smoothness.choices)

@@ -19,7 +19,7 @@ import numpy as np
 from scg.analysis.ranges import find_ranges
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast, where
-from scg.ir.expr import BOOL, CONSTANT, Expr, value_of
+from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, Array, Expr, value_of
 from scg.ir.flow import Flow, differentiable
 from scg.ir.loops import CARRY
 from scg.ir.markers import Marker
@@ -64,9 +64,13 @@ class ChainRule:
         self.masked |= flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
         self.masked |= upstream_of_arguments(saturating, live - products) - products
 
-        self.singular = _singular(flow, live)
+        arithmetic = {e for e in live if _is_arithmetic(e) or _is_extreme(e)} - products
+        absorbed = upstream_of_arguments([*saturating, *(e for e in live if e.op in (MAX, MIN))], arithmetic)
+        self.singular, self.steps = _singular_points(flow, live, absorbed)
+        # A maximum does not mask such a step: it is what makes it finite.
+        self.stepping = flow.downstream((e for e, _ in self.steps), lambda e, i: e in arithmetic)
         always_used = flow.upstream(outputs, lambda e, i: differentiable(e, i) and not self._may_ignore(e, i))
-        self.tracked = (flow.downstream(self.singular, differentiable) & live) - always_used
+        self.tracked = (flow.downstream(self.singular | self.stepping, differentiable) & live) - always_used
 
         # These may get an infinite cotangent where their slope is zero. None passes a square.
         sources = [*self.singular, *(e for e in live if e.op is ew.chain)]
@@ -86,10 +90,12 @@ class ChainRule:
             is_finite = np.isfinite(g.value)
             spoilt = _through_nonzero_entries(e, i, ~is_finite)
             return where(spoilt, np.nan, e.op.vjp(e, i, where(is_finite, g.value, 0.0), e in self.masked))
-        slope = e.op.slope(e, i) if isinstance(e.op, Elementwise) and (absorbs or e in self.singular) else None
+        # Where a divisor is 0, its own slope says whether it moves.
+        is_singular = (e, i) in self.steps or (e in self.singular and (e.op is not ew.divide or i == 1))
+        slope = e.op.slope(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
         if not isinstance(slope, Expr) or slope.dtype == BOOL:
             return e.op.vjp(e, i, g.value, e in self.masked or e.op is ew.chain)
-        if e not in self.singular:
+        if not is_singular:
             return sum_to(ew.chain(g.value, slope), e.args[i].shape)
         product = ew.weigh(slope, g.value) if absorbs else g.value * slope
         if e.op is ew.power or (e.op is ew.divide and i):
@@ -108,7 +114,7 @@ class ChainRule:
             return used
         if e.op is MATMUL and ignores:
             return _through_nonzero_entries(e, i, used)
-        if (e.op.linear and e.op is not MATMUL) or e.op in (MAX, MIN):  # these pass on no negative share
+        if (e.op.linear and e.op is not MATMUL) or (e.op in (MAX, MIN) and ignores):  # these pass on no negative share
             return e.op.vjp(e, i, cast(used, e.dtype), False) > 0
         kept = dict(sorted(e.op.axes(e, i).items()))
         others = [b for b in range(e.ndim) if b not in kept.values()]
@@ -119,19 +125,52 @@ class ChainRule:
         return e.op in (ew.multiply, MATMUL) and e.args[1 - i] not in self.live
 
     def _may_ignore(self, e: Expr, i: int) -> bool:
-        if e.op is CARRY:
+        if e.op is CARRY or (_is_extreme(e) and e.args[i] in self.stepping):
             return False
         return e.op.masks(e, i) or (self._has_fixed_factor(e, i) and _may_be_zero(e.args[1 - i]))
 
 
-def _singular(flow: Flow, live: set[Expr]) -> set[Expr]:
-    """The operations whose arguments may lie where the slope is infinite."""
+def _singular_points(flow: Flow, live: set[Expr], absorbed: set[Expr]) -> tuple[set[Expr], set[tuple[Expr, int]]]:
+    """The operations whose arguments may lie where the slope is infinite; and the arguments in which one may step.
+
+    A continuous draw over a divisor of 0 steps from −∞ to ∞. That is silent where an infinity is `absorbed`.
+    """
     candidates = [e for e in live if isinstance(e.op, Elementwise) and e.op.is_ever_singular(e)]
-    ranges = find_ranges(flow, flow.upstream(candidates)) if candidates else {}
-    return {e for e in candidates if e.op.may_be_singular(e, ranges.__getitem__)}  # type: ignore[attr-defined]
+    noisy = flow.downstream((e for e in flow.order if e.op is NOISE), differentiable)
+    unbounded = flow.downstream(
+        (e for e in flow.order if e not in noisy and _may_be_infinite(e, live)),
+        lambda e, i: e not in noisy and (_is_arithmetic(e) or e.op is ew.divide),
+    )
+    steps = [
+        (e, i)
+        for e in absorbed & live
+        for i in {ew.divide: (0,), ew.power: (1,), ew.multiply: (0, 1)}.get(e.op, ())  # type: ignore[call-overload]
+        if e.args[i] in noisy and e.args[i] in live and e.args[1 - i] not in noisy
+        if e.op is not ew.multiply or e.args[1 - i] in unbounded
+    ]
+    wanted = [*candidates, *(e for e, _ in steps)]
+    ranges = find_ranges(flow, flow.upstream(wanted)) if wanted else {}
+    singular = {e for e in candidates if e.op.may_be_singular(e, ranges.__getitem__)}  # type: ignore[attr-defined]
+    return {e for e in singular if e.op is not ew.divide or e.args[1] in live}, {
+        (e, i)
+        for e, i in steps
+        if ranges[e.args[i]].low[0] < 0 < ranges[e.args[i]].high[0] and (e in singular or e.op is ew.multiply)
+    }
 
 
-def _through_nonzero_entries(product: Expr, i: int, flags: Expr) -> Expr:
+def _may_be_infinite(e: Expr, live: set[Expr]) -> bool:
+    if e.op is CONSTANT:
+        return e.is_float and bool(np.isinf(value_of(e)).any())
+    return (e.op is ARGUMENT and e.is_float and e not in live) or (
+        e.op in (ew.divide, ew.power, ew.log) and e.op.is_ever_singular(e)  # type: ignore[attr-defined]
+    )
+
+
+def _is_extreme(e: Expr) -> bool:
+    return e.op in (MAX, MIN) or (isinstance(e.op, Elementwise) and e.op.is_extreme)
+
+
+def _through_nonzero_entries(product: Expr, i: int, flags: Array) -> Expr:
     """The elements of operand i that reach a flagged element of a matrix product."""
     patterns = [x if k == i else cast(x != 0, x.dtype) for k, x in enumerate(product.args)]
     return MATMUL.vjp(product.with_args(patterns), i, cast(flags, product.dtype), False) > 0

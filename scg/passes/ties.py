@@ -13,7 +13,7 @@ import numpy as np
 from scg.analysis.ties import KINKS, Switch, Ties, passes_tangent, tests_under
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast, weigh, where
-from scg.ir.expr import BOOL, Array, Expr, constant, ordered, rewrite
+from scg.ir.expr import BOOL, Array, Expr, Primitive, constant, ordered, rewrite
 from scg.ir.flow import differentiable
 from scg.ir.interval import Interval
 from scg.ir.lookup import GATHER
@@ -47,7 +47,7 @@ def _sided(kink: Elementwise, *partials: Array) -> Elementwise:
 SIDED_ABSOLUTE = _sided(ew.absolute, lambda _, side, x: np.sign(where(x == 0, side, x)))
 SIDED_MAXIMUM = _sided(ew.maximum, lambda _, s, a, b: _leads(a, b, s), lambda _, s, a, b: _leads(b, a, -s))
 SIDED_MINIMUM = _sided(ew.minimum, lambda _, s, a, b: _leads(b, a, -s), lambda _, s, a, b: _leads(a, b, s))
-_SIDED = dict(zip(KINKS, (SIDED_ABSOLUTE, SIDED_MAXIMUM, SIDED_MINIMUM)))
+_SIDED: dict[Primitive, Elementwise] = dict(zip(KINKS, (SIDED_ABSOLUTE, SIDED_MAXIMUM, SIDED_MINIMUM)))
 
 
 def break_ties(roots: Sequence[Expr], ties: Ties) -> list[Expr]:
@@ -76,11 +76,11 @@ class _TieBreaker:
     def rule(self, e: Expr, args: list[Expr]) -> Expr:
         new = result = e.with_args(args)
         if e in self.ties.fixed_sides:
-            new = result = _SIDED[e.op](self.ties.fixed_sides[e], *args)  # type: ignore[index]
+            new = result = _SIDED[e.op](self.ties.fixed_sides[e], *args)
         elif e in self.ties.hypotenuses:  # which has no curvature at the origin, as a norm has none
             result = where(new == 0, np.sqrt(args[0] * args[0] + args[1] * args[1]), new)
         elif e in self.switches and e.op in KINKS:
-            new = result = _SIDED[e.op](self._side(self.switches[e][0]), *args)  # type: ignore[index]
+            new = result = _SIDED[e.op](self._side(self.switches[e][0]), *args)
         elif e in self.switches and e.op is ew.sign and e not in self.ties.may_turn_nan:
             new = result = np.sign(where(args[0] == 0, self._side(self.switches[e][0]), args[0]))
         elif e in self.switches and e.op is not ew.sign:
