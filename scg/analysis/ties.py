@@ -22,7 +22,10 @@ from scg.ir.interval import Interval
 from scg.ir.lookup import GATHER
 from scg.ir.markers import HOLD, OFFSET, Marker
 from scg.ir.noise import NOISE
+from scg.ir.reductions import MAX, MIN
+from scg.ir.running import ACCUMULATE
 from scg.ir.shapes import Rearrangement, scalar_of
+from scg.ir.sorting import ARGSORT
 
 KINKS = (ew.absolute, ew.maximum, ew.minimum)
 _ORDERS = (ew.less, ew.less_equal, signbit)
@@ -62,6 +65,11 @@ class Ties:
         reached = flow.upstream(objective, lambda e, i: e.op is not HOLD and e.op is not OFFSET)
         sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
         self.hypotenuses = {e for e in sites if e.op is ew.hypot and e in self.moving and order > 1}
+        # These let position decide a tie, as a stable sort does: where one is beside them, and for curvature.
+        rows = (e.args[0] for e in flow.order if e.op is ARGSORT)
+        sorted_too = flow.upstream(rows, lambda e, i: isinstance(e.op, Rearrangement | Marker))
+        extremes = (e for e in reached & self.moving if _is_extreme(e))
+        self.by_position = {e for e in extremes if order > 1 or e.args[0] in sorted_too}
         self._found = [x for e in sites for x in _switches(e) if not self.moving.isdisjoint(x.sides)]
         self._found = [x for x in self._found if not self._never_ties(x)]
 
@@ -174,6 +182,10 @@ class Ties:
         return not is_symmetric or earlier.site in self.upstream([later])
 
 
+def _is_extreme(e: Expr) -> bool:
+    return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr[2] in KINKS)
+
+
 def _switches(e: Expr) -> Iterator[Switch]:
     if e.op in KINKS or e.op is ew.sign:
         yield Switch(e, e)
@@ -198,6 +210,12 @@ def _exclude_each_other(earlier: Switch, later: Switch) -> bool:
         is_result = y is earlier.site and earlier.site.op in KINKS
         if (y is x or is_result) and level.op is CONSTANT and other.op is CONSTANT:
             return bool(np.all(value_of(level) != value_of(other))) if level.size == 1 or other.size == 1 else is_clip
-        if is_result and is_clip and other not in earlier.sides and x is earlier.sides[0] and level.op is not CONSTANT:
+        if (
+            is_result
+            and is_clip
+            and other not in set(earlier.sides)
+            and x is earlier.sides[0]
+            and level.op is not CONSTANT
+        ):
             return True
     return False

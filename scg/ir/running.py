@@ -16,7 +16,7 @@ from scg.ir.lookup import positions
 from scg.ir.shapes import broadcast, concatenate, full, take_range, with_size
 
 
-def _delayed(x: Expr, axis: int, reverse: bool, fill: float) -> Expr:
+def delayed(x: Expr, axis: int, reverse: bool, fill: float) -> Expr:
     """For each element, the one that comes a step before it."""
     n = x.shape[axis]
     first = full(with_size(x.shape, axis, 1), fill, x.dtype)
@@ -45,9 +45,9 @@ class _Accumulate(_Running):
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         (x,), (axis, _, op) = e.args, e.attr
-        step = op.make(_delayed(e, axis, False, 1), x)
+        step = op.make(delayed(e, axis, False, 1), x)
         passed_back = op.vjp(step, 0, full(x.shape, 1, x.dtype), False)
-        total = RECURRENCE.make(_delayed(passed_back, axis, True, 0), g, attr=(axis, True))
+        total = RECURRENCE.make(delayed(passed_back, axis, True, 0), g, attr=(axis, True))
         return where(positions(x.shape[axis], axis) == 0, total, op.vjp(step, 1, total, masked))
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
@@ -79,8 +79,8 @@ class _Recurrence(_Running):
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         axis, reverse = e.attr
-        total = self.make(_delayed(e.args[0], axis, not reverse, 0), g, attr=(axis, not reverse))
-        return total if i else weigh(total, _delayed(e, axis, reverse, 0))
+        total = self.make(delayed(e.args[0], axis, not reverse, 0), g, attr=(axis, not reverse))
+        return total if i else weigh(total, delayed(e, axis, reverse, 0))
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
         shape = args[batched.index(True)].shape

@@ -13,11 +13,13 @@ import numpy as np
 from scg.analysis.ties import KINKS, Switch, Ties, passes_tangent, tests_under
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast, weigh, where
-from scg.ir.expr import BOOL, Array, Expr, Primitive, constant, ordered, rewrite
+from scg.ir.expr import BOOL, INT, Array, Expr, Primitive, constant, ordered, rewrite
 from scg.ir.flow import differentiable
 from scg.ir.interval import Interval
-from scg.ir.lookup import GATHER
+from scg.ir.lookup import GATHER, positions
 from scg.ir.markers import Marker
+from scg.ir.reductions import MAX
+from scg.ir.running import ACCUMULATE, delayed
 from scg.ir.shapes import BROADCAST, Rearrangement, broadcast, full, scalar_of
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and no two of them agree
@@ -51,8 +53,22 @@ _SIDED: dict[Primitive, Elementwise] = dict(zip(KINKS, (SIDED_ABSOLUTE, SIDED_MA
 
 
 def break_ties(roots: Sequence[Expr], ties: Ties) -> list[Expr]:
-    is_plain = not (ties.coupled or ties.points or ties.fixed_sides or ties.hypotenuses)
+    is_plain = not (ties.coupled or ties.points or ties.fixed_sides or ties.hypotenuses or ties.by_position)
     return list(roots) if is_plain else rewrite(roots, _TieBreaker(ties).rule)
+
+
+def _with_one_winner(e: Expr) -> Expr:
+    """A maximum or minimum in which all but one of the tied elements lose: the last of them is the greatest."""
+    (x,) = e.args
+    if e.op is ACCUMULATE:  # Here the earliest stays ahead.
+        axis, _, op = e.attr
+        loses = x == delayed(e, axis, False, np.nan)
+        return e.with_args([where(loses, -np.inf if op is ew.maximum else np.inf, x)])
+    place, far = constant(0, INT), -1 if e.op is MAX else x.size
+    for axis in e.attr:
+        place = place * x.shape[axis] + positions(x.shape[axis], axis)
+    loses = (x == e) & (place != e.with_args([where(x == e, place, far)]))
+    return e.with_args([where(loses, -np.inf if e.op is MAX else np.inf, x)])
 
 
 def _rearranges(e: Expr) -> bool:
@@ -79,6 +95,8 @@ class _TieBreaker:
             new = result = _SIDED[e.op](self.ties.fixed_sides[e], *args)
         elif e in self.ties.hypotenuses:  # which has no curvature at the origin, as a norm has none
             result = where(new == 0, np.sqrt(args[0] * args[0] + args[1] * args[1]), new)
+        elif e in self.ties.by_position:
+            new = result = _with_one_winner(new)
         elif e in self.switches and e.op in KINKS:
             new = result = _SIDED[e.op](self._side(self.switches[e][0]), *args)
         elif e in self.switches and e.op is ew.sign and e not in self.ties.may_turn_nan:
