@@ -74,6 +74,51 @@ def test_passes_by_finite_differences(name):
     assert abs(finding.gradient / truth - 1) < finding.bound <= 0.05
 
 
+FINE = {  # the parameter, the scale of the noise, and the dtype
+    "float32": (100.0, 0.05, np.float32),
+    "a large offset": (1e9, 0.01, np.float64),
+    "at zero": (0.0, 1e-6, np.float32),
+}
+
+
+@pytest.mark.parametrize("name", FINE)
+def test_passes_a_step_that_is_narrow_beside_the_parameter(name):
+    at, scale, dtype = FINE[name]
+    result = checked(lambda g, t: g.cost("c", normal(g, t, scale) > at), at, dtype)
+    assert result.ok and abs(result.findings[0].reference * scale / stats.norm.pdf(0) - 1) < result.findings[0].bound
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e-5, 1e-7])
+def test_a_bend_near_the_precision_does_not_fail(scale):
+    result = checked(lambda g, t: g.cost("c", normal(g, t, scale) > 100), 100.0, np.float32, seconds=0.5)
+    assert result.verdict != "failed", result
+
+
+@pytest.mark.parametrize(("at", "dtype"), [(1e7, np.float32), (1e17, np.float64)])
+def test_a_wave_that_the_parameter_cannot_resolve_is_inconclusive(at, dtype):
+    assert checked(lambda g, t: g.cost("c", np.sin(t)), at, dtype).verdict == "inconclusive"
+
+
+def test_passes_fine_bends_with_constraints_and_mixed_scales():
+    g = scg.Graph()
+    p, t = g.param("p", 1 - 1e-10, (0, 1)), g.param("t", [1e9, 1.0, 0.0])
+    g.cost("c", np.log1p(-p) + np.tanh((t - np.array([1e9, 1, 0])) / np.array([1e-2, 1e-10, 1e-14])).sum())
+    result = scg.check(scg.surrogate(g), seed=0, seconds=120)
+    assert [x.reference for x in result.findings] == pytest.approx([-1e10, 1e2, 1e10, 1e14], rel=0.01) and result.ok
+
+
+def test_passes_a_ripple_that_a_usual_step_would_skip():
+    result = checked(lambda g, t: g.cost("c", normal(g, t) + 1e-12 * np.sin(1e12 * t)), 0.0)
+    assert result.ok and result.findings[0].reference == pytest.approx(2, rel=0.01)
+
+
+def test_fails_a_bias_on_a_fine_scale():
+    def build(g, t):
+        g.cost("c", g.stochastic("b", scg.Bernoulli(logits=(t - 1e9) * 100), estimator=Scaled(1.1)))
+
+    assert checked(build, 1e9).verdict == "failed"
+
+
 def test_float32_with_constraints_and_a_zero():
     g = scg.Graph(np.float32)
     factor = g.param("factor", np.array([[1.0, 0.0], [0.5, 2.0]]), "cholesky")
@@ -176,6 +221,23 @@ def test_passes_a_network():
 
 def rare_coin(g, t, estimator):
     return 1e8 * g.stochastic("b", scg.Bernoulli(logits=t - 19), estimator=estimator)
+
+
+def rare_class(g, t, promise=lambda x: x):
+    k = g.stochastic("k", scg.Categorical(logits=np.array([0, 0, -19.0])), estimator="enumerate")
+    return g.input("values", [1.0, 2.0, 1e8])[k] * promise(normal(g, t))
+
+
+def test_a_rare_outcome_that_is_summed_exactly_does_not_fail():
+    result = checked(lambda g, t: g.cost("c", rare_class(g, t)))
+    assert result.verdict == "inconclusive" and "too rare" in str(result), result
+
+
+def test_a_bias_beside_an_exact_sum_fails():
+    def build(g, t):
+        g.cost("c", rare_class(g, t, lambda x: scg.assume_continuous(x + (x > 0))))
+
+    assert checked(build).verdict == "failed"
 
 
 UNDECIDED = {

@@ -141,3 +141,10 @@ def test_bad_arguments():
         scg.compare(square(), seconds=-1)
     with pytest.raises(scg.GraphError, match="no gradient"):
         scg.compare(square(), wrt=[])
+
+
+def test_an_estimator_that_misses_a_steep_slope_is_not_the_best():
+    g = scg.Graph()
+    g.cost("c", np.tanh(g.stochastic("x", scg.Normal(g.param("t", 0.3), 1.0), estimator="pathwise") / 1e-9))
+    result = compared(g)
+    assert result.rows[0].measured.doubtful and result.best["x"]["estimator"] in ("score", "measure_valued")

@@ -148,6 +148,12 @@ def test_a_standard_error_of_zero_is_doubted_without_a_tolerance_too():
         assert "rare event" in str(compiled(lambda g, t: step(g, t - 6)).estimate())
 
 
+@pytest.mark.parametrize("moved", [True, False], ids=["in the gradient", "in the cost alone"])
+def test_a_rare_term_beside_a_noisy_one_is_doubted_without_a_tolerance_too(moved):
+    with pytest.warns(UserWarning, match="A term of the costs.*rare event"):
+        compiled(lambda g, t: g.cost("c", gauss(g, t) ** 2 + 1e7 * rare_coin(g, t if moved else 0.0))).estimate()
+
+
 EXACT = {
     "deterministic": (lambda g, t: g.cost("c", t**2), 0.6, {}),
     "enumerated": (lambda g, t: g.cost("c", g.stochastic("b", scg.Bernoulli(logits=t))), expit(0.3) * expit(-0.3), {}),

@@ -15,17 +15,18 @@ from scg.estimators import Estimator
 from scg.ir.expr import Expr
 from scg.signature import Values, checked_positive, checked_seed
 from scg.surrogate import Surrogate
-from scg.trust.directions import FEW_ELEMENTS, Pilot, directions, other_estimators, promises
+from scg.trust.differences import Costs
+from scg.trust.directions import FEW_ELEMENTS, Pilot, directions, other_estimators, promises, without_sums
 from scg.trust.doubts import columns_of
 from scg.trust.estimate import Repeats
-from scg.trust.moments import yardsticks
+from scg.trust.moments import Moments, yardsticks
 from scg.trust.rare import Terms, Watch
 from scg.trust.references import Enumerated, Sampled, enumerated, total_cost
 from scg.trust.restate import with_true_draws
 from scg.trust.rounding import resolution
 from scg.trust.rows import block_size
-from scg.trust.trial import FIRST_LOOK, Trial
-from scg.trust.verdict import FAILED, INCONCLUSIVE, PASSED, Check
+from scg.trust.trial import BENDS, FIRST_LOOK, Trial
+from scg.trust.verdict import FAILED, INCONCLUSIVE, PASSED, Check, Finding
 
 _AIM = 0.25  # of `rtol`: the bound at which a direction needs no more samples
 _UNSEEN = 8  # An event that is expected this often fails to happen once in 3,000 runs.
@@ -33,6 +34,11 @@ _MOST_REPEATS = 1024  # in a round
 _SMALL_BLOCK = 256  # samples; below it, each is so much work that a call's overhead does not count
 _STEP_SAMPLES = 32
 _PILOT_ROUNDS, _SCREENING_ROUNDS = 4, 128
+_PATIENCE, _CLEAR = 32, 4  # to confirm a failure: how many times its rounds at most, and how many standard errors
+_RARE_OUTCOME = (
+    "The two differ, but not clearly once the outcomes that the gradient sums exactly are sampled too. "
+    "Some may be too rare for the reference to have met."
+)
 
 
 def check(
@@ -102,7 +108,7 @@ class _Checker:
             self._choose_steps(trials)
             self._gather(trials, rtol)
         findings = [trial.judge(self._unseen(trial), rtol, len(trials)) for trial in trials]
-        if not self.exact and (doubt := self._hidden_event(max((trial.rounds for trial in trials), default=0))):
+        if doubt := self._hidden_event(trials, findings):
             notes.append(doubt)
             findings = [x._replace(verdict=INCONCLUSIVE, bound=math.inf, note="a rare event") for x in findings]
         outcomes = f"the exact sum over {self.reference.samples:,} outcome{'s' * (self.reference.samples > 1)}"
@@ -150,11 +156,18 @@ class _Checker:
     # --- the evidence
 
     def _choose_steps(self, trials: list[Trial]) -> None:
-        """Where the cost jumps, one sample says little of how its mean bends."""
-        seeds = [self._seed() for _ in range(1 if self.exact else -(-_STEP_SAMPLES // self.reference.samples))]
         for trial in trials:
-            costs = functools.partial(self._costs, seeds if trial.direction.param.expr in self._jumpy else seeds[:1])
-            trial.direction.choose_step(costs, costs({}), self.exact)
+            trial.direction.choose_step(*self._ladder(trial))
+
+    def _ladder(self, trial: Trial) -> tuple[Costs, np.ndarray, bool]:
+        """What a step is chosen by. Where the cost jumps, one sample says little of how its mean bends."""
+        seeds = self._step_seeds if trial.direction.param.expr in self._jumpy else self._step_seeds[:1]
+        costs = functools.partial(self._costs, seeds)
+        return costs, costs({}), self.exact
+
+    @functools.cached_property
+    def _step_seeds(self) -> list[int]:
+        return [self._seed() for _ in range(1 if self.exact else -(-_STEP_SAMPLES // self.reference.samples))]
 
     def _gather(self, trials: list[Trial], rtol: float) -> None:
         """Until all directions have passed with room to spare, or one has failed."""
@@ -166,14 +179,19 @@ class _Checker:
             for trial in [x for x in urgent if x.rounds >= FIRST_LOOK and x.rounds.bit_count() == 1]:
                 unseen = self._unseen(trial)
                 finding = trial.judge(unseen, rtol, len(trials))
-                if finding.verdict == FAILED:
-                    return
                 (passed.add if finding.verdict == PASSED else passed.discard)(trial)
-                if finding.verdict == PASSED and finding.bound <= _AIM * rtol:
+                if finding.verdict == FAILED:
+                    if not trial.direction.refine(*self._ladder(trial)):
+                        return
+                    trial.restart()
+                elif finding.verdict == PASSED and finding.bound <= _AIM * rtol:
                     active.remove(trial)
-                elif trial.bends(_AIM * rtol):
-                    passed.discard(trial)
-                    trial.shorten()
+                elif finding.note.startswith(BENDS) or trial.bends(_AIM * rtol):
+                    if trial.direction.step > trial.direction.finest_step:
+                        passed.discard(trial)
+                        trial.shorten()
+                    else:
+                        active.remove(trial)
                 elif math.isfinite(finding.bound) and trial.is_spent(unseen, _AIM * rtol):
                     active.remove(trial)
 
@@ -187,7 +205,7 @@ class _Checker:
         else:
             gradient = columns_of(self.surrogate.compiler).by_name(self.repeater.sums(self.repeats)[1].centre)
         for trial in trials:
-            trial.add(gradient[trial.direction.param.name], costs, centre, self.exact)
+            trial.add(gradient, costs, centre, self.exact)
 
     def _unseen(self, trial: Trial) -> float:
         """What events could add to the slope, if they are too rare for the rounds so far to have shown them."""
@@ -219,11 +237,40 @@ class _Checker:
         held = (self.truth.nodes[node.name].expr for node, x in choices if x.estimator.biased or not x.estimator.flows)
         return self.truth.flow.upstream([*held, *promises(self.truth)])
 
-    def _hidden_event(self, rounds: int) -> str | None:
-        structure = self.truth
+    # --- what the samples cannot have shown
+
+    def _hidden_event(self, trials: list[Trial], findings: list[Finding]) -> str | None:
+        rounds = max((trial.rounds for trial in trials), default=0)
+        if self.exact or not rounds:
+            return None
+        structure, compiler = self.truth, self.surrogate.compiler
         terms = split_terms([structure.lifted[cost] for cost in self.costs], structure.random)
-        watched = Terms(structure, terms, self.surrogate.signature.wrt, self.surrogate.compiler.backend)
-        return Watch(watched, self.arguments).doubt(rounds * self.reference.samples) if rounds else None
+        watched = Terms(structure, terms, self.surrogate.signature.wrt, compiler.backend)
+        failures = [(trial, finding) for trial, finding in zip(trials, findings) if finding.verdict == FAILED]
+        return (
+            columns_of(compiler).saturation(self.arguments).doubt(rounds * self.repeats * self.surrogate.samples)
+            or Watch(watched, self.arguments).doubt(rounds * self.reference.samples)
+            or (_RARE_OUTCOME if failures and not self._fails_without_sums(failures, rounds) else None)
+        )
+
+    def _fails_without_sums(self, failures: list[tuple[Trial, Finding]], rounds: int) -> bool:
+        """An exact sum counts outcomes that are too rare for the reference. So the gradient must differ without it."""
+        sampled = without_sums(self.surrogate)
+        if sampled is None:
+            return True
+        repeater, along = sampled.repeater(self.params, self.inputs, self._seed()), Moments()
+        columns, deadline = columns_of(sampled.compiler), math.inf
+        while along.count < _PATIENCE * rounds and (along.count < FIRST_LOOK or time.monotonic() < deadline):
+            gradient = columns.by_name(repeater.sums(self.repeats)[1].centre)
+            along.add(np.array([[trial.along(gradient) for trial, _ in failures]]))
+            if along.count == 1:  # which has compiled
+                deadline = max(self.deadline, time.monotonic() + self.seconds / 4)
+            if along.count >= FIRST_LOOK and any(
+                abs(mean - x.reference) > max(_CLEAR * math.hypot(error, x.stderr), abs(mean - x.gradient))
+                for mean, error, (_, x) in zip(along.mean, along.stderr, failures)
+            ):
+                return True
+        return False
 
 
 def _is_finite(reference: Enumerated, params: Values, inputs: Values) -> bool:

@@ -48,7 +48,7 @@ def compare(
 
 def _is_better(new: Measurement, old: Measurement) -> bool:
     if new.doubtful or old.doubtful:  # A variance that rests on few hits may be any larger. Only an exact one is sure.
-        return not new.doubtful and (not new.variance or _is_better(new, old._replace(doubtful=False)))
+        return not new.doubtful and (old.blind or not new.variance or _is_better(new, old._replace(doubtful=False)))
     return (new.variance + 3 * new.stderr) * new.seconds * _TIMING_NOISE < (old.variance - 3 * old.stderr) * old.seconds
 
 

@@ -24,6 +24,7 @@ class Measurement(NamedTuple):
     stderr: float  # of the variance
     seconds: float
     doubtful: bool  # the variance rests on a few repeats, or is zero though a draw could change the gradient
+    blind: bool = False  # the samples miss a steep slope, so the true variance is far larger
 
     @property
     def product(self) -> float:

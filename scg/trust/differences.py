@@ -1,8 +1,8 @@
 """The slope of the expected cost along one direction, by finite differences that know their own error."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -30,9 +30,10 @@ _CENTRAL = Stencil(
 _FORWARD = Stencil((0, 1, 2, 3, 4), np.array([[-7 / 4, 8 / 3, -1, 0, 1 / 12], [-0.75, 2, -1.5, 0, 0.25], _FOURTH]))
 _BACKWARD = Stencil((0, -1, -2, -3, -4), -_FORWARD.weights)
 _RUNG, _CEILING = 4, 1e6
+_FINEST = 2  # units in the last place
 
 
-@dataclass
+@dataclasses.dataclass
 class Direction:
     label: str
     param: Param
@@ -41,11 +42,16 @@ class Direction:
     resolution: float = 0.0  # of the cost, where rounding leaves less than its size suggests
     stencil: Stencil = _CENTRAL
     step: float = math.nan  # until one is chosen; 0 if none stays within the domain
+    is_refined: bool = False
 
     @property
     def size(self) -> float:
         """Of the elements that move."""
         return float(np.max(np.abs(self.origin), where=self.vector != 0, initial=0))
+
+    @property
+    def finest_step(self) -> float:
+        return _FINEST * float(np.spacing(self.origin.dtype.type(self.size or self._eps)))
 
     def differences(self, costs: Costs, centre: np.ndarray) -> np.ndarray | None:
         """For each sample, the slope and the misfits. None if the step leaves the domain."""
@@ -64,28 +70,58 @@ class Direction:
 
     def rounding(self, centre: np.ndarray, slope: float) -> float:
         """What rounding the costs and the moved parameter may add to the slope."""
-        rounded = np.finfo(self.origin.dtype).eps * (np.abs(centre).mean() + abs(slope) * self.size)
+        rounded = self._eps * (np.abs(centre).mean() + abs(slope) * self.size)
         return float(2 * max(rounded, self.resolution) * np.abs(self.stencil.weights[0]).sum() / self.step)
 
     def choose_step(self, costs: Costs, centre: np.ndarray, exact: bool) -> None:
         """The longest over which the cost is nearly a parabola, as jumps and rounding both favour a long one.
 
-        Climbing from a tiny step cannot skip the scale on which the cost bends, whatever the parameter's units.
+        The climb starts from a step that suits most costs, and anew from the finest if that is already too long.
         """
+        if not self._climb(costs, centre, exact, self._usual_step, math.inf) or self.stencil is not _CENTRAL:
+            self.refine(costs, centre, exact)
+
+    def refine(self, costs: Costs, centre: np.ndarray, exact: bool) -> bool:
+        """Looks for a bend between the finest step that the dtype has and the usual first one, and goes below it.
+
+        Climbing from there cannot skip the scale on which the cost bends, whatever the parameter's offset and units.
+        """
+        if self.is_refined:
+            return False
+        fine, self.is_refined = dataclasses.replace(self), True
+        fine._climb(costs, centre, exact, self.finest_step, self._usual_step)
+        # A cost that stands still over the step shows only its rounding.
+        found = fine.differences(costs, centre) if 0 < fine.step < self._usual_step else None
+        if found is None or (exact and not found.any()):
+            return False
+        self.stencil, self.step = fine.stencil, fine.step
+        return True
+
+    def _climb(self, costs: Costs, centre: np.ndarray, exact: bool, first: float, last: float) -> bool:
+        """Sets the step, and says whether the cost is nearly a parabola over it."""
         bend = 1e-6 if exact else 3e-3
-        first = math.sqrt(np.finfo(self.origin.dtype).eps) * (self.size or 1)
         for self.stencil in (_CENTRAL, _FORWARD, _BACKWARD):
             self.step, best = first, 0.0
-            while (found := self.differences(costs, centre)) is not None:
+            while best < last and (found := self.differences(costs, centre)) is not None:
                 slope, *misfits = np.abs(found.mean(1))
                 noise = np.zeros(3) if exact else found.std(1) / math.sqrt(found.shape[1])
                 rounding = self.rounding(centre, slope)
                 if np.any(misfits > 3 * noise[1:] + 2 * rounding + bend * slope):
-                    best = best or self.step
+                    if not best:
+                        return False
                     break
                 best, self.step = self.step, self.step * _RUNG
                 if best > max(self.size, 1) * (0.25 if slope > 10 * (noise[0] + rounding) else _CEILING):
                     break
             self.step = best
             if best:
-                return
+                return True
+        return False
+
+    @property
+    def _eps(self) -> float:
+        return float(np.finfo(self.origin.dtype).eps)
+
+    @property
+    def _usual_step(self) -> float:
+        return math.sqrt(self._eps) * (self.size or 1)

@@ -19,6 +19,8 @@ from scg.trust.restate import Settings, with_settings
 
 FEW_ELEMENTS = 8  # A parameter with no more is checked in each.
 _SUSPECTS, _SUSPICIOUS = 2, 4  # how many elements of a parameter at most, and from how many standard errors
+_SCORE = {"estimator": ESTIMATORS["score"], "baseline": "auto"}
+_SEEING_ALL_OUTCOMES = ("enumerate", "measure_valued")
 
 
 class Pilot(NamedTuple):
@@ -60,16 +62,28 @@ def other_estimators(s: Surrogate, truth: Structure) -> Iterator[Surrogate]:
     own = [node.name for node in truth.stochastic if is_users_own(node.distribution)]
     chosen = [x.name for x in s.structure.stochastic if x.estimator and x.estimator not in ESTIMATORS.values()]
     flowing = [node.name for node, choice in s.compiler.plan.choices.items() if choice.estimator.flows]
-    score = {"estimator": ESTIMATORS["score"], "baseline": "auto"}
     candidates: list[Settings] = [
         {name: {"estimator": None, "baseline": "auto"} for name in chosen},
         # A density that does not fit its draws has a score whose mean is not zero, and so a baseline matters.
-        {name: score if name in flowing else score | {"baseline": None} for name in own},
-        dict.fromkeys(flowing if promises(truth) else (), score),
+        {name: _SCORE if name in flowing else _SCORE | {"baseline": None} for name in own},
+        dict.fromkeys(flowing if promises(truth) else (), _SCORE),
     ]
     costs = [cost.name for cost in s.compiler.results.costs]
     for settings in filter(None, candidates):
         yield Surrogate(with_settings(truth, settings), max(s.samples, 16), s.wrt, costs, 0, "iid", "native")
+
+
+def without_sums(s: Surrogate) -> Surrogate | None:
+    """The same, but it samples each discrete node whose other outcomes `s` evaluates. None if there is no such node."""
+    summed = [
+        node.name
+        for node, choice in s.compiler.plan.choices.items()
+        if choice.estimator.name in _SEEING_ALL_OUTCOMES and s.structure.owner.is_discrete(node.expr)
+    ]
+    if not summed:
+        return None
+    structure, costs = with_settings(s.structure, dict.fromkeys(summed, _SCORE)), s.compiler.results.costs
+    return Surrogate(structure, max(s.samples, 16), s.wrt, [cost.name for cost in costs], 0, "iid", "native")
 
 
 def _suspects(own: Pilot, rivals: Sequence[Pilot]) -> list[int]:

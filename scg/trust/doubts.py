@@ -19,6 +19,7 @@ from scg.trust.exactness import Exactness
 from scg.trust.moments import ENOUGH_HITS, Moments
 from scg.trust.rare import Terms
 from scg.trust.rows import block_size, calls_python_per_sample, rows_of, work_per_sample
+from scg.trust.saturation import Saturating, Saturation
 
 _CALL_OVERHEAD = 1_000  # as elements
 _BLOCK_WORK, _BLOCK_OF_CALLS = 2**30, 10  # for blocks of repeats; `rows` sizes those of samples
@@ -45,11 +46,17 @@ class Columns:
     def terms(self) -> Terms:
         return Terms(self.results.structure, self.results.plan.terms, self.results.wrt, self.backend)
 
-    def exact(self, steady: np.ndarray, repeats: int, arguments: Arguments) -> np.ndarray:
+    def saturation(self, arguments: Arguments) -> Saturation:
+        return Saturation(self._saturating, arguments)
+
+    def exact(self, steady: np.ndarray, repeats: int, saturation: Saturation) -> np.ndarray:
         """Which of the columns that have not varied in so many repeats never will."""
-        if not (steady > self._smooth).any():
+        smooth, arguments = self._smooth, saturation.arguments
+        if (steady & smooth & self._may_saturate).any() and saturation.may_hide_noise:
+            smooth = smooth & ~self._may_saturate
+        if not (steady > smooth).any():
             return steady
-        exact = steady & (self._smooth | self.fixed(arguments))
+        exact = steady & (smooth | self.fixed(arguments))
         if (steady > exact).any() and self._least_chance(arguments) * repeats * self.results.samples > ENOUGH_HITS:
             return steady
         return exact
@@ -108,7 +115,18 @@ class Columns:
 
     @cached_property
     def _smooth(self) -> np.ndarray:
-        return np.repeat(self._exactness.smooth, [span.stop - span.start for span in self.spans])
+        return self._by_column(self._exactness.smooth)
+
+    @cached_property
+    def _may_saturate(self) -> np.ndarray:
+        return self._by_column(self._exactness.may_saturate)
+
+    @cached_property
+    def _saturating(self) -> Saturating:
+        return Saturating(self.results, self.backend)
+
+    def _by_column(self, by_result: list[bool]) -> np.ndarray:
+        return np.repeat(by_result, [span.stop - span.start for span in self.spans])
 
 
 def columns_of(compiler: Compiler) -> Columns:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from scg.signature import checked_count, checked_positive
 from scg.trust.doubts import columns_of
 from scg.trust.moments import ENOUGH_HITS, Moments, yardsticks
 from scg.trust.rare import Watch
+from scg.trust.saturation import Saturation
 
 _MOST_WORK, _MOST_REPEATS = 2**33, 10**6  # without `max_repeats`
 _MOST_ROWS = 8  # of one parameter, in the table
@@ -85,6 +87,18 @@ class Repeats:
         self.repeater, self.arguments, self.progress = repeater, repeater.arguments, progress
         self.columns, self.moments = columns_of(repeater.compiler), Moments()
 
+    @property
+    def samples(self) -> int:
+        return self.moments.count * self.columns.results.samples
+
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.columns.terms, self.arguments)
+
+    @cached_property
+    def saturation(self) -> Saturation:
+        return self.columns.saturation(self.arguments)
+
     def extend(self, count: int) -> None:
         """To so many repeats in all."""
         while self.moments.count < count:
@@ -95,9 +109,17 @@ class Repeats:
 
     def doubtful(self, suspect: np.ndarray, steady: np.ndarray) -> np.ndarray:
         """The columns whose variance rests on too few repeats or on none, unless they are exact."""
-        return (suspect | steady) & ~self.columns.exact(steady, self.moments.count, self.arguments)
+        return (suspect | steady) & ~self.columns.exact(steady, self.moments.count, self.saturation)
 
     def doubts(self) -> list[str]:
+        """Those that hold whatever the tolerance."""
+        found = self._doubts_of_the_results()
+        hidden = self.saturation.doubt(self.samples)
+        if not (found or hidden) and len(self.columns.results.plan.terms) + self.columns.terms.sizes.sum() > 2:
+            hidden = self.watch.gross_doubt(self.samples, self.moments.stderr.item(0))  # A lone term is the cost.
+        return [*found, *filter(None, [hidden])]
+
+    def _doubts_of_the_results(self) -> list[str]:
         moments, columns = self.moments, self.columns
         suspect = ~moments.has_hits(moments.usual_hits)
         if not suspect.any():
@@ -110,7 +132,7 @@ class Repeats:
 
 def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:
     """Looks seldom, and only at variances that many repeats share: a lucky small one then hardly ends the run."""
-    moments, columns, watch = run.moments, run.columns, None
+    moments, columns = run.moments, run.columns
     while True:
         run.extend(count)
         means, errors = ([x[span] for span in columns.spans[1:]] for x in (moments.mean, moments.stderr))
@@ -122,13 +144,13 @@ def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float
             excess = np.max(moments.stderr[1:] / allowed, initial=0, where=~steady)
         if excess <= 1 and not doubtful.any():
             if not (steady.all() and columns.fixed(run.arguments)[1:].all()):
-                watch = watch or Watch(columns.terms, run.arguments)
-                hidden = watch.doubt(count * columns.results.samples)
+                hidden = run.saturation.doubt(run.samples) or run.watch.doubt(run.samples)
             if hidden is None:
                 return True, run.doubts()
         if count >= most:
             break
         count = min(math.ceil(count * min(max(1.1 * min(excess, 10) ** 2, 1.25 if excess > 1 else 2), 8)), most)
+    hidden = hidden or run.saturation.doubt(run.samples)
     shortfall = f"The precision was not reached in {count:,} repeats"
     if excess > 1:
         shortfall += f": a standard error is {excess:.3g} times too large. Raise `max_repeats`, `samples` or `rtol`"

@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from scg.analysis.ranges import find_ranges
 from scg.backends.base import Arguments
 from scg.backends.reference import Reference
 from scg.ir import elementwise as ew
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.host import BLACKBOX, OPEN_STATE
-from scg.ir.interval import REAL
+from scg.ir.interval import REAL, Interval
 from scg.ir.markers import OFFSET, Marker
 from scg.ir.noise import CALL, NOISE, SEED
 from scg.ir.reductions import MATMUL, MAX, MIN
 from scg.ir.routines import REPEAT
+from scg.ir.special import stdtr
+from scg.trust.saturation import SATURATING
 
 _KINKS = (ew.absolute, ew.maximum, ew.minimum, MAX, MIN)
+_TINY_DIVISOR = 1e-3
 
 
 class Exactness(Reference):
@@ -34,10 +38,28 @@ class Exactness(Reference):
     def smooth(self) -> list[bool]:
         """Whether each result has no jump or kink in the noise. If such a one is the same in many draws, it is in all.
 
-        Antithetic pairs make a linear gradient so.
+        Antithetic pairs make a linear gradient so. It holds only while no function has saturated.
         """
-        eventful = self._flow.downstream(filter(_is_event, self._random), lambda e, _: e.op is not OFFSET)
+        eventful = self._flow.downstream(filter(self._is_event, self._random), lambda e, _: e.op is not OFFSET)
         return [e not in eventful for e in self._roots]
+
+    @functools.cached_property
+    def may_saturate(self) -> list[bool]:
+        """Whether the noise reaches each result through a function that levels off."""
+        reached = self._flow.downstream(e for e in self._random if e.op in SATURATING)
+        return [e in reached for e in self._roots]
+
+    def _is_event(self, e: Expr) -> bool:
+        if e.op is ew.divide and e.args[1] in self._random:  # x / √(x² + tiny) is a step in all but name
+            floor, is_open = self._ranges[e.args[1]].magnitude().low
+            return 0 < floor < _TINY_DIVISOR and not is_open
+        # These can saturate too, but on scales of their own, so nothing watches them.
+        is_tail = e.op is stdtr or (isinstance(e.op, ew.Elementwise) and e.op.partial_domain)
+        return is_event(e) or is_tail or (e.op is ew.power and e.args[1] in self._random)
+
+    @functools.cached_property
+    def _ranges(self) -> dict[Expr, Interval]:
+        return find_ranges(self._flow)
 
     def fixed(self, arguments: Arguments) -> list[np.ndarray]:
         """For each element of each result, whether no draw can change it."""
@@ -74,5 +96,6 @@ class Exactness(Reference):
         return np.full(e.shape, np.nan, e.dtype)
 
 
-def _is_event(e: Expr) -> bool:
+def is_event(e: Expr) -> bool:
+    """Whether it may jump or have a kink."""
     return not e.is_float or e.op is BLACKBOX or e.op in _KINKS or bool(e.op.jumps(e, lambda _: REAL))

@@ -42,8 +42,11 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
         if moments.count >= 256 and moments.stderr <= _PRECISE * moments.mean:
             break
     variance, stderr = moments.mean.item(), moments.stderr.item()
+    saturation = columns.saturation(repeater.arguments)
+    if saturation.doubt(2 * moments.count * s.samples):
+        return Measurement(variance, stderr, duration, doubtful=True, blind=True)
     if variance <= (8 * np.finfo(columns.results.dtype).eps) ** 2 * np.square(rows[0]).sum():
-        exact = columns.exact(wanted, 2 * moments.count, s.signature.arguments(params, inputs))[wanted].all()
+        exact = columns.exact(wanted, 2 * moments.count, saturation)[wanted].all()
         return Measurement(0.0, 0.0, duration, not exact)
     # The variance over its standard error, squared, is how many pairs it rests on.
     doubtful = variance**2 < min(moments.count / 16, ENOUGH_HITS / 4) * stderr**2

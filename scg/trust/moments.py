@@ -60,13 +60,17 @@ class Moments:
 
     @property
     def usual_hits(self) -> float:
-        """Fewer than these would be unusual for this many rows, unless the tails are heavy."""
-        return min(self.count / 12, 0.6 * math.sqrt(self.count), ENOUGH_HITS)
+        return usual_hits(self.count)
 
     def is_steady(self, dtype: np.dtype) -> np.ndarray:
         """Whether all rows are the same, to rounding."""
         rounding = 4 * float(np.finfo(dtype).eps) * math.sqrt(self.count)
         return _in_strips(lambda squares, mean: np.sqrt(squares) <= rounding * np.abs(mean), self.squares, self.mean)
+
+
+def usual_hits(count: int) -> float:
+    """Fewer than these would be unusual for so many rows, unless the tails are heavy."""
+    return min(count / 12, 0.6 * math.sqrt(count), ENOUGH_HITS)
 
 
 def _in_strips(test: Callable[..., np.ndarray], *columns: np.ndarray) -> np.ndarray:

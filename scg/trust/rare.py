@@ -11,19 +11,22 @@ from scg.backends.base import Arguments, Backend, Program
 from scg.declarations import Param
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
-from scg.ir.markers import LOG_DENSITY
+from scg.ir.markers import LOG_DENSITY, STOCHASTIC
 from scg.ir.noise import CALL, SEED
 from scg.ir.shapes import concatenate
-from scg.trust.exactness import Exactness
+from scg.trust.exactness import Exactness, is_event
 from scg.trust.moments import Moments
+from scg.trust.reach import ranges_at
 from scg.trust.rows import block_size, rows_of
+from scg.trust.saturation import SATURATING
 
 _MOST_ELEMENTS = 64  # of a term whose elements are watched one by one; a larger one is watched as a sum
 _LARGEST_BLOCK = 1024
+_FEW_HITS = 2.5  # An event that is expected this often may well not happen at all.
 
 
 class Terms:
-    """The random terms that a parameter reaches.
+    """The random terms of the costs, with a column for each element that is watched.
 
     Log-densities are left out: they have no rare values of their own, yet many are constant.
     """
@@ -36,11 +39,17 @@ class Terms:
         backend: Backend,
     ) -> None:
         flow = Flow([term.value for term in terms])
-        wanted = flow.random() & flow.downstream(param.expr for param in wrt)
+        random, reached = flow.random(), flow.downstream(param.expr for param in wrt)
         self.terms = [
-            t for t in terms if t.value in wanted and t.value.size and unstacked(t.expr).op is not LOG_DENSITY
+            t for t in terms if t.value in random and t.value.size and unstacked(t.expr).op is not LOG_DENSITY
         ]
         self.columns = [_watched(term) for term in self.terms]
+        self.sizes = np.array([e.size for e in self.columns], int)
+        switched = flow.downstream(e for e in random if is_event(e) or e.op in SATURATING or _is_discrete(e))
+        self.has_gradient, self.has_switch = (
+            np.repeat(np.array([t.value in which for t in self.terms], bool), self.sizes)
+            for which in (reached, switched)
+        )
         self.structure, self.backend, self.block = structure, backend, min(block_size(structure), _LARGEST_BLOCK)
 
     @cached_property
@@ -51,13 +60,20 @@ class Terms:
     def exactness(self) -> Exactness:
         return Exactness(self._rows(1))
 
+    def widths(self, arguments: Arguments) -> np.ndarray:
+        """By how much each column can change at most."""
+        return np.repeat([high - low for low, high in ranges_at(self.columns, arguments)], self.sizes)
+
     def describe(self, column: int) -> str:
-        ends = np.cumsum([e.size for e in self.columns])
-        e = self.terms[int(np.searchsorted(ends, column, "right"))].expr
+        e = self.terms[int(np.searchsorted(self.sizes.cumsum(), column, "right"))].expr
         return f"A term of the costs, in {self.structure.owner.describe(e)} at {e.site},"
 
     def _rows(self, count: int) -> list[Expr]:
         return rows_of(self.structure, [concatenate(self.columns, 0)], count)
+
+
+def _is_discrete(e: Expr) -> bool:
+    return e.op is STOCHASTIC and e.owner.is_discrete(e)
 
 
 def _watched(term: Term) -> Expr:
@@ -71,18 +87,38 @@ class Watch:
 
     def __init__(self, terms: Terms, arguments: Arguments) -> None:
         self.terms, self.arguments, self.moments = terms, arguments, Moments()
-        self.settled = np.zeros(sum(e.size for e in terms.columns), bool)
+        self.often, self.ever = np.zeros((2, terms.sizes.sum()), bool)  # which columns have varied so, or cannot
 
     def doubt(self, samples: int) -> str | None:
-        while not self.settled.all() and self.moments.count < samples:
-            first = not self.moments.count
-            self.moments.add(self.terms.program({**self.arguments, SEED: 0, CALL: self.moments.count})[0])
-            self.settled |= self.moments.has_hits(self.moments.usual_hits)
-            if first and not self.settled.all():
-                self.settled |= self.terms.exactness.fixed(self.arguments)[0][0]
-        if self.settled.all():
+        """Unless each term that a parameter reaches has varied often."""
+        return self._doubt(self._lagging(self.terms.has_gradient, self.often, samples), samples)
+
+    def gross_doubt(self, samples: int, stderr: float) -> str | None:
+        """If any term has hardly varied at all, and could move the cost by more than this standard error."""
+        lagging = self._lagging(self.terms.has_switch, self.ever, samples)
+        if lagging.any():
+            lagging &= self._widths * _FEW_HITS > stderr * samples
+        return self._doubt(lagging, samples)
+
+    @cached_property
+    def _widths(self) -> np.ndarray:
+        return self.terms.widths(self.arguments)
+
+    def _lagging(self, watched: np.ndarray, settled: np.ndarray, samples: int) -> np.ndarray:
+        moments = self.moments
+        while (watched > settled).any() and moments.count < samples:
+            first = not moments.count
+            moments.add(self.terms.program({**self.arguments, SEED: 0, CALL: moments.count})[0])
+            self.often |= moments.has_hits(moments.usual_hits)
+            if first and not self.often.all():
+                self.often |= self.terms.exactness.fixed(self.arguments)[0][0] | (self._widths == 0)
+            self.ever |= self.often | moments.has_hits(_FEW_HITS)
+        return watched > settled
+
+    def _doubt(self, lagging: np.ndarray, samples: int) -> str | None:
+        if not lagging.any():
             return None
         return (
-            f"{self.terms.describe(int(self.settled.argmin()))} has varied in few or none of {samples:,} samples. "
+            f"{self.terms.describe(int(lagging.argmax()))} has varied in few or none of {samples:,} samples. "
             "If a rare event moves it, the error bars miss that."
         )

@@ -8,7 +8,7 @@ import numpy as np
 from scg.analysis.structure import Structure
 from scg.backends.base import Arguments
 from scg.backends.reference import Reference
-from scg.ir.elementwise import add, subtract
+from scg.ir.elementwise import add, log, subtract
 from scg.ir.expr import ARGUMENT, Expr
 from scg.ir.flow import Flow, differentiable
 from scg.ir.noise import CALL, SEED
@@ -19,7 +19,7 @@ _MAGNIFIED, _RUNS, _SAMPLES = 16, 4, 4
 
 
 class _Jittered(Reference):
-    """Each addend that a parameter moves is a little off, at random."""
+    """Each addend that a parameter moves is a little off, at random. So is the argument of a logarithm."""
 
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(results)
@@ -28,7 +28,7 @@ class _Jittered(Reference):
         self.rng, self.size = np.random.default_rng(0), 0
 
     def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
-        if self.size and e in self.moved and e.op in (add, subtract, SUM, MATMUL):
+        if self.size and e in self.moved and e.op in (add, subtract, log, SUM, MATMUL):
             error = self.size * np.finfo(e.dtype).eps
             args = [(x * self.rng.normal(1, error, x.shape)).astype(x.dtype) for x in args]
         return super().evaluate(e, args)

@@ -12,6 +12,8 @@ from scg.trust.verdict import FAILED, INCONCLUSIVE, PASSED, Finding
 FIRST_LOOK = 32  # rounds
 _FALSE_ALARMS, _FALSE_BOUNDS = 1e-3, 1e-3  # the chance per check, and per look
 _MOST_LOOKS = 20
+_MARGIN = 10  # the factor within which two rough sizes count as alike
+BENDS = "the cost bends too sharply"
 _GRADIENT, _SLOPE, _DIFFERENCE, _MISFITS = 0, 1, 2, slice(3, 5)
 
 
@@ -23,6 +25,7 @@ class Trial:
         self.direction, self.floor, self._moments, self.rounding = direction, floor, Moments(), 0.0
         self.differences: np.ndarray | None = None  # the latest, at the present step
         self._rows: list[list[float]] = []
+        self._last_place = 0.0  # of the costs
 
     @property
     def rounds(self) -> int:
@@ -42,7 +45,10 @@ class Trial:
         least = max(0.2 * errors[_SLOPE], self.rounding / math.sqrt(self.rounds))
         return bool(np.all((errors > least)[_MISFITS] & hits[_MISFITS]))
 
-    def add(self, gradient: np.ndarray, costs: Costs, centre: np.ndarray, exact: bool) -> None:
+    def along(self, gradient: dict[str, np.ndarray]) -> float:
+        return float(np.sum(gradient[self.direction.param.name] * self.direction.vector))
+
+    def add(self, gradient: dict[str, np.ndarray], costs: Costs, centre: np.ndarray, exact: bool) -> None:
         """A round. If the step leaves the domain in it, all starts anew with a shorter one."""
         if self.differences is None or not exact:
             found = self.direction.differences(costs, centre)
@@ -50,12 +56,16 @@ class Trial:
                 return self.shorten()
             self.differences = found.mean(1)
             self.rounding = self.direction.rounding(centre, found[0].mean())
-        along = float(np.sum(gradient * self.direction.vector))
+            self._last_place = np.finfo(self.direction.origin.dtype).eps * np.abs(centre).mean()
+        along = self.along(gradient)
         slope, *misfits = np.asarray(self.differences).tolist()
         self._rows.append([along, slope, along - slope, *misfits])
 
     def shorten(self) -> None:
         self.direction.step /= 2
+        self.restart()
+
+    def restart(self) -> None:
         self._moments, self._rows, self.differences = Moments(), [], None
 
     def judge(self, unseen: float, rtol: float, trials: int) -> Finding:
@@ -78,12 +88,12 @@ class Trial:
         elif few_hits[_DIFFERENCE] and error > self.rounding + own_rounding:
             verdict, note, bound = INCONCLUSIVE, "heavy tails or a rare event", math.inf
         elif gap > alarm * error + systematic:
-            verdict, note = FAILED, ""
+            verdict, note = (INCONCLUSIVE, BENDS) if self._may_be_a_bend(gap) else (FAILED, "")
         elif bound <= rtol and gap <= sure * error + systematic:
             verdict, note = PASSED, ""
         else:
             causes = {"too few samples": sure * error + unseen, "rounding hides the slope": self.rounding}
-            causes["the cost bends too sharply"] = self._clear_misfit
+            causes[BENDS] = self._clear_misfit
             verdict, note = INCONCLUSIVE, max(causes, key=causes.__getitem__)
             note += "; if the slope is zero, give `atol`" * bool(scale < alarm * error)
         return Finding(label, verdict, float(mean[_GRADIENT]), float(mean[_SLOPE]), error, float(bound), note)
@@ -95,6 +105,17 @@ class Trial:
     def is_spent(self, unseen: float, tolerance: float) -> bool:
         """Whether the noise is so far below this relative tolerance that more rounds would change nothing."""
         return self.moments.stderr[_DIFFERENCE:].max() + unseen <= tolerance * self._scale / 20
+
+    def _may_be_a_bend(self, gap: float) -> bool:
+        """Whether the gap may come from the step: a misfit bounds the slope's error only over a short one."""
+        step, finest = self.direction.step, self.direction.finest_step
+        slope, misfit = abs(self.moments.mean[_SLOPE]) - 3 * self.moments.stderr[_SLOPE], self._clear_misfit
+        if max(slope, misfit) * step <= _MARGIN * self._last_place:
+            return gap < _MARGIN * misfit
+        if _MARGIN * misfit > slope:  # The cost looks like a jump, which may be as narrow as the finest step.
+            return gap < _MARGIN * misfit * step / finest
+        # Or the gradient claims about as much change over the finest step as there is over this one.
+        return gap < _MARGIN * misfit or slope * step < _MARGIN * gap * finest
 
     @property
     def _scale(self) -> float:
