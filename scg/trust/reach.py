@@ -6,6 +6,7 @@ import numpy as np
 
 from scg.analysis.ranges import find_ranges
 from scg.backends.base import Arguments
+from scg.ir.elementwise import maximum, minimum
 from scg.ir.expr import ARGUMENT, BITS, Expr, argument, rewrite
 from scg.ir.flow import Flow
 from scg.ir.interval import Interval
@@ -21,7 +22,7 @@ def ranges_at(values: Sequence[Expr], arguments: Arguments) -> list[tuple[float,
         if e.op is ARGUMENT and e.dtype != BITS:
             return argument(e.owner, e.attr[0], e.shape, e.dtype, Interval.of(np.asarray(arguments[e.attr[0]])))
         if e.op is NOISE:
-            return np.minimum(np.maximum(e, -_LARGEST_NORMAL), _LARGEST_NORMAL)
+            return minimum(maximum(e, -_LARGEST_NORMAL), _LARGEST_NORMAL)
         return e.with_args(args)
 
     values = rewrite(values, narrowed)

@@ -110,12 +110,11 @@ class Trial:
         """Whether the gap may come from the step: a misfit bounds the slope's error only over a short one."""
         step, finest = self.direction.step, self.direction.finest_step
         slope, misfit = abs(self.moments.mean[_SLOPE]) - 3 * self.moments.stderr[_SLOPE], self._clear_misfit
-        if max(slope, misfit) * step <= _MARGIN * self._last_place:
-            return gap < _MARGIN * misfit
-        if _MARGIN * misfit > slope:  # The cost looks like a jump, which may be as narrow as the finest step.
-            return gap < _MARGIN * misfit * step / finest
-        # Or the gradient claims about as much change over the finest step as there is over this one.
-        return gap < _MARGIN * misfit or slope * step < _MARGIN * gap * finest
+        changes = max(slope, misfit) * step > _MARGIN * self._last_place
+        if changes and _MARGIN * misfit > slope:  # It looks like a jump, which may be as narrow as the finest step.
+            misfit *= step / finest
+        # A long step can also alias a wave, of which the gradient claims as much change over the finest step.
+        return gap < _MARGIN * misfit or (changes and 0 < slope * step < _MARGIN * gap * finest)
 
     @property
     def _scale(self) -> float:
