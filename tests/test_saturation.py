@@ -33,7 +33,13 @@ HIDDEN = {
     "a bump": lambda x: np.exp(-((x / COLD) ** 2)) / COLD + x**2,
     "softmax": lambda x: scg.softmax(x * (CLASSES - 1) / COLD) @ (x + CLASSES) ** 2,
     "a step that no sample crosses": lambda x: 1e6 * np.tanh((x - 5) / COLD) + x**2,
-    "a tiny constant in a divisor": lambda x: x / np.sqrt(x * x + 1e-40) + 1e6 * x,
+    "a tiny constant in a divisor": lambda x: x / (abs(x) + COLD) + x**2,
+    "the same, where no sample crosses": lambda x: (x + 5) / np.sqrt((x + 5) ** 2 + 1e-40) + 1e6 * x,
+    "a clipped line": lambda x: np.clip(x / COLD, 0, 1) + x**2,
+    "two soft ramps": lambda x: np.logaddexp(0, x / COLD + 1) - np.logaddexp(0, x / COLD) + x**2,
+    "a power": lambda x: 2 ** -((x / COLD) ** 2) / COLD + x**2,
+    "a soft maximum that no sample turns": lambda x: scg.logsumexp((x - 5) * CLASSES / COLD),
+    "a distribution function": lambda x: special.gammainc(1e10, 1e10 * np.exp(x)),
 }
 
 
@@ -80,6 +86,7 @@ def test_goes_on_until_the_slope_has_shown():
 EXACT = {
     "out of reach": (lambda x: np.tanh(x + 50) + 2 * x, 2),
     "underflow out of reach": (lambda x: np.exp(x - 1000) + 2 * x, 2),
+    "a shifted soft maximum": (lambda x: scg.logsumexp(x + CLASSES), 1),
     "functions that cancel": (lambda x: np.log(np.exp(x)), 1),
 }
 
@@ -90,13 +97,17 @@ def test_what_no_draw_can_change_stays_exact(name):
     assert result.reached and result.repeats == 100 and result.grad["t"] == pytest.approx(EXACT[name][1])
 
 
-@pytest.mark.parametrize(
-    "cost",
-    [lambda x: np.tanh(20 * x), lambda x: COLD * scg.logsumexp(x * CLASSES / COLD), lambda x: x**2 + np.maximum(x, 6)],
-    ids=["steep but seen", "a soft maximum", "a rare term that is too small to matter"],
-)
-def test_no_doubt(cost):
-    assert not of_a_draw(cost).estimate().doubts
+SOUND = {
+    "steep but seen": lambda x: np.tanh(20 * x) + np.clip(5 * x, 0, 1),
+    "a soft maximum": lambda x: COLD * scg.logsumexp(x * CLASSES / COLD),
+    "a rare term that is too small to matter": lambda x: x**2 + np.maximum(x, 6),
+    "a ratio that is constant but for rounding": lambda x: (3 * np.exp(x)) / np.exp(x) + x**2,
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_no_doubt(name):
+    assert not of_a_draw(SOUND[name]).estimate().doubts
 
 
 def test_a_score_needs_no_slope():

@@ -19,8 +19,7 @@ from scg.ir.markers import OFFSET, Marker
 from scg.ir.noise import CALL, NOISE, SEED
 from scg.ir.reductions import MATMUL, MAX, MIN
 from scg.ir.routines import REPEAT
-from scg.ir.special import stdtr
-from scg.trust.saturation import SATURATING
+from scg.trust.saturation import SATURATING, is_distribution_function
 
 _KINKS = (ew.absolute, ew.maximum, ew.minimum, MAX, MIN)
 _TINY_DIVISOR = 1e-3
@@ -53,9 +52,7 @@ class Exactness(Reference):
         if e.op is ew.divide and e.args[1] in self._random:  # x / √(x² + tiny) is a step in all but name
             floor, is_open = self._ranges[e.args[1]].magnitude().low
             return 0 < floor < _TINY_DIVISOR and not is_open
-        # These can saturate too, but on scales of their own, so nothing watches them.
-        is_tail = e.op is stdtr or (isinstance(e.op, ew.Elementwise) and e.op.partial_domain)
-        return is_event(e) or is_tail or (e.op is ew.power and e.args[1] in self._random)
+        return is_event(e) or is_distribution_function(e.source)
 
     @functools.cached_property
     def _ranges(self) -> dict[Expr, Interval]:

@@ -9,11 +9,13 @@ from scg.analysis.structure import Structure
 from scg.analysis.terms import Term, unstacked
 from scg.backends.base import Arguments, Backend, Program
 from scg.declarations import Param
+from scg.ir.elementwise import logaddexp, power
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.markers import LOG_DENSITY, STOCHASTIC
 from scg.ir.noise import CALL, SEED
-from scg.ir.shapes import concatenate
+from scg.ir.reductions import LOGSUMEXP
+from scg.ir.shapes import concatenate, scalar_of
 from scg.trust.exactness import Exactness, is_event
 from scg.trust.moments import Moments
 from scg.trust.reach import ranges_at
@@ -45,7 +47,7 @@ class Terms:
         ]
         self.columns = [_watched(term) for term in self.terms]
         self.sizes = np.array([e.size for e in self.columns], int)
-        switched = flow.downstream(e for e in random if is_event(e) or e.op in SATURATING or _is_discrete(e))
+        switched = flow.downstream(filter(_may_switch, random))
         self.has_gradient, self.has_switch = (
             np.repeat(np.array([t.value in which for t in self.terms], bool), self.sizes)
             for which in (reached, switched)
@@ -72,8 +74,9 @@ class Terms:
         return rows_of(self.structure, [concatenate(self.columns, 0)], count)
 
 
-def _is_discrete(e: Expr) -> bool:
-    return e.op is STOCHASTIC and e.owner.is_discrete(e)
+def _may_switch(e: Expr) -> bool:
+    is_exponential = e.op in (logaddexp, LOGSUMEXP) or (e.op is power and scalar_of(e.args[1]) is None)
+    return is_event(e) or e.op in SATURATING or is_exponential or (e.op is STOCHASTIC and e.owner.is_discrete(e))
 
 
 def _watched(term: Term) -> Expr:
