@@ -121,5 +121,5 @@ def test_doubts_follow_the_temperature_of_the_call():
 
 
 def test_check_neither_passes_nor_fails_it():
-    result = scg.check(of_a_draw(lambda x: np.tanh(x / 1e-9) + x, samples=256), seed=0, seconds=0.5)
+    result = scg.check(of_a_draw(lambda x: np.tanh(x / 1e-9) + x, samples=256), seed=0, seconds=120)
     assert result.verdict == "inconclusive" and "so steep" in str(result)

@@ -159,6 +159,13 @@ class _Checker:
         for trial in trials:
             trial.direction.choose_step(*self._ladder(trial))
 
+    def _refine(self, trial: Trial) -> bool:
+        """However late it is, as no gradient may fail without it."""
+        deadline, self.deadline = self.deadline, math.inf
+        found = trial.direction.refine(*self._ladder(trial))
+        self.deadline = deadline
+        return found
+
     def _ladder(self, trial: Trial) -> tuple[Costs, np.ndarray, bool]:
         """What a step is chosen by. Where the cost jumps, one sample says little of how its mean bends."""
         seeds = self._step_seeds if trial.direction.param.expr in self._jumpy else self._step_seeds[:1]
@@ -181,7 +188,7 @@ class _Checker:
                 finding = trial.judge(unseen, rtol, len(trials))
                 (passed.add if finding.verdict == PASSED else passed.discard)(trial)
                 if finding.verdict == FAILED:
-                    if not trial.direction.refine(*self._ladder(trial)):
+                    if not self._refine(trial):
                         return
                     trial.restart()
                 elif finding.verdict == PASSED and finding.bound <= _AIM * rtol:
@@ -258,13 +265,15 @@ class _Checker:
         sampled = without_sums(self.surrogate)
         if sampled is None:
             return True
+        try:
+            sampled.grad(self.params, self.inputs)
+        except Error:  # The score is refused where a probability is 0.
+            return True
         repeater, along = sampled.repeater(self.params, self.inputs, self._seed()), Moments()
-        columns, deadline = columns_of(sampled.compiler), math.inf
+        columns, deadline = columns_of(sampled.compiler), max(self.deadline, time.monotonic() + self.seconds / 4)
         while along.count < _PATIENCE * rounds and (along.count < FIRST_LOOK or time.monotonic() < deadline):
             gradient = columns.by_name(repeater.sums(self.repeats)[1].centre)
             along.add(np.array([[trial.along(gradient) for trial, _ in failures]]))
-            if along.count == 1:  # which has compiled
-                deadline = max(self.deadline, time.monotonic() + self.seconds / 4)
             if along.count >= FIRST_LOOK and any(
                 abs(mean - x.reference) > max(_CLEAR * math.hypot(error, x.stderr), abs(mean - x.gradient))
                 for mean, error, (_, x) in zip(along.mean, along.stderr, failures)

@@ -115,8 +115,10 @@ class Repeats:
         """Those that hold whatever the tolerance."""
         found = self._doubts_of_the_results()
         hidden = self.saturation.doubt(self.samples)
-        if not (found or hidden) and len(self.columns.results.plan.terms) + self.columns.terms.sizes.sum() > 2:
-            hidden = self.watch.gross_doubt(self.samples, self.moments.stderr.item(0))  # A lone term is the cost.
+        terms = self.columns.results.plan.terms
+        has_parts = len(terms) > 1 or any(term.value.size > 1 for term in terms)  # A lone term shows in the cost.
+        if has_parts and not (found or hidden):
+            hidden = self.watch.gross_doubt(self.samples, self.moments.stderr.item(0))
         return [*found, *filter(None, [hidden])]
 
     def _doubts_of_the_results(self) -> list[str]:
