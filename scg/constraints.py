@@ -12,10 +12,19 @@ from scg.ir.expr import Array
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
 
 
+def _least_margin(dtype: np.dtype, end: float = 0.0, inward: float = 1) -> float:
+    """How near a value may come to an end: it must differ from it, and a gradient times that must not underflow."""
+    info = np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        rounded = dtype.type(end)
+        spacing = abs(float(np.nextafter(rounded, dtype.type(inward * math.inf)) - rounded))
+    return max(spacing if math.isfinite(spacing) else 0.0, float(info.tiny / info.eps))
+
+
 class Constraint:
     """No constraint. An optimiser moves the free values; all else sees the natural ones.
 
-    `natural` and `pull_back` are compiled.
+    `natural`, `pull_back`, `confined` and `margin` are compiled.
     """
 
     name = "no constraint"  # as checkpoints hold it
@@ -49,6 +58,14 @@ class Constraint:
         """The gradient in the free values, from that in the natural ones."""
         return gradient
 
+    def confined(self, free: Array) -> Array:
+        """The nearest free values whose natural ones do not round onto an edge, where the gradient would be zero."""
+        return free
+
+    def margin(self, value: Array) -> tuple[Array, Array]:
+        """How far each element is from its nearest edge, and the sign of the free step that leads away from it."""
+        return math.inf, 1
+
 
 class _HalfLine(Constraint):
     def __init__(self, interval: Interval) -> None:
@@ -64,6 +81,12 @@ class _HalfLine(Constraint):
     def pull_back(self, value: Array, gradient: Array) -> Array:
         return gradient * (value - self.end)
 
+    def confined(self, free: Array) -> Array:
+        return np.maximum(free, math.log(_least_margin(free.dtype, self.end, self.sign)))
+
+    def margin(self, value: Array) -> tuple[Array, Array]:
+        return self.sign * (value - self.end), 1
+
 
 class _Between(Constraint):
     def __init__(self, low: float, high: float) -> None:
@@ -71,14 +94,23 @@ class _Between(Constraint):
         self.name = f"in {self.interval}"
 
     def free(self, value: np.ndarray) -> np.ndarray:
-        return special.logit((value - self.low) / (self.high - self.low))
+        return np.log(value - self.low) - np.log(self.high - value)
 
     def natural(self, free: Array) -> Array:
         inset = (self.high - self.low) * special.expit(-np.abs(free))  # from the nearer end: never past it
         return np.where(free < 0, self.low + inset, self.high - inset)
 
     def pull_back(self, value: Array, gradient: Array) -> Array:
-        return gradient * (value - self.low) * (self.high - value) / (self.high - self.low)
+        return gradient * ((value - self.low) / (self.high - self.low) * (self.high - value))
+
+    def confined(self, free: Array) -> Array:
+        margins = _least_margin(free.dtype, self.low, 1), _least_margin(free.dtype, self.high, -1)
+        low, high = (min(max(x / (self.high - self.low), _least_margin(free.dtype)), 0.5) for x in margins)
+        return np.clip(free, float(special.logit(low)), -float(special.logit(high)))
+
+    def margin(self, value: Array) -> tuple[Array, Array]:
+        below, above = value - self.low, self.high - value
+        return np.minimum(below, above) / (self.high - self.low), np.where(below < above, 1.0, -1.0)
 
 
 class _Simplex(Constraint):
@@ -97,6 +129,12 @@ class _Simplex(Constraint):
     def pull_back(self, value: Array, gradient: Array) -> Array:
         return value * (gradient - (value * gradient).sum(-1, keepdims=True))
 
+    def confined(self, free: Array) -> Array:
+        return np.maximum(free, free.max(-1, keepdims=True) + math.log(_least_margin(free.dtype)))
+
+    def margin(self, value: Array) -> tuple[Array, Array]:
+        return value, 1
+
 
 class _Cholesky(Constraint):
     name = "cholesky"
@@ -114,6 +152,13 @@ class _Cholesky(Constraint):
 
     def pull_back(self, value: Array, gradient: Array) -> Array:
         return np.tril(gradient) * np.where(np.eye(value.shape[-1], dtype=bool), value, 1)
+
+    def confined(self, free: Array) -> Array:
+        on_diagonal = np.eye(free.shape[-1], dtype=bool)
+        return np.where(on_diagonal, np.maximum(free, math.log(_least_margin(free.dtype))), free)
+
+    def margin(self, value: Array) -> tuple[Array, Array]:
+        return np.where(np.eye(value.shape[-1], dtype=bool), value, math.inf), 1
 
 
 _NAMED = {None: Constraint(), "positive": _HalfLine(POSITIVE), "simplex": _Simplex(), "cholesky": _Cholesky()}

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from scg import limits
+from scg.arrays.labels import ConstantLabels, Labels
 from scg.baselines import Learned
 from scg.constraints import Constraint
 from scg.distributions.base import Distribution, Requirement
@@ -72,6 +73,7 @@ class Cost(Node):
 class Input(Node):
     kind = "input"
     value: np.ndarray
+    labels: Labels = field(default_factory=dict, kw_only=True)  # of the default value
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r}"
@@ -123,6 +125,7 @@ class Declarations(Owner):
         self.scopes: dict[Label, Scope] = {}  # of each finished loop
         self.states: dict[Any, State] = {}  # by factory
         self.black_boxes = 0
+        self.constant_labels = ConstantLabels()
 
     @property
     def scope(self) -> Scope:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scg.analysis.structure import parents
-from scg.arrays import as_array, conform
+from scg.arrays import check_arithmetic, clean, conform
+from scg.arrays.labels import constant_labels, labels_of
 from scg.baselines import Learned, MovingAverage
 from scg.black_box import declaring_in
 from scg.constraints import parse_constraint
@@ -36,7 +37,7 @@ class Graph(Portable):
             raise GraphError(f"A graph's dtype must be np.float32 or np.float64, not {dtype!r}.")
         self.dtype = np.dtype(dtype)
         self.declared = Declarations(self.dtype)
-        declaring_in(self.declared)
+        self._make_current()
 
     def param(self, name: str, value: Array, constraint: Any = None) -> Expr:
         """A member of Θ, with its default value.
@@ -45,19 +46,19 @@ class Graph(Portable):
         natural units, and `fit` keeps the value inside.
         """
         what = self._new("param", name)
-        default = self._default(value, self.dtype, what)
+        default = self._default(value, what, self.dtype)
         rule = parse_constraint(constraint, what)
         if fault := rule.fault(default):
             raise GraphError(f"The value of {what} {fault}.")
         expr = argument(self.declared, name, default.shape, self.dtype, rule.interval)
-        return self.declared.add(Param(name, expr, (), default, rule))
+        return self.declared.add(Param(name, expr, (), default, rule, labels=labels_of(value)))
 
     def input(self, name: str, value: Array) -> Expr:
         """Data, which a call may replace by an array of the same shape. Integers stay integers."""
         what = self._new("input", name)
-        array = as_array(value, f"The value of {what}")
-        default = self._default(array, self.dtype if array.dtype.kind == "f" else array.dtype, what)
-        return self.declared.add(Input(name, argument(self.declared, name, default.shape, default.dtype), (), default))
+        default = self._default(value, what)
+        expr = argument(self.declared, name, default.shape, default.dtype)
+        return self.declared.add(Input(name, expr, (), default, labels=labels_of(value)))
 
     def deterministic(self, name: str, expr: Array) -> Expr:
         """Names a square node, so that `sample` returns it and errors mention it."""
@@ -112,7 +113,7 @@ class Graph(Portable):
         `step` may declare stochastic and cost nodes. Once `until(carry)` holds before a step, the carry
         stays, and costs and ys are zero.
         """
-        declaring_in(self.declared)
+        self._make_current()
         return trace_scan(self.declared, self._expr, step, init, xs, length, until)
 
     def to_networkx(self) -> Any:
@@ -145,8 +146,13 @@ class Graph(Portable):
     def __repr__(self) -> str:
         return f"<scg.Graph of {len(self.declared.nodes)} named nodes, {self.dtype}>"
 
-    def _new(self, kind: str, name: str) -> str:
+    def _make_current(self) -> None:
+        """Black boxes and labelled constants belong to the graph that was last declared in."""
         declaring_in(self.declared)
+        constant_labels.set(self.declared.constant_labels)
+
+    def _new(self, kind: str, name: str) -> str:
+        self._make_current()
         if not isinstance(name, str) or not name:
             raise GraphError(f"A {kind} takes its name first, as a string: got {name!r}.")
         if name in self.declared.nodes:
@@ -154,8 +160,12 @@ class Graph(Portable):
             raise GraphError(f"The name {name!r} is taken, by the {first} from {first.site}. Choose another.")
         return f"{kind} {name!r}"
 
-    def _default(self, value: Array, dtype: np.dtype, what: str) -> np.ndarray:
-        array = as_array(value, f"The value of {what}")
+    def _default(self, value: Array, what: str, dtype: np.dtype | None = None) -> np.ndarray:
+        """With no `dtype`, integers and booleans stay what they are."""
+        check_arithmetic(value, f"The value of {what}")
+        array = clean(value, f"The value of {what}")
+        if dtype is None:
+            dtype = self.dtype if array.dtype.kind == "f" else array.dtype
         default = conform(array, array.shape, dtype, what).copy()
         default.flags.writeable = False
         return default

@@ -1,14 +1,16 @@
 """Checks what a call names and passes, and turns it into a program's arguments."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 
+from scg.analysis.alignment import Alignment, axis_name, check_same
 from scg.analysis.structure import Structure
-from scg.arrays import as_array, conform
+from scg.arrays import clean, conform
+from scg.arrays.labels import Labels, labels_of, place
 from scg.declarations import Input, Node, Param, Stochastic
 from scg.errors import GraphError
 from scg.ir.expr import Expr
@@ -45,6 +47,10 @@ def check_dicts(*candidates: Any) -> None:
             raise GraphError(f"Values go in a dict by name, not in a {type(values).__name__}.")
 
 
+def labels_by_name(*dicts: Values) -> dict[str, Labels]:
+    return {name: labels_of(value) for values in dicts if values is not None for name, value in values.items()}
+
+
 class Signature:
     def __init__(self, structure: Structure, wrt: Iterable[str] | None = None) -> None:
         self.structure = structure
@@ -53,10 +59,35 @@ class Signature:
         self.computed = tuple(node for node in structure.nodes.values() if not isinstance(node, Input))
         self.defaults: Arguments = {node.name: node.value for node in leaves}
         self.params, self.inputs = ({n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input))
+        self.labels = {node.name: node.labels for node in leaves if node.labels}
+        if self.labels or structure.owner.constant_labels:
+            self._alignment.check({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not hasattr(Signature, name)}  # no caches
+
+    @functools.cached_property
+    def _alignment(self) -> Alignment:
+        return Alignment(self.structure)
+
+    def check_labels(self, given: Mapping[str, Labels], drawn: Collection[str] = ()) -> None:
+        """Refuses values whose labels contradict the declared ones, or those of what they are paired with.
+
+        Only an input's rows may have new labels. `drawn` names the data sets that batches are drawn from.
+        """
+        if any(given.values()):
+            for name, labels in given.items():
+                node = self.node(name, Node)
+                for axis, declared in self.labels.get(name, {}).items():
+                    if axis in labels and (axis or isinstance(node, Param)):
+                        check_same(
+                            labels[axis], declared, axis_name(axis, f"the value for {node}"), "the declared labels"
+                        )
+            self._alignment.check(given, drawn)
 
     def arguments(self, params: Values, inputs: Values) -> Arguments:
         """The values given, and the defaults of the others. They may share memory with the caller's."""
-        arguments = self.defaults.copy()
+        arguments, labelled = self.defaults.copy(), False
         for values, declared, kind in ((params, self.params, Param), (inputs, self.inputs, Input)):
             if values is None:
                 continue
@@ -77,6 +108,9 @@ class Signature:
                     arguments[name] = value
                 else:
                     arguments[name] = conform(value, like.shape, like.dtype, f"The {kind.kind} {name!r}")
+                    labelled = labelled or bool(labels_of(value))
+        if labelled:
+            self.check_labels(labels_by_name(params, inputs))
         return arguments
 
     def direction(self, vector: Any) -> Arguments:
@@ -86,32 +120,50 @@ class Signature:
             like = direction.get(("along", name))
             if like is None:
                 raise GraphError(f"The vector has the {self.node(name, Param)}, which `wrt=` leaves out.")
-            clean = type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape
-            direction["along", name] = (
-                value if clean else conform(value, like.shape, like.dtype, f"The vector's {name!r}")
-            )
+            if type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape:
+                direction["along", name] = value
+            else:
+                direction["along", name] = conform(value, like.shape, like.dtype, f"The vector's {name!r}")
+                self.check_labels({name: labels_of(value)})
         return direction
 
     @functools.cached_property
     def _no_direction(self) -> Arguments:
         return {("along", param.name): np.zeros_like(param.value) for param in self.wrt}
 
-    def given(self, given: Values, samples: int) -> tuple[Arguments, tuple[tuple[Stochastic, bool], ...]]:
-        """The arguments ("given", name); and their nodes, with whether each sample has a value of its own."""
-        check_dicts(given)
+    def given(
+        self, given: Values, samples: int, *others: Values
+    ) -> tuple[Arguments, tuple[tuple[Stochastic, bool], ...]]:
+        """The arguments ("given", name); and their nodes, with whether each sample has a value of its own.
+
+        `others` are the call's parameters and inputs, which matter for their labels.
+        """
+        check_dicts(given, *others)
         arguments: Arguments = {}
-        fixed = []
+        fixed, labelled = [], {}
         for name, value in (given or {}).items():
             node = self.node(name, Stochastic)
             shape = self.structure.lifted[node].shape
             what, discrete = f"The value given for {name!r}", node.distribution.discrete
-            value = as_array(value, what)
-            if not np.all(value == (np.rint(value) if discrete else value)):
-                raise GraphError(f"{what} must hold {'whole numbers' if discrete else 'no NaN'}.")
+            value, labels = clean(value, what), labels_of(value)
+            if len(faults := np.argwhere(value != (np.rint(value) if discrete else value))):
+                index = tuple(faults[0].tolist())
+                found = f", but holds {value[index]} in {place(index, labels)}" if index else ""
+                raise GraphError(f"{what} must hold {'whole numbers' if discrete else 'no NaN'}{found}.")
             per_sample = value.ndim > len(shape)
             arguments["given", name] = conform(value, (samples,) * per_sample + shape, node.expr.dtype, what)
             fixed.append((node, per_sample))
+            leading = value.ndim - node.expr.ndim  # the axes of samples and steps
+            labelled[name] = {axis - leading: x for axis, x in labels.items() if axis >= leading}
+        if any(labelled.values()):
+            self.check_labels(labels_by_name(*others) | labelled)
         return arguments, tuple(fixed)
+
+    def locate(self, error: Exception, *dicts: Values) -> None:
+        """Where an error names an entry of a labelled parameter or input, adds its labels. `dicts` are the call's."""
+        name, index = getattr(error, "entry", None) or ("", ())
+        if index and (labels := (self.labels | labels_by_name(*dicts)).get(name)):
+            error.args = (f"{error.args[0]} That is {place(index, labels)} of {name!r}.",)
 
     def select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
         single = isinstance(names, str | Expr) or not np.iterable(names)

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -202,3 +203,46 @@ def test_format_version_1_opens_and_resumes(path):
     )
     result = train(model(), 300, checkpoint=path)
     assert result.history[:10].tolist() == stored["history"].tolist() and result.params["scale"] < params["scale"]
+
+
+def test_a_second_run_on_the_path_is_refused(path, tmp_path):
+    s, link = model(), tmp_path / "link"
+    link.symlink_to(path)
+    code = f"import tests.training as t; t.train(t.model(), 5, checkpoint={str(path)!r})"
+
+    def intrude(step, params, cost):
+        refused(path, "in use by another run", s)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(refused, link, "in use by another run", s).result()
+        run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+        assert "in use by another run" in run.stderr
+        return True
+
+    train(s, 5, checkpoint=path, callback=intrude)
+    assert len(train(s, 5, checkpoint=path).history) == 5 and set(tmp_path.iterdir()) == {path, link}
+
+
+def test_a_forked_child_does_not_keep_the_lock_of_a_killed_run(path):
+    code = f"""if True:
+        import os, sys, tests.training as t
+        def fork_and_die(*_):
+            ready, tell = os.pipe()
+            if os.fork() == 0:
+                os.write(tell, b"!")
+                sys.stdin.read()
+                os._exit(0)
+            os.read(ready, 1)
+            os.kill(os.getpid(), 9)
+        t.train(t.model(backend="autograd"), 5, checkpoint={str(path)!r}, callback=fork_and_die)
+    """
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stdin=subprocess.PIPE) as run:
+        assert run.wait() == -9  # the child lives until its input is closed
+        assert len(train(model(), 5, checkpoint=path).history) == 5
+
+
+def test_a_run_that_resumes_and_takes_no_step_says_so(path, capsys):
+    s = model()
+    train(s, 3, checkpoint=path)
+    assert "took 2 of them" in repr(train(s, 5, checkpoint=path)) and not capsys.readouterr().err
+    result = train(s, 5, checkpoint=path)
+    assert "no step" in capsys.readouterr().err and "no step" in repr(result) and result.resumed_at == 5

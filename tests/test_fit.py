@@ -1,7 +1,9 @@
 """Training."""
 
 import collections
+import shutil
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -187,3 +189,97 @@ def test_malformed_runs(options, message):
     s = compiled(lambda g, t: g.cost("c", t * g.input("x", np.ones(4)) * g.input("y", np.ones(4))))
     with pytest.raises(scg.GraphError, match=message):
         scg.fit(s, **{"steps": 2, **options})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "slope", "longest"),
+    [(np.float64, 1e160, 1), (np.float64, 3e307, 1e-20), (np.float64, 1e-200, 1e-210), (np.float32, 5e37, 1e-12)],
+)
+def test_clipping_at_any_scale(dtype, slope, longest):
+    s = compiled(lambda g, t: g.cost("c", slope * np.array([3, 4]) * t), np.zeros(2), dtype, samples=1)
+    params = scg.fit(s, 1, scg.SGD(1 / longest), clip_norm=longest).params
+    np.testing.assert_allclose(params["t"], [-0.6, -0.8], 1e-6)
+
+
+def test_a_moment_that_overflows_in_a_loop_of_ones_own_is_an_error():
+    optimizer, params = scg.Adam(), {"w": np.float32(1)}
+    with pytest.raises(scg.NumericalError, match="update of param 'w'"):
+        optimizer.update(params, {"w": np.float32(1e30)}, optimizer.init(params))
+
+
+# Each has a start, the free direction that leads to an edge, and a target inside.
+EDGES = {
+    "positive": ("positive", 1.0, -1.0, 0.5),
+    "above 1": ((1, np.inf), 2.0, -1.0, 1.5),
+    "below -0.1": ((-np.inf, -0.1), -1.0, 1.0, -0.5),
+    "between": ((0.1, 1), [0.5, 0.5], [1.0, -1.0], [0.4, 0.6]),
+    "simplex": ("simplex", [0.2, 0.3, 0.5], [1.0, -1.0, -1.0], [0.3, 0.3, 0.4]),
+    "cholesky": ("cholesky", [[1, 0], [-1, 1]], -np.eye(2), [[0.5, 0], [-1, 0.5]]),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("constraint", "start", "outward", "target"), EDGES.values(), ids=EDGES)
+def test_a_parameter_that_is_thrown_to_its_edge_stays_inside_and_comes_back(constraint, start, outward, target, dtype):
+    g = scg.Graph(dtype)
+    w = g.param("w", start, constraint)
+    g.cost("c", (w - np.array(target)) ** 2 - g.input("push", 0.0) * np.array(outward) * w)
+    s = scg.surrogate(g, samples=1)
+    for optimizer in (scg.SGD(0.3), scg.Adam(lambda step: 1000 if step == 0 else 0.1, 0.0, 0.9)):
+        thrown = scg.fit(s, 1, optimizer, inputs={"push": 1e4}).params
+        scg.fit(s, 0, params=thrown)  # refuses a start on the edge
+        result = scg.fit(s, 3000, optimizer, inputs=lambda step: {"push": 1e4 * (step == 0)})
+        np.testing.assert_allclose(result.params["w"], target, atol=0.06)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_positive_parameter_does_not_underflow_and_noise_does_not_keep_it_down(dtype):
+    g = scg.Graph(dtype)
+    t, push = g.param("t", 1.0, "positive"), g.input("push", 1.0)
+    g.cost("c", push * np.log(t) + (1 - push) * (t - g.stochastic("y", scg.Normal(0.5, 1.0))) ** 2)
+    optimizer = scg.Adam(lambda step: 1 if step < 1000 else 0.02)
+    result = scg.fit(scg.surrogate(g, seed=0), 6000, optimizer, inputs=lambda step: {"push": float(step < 1000)})
+    assert result.history[999] < -70 and result.params["t"] == pytest.approx(0.5, abs=0.15)
+
+
+@pytest.mark.parametrize("optimizer", [scg.Adam(0.05), scg.SGD(0.1)])
+def test_an_optimum_near_an_edge_is_kept(optimizer):
+    g = scg.Graph()
+    g.cost("c", (np.log(g.param("t", 1e-14, "positive")) - np.log(1e-12)) ** 2)
+    assert scg.fit(scg.surrogate(g), 1000, optimizer).params["t"] == pytest.approx(1e-12, rel=1e-6, abs=0)
+
+
+def test_a_large_data_set_is_converted_by_batch(tmp_path, monkeypatch):
+    images = np.memmap(tmp_path / "images", np.uint8, "w+", shape=(4000, 500))
+    images[:] = np.random.default_rng(0).integers(256, size=images.shape)
+    s = compiled(lambda g, t: g.cost("c", (g.input("x", np.zeros((8, 500))) - t) ** 2))
+    scg.fit(s, 5, data={"x": images.astype(float)}, checkpoint=tmp_path / "half.npz")
+    shutil.copy(tmp_path / "half.npz", tmp_path / "whole.npz")
+    whole = scg.fit(s, 10, data={"x": images.astype(float)}, checkpoint=tmp_path / "whole.npz")
+    monkeypatch.setattr("scg.training.table._CHUNK_BYTES", 2**16)
+    tracemalloc.start()
+    resumed = scg.fit(s, 10, data={"x": images}, checkpoint=tmp_path / "half.npz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < images.nbytes and resumed.history.tolist() == whole.history.tolist()
+
+
+def test_a_fraction_deep_in_a_large_data_set_is_refused_at_the_start(monkeypatch):
+    monkeypatch.setattr("scg.training.table._CHUNK_BYTES", 64)
+    s = compiled(lambda g, t: g.cost("c", t * g.input("k", np.zeros(2, int))))
+    with pytest.raises(scg.GraphError, match="holds 0.5 in row 77"):
+        scg.fit(s, 0, data={"k": np.where(np.arange(100) == 77, 0.5, 1)})
+
+
+def test_a_run_holds_no_spare_copies_and_is_refused_if_it_cannot_fit(tmp_path, monkeypatch):
+    s = compiled(bowl, np.zeros(10**6), samples=1)
+    scg.fit(s, 1, checkpoint=tmp_path / "run.npz")
+    for options in ({}, {"checkpoint": tmp_path / "run.npz"}):
+        tracemalloc.start()
+        scg.fit(s, 2, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 9.5 * 8e6  # the gradient, two sets of the parameter and its moments, and room to work in
+    monkeypatch.setattr("scg.limits.memory", lambda: 5 * 10**7)
+    with pytest.raises(scg.GraphError, match="1,000,000 parameters.*param 't'"):
+        scg.fit(s, 1)

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view as windows
 import scg
 from scg.ir import protocol
 from tests.numpy_cases import check_against_numpy, numbers
+from tests.support import evaluate
 from tests.test_numpy_linalg import CASES
 
 V, U, LONG = numbers(5), numbers(3, seed=1), numbers(70)
@@ -362,3 +363,56 @@ def test_the_tables_reach_every_function_and_every_real_ufunc(monkeypatch):
     ufuncs = {f for f in vars(np).values() if isinstance(f, np.ufunc)} - {np.isnat}
     functions = {f for f in protocol.HANDLERS if str(getattr(f, "__module__", "")).startswith("numpy")}
     assert (ufuncs | functions) - reached == set()
+
+
+FIRST = np.array([[True, True, False], [False, True, True]])
+PIECES = {
+    "centred": lambda v: v - v.mean(),
+    "running sum": np.cumsum,
+    "reversed": lambda v: v[::-1],
+    "over its length": lambda v: v / len(v),
+    "by position": lambda v: v * np.arange(v.size),
+    "its largest": np.max,
+    "its third": lambda v: v[2],
+    "values": np.array([4.0, 3.0, 2.0, 1.0]),
+}
+
+
+@pytest.mark.parametrize("piece", PIECES.values(), ids=PIECES)
+def test_a_piece_sees_only_the_selected_elements(piece):
+    x = np.array([[3.0, 1.0, -10.0], [-2.0, 5.0, 0.5]])
+    found = evaluate(lambda x: np.piecewise(x, [FIRST], [piece, np.sin]), x, backend="autograd")
+    np.testing.assert_allclose(found, np.piecewise(x, [FIRST], [piece, np.sin]))
+    with pytest.raises(scg.GraphError, match="element by element"):
+        evaluate(lambda x: np.piecewise(x, [x > 0], [piece, np.sin]), x)
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        np.ones_like,
+        lambda v: 2.5,
+        lambda v: np.polyval([1, 2, 3], v),
+        lambda v: np.interp(v, [0, 1, 4], [1, 0, 2]),
+        lambda v: (v[:, None] ** np.arange(3)).sum(1),
+        lambda v: scg.Normal(0.0, 2.0).log_prob(v),
+    ],
+)
+def test_an_elementwise_piece_takes_a_condition_that_is_a_node(piece):
+    for x in (np.array([[3.0, 1.0, -10.0], [-2.0, 5.0, 0.5]]), np.array(2.0)):
+        found = evaluate(lambda x: np.piecewise(x, [x > 0], [piece, np.sin]), x, backend="autograd")
+        np.testing.assert_allclose(found, np.piecewise(x, [x > 0], [piece, np.sin]))
+
+
+class Metres(np.ndarray):
+    def __add__(self, other):
+        return NotImplemented
+
+
+@pytest.mark.parametrize("kind", [np.matrix, Metres])
+def test_an_array_with_arithmetic_of_its_own_is_refused(kind):
+    g, array = scg.Graph(), np.eye(2).view(kind)
+    t = g.param("t", np.ones((2, 2)))
+    for use in (lambda: array * t, lambda: t * array, lambda: array @ t, lambda: g.input("x", array)):
+        with pytest.raises(scg.GraphError, match="arithmetic of its own"):
+            use()

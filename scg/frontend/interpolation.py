@@ -1,5 +1,6 @@
 """Functions of a variable that are given by points, pieces or coefficients; and grids to evaluate them on."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
+from scg.frontend.callbacks import applied_elementwise
 from scg.frontend.operands import along, as_nodes, known
-from scg.ir.elementwise import promote, where
+from scg.ir.elementwise import as_operand, promote, where
 from scg.ir.expr import CONSTANT, Array, Expr, constant, value_of
 from scg.ir.formulas import continuous
 from scg.ir.interval import POSITIVE
@@ -72,15 +74,42 @@ def _select(conditions: Sequence[Array], choices: Sequence[Array], default: Arra
 
 
 @handles(np.piecewise)
-def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **options: Any) -> Expr:
-    """Each function sees all of x, so it must work element by element."""
-    several = isinstance(conditions, list | tuple) or np.ndim(conditions) > np.ndim(x)
-    conditions = list(conditions) if several else [conditions]
-    if len(pieces) - len(conditions) not in (0, 1):
+def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **options: Any) -> Array:
+    """In NumPy, each function sees a vector of the elements that its condition selects."""
+    x = as_operand(x)
+    several = np.ndim(conditions[0]) >= x.ndim if isinstance(conditions, list | tuple) else np.ndim(conditions) > x.ndim
+    masks = [as_operand(mask).astype(bool) for mask in (conditions if several else [conditions])]
+    if len(pieces) - len(masks) not in (0, 1):
         raise ValueError("it needs a piece for each condition, and at most one more")
-    values = [piece(x, *args, **options) if callable(piece) else piece for piece in pieces]
-    chosen = _select(conditions[::-1], values[: len(conditions)][::-1], *values[len(conditions) :])
-    return np.broadcast_to(chosen, np.shape(x)).astype(x.dtype)  # type: ignore[return-value]
+    if any(mask.shape != x.shape for mask in masks):
+        raise ValueError(f"it needs a list of conditions that each have the shape of x, {x.shape}")
+    otherwise = ~functools.reduce(operator.or_, masks)
+    values = [
+        _piece((lambda v, f=piece: f(v, *args, **options)) if callable(piece) else piece, x, mask)
+        for piece, mask in zip(pieces, [*masks, otherwise])
+    ]
+    chosen = _select(masks[::-1], values[: len(masks)][::-1], *values[len(masks) :])
+    return np.broadcast_to(chosen, x.shape).astype(x.dtype)
+
+
+def _piece(piece: Any, x: Array, mask: Array) -> Array:
+    """An array that holds the piece's values where the mask is true."""
+    owner = next((e.owner for e in (x, mask) if isinstance(e, Expr)), None)
+    if callable(piece):
+        if owner and (everywhere := applied_elementwise(piece, x, owner)) is not None:
+            return everywhere
+        if not isinstance(mask, Expr):
+            piece = piece(x[mask] if x.ndim else x[None]) if mask.any() else 0
+    if not callable(piece) and (piece := as_operand(piece)).size == 1:
+        return piece.reshape(())
+    if isinstance(mask, Expr):
+        raise GraphError(
+            "Shapes are static, so where a condition of `piecewise` is a node, its piece must be a number or a "
+            "function that works element by element. Use `np.where`, and `where=` in reductions such as `np.mean`."
+        )
+    if piece.shape != (mask.sum(),):
+        raise ValueError(f"a piece has shape {piece.shape}, but its condition selects {mask.sum()} elements")
+    return piece[np.maximum(np.cumsum(mask) - 1, 0).reshape(mask.shape)] if piece.size else 0
 
 
 @handles(np.polyval)

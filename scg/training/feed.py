@@ -1,23 +1,29 @@
 """Sets the inputs for each step of a run: shuffled minibatches of a data set, and a function's values."""
 
-import hashlib
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from scg.arrays import as_array, conform
+from scg.analysis.alignment import axis_name, check_same
+from scg.arrays.labels import place
 from scg.declarations import Input
 from scg.errors import GraphError
-from scg.signature import Signature, Values
+from scg.signature import Signature, Values, labels_by_name
+from scg.training.table import Table
 
 _SHUFFLED_ROWS = 2**14  # at a time at least, as a generator takes longer to make than a small epoch to run
+_NARROW_ROWS = 2**24  # from which the memory of their order matters
 
 
 class Feed:
     """`arrays` has the value of each input, and `fill` changes them in place."""
 
-    def __init__(self, signature: Signature, data: Values, inputs: Values | Callable[[int], Values]) -> None:
+    def __init__(
+        self, signature: Signature, data: Values, inputs: Values | Callable[[int], Values], params: Values
+    ) -> None:
+        """`params` matter for their labels alone."""
         if not (data is None or hasattr(data, "items")):
             raise GraphError(f"`data` goes in a dict by the inputs' names, not in a {type(data).__name__}.")
         self.signature, self.function = signature, inputs if callable(inputs) else None
@@ -28,37 +34,46 @@ class Feed:
         self.rows, self.batch = sizes.pop() if sizes else (0, 0)
         if self.rows < self.batch:
             raise GraphError(f"`data` has {self.rows} rows, fewer than the batch of {self.batch} in the graph.")
+        indexes = [(axis_name(0, x.what), x.labels[0]) for x in self.data.values() if 0 in x.labels]
+        for (what, index), (other, other_index) in itertools.combinations(indexes, 2):
+            check_same(index, other_index, what, other)
+        signature.arguments(params, None)  # refuses what is malformed
+        self._params = params
+        self._labels = labels_by_name(params) | {name: table.labels for name, table in self.data.items()}
+        self._has_labels, self._checked = any(self._labels.values()), False
         values = self._values(None if callable(inputs) else inputs)
         self.arrays = {
             name: np.array(values[name], like.dtype, order="C", copy=(callable(inputs) or name in self.data) or None)
             for name, like in signature.inputs.items()
         }
         self._changed: set[str] = set()
-        self._order, self._start = np.empty(0, int), 0  # part of the endless order of the rows, and where it begins
+        self._rows = np.empty(0, int)  # those of the current batch
+        self._order, self._block = np.empty(0, int), -1  # a block of the endless order of the rows, and its number
 
-    def _table(self, name: str, values: Any) -> np.ndarray:
+    def _table(self, name: str, values: Any) -> Table:
         node, what = self.signature.structure.nodes.get(name), f"`data[{name!r}]`"
         if type(node) is not Input or node.value.ndim == 0:
             raise GraphError(f"{what} needs an input of that name, whose first axis is the batch.")
-        array = values if type(values) is np.ndarray else as_array(values, what)
-        return conform(array, (*(array.shape[:1] or (1,)), *node.value.shape[1:]), node.value.dtype, what)
+        return Table(values, node.value, what)
 
     def _values(self, inputs: Values) -> Mapping[Any, Any]:
         values = self.signature.arguments(None, inputs)
         if inputs is not None and not self.data.keys().isdisjoint(inputs.keys()):
             raise GraphError(f"Both `data` and `inputs` give {sorted(self.data.keys() & inputs.keys())}.")
+        self._inputs = inputs
+        if self._has_labels and (any((labels := labels_by_name(inputs)).values()) or not self._checked):
+            self.signature.check_labels(self._labels | labels, drawn=self.data)
+            self._checked = True
         return values
 
     def digest(self) -> dict[str, str]:
-        return {
-            name: f"{len(x)} rows, SHA-256 {hashlib.sha256(x.data).hexdigest()[:16]}" for name, x in self.data.items()
-        }
+        return {name: table.digest() for name, table in self.data.items()}
 
     def fill(self, seed: int, step: int) -> None:
         if self.batch:
-            chosen = self._chosen(seed, step * self.batch)
+            self._rows = self._chosen(seed, step * self.batch)
             for name, table in self.data.items():
-                table.take(chosen, 0, self.arrays[name], "clip")  # the default mode would copy twice
+                table.read(self._rows, self.arrays[name])
         if self.function is not None:
             given = self.function(step)
             values, names = self._values(given), set(() if given is None else given.keys())
@@ -66,12 +81,29 @@ class Feed:
                 self.arrays[name][...] = values[name]
             self._changed = names
 
-    def _chosen(self, seed: int, place: int) -> np.ndarray:
+    def locate(self, error: Exception) -> None:
+        """Where an error names an entry of an input, it gets the row of the data set, and the user's own labels."""
+        name, index = getattr(error, "entry", None) or ("", (0,))
+        if name not in self.data:
+            return self.signature.locate(error, self._params, self._inputs)
+        table, in_data = self.data[name], (int(self._rows[index[0]]), *index[1:])
+        message = error.args[0].replace(f" at {list(index)}", "")  # a place in the batch would mislead
+        error.args = (f"{message} That is {place(in_data, table.labels)} of {table.what}.",)
+        vars(error).update(entry=(name, in_data))
+
+    def _chosen(self, seed: int, position: int) -> np.ndarray:
         """Each epoch has an order of its own. A batch runs on into the next, so each row is used equally often."""
-        if not self._start <= place <= self._start + len(self._order) - self.batch:
-            epochs = -(-_SHUFFLED_ROWS // self.rows)
-            first, last = ((place + k) // (epochs * self.rows) for k in (0, self.batch - 1))
-            rows = np.broadcast_to(np.arange(self.rows), (epochs, self.rows))
-            orders = [np.random.default_rng([seed, k]).permuted(rows, axis=1).ravel() for k in range(first, last + 1)]
-            self._order, self._start = np.concatenate(orders), first * epochs * self.rows
-        return self._order[place - self._start : place - self._start + self.batch]
+        epochs = -(-_SHUFFLED_ROWS // self.rows)
+        block, start = divmod(position, epochs * self.rows)
+        if block != self._block:
+            self._rows = self._order = np.empty(0, int)  # frees the last order first
+            narrow = _NARROW_ROWS <= self.rows <= 2**32
+            order = np.arange(epochs * self.rows, dtype=np.uint32 if narrow else int).reshape(epochs, self.rows)
+            order %= self.rows
+            self._order = np.random.default_rng([seed, block]).permuted(order, axis=1, out=order).ravel()
+            self._block = block
+        rows = self._order[start : start + self.batch]
+        if missing := self.batch - len(rows):
+            rows = rows.copy()
+            return np.concatenate([rows, self._chosen(seed, position + len(rows))[:missing]])
+        return rows

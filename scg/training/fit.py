@@ -1,14 +1,17 @@
 """The training loop."""
 
 import array
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
+from scg import limits
 from scg.display.progress import Progress
 from scg.errors import BiasError, GraphError, NumericalError
-from scg.files import FilePath, remove_drafts
+from scg.files import FilePath
 from scg.ir.noise import stream_of
 from scg.passes.baselines import AVERAGES
 from scg.signature import Values, checked_count, checked_positive
@@ -19,7 +22,7 @@ from scg.training.identity import identity
 from scg.training.keeper import Keeper, Signals
 from scg.training.optimizers import Adam, Arrays, Optimizer
 from scg.training.result import Fit
-from scg.training.steps import Steps, initial_variables
+from scg.training.steps import Steps, Variables, initial_variables, memory_needed
 
 _ADAM = Adam(1e-2)
 Callback = Callable[[int, Arrays, float], Any]
@@ -44,7 +47,8 @@ def fit(
     scales a longer gradient down to that length.
 
     The run is saved to the path `checkpoint`, at intervals or every `checkpoint_every` steps, and whenever
-    it ends. If that file exists, the run resumes from it, up to `steps` in all.
+    it ends. If that file exists, the run resumes from it, up to `steps` in all. A path that another run
+    is using is refused.
 
     An error or Ctrl-C loses nothing: the exception gets the last good parameters as `.params`, and the
     costs so far as `.history`.
@@ -58,15 +62,39 @@ def fit(
     clip_norm = None if clip_norm is None else checked_positive(clip_norm, "clip_norm")
     if checkpoint is None and checkpoint_every is not None:
         raise GraphError("`checkpoint_every` needs a path in `checkpoint=`.")
-    steps, feed, keeper = checked_count(steps, "steps", 0), Feed(s.signature, data, inputs), None
-    if checkpoint is not None:
-        every = None if checkpoint_every is None else checked_count(checkpoint_every, "checkpoint_every")
-        keeper = Keeper(as_path(checkpoint), identity(s.compiler.results, optimizer, feed.digest()), every)
-    run = _Run(
-        s, optimizer, clip_norm, s.complete_params(params), feed, keeper, keeper.resumed(steps) if keeper else None
+    steps = checked_count(steps, "steps", 0)
+    every = None if checkpoint_every is None else checked_count(checkpoint_every, "checkpoint_every")
+    path = None if checkpoint is None else as_path(checkpoint)
+    with ExitStack() as stack:
+        with _within_memory(s, optimizer, copies_params=callback is not None):
+            feed, keeper = Feed(s.signature, data, inputs, params), None
+            if path is not None:
+                keeper = Keeper(path, identity(s.compiler.results, optimizer, feed.digest()), every)
+                stack.enter_context(keeper.claimed())
+            run = _Run(s, optimizer, clip_norm, params, feed, keeper, keeper.resumed(steps) if keeper else None)
+        if run.first == steps > 0:
+            print(f"`fit` takes no step: the checkpoint {path} already holds all {steps:,}.", file=sys.stderr)
+        return run.until(steps, callback, stack.enter_context(Signals(wanted=keeper is not None)))
+
+
+@contextmanager
+def _within_memory(s: Surrogate, optimizer: Optimizer, copies_params: bool) -> Iterator[None]:
+    """Refuses a run that cannot fit before it allocates, and one that finds too much in use when it does."""
+    params, available = s.signature.wrt, limits.memory()
+    needed = memory_needed(s.compiler, optimizer) + copies_params * sum(p.value.nbytes for p in params)
+    largest = max(params, key=lambda p: p.value.size, default=None)
+    refusal = GraphError(
+        f"`fit` does not fit in the {available / 2**30:,.1f} GiB of memory here. Besides the data and what else is in "
+        f"use, it needs {needed / 2**30:,.1f} GiB for {sum(p.value.size for p in params):,} parameters, their gradient "
+        f"and the optimiser's state{f'; the largest is the {largest}' if largest else ''}. "
+        "Use fewer parameters, a float32 graph, `scg.SGD`, or `data` in an `np.memmap`."
     )
-    with Signals(wanted=keeper is not None) as signals:
-        return run.until(steps, callback, signals)
+    if needed > available:
+        raise refusal
+    try:
+        yield
+    except MemoryError as error:
+        raise refusal from error
 
 
 class _Run:
@@ -77,31 +105,34 @@ class _Run:
         s: Surrogate,
         optimizer: Optimizer,
         clip_norm: float | None,
-        params: Arrays,
+        params: Values,
         feed: Feed,
         keeper: Keeper | None,
         saved: Checkpoint | None,
     ) -> None:
-        self.optimizer, self.feed, self.keeper, self.params = optimizer, feed, keeper, params
+        self.optimizer, self.feed, self.keeper = optimizer, feed, keeper
+        arguments = s.signature.arguments(params, None)
+        values = {name: np.asarray(arguments[name], like.dtype) for name, like in s.signature.params.items()}
         self.seed, self.history = stream_of(s.next_seed()), array.array("d")
-        variables = initial_variables(s.compiler, optimizer, params)
+        initial = initial_variables(s.compiler, optimizer, values)
         if saved is not None:
-            self.seed, self.params = saved.seed, saved.params
+            self.seed, values = saved.seed, saved.params
             self.history.frombytes(saved.history.tobytes())
-            # With another `samples=`, say, the moving averages may have another size. They then start anew.
-            variables |= {k: x for k, x in saved.arrays.items() if k in variables and x.shape == variables[k].shape}
-        self.steps = Steps(s.compiler, optimizer, clip_norm, self.seed, variables, {**self.params, **feed.arrays})
-        self.first = self.earliest = len(self.history)
+        self.first = len(self.history)
+        self.earliest = self.first - bool(saved and saved.previous)
+        current = _owned(saved.arrays if saved else {}, initial)
+        previous = _owned(saved.previous if saved else {}, current)
+        # A trained parameter's entry only holds its place in the order.
+        self.params = {name: current[name] if name in current else np.array(x, order="C") for name, x in values.items()}
+        sets = [previous, current] if self.first % 2 else [current, previous]
+        self.steps = Steps(s.compiler, optimizer, clip_norm, self.seed, sets, {**self.params, **feed.arrays})
         self.proved = -1  # the last step whose gradient was found
-        if saved is not None and saved.previous:
-            self.earliest -= 1
-            for key, x in self.steps.before(self.earliest).items():
-                if key in saved.previous and saved.previous[key].shape == x.shape:
-                    x[...] = saved.previous[key]
         self.last_good: int | None = None  # the step before, if this one's gradient failed
 
     def until(self, steps: int, callback: Callback | None, signals: Signals) -> Fit:
         try:
+            if self.first == steps > 0:  # the checkpoint stays as it is
+                self.keeper = None
             self._advance(steps, callback)
             self._finish(len(self.history))
         except BaseException as error:
@@ -115,20 +146,18 @@ class _Run:
             except (OSError, GraphError) as failure:
                 error.add_note(f"The checkpoint could not be written: {failure}")
             raise
-        return Fit(self._params(len(self.history)), np.array(self.history))
+        return Fit(self._params(len(self.history)), np.array(self.history), self.first)
 
     def _advance(self, end: int, callback: Callback | None) -> None:
         history, steps, keeper, first = self.history, self.steps, self.keeper, self.first
-        if keeper:  # a path that cannot be written shows now, and not after hours
-            keeper.path.parent.mkdir(parents=True, exist_ok=True)
-            remove_drafts(keeper.path)
-            self._save(first)
+        self._save(first)  # a path that cannot be written shows now, and not after hours
         with Progress(end, "step", first) as progress:
             for step in range(first, end):
                 self.feed.fill(self.seed, step)
                 try:
                     cost = steps.cost(step)
-                except (NumericalError, BiasError):
+                except (NumericalError, BiasError) as error:
+                    self.feed.locate(error)
                     self.last_good = step - 1 if step > self.earliest else None
                     raise
                 self.proved = step
@@ -137,12 +166,13 @@ class _Run:
                 steps.update(step, self.optimizer.rate_at(step))
                 history.append(cost)
                 progress.show(step + 1, cost)
-                if callback is not None and _is_true(callback(step, self._params(step + 1), cost)):
+                if callback is not None and _is_true(callback(step, _copied(self._params(step + 1)), cost)):
                     break
 
     def _params(self, step: int) -> Arrays:
+        """The run's own arrays, which a further step would overwrite."""
         variables = self.steps.before(step)
-        return {name: variables.get(name, x).copy() for name, x in self.params.items()}
+        return {name: variables.get(name, x) for name, x in self.params.items()}
 
     def _finish(self, step: int) -> None:
         self.steps.compiler.averages = self.steps.before(step).get(AVERAGES)
@@ -155,6 +185,21 @@ class _Run:
             previous = self.steps.before(step - 1) if is_untried else {}
             history = np.array(self.history[:step])
             self.keeper.save(Checkpoint(self.keeper.identity, self.seed, history, arrays, previous))
+
+
+def _copied(params: Arrays) -> Arrays:
+    return {name: x.copy() for name, x in params.items()}
+
+
+def _owned(saved: Variables, others: Variables) -> Variables:
+    """The saved variables themselves, and copies of the others where they are missing.
+
+    With another `samples=`, say, the moving averages may have another size. They then start anew.
+    """
+    return {
+        key: saved[key] if key in saved and saved[key].shape == x.shape else np.array(x, order="C")
+        for key, x in others.items()
+    }
 
 
 def _is_true(answer: Any) -> bool:

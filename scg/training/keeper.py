@@ -4,13 +4,17 @@ import math
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from scg.errors import GraphError
+from scg.files import remove_drafts
 from scg.training import checkpoint as file
 from scg.training.checkpoint import Checkpoint
 from scg.training.identity import difference
+from scg.training.lock import locked
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between two checkpoints
 _SHARE_AT_RISK, _SHARE_WRITING = 0.1, 0.02  # of the run's time
@@ -25,6 +29,17 @@ class Keeper:
     def __init__(self, path: Path, identity: dict[str, Any], every: int | None) -> None:
         self.path, self.identity, self.every = path, identity, every
         self._started, self._due = time.monotonic(), math.inf
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Within this, no other run reads the checkpoint to resume it, or writes it."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        refusal = GraphError(
+            f"The checkpoint {self.path} is in use by another run. Wait for that to end, or choose another path."
+        )
+        with locked(self.path, refusal) as self._is_holder:
+            remove_drafts(self.path)
+            yield
 
     def resumed(self, steps: int) -> Checkpoint | None:
         if not self.path.exists():
@@ -49,8 +64,10 @@ class Keeper:
         return step % self.every == 0 if self.every else time.monotonic() >= self._due
 
     def save(self, checkpoint: Checkpoint) -> None:
+        if not self._is_holder():  # a child that a callback forked, on its way out
+            return
         start = time.monotonic()
-        if self.path.exists():  # another process may have taken the path meanwhile
+        if self.path.exists():  # something that takes no lock may have put a file there meanwhile
             self._check(file.read(self.path, with_arrays=False).identity)
         file.write(self.path, checkpoint)
         now = time.monotonic()

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from scg.errors import GraphError
+from scg.errors import GraphError, NumericalError
 from scg.ir.expr import Array
 
 Arrays = dict[str, np.ndarray]
@@ -24,6 +24,18 @@ class State(NamedTuple):
 def _decayed(average: Array, decay: float) -> Array:
     """Where a gradient stays zero, its average would come to rest on a subnormal number, which is slow."""
     return np.where(np.abs(average) < np.finfo(average.dtype).tiny, 0, decay * average)
+
+
+def overflowed(old: Array, new: Array) -> Array:
+    """A parameter may hold −∞ from the start, as a mask."""
+    return (np.abs(old) < np.inf) & ~(np.abs(new) < np.inf)
+
+
+def overflow_error(name: str) -> NumericalError:
+    return NumericalError(
+        f"The optimiser's update of param {name!r} is not finite. "
+        "Lower the learning rate, scale the costs down, or set `clip_norm=` in `fit`."
+    )
 
 
 @dataclass(frozen=True)
@@ -42,8 +54,13 @@ class Optimizer:
         rates = [float(x) for x in self.rates(self.rate_at(state.step), state.step + 1)]
         new, moments = dict(params), dict(state.moments)
         for name, gradient in grads.items():
-            change, moments[name] = self.change(np.asarray(gradient), moments[name], *rates)
-            new[name] = np.asarray(params[name] - change)
+            with np.errstate(all="ignore"):
+                change, moments[name] = self.change(np.asarray(gradient), moments[name], *rates)
+                new[name] = np.asarray(params[name] - change)
+            # An infinite moment would silently hold its parameter still for ever.
+            for before, after in zip((params[name], *state.moments[name]), (new[name], *moments[name])):
+                if not np.isfinite(after).all() and overflowed(before, after).any():
+                    raise overflow_error(name)
         return new, State(state.step + 1, moments)
 
     def rate_at(self, step: int) -> float:

@@ -18,6 +18,7 @@ _MOST_ROWS, _MOST_POINTS = 30, 2000
 class Fit(Tabular):
     params: Arrays
     history: np.ndarray  # the cost at each step, before that step's update
+    resumed_at: int = 0  # how many of the steps came from a checkpoint
 
     def parts(self) -> Sequence[str | Table]:
         steps = len(self.history)
@@ -25,6 +26,9 @@ class Fit(Tabular):
         summary = f"{steps:,} steps."
         if steps:
             summary += f" Cost: {self.history[0]:.6g} at first, {last.mean():.6g} over the last {len(last):,}."
+        if self.resumed_at:
+            new = steps - self.resumed_at
+            summary += f" Resumed from a checkpoint, and took {f'{new:,} of them' if new else 'no step'}."
         rows = [
             (name, str(x.shape), np.array2string(x.ravel(), 200, 4, threshold=6, separator=", ").strip("[]"))
             for name, x in list(self.params.items())[:_MOST_ROWS]

@@ -10,28 +10,38 @@ import numpy as np
 
 from scg.backends.base import Binding
 from scg.compiler import Compiler
-from scg.errors import NumericalError
-from scg.ir.elementwise import cast, where
+from scg.ir.elementwise import cast
 from scg.ir.expr import BITS, FLOAT64, Array, Expr, Owner, argument, constant
 from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
-from scg.training.optimizers import Optimizer
+from scg.training.optimizers import Optimizer, overflow_error, overflowed
+from scg.training.safeguards import clipped, escaping
 
-# What changes from step to step: each trained parameter by its name, ("free", name) if it has a constraint,
-# ("moment", name, k), and AVERAGES.
+# What changes from step to step: each trained parameter by its name, ("free", name) and ("escape", name) if it has
+# a constraint, ("moment", name, k), and AVERAGES.
 Variables = dict[Any, np.ndarray]
 _RATE, _CLIP, _OBSERVED = ("rate",), ("clip",), ("observed",)
 
 
 def initial_variables(compiler: Compiler, optimizer: Optimizer, values: Mapping[str, np.ndarray]) -> Variables:
+    """They may share memory with the values, and with each other."""
     variables: Variables = dict(compiler.current_averages())
     for param in compiler.results.wrt:
         value = variables[param.name] = values[param.name]
+        zeros = np.broadcast_to(value.dtype.type(0), value.shape)
         if param.constraint.binds:
             variables["free", param.name] = param.constraint.start(value, param.name)
-        variables |= {("moment", param.name, k): np.zeros_like(value) for k in range(optimizer.moments)}
+            variables["escape", param.name] = zeros
+        variables |= {("moment", param.name, k): zeros for k in range(optimizer.moments)}
     return variables
+
+
+def memory_needed(compiler: Compiler, optimizer: Optimizer) -> int:
+    """The bytes of the default values, of the gradient and of both sets of the variables."""
+    return sum(
+        p.value.nbytes * (2 + 2 * (1 + optimizer.moments + 2 * p.constraint.binds)) for p in compiler.results.wrt
+    )
 
 
 class Steps:
@@ -43,11 +53,13 @@ class Steps:
         optimizer: Optimizer,
         clip_norm: float | None,
         seed: int,
-        variables: Variables,
+        sets: list[Variables],
         others: Variables,
     ) -> None:
+        """It takes over the two `sets`: those of the even steps, and of the odd ones."""
         self.compiler, params = compiler, compiler.results.wrt
-        self._sets = [{key: np.array(x, order="C") for key, x in variables.items()} for _ in range(2)]
+        self._sets = sets
+        variables = sets[0]
         self._call, self._rate = np.zeros((), BITS), np.zeros(())
         self._status, self._overflow = np.zeros(3, compiler.results.dtype), np.zeros((), compiler.results.dtype)
         slopes: Variables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
@@ -90,16 +102,8 @@ class Steps:
         self._updates[step % 2]()
         if self._overflow:
             old, new = self.before(step), self.before(step + 1)
-            key = next(key for key in old if key != AVERAGES and np.any(_overflowed(old[key], new[key])))
-            raise NumericalError(
-                f"The optimiser's update of param {key if isinstance(key, str) else key[1]!r} is not finite. "
-                "Lower the learning rate, scale the costs down, or set `clip_norm=`."
-            )
-
-
-def _overflowed(old: Array, new: Array) -> Array:
-    """A parameter may hold −∞ from the start, as a mask."""
-    return (np.abs(old) < np.inf) & ~(np.abs(new) < np.inf)
+            key = next(key for key in old if key != AVERAGES and np.any(overflowed(old[key], new[key])))
+            raise overflow_error(key if isinstance(key, str) else key[1])
 
 
 def _update(
@@ -109,19 +113,22 @@ def _update(
     params, dtype = results.wrt, results.dtype
     owner = Owner(dtype)
     old = {key: argument(owner, key, x.shape, x.dtype) for key, x in arrays.items()}
-    gradients = {p: p.constraint.pull_back(old[p.name], old["gradient", p.name]) for p in params}
+    gradients = [p.constraint.pull_back(old[p.name], old["gradient", p.name]) for p in params]
     if clips and params:
-        norm = np.sqrt(sum(np.square(cast(g, FLOAT64)).sum() for g in gradients.values()))
-        factor = cast(where(norm > old[_CLIP], old[_CLIP] / norm, 1.0), dtype)
-        gradients = {param: g * factor for param, g in gradients.items()}
+        gradients = clipped(gradients, old[_CLIP])
     rates = [cast(x, dtype) for x in rule.rates(old[_RATE], cast(old[CALL], FLOAT64))]
     new: dict[Any, Array] = {AVERAGES: old.get(_OBSERVED)}
     overflow = constant(0, dtype)
-    for param, gradient in gradients.items():
+    for param, gradient in zip(params, gradients):
         name, moments = param.name, [("moment", param.name, k) for k in range(rule.moments)]
         change, updated = rule.change(gradient, [old[key] for key in moments], *rates)
-        free = new["free", name] = old.get(("free", name), old[name]) - change
-        new.update(zip((name, *moments), (param.constraint.natural(free), *updated)))
-        lost = functools.reduce(operator.or_, (_overflowed(old[key], new[key]) for key in (name, *moments)))
+        new.update(zip(moments, updated))
+        if (constraint := param.constraint).binds:
+            change, new["escape", name] = escaping(
+                change, gradient, old["escape", name], cast(old[_RATE], dtype), *constraint.margin(old[name])
+            )
+        free = new["free", name] = constraint.confined(old.get(("free", name), old[name]) - change)
+        new[name] = constraint.natural(free)
+        lost = functools.reduce(operator.or_, (overflowed(old[key], new[key]) for key in (name, *moments)))
         overflow = overflow + cast(lost, dtype).sum()
     return [overflow, *(new[key] for key in keys)]

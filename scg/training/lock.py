@@ -1,0 +1,27 @@
+"""Keeps other processes and threads away from a path."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+
+@contextmanager
+def locked(path: Path, refusal: Exception) -> Iterator[Callable[[], bool]]:
+    """Raises `refusal` if another holds the path. Gives a test of whether this process is the holder.
+
+    The operating system frees the lock when its holder dies, and a forked child does not inherit it.
+    """
+    lock_file = path.with_name(f".{path.name}.lock")
+    lock = filelock.FileLock(lock_file, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise refusal from None
+    try:
+        yield lambda: lock.is_locked
+    finally:
+        if lock.is_locked:
+            lock_file.unlink(missing_ok=True)  # safe while it is held, as filelock accepts no lock on a deleted file
+            lock.release()
