@@ -110,7 +110,8 @@ class _Between(Constraint):
 
     def margin(self, value: Array) -> tuple[Array, Array]:
         below, above = value - self.low, self.high - value
-        return np.minimum(below, above) / (self.high - self.low), np.where(below < above, 1.0, -1.0)
+        is_low = below < above
+        return np.where(is_low, below, above) * (1 / (self.high - self.low)), np.where(is_low, 1.0, -1.0)
 
 
 class _Simplex(Constraint):

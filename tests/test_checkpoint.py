@@ -246,3 +246,13 @@ def test_a_run_that_resumes_and_takes_no_step_says_so(path, capsys):
     assert "took 2 of them" in repr(train(s, 5, checkpoint=path)) and not capsys.readouterr().err
     result = train(s, 5, checkpoint=path)
     assert "no step" in capsys.readouterr().err and "no step" in repr(result) and result.resumed_at == 5
+
+
+def test_an_escape_from_an_edge_resumes_to_the_same_bits(path):
+    g = scg.Graph()
+    t = g.param("t", np.full(3, 1e-30), "positive")
+    g.cost("c", (t - g.stochastic("y", scg.Normal(np.array([1.0, 0.5, -0.2]), 1.0))) ** 2)
+    whole, s = scg.fit(scg.surrogate(g, seed=0), 200), scg.surrogate(g, seed=0)
+    for steps in range(5, 201, 13):
+        resumed = scg.fit(s, steps, checkpoint=path)
+    assert bits(resumed) == bits(whole) and whole.params["t"][0] > 1e-20 > whole.params["t"][2]

@@ -1,44 +1,72 @@
-"""What `fit` does to a gradient that is too long, and to one that has vanished at the edge of a constraint."""
+"""What `fit` does to a gradient that is too long, and to one that has vanished at the edge of a constraint.
+
+Each safeguard has a cheap test of whether it is needed, so that ordinary steps do not pay for it.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from scg.ir.elementwise import cast, where
 from scg.ir.expr import FLOAT64, Array, Expr
 
-_SAFE_SQUARES, _RESCALING = 1e200, 2.0**600
-_AT_EDGE, _CLEAR_OF_EDGE = 1e-4, 1e-2  # the margins at which an escape may begin, and at which it ends
-_STALLED = 1e-2  # an optimiser's step, as a share of its learning rate
+_SAFE_NORM, _RESCALING = 1e100, 2.0**600
+# Below which an escape may begin, and above which it ends: the margin; the optimiser's step over its learning rate.
+_AT_EDGE, _CLEAR_OF_EDGE = 1e-4, 1e-2
+_STALLED, _MOVING = 1e-2, 1e-1
 _FIRST_STRIDE, _LONGEST_STRIDE = 2.0**-30, 1.0
 
 
-def clipped(gradients: Sequence[Expr], longest: Expr) -> list[Expr]:
-    """Scaled down together to a norm of at most `longest`, even if their squares overflow or underflow."""
-    wide = scaled = [cast(g, FLOAT64) for g in gradients]
-    squares, limit = sum(np.square(g).sum() for g in wide), longest
-    if gradients[0].dtype == FLOAT64:  # the square of a float32 always fits
-        scale = where(squares > _SAFE_SQUARES, 1 / _RESCALING, where(squares < 1 / _SAFE_SQUARES, _RESCALING, 1.0))
-        scaled, limit = [g * scale for g in wide], longest * scale
-        squares = sum(np.square(g).sum() for g in scaled)
-    norm = np.sqrt(squares)
-    return [where(norm > limit, cast(x * (longest / norm), g.dtype), g) for g, x in zip(gradients, scaled)]
+def _norm(gradients: Sequence[Expr]) -> Array:
+    return np.sqrt(sum(np.square(cast(g, FLOAT64)).sum() for g in gradients))
 
 
-def escaping(
-    change: Array, gradient: Array, stride: Array, rate: Array, margin: Array, inward: Array
-) -> tuple[Array, Array]:
-    """What to subtract from the free values in place of the optimiser's `change`, and the next stride.
+def clipped(gradients: Sequence[Expr], longest: Expr) -> tuple[list[Expr], Expr]:
+    """Scaled down together to a norm of at most `longest`; and whether overflow or underflow may have spoilt that."""
+    norm, dtype = _norm(gradients), gradients[0].dtype
+    factor = cast(where(norm > longest, longest / norm, 1.0), dtype)
+    return [g * factor for g in gradients], (factor < np.finfo(dtype).tiny) | (longest < 1 / _SAFE_NORM)
 
-    Near an edge, the gradient in the free values shrinks with the margin, and the optimiser stalls however hard
-    the cost pulls back. There an element also takes a stride that doubles while its gradient points inward, as in
-    Rprop. It starts tiny and shrinks fast, so neither noise nor an optimum near the edge builds it up.
+
+def clipped_at_any_scale(gradients: Sequence[Expr], longest: Expr) -> list[Expr]:
+    rough = _norm(gradients)
+    scale = where(rough > _SAFE_NORM, 1 / _RESCALING, where(rough < 1 / _SAFE_NORM, _RESCALING, np.ones_like(rough)))
+    scaled = [cast(g, FLOAT64) * scale for g in gradients]
+    norm = _norm(scaled)
+    return [where(norm > longest * scale, cast(x / norm * longest, g.dtype), g) for g, x in zip(gradients, scaled)]
+
+
+class Escape(NamedTuple):
+    """Brings a parameter back from the edge of its constraint.
+
+    There the gradient in the free values shrinks with the margin, and the optimiser stalls however hard the cost
+    pulls back. So an element also takes a stride, which doubles while its gradient points inward, as in Rprop. It
+    starts tiny and shrinks fast, so that neither noise nor an optimum near the edge builds it up.
     """
-    is_near = margin < where(stride > 0, _CLEAR_OF_EDGE, _AT_EDGE)
-    is_stalled, is_pulled = is_near & (np.abs(change) < _STALLED * rate), gradient * inward < 0
-    longer = np.clip(2 * stride, _FIRST_STRIDE, _LONGEST_STRIDE)
-    shorter = where(stride > _FIRST_STRIDE, stride / 16, 0.0)
-    return (
-        where(is_stalled & is_pulled, change - inward * stride, change),
-        where(is_stalled, where(is_pulled, longer, shorter), 0.0),
-    )
+
+    change: Array  # what the optimiser subtracts from the free values
+    gradient: Array
+    rate: Array
+    margin: Array
+    inward: Array
+
+    def begins(self) -> Array:
+        return self._is_within(_AT_EDGE, _STALLED) & self._is_pulled()
+
+    def step(self, stride: Array) -> tuple[Array, Array]:
+        """What to subtract in place of `change`, and the next stride."""
+        is_stalled = self._is_within(_AT_EDGE, _STALLED) | ((stride > 0) & self._is_within(_CLEAR_OF_EDGE, _MOVING))
+        is_pulled = self._is_pulled()
+        longer = np.clip(2 * stride, _FIRST_STRIDE, _LONGEST_STRIDE)
+        shorter = where(stride > _FIRST_STRIDE, stride / 16, 0.0)
+        return (
+            where(is_stalled & is_pulled, self.change - self.inward * stride, self.change),
+            where(is_stalled, where(is_pulled, longer, shorter), 0.0),
+        )
+
+    def _is_within(self, margin: float, step: float) -> Array:
+        return (self.margin < margin) & (np.abs(self.change) < step * self.rate)
+
+    def _is_pulled(self) -> Array:
+        return self.gradient * self.inward < 0

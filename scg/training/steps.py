@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
 from scg.training.optimizers import Optimizer, overflow_error, overflowed
-from scg.training.safeguards import clipped, escaping
+from scg.training.safeguards import Escape, clipped, clipped_at_any_scale
 
 # What changes from step to step: each trained parameter by its name, ("free", name) and ("escape", name) if it has
 # a constraint, ("moment", name, k), and AVERAGES.
@@ -61,7 +61,7 @@ class Steps:
         self._sets = sets
         variables = sets[0]
         self._call, self._rate = np.zeros((), BITS), np.zeros(())
-        self._status, self._overflow = np.zeros(3, compiler.results.dtype), np.zeros((), compiler.results.dtype)
+        self._status, self._faults, self._strides = (np.zeros(shape, compiler.results.dtype) for shape in (3, (), ()))
         slopes: Variables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
         slopes |= {_OBSERVED: np.zeros_like(variables[AVERAGES])} if AVERAGES in variables else {}
         fixed = {
@@ -72,16 +72,27 @@ class Steps:
         }
         self._arguments = [{**others, **fixed, **slopes, **own} for own in self._sets]
 
-        rule, clips = dataclasses.replace(optimizer, learning_rate=0.0), clip_norm is not None
-        update = compiler.once(
-            (rule, clips),
-            lambda: compiler.backend(_update(compiler.results, rule, clips, self._arguments[0], variables)),
-        )
+        self._rule, self._clips = dataclasses.replace(optimizer, learning_rate=0.0), clip_norm is not None
         self._gradients = compiler.gradient_program.bind(
             [Binding(x, [self._status, *slopes.values()]) for x in self._arguments]
         )
-        self._updates = update.bind(
-            [Binding(x, [self._overflow, *new.values()]) for x, new in zip(self._arguments, self._sets[::-1])]
+        self._escapes = [("escape", param.name) for param in params if param.constraint.binds]
+        self._is_escaping = [any(own[key].any() for key in self._escapes) for own in sets]
+        self._quick_updates = self._bound_updates(guarded=False)
+        self._guarded_updates: list[Callable[[], None]] = []  # compiled if they are ever needed
+
+    def _bound_updates(self, guarded: bool) -> list[Callable[[], None]]:
+        compiler, left_out = self.compiler, set(() if guarded else self._escapes)
+        keys = [key for key in self._sets[0] if key not in left_out]
+        update = compiler.once(
+            (self._rule, self._clips, guarded),
+            lambda: compiler.backend(
+                _update(compiler.results, self._rule, self._clips, guarded, self._arguments[0], keys)
+            ),
+        )
+        counts = [self._faults, self._strides][: 1 + guarded]
+        return update.bind(
+            [Binding(x, [*counts, *(new[key] for key in keys)]) for x, new in zip(self._arguments, self._sets[::-1])]
         )
 
     def before(self, step: int) -> Variables:
@@ -98,37 +109,64 @@ class Steps:
         return cost
 
     def update(self, step: int, rate: float) -> None:
+        """By the quick update. If that finds a fault, or during an escape, by the one with all safeguards."""
         self._rate[()] = rate
-        self._updates[step % 2]()
-        if self._overflow:
+        turn, is_escaping = step % 2, self._is_escaping
+        if not is_escaping[turn]:
+            self._quick_updates[turn]()
+            if not self._faults:
+                if is_escaping[1 - turn]:  # the quick update has left the strides of two steps ago
+                    for key in self._escapes:
+                        self._sets[1 - turn][key].fill(0)
+                    is_escaping[1 - turn] = False
+                return
+        self._guarded_updates = self._guarded_updates or self._bound_updates(guarded=True)
+        self._guarded_updates[turn]()
+        is_escaping[1 - turn] = bool(self._strides)
+        if self._faults:
             old, new = self.before(step), self.before(step + 1)
             key = next(key for key in old if key != AVERAGES and np.any(overflowed(old[key], new[key])))
             raise overflow_error(key if isinstance(key, str) else key[1])
 
 
 def _update(
-    results: Results, rule: Optimizer, clips: bool, arrays: Mapping[Hashable, Any], keys: Iterable[Hashable]
+    results: Results,
+    rule: Optimizer,
+    clips: bool,
+    guarded: bool,
+    arrays: Mapping[Hashable, Any],
+    keys: Iterable[Hashable],
 ) -> list[Expr]:
-    """How many elements overflowed, and the new variables."""
+    """The number of faults; if `guarded`, that of the elements which are escaping; and the new variables.
+
+    A fault is an element that overflowed or, unless `guarded`, anything that needs a safeguard.
+    """
     params, dtype = results.wrt, results.dtype
     owner = Owner(dtype)
     old = {key: argument(owner, key, x.shape, x.dtype) for key, x in arrays.items()}
     gradients = [p.constraint.pull_back(old[p.name], old["gradient", p.name]) for p in params]
-    if clips and params:
-        gradients = clipped(gradients, old[_CLIP])
+    faults = strides = constant(0, dtype)
+    if clips and params and guarded:
+        gradients = clipped_at_any_scale(gradients, old[_CLIP])
+    elif clips and params:
+        gradients, is_spoilt = clipped(gradients, old[_CLIP])
+        faults = cast(is_spoilt, dtype)
     rates = [cast(x, dtype) for x in rule.rates(old[_RATE], cast(old[CALL], FLOAT64))]
     new: dict[Any, Array] = {AVERAGES: old.get(_OBSERVED)}
-    overflow = constant(0, dtype)
     for param, gradient in zip(params, gradients):
-        name, moments = param.name, [("moment", param.name, k) for k in range(rule.moments)]
+        name, constraint = param.name, param.constraint
+        moments = [("moment", name, k) for k in range(rule.moments)]
         change, updated = rule.change(gradient, [old[key] for key in moments], *rates)
-        new.update(zip(moments, updated))
-        if (constraint := param.constraint).binds:
-            change, new["escape", name] = escaping(
-                change, gradient, old["escape", name], cast(old[_RATE], dtype), *constraint.margin(old[name])
-            )
+        found = []
+        if constraint.binds:
+            escape = Escape(change, gradient, cast(old[_RATE], dtype), *constraint.margin(old[name]))
+            if guarded:
+                change, new["escape", name] = escape.step(old["escape", name])
+                strides = strides + cast(new["escape", name] > 0, dtype).sum()
+            else:
+                found.append(escape.begins())
         free = new["free", name] = constraint.confined(old.get(("free", name), old[name]) - change)
-        new[name] = constraint.natural(free)
-        lost = functools.reduce(operator.or_, (overflowed(old[key], new[key]) for key in (name, *moments)))
-        overflow = overflow + cast(lost, dtype).sum()
-    return [overflow, *(new[key] for key in keys)]
+        new.update(zip((name, *moments), (constraint.natural(free), *updated)))
+        found += [overflowed(old[key], new[key]) for key in (name, *moments)]
+        faults = faults + cast(functools.reduce(operator.or_, found), dtype).sum()
+    return [faults, *[strides] * guarded, *(new[key] for key in keys)]
