@@ -126,6 +126,12 @@ def test_series_that_a_graph_pairs_must_agree(cost, as_inputs):
             value(a, b)
 
 
+def test_a_mask_must_agree_with_what_it_selects_from():
+    assert compiled(lambda g, t: g.cost("c", (Y * t)[Z > 0]), 1.0).value() == pytest.approx(Y[Z > 0].sum())
+    with pytest.raises(scg.GraphError, match="paired by position"):
+        compiled(lambda g, t: g.cost("c", (Y * t)[Z[SHUFFLE] > 0]))
+
+
 def test_a_training_and_a_test_set_share_only_their_columns():
     def build(test):
         def costs(g, w):

@@ -37,6 +37,7 @@ def check_same(ours: AxisLabels, theirs: AxisLabels, what: str, other: str) -> N
 
 def _refusal(ours: AxisLabels, theirs: AxisLabels, what: str, other: str, site: Site | None = None) -> GraphError:
     k = ours.first_difference(theirs) or 0
+    other = other.replace("a constant", "another") if what == other else other
     how = "the same labels in another order" if ours.reorders(theirs) else "different labels"
     return GraphError(
         f"{what[0].upper()}{what[1:]} and {other} are paired by position, but have {how}: {ours.at(k)} meets "
@@ -69,6 +70,9 @@ class Alignment:
                 self._add_sources(e, nodes[e], [getattr(nodes[e], "labels", {})])
             elif e.op is CONSTANT and e.size > 1 and ((value := value_of(e)) != value.flat[0]).any():
                 self._add_sources(e, None, structure.owner.constant_labels.of(value))
+        for e, labels in structure.owner.constant_labels.paired:
+            if e in self._flow.users:
+                self._add_sources(e, None, [{axis % e.ndim: x for axis, x in labels.items()}])
         self._flow.settle(self._visit)
         self._partners = [0] * len(self.sources)
         for bits in self._meetings:
@@ -133,7 +137,7 @@ class Alignment:
     def _add_sources(self, e: Expr, node: Node | None, labels: list[Labels]) -> None:
         long_axes = [axis for axis, size in enumerate(e.shape) if size > 1]
         for count, axis in enumerate(long_axes):
-            self._along[e][axis] = 1 << len(self.sources)
+            self._along[e][axis] = self._along[e].get(axis, 0) | 1 << len(self.sources)
             self.sources.append(Source(node, axis if node else count, tuple(x[axis] for x in labels if axis in x)))
 
     def _visit(self, e: Expr) -> list[Expr]:

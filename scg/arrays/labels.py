@@ -96,9 +96,10 @@ class ConstantLabels:
 
     def __init__(self) -> None:
         self._by_values: dict[tuple[int, ...], dict[bytes, list[list[AxisLabels | None]]]] = {}  # first by shape
+        self.paired: list[tuple[Any, Labels]] = []  # see `note_pairing`
 
     def __bool__(self) -> bool:
-        return bool(self._by_values)
+        return bool(self._by_values or self.paired)
 
     def add(self, array: np.ndarray, labels: Labels) -> None:
         if labels and array.size and (array != array.flat[0]).any():  # no order of equal numbers is wrong
@@ -121,3 +122,9 @@ def _digest(array: np.ndarray) -> bytes:
 
 # Those of the graph that is being declared.
 constant_labels: ContextVar[ConstantLabels | None] = ContextVar("constant_labels", default=None)
+
+
+def note_pairing(expr: Any, labels: Labels) -> None:
+    """For labels that belong on these axes of an expression, where their array is used up before it reaches one."""
+    if labels and isinstance(known := getattr(expr.owner, "constant_labels", None), ConstantLabels):
+        known.paired.append((expr, labels))

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from scg.arrays.labels import labels_of, note_pairing
 from scg.errors import GraphError
 from scg.ir.unsupported import way_round
 
@@ -141,7 +142,10 @@ class ArrayProtocol(NDArrayOperatorsMixin):
         return call_on_nodes(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
     def __getitem__(self, index: Any) -> Any:
-        return call_on_nodes(operator.getitem, (self, index), {})
+        result = call_on_nodes(operator.getitem, (self, index), {})
+        if not isinstance(index, ArrayProtocol) and (labels := labels_of(index)) and np.asarray(index).dtype == bool:
+            note_pairing(self, labels)
+        return result
 
     def __len__(self) -> int:
         if not self.shape:
