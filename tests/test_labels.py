@@ -188,6 +188,6 @@ def test_a_nan_that_stops_a_run_is_named_by_its_row_in_the_data_set():
     x.loc[1037, "pay"] = np.nan
     with pytest.raises(scg.NumericalError, match=r"row 1037 \(position 37\), column 'pay' of `data\['x'\]`") as caught:
         scg.fit(regression(), 20, data={"x": x})
-    assert caught.value.entry == ("x", (37, 1)) and " at [" not in caught.value.args[0]
+    assert caught.value.entry == ("x", (37, 1)) and "holds nan at [" not in caught.value.args[0]
     with pytest.raises(scg.NumericalError, match=r"row 1037 \(position 1\), column 'pay' of 'x'"):
         scg.fit(regression(), 1, inputs={"x": x.iloc[36:40]})

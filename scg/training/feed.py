@@ -40,7 +40,7 @@ class Feed:
         signature.arguments(params, None)  # refuses what is malformed
         self._params = params
         self._labels = labels_by_name(params) | {name: table.labels for name, table in self.data.items()}
-        self._has_labels, self._checked = any(self._labels.values()), False
+        self._has_labels, self._checked = any(self._labels.values()), False  # bare inputs need one check
         values = self._values(None if callable(inputs) else inputs)
         self.arrays = {
             name: np.array(values[name], like.dtype, order="C", copy=(callable(inputs) or name in self.data) or None)
@@ -69,11 +69,14 @@ class Feed:
     def digest(self) -> dict[str, str]:
         return {name: table.digest() for name, table in self.data.items()}
 
-    def fill(self, seed: int, step: int) -> None:
+    def choose_rows(self, seed: int, step: int) -> None:
         if self.batch:
             self._rows = self._chosen(seed, step * self.batch)
-            for name, table in self.data.items():
-                table.read(self._rows, self.arrays[name])
+
+    def fill(self, seed: int, step: int) -> None:
+        self.choose_rows(seed, step)
+        for name, table in self.data.items():
+            table.read(self._rows, self.arrays[name])
         if self.function is not None:
             given = self.function(step)
             values, names = self._values(given), set(() if given is None else given.keys())

@@ -126,6 +126,7 @@ class _Run:
         self.params = {name: current[name] if name in current else np.array(x, order="C") for name, x in values.items()}
         sets = [previous, current] if self.first % 2 else [current, previous]
         self.steps = Steps(s.compiler, optimizer, clip_norm, self.seed, sets, {**self.params, **feed.arrays})
+        feed.choose_rows(self.seed, self.first)  # an order of the rows that does not fit in memory shows now
         self.proved = -1  # the last step whose gradient was found
         self.last_good: int | None = None  # the step before, if this one's gradient failed
 
