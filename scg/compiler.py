@@ -1,6 +1,5 @@
 """The programs that a surrogate's calls run, and those that explain a call that went wrong."""
 
-import copy
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor
@@ -10,18 +9,16 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program, compiling
-from scg.backends.diagnosis import Diagnosis
+from scg.backends.rerun import Rerun
 from scg.declarations import Input, Node, Param
 from scg.errors import BiasError, NumericalError
 from scg.ir.expr import Expr
 from scg.passes.baselines import AVERAGES
-from scg.passes.checks import Checks
 from scg.passes.edges import Edge, is_slope
 from scg.passes.loss import Loss
 from scg.passes.plan import Plan
 from scg.passes.repeats import repeated
 from scg.passes.results import Given, Results
-from scg.passes.tiles import Objective, part_arguments
 from scg.spread.program import Spread
 
 Built = TypeVar("Built")
@@ -127,11 +124,11 @@ class Compiler:
             if derivative
         ]
         values = [self.results.checks.failed() | self.results.failed(derivative > 0), *costs, self.results.total_cost]
-        return self._diagnose(arguments, self.results.checks, values, subjects, objectives)
+        return Rerun(self.results, arguments, self.results.checks, values, subjects, objectives).error()
 
     def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: Given) -> NumericalError:
         _, checks, fixed = self.results.sampled(nodes, given)
-        return self._diagnose(arguments, checks, [checks.failed()], fixed=fixed)
+        return Rerun(self.results, arguments, checks, [checks.failed()], fixed=fixed).error()
 
     def check_edges(self, arguments: Arguments, hits: float) -> None:
         """Raises if one of the probabilities that were exactly 0 has a slope."""
@@ -150,32 +147,6 @@ class Compiler:
                 "what the outcome costs. Start inside the domain, or make the logits themselves the parameters.",
                 culprit.site,
             )
-
-    def _diagnose(
-        self,
-        arguments: Arguments,
-        checks: Checks,
-        values: Sequence[Expr],
-        subjects: Sequence[str] = (),
-        objectives: Sequence[Objective] = (),
-        fixed: dict[Expr, Expr] | None = None,
-    ) -> NumericalError:
-        # A sample does not depend on how many others there are, and most faults show in the first few.
-        samples, arguments = self.results.tiling(int(bool(objectives))).size, {**arguments, **part_arguments(0)}
-        while True:
-            samples = min(samples, self.results.samples)
-            with compiling():
-                results = copy.copy(self.results)
-                results.as_written = True
-                means, gradients = results.average(values, objectives, samples, fixed)
-                diagnosis = Diagnosis([*means, *self.results.in_order(gradients, objectives)], checks.culprits)
-            error = diagnosis.explain(arguments, dict(enumerate(subjects, 1)))
-            if error or samples == self.results.samples:
-                return error or NumericalError(
-                    "A cost or a gradient was not finite, but a rerun did not show why. Either a value lies at "
-                    "the very edge of overflow, or a black box is not a function of its arguments and `rng`."
-                )
-            samples *= 16
 
     @_Compiled
     def _edge_program(self) -> Program:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 _LIBRARIES = frozenset({"scg", "numpy", "scipy", "autograd", "jax", "optree", "pandas", "contextlib", "functools"})
 
 
+Entry = tuple[str, tuple[int, ...]]  # the name of an input or a parameter, and an index into it
+
+
 class Site(NamedTuple):
     """A line of the user's code."""
 
@@ -47,4 +50,11 @@ class BiasError(Error):
 
 
 class NumericalError(Error):
-    """An argument outside its domain, an index out of range, or a NaN or infinite result."""
+    """An argument outside its domain, an index out of range, or a NaN or infinite result.
+
+    `entry` is the entry of an input or a parameter that caused it, if one did.
+    """
+
+    def __init__(self, message: str, site: Site | None = None, entry: Entry | None = None) -> None:
+        super().__init__(message, site)
+        self.entry = entry

@@ -16,7 +16,7 @@ from scg.backends.base import compiling
 from scg.backends.native import Native
 from scg.backends.xla.callback import callback
 from scg.backends.xla.runtime import calls_user, on_device
-from scg.backends.xla.sealed import Sealed
+from scg.backends.xla.sealed import Sealed, alike
 from scg.backends.xla.tracing import Lanes, prepared, trace
 from scg.compiler import Compiler
 from scg.errors import BiasError, GraphError
@@ -70,8 +70,10 @@ class JaxFunction:
         in_jax = any(isinstance(x, Array) for x in jax.tree.leaves((averages, params, seed, inputs)))
         x64, arrays = jax.enable_x64.value, self._defaults | given
         function = _with_derivative(self._sealed(in_jax and not x64), list(arrays), self._wrt)
+        if jax.sharding.get_abstract_mesh().manual_axes:  # an eager `shard_map` cannot take this derivative rule
+            function = jax.jit(function)
         averages = lax.stop_gradient(averages) if isinstance(averages, Array) else on_device(averages)
-        results = function(_seed(seed), averages, *arrays.values())
+        results = function(*alike([_seed(seed), averages, *arrays.values()]))
         if not in_jax and not x64:  # `jax.numpy` would refuse to keep an array of its own in float64
             results = [x.astype(np.float32) if isinstance(x, jax.core.Tracer) else np.array(x) for x in results]
         cost, *gradient, averages = results

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 from scg.errors import GraphError
@@ -12,6 +13,8 @@ NAMED_NODES, OPERATIONS, NESTED_LOOPS = 100_000, 1_000_000, 16
 INDICES = 2**28  # along an axis that an operation counts through
 HESSIAN_ROWS = 2**14
 BRANCHES_HELD, BRANCHES_WORK = 2**28, 2**36  # elements that a node's estimator may keep, and compute, per sample
+SURELY_FITS = 2**26  # bytes
+_RESERVE = 2**28  # bytes of address space, for the stacks and buffers of threads and of BLAS
 
 
 def check(size: int, limit: int, what: str, remedy: str = "") -> None:
@@ -27,3 +30,44 @@ def memory() -> int:
     with contextlib.suppress(OSError, ValueError):
         caps.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(cap for cap in caps if cap > 0)
+
+
+def free_memory() -> int:
+    """The bytes of `memory()` that this process does not hold yet. `ulimit -v` also counts those that are only mapped."""
+    mapped = resident = of_files = 0
+    with contextlib.suppress(OSError):
+        pages = Path("/proc/self/statm").read_text().split()[:3]
+        mapped, resident, of_files = (int(count) * os.sysconf("SC_PAGE_SIZE") for count in pages)
+    free, cap = memory() - (resident - of_files), resource.getrlimit(resource.RLIMIT_AS)[0]
+    return max(min(free, cap - mapped - _RESERVE) if cap > 0 else free, 0)
+
+
+def shortage(needed: int) -> str | None:
+    """What to say if that many more bytes do not fit."""
+    if needed <= SURELY_FITS or needed <= (free := free_memory()):
+        return None
+    return (
+        f"needs {needed / 2**30:,.1f} GiB of memory, but the limit here is {memory() / 2**30:,.1f}, "
+        f"of which {free / 2**30:,.1f} are free."
+    )
+
+
+def check_free(needed: int, what: str, remedy: str = "") -> None:
+    if words := shortage(needed):
+        raise GraphError(f"{what} {words} {remedy}".strip())
+
+
+def ran_out(error: MemoryError) -> GraphError:
+    """For what no count foresaw, such as the results of earlier calls that the user has kept."""
+    return GraphError(
+        f"This ran out of memory, whose limit here is {memory() / 2**30:,.1f} GiB. {str(error) or 'An allocation failed'}. "
+        "Use smaller arrays, shorter loops or fewer samples."
+    )
+
+
+@contextlib.contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise ran_out(error) from error

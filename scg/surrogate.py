@@ -116,6 +116,7 @@ class Surrogate(Portable):
         """The parameters' default values."""
         return self.complete_params(None)
 
+    @limits.within_memory()
     def complete_params(self, params: Values) -> dict[str, np.ndarray]:
         """Clean copies of these values, and of the defaults for the parameters that they leave out."""
         arguments = self._arguments(params, None, 0)
@@ -145,6 +146,7 @@ class Surrogate(Portable):
             raise self.compiler.explain(arguments, 0)
         return cost
 
+    @limits.within_memory()
     def estimate(
         self,
         params: Values = None,
@@ -195,6 +197,7 @@ class Surrogate(Portable):
         product = self._curvature(self._arguments(params, inputs, seed), vector)
         return {name: product[name] for name in dict(vector)}
 
+    @limits.within_memory()
     def hessian(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> dict[str, Gradient]:
         """An unbiased estimate of the Hessian: `result[a][b]` has the axes of a, then those of b.
 
@@ -207,6 +210,7 @@ class Surrogate(Portable):
         size = sum(map(math.prod, shapes.values()))
         limits.check(size, limits.HESSIAN_ROWS, "The Hessian would have {} rows", "Use `hvp`, or `wrt=`.")
         dtype = self.structure.owner.dtype
+        limits.check_free(size**2 * dtype.itemsize, f"A Hessian of {size:,} rows", "Use `hvp`, or `wrt=`.")
         blocks = {a: {b: np.empty(shapes[a] + shapes[b], dtype) for b in shapes} for a in shapes}
         for a, shape in shapes.items():
             for index in np.ndindex(shape):
@@ -216,6 +220,7 @@ class Surrogate(Portable):
                     blocks[a][b][index] = row
         return blocks
 
+    @limits.within_memory()
     def sample(
         self,
         params: Values = None,

@@ -2,6 +2,7 @@
 
 import gc
 import heapq
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,7 @@ from scg.ir.noise import CALL
 
 Arguments = Mapping[Hashable, Any]
 
-_SURELY_FITS = 2**26  # bytes
+_LAPACK_COPIES = 2  # of a matrix, in float64
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def compiling() -> Iterator[None]:
     The collector rests meanwhile. A large graph makes millions of small objects, none of them garbage, and
     scanning them again and again would take a third of the time.
     """
-    with locks.COMPILING:
+    with locks.COMPILING, limits.within_memory():
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -38,16 +39,23 @@ def compiling() -> Iterator[None]:
 
 def check_memory(needed: int, stored: Iterable[Expr]) -> None:
     """Refuses a program before it allocates, in the name of the node with the largest of the arrays."""
-    if needed > _SURELY_FITS and needed > (available := limits.memory()):
+    if shortage := limits.shortage(needed):
         large = heapq.nlargest(20, stored, lambda e: e.nbytes)  # what the compiler made of several nodes has no name
         near = (e for array in large for e in ordered([array])[:-6:-1])
         largest, culprit = large[0], next((e for e in near if e.owner.describe(e) != UNNAMED), large[0])
         raise GraphError(
-            f"This call needs {needed / 2**30:,.1f} GiB of memory, but the limit here is {available / 2**30:,.1f}. "
+            f"This call {shortage} "
             f"Its largest arrays come from {culprit.owner.describe(culprit)}: up to {list(largest.shape)}, with the "
             "samples and steps that are held at once. Use smaller arrays, shorter loops or fewer samples.",
             culprit.site,
         )
+
+
+def scratch_bytes(e: Expr) -> int:
+    """What its NumPy function holds meanwhile, besides the result. LAPACK takes a stack's matrices one by one."""
+    if not e.op.calls_lapack:
+        return 0
+    return _LAPACK_COPIES * 8 * max(math.prod(arg.shape[-2:]) for arg in e.args)
 
 
 class Binding(NamedTuple):

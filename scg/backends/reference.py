@@ -1,67 +1,114 @@
 """The reference back end: runs the program that autograd recorded, as it is, one NumPy call at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from scg.backends.base import Arguments, Program, check_memory
-from scg.ir.expr import ARGUMENT, Expr, ordered
+from scg import limits
+from scg.backends.base import Arguments, Program, check_memory, scratch_bytes
+from scg.ir.expr import ARGUMENT, CONSTANT, Expr, ordered
 from scg.ir.loops import CARRY, LAST, STACK, STEP, STEPS
 from scg.ir.regions import LoopRun, Region, region
-from scg.ir.shapes import Rearrangement
+from scg.ir.shapes import ASSEMBLE, Rearrangement
 
 Values = dict[Expr, Any]
+
+
+def _made(item: Expr | LoopRun) -> Sequence[Expr]:
+    return item.results if isinstance(item, LoopRun) else [item]
+
+
+def _last_uses(block: Region, roots: Sequence[Expr]) -> list[list[Expr]]:
+    """For each item, the region's own values that nothing later reads."""
+    unread = {e for item in block.items for e in _made(item) if e.op not in (CARRY, STEP)}.difference(roots)
+    backwards = []
+    for item in reversed(block.items):
+        backwards.append(list(unread.intersection(item.inputs if isinstance(item, LoopRun) else item.args)))
+        unread.difference_update(backwards[-1])
+    return backwards[::-1]
+
+
+def _own_bytes(e: Expr) -> int:
+    is_view = e.op in (ARGUMENT, CONSTANT) or isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
+    return 0 if is_view else e.nbytes
 
 
 class Reference(Program):
     def __init__(self, results: Sequence[Expr]) -> None:
         self.results, self.program = results, region(results)
-        stored = [*results, *(e for e in ordered(results) if not isinstance(e.op, Rearrangement))]
-        check_memory(max((e.nbytes for e in stored), default=0), stored)
+        self._check_memory()
+
+    def _check_memory(self) -> None:
+        needed = max(self._peak_bytes(self.program), sum(e.nbytes + _own_bytes(e) for e in self.results))
+        check_memory(needed, [*self.results, *filter(_own_bytes, ordered(self.results))])
+
+    @functools.cached_property
+    def _dead(self) -> dict[Region, list[list[Expr]]]:
+        blocks = [(self.program, self.results)]
+        for block, _ in blocks:
+            blocks += [(run.body, run.roots) for run in block.items if isinstance(run, LoopRun)]
+        return {block: _last_uses(block, roots) for block, roots in blocks}
+
+    def _peak_bytes(self, block: Region) -> int:
+        held = peak = 0
+        for item, dead in zip(block.items, self._dead[block]):
+            held += sum(map(_own_bytes, _made(item)))
+            peak = max(peak, held + (self._peak_bytes(item.body) if isinstance(item, LoopRun) else scratch_bytes(item)))
+            held -= sum(map(_own_bytes, dead))
+        return peak
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
         leaves = (e for e in self.program.items if isinstance(e, Expr) and e.op is ARGUMENT)
         values = {e: np.asarray(arguments[e.attr[0]], e.dtype) for e in leaves}
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), limits.within_memory():
             self._run(self.program, values)
-        return [np.array(values[e], e.dtype, order="C") for e in self.results]
+            return [np.array(values[e], e.dtype, order="C") for e in self.results]
 
     def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
         return np.asarray(e.op.evaluate(e, *args))
 
-    def hand_over(self, source: Expr, target: Expr, value: Any) -> None:
-        """Called when a value passes into, around or out of a loop."""
+    def forget(self, e: Expr, values: Values) -> None:
+        del values[e]
+
+    def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Values) -> None:
+        """Called before values pass into, around or out of a loop, all at once: each from a source to a target."""
+
+    def gather(self, result: Expr, rows: Any, y: Any, outer: Values) -> None:
+        """Adds a step's value to a stack or a total."""
+        outer[result][rows] += y
 
     def _run(self, block: Region, values: Values) -> None:
-        for item in block.items:
+        for item, dead in zip(block.items, self._dead[block]):
             if isinstance(item, LoopRun):
                 self._run_loop(item, values)
             elif item.op not in (ARGUMENT, CARRY, STEP):
                 values[item] = self.evaluate(item, [values[arg] for arg in item.args])
+            for e in dead:
+                self.forget(e, values)
+
+    def _run_step(self, run: LoopRun, step: int, values: Values) -> None:
+        values[run.step] = np.asarray(step, run.step.dtype)
+        self._run(run.body, values)
 
     def _run_loop(self, run: LoopRun, outer: Values) -> None:
+        def move(moves: Sequence[tuple[Expr, Expr]], sources: Values, targets: Values) -> None:
+            self.hand_over(moves, sources)
+            targets.update([(target, sources[source]) for source, target in moves])
+
         values = {e: outer[e] for e in run.body.captures}
-        for variable, init, _ in run.triples:
-            values[variable] = outer[init]
-            self.hand_over(init, variable, outer[init])
+        move([(init, variable) for variable, init, _ in run.triples], outer, values)
         outer.update((result, np.zeros(result.shape, result.dtype)) for result in run.results)
         for step in range(int(outer[run.count]))[:: -1 if run.label.reverse else 1]:
-            values[run.step] = np.asarray(step, run.step.dtype)
-            self._run(run.body, values)
+            self._run_step(run, step, values)
             for result in run.results:
                 if result.op is STEPS:
                     outer[result] += 1
                 elif result.op is not LAST:
-                    outer[result][step if result.op is STACK else ...] += values[result.args[1]]
-                    self.hand_over(result.args[1], result, values[result.args[1]])
+                    self.gather(result, step if result.op is STACK else ..., values[result.args[1]], outer)
             go = values[run.go]
-            for (variable, _, update), value in [(triple, values[triple[2]]) for triple in run.triples]:
-                values[variable] = value
-                self.hand_over(update, variable, value)
+            move([(update, variable) for variable, _, update in run.triples], values, values)
             if not go:
                 break
-        for result in run.results:
-            if result.op is LAST:
-                outer[result] = values[result.args[1]]
-                self.hand_over(result.args[1], result, outer[result])
+        move([(result.args[1], result) for result in run.results if result.op is LAST], values, outer)

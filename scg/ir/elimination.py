@@ -5,16 +5,24 @@ import functools
 import numpy as np
 
 from scg.ir.elementwise import cast, where
-from scg.ir.expr import FLOAT64, Array, Expr, constant
+from scg.ir.expr import FLOAT64, Array, Expr
 from scg.ir.iterate import at, iterate
 from scg.ir.lookup import positions
 from scg.ir.shapes import broadcast, concatenate
 
 UNROLLED = 8  # Up to so many rows, a triangular system is solved in one pass.
+_LARGEST_CONSTANT = 2048  # rows
+
+
+def below_diagonal(a: Expr) -> Expr:
+    """How far each element of such a matrix is. A large one is computed in the call, which counts its memory first."""
+    n = a.shape[-1]
+    rows = positions(n, -2) if n <= _LARGEST_CONSTANT else broadcast(positions(n, -2), (n, n))
+    return rows - positions(n, -1)
 
 
 def identity(a: Expr) -> Expr:
-    return constant(np.eye(a.shape[-1]), a.dtype)
+    return cast(below_diagonal(a) == 0, a.dtype)
 
 
 def cholesky(a: Expr) -> Expr:

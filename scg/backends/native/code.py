@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from scg.backends.base import check_memory
+from scg.backends.base import check_memory, scratch_bytes
 from scg.backends.native import interpreter
 from scg.backends.native.draws import drawn_ahead
 from scg.backends.native.fusion import Store
@@ -15,6 +15,7 @@ from scg.backends.native.slabs import in_slabs
 from scg.backends.native.steps import Emission, HostCall
 from scg.backends.native.threads import team
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
+from scg.ir.reductions import MATMUL
 from scg.ir.regions import region
 from scg.passes.simplify import simplify
 
@@ -33,7 +34,8 @@ class Code:
         self.threaded = block.work > _THREADS_FROM and not shared.uses_blas
         self.has_fixed_work = shared.has_fixed_work
         threads = team().size if self.threaded else 1
-        needed = self.size + threads * self.local_size + sum(e.nbytes for e in results)
+        self.result_bytes = sum(e.nbytes for e in results)
+        needed = self.size + threads * self.local_size + self.result_bytes
         check_memory(needed, itertools.chain(results, shared.stored))
         self.header = padded(8 * (interpreter.FIRST_ARRAY + len(self.arrays)))
         area.within = Buffer(area.size, Area(), offset=self.header)
@@ -43,6 +45,9 @@ class Code:
         body = self.module.function(PARAMS)
         block.emit(body, Emission(self.module, self.threaded, self.host_calls))
         interpreter.entry(self.module, body)
+        in_numpy = [call.expr for call in self.host_calls if call.expr.op is not MATMUL]  # which writes in place
+        scratch = max((e.nbytes + scratch_bytes(e) for e in in_numpy), default=0)
+        check_memory(needed + scratch, itertools.chain(results, shared.stored))
 
     def _slot(self, e: Expr) -> View:
         self.arrays.append(e)

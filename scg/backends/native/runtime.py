@@ -8,7 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from scg.backends.base import Arguments, Binding, Program
+from scg import limits
+from scg.backends.base import Arguments, Binding, Program, check_memory
 from scg.backends.native.blas import one_thread, wants_one_thread
 from scg.backends.native.code import Code
 from scg.backends.native.interpreter import FIRST_ARRAY, MAILBOX, NO_REQUEST, REQUEST, STOP
@@ -130,6 +131,14 @@ class Native(Program):
         self._idle: list[_Workspace] = []
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
+        if self._code.result_bytes > limits.SURELY_FITS:  # the user may have kept those of earlier calls
+            check_memory(self._code.result_bytes, self._code.arrays[: self._code.results])
+        try:
+            return self._call(arguments)
+        except MemoryError as error:
+            raise limits.ran_out(error) from error
+
+    def _call(self, arguments: Arguments) -> list[np.ndarray]:
         try:
             space = self._idle.pop()
         except IndexError:
@@ -150,6 +159,7 @@ class Native(Program):
         self._idle.append(space)
         return results
 
+    @limits.within_memory()
     def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
         space = _Workspace(self._code, self._machine_code, self._pace)
         return [self._bound(space, binding) for binding in bindings]

@@ -15,10 +15,11 @@ from scg.backends.base import check_memory
 from scg.backends.reference import Reference, Values
 from scg.backends.xla.siblings import Item, inputs, outputs
 from scg.backends.xla.tracing import Lanes, is_data, prepared, settings, trace
-from scg.ir.expr import ARGUMENT, CONSTANT, Expr, value_of
+from scg.ir.expr import ARGUMENT, CONSTANT, Expr, ordered, value_of
 from scg.ir.host import BLACKBOX, OPEN_STATE
 from scg.ir.loops import CARRY, LAST, STEP
 from scg.ir.regions import LoopRun, Region
+from scg.ir.shapes import Rearrangement
 
 
 def calls_user(item: Item) -> bool:
@@ -43,12 +44,17 @@ class _Compiled:
             self.run = jax.jit(run).lower(*(jax.ShapeDtypeStruct(e.shape, e.dtype) for e in self.inputs)).compile()
         if jax.default_backend() == "cpu":  # a GPU refuses by itself, but the host would swap or be killed
             needs: Any = self.run.memory_analysis()
-            check_memory(needs.temp_size_in_bytes + needs.output_size_in_bytes, made)
+            check_memory(needs.temp_size_in_bytes + 2 * needs.output_size_in_bytes, made)  # results are copied
 
     def __call__(self, values: Values) -> None:
-        with jax.enable_x64(True), jax.disable_jit(False):
-            results = self.run(*(values[e] for e in self.inputs))
-        values.update(zip(self.outputs, jax.block_until_ready(results)))  # unlike a copy, this wait hears Ctrl-C
+        try:
+            with jax.enable_x64(True), jax.disable_jit(False):
+                results = self.run(*(values[e] for e in self.inputs))
+            values.update(zip(self.outputs, jax.block_until_ready(results)))  # unlike a copy, this wait hears Ctrl-C
+        except jax.errors.JaxRuntimeError as error:
+            if "out of memory" in str(error).lower():
+                raise MemoryError(str(error).splitlines()[0].rstrip(".")) from error
+            raise
 
 
 class Jax(Reference):
@@ -58,6 +64,11 @@ class Jax(Reference):
         self._plan(self.program, self.results, [])
         constants = (e for e in self.program.items if isinstance(e, Expr) and e.op is CONSTANT)
         self._constants = {e: on_device(value_of(e)) if is_data(e) else value_of(e) for e in constants}
+
+    def _check_memory(self) -> None:
+        """Only for an array that is too large by itself. XLA's own count follows."""
+        stored = [*self.results, *(e for e in ordered(self.results) if not isinstance(e.op, Rearrangement))]
+        check_memory(max((e.nbytes for e in stored if e.op not in (ARGUMENT, CONSTANT)), default=0), stored)
 
     def _plan(self, block: Region, roots: Sequence[Expr], fetched: list[Expr]) -> None:
         """`roots` are the region's results that may stay on the device, and `fetched` those that Python reads."""

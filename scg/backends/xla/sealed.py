@@ -5,10 +5,11 @@ narrow half of the types. So the computation is one JAX primitive, whose rules e
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -29,7 +30,25 @@ class Sealed:
         self.mapped = functools.cache(functools.partial(_mapped, computation))
 
     def __call__(self, *args: Any) -> list[jax.Array]:
-        return _SEALED.bind(*args, sealed=self)
+        return _SEALED.bind(*alike(args), sealed=self)
+
+
+def _varying(types: Iterable[Any]) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which one of these differs between devices."""
+    return frozenset().union(*(x.manual_axis_type.varying for x in types))
+
+
+def alike(args: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, each is marked as varying wherever one of them is. JAX then sums its cotangents there."""
+    types = [jax.typeof(x) for x in args]
+    axes = _varying(types)
+    lacking = (tuple(axes - _varying([x])) for x in types)
+    return [lax.pcast(x, own, to="varying") if own else x for x, own in zip(args, lacking)]
+
+
+def _local(types: Iterable[Any]) -> list[ShapedArray]:
+    """As one device sees them. The computation has no collective, and so need not know what varies."""
+    return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in types]
 
 
 def _mapped(computation: Computation, axes: tuple[int | None, ...], size: int) -> Sealed:
@@ -49,11 +68,13 @@ def _run(*args: jax.Array, sealed: Sealed) -> list[jax.Array]:
 @_SEALED.def_abstract_eval
 def _types(*args: ShapedArray, sealed: Sealed) -> list[ShapedArray]:
     with settings():
-        results = sealed.jitted.eval_shape(Lanes(), *args)
-    return [ShapedArray(x.shape, x.dtype) for x in results]
+        results = sealed.jitted.eval_shape(Lanes(), *_local(args))
+    varying = jax.sharding.ManualAxisType(varying=_varying(args))
+    return [ShapedArray(x.shape, x.dtype, sharding=x.sharding, manual_axis_type=varying) for x in results]
 
 
 def _lower(context: mlir.LoweringRuleContext, *args: Any, sealed: Sealed) -> Any:
+    context = context.replace(avals_in=_local(context.avals_in), avals_out=_local(context.avals_out))
     with settings():
         return mlir.lower_fun(functools.partial(sealed.jitted, Lanes()))(context, *args)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax._src.config import _check_vma
 
 from scg.backends.xla.arrays import PARALLEL_CUMSUM
 from scg.backends.xla.operations import apply, draws
@@ -32,6 +33,7 @@ def settings() -> Iterator[None]:
     with (
         jax.enable_x64(True),
         jax.disable_jit(False),
+        _check_vma(False),  # under `shard_map`, each device computes alone
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.default_matmul_precision("highest"),
