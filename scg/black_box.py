@@ -47,7 +47,7 @@ def blackbox(
     leaves, structure = flatten(args, lambda x: x is not args and not _holds_node(x))
     slots = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Expr)]
     nodes = [leaves[k] for k in slots]
-    leaves = [_frozen(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    leaves = [_frozen(x) if isinstance(x, np.ndarray) else None if isinstance(x, Expr) else x for x in leaves]
     declared = next((node.owner for node in nodes if isinstance(node.owner, Declarations)), _latest.get()())
     if declared is None:
         raise GraphError("`blackbox` belongs to a graph: make an `scg.Graph` first.")

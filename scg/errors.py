@@ -5,7 +5,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = frozenset({"scg", "numpy", "scipy", "autograd", "jax", "optree", "pandas", "contextlib", "functools"})
+LIBRARIES = frozenset({"scg", "numpy", "scipy", "autograd", "jax", "optree", "pandas", "contextlib", "functools"})
 
 
 Entry = tuple[str, tuple[int, ...]]  # the name of an input or a parameter, and an index into it
@@ -25,7 +25,7 @@ class Site(NamedTuple):
 def caller() -> Site:
     """The innermost line on the stack that belongs to the user."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
 

@@ -33,7 +33,7 @@ def memory() -> int:
 
 
 def free_memory() -> int:
-    """The bytes of `memory()` that this process does not hold yet. `ulimit -v` also counts those that are only mapped."""
+    """The bytes of `memory()` that this process does not hold. `ulimit -v` also counts those that are only mapped."""
     mapped = resident = of_files = 0
     with contextlib.suppress(OSError):
         pages = Path("/proc/self/statm").read_text().split()[:3]
@@ -60,8 +60,8 @@ def check_free(needed: int, what: str, remedy: str = "") -> None:
 def ran_out(error: MemoryError) -> GraphError:
     """For what no count foresaw, such as the results of earlier calls that the user has kept."""
     return GraphError(
-        f"This ran out of memory, whose limit here is {memory() / 2**30:,.1f} GiB. {str(error) or 'An allocation failed'}. "
-        "Use smaller arrays, shorter loops or fewer samples."
+        f"This ran out of memory, whose limit here is {memory() / 2**30:,.1f} GiB. "
+        f"{str(error) or 'An allocation failed'}. Use smaller arrays, shorter loops or fewer samples."
     )
 
 

@@ -4,15 +4,19 @@ Expressions are written as a flat table, as a graph may be far deeper than Pytho
 own objects go by name, as it compares them by identity.
 """
 
+import contextlib
 import copyreg
 import functools
 import hashlib
 import importlib
 import io
+import os
 import pickle
 import sys
+import uuid
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -20,9 +24,29 @@ import numpy as np
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS
 from scg.ir.expr import NO_OWNER, Expr, Owner, Primitive
+from scg.ir.host import BLACKBOX, Box
 from scg.ir.interval import Interval
+from scg.variables.adoption import assign, differing
+from scg.variables.digest import Digest
+from scg.variables.snapshot import Snapshot, Variable
 
 _FIELDS = [field for field in Expr.__slots__ if field != "__weakref__"]
+_ORIGIN = uuid.uuid4()  # with the process id, which a fork changes, this tells processes apart
+
+Process = tuple[uuid.UUID, int]
+
+
+def this_process() -> Process:
+    return _ORIGIN, os.getpid()
+
+
+def boxes_in(exprs: Iterable[Expr]) -> list[Box]:
+    return list(dict.fromkeys(e.attr[0] for e in exprs if e.op is BLACKBOX))
+
+
+def user_code(boxes: Sequence[Box]) -> list[tuple[Any, Any, Any]]:
+    """Of each: its function, what fills in its arguments, and the factory of its state."""
+    return [(box.function, box.arguments, box.state and box.state.factory) for box in boxes]
 
 
 @functools.cache
@@ -36,10 +60,51 @@ class Portable:
     """Makes `pickle` and `copy` go through `dumps`."""
 
     def __reduce__(self) -> Any:
-        return loads, (dumps(self),)
+        data, exprs = _written(self)
+        boxes = boxes_in(exprs)
+        return (_loads_with, (data, _Variables.read_by(boxes))) if boxes else (loads, (data,))
+
+
+class _Variables(NamedTuple):
+    """What black boxes read in the process that pickled them."""
+
+    writer: Process
+    parent: int
+    digests: dict[Variable, Digest]
+    pickles: dict[Variable, bytes]
+
+    @classmethod
+    def read_by(cls, boxes: Sequence[Box]) -> "_Variables":
+        snapshot, pickles = Snapshot(user_code(boxes)), {}
+        for variable, value in snapshot.values.items():
+            with contextlib.suppress(Exception):  # which matters only if the reader's own value differs
+                pickles[variable] = dumps(value)
+        return cls(this_process(), os.getppid(), snapshot.digests, pickles)
+
+    def adopt(self) -> None:
+        """A process keeps its own against a copy that it made itself, or that one of its workers returns."""
+        if self.writer == this_process() or self.parent == os.getpid():
+            return
+        stale = differing(self.digests)
+        for variable in (x for x in stale if x not in self.pickles):
+            raise GraphError(
+                f"A black box reads `{variable}`, which differs in this process and cannot be pickled. Have the "
+                "black box make such an object itself, or through `state=`."
+            )
+        assign({x: loads(self.pickles[x]) for x in stale}, self.digests)
+
+
+def _loads_with(data: bytes, variables: _Variables) -> Any:
+    thing = loads(data)
+    variables.adopt()
+    return thing
 
 
 def dumps(thing: Any) -> bytes:
+    return _written(thing)[0]
+
+
+def _written(thing: Any) -> tuple[bytes, list[Expr]]:
     file = io.BytesIO()
     pickle.dump(source_digest(), file)
     pickler, written = _Pickler(file), 0
@@ -47,7 +112,7 @@ def dumps(thing: Any) -> bytes:
     while waiting := pickler.exprs[written:]:
         pickler.dump([[getattr(e, field) for field in _FIELDS] for e in waiting])
         written += len(waiting)
-    return file.getvalue()
+    return file.getvalue(), pickler.exprs
 
 
 def loads(data: bytes) -> Any:

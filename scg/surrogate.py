@@ -4,7 +4,9 @@ import functools
 import importlib
 import itertools
 import math
+import os
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
@@ -25,7 +27,7 @@ from scg.graph import Graph
 from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
-from scg.pickling import Portable
+from scg.pickling import Portable, boxes_in, this_process, user_code
 from scg.repeater import Repeater
 from scg.sampling import SCHEMES
 from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
@@ -43,6 +45,9 @@ _BACKENDS: dict[str, Callable[[], Any]] = {
     "autograd": lambda: Reference,
     "jax": lambda: require("scg.backends.xla", "jax").Jax,
 }
+_LIVE: "weakref.WeakSet[Surrogate]" = weakref.WeakSet()
+
+os.register_at_fork(after_in_child=lambda: [s._reseed() for s in _LIVE])
 
 
 def surrogate(
@@ -88,6 +93,8 @@ class Surrogate(Portable):
         self.samples, self.structure, self.signature = samples, structure, Signature(structure, wrt)
         self.wrt = tuple(param.name for param in self.signature.wrt)
         self.seed = secrets.randbits(63) if seed is None else checked_seed(seed)
+        self._seeded_in = this_process() if seed is None else None
+        _LIVE.add(self)
         least = SCHEMES[sampling].least_with_others
         for node in structure.stochastic:
             if samples < least and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
@@ -110,6 +117,18 @@ class Surrogate(Portable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _calls=itertools.count(state["_calls"]))
+        _LIVE.add(self)
+        self._reseed()
+
+    def _reseed(self) -> None:
+        """Without the user's seed, each process gets a stream of its own. Else workers would all draw the same."""
+        if self._seeded_in not in (None, this_process()):
+            self.seed, self._seeded_in = secrets.randbits(63), this_process()
+
+    @functools.cached_property
+    def _user_code(self) -> list[Any]:
+        """For the snapshot of a black box that calls this surrogate."""
+        return user_code(boxes_in(self.structure.flow.order))
 
     @property
     def params(self) -> dict[str, np.ndarray]:

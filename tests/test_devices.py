@@ -13,6 +13,7 @@ from tests.support import compiled
 from tests.test_citizen import in_another_process
 
 Y, SEEDS = np.array([1.0, -5.0], np.float32), np.array([3, 4], np.int32)
+SHARED, SPLIT = P(), P("d")
 
 
 def squared_error(g, t):
@@ -44,7 +45,7 @@ def check(build, samples=16, thorough=False):
     def mean(t, seed, y):
         return lax.pmean(f({"t": t.sum()}, seed.sum(), {"y": y.sum()})[0], "d")
 
-    def sharded(function=mean, specs=(P(), P("d"), P("d")), mesh=mesh, **options):
+    def sharded(function=mean, specs=(SHARED, SPLIT, SPLIT), mesh=mesh, **options):
         return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=P(), **options)
 
     def slope(function, t=0.0, seeds=SEEDS, ys=Y):
@@ -64,10 +65,12 @@ def check(build, samples=16, thorough=False):
         close(jax.grad(sharded())(0.0, SEEDS, Y), whole)
         close(slope(sharded(check_vma=False)), whole)
         close(jax.jit(sharded(jax.grad(mean)))(0.0, SEEDS, Y), whole)
-        close(slope(sharded(specs=(P(), P("d"), P())), ys=Y[:1]), right(ys=Y[[0, 0]]).sum())
-        close(slope(sharded(specs=(P("d"), P(), P())), Y / 8, SEEDS[:1], Y[:1]), right(Y / 8, [3, 3], Y[[0, 0]]))
+        close(slope(sharded(specs=(SHARED, SPLIT, SHARED)), ys=Y[:1]), right(ys=Y[[0, 0]]).sum())
+        close(slope(sharded(specs=(SPLIT, SHARED, SHARED)), Y / 8, SEEDS[:1], Y[:1]), right(Y / 8, [3, 3], Y[[0, 0]]))
         close(slope(lambda *args: jax.vmap(mean, (None, 0, 0), axis_name="d")(*args)[0]), whole)
         close(jax.grad(lambda t: jax.pmap(mean, "d", in_axes=(None, 0, 0))(t, SEEDS, Y).mean())(jnp.zeros(())), whole)
+        large = sharded(lambda t, _, y: lax.pmean(f({"t": t}, 2**40, {"y": y[0]})[0], "d"))
+        close(slope(large), right(seeds=[2**40] * 2).sum())
         with jax.set_mesh(explicit := jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
             close(slope(sharded(mesh=explicit), 0.0, *jax.device_put((SEEDS, Y), P("d"))), whole)
     return whole

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import scg
+from scg import limits
+from scg.backends.native.runtime import Native
 from tests.support import BACKENDS, compiled
 from tests.test_citizen import in_another_process
 
@@ -72,3 +74,52 @@ resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
 with pytest.raises(scg.GraphError, match="limit here is 4.0"):
     compiled(wide).grad()
 """)
+
+
+def kernel(function, rows):
+    def build(g, t):
+        x = g.input("x", np.arange(float(rows)))
+        g.cost("c", function(np.exp(-t * np.abs(x[:, None] - x))).sum())
+
+    return build
+
+
+def log_det(a):
+    return np.linalg.slogdet(a)[1]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("function", [log_det, np.linalg.cholesky, np.linalg.inv])
+@pytest.mark.parametrize(("rows", "call"), [(10**6, "grad"), (4000, "value")])
+def test_a_factorisation_counts_with_its_copies(function, rows, call, backend, monkeypatch):
+    monkeypatch.setattr(limits, "free_memory", lambda: 300 * 2**20)  # two matrices of 4,000 rows
+    with pytest.raises(scg.GraphError, match="needs .* GiB of memory"):
+        getattr(compiled(kernel(function, rows), backend=backend), call)()
+
+
+def test_what_the_process_holds_counts():
+    in_another_process("""
+import resource
+from tests.test_limits import *
+s = compiled(lambda g, t: g.cost("c", normal(g, t)), samples=2**24)
+s.sample()
+resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
+held = np.empty(limits.free_memory() - 2**27, np.uint8)
+with ThreadPoolExecutor(1) as pool:
+    for call in (
+        s.sample,
+        compiled(normal, samples=2**25, executor=pool).sample,
+        compiled(lambda g, t: g.cost("c", g.param("w", np.ones(8000)) * t)).hessian,
+    ):
+        with pytest.raises(scg.GraphError, match="needs .* of which 0.. are free"):
+            call()
+del held
+assert len(s.sample()["x"]) == 2**24
+""")
+
+
+def test_an_allocation_that_fails_all_the_same_is_a_graph_error(monkeypatch):
+    s = compiled(loop(3))
+    monkeypatch.setattr(Native, "_call", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(scg.GraphError, match="ran out of memory"):
+        s.grad()

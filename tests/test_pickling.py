@@ -61,6 +61,22 @@ def test_in_a_spawned_process():
         assert pool.submit(s.grad, seed=3).result() == s.grad(seed=3)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_processes_draw_apart_unless_the_surrogate_has_a_seed():
+    def build(g, t):
+        g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)))
+
+    context, free, seeded = multiprocessing.get_context("fork"), compiled(build, seed=None), compiled(build)
+    queue = context.SimpleQueue()
+    child = context.Process(target=lambda: queue.put(free.value()))
+    child.start()
+    child.join()
+    with ProcessPoolExecutor(1, context) as pool:
+        sent = [pool.submit(free.value).result() for _ in range(2)]
+        assert len({*sent, queue.get(), free.value()}) == 4
+        assert pool.submit(seeded.value).result() == seeded.value()
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_distribution(name):
     def build(g, t):

@@ -58,7 +58,9 @@ def holding(name: Any, values: Any, index: Index) -> tuple[str, Entry | None]:
     return words, (name, index) if isinstance(name, str) else None
 
 
-def entries_behind(e: Expr, index: Index, steps: Mapping[Expr, int], computed: bool) -> Iterator[tuple[Hashable, Index]]:
+def entries_behind(
+    e: Expr, index: Index, steps: Mapping[Expr, int], computed: bool
+) -> Iterator[tuple[Hashable, Index]]:
     """The arguments' entries that an element is a copy of; or with `computed`, an elementwise function of."""
     pending, seen = [(e, _unbroadcast(index, e))], set()
     while pending:

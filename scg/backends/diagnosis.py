@@ -55,6 +55,8 @@ def _carried(e: Expr, i: int, args: Sequence[Any], numbers: np.ndarray) -> np.nd
     """For each element of e, the number of an element of argument i that reaches it."""
     if e.op is where:
         return np.where(args[0] == (i == 1), numbers, 0)
+    if e.op is exclude:
+        return np.where(args[0], 0, numbers)
     if isinstance(e.op, Elementwise | Marker):
         return numbers
     if e.op is ASSEMBLE:
@@ -188,7 +190,7 @@ class Diagnosis(Reference):
             if e.op is CHECKED:
                 what = complaint(e.attr[1], e.attr[0], f"{operands[0][k]:g}")
                 place, entry = self._place(e, index, steps, False)
-            elif e.op is exclude:
+            elif e.op is exclude or e.op.name == exclude.name and results[k] == -np.inf:
                 what = "`log_prob` was given a value outside the distribution's support"
                 place, entry = self._place(e, index, steps, True)
             elif e.op is CHOLESKY:

@@ -4,25 +4,27 @@ import functools
 
 import numpy as np
 
+from scg import limits
+from scg.errors import GraphError
 from scg.ir.elementwise import cast, where
-from scg.ir.expr import FLOAT64, Array, Expr
+from scg.ir.expr import FLOAT64, Array, Expr, constant
 from scg.ir.iterate import at, iterate
 from scg.ir.lookup import positions
 from scg.ir.shapes import broadcast, concatenate
 
 UNROLLED = 8  # Up to so many rows, a triangular system is solved in one pass.
-_LARGEST_CONSTANT = 2048  # rows
 
 
-def below_diagonal(a: Expr) -> Expr:
-    """How far each element of such a matrix is. A large one is computed in the call, which counts its memory first."""
+def check_square(a: Expr) -> None:
+    """Before a constant of one matrix's size is made, with its copies. The call would need more still."""
     n = a.shape[-1]
-    rows = positions(n, -2) if n <= _LARGEST_CONSTANT else broadcast(positions(n, -2), (n, n))
-    return rows - positions(n, -1)
+    if shortage := limits.shortage(3 * FLOAT64.itemsize * n * n):
+        raise GraphError(f"The algebra on matrices of {n:,} rows in {a.owner.describe(a)} {shortage}")
 
 
 def identity(a: Expr) -> Expr:
-    return cast(below_diagonal(a) == 0, a.dtype)
+    check_square(a)
+    return constant(np.eye(a.shape[-1]), a.dtype)
 
 
 def cholesky(a: Expr) -> Expr:

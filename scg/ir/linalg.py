@@ -10,7 +10,7 @@ import numpy as np
 from scg.ir import elimination
 from scg.ir.elementwise import RangeOf, cast, weigh, where
 from scg.ir.elimination import identity
-from scg.ir.expr import BOOL, FLOAT64, NO_OWNER, Array, Expr, Primitive, Type, constant
+from scg.ir.expr import BOOL, FLOAT64, Array, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
 from scg.ir.reductions import matmul
 from scg.ir.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
@@ -84,7 +84,7 @@ class _Solve(_OnMatrices):
     def lower(self, e: Expr) -> Expr | None:
         a, b = e.args[0], broadcast(e.args[1], e.shape)
         is_small = a.shape[-1] <= (_SMALL_SQUARE if e.attr == "all" else _SMALL_TRIANGLE)
-        if e.args[1].owner is NO_OWNER and e.shape[-1] == a.shape[-1] and e.args[1] is pad_rank(identity(a), e.ndim):
+        if e.args[1].shape[-2:] == a.shape[-2:] and e.args[1] is pad_rank(identity(a), e.ndim):
             if not is_small and e.attr == "all" and e.dtype != FLOAT64:  # as NumPy would, and shared with solutions
                 return cast(_wide_inverse(a, e.attr), e.dtype)
         elif self._inverse_pays(e, is_small):
@@ -179,7 +179,9 @@ class _Cholesky(_OnMatrices):
         return _or_nan(np.linalg.cholesky, values[0])
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        lower_half = cast(elimination.below_diagonal(e) >= 0, e.dtype) - identity(e) / 2
+        n = e.shape[-1]
+        elimination.check_square(e)
+        lower_half = constant(np.tri(n) - np.eye(n) / 2, e.dtype)
         inner = matmul(e.mT, g) * lower_half
         symmetric = solve(e.mT, solve(e.mT, inner + inner.mT, "upper").mT, "upper")
         return (_finite_if_unused(symmetric, g, (-2, -1)) if masked else symmetric) * lower_half

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.backends.base import Arguments, Backend, Program, compiling
+from scg.backends.base import Arguments, Backend, Program, check_memory, compiling
 from scg.ir.expr import ARGUMENT, Expr, ordered
-from scg.ir.host import BLACKBOX, LEDGER, Ledger
+from scg.ir.host import LEDGER, Ledger
 from scg.ir.noise import CALL
 from scg.passes.tiles import Tiling, part_arguments
+from scg.pickling import boxes_in, user_code
 from scg.spread.workers import Workers
 
 _MOST_PARTS, _MOST_PIECES, _MOST_ELEMENTS = 1024, 2**16, 2**26  # in a call; under way; in their results
@@ -40,6 +41,8 @@ class _Job:
     def __init__(self, backend: Backend, results: dict[int, list[Expr]], defaults: Arguments) -> None:
         self.backend, self.results, self.defaults = backend, results, defaults
         self.programs: dict[int, Program] = {}  # like the results, by the number of samples
+        self.boxes = boxes_in(ordered([e for some in results.values() for e in some]))
+        self.user_code = user_code(self.boxes)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"programs": {}}
@@ -47,6 +50,10 @@ class _Job:
     def __call__(self, request: tuple[dict[Hashable, Any], Sequence[_Piece]]) -> tuple[list[Any], float]:
         """The pieces' results, and the seconds that they took."""
         changed, pieces = request
+        for box, (function, filled, factory) in zip(self.boxes, self.user_code):  # the program stays as it is
+            vars(box).update(function=function, arguments=filled)
+            if box.state:
+                box.state.factory = factory  # for this thread
         for piece in pieces:
             self._program(len(piece.part))
         arguments, start = {**self.defaults, **changed}, time.perf_counter()
@@ -95,10 +102,11 @@ class Spread(Program):
         self.job = _Job(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
         operations = ordered([e for results in self.job.results.values() for e in results])
         self.read = {e.attr[0] for e in operations if e.op is ARGUMENT}
+        self.result_bytes = sum(e.nbytes for part in self.parts for e in self.job.results[len(part)])
         self.workers = Workers(executor, self.job)
         # A slow simulator comes with few samples. Smaller groups would cost variance, so instead workers record
         # what it gives for single samples, and the groups run here on those records.
-        boxes = [e.attr[0] for e in operations if e.op is BLACKBOX]
+        boxes = self.job.boxes
         self.records = bool(boxes) and not any(box.vectorized for box in boxes) and tiling.tiles < _FEW_PARTS
         self.seconds: float | None = None  # of work in a call
 
@@ -110,6 +118,7 @@ class Spread(Program):
         return [np.array(column) for column in zip(*itertools.chain.from_iterable(blocks))]
 
     def _calls(self, arguments: Arguments, calls: Sequence[int]) -> Iterator[list[np.ndarray]]:
+        check_memory(2 * self.result_bytes, self.job.results[len(self.parts[0])])  # the parts, then joined
         changed = {
             name: x for name, x in arguments.items() if name in self.read and x is not self.job.defaults.get(name)
         }

@@ -1,26 +1,71 @@
 """Gets tasks to an executor's workers, and what the tasks need to each worker once.
 
 An executor cannot address a worker. So a task travels bare, and comes back undone from a process that lacks
-its job. One task then goes out again with the job, and the others wait for that one.
+its job, or the present values of what its black boxes read. One task then goes out again with those, and the
+others wait for that one.
 """
 
+import _thread
+import contextlib
 import functools
-import os
+import gc
 import queue
+import time
 import uuid
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, Protocol
 
-from scg import locks, pickling
+from scg import limits, locks, pickling
 from scg.errors import GraphError
+from scg.pickling import Process, this_process
+from scg.variables.adoption import assign, differing
+from scg.variables.digest import Digest
+from scg.variables.snapshot import Snapshot, Variable
 
-_MOST_JOBS = 32  # that a worker keeps
-_HOST = uuid.uuid4()  # with the process id, which a fork changes, this tells workers apart
-_own: WeakValueDictionary[uuid.UUID, Any] = WeakValueDictionary()  # what threads find without any pickling
-_received: dict[uuid.UUID, Any] = {}  # the least recently used first
+_MOST_JOBS, _SHARE_OF_MEMORY = 32, 1 / 16  # that a worker keeps besides the latest, if a caller dies without a word
+_LARGE_JOB = 2**24  # bytes
+_RELEASE_ROUNDS, _RELEASE_SECONDS = 6, 0.01  # which a task lingers, so that other workers take the next
+
+
+class Job(Protocol):
+    user_code: Any  # the black boxes' callables, which may be replaced
+
+    def __call__(self, request: Any) -> Any: ...
+
+
+@dataclass
+class _Held:
+    job: Job
+    version: bytes  # the digest of its `user_code`
+    size: int = 0  # of its pickle
+
+
+class _Worker:
+    """What this process keeps for its callers."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[uuid.UUID, _Held] = {}  # the least recently used first
+        self.digests: Mapping[Variable, Digest] = {}  # of the caller's variables, when ours were last made to agree
+
+    def keep(self, token: uuid.UUID, held: _Held) -> None:
+        self.jobs[token] = held
+        while len(self.jobs) > _MOST_JOBS:
+            del self.jobs[next(iter(self.jobs))]
+
+    def make_room(self) -> None:
+        while sum(held.size for held in self.jobs.values()) > limits.memory() * _SHARE_OF_MEMORY:
+            self.release(next(iter(self.jobs)))
+
+    def release(self, token: uuid.UUID) -> None:
+        if self.jobs.pop(token, None) is not None:
+            gc.collect()  # a graph has cycles
+
+
+_worker, _NOTHING = _Worker(), Snapshot()
+_own: weakref.WeakValueDictionary[uuid.UUID, _Held] = weakref.WeakValueDictionary()  # for threads, and after a fork
 
 
 def as_executor(executor: Any) -> Executor:
@@ -31,9 +76,16 @@ def as_executor(executor: Any) -> Executor:
     return executor
 
 
+class _Done(NamedTuple):
+    process: Process
+    result: Any
+
+
 class _Lacking(NamedTuple):
-    host: uuid.UUID
-    process: int
+    process: Process
+    job: bool
+    user_code: bool
+    variables: tuple[Variable, ...]
 
 
 @dataclass(repr=False)
@@ -41,47 +93,110 @@ class _Task:
     """One object, as Dask would look through the arguments of a function."""
 
     token: uuid.UUID
+    caller: Process
+    version: bytes
+    digests: Mapping[Variable, Digest]
     request: Any
-    pickled: bytes | None
+    pickled: bytes | None = None  # the job
+    changes: bytes | None = None  # its callables or None, and the values of some variables
 
-    def __call__(self) -> Any:
-        job = _own.get(self.token) or self._receive()
-        return _Lacking(_HOST, os.getpid()) if job is None else job(self.request)
-
-    def _receive(self) -> Any:
+    def __call__(self) -> _Done | _Lacking:
+        if self.caller == this_process():
+            return _Done(self.caller, _own[self.token].job(self.request))
         with locks.RECEIVING:
-            job = _received.pop(self.token, None) or (self.pickled and pickling.loads(self.pickled))
-            if job:
-                _received[self.token] = job
-            if len(_received) > _MOST_JOBS:
-                del _received[next(iter(_received))]
-            return job
+            held = self._receive()
+        return held if isinstance(held, _Lacking) else _Done(this_process(), held.job(self.request))
+
+    def _receive(self) -> _Held | _Lacking:
+        held = _worker.jobs.pop(self.token, None) or _own.get(self.token)
+        if held is None and self.pickled:
+            _worker.make_room()
+            job, version = pickling.loads(self.pickled)
+            held = _Held(job, version, len(self.pickled))
+        if held is not None:
+            _worker.keep(self.token, held)
+        stale = self._stale()
+        if self.changes and held and (stale or held.version != self.version):
+            user_code, values = pickling.loads(self.changes)
+            if user_code is not None:
+                held.job.user_code, held.version = user_code, self.version
+            assign({x: values[x] for x in stale if x in values}, self.digests)
+            stale = [x for x in stale if x not in values]
+        if held is None or held.version != self.version or stale:
+            return _Lacking(this_process(), held is None, held is not None and held.version != self.version, (*stale,))
+        _worker.digests = self.digests
+        return held
+
+    def _stale(self) -> list[Variable]:
+        if _worker.digests == self.digests:
+            return []
+        # A resource that agreed before is not compared again: the black box may have used it since.
+        agreed = {x for x, digest in _worker.digests.items() if not digest.is_whole and self.digests.get(x) == digest}
+        _worker.digests = {x: self.digests[x] for x in agreed}
+        return differing({x: digest for x, digest in self.digests.items() if x not in agreed})
+
+
+@dataclass(repr=False)
+class _Release:
+    token: uuid.UUID
+
+    def __call__(self) -> Process:
+        with locks.RECEIVING:
+            _worker.release(self.token)
+        time.sleep(_RELEASE_SECONDS)
+        return this_process()
+
+
+def _release(executor: Executor, token: uuid.UUID, holders: set[Process]) -> None:
+    """Sends out tasks until each holder has taken one. Some may have died, and the executor may be closed."""
+    with contextlib.suppress(Exception):
+        for attempt in range(_RELEASE_ROUNDS):
+            futures = [executor.submit(_Release(token)) for _ in range(len(holders) * 2**attempt)]
+            holders -= {future.result() for future in futures}
+
+
+def _release_later(caller: Process, executor: Executor, token: uuid.UUID, holders: set[Process]) -> None:
+    """The collector may call this while its thread holds any lock, even one of `threading`'s."""
+    if holders and caller == this_process():
+        _thread.start_new_thread(_release, (executor, token, holders))
 
 
 class Workers:
-    def __init__(self, executor: Executor, job: Callable[[Any], Any]) -> None:
-        self.executor, self.job, self.token = executor, job, uuid.uuid4()
-        _own[self.token] = job
+    """They keep the job for as long as this object lives."""
+
+    def __init__(self, executor: Executor, job: Job) -> None:
+        self.executor, self.token, self.holders = executor, uuid.uuid4(), set[Process]()
+        self.held = _own[self.token] = _Held(job, b"")
+        self.watches = bool(job.user_code) and not isinstance(executor, ThreadPoolExecutor)
+        weakref.finalize(self, _release_later, this_process(), executor, self.token, self.holders).atexit = False
 
     @functools.cached_property
     def _pickled(self) -> bytes:
-        try:
-            return pickling.dumps(self.job)
-        except Exception as error:
-            raise GraphError(
-                f"The graph cannot be sent to another process: {error}. Have a black box make such an object "
-                "itself, or through `state=`."
-            ) from error
+        pickled = _dumps((self.held.job, self.held.version), "The graph")
+        if len(pickled) > _LARGE_JOB:
+            gc.collect()  # which frees the workers of dropped surrogates that are caught in cycles
+        return pickled
+
+    def _supplies(self, lacking: _Lacking, snapshot: Snapshot) -> tuple[bytes | None, bytes | None]:
+        user_code = self.held.job.user_code if lacking.user_code else None
+        values = {x: snapshot.values[x] for x in lacking.variables}
+        names = ", ".join(f"`{x}`" for x in values)
+        what = f"What a black box reads differs on a worker ({names}), and" if values else "The graph"
+        changes = _dumps((user_code, values), what) if user_code or values else None
+        return self._pickled if lacking.job else None, changes
 
     def map(self, requests: Sequence[Any]) -> list[Any]:
         """`job(request)` for each."""
         answers: list[Any] = [None] * len(requests)
         pending: dict[Future[Any], tuple[int, _Lacking | None]] = {}
-        waiting: dict[_Lacking | None, list[int]] = {}  # for the task that takes the job to that worker
+        waiting: dict[_Lacking | None, list[int]] = {}  # for the task that takes to that worker what it lacks
         finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        snapshot = Snapshot(self.held.job.user_code) if self.watches else _NOTHING
+        self.held.version = snapshot.own
+        task = functools.partial(_Task, self.token, this_process(), snapshot.own, snapshot.digests)
 
         def submit(k: int, to: _Lacking | None = None) -> None:
-            future = self.executor.submit(_Task(self.token, requests[k], to and self._pickled))
+            future = self.executor.submit(task(requests[k], *(self._supplies(to, snapshot) if to else ())))
             pending[future] = k, to
             future.add_done_callback(finished.put)
 
@@ -91,16 +206,28 @@ class Workers:
             while pending:
                 future = finished.get()
                 (k, to), answer = pending.pop(future), future.result()
-                if not isinstance(answer, _Lacking):
-                    answers[k] = answer
-                    for other in waiting.pop(to, ()):
-                        submit(other)
-                elif answer in waiting:
+                self.holders |= {answer.process} - {this_process()}
+                if isinstance(answer, _Done):
+                    answers[k] = answer.result
+                elif answer in waiting and answer != to:
                     waiting[answer].append(k)
                 else:
-                    waiting[answer] = []
+                    waiting.setdefault(answer, [])
                     submit(k, answer)
+                if isinstance(answer, _Done) or answer != to:
+                    for other in waiting.pop(to, ()):
+                        submit(other)
         finally:
             for future in pending:
                 future.cancel()
         return answers
+
+
+def _dumps(thing: Any, what: str) -> bytes:
+    try:
+        return pickling.dumps(thing)
+    except Exception as error:
+        raise GraphError(
+            f"{what} cannot be sent to another process: {error}. Have a black box make such an object "
+            "itself, or through `state=`."
+        ) from error
