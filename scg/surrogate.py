@@ -47,7 +47,13 @@ _BACKENDS: dict[str, Callable[[], Any]] = {
 }
 _LIVE: "weakref.WeakSet[Surrogate]" = weakref.WeakSet()
 
-os.register_at_fork(after_in_child=lambda: [s._reseed() for s in _LIVE])
+
+def _reseed_all() -> None:
+    for s in _LIVE:
+        s._reseed()
+
+
+os.register_at_fork(after_in_child=_reseed_all)
 
 
 def surrogate(
@@ -239,7 +245,6 @@ class Surrogate(Portable):
                     blocks[a][b][index] = row
         return blocks
 
-    @limits.within_memory()
     def sample(
         self,
         params: Values = None,

@@ -148,6 +148,16 @@ def test_a_pickled_surrogate_takes_the_variables_along(processes, monkeypatch): 
     assert set(pickle.loads(data).sample()["y"]) == {7.0}
 
 
+def test_a_pickled_surrogate_does_not_spoil_a_workers_next_call(monkeypatch):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        s = boxed(simulator.from_import, pool)
+        assert not s.sample()["y"].any()
+        monkeypatch.setattr(simulator, "TARGET", 5.0)
+        pool.submit(s.sample).result()
+        monkeypatch.undo()
+        assert not s.sample()["y"].any()
+
+
 def jobs_held():
     time.sleep(0.02)
     return set(workers._worker.jobs)

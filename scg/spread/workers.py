@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 from scg import limits, locks, pickling
 from scg.errors import GraphError
 from scg.pickling import Process, this_process
-from scg.variables.adoption import assign, differing
+from scg.variables.adoption import agreed, assign, differing
 from scg.variables.digest import Digest
 from scg.variables.snapshot import Snapshot, Variable
 
@@ -48,7 +48,6 @@ class _Worker:
 
     def __init__(self) -> None:
         self.jobs: dict[uuid.UUID, _Held] = {}  # the least recently used first
-        self.digests: Mapping[Variable, Digest] = {}  # of the caller's variables, when ours were last made to agree
 
     def keep(self, token: uuid.UUID, held: _Held) -> None:
         self.jobs[token] = held
@@ -124,15 +123,15 @@ class _Task:
             stale = [x for x in stale if x not in values]
         if held is None or held.version != self.version or stale:
             return _Lacking(this_process(), held is None, held is not None and held.version != self.version, (*stale,))
-        _worker.digests = self.digests
+        agreed.update(self.digests)
         return held
 
     def _stale(self) -> list[Variable]:
-        if _worker.digests == self.digests:
+        if agreed == self.digests:
             return []
         # A resource that agreed before is not compared again: the black box may have used it since.
-        agreed = {x for x, digest in _worker.digests.items() if not digest.is_whole and self.digests.get(x) == digest}
-        _worker.digests = {x: self.digests[x] for x in agreed}
+        for x in [x for x, digest in agreed.items() if digest.is_whole or self.digests.get(x) != digest]:
+            del agreed[x]
         return differing({x: digest for x, digest in self.digests.items() if x not in agreed})
 
 

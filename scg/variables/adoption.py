@@ -14,6 +14,7 @@ from scg.errors import GraphError
 from scg.variables.digest import CACHED, Digest, Digester, is_users, namespace_of
 from scg.variables.snapshot import MISSING, Variable
 
+agreed: dict[Variable, Digest] = {}  # the snapshot that this process last came to agree with
 _unset_at_fork: dict[str, set[str]] = {}  # the globals that were None, by module
 _initialized: dict[Variable, bool] = {}  # whether a pool's initializer gave it its value
 
@@ -84,6 +85,7 @@ def assign(values: Mapping[Variable, Any], variables: Iterable[Variable]) -> Non
                 "Start new workers after changing a module's code."
             ) from error
         _initialized[variable] = False
+        agreed.pop(variable, None)
     for value in map(Variable.get, variables) if values else ():
         if isinstance(value, CACHED):
             value.cache_clear()
