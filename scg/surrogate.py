@@ -4,7 +4,9 @@ import functools
 import importlib
 import itertools
 import math
+import os
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
@@ -25,7 +27,7 @@ from scg.graph import Graph
 from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
-from scg.pickling import Portable
+from scg.pickling import Portable, boxes_in, this_process, user_code
 from scg.repeater import Repeater
 from scg.sampling import SCHEMES
 from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
@@ -43,6 +45,15 @@ _BACKENDS: dict[str, Callable[[], Any]] = {
     "autograd": lambda: Reference,
     "jax": lambda: require("scg.backends.xla", "jax").Jax,
 }
+_LIVE: "weakref.WeakSet[Surrogate]" = weakref.WeakSet()
+
+
+def _reseed_all() -> None:
+    for s in _LIVE:
+        s._reseed()
+
+
+os.register_at_fork(after_in_child=_reseed_all)
 
 
 def surrogate(
@@ -88,6 +99,8 @@ class Surrogate(Portable):
         self.samples, self.structure, self.signature = samples, structure, Signature(structure, wrt)
         self.wrt = tuple(param.name for param in self.signature.wrt)
         self.seed = secrets.randbits(63) if seed is None else checked_seed(seed)
+        self._seeded_in = this_process() if seed is None else None
+        _LIVE.add(self)
         least = SCHEMES[sampling].least_with_others
         for node in structure.stochastic:
             if samples < least and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
@@ -110,12 +123,25 @@ class Surrogate(Portable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _calls=itertools.count(state["_calls"]))
+        _LIVE.add(self)
+        self._reseed()
+
+    def _reseed(self) -> None:
+        """Without the user's seed, each process gets a stream of its own. Else workers would all draw the same."""
+        if self._seeded_in not in (None, this_process()):
+            self.seed, self._seeded_in = secrets.randbits(63), this_process()
+
+    @functools.cached_property
+    def _user_code(self) -> list[Any]:
+        """For the snapshot of a black box that calls this surrogate."""
+        return user_code(boxes_in(self.structure.flow.order))
 
     @property
     def params(self) -> dict[str, np.ndarray]:
         """The parameters' default values."""
         return self.complete_params(None)
 
+    @limits.within_memory()
     def complete_params(self, params: Values) -> dict[str, np.ndarray]:
         """Clean copies of these values, and of the defaults for the parameters that they leave out."""
         arguments = self._arguments(params, None, 0)
@@ -145,6 +171,7 @@ class Surrogate(Portable):
             raise self.compiler.explain(arguments, 0)
         return cost
 
+    @limits.within_memory()
     def estimate(
         self,
         params: Values = None,
@@ -195,6 +222,7 @@ class Surrogate(Portable):
         product = self._curvature(self._arguments(params, inputs, seed), vector)
         return {name: product[name] for name in dict(vector)}
 
+    @limits.within_memory()
     def hessian(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> dict[str, Gradient]:
         """An unbiased estimate of the Hessian: `result[a][b]` has the axes of a, then those of b.
 
@@ -207,6 +235,7 @@ class Surrogate(Portable):
         size = sum(map(math.prod, shapes.values()))
         limits.check(size, limits.HESSIAN_ROWS, "The Hessian would have {} rows", "Use `hvp`, or `wrt=`.")
         dtype = self.structure.owner.dtype
+        limits.check_free(size**2 * dtype.itemsize, f"A Hessian of {size:,} rows", "Use `hvp`, or `wrt=`.")
         blocks = {a: {b: np.empty(shapes[a] + shapes[b], dtype) for b in shapes} for a in shapes}
         for a, shape in shapes.items():
             for index in np.ndindex(shape):

@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 
+from scg import limits
+from scg.errors import GraphError
 from scg.ir.elementwise import cast, where
 from scg.ir.expr import FLOAT64, Array, Expr, constant
 from scg.ir.iterate import at, iterate
@@ -13,7 +15,15 @@ from scg.ir.shapes import broadcast, concatenate
 UNROLLED = 8  # Up to so many rows, a triangular system is solved in one pass.
 
 
+def check_square(a: Expr) -> None:
+    """Before a constant of one matrix's size is made, with its copies. The call would need more still."""
+    n = a.shape[-1]
+    if shortage := limits.shortage(3 * FLOAT64.itemsize * n * n):
+        raise GraphError(f"The algebra on matrices of {n:,} rows in {a.owner.describe(a)} {shortage}")
+
+
 def identity(a: Expr) -> Expr:
+    check_square(a)
     return constant(np.eye(a.shape[-1]), a.dtype)
 
 
