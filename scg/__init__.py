@@ -30,6 +30,7 @@ from scg.estimators.relaxations import GumbelSoftmax, StraightThrough
 from scg.frontend.functions import array, assume_continuous, log_softmax, logsumexp, sigmoid, softmax, softplus
 from scg.frontend.indexing import one_hot, take
 from scg.graph import Graph
+from scg.stop_gradient import stop_gradient
 from scg.surrogate import Surrogate, surrogate
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ __all__ = [
     "sigmoid",
     "softmax",
     "softplus",
+    "stop_gradient",
     "surrogate",
     "take",
 ]

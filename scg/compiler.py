@@ -103,7 +103,7 @@ class Compiler:
 
     def examine(self, arguments: Arguments, status: np.ndarray, derivative: int) -> None:
         """Raises if the status shows that the results cannot be trusted."""
-        _, trouble, edge_hits = status.tolist()
+        _, trouble, edge_hits, *_ = status.tolist()
         if trouble:
             raise self.explain(arguments, derivative)
         if edge_hits:

@@ -33,6 +33,9 @@ class Frame:
     tokens: dict[State, Expr] = field(default_factory=dict)  # of the latest black box with each state
     triples: list[list[Expr]] = field(default_factory=list)  # the carries: variable, init, update
     token_carries: dict[State, list[Expr]] = field(default_factory=dict)
+    # For `stop_gradient`: each carry's twin with the parameters held, and the results that await a check.
+    held_carries: dict[Expr, list[Expr]] = field(default_factory=dict)
+    stopped: list[tuple[Expr, Site]] = field(default_factory=list)
     loop: Expr = field(init=False)  # once the body is traced
 
 

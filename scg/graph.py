@@ -111,7 +111,8 @@ class Graph(Portable):
         """A loop: `step(carry, x) -> (carry, y)`. Returns the last carry and the stacked ys.
 
         `step` may declare stochastic and cost nodes. Once `until(carry)` holds before a step, the carry
-        stays, and costs and ys are zero.
+        stays, and costs and ys are zero. With `until` and no `length` or `xs`, it runs until each sample has stopped,
+        and has no ys.
         """
         self._make_current()
         return trace_scan(self.declared, self._expr, step, init, xs, length, until)

@@ -1,9 +1,10 @@
 """A surrogate's `value_and_grad` as a pure JAX function."""
 
+import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from scg.backends.base import compiling
+from scg.backends.base import Arguments, compiling
 from scg.backends.native import Native
 from scg.backends.xla.callback import callback
 from scg.backends.xla.runtime import calls_user, on_device
@@ -20,6 +21,7 @@ from scg.backends.xla.sealed import Sealed, alike
 from scg.backends.xla.tracing import Lanes, prepared, trace
 from scg.compiler import Compiler
 from scg.errors import BiasError, GraphError
+from scg.growth import GrowingCompiler, has_open_loops
 from scg.ir.expr import ARGUMENT, BITS, Expr, argument
 from scg.ir.noise import CALL, SEED
 from scg.ir.regions import region
@@ -48,8 +50,11 @@ class JaxFunction:
     def __init__(self, compiler: Compiler, signature: Signature) -> None:
         results, self._signature = compiler.results, signature
         self._wrt = [param.name for param in signature.wrt]
-        self._gradient, self._has_slope = _Program(results.gradient_results(None)), None
-        if results.edges and not results.structure.owner.black_boxes:  # else the status has looked at the slopes
+        growing = (
+            functools.partial(_checked_gradient, GrowingCompiler(results, Native)) if has_open_loops(results) else None
+        )
+        self._gradient, self._has_slope = _Program(results.gradient_results(None), growing), None
+        if results.edges and not (results.structure.owner.black_boxes or growing):  # else the status has the answer
             hits = argument(results.structure.owner, _HITS, (), results.dtype)
             slopes = results.average([], results.edge_masses(results.edges))[1]
             self._has_slope = _Program([is_slope(slope, hits) for slope in slopes]) if slopes else None
@@ -99,7 +104,7 @@ class JaxFunction:
         words = seed.astype(BITS)
         arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
         arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
-        (cost, trouble, hits), *results = self._gradient(arguments, lanes)
+        (cost, trouble, hits, *_), *results = self._gradient(arguments, lanes)
         biased = hits != 0
         if has_slope := self._has_slope:
             biased &= lax.cond(
@@ -114,14 +119,27 @@ class JaxFunction:
         return [x.astype(dtype) for x in found]
 
 
-class _Program:
-    """Traces some results. With black boxes, which XLA cannot keep in order, they are one call to the host."""
+def _checked_gradient(compiler: Compiler, arguments: Arguments) -> list[np.ndarray]:
+    """Its status counts probabilities of 0 only if one has a slope."""
+    status, *results = compiler.gradient_program(arguments)
+    if status[2] and not status[1]:
+        with contextlib.suppress(BiasError):
+            compiler.check_edges(arguments, status[2])
+            status[2] = 0
+    return [status, *results]
 
-    def __init__(self, results: Sequence[Expr]) -> None:
+
+class _Program:
+    """Traces some results, or makes them one call to the host.
+
+    That is for black boxes, which XLA cannot keep in order, and for a program `on_host` that may compile again.
+    """
+
+    def __init__(self, results: Sequence[Expr], on_host: Callable[[Arguments], list[np.ndarray]] | None = None) -> None:
         self.results = prepared(results)
         self.items = region(self.results).items
         self.leaves = [e for e in self.items if isinstance(e, Expr) and e.op is ARGUMENT]
-        self.native = Native(results) if any(map(calls_user, self.items)) else None
+        self.native = on_host or (Native(results) if any(map(calls_user, self.items)) else None)
         self.context = contextvars.copy_context()
 
     def __call__(self, arguments: Arrays, lanes: Lanes) -> list[Array]:

@@ -11,6 +11,7 @@ from scg.errors import GraphError
 SAMPLES = STEPS = ELEMENTS = 2**40  # of a call; of a loop; of an array in one sample
 NAMED_NODES, OPERATIONS, NESTED_LOOPS = 100_000, 1_000_000, 16
 INDICES = 2**28  # along an axis that an operation counts through
+OPEN_STEPS = 2**20  # of a loop with no length
 HESSIAN_ROWS = 2**14
 BRANCHES_HELD, BRANCHES_WORK = 2**28, 2**36  # elements that a node's estimator may keep, and compute, per sample
 SURELY_FITS = 2**26  # bytes

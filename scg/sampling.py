@@ -108,7 +108,7 @@ class Sobol(_InPairs):
         self.replicates, self.starts, used = replicates, {}, 0
         for e in noises:
             size = e.size * math.prod(label.length for label in e.loops)
-            if size and used + size <= _MOST_DIMENSIONS:
+            if size and used + size <= _MOST_DIMENSIONS and not any(label.horizon for label in e.loops):
                 self.starts[e.attr[1]], used = used, used + size
         self.columns = _generator_columns(used, (samples // replicates + 1).bit_length()) if used else ()
 

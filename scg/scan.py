@@ -1,5 +1,6 @@
 """Traces the step of `Graph.scan` into a loop."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,10 @@ from scg.errors import GraphError
 from scg.ir.elementwise import cast, promote, where
 from scg.ir.expr import BOOL, Array, Expr, ordered
 from scg.ir.host import BLACKBOX
-from scg.ir.loops import AT_STEP, LAST, Label, carry, make_loop, stack, step_number
+from scg.ir.loops import AT_STEP, FIRST_HORIZON, LAST, Label, carry, make_loop, stack, step_number
 from scg.ir.noise import step_key
 from scg.ir.shapes import broadcast, reshape
+from scg.stop_gradient import check_stopped, close_held_carries
 
 ToExpr = Callable[[Array, str], Expr]
 
@@ -35,7 +37,8 @@ def _length(xs: list[Expr], length: Any) -> int:
             raise GraphError(f"A loop's `length` must be a whole number, not {length!r}. Use `until` to stop early.")
         lengths.add(operator.index(length))
     if len(lengths) != 1:
-        raise GraphError(f"A loop needs one length, from `xs` or `length=`: got {sorted(lengths) or 'none'}.")
+        found = sorted(lengths) or "none. Or give `until` alone"
+        raise GraphError(f"A loop needs one length, from `xs` or `length=`: got {found}.")
     limits.check(max(lengths), limits.STEPS, "The loop has {} steps")
     return lengths.pop()
 
@@ -73,7 +76,10 @@ def trace_scan(
     inits, carry_structure = _flatten(init, to_expr, "a loop's initial carry")
     sequences, xs_structure = _flatten(xs, to_expr, "a loop's `xs`")
     outer = declared.frames[-1]
-    label = Label(_length(sequences, length), outer.label)
+    if until is not None and length is None and not sequences:
+        label = Label(FIRST_HORIZON, outer.label, horizon=object())
+    else:
+        label = Label(_length(sequences, length), outer.label)
     number = step_number(label, declared)
     x = xs_structure.unflatten([AT_STEP.make(sequence, number) for sequence in sequences])
 
@@ -89,6 +95,11 @@ def trace_scan(
         returned = step(state, x)
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise GraphError("A loop's step must return a pair `(carry, y)`, where `y` may be None.")
+        if label.horizon and flatten(returned[1])[0]:
+            raise GraphError(
+                "A loop with no `length` has no `ys`, as shapes are static. Return `carry, None`, and keep what you "
+                "need in the carry, or declare it as a cost or a node within the step."
+            )
         updates, structure = _flatten(returned[0], to_expr, "a loop's carry")
         if structure != carry_structure:
             raise GraphError(f"A loop's carry starts as {carry_structure}, but the step returns {structure}.")
@@ -122,8 +133,12 @@ def trace_scan(
         triple.append(while_active(broadcast(cast(update, variable.dtype), variable.shape), variable))
     for state, triple in frame.token_carries.items():
         triple.append(frame.tokens[state])
-    frame.loop = make_loop(number, frame.triples, go=frame.active)
+    close_held_carries(declared, frame)
+    # Within a loop that has stopped, one with no length would run on, and might never end.
+    outer_actives = (x.active for x in declared.scope if label.horizon and x.active is not None)
+    frame.loop = make_loop(number, frame.triples, go=functools.reduce(operator.and_, outer_actives, frame.active))
     declared.scopes[label] = (*declared.scope, frame)
+    check_stopped(declared, frame)
     for state, triple in frame.token_carries.items():
         outer.tokens[state] = LAST.make(frame.loop, triple[0])
     last = [LAST.make(frame.loop, triple[0]) for triple in frame.triples[: len(inits)]]

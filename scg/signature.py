@@ -143,6 +143,8 @@ class Signature:
         fixed, labelled = [], {}
         for name, value in (given or {}).items():
             node = self.node(name, Stochastic)
+            if any(frame.loop.attr.horizon for frame in node.scope):
+                raise GraphError(f"`given` cannot fix the {node}, as its loop has no length. Give the loop one.")
             shape = self.structure.lifted[node].shape
             what, discrete = f"The value given for {name!r}", node.distribution.discrete
             value, labels = clean(value, what), labels_of(value)
@@ -159,11 +161,12 @@ class Signature:
             self.check_labels(labels_by_name(*others) | labelled)
         return arguments, tuple(fixed)
 
-    def locate(self, error: Exception, *dicts: Values) -> None:
+    def locate(self, error: Exception, *dicts: Values) -> Exception:
         """Where an error names an entry of a labelled parameter or input, adds its labels. `dicts` are the call's."""
         name, index = getattr(error, "entry", None) or ("", ())
         if index and (labels := (self.labels | labels_by_name(*dicts)).get(name)):
             error.args = (f"{error.args[0]} That is {place(index, labels)} of {name!r}.",)
+        return error
 
     def select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
         single = isinstance(names, str | Expr) or not np.iterable(names)

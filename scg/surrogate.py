@@ -20,10 +20,11 @@ from scg.backends.base import Program
 from scg.backends.reference import Reference
 from scg.compiler import Compiler
 from scg.declarations import Cost, Node, Stochastic
-from scg.errors import GraphError
+from scg.errors import GraphError, NumericalError
 from scg.extras import require
 from scg.files import FilePath
 from scg.graph import Graph
+from scg.growth import compiler_for
 from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
@@ -107,7 +108,7 @@ class Surrogate(Portable):
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
         selected = structure.costs if costs is None else self.signature.select(costs, Cost)
         self.compiler, self._second = (
-            Compiler(
+            compiler_for(
                 Results(structure, selected, self.signature.wrt, samples, sampling, order),
                 _BACKENDS[backend](),
                 executor,
@@ -153,22 +154,25 @@ class Surrogate(Portable):
 
     def grad(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Gradient:
         """An unbiased estimate of ∇ E[Σ costs], averaged over the samples."""
-        compiler = self.compiler
-        return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[1]
+        return self.value_and_grad(params, inputs, seed)[1]
 
     def value_and_grad(
         self, params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> tuple[float, Gradient]:
         """The mean total cost, and the gradient from the same samples."""
-        compiler = self.compiler
-        return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[:2]
+        compiler, arguments = self.compiler, self._arguments(params, inputs, seed)
+        try:
+            return self._differentiate(compiler, compiler.gradient_program, arguments)[:2]
+        except NumericalError as error:
+            self.signature.locate(error, params, inputs)
+            raise
 
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """The mean total cost."""
         program, arguments = self.compiler.value_program, self._arguments(params, inputs, seed)
-        cost, trouble, _ = program(arguments)[0].tolist()
+        cost, trouble, *_ = program(arguments)[0].tolist()
         if trouble:
-            raise self.compiler.explain(arguments, 0)
+            raise self.signature.locate(self.compiler.explain(arguments, 0), params, inputs)
         return cost
 
     @limits.within_memory()
@@ -259,11 +263,11 @@ class Surrogate(Portable):
         for all samples, or one for each on a leading axis.
         """
         nodes = self.signature.computed if names is None else tuple(self.signature.select(names, Node))
-        arguments, fixed = self.signature.given(given, self.samples)
+        arguments, fixed = self.signature.given(given, self.samples, params, inputs)
         arguments |= self._arguments(params, inputs, seed)
         status, *rows = self.compiler.sample_program(nodes, fixed)(arguments)
         if status[1]:
-            raise self.compiler.explain_sample(arguments, nodes, fixed)
+            raise self.signature.locate(self.compiler.explain_sample(arguments, nodes, fixed), params, inputs)
         return {node.name: row for node, row in zip(nodes, rows)}
 
     def deps(self, name: str) -> set[str]:
@@ -315,7 +319,7 @@ class Surrogate(Portable):
         if averaged and AVERAGES not in arguments:
             arguments |= compiler.current_averages()
         status, *results = program(arguments)
-        cost, trouble, edge_hits = status.tolist()
+        cost, trouble, edge_hits, *_ = status.tolist()
         if trouble or edge_hits:
             compiler.examine(arguments, status, derivative)
         if averaged and learn and arguments[CALL]:

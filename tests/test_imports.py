@@ -12,8 +12,8 @@ import scg
 ROOT = Path(scg.__file__).parent
 LAYERS = """
     errors files locks limits arrays extras traced_loss ir baselines frontend sampling constraints distributions
-    estimators declarations pickling analysis black_box scan signature graph passes backends spread compiler repeater
-    jax_function display surrogate training trust
+    estimators declarations variables pickling analysis black_box stop_gradient scan signature graph passes
+    backends spread compiler growth repeater jax_function display surrogate training trust
 """
 ON_FIRST_USE = {("graph", "display"), ("surrogate", "trust")}  # the methods that hand over to a tool
 

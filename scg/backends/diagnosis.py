@@ -15,7 +15,7 @@ from scg.backends.blame import Blame, Index, Origins, at, entries_behind, holdin
 from scg.backends.probe import NO_STEP, Probe
 from scg.backends.reference import Reference, Values
 from scg.errors import Entry, NumericalError
-from scg.ir.elementwise import Elementwise, exclude, where
+from scg.ir.elementwise import Elementwise, exclude, unknown_slope, where
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
 from scg.ir.host import BLACKBOX, OPEN_STATE
 from scg.ir.linalg import CHOLESKY
@@ -193,6 +193,11 @@ class Diagnosis(Reference):
             elif e.op is exclude or e.op.name == exclude.name and results[k] == -np.inf:
                 what = "`log_prob` was given a value outside the distribution's support"
                 place, entry = self._place(e, index, steps, True)
+            elif e.op is unknown_slope:
+                what = (
+                    "a special case holds exactly here, and does not give the slope of the general one. Start beside "
+                    "it, or let a series cover a small interval, as in `np.where(abs(t) < 1e-6, 1 + t / 2, ...)`"
+                )
             elif e.op is CHOLESKY:
                 what = "a matrix must be positive definite to have a Cholesky factor"
             else:

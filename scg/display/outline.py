@@ -149,6 +149,8 @@ def _loops(scope: Scope) -> tuple[Box, ...]:
 
 def _steps(frame: Frame) -> str:
     length = frame.loop.attr.length
+    if frame.loop.attr.horizon:
+        return "until it stops"
     return f"{'' if frame.active is None else 'up to '}{length:,} step{'s' * (length != 1)}"
 
 

@@ -15,6 +15,8 @@ from scg.ir.expr import BOOL, INT, Expr, Owner, Primitive, Shape, Type, constant
 from scg.ir.interval import Interval
 from scg.ir.shapes import move_axis
 
+FIRST_HORIZON = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Label:
@@ -25,6 +27,12 @@ class Label:
     reverse: bool = False
     parallel: bool = False  # the steps are independent, and their results only stacked
     backward: bool = False  # it passes cotangents back through another loop
+    horizon: object = None  # Set if the user gave no length. `length` is then the room, which grows under this key.
+
+    @property
+    def planned_length(self) -> int:
+        """What choices rest on, so that they do not change as a loop's room grows."""
+        return FIRST_HORIZON if self.horizon else self.length
 
 
 class _Variable(Primitive):

@@ -107,6 +107,7 @@ class _Violation(Marker):
 
 NAMED, STOCHASTIC = _Named("named"), _Stochastic("stochastic")
 HOLD = _Hold("hold")  # constant to differentiation
+STOP_GRADIENT = _Hold("stop_gradient")  # of a parameter, by the user
 OFFSET = _Hold("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
 CONTINUOUS = Marker("assume_continuous")
 VOUCHED, VOUCHED_FROM = Marker("continuous"), Marker("continuous")  # see `scg.ir.formulas.continuous`

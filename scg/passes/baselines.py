@@ -7,11 +7,13 @@ import numpy as np
 
 from scg.baselines import Learned, MovingAverage
 from scg.declarations import Stochastic, lift
-from scg.ir.elementwise import weigh, where
+from scg.ir.elementwise import minimum, weigh, where
 from scg.ir.expr import Expr, Owner, argument, constant
+from scg.ir.lookup import gather, positions
+from scg.ir.loops import FIRST_HORIZON
 from scg.ir.markers import hold
 from scg.ir.samples import OTHERS
-from scg.ir.shapes import concatenate, full, pad_rank, reshape, scalar_of
+from scg.ir.shapes import concatenate, full, pad_rank, reshape, scalar_of, take_range
 
 AVERAGES = ("averages",)  # the name of the argument that holds all moving averages
 
@@ -45,7 +47,7 @@ class Baselines:
         if isinstance(baseline, str):
             return mean_of_others(cost, active)
         if isinstance(baseline, MovingAverage):  # a ratio of two decaying sums: of Q̂, and of the weight behind it
-            weighted, weight = (self._decaying_sum(x, baseline.decay) for x in (active * cost, active))
+            weighted, weight = (self._decaying_sum(node, x, baseline.decay) for x in (active * cost, active))
             return where(weight > 0, weighted / weight, 0.0)
         assert node.given_baseline is not None
         given = lift(pad_rank(node.given_baseline, node.log_prob.ndim), node.scope)
@@ -54,11 +56,18 @@ class Baselines:
         self.critic_errors.append(active * np.square(given - hold(cost) / baseline.scale))
         return baseline.scale * given
 
-    def _decaying_sum(self, observed: Expr, decay: float) -> Expr:
+    def _decaying_sum(self, node: Stochastic, observed: Expr, decay: float) -> Expr:
+        """In a loop with no length, the steps past the first horizon share the average of the last one within it."""
+        longer = {a: observed.shape[a] for a, frame in enumerate(node.scope) if frame.loop.attr.horizon}
+        for axis, size in longer.items():
+            observed = take_range(observed, axis, range(min(size, FIRST_HORIZON)))
         self._observed.append(observed)
         self._decays.append(decay)
-        self._past.append(argument(self.owner, object(), observed.shape, observed.dtype))
-        return self._past[-1]
+        past = argument(self.owner, object(), observed.shape, observed.dtype)
+        self._past.append(past)
+        for axis, size in longer.items():
+            past = gather(past, minimum(positions(size, axis - past.ndim), past.shape[axis] - 1), axis)
+        return past
 
     # --- once all nodes have theirs: the sums are one argument and one result of the program
 

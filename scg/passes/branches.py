@@ -27,7 +27,7 @@ def work(expressions: Iterable[Expr]) -> int:
             return 0  # Casts too, so that no choice depends on the graph's dtype.
         return e.size * (1 + e.args[0].shape[-1] // 16 if e.op is MATMUL else 1)
 
-    return sum(own(e) * math.prod(label.length for label in e.loops) for e in expressions)
+    return sum(own(e) * math.prod(label.planned_length for label in e.loops) for e in expressions)
 
 
 def check_limit(node: Stochastic, evaluations: int, each: int, limit: int) -> None:

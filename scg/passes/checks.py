@@ -8,10 +8,11 @@ import numpy as np
 
 from scg.analysis.structure import Structure
 from scg.declarations import Param, Scope, Stochastic, lift
-from scg.ir.elementwise import where
-from scg.ir.expr import BOOL, Expr, constant
+from scg.ir.elementwise import cast, where
+from scg.ir.expr import BOOL, INT, Array, Expr, constant
 from scg.ir.interval import REAL, Interval
-from scg.ir.markers import STOCHASTIC, VALID_INDEX, VIOLATION
+from scg.ir.loops import TOTAL
+from scg.ir.markers import NEVER, STOCHASTIC, VALID_INDEX, VIOLATION
 
 
 def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: Expr) -> Expr:
@@ -28,6 +29,20 @@ def _is_certain(index: Expr, valid: Interval, structure: Structure, given: Colle
         return False
     parts = structure.flow.upstream([index], lambda e, i: e.op is not STOCHASTIC and e.dtype != BOOL)
     return all(e.op is STOCHASTIC or not e.is_float for e in parts)
+
+
+def stopping_scopes(structure: Structure) -> list[Scope]:
+    """Those of the loops with `until`."""
+    return [scope for scope in structure.scopes.values() if scope[-1].active is not None]
+
+
+def takes_steps(scope: Scope, least: Array) -> Expr:
+    """Whether any run of the innermost loop takes at least so many steps. It needs no stack."""
+    *outer, frame = scope
+    flag = TOTAL.make(frame.loop, cast(frame.active, INT)) >= least
+    for frame in reversed(outer):
+        flag = TOTAL.make(frame.loop, cast(flag if frame.active is None else flag & frame.active, INT)) > 0
+    return flag
 
 
 class Checks:
@@ -63,6 +78,18 @@ class Checks:
                     flags[value, domain, scope] = lift(failed.sum(), scope).sum() > 0  # a count, which slabs can share
                     self.indices += [lift(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
                 self._requirers.setdefault(flags[value, domain, scope], []).append(e)
+        # For each loop with `until`, whether it takes all its steps. With no length, it has then run out of room.
+        self.cut_short: list[Expr] = []
+        self.overruns: set[Expr] = set()
+        for scope in stopping_scopes(structure):
+            loop, label = scope[-1].loop, scope[-1].loop.attr
+            flag = takes_steps(scope, label.length) if scope[-1].active in checked else constant(False, BOOL)
+            if label.horizon and scope[-1].active in checked:
+                self.culprits[id(loop)] = loop
+                flag = VIOLATION.make(flag, flag, attr=(NEVER, "A loop with no length ran out of room", id(loop)))
+                self._requirers[flag] = [loop]
+                self.overruns.add(flag)
+            self.cut_short.append(flag)
 
     @property
     def violations(self) -> list[Expr]:

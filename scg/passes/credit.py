@@ -185,6 +185,7 @@ class Credit:
 
         changes, *failures = branches.each(count, value_at, summarise)
         self.failures += [e.any() for e in failures]
+        self._loss.overruns += [(old, new.any()) for old, new in zip(checks, failures) if old in plan.checks.overruns]
         self._loss.work += min(count * branches.work, max(branches.work, CHUNK_WORK)) + changes.size
         rest = [a for a in range(ndim) if a not in in_turn]
         changes = reshape(changes, (len(points), *sizes, *(changes.shape[a + 1] for a in rest)))

@@ -14,7 +14,7 @@ from scg.estimators import ESTIMATORS, Estimator
 from scg.ir.elementwise import log1p, where
 from scg.ir.expr import Expr, constant, derived_from, ordered
 from scg.ir.flow import differentiable
-from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED, STOCHASTIC, VOUCHED, VOUCHED_FROM, hold
+from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED, STOCHASTIC, STOP_GRADIENT, VOUCHED, VOUCHED_FROM, hold
 from scg.ir.shapes import reshape, sum_to
 from scg.passes.baselines import Baselines, mean_of_others
 from scg.passes.cancel import cancelled
@@ -40,6 +40,8 @@ def drawn(e: Expr, args: list[Expr], flowing: Collection[str], rounding: Collect
     if e.source in rounding and e.op is e.source.op and (log := cancelled(e.with_args(args))).op is e.op:
         (x,) = log.args
         return log.with_args([where(x == (-1 if e.op is log1p else 0), hold(x), x)])
+    if e.op is STOP_GRADIENT:
+        return hold(args[0])
     if e.op is STOCHASTIC:
         return args[0] if e.attr in flowing else cancelled(hold(args[0]))
     return args[0] if e.op in (NAMED, LOG_DENSITY, CONTINUOUS, VOUCHED, VOUCHED_FROM) else cancelled(e.with_args(args))
@@ -56,6 +58,7 @@ class Loss:
         )
         self.baselines = Baselines(structure.owner, has_others)
         self.failures: list[Expr] = []  # of requirements, at the other values that estimators try
+        self.overruns: list[tuple[Expr, Expr]] = []  # a loop's own flag in `Checks.overruns`, and that at such values
         self.unseen: list[tuple[Stochastic, Expr, Expr]] = []  # chances and costs of such values
         self.work = plan.work  # the elements that all this adds to a sample
         self.credits: dict[Stochastic, Credit] = {}
@@ -161,5 +164,5 @@ def _score(node: Stochastic) -> Expr:
 def critic_params(structure: Structure) -> set[Param]:
     """The parameters that no cost or distribution uses."""
     users = [structure.lifted[node] for node in (*structure.costs, *structure.stochastic)]
-    used = structure.flow.upstream(users)
+    used = structure.flow.upstream(users, lambda e, i: e.op is not STOP_GRADIENT)
     return {param for param in structure.params if param.expr not in used}

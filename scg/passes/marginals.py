@@ -4,8 +4,10 @@ A node can be summed out of a term if each element of the term depends on one el
 other draw that is held constant lies between them. Then K evaluations serve all N elements.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import islice
 
@@ -48,9 +50,12 @@ class Marginals:
         choices: dict[Stochastic, Choice],
         ancestry: Ancestry,
         index_checks: Sequence[Expr],
+        overruns: Collection[Expr],
         samples: int,
     ) -> None:
         self.choices, self.ancestry, self.samples = dict(choices), ancestry, samples
+        # A sum would not show whether each outcome's loop had room enough.
+        self._ending_open_loops = functools.reduce(operator.or_, map(ancestry, overruns), 0)
         self.held = [node for node, choice in choices.items() if not choice.estimator.flows]
         self.sums: list[tuple[Stochastic, Weighted]] = []
         self.summed_out: list[Stochastic] = []  # of all their terms
@@ -96,7 +101,9 @@ class Marginals:
         # With nothing else random in them, the sums run once for all samples.
         alone = all(self.ancestry(term.value) == self.ancestry.bits[node.name] for term in reached)
         share = added / self.samples if alone else added
-        if node.estimator is None:
+        if self._ending_open_loops & self.ancestry.bits[node.name]:
+            obstacle: str | None = "it reaches a loop with no length"
+        elif node.estimator is None:
             obstacle = (
                 self._obstacle(node, branches, reached, share) if added <= limits.BRANCHES_HELD / 8 else _TOO_COSTLY
             )

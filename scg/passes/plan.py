@@ -35,7 +35,7 @@ class Plan:
         self.ancestry = Ancestry(self.held, structure.flow.users)
         self.marginals: Marginals | None = None
         if any(map(is_candidate, self.held)):
-            marginals = Marginals(self._split, self.choices, self.ancestry, checks.indices, samples)
+            marginals = Marginals(self._split, self.choices, self.ancestry, checks.indices, checks.overruns, samples)
             self.choices, self.marginals = marginals.choices, marginals if marginals.sums else None
         self.analytic: list[Stochastic] = []  # whose entropy stands in for their own log-probability
         if any(self._has_free_entropy(node) for node in structure.stochastic):

@@ -56,7 +56,8 @@ def _shards(operations: Sequence[Expr], width: int) -> int:
 
 
 def repeated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
-    """Over REPEATS calls from CALL on: how many need a closer look, and the `Sums` of the rows (cost, gradients).
+    """Over REPEATS calls from CALL on: how many need a closer look, followed by the sums of the status's shares;
+    and the `Sums` of the rows (cost, gradients).
 
     The sums take several times the memory of a row. So rows are gathered in blocks, and each is summed in one pass.
     """
@@ -76,11 +77,11 @@ def repeated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
     rows, earlier = stack(inner, row, zero_filled=False), carry(label, 0, row.shape, row.dtype, owner)
     centre = where(block == 0, rows[0], earlier)
     deviations = cast(where(positions(_BLOCK, -2) < filled, rows - centre, 0.0), FLOAT64)
-    doubtful = TOTAL.make(inner, cast((status[1] != 0) | (status[2] != 0), FLOAT64))
+    counted = concatenate([cast((status[1:2] != 0) | (status[2:3] != 0), FLOAT64), cast(status[3:], FLOAT64)], 0)
 
     blocks = (repeats_of(shard) + (_BLOCK - 1)) // _BLOCK
     outer = make_loop(block, [(earlier, full(row.shape, 0, row.dtype), centre)], blocks)
-    totals = (TOTAL.make(outer, x) for x in (*power_sums(deviations), doubtful))
+    totals = (TOTAL.make(outer, x) for x in (*power_sums(deviations), TOTAL.make(inner, counted)))
     own = [cast(LAST.make(outer, earlier), FLOAT64), *totals]
-    *parts, doubtful = (stack(make_loop(shard), x) if isinstance(shard, Expr) else x[None] for x in own)
-    return [doubtful.sum(), *pooled(cast(repeats_of(positions(shards, -2)), FLOAT64), Sums(*parts))]
+    *parts, counts = (stack(make_loop(shard), x) if isinstance(shard, Expr) else x[None] for x in own)
+    return [counts.sum(0), *pooled(cast(repeats_of(positions(shards, -2)), FLOAT64), Sums(*parts))]

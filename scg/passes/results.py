@@ -1,27 +1,26 @@
 """Joins the analyses and passes into the results of a call, as expressions."""
 
 import functools
+import itertools
 import operator
-import warnings
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 from scg.analysis.structure import Structure
 from scg.analysis.ties import Ties
-from scg.declarations import Cost, Node, Param, Stochastic, at_steps
+from scg.declarations import Cost, Node, Param, Scope, Stochastic, at_steps, lift
 from scg.distributions.base import family
 from scg.errors import GraphError
 from scg.estimators.enumeration import TABULATED
 from scg.ir.elementwise import cast
-from scg.ir.expr import Expr, argument, constant, rewrite
-from scg.ir.flow import Flow, differentiable
+from scg.ir.expr import BOOL, Array, Expr, argument, constant, rewrite
+from scg.ir.flow import Flow
 from scg.ir.noise import NOISE
 from scg.ir.samples import ROW
 from scg.ir.shapes import concatenate, reshape
 from scg.passes.broadcasts import broadcast_late
-from scg.passes.checks import Checks
-from scg.passes.differentiate import is_zero
+from scg.passes.checks import Checks, stopping_scopes, takes_steps
 from scg.passes.edges import Edge, find_edges, is_slope, rounding_logs, unseen_edge
 from scg.passes.lookups import tabulated
 from scg.passes.loss import Loss, critic_params, drawn, total
@@ -32,15 +31,11 @@ from scg.sampling import SCHEMES, Sampling, Sobol
 
 Given = tuple[tuple[Stochastic, bool], ...]  # nodes whose values are fixed, and whether each sample has its own
 
-_NO_GRADIENT = (
-    "The gradient in {!r} is zero: it reaches the costs only through steps, such as comparisons or rounding, "
-    "and no continuous draw smooths them."
-)
-
 
 class Results:
     """A call's first result is its status: the mean cost; a number that is not zero if a requirement failed or
-    a result is not finite; and how many probabilities were exactly 0, per sample.
+    a result is not finite; and how many probabilities were exactly 0, per sample. Then, for each loop in
+    `stopping`, the share of the samples that took all its steps.
 
     Where `part` is given, the results are those of that many samples, as `part_arguments` places them.
     """
@@ -58,9 +53,18 @@ class Results:
         self.samples, self.scheme = samples, SCHEMES[sampling]
         self.dtype = structure.owner.dtype
         self.as_written = False  # A diagnosis must see only the rows of a table that the samples reach.
+        self.stopping = [scope[-1] for scope in stopping_scopes(structure)]
+        self._original: Results | None = None  # whose tiles these have
 
     def unplanned(self) -> "Results":
         return Results(self.structure, self.costs, self.wrt, self.samples, self.scheme.name, self.order)
+
+    def on(self, copy: Structure) -> "Results":
+        """The same on a copy of the graph with other horizons, in the same tiles."""
+        costs, wrt = ([copy.nodes[node.name] for node in nodes] for nodes in (self.costs, self.wrt))
+        results = Results(copy, costs, wrt, self.samples, self.scheme.name, self.order)  # type: ignore[arg-type]
+        results._original = self
+        return results
 
     @cached_property
     def plan(self) -> Plan:
@@ -81,8 +85,10 @@ class Results:
 
     def tiling(self, derivative: int | None, part: int | None = None) -> Tiling:
         """For a call that gives the value or a derivative, or with None the samples themselves."""
-        work = 0 if derivative is None else self.loss.work if derivative else self.plan.work
-        size = tile_size(self.structure, work)
+        sized = self._original or self
+        size = tile_size(
+            sized.structure, 0 if derivative is None else sized.loss.work if derivative else sized.plan.work
+        )
         return Tiling(self.structure, part or self.samples, size, self._sampling, part is not None)
 
     def _parts(self, costs: Sequence[Expr]) -> list[Expr]:
@@ -129,12 +135,6 @@ class Results:
         return objective._replace(along=along)
 
     @cached_property
-    def _has_a_path(self) -> set[Expr]:
-        """What the costs could have a derivative in. If that is zero, it has cancelled."""
-        densities = [node.log_density for node in self.plan.held if node.expr in self.checks.needed]
-        return self.structure.flow.upstream([*self.plan.costs, *densities], differentiable)
-
-    @cached_property
     def edges(self) -> list[Edge]:
         loss, blind, unseen = self.loss, [], list(self.loss.unseen)
         for node, (chances, costs, _) in self.plan.marginals.sums if self.plan.marginals else ():
@@ -153,15 +153,30 @@ class Results:
 
     def value_results(self, part: int | None) -> list[Expr]:
         """The status alone."""
-        (cost, failed), _ = self.average([self.total_cost, self.failed(gradient=False)], part=part)
-        return [self.status(cost, failed)]
+        values = [self.total_cost, self.failed(gradient=False), *self.checks.cut_short]
+        (cost, failed, *cut_short), _ = self.average(values, part=part)
+        return [self.status(cost, failed, cut_short=cut_short)]
 
     def sample_results(self, nodes: Sequence[Node], given: Given, part: int | None) -> list[Expr]:
-        """The status and the nodes' values."""
+        """The status, the nodes' values, and which steps were taken in each of their `open_scopes`."""
         values, checks, fixed = self.sampled(nodes, given)
-        *values, failed = self.drawn([*values, checks.failed()], fixed)
-        *rows, failed = self.tiling(None, part).collect(values, [failed])
-        return [self.status(constant(0, self.dtype), failed), *rows]
+        values += [lift(constant(True, BOOL), scope) for scope in self.open_scopes(nodes)]
+        roots = self.drawn([*values, checks.failed(), *checks.cut_short], fixed)
+        results = self.tiling(None, part).collect(roots[: len(values)], roots[len(values) :])
+        failed, *cut_short = results[len(values) :]
+        return [self.status(constant(0, self.dtype), failed, cut_short=cut_short), *results[: len(values)]]
+
+    @staticmethod
+    def open_scopes(nodes: Sequence[Node]) -> list[Scope]:
+        """Those of the loops with no length that the nodes lie in."""
+        scopes = (node.scope[: k + 1] for node in nodes for k, x in enumerate(node.scope) if x.loop.attr.horizon)
+        return list(dict.fromkeys(scopes))
+
+    def step_counts(self, least: Array, given: Given, part: int, wanted: Sequence[bool]) -> list[Expr]:
+        """For the `wanted` loops in `stopping`, the share of a part's samples that take at least so many steps."""
+        flags = [takes_steps(scope, least) for scope in itertools.compress(stopping_scopes(self.structure), wanted)]
+        roots = self.drawn([cast(flag, self.dtype) for flag in flags], self.sampled((), given)[2])
+        return Tiling(self.structure, part, part, (self._original or self)._sampling, True).average(roots)[0]
 
     def gradient_results(
         self, part: int | None, derivative: int = 1, with_loss: bool = False, finite: bool = True
@@ -175,25 +190,29 @@ class Results:
         hits = total([cast(edge.hits, self.dtype) for edge in self.edges], self.dtype)
         extras = [baselines.observed] if baselines.size else []
         extras += [total(objectives[0].parts, self.dtype)] if with_loss else []
-        values = [self.total_cost, self.failed(gradient=True), hits, *extras]
+        cut_short = [
+            functools.reduce(operator.or_, (other for own, other in self.loss.overruns if own is flag), flag)
+            for flag in self.checks.cut_short
+        ]
+        values = [self.total_cost, self.failed(gradient=True), hits, *cut_short, *extras]
         # The slopes at the edges are usually found by a second run, when needed. Black boxes must run once.
         edges = self.edge_masses(self.edges) if self.edges and self.structure.owner.black_boxes else []
         (cost, failed, hits, *extras), gradients = self.average(values, [*objectives, *edges], part)
+        cut_short, extras = extras[: len(cut_short)], extras[len(cut_short) :]
         if edges:
             hits = hits * (sum(is_slope(g, hits) for g in gradients[len(self.wrt) :]) > 0)
         gradients = self.in_order(gradients, objectives)
         if baselines.size:
             extras[0] = baselines.updated(extras[0])
-        for param, gradient in zip(self.wrt, gradients):
-            if is_zero(gradient) and param.expr in self.checks.needed and param.expr not in self._has_a_path:
-                warnings.warn_explicit(_NO_GRADIENT.format(param.name), UserWarning, *param.site)
-        return [self.status(cost, failed, hits, gradients if finite else ()), *gradients, *extras]
+        return [self.status(cost, failed, hits, gradients if finite else (), cut_short), *gradients, *extras]
 
-    def status(self, cost: Expr, failed: Expr, hits: Any = 0.0, gradients: Sequence[Expr] = ()) -> Expr:
+    def status(
+        self, cost: Expr, failed: Expr, hits: Any = 0.0, gradients: Sequence[Expr] = (), cut_short: Sequence[Expr] = ()
+    ) -> Expr:
         # Zero times a number is zero, and NaN otherwise.
         trouble = total([cast(failed, self.dtype), *(x * 0.0 for x in (cost, *gradients))], self.dtype)
         entries = (cost, trouble, hits if isinstance(hits, Expr) else constant(hits, self.dtype))
-        return concatenate([reshape(entry, (1,)) for entry in entries], 0)
+        return concatenate([reshape(cast(entry, self.dtype), (1,)) for entry in (*entries, *cut_short)], 0)
 
     def in_order(self, gradients: Sequence[Expr], objectives: Sequence[Objective]) -> list[Expr]:
         by_param = dict(zip((e for objective in objectives for e in objective.wrt), gradients))

@@ -61,7 +61,9 @@ class Steps:
         self._sets = sets
         variables = sets[0]
         self._call, self._rate = np.zeros((), BITS), np.zeros(())
-        self._status, self._faults, self._strides = (np.zeros(shape, compiler.results.dtype) for shape in (3, (), ()))
+        self._status, self._faults, self._strides = (
+            np.zeros(shape, compiler.results.dtype) for shape in (3 + len(compiler.results.stopping), (), ())
+        )
         slopes: Variables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
         slopes |= {_OBSERVED: np.zeros_like(variables[AVERAGES])} if AVERAGES in variables else {}
         fixed = {
@@ -103,7 +105,7 @@ class Steps:
         """Also finds the gradient."""
         self._call[()] = step + 1
         self._gradients[step % 2]()
-        cost, trouble, edge_hits = self._status.tolist()
+        cost, trouble, edge_hits, *_ = self._status.tolist()
         if trouble or edge_hits:
             self.compiler.examine(self._arguments[step % 2], self._status, 1)
         return cost

@@ -22,7 +22,7 @@ from scg.trust.estimate import Repeats
 from scg.trust.moments import Moments, yardsticks
 from scg.trust.rare import Terms, Watch
 from scg.trust.references import Enumerated, Sampled, enumerated, total_cost
-from scg.trust.restate import with_true_draws
+from scg.trust.restate import with_stopped_params, with_true_draws
 from scg.trust.rounding import resolution
 from scg.trust.rows import block_size
 from scg.trust.trial import BENDS, FIRST_LOOK, Trial
@@ -74,7 +74,7 @@ class _Checker:
         surrogate.grad(self.params, inputs, 0)  # raises what any call would
         structure, results = surrogate.structure, surrogate.compiler.results
         own_draws = [x for x in structure.stochastic if x.estimator and type(x.estimator).draw is not Estimator.draw]
-        self.truth = with_true_draws(structure, own_draws)
+        self.truth = with_stopped_params(with_true_draws(structure, own_draws), self.params)
         self.costs = [cost for cost in self.truth.costs if cost.name in {x.name for x in results.costs}]
         self.needed = self.truth.flow.upstream(self.truth.lifted[cost] for cost in self.costs)
 

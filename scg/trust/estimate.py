@@ -34,6 +34,7 @@ class Estimate(Tabular):
     repeats: int
     reached: bool | None  # the precision that `rtol` and `atol` ask for; None without them
     doubts: list[str]  # why an error bar may be too small
+    reached_length: dict[str, float]  # by the line of each loop with `until` and a length: the share that ran it all
 
     def parts(self) -> Sequence[str | Table]:
         rows = [("cost", f"{self.cost:.6g}", f"{self.cost_stderr:.2g}")]
@@ -46,7 +47,11 @@ class Estimate(Tabular):
                 rows += [(f"∂ {element(name, k)}", f"{x:.6g}", f"{errors[k]:.2g}") for k, x in np.ndenumerate(values)]
         outcome = {None: "", True: " The precision was reached.", False: " The precision was not reached."}
         table = Table(("", "estimate", "standard error"), rows, (1, 2))
-        return [table, f"{self.repeats:,} repeats.{outcome[self.reached]}", *self.doubts]
+        cut_short = (
+            f"{100 * share:.3g}% of the samples reached the length of the loop at {loop}"
+            for loop, share in self.reached_length.items()
+        )
+        return [table, f"{self.repeats:,} repeats.{outcome[self.reached]}", *cut_short, *self.doubts]
 
 
 def element(name: str, index: Sequence[Any]) -> str:
@@ -77,7 +82,10 @@ def estimate(
     if doubts:
         warnings.warn_explicit(" ".join(doubts), UserWarning, *caller())
     mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
-    return Estimate(by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, doubts)
+    shares = {str(site): share for site, share in repeater.reached_length().items()}
+    return Estimate(
+        by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, doubts, shares
+    )
 
 
 class Repeats:
