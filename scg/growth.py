@@ -51,7 +51,7 @@ class GrowingCompiler(Compiler):
         self.averages = state["averages"]
 
     @property
-    def sums_program(self) -> Program:  # type: ignore[override]
+    def sums_program(self) -> Program:
         """A repeat that runs out of room counts as one that needs a closer look."""
         return self.longest.sums_program
 
@@ -97,7 +97,9 @@ class GrowingCompiler(Compiler):
         def survey() -> Program:
             keys = (frame.loop.attr.horizon for frame in self.results.stopping)
             results = self._with_horizons(dict.fromkeys(filter(None, keys), limits.OPEN_STEPS))
-            return self.backend(results.step_counts(_FULL, _counterparts(results, (), given)[1], count, reached))
+            return self.backend(
+                results.step_counts(_FULL, _counterparts(results, (), given)[1], count, reached.tolist())
+            )
 
         program = self.once(("survey", given, reached.tobytes()), survey)
         full = np.zeros((np.count_nonzero(reached), len(_FULL)), bool)

@@ -68,15 +68,14 @@ def check_against_numpy(cases, dtype, backend, per_sample=False, graph=None):
             result = g.deterministic(f"{name} {k}", result)
             assert result.dtype == {"f": dtype, "b": bool}.get(truth.dtype.kind, np.int64), name
             if keep is not None:
+                result = scg.assume_continuous(result)  # Some cases step, and the slope between the steps is tested.
                 g.cost(f"{name} cost {k}", (result if keep.all() else np.where(keep, result, 0)) * _weights(truth))
         expected[name] = truths, values, finite
     g.cost("nothing", 0 * g.param("spare", 1.0))
 
     s = scg.surrogate(g, samples=3 if per_sample else 1, backend=backend)
     found = s.sample()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The gradient in .* is zero")
-        gradients = s.grad()
+    gradients = s.grad()
     rounding, differencing = (1e-11, 1e-7) if dtype == np.float64 else (1e-4, 2e-4)
     for name, (truths, values, finite) in expected.items():
         for k, truth in enumerate(truths):

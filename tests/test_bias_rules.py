@@ -92,16 +92,11 @@ def test_a_discrete_node_cannot_be_pathwise():
         compiled(lambda g, t: g.cost("c", g.stochastic("b", scg.Bernoulli(probs=t), estimator="pathwise"))).grad()
 
 
-def test_a_jump_in_parameters_and_discrete_draws_is_allowed():
+def test_a_jump_in_held_parameters_and_discrete_draws_is_allowed():
     def build(g, t):
-        g.cost("c", np.where(g.stochastic("b", scg.Bernoulli(logits=t)) > t, 2 * t, 0.0))
+        g.cost("c", np.where(g.stochastic("b", scg.Bernoulli(logits=t)) > scg.stop_gradient(t), 2 * t, 0.0))
 
     assert_unbiased(build, lambda t: 2 * t * special.expit(t))
-
-
-def test_a_parameter_left_without_a_gradient_is_warned_of():
-    with pytest.warns(UserWarning, match="gradient in 't' is zero"):
-        assert compiled(lambda g, t: g.cost("c", np.floor(t))).grad()["t"] == 0
 
 
 def test_a_jump_in_a_scored_density_marks_its_parents():

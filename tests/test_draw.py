@@ -143,7 +143,12 @@ def test_a_loop_is_a_box_with_a_carried_arrow():
 
 def test_no_gradient_passes_until():
     g = scg.Graph()
-    g.scan(lambda x, _: (2 * g.cost("c", x), None), g.param("t", 1.0), length=5, until=lambda x: x + 1 > 9)
+    g.scan(
+        lambda x, _: (2 * g.cost("c", x), None),
+        g.param("t", 1.0),
+        length=5,
+        until=lambda x: scg.assume_continuous(x + 1 > 9),
+    )
     assert Drawn(scg.surrogate(g)).arrows(color=COLOURS["gradient"]) == {
         *(("t", "carry"), ("carry", "c"), ("c", "L")),
         *(("c", "×"), ("carry", "×"), ("×", "carry")),

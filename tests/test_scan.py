@@ -45,7 +45,7 @@ def nested(scan, t):
 
 
 def stops_early(scan, t):
-    last, ys = scan(lambda c, _: (c * (1 + t), np.sin(c)), 1.0, length=30, until=lambda c: c > 5)
+    last, ys = scan(lambda c, _: (c * (1 + t), np.sin(c)), 1.0, length=30, until=lambda c: scg.stop_gradient(c) > 5)
     return last + ys @ np.arange(30.0)
 
 

@@ -69,6 +69,11 @@ def test_after_a_product_and_within_a_loop(name, dtype):
     np.testing.assert_allclose(compiled(build, np.zeros(2), dtype).grad()["t"], truth, rtol=1e-6)
 
 
+def test_the_report_shows_where_ties_are_broken():
+    assert "ties are broken" in str(compiled(lambda g, t: g.cost("c", SMOOTH["elu"][0](t))))
+    assert "ties" not in str(compiled(lambda g, t: g.cost("c", relu(t))))
+
+
 def test_a_scale_of_zero_ties_every_draw():
     def build(g, t):
         g.cost("c", SMOOTH["softplus by where"][0](t * g.stochastic("x", scg.Normal(1.0, 1.0))))

@@ -50,6 +50,8 @@ class Description:
         biased = names(node for node, treatment in self.treatments.items() if treatment.biased)
         if biased:
             lines.append(f"biased by design, through: {biased}")
+        if self._loss and self.costs and (sites := self.results.tie_sites()):
+            lines.append(f"ties are broken consistently at: {', '.join(first_few(f'line {x.line}' for x in sites))}")
         if self.refusal:
             lines += [f"refused: {self.refusal.args[0]}", f"  at {self.refusal.site}"]
         return list(map(visible, lines))

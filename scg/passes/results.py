@@ -11,7 +11,7 @@ from scg.analysis.structure import Structure
 from scg.analysis.ties import Ties
 from scg.declarations import Cost, Node, Param, Scope, Stochastic, at_steps, lift
 from scg.distributions.base import family
-from scg.errors import GraphError
+from scg.errors import GraphError, Site
 from scg.estimators.enumeration import TABULATED
 from scg.ir.elementwise import cast
 from scg.ir.expr import BOOL, Array, Expr, argument, constant, rewrite
@@ -229,10 +229,22 @@ class Results:
         rounding = rounding_logs(self.structure, self.checks.needed) if objective else ()
         new = rewrite(roots, functools.partial(drawn, flowing=flowing, rounding=rounding), fixed)
         if objective:
-            smoothness, wrt = self.plan.smoothness, [param.expr for param in self.wrt]
-            steps = smoothness.switches(self.wrt)
-            new = break_ties(new, Ties(Flow(new), new[objective], wrt, smoothness.written, steps, self.order))
+            new = break_ties(new, self._ties(new, new[objective]))
         return new if self.as_written else tabulated(broadcast_late(new), self.samples)
+
+    def _ties(self, roots: Sequence[Expr], objective: Sequence[Expr]) -> Ties:
+        smoothness, wrt = self.plan.smoothness, [param.expr for param in self.wrt]
+        return Ties(Flow(roots), objective, wrt, smoothness.written, smoothness.switches(self.wrt), self.order)
+
+    def tie_sites(self) -> list[Site]:
+        """The user's lines at which the derivative's rule for a tie is not the operation's own."""
+        parts = rewrite(self.objectives[0].parts, functools.partial(drawn, flowing=self._flowing))
+        ties = self._ties(parts, parts)
+        return sorted({e.site for e in [*(x.site for x in ties.coupled | ties.points), *ties.by_position]})
+
+    @cached_property
+    def _flowing(self) -> set[str]:
+        return {node.name for node, choice in self.plan.choices.items() if choice.estimator.flows}
 
     def average(
         self,
@@ -241,13 +253,12 @@ class Results:
         part: int | None = None,
         fixed: dict[Expr, Expr] | None = None,
     ) -> tuple[list[Expr], list[Expr]]:
-        flowing = {node.name for node, choice in self.plan.choices.items() if choice.estimator.flows}
         roots = [
             *(cast(e, self.dtype) for e in values),
             *(e for objective in objectives for e in objective.parts),
         ]
         objective = slice(len(values), None) if objectives else None
-        new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, flowing, objective))
+        new = iter(self.drawn(roots, self.loss.baselines.stand_ins if objectives else fixed, self._flowing, objective))
         values = [next(new) for _ in values]
         drawn_objectives = [x._replace(parts=[next(new) for _ in x.parts]) for x in objectives]
         return self.tiling(int(bool(objectives)), part).average(values, drawn_objectives)

@@ -162,7 +162,7 @@ def _may_be_infinite(e: Expr, live: set[Expr]) -> bool:
     if e.op is CONSTANT:
         return e.is_float and bool(np.isinf(value_of(e)).any())
     return (e.op is ARGUMENT and e.is_float and e not in live) or (
-        e.op in (ew.divide, ew.power, ew.log) and e.op.is_ever_singular(e)  # type: ignore[attr-defined]
+        e.op in (ew.divide, ew.power, ew.log) and e.op.is_ever_singular(e)
     )
 
 

@@ -88,7 +88,8 @@ class Feed:
         """Where an error names an entry of an input, it gets the row of the data set, and the user's own labels."""
         name, index = getattr(error, "entry", None) or ("", (0,))
         if name not in self.data:
-            return self.signature.locate(error, self._params, self._inputs)
+            self.signature.locate(error, self._params, self._inputs)
+            return
         table, in_data = self.data[name], (int(self._rows[index[0]]), *index[1:])
         message = error.args[0].replace(f" at {list(index)}", "")  # a place in the batch would mislead
         error.args = (f"{message} That is {place(in_data, table.labels)} of {table.what}.",)
