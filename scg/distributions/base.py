@@ -1,20 +1,21 @@
 """What all distributions share: their arguments' domains, their shapes and their support."""
 
-import functools
-import operator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from scg.distributions.degenerate import any_of, is_draw, may_vanish, motion, nan_where_zero, structural_zeros
 from scg.errors import GraphError, NumericalError
 from scg.frontend.functions import assume_continuous
-from scg.ir.elementwise import as_expr, as_operand, exclude, where
+from scg.ir.elementwise import as_expr, as_operand, exclude, promote, where
 from scg.ir.expr import Array, Expr, Shape
-from scg.ir.formulas import continuous, narrow, quiet, smooth
+from scg.ir.formulas import continuous, narrow, quiet, smooth, wide
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.markers import CHECKED, LOG_DENSITY, NEVER, complaint
 from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast_shapes
+from scg.ir.spreads import ATOM, presumed_positive
+from scg.ir.tails import TAILS
 
 EXTENDED_REAL = Interval((-np.inf, 0), (np.inf, 0))
 WHOLE_LINE, HALF_LINE = (-np.inf, np.inf), (0.0, np.inf)
@@ -30,6 +31,11 @@ class Requirement(NamedTuple):
 def as_float(x: Array) -> Any:
     x = as_operand(x)
     return as_expr(x, "f") if isinstance(x, Expr) else x * 1.0
+
+
+def as_count(x: Array) -> Any:
+    """In float64, as float32 holds whole numbers only up to 2²⁴."""
+    return wide(as_operand(x))
 
 
 def is_infinite(end: Array) -> bool:
@@ -48,14 +54,22 @@ def off_simplex(value: Array) -> Array:
 
 
 @continuous
-def _between(value: Array, low: Array, high: Array, cdf: Array) -> Array:
-    return where(value <= low, 0.0, where(value >= high, 1.0, cdf))
+def _between(value: Array, low: Array, high: Array, inside: Array, *, ends: tuple[float, float], closed: bool) -> Array:
+    below, above = (value < low, value > high) if closed else (value <= low, value >= high)
+    return where(below, ends[0], where(above, ends[1], inside))
+
+
+@smooth
+def log_of_tail(tail: Array, other: Array, log_tail: Array = None) -> Array:
+    """The logarithm of a probability, given its complement too. `log_tail` need only hold where it is small."""
+    return where(tail > 0.5, np.log1p(-other), np.log(tail) if log_tail is None else log_tail)
 
 
 class Distribution:
     """A subclass declares its arguments with `argument`, and defines `draw`, `log_density` and `bounds`.
 
-    It may add `_mean`, `_variance`, `_entropy`, `_cdf` and `_icdf`, which need not broadcast their results.
+    It may add `_mean`, `_variance`, `_entropy`, `_cdf`, `_sf`, `_log_cdf`, `_log_sf` and `_icdf`, which need not
+    broadcast their results.
     """
 
     discrete = False
@@ -65,6 +79,13 @@ class Distribution:
     batch_shape: Shape = ()  # of the independent elements
     event_shape: Shape = ()  # of one element
     requirements: tuple[Requirement, ...] = ()
+    regular_at_ends = False  # whether `_cdf` and its slopes also hold at the very ends of the support
+    spreads: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
+
+    def __init_subclass__(cls) -> None:
+        """The tails of a parent would not fit a new `_cdf`."""
+        for name in ("_sf", "_log_cdf", "_log_sf", "regular_at_ends") if "_cdf" in vars(cls) else ():
+            setattr(cls, name, vars(cls).get(name, vars(Distribution)[name]))
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         """A draw of `shape` independent elements, as a function of the arguments and of noise."""
@@ -86,18 +107,39 @@ class Distribution:
     def outside(self, value: Array) -> Array:
         """Where the value is not in the support; None for nowhere."""
         ends = zip((np.less, np.greater), self.bounds())
-        tests = [test(value, end) for test, end in ends if not is_infinite(end)]
-        beyond = functools.reduce(operator.or_, tests) if tests else None
+        beyond = any_of([test(value, end) for test, end in ends if not is_infinite(end)])
         return beyond if beyond is None or not self.event_shape else beyond.any(self.event_axes)
+
+    def constant_elements(self, value: Array) -> Array:
+        """Where `log_density` has left out the elements of a draw that are constants; None for nowhere.
+
+        That is right for their score. But they have no density, so `log_prob` is NaN there.
+        """
+        zeros = [structural_zeros(x) for x in self.spreads if is_draw(value)]
+        constant = any_of(zeros)
+        return constant if constant is None or not self.event_shape else constant.any(self.event_axes)
+
+    def _unless_constant(self, value: Array, log_density: Array) -> Array:
+        """The edges are 0 in those elements. They must be in the graph to be checked."""
+        constant = self.constant_elements(value)
+        return log_density if constant is None else where(constant, sum(self._motions(), 0.0), log_density)
+
+    def _location(self) -> Array:
+        """What an element with no spread draws."""
+        return 0.0
+
+    def _motions(self) -> tuple[Array, ...]:
+        constant, location = any_of([structural_zeros(x) for x in self.spreads]), self._location()
+        return (motion(constant, location),) if constant is not None and isinstance(location, Expr) else ()
 
     def edges(self) -> tuple[Array, ...]:
         """Probabilities whose outcome no draw can show if they are exactly 0.
 
         By default: for a discrete distribution, how far each argument is from a closed end of its domain.
         """
-        ends = (
-            (r.value, end) for r in self.requirements if self.discrete and r.domain is not NEVER for end in r.domain
-        )
+        if not self.discrete:
+            return self._motions()
+        ends = ((r.value, end) for r in self.requirements if r.domain is not NEVER for end in r.domain)
         return tuple(
             value - end if end else value for value, (end, is_open) in ends if not is_open and np.isfinite(end)
         )
@@ -120,6 +162,14 @@ class Distribution:
             if domain is None:
                 raise GraphError(f"The domain of `{name}` must be one of {list(_DOMAINS)}, or (low, high).")
         return self.require(f"`{name}`", value, domain)
+
+    def spread(self, name: str, value: Array, event_axes: int = 0) -> Any:
+        """Declares a scale or a concentration, which may be 0. Formulas that need it positive are then not finite."""
+        return self._add_spread(self.argument(name, value, "nonnegative", event_axes))
+
+    def _add_spread(self, value: Array) -> Any:
+        self.spreads += (value,)
+        return presumed_positive(value)
 
     def require(self, what: str, value: Array, domain: Interval) -> Any:
         """Returns the value. Outside the domain, a draw is an error and all else is NaN."""
@@ -150,7 +200,7 @@ class Distribution:
 
     def log_prob(self, value: Array) -> Any:
         """The log-density or log-probability of each element; −∞ outside the support."""
-        value = as_float(value)
+        value = self._as_value(value)
         self._check_shape(value.shape)
         return self.log_prob_of_any_shape(value)
 
@@ -159,17 +209,19 @@ class Distribution:
         result, outside = self._filled(self.log_density(value)), self.outside(value)
         if outside is not None:
             result = exclude(outside, result)
+        if (constant := self.constant_elements(value)) is not None:
+            result = where(constant, np.nan, result)
         return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
 
     @property
     @quiet
     def mean(self) -> Any:
-        return self._filled(self._mean(), self.event_shape)
+        return self._with_atoms(self._filled(self._mean(), self.event_shape))
 
     @property
     @quiet
     def variance(self) -> Any:
-        return self._filled(self._variance(), self.event_shape)
+        return self._with_atoms(self._filled(self._variance(), self.event_shape))
 
     @property
     def stddev(self) -> Any:
@@ -179,19 +231,49 @@ class Distribution:
     def entropy(self) -> Any:
         return self._filled(self._entropy())
 
-    @quiet
     def cdf(self, value: Array) -> Any:
         """P(X ≤ value)."""
-        value, (low, high) = as_float(value), self.bounds()
+        return self._probability(value, upper=False)
+
+    def sf(self, value: Array) -> Any:
+        """P(X > value)."""
+        return self._probability(value, upper=True)
+
+    def log_cdf(self, value: Array) -> Any:
+        return self.tail(value, upper=False, log=True)
+
+    def log_sf(self, value: Array) -> Any:
+        return self.tail(value, upper=True, log=True)
+
+    def _probability(self, value: Array, upper: bool) -> Any:
+        """It brings its logarithm and its complement along, for when the user's formula takes them."""
+        tail = self.tail(value, upper, log=False)
+        if not isinstance(tail, Expr):
+            return tail
+        others = (self.tail(value, *form) for form in ((upper, True), (not upper, False), (not upper, True)))
+        return TAILS.make(*promote([tail, *others]))
+
+    @quiet
+    def tail(self, value: Array, upper: bool, log: bool) -> Any:
+        """`cdf`, `sf` or the logarithm of either."""
+        formula = ((self._cdf, self._log_cdf), (self._sf, self._log_sf))[upper][log]
+        value, (low, high) = self._as_value(value), self.bounds()
+        never, always = (-np.inf, 0.0) if log else (0.0, 1.0)
+        ends = (always, never) if upper else (never, always)
         if self.discrete:
-            return self._filled(where(value < low, 0.0, where(value >= high, 1.0, self._cdf(np.floor(value)))))
-        cdf = self._cdf(value)
-        return self._filled(cdf if is_infinite(low) and is_infinite(high) else _between(value, low, high, cdf))
+            return self._filled(where(value < low, ends[0], where(value >= high, ends[1], formula(np.floor(value)))))
+        for spread in self.spreads:  # at 0, the result would be a step that the bias check does not see
+            value = nan_where_zero(spread, value)
+        inside = formula(value)
+        if is_infinite(low) and is_infinite(high):
+            return self._filled(inside)
+        return self._filled(_between(value, low, high, inside, ends=ends, closed=self.regular_at_ends))
 
     @quiet
     def icdf(self, value: Array) -> Any:
         """The quantile."""
-        return self._filled(self._icdf(self._checked("The argument of `icdf`", as_float(value), UNIT, for_draws=False)))
+        u = self._checked("The argument of `icdf`", as_float(value), UNIT, for_draws=False)
+        return self._with_atoms(self._filled(self._icdf(u)))
 
     def _mean(self) -> Array:
         self._unknown("mean")
@@ -206,6 +288,15 @@ class Distribution:
         """For a value within the support."""
         self._unknown("cdf")
 
+    def _sf(self, value: Array) -> Array:
+        return 1 - self._cdf(value)
+
+    def _log_cdf(self, value: Array) -> Array:
+        return log_of_tail(self._cdf(value), self._sf(value))
+
+    def _log_sf(self, value: Array) -> Array:
+        return log_of_tail(self._sf(value), self._cdf(value))
+
     def _icdf(self, u: Array) -> Array:
         self._unknown("icdf")
 
@@ -214,6 +305,13 @@ class Distribution:
     @property
     def event_axes(self) -> tuple[int, ...]:
         return tuple(range(-len(self.event_shape), 0))
+
+    def _as_value(self, value: Array) -> Any:
+        return as_float(value)
+
+    def _with_atoms(self, x: Array) -> Any:
+        """A draw or a moment. If a spread can be 0, proofs must allow for x at the very ends of its range."""
+        return ATOM.make(x) if isinstance(x, Expr) and any(map(may_vanish, self.spreads)) else x
 
     def _undefined(self, method: str) -> NoReturn:
         raise GraphError(f"As a subclass of `scg.Distribution`, {type(self).__name__} must define `{method}`.")
@@ -244,6 +342,28 @@ class Distribution:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}{list(self.batch_shape + self.event_shape) or ''}"
+
+
+class TwoTailed(Distribution):
+    """For a family whose two tails share their formulas."""
+
+    def _tail(self, value: Array, upper: bool) -> Array:
+        raise NotImplementedError
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        return log_of_tail(self._tail(value, upper), self._tail(value, not upper))
+
+    def _cdf(self, value: Array) -> Array:
+        return self._tail(value, upper=False)
+
+    def _sf(self, value: Array) -> Array:
+        return self._tail(value, upper=True)
+
+    def _log_cdf(self, value: Array) -> Array:
+        return self._log_tail(value, upper=False)
+
+    def _log_sf(self, value: Array) -> Array:
+        return self._log_tail(value, upper=True)
 
 
 def family(distribution: Distribution) -> type:

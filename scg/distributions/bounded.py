@@ -3,11 +3,11 @@
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import Distribution
+from scg.distributions.base import TwoTailed
 from scg.ir.elementwise import sigmoid, weigh, where, within
 from scg.ir.expr import Array, Shape
 from scg.ir.formulas import smooth, wide
-from scg.ir.interval import POSITIVE
+from scg.ir.interval import NONNEGATIVE
 from scg.ir.noise import Noise
 from scg.ir.special import log1mexp
 
@@ -17,19 +17,24 @@ def _nan_if_nan(value: Array) -> Array:
     return where(np.isnan(value), value, 0.0)
 
 
-class Uniform(Distribution):
+class Uniform(TwoTailed):
+    regular_at_ends = True
+
     def __init__(self, low: Array, high: Array) -> None:
         self.low, self.high = self.argument("low", low), self.argument("high", high)
-        self.width = self.require("`high - low`", self.high - self.low, POSITIVE)
+        self.width = self._add_spread(self.require("`high - low`", self.high - self.low, NONNEGATIVE))
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return self._icdf(noise.uniform(shape))
+        return self._with_atoms(self._icdf(noise.uniform(shape)))
 
     def log_density(self, value: Array) -> Array:
-        return _nan_if_nan(value) - np.log(self.width)
+        return self._unless_constant(value, _nan_if_nan(value) - np.log(self.width))
 
     def bounds(self) -> tuple[Array, Array]:
         return self.low, self.high
+
+    def _location(self) -> Array:
+        return self.low
 
     def _mean(self) -> Array:
         return self.low + 0.5 * self.width
@@ -40,8 +45,8 @@ class Uniform(Distribution):
     def _entropy(self) -> Array:
         return np.log(self.width)
 
-    def _cdf(self, value: Array) -> Array:
-        return (value - self.low) / self.width
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return (self.high - value if upper else value - self.low) / self.width
 
     def _icdf(self, u: Array) -> Array:
         return within(self.low + self.width * u, self.low, self.high)
@@ -53,7 +58,7 @@ def _log_one_minus_power(log_x: Array, log_complement: Array, power: Array) -> A
     return where(log_complement < -60, log_complement + np.log(power), log1mexp(power * log_x))
 
 
-class Kumaraswamy(Distribution):
+class Kumaraswamy(TwoTailed):
     """P(X > x) = (1 − x^concentration1)^concentration0."""
 
     entropy_pays = "always"
@@ -89,8 +94,14 @@ class Kumaraswamy(Distribution):
         a, b = wide(self.concentration1), wide(self.concentration0)
         return (1 - 1 / b) + (1 - 1 / a) * (special.digamma(b + 1) + np.euler_gamma) - np.log(a) - np.log(b)
 
-    def _cdf(self, value: Array) -> Array:
-        return -np.expm1(self.concentration0 * self._log_rest(value))
+    def _tail(self, value: Array, upper: bool) -> Array:
+        log_sf = self._log_tail(value, upper=True)
+        return np.exp(log_sf) if upper else -np.expm1(log_sf)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        if upper:
+            return self.concentration0 * self._log_rest(value)
+        return _log_one_minus_power(self._log_rest(value), self.concentration1 * np.log(value), self.concentration0)
 
     def _icdf(self, u: Array) -> Array:
         """By way of the logit, which keeps the distance from either end."""

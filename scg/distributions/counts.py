@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import HALF_LINE, Distribution
+from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, as_count
 from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_mass
 from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
 from scg.distributions.gamma_sampler import log_gamma_draw
@@ -15,7 +15,8 @@ from scg.ir.formulas import in_float64, narrow, quiet, smooth, wide
 from scg.ir.interval import Interval
 from scg.ir.noise import Noise
 from scg.ir.routines import only_where
-from scg.ir.special import digamma, gammaln
+from scg.ir.special import digamma_rise, gammaln, log1mexp
+from scg.ir.tails import log_betainc, log_gammainc, log_gammaincc
 
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 
@@ -54,8 +55,11 @@ def _binomial_mean(n: Array, *parts: Array, of_share: bool) -> Array:
     return (spacing * expect(np.exp(log_mass), _share_of(k, n, odds.p, odds.log_p) if of_share else log_mass)).sum(-1)
 
 
-class _Counts(Distribution):
+class _Counts(TwoTailed):
     discrete = True
+
+    def _as_value(self, value: Array) -> Any:
+        return as_count(value)
 
     def bounds(self) -> tuple[Array, Array]:
         return HALF_LINE
@@ -65,7 +69,7 @@ class _Counts(Distribution):
 
 
 def _trials(distribution: Distribution, total_count: Array) -> Any:
-    n = distribution.argument("total_count", total_count, _EXACT_COUNTS)
+    n = distribution.argument("total_count", as_count(total_count), _EXACT_COUNTS)
     what = f"`total_count` of {type(distribution).__name__} must be a whole number"
     return np.floor(n) + distribution.forbid(np.floor(n) < n, what)
 
@@ -91,8 +95,18 @@ class Poisson(_Counts):
     def _entropy(self) -> Array:
         return _poisson_entropy(wide(self.rate))
 
-    def _cdf(self, value: Array) -> Array:
-        return special.gammaincc(wide(value) + 1, self.rate)
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return (special.gammainc if upper else special.gammaincc)(value + 1, self.rate)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        return (log_gammainc if upper else log_gammaincc)(value + 1, self.rate)
+
+
+@smooth
+def _beta_tail(a: Array, b: Array, p: Array, q: Array, below: bool) -> Array:
+    """From the smaller of p and q = 1 − p, which has more digits."""
+    of_p, of_q = (special.betainc, special.betaincc) if below else (special.betaincc, special.betainc)
+    return where(p <= q, of_p(a, b, p), of_q(b, a, q))
 
 
 class _Trials(_Counts):
@@ -104,6 +118,17 @@ class _Trials(_Counts):
 
     def edges(self) -> tuple[Array, ...]:
         return self._edges
+
+    def _beta_shapes(self, value: Array) -> tuple[Array, Array]:
+        """The count exceeds the value if a beta variable with these concentrations is below `probs`."""
+        raise NotImplementedError
+
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return _beta_tail(*self._beta_shapes(value), self.odds.p, self.odds.q, below=upper)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        (a, b), p, q = self._beta_shapes(value), self.odds.p, self.odds.q
+        return log_betainc(a, b, p, q) if upper else log_betainc(b, a, q, p)
 
 
 class Binomial(_Trials):
@@ -129,8 +154,8 @@ class Binomial(_Trials):
     def _entropy(self) -> Array:
         return -_binomial_mean(wide(self.total_count), *self.odds, of_share=False)
 
-    def _cdf(self, value: Array) -> Array:
-        return special.betainc(self.total_count - wide(value), wide(value) + 1, self.odds.q)
+    def _beta_shapes(self, value: Array) -> tuple[Array, Array]:
+        return value + 1, self.total_count - value
 
 
 @smooth
@@ -163,13 +188,18 @@ class Geometric(_Trials):
     def _entropy(self) -> Array:
         return failures_times_surprise(self.odds.logit, self.odds.logit) - self.odds.log_p
 
-    def _cdf(self, value: Array) -> Array:
-        return -np.expm1((value + 1) * self.odds.log_q)
+    def _tail(self, value: Array, upper: bool) -> Array:
+        log_sf = (value + 1) * self.odds.log_q
+        return np.exp(log_sf) if upper else -np.expm1(log_sf)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        log_sf = (value + 1) * self.odds.log_q
+        return log_sf if upper else log1mexp(log_sf)
 
 
 def _long_waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
     odds = Odds(np.exp(log_p), np.exp(log_q), log_p, log_q, log_p - log_q)
-    return _binomial_log_mass(k, k + r, odds, r) - np.log1p(k / r)
+    return where(r == 0, exclude(k > 0, 0.0), _binomial_log_mass(k, k + r, odds, r) - np.log1p(k / r))
 
 
 @in_float64
@@ -178,15 +208,15 @@ def _waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
     n = k + r
     plain = weigh(k, log_p) + r * log_q + (gammaln(n) - gammaln(r) - gammaln(k + 1))
     is_long = n > (1e6 if isinstance(n, Expr) and n.owner.dtype != FLOAT64 else 300)
-    return only_where(is_long, _long_waiting_log_mass, plain, k, r, log_p, log_q)
+    return only_where(is_long | (r == 0), _long_waiting_log_mass, plain, k, r, log_p, log_q)
 
 
-_WAITING_LOG_MASS = Elementwise(
+WAITING_LOG_MASS = Elementwise(
     "log_prob",
     _waiting_log_mass,
     [
-        lambda _, k, r, log_p, log_q: log_p + (digamma(k + r) - digamma(k + 1)),
-        lambda _, k, r, log_p, log_q: log_q + (digamma(k + r) - digamma(r)),
+        lambda _, k, r, log_p, log_q: log_p + digamma_rise(k + 1, r - 1),
+        lambda _, k, r, log_p, log_q: log_q + digamma_rise(r, k),
         lambda _, k, r, log_p, log_q: k,
         lambda _, k, r, log_p, log_q: r,
     ],
@@ -199,15 +229,16 @@ class NegativeBinomial(_Trials):
     """The number of successes before `total_count` failures, which need not be a whole number."""
 
     def __init__(self, total_count: Array, *, probs: Array = None, logits: Array = None) -> None:
-        self.total_count = self.argument("total_count", total_count, "positive")
+        self.total_count = self.argument("total_count", as_count(total_count), "nonnegative")
         super().__init__(probs, logits, Interval((0.0, 0), (1.0, -1)))
+        self._edges += (self.total_count,)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         rate = np.exp(log_gamma_draw(self.total_count, noise, shape) + self.odds.logit)
         return poisson_draw(rate, noise.uniform(shape, FLOAT64))
 
     def log_density(self, value: Array) -> Array:
-        return _WAITING_LOG_MASS(wide(value), wide(self.total_count), self.odds.log_p, self.odds.log_q)
+        return WAITING_LOG_MASS(wide(value), wide(self.total_count), self.odds.log_p, self.odds.log_q)
 
     def _mean(self) -> Array:
         return self.total_count * self.odds.p / self.odds.q
@@ -215,8 +246,8 @@ class NegativeBinomial(_Trials):
     def _variance(self) -> Array:
         return self._mean() / self.odds.q
 
-    def _cdf(self, value: Array) -> Array:
-        return special.betainc(self.total_count, wide(value) + 1, self.odds.q)
+    def _beta_shapes(self, value: Array) -> tuple[Array, Array]:
+        return value + 1, self.total_count
 
 
 class Multinomial(Classes):
@@ -246,6 +277,9 @@ class Multinomial(Classes):
 
     def log_density(self, value: Array) -> Array:
         return _share_of(wide(value), self._n, self._p, self._log_p).sum(-1) - self._log_mass_of_total()
+
+    def _as_value(self, value: Array) -> Any:
+        return as_count(value)
 
     def _log_mass_of_total(self) -> Array:
         return poisson_log_mass(self._n, self._n)[..., 0]

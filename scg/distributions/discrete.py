@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.distributions.base import Distribution, is_infinite, off_simplex
+from scg.distributions.base import Distribution, TwoTailed, is_infinite, log_of_tail, off_simplex
 from scg.errors import GraphError
-from scg.frontend.functions import log_softmax
+from scg.frontend.functions import log_softmax, logsumexp
 from scg.ir.elementwise import Elementwise, as_expr, cast, expect, less, promote, sigmoid, softplus, weigh, where
 from scg.ir.expr import FLOAT64, INT, Array, Expr, Shape
-from scg.ir.formulas import Formula, narrow, quiet, wide
+from scg.ir.formulas import Formula, narrow, quiet, smooth, wide
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.lookup import gather
 from scg.ir.noise import Noise
@@ -76,7 +76,7 @@ _COIN_LOG_MASS = Elementwise(
 )
 
 
-class Bernoulli(Distribution):
+class Bernoulli(TwoTailed):
     """Draws are the floats 0 and 1. `log_prob` also takes values between, such as grey pixels."""
 
     entropy_pays = "always"
@@ -109,8 +109,11 @@ class Bernoulli(Distribution):
     def _entropy(self) -> Array:
         return -expect(self.odds.q, self.odds.log_q) - expect(self.odds.p, self.odds.log_p)
 
-    def _cdf(self, value: Array) -> Array:
-        return self.odds.q
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return self.odds.p if upper else self.odds.q
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        return self.odds.log_p if upper else self.odds.log_q
 
     def _icdf(self, u: Array) -> Array:
         return u > self.odds.q
@@ -169,7 +172,14 @@ class Classes(Distribution):
         return -expect(self.probs, self.logits).sum(-1)
 
 
-class Categorical(Classes):
+@smooth
+def _log_weighted_sum(weights: Array, logs: Array) -> Array:
+    peak = where(weights > 0, logs, -np.inf).max(-1, keepdims=True)
+    peak = where(np.isfinite(peak), peak, 0.0)
+    return peak[..., 0] + np.log(weigh(weights, np.exp(logs - peak)).sum(-1))
+
+
+class Categorical(Classes, TwoTailed):
     """Draws are integers."""
 
     entropy_pays = "always"
@@ -196,8 +206,19 @@ class Categorical(Classes):
     def _variance(self) -> Array:
         return (self.probs * np.square(np.arange(self.classes) - self.mean[..., None])).sum(-1)
 
-    def _cdf(self, value: Array) -> Array:
-        return where(np.arange(self.classes) <= value[..., None], self.probs, 0.0).sum(-1)
+    def _in_tail(self, value: Array, upper: bool) -> Array:
+        return (np.greater if upper else np.less_equal)(np.arange(self.classes), value[..., None])
+
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return where(self._in_tail(value, upper), self.probs, 0.0).sum(-1)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        log_tail = self.log_average(where(self._in_tail(value, upper), 0.0, -np.inf))
+        return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
+
+    def log_average(self, logs: Array) -> Array:
+        """log Σ probs · exp(logs). A probability of 0 keeps its slope, which its logarithm would lose."""
+        return _log_weighted_sum(self.probs, logs) if self._from_probs else logsumexp(self.logits + logs, -1)
 
 
 class OneHotCategorical(Classes):

@@ -190,7 +190,8 @@ _LOG_MEAN_DECAY: dict[type, Callable[[Any, Array], Array]] = {
 def _mean_distance(offset: Array, scale: Array, kind: type) -> Array:
     """E|x − c|, where the mean of x is `offset` from c."""
     if kind is Laplace:
-        return np.abs(offset) + scale * np.exp(-np.abs(offset) / scale)
+        distance = where(offset < 0, -offset, offset)  # `abs` has no slope at 0, and would lose the curvature
+        return distance + scale * np.exp(-distance / scale)
     z = offset / scale * math.sqrt(0.5)
     return scale * math.sqrt(2 / math.pi) * np.exp(-z * z) + offset * special.erf(z)
 

@@ -6,24 +6,30 @@ All work in float64, from logarithms of the draws, which the compiler reuses whe
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import HALF_LINE, Distribution, off_simplex, only_if
+from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, off_simplex, only_if
+from scg.distributions.degenerate import is_draw, refused_if_zero_moves, structural_zeros
 from scg.distributions.gamma_sampler import log_gamma_draw
 from scg.frontend.functions import softmax
-from scg.ir.elementwise import sigmoid
+from scg.ir.elementwise import sigmoid, where
 from scg.ir.expr import Array, Shape
 from scg.ir.formulas import wide
+from scg.ir.interval import POSITIVE
 from scg.ir.noise import Noise
 from scg.ir.special import log_gamma_density, log_minus_digamma
+from scg.ir.tails import log_betainc, log_gammainc, log_gammaincc
 
 
 def gamma_log_density(a: Array, rate: Array, x: Array) -> Array:
     return log_gamma_density(a, rate * x, np.log(rate) + np.log(x)) + np.log(rate)
 
 
-class _GammaArguments(Distribution):
-    def __init__(self, concentration: Array, rate: Array) -> None:
-        self.concentration = self.argument("concentration", concentration, "positive")
-        self.rate = self.argument("rate", rate, "positive")
+def _log_draw(concentration: Array, noise: Noise, shape: Shape) -> Array:
+    return refused_if_zero_moves(concentration, log_gamma_draw(concentration, noise, shape))
+
+
+class _GammaArguments(TwoTailed):
+    concentration: Array
+    rate: Array
 
     def bounds(self) -> tuple[Array, Array]:
         return HALF_LINE
@@ -36,11 +42,15 @@ class _GammaArguments(Distribution):
 class Gamma(_GammaArguments):
     entropy_pays = "always"
 
+    def __init__(self, concentration: Array, rate: Array) -> None:
+        self.concentration = self.spread("concentration", concentration)
+        self.rate = self.argument("rate", rate, "positive")
+
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return np.exp(log_gamma_draw(self.concentration, noise, shape) - np.log(wide(self.rate)))
+        return self._with_atoms(np.exp(_log_draw(self.concentration, noise, shape) - np.log(wide(self.rate))))
 
     def log_density(self, value: Array) -> Array:
-        return gamma_log_density(wide(self.concentration), wide(self.rate), wide(value))
+        return self._unless_constant(value, gamma_log_density(wide(self.concentration), wide(self.rate), wide(value)))
 
     def _mean(self) -> Array:
         return self.concentration / self.rate
@@ -51,8 +61,11 @@ class Gamma(_GammaArguments):
     def _entropy(self) -> Array:
         return self._standard_entropy() - np.log(self.rate)
 
-    def _cdf(self, value: Array) -> Array:
-        return special.gammainc(self.concentration, wide(self.rate) * value)
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return (special.gammaincc if upper else special.gammainc)(self.concentration, wide(self.rate) * value)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        return (log_gammaincc if upper else log_gammainc)(self.concentration, wide(self.rate) * value)
 
     def _icdf(self, u: Array) -> Array:
         return special.gammaincinv(self.concentration, wide(u)) / self.rate
@@ -60,7 +73,7 @@ class Gamma(_GammaArguments):
 
 class Chi2(Gamma):
     def __init__(self, df: Array) -> None:
-        self.df = self.argument("df", df, "positive")
+        self.df = self.spread("df", df)
         self.concentration, self.rate = 0.5 * self.df, np.float64(0.5)
 
 
@@ -68,6 +81,10 @@ class InverseGamma(_GammaArguments):
     """1 / x for x ~ Gamma(concentration, rate)."""
 
     entropy_pays = "always"
+
+    def __init__(self, concentration: Array, rate: Array) -> None:
+        self.concentration = self.argument("concentration", concentration, "positive")
+        self.rate = self.argument("rate", rate, "positive")
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return np.exp(np.log(wide(self.rate)) - log_gamma_draw(self.concentration, noise, shape))
@@ -87,8 +104,11 @@ class InverseGamma(_GammaArguments):
     def _entropy(self) -> Array:
         return self._standard_entropy() + np.log(self.rate) - 2 * special.digamma(wide(self.concentration))
 
-    def _cdf(self, value: Array) -> Array:
-        return special.gammaincc(self.concentration, wide(self.rate) / value)
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return (special.gammainc if upper else special.gammaincc)(self.concentration, wide(self.rate) / value)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        return (log_gammainc if upper else log_gammaincc)(self.concentration, wide(self.rate) / value)
 
     def _icdf(self, u: Array) -> Array:
         return self.rate / special.gammainccinv(self.concentration, wide(u))
@@ -113,21 +133,23 @@ def sum_term(total: Array) -> Array:
     return share_term(total, total, 1.0, 0.0)
 
 
-class Beta(Distribution):
+class Beta(TwoTailed):
     entropy_pays = "always"
 
     def __init__(self, concentration1: Array, concentration0: Array) -> None:
-        self.concentration1 = self.argument("concentration1", concentration1, "positive")
-        self.concentration0 = self.argument("concentration0", concentration0, "positive")
+        self.concentration1 = self.spread("concentration1", concentration1)
+        self.concentration0 = self.spread("concentration0", concentration0)
         self._a, self._b = wide(self.concentration1), wide(self.concentration0)
         self._total = self._a + self._b
+        self.require("The sum of the concentrations", self._total, POSITIVE)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return sigmoid(log_gamma_draw(self._a, noise, shape) - log_gamma_draw(self._b, noise, shape))
+        return self._with_atoms(sigmoid(_log_draw(self._a, noise, shape) - _log_draw(self._b, noise, shape)))
 
     def log_density(self, value: Array) -> Array:
         x, n = wide(value), self._total
-        return share_term(self._a, n, x, np.log(x)) + share_term(self._b, n, 1 - x, np.log1p(-x)) - sum_term(n)
+        shares = share_term(self._a, n, x, np.log(x)) + share_term(self._b, n, 1 - x, np.log1p(-x))
+        return self._unless_constant(value, shares - sum_term(n))
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
@@ -146,8 +168,12 @@ class Beta(Distribution):
     def _entropy(self) -> Array:
         return self.cross_entropy(self)
 
-    def _cdf(self, value: Array) -> Array:
-        return special.betainc(self._a, self._b, value)
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return (special.betaincc if upper else special.betainc)(self._a, self._b, value)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        x = wide(value)
+        return log_betainc(self._b, self._a, 1 - x, x) if upper else log_betainc(self._a, self._b, x, 1 - x)
 
     def _icdf(self, u: Array) -> Array:
         return special.betaincinv(self._a, self._b, u)
@@ -159,18 +185,21 @@ class Dirichlet(Distribution):
     entropy_pays = "always"
 
     def __init__(self, concentration: Array) -> None:
-        self.concentration = self.argument("concentration", concentration, "positive", event_axes=1)
+        self.concentration = self.spread("concentration", concentration, event_axes=1)
         self.event_shape = self.concentration.shape[-1:]
         self._a = wide(self.concentration)
         self._total = self._a.sum(-1, keepdims=True)
+        self.require("The sum of `concentration`", self._total, POSITIVE)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return softmax(log_gamma_draw(self._a, noise, shape + self.event_shape))
+        return self._with_atoms(softmax(_log_draw(self._a, noise, shape + self.event_shape)))
 
     def log_density(self, value: Array) -> Array:
         x, n = wide(value), self._total
         excess = n * (x.sum(-1, keepdims=True) - 1)  # so that the slope is (a − 1) / x in each coordinate
-        return share_term(self._a, n, x, np.log(x)).sum(-1) + (excess - sum_term(n))[..., 0]
+        shares, absent = share_term(self._a, n, x, np.log(x)), structural_zeros(self._a) if is_draw(value) else None
+        shares = shares if absent is None else where(absent, 0.0, shares)
+        return shares.sum(-1) + (excess - sum_term(n))[..., 0]
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0

@@ -11,11 +11,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from scg.ir.elementwise import where
+from scg.ir.elementwise import weigh, where
 from scg.ir.expr import FLOAT64, Array, Expr, Shape
 from scg.ir.formulas import Formula, differences, polynomial
 from scg.ir.noise import Noise, box_muller, further_uniform
 from scg.ir.routines import Routine, only_where, repeat
+from scg.ir.shapes import sum_to
 from scg.ir.special import digamma
 
 _ASYMPTOTIC_FROM, _ORDERS, _DEGREE = 12, 8, 24
@@ -23,7 +24,7 @@ _ASYMPTOTIC_FROM, _ORDERS, _DEGREE = 12, 8, 24
 
 def log_gamma_draw(concentration: Array, noise: Noise, shape: Shape) -> Expr:
     """In float64. The draw itself would underflow at small concentrations, half the time at 0.001."""
-    return _LOG_GAMMA(concentration, noise.normal(shape, FLOAT64), noise.uniform(shape, FLOAT64))
+    return LOG_GAMMA(concentration, noise.normal(shape, FLOAT64), noise.uniform(shape, FLOAT64))
 
 
 def _attempt(d: Array, z: Array, v: Array) -> tuple[Array, Array]:
@@ -89,9 +90,15 @@ def _slope(a: Array, log_x: Array) -> Array:
     return only_where(large, _slope_asymptotically, _slope_by_series(a, log_x, where(large, 0.0, 1.0)), a, t)
 
 
+class _Sampler(Routine):
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        """At a tiny concentration the slope overflows, while the draw has underflowed and passes nothing on."""
+        return sum_to(weigh(g, _SLOPE(e.args[0], e)), e.args[0].shape)
+
+
 def _slope_partial(k: int) -> Formula:
     return lambda _, a, log_x: differences(_SLOPE, (a, log_x), k, 4e-3 if k else 2e-3 * a)
 
 
 _SLOPE: Routine = Routine("Gamma", _slope, [_slope_partial(k) for k in range(2)])
-_LOG_GAMMA = Routine("Gamma", _log_gamma, [lambda log_x, a, *_: _SLOPE(a, log_x), None, None])
+LOG_GAMMA = _Sampler("Gamma", _log_gamma, [lambda log_x, a, *_: _SLOPE(a, log_x), None, None])

@@ -5,34 +5,18 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import WHOLE_LINE, Distribution, only_if
+from scg.distributions.base import WHOLE_LINE, TwoTailed, log_of_tail, only_if
 from scg.distributions.gamma_sampler import log_gamma_draw
-from scg.ir.elementwise import Elementwise, sigmoid, softplus, where
+from scg.ir.elementwise import sigmoid, softplus, where
 from scg.ir.expr import Array, Shape
 from scg.ir.formulas import smooth, standardised, wide
-from scg.ir.interval import NONNEGATIVE
 from scg.ir.noise import Noise
-from scg.ir.special import LOG_SQRT_2PI, log_minus_digamma, log_student_peak
+from scg.ir.special import LOG_SQRT_2PI, log1p_square, log_minus_digamma, log_student_density, log_student_peak
+from scg.ir.tails import log_rise, log_stdtr
 
 
-def _log1p_square(z: Array) -> Array:
-    small = np.abs(z) < 1e17
-    log = np.log1p(where(small, z * z, np.abs(z)))
-    return where(small, log, 2 * log)
-
-
-def _its_slope(z: Array) -> Array:
-    small = np.abs(z) < 1e17
-    return 2 * where(small, z, 1) / where(small, 1 + z * z, z)
-
-
-# log(1 + z²), also where z² would overflow. As primitives, their derivatives need not pass through the cases.
-_SLOPE = Elementwise("log_prob", _its_slope, [lambda y, z: 2 / (1 + z * z) - y * y], lower=_its_slope)
-log1p_square = Elementwise("log_prob", _log1p_square, [lambda y, z: _SLOPE(z)], NONNEGATIVE, lower=_log1p_square)
-
-
-class LocationScale(Distribution):
-    """A subclass describes z = (x − loc) / scale."""
+class LocationScale(TwoTailed):
+    """A subclass describes z = (x − loc) / scale. By default, z is symmetric about 0."""
 
     z_mean: Array = 0.0
     z_variance: Array
@@ -40,7 +24,7 @@ class LocationScale(Distribution):
 
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self.argument("scale", scale, "positive")
+        self.scale = self.spread("scale", scale)
 
     def z_draw(self, noise: Noise, shape: Shape) -> Array:
         return self.z_icdf(noise.uniform(shape))
@@ -51,17 +35,24 @@ class LocationScale(Distribution):
     def z_cdf(self, z: Array) -> Array:
         raise NotImplementedError
 
+    def z_log_cdf(self, z: Array) -> Array:
+        return log_of_tail(self.z_cdf(z), self.z_cdf(-z))
+
     def z_icdf(self, u: Array) -> Array:
         raise NotImplementedError
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return self.loc + self.scale * self.z_draw(noise, shape)
+        return self._with_atoms(self.loc + self.scale * self.z_draw(noise, shape))
 
     def log_density(self, value: Array) -> Array:
-        return self.z_log_density(standardised(value, self.loc, self.scale)) - np.log(self.scale)
+        log_density = self.z_log_density(standardised(value, self.loc, self.scale)) - np.log(self.scale)
+        return self._unless_constant(value, log_density)
 
     def bounds(self) -> tuple[Array, Array]:
         return WHOLE_LINE
+
+    def _location(self) -> Array:
+        return self.loc
 
     def _mean(self) -> Array:
         return self.loc + self.scale * self.z_mean
@@ -72,8 +63,13 @@ class LocationScale(Distribution):
     def _entropy(self) -> Array:
         return np.log(self.scale) + self.z_entropy
 
-    def _cdf(self, value: Array) -> Array:
-        return self.z_cdf(standardised(value, self.loc, self.scale))
+    def _tail(self, value: Array, upper: bool) -> Array:
+        z = standardised(value, self.loc, self.scale)
+        return self.z_cdf(-z if upper else z)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        z = standardised(value, self.loc, self.scale)
+        return self.z_log_cdf(-z if upper else z)
 
     def _icdf(self, u: Array) -> Array:
         return self.loc + self.scale * self.z_icdf(u)
@@ -92,6 +88,9 @@ class Normal(LocationScale):
     def z_cdf(self, z: Array) -> Array:
         return special.ndtr(z)
 
+    def z_log_cdf(self, z: Array) -> Array:
+        return special.log_ndtr(z)
+
     def z_icdf(self, u: Array) -> Array:
         return special.ndtri(u)
 
@@ -99,6 +98,11 @@ class Normal(LocationScale):
 @smooth
 def _laplace_cdf(z: Array) -> Array:
     return where(z < 0, 0.5 * np.exp(z), 1 - 0.5 * np.exp(-z))
+
+
+@smooth
+def _laplace_log_cdf(z: Array) -> Array:
+    return where(z < 0, z - math.log(2), np.log1p(-0.5 * np.exp(-z)))
 
 
 @smooth
@@ -117,6 +121,9 @@ class Laplace(LocationScale):
     def z_cdf(self, z: Array) -> Array:
         return _laplace_cdf(z)
 
+    def z_log_cdf(self, z: Array) -> Array:
+        return _laplace_log_cdf(z)
+
     def z_icdf(self, u: Array) -> Array:
         return _laplace_icdf(u)
 
@@ -131,6 +138,9 @@ class Logistic(LocationScale):
     def z_cdf(self, z: Array) -> Array:
         return sigmoid(z)
 
+    def z_log_cdf(self, z: Array) -> Array:
+        return -softplus(-z)
+
     def z_icdf(self, u: Array) -> Array:
         return special.logit(u)
 
@@ -142,8 +152,13 @@ class Gumbel(LocationScale):
     def z_log_density(self, z: Array) -> Array:
         return -z - np.exp(-z)
 
-    def z_cdf(self, z: Array) -> Array:
-        return np.exp(-np.exp(-z))
+    def _tail(self, value: Array, upper: bool) -> Array:
+        log_cdf = self._log_tail(value, upper=False)
+        return -np.expm1(log_cdf) if upper else np.exp(log_cdf)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        z = standardised(value, self.loc, self.scale)
+        return log_rise(-z) if upper else -np.exp(-z)
 
     def z_icdf(self, u: Array) -> Array:
         return -np.log(-np.log(u))
@@ -190,11 +205,13 @@ class StudentT(LocationScale):
         return noise.normal(shape) * np.exp(0.5 * (np.log(half) - log_gamma_draw(half, noise, shape)))
 
     def z_log_density(self, z: Array) -> Array:
-        df = wide(self.df)
-        return log_student_peak(df) - 0.5 * (df + 1) * log1p_square(z / np.sqrt(df))
+        return log_student_density(wide(self.df), z)
 
     def z_cdf(self, z: Array) -> Array:
         return special.stdtr(self.df, z)
+
+    def z_log_cdf(self, z: Array) -> Array:
+        return log_stdtr(self.df, z)
 
     def z_icdf(self, u: Array) -> Array:
         return special.stdtrit(self.df, u)

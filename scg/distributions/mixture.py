@@ -1,8 +1,10 @@
 """Distributions that regroup another's elements: into the components of a mixture, or into one event."""
 
+from typing import Any
+
 import numpy as np
 
-from scg.distributions.base import Distribution
+from scg.distributions.base import Distribution, TwoTailed, log_of_tail
 from scg.distributions.discrete import Categorical
 from scg.errors import GraphError
 from scg.frontend.functions import logsumexp
@@ -12,7 +14,7 @@ from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast_shapes
 
 
-class MixtureSameFamily(Distribution):
+class MixtureSameFamily(TwoTailed):
     """A `Categorical` picks one of the components, which lie on the last axis of their batch."""
 
     def __init__(self, mixture_distribution: Categorical, component_distribution: Distribution) -> None:
@@ -29,6 +31,7 @@ class MixtureSameFamily(Distribution):
             )
         self.batch_shape = broadcast_shapes(weights.batch_shape, components.batch_shape[:-1])
         self.event_shape, self.discrete = components.event_shape, components.discrete
+        self.regular_at_ends = True  # the components see to their own ends
         self._axis = -1 - len(self.event_shape)  # of the components
 
     @property
@@ -69,8 +72,16 @@ class MixtureSameFamily(Distribution):
         offsets = self.component_distribution.mean - np.expand_dims(self._mean(), self._axis)
         return self._average(self.component_distribution.variance + np.square(offsets))
 
-    def _cdf(self, value: Array) -> Array:
-        return self._average(self.component_distribution.cdf(value[..., None]))
+    def _as_value(self, value: Array) -> Any:
+        return self.component_distribution._as_value(value)
+
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return self._average(self.component_distribution.tail(value[..., None], upper, log=False))
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        each = self.component_distribution.tail(value[..., None], upper, log=True)
+        log_tail = self.mixture_distribution.log_average(each)
+        return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
 
 class Independent(Distribution):
@@ -108,6 +119,13 @@ class Independent(Distribution):
 
     def edges(self) -> tuple[Array, ...]:
         return self.base_dist.edges()
+
+    def constant_elements(self, value: Array) -> Array:
+        each = self.base_dist.constant_elements(value)
+        return None if each is None else np.broadcast_to(each, self.base_dist.batch_shape).any(self.joined_axes)
+
+    def _as_value(self, value: Array) -> Any:
+        return self.base_dist._as_value(value)
 
     def _mean(self) -> Array:
         return self.base_dist.mean

@@ -5,15 +5,16 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import HALF_LINE, Distribution, only_if
+from scg.distributions.base import HALF_LINE, TwoTailed, only_if
 from scg.ir.elementwise import weigh, where
 from scg.ir.expr import Array, Shape
 from scg.ir.formulas import polynomial, smooth, standardised, wide
 from scg.ir.noise import Noise
-from scg.ir.special import LOG_SQRT_2PI
+from scg.ir.special import LOG_SQRT_2PI, log1mexp
+from scg.ir.tails import log_rise
 
 
-class _Positive(Distribution):
+class _Positive(TwoTailed):
     def bounds(self) -> tuple[Array, Array]:
         return HALF_LINE
 
@@ -28,10 +29,15 @@ class _FromExponential(_Positive):
         raise NotImplementedError
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return self.of_exponential(-np.log(noise.uniform(shape)))
+        return self._with_atoms(self.of_exponential(-np.log(noise.uniform(shape))))
 
-    def _cdf(self, value: Array) -> Array:
-        return -np.expm1(-self.to_exponential(value))
+    def _tail(self, value: Array, upper: bool) -> Array:
+        log_sf = -self.to_exponential(value)
+        return np.exp(log_sf) if upper else -np.expm1(log_sf)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        log_sf = -self.to_exponential(value)
+        return log_sf if upper else log1mexp(log_sf)
 
     def _icdf(self, u: Array) -> Array:
         return self.of_exponential(-np.log1p(-u))
@@ -39,6 +45,7 @@ class _FromExponential(_Positive):
 
 class Exponential(_FromExponential):
     entropy_pays = "unless pathwise"
+    regular_at_ends = True
 
     def __init__(self, rate: Array) -> None:
         self.rate = self.argument("rate", rate, "positive")
@@ -66,7 +73,7 @@ class Weibull(_FromExponential):
     entropy_pays = "always"
 
     def __init__(self, scale: Array, concentration: Array) -> None:
-        self.scale = self.argument("scale", scale, "positive")
+        self.scale = self.spread("scale", scale)
         self.concentration = self.argument("concentration", concentration, "positive")
 
     def of_exponential(self, e: Array) -> Array:
@@ -77,7 +84,11 @@ class Weibull(_FromExponential):
 
     def log_density(self, value: Array) -> Array:
         k = self.concentration
-        return np.log(k / self.scale) + weigh(k - 1, _log_ratio(value, self.scale)) - self.to_exponential(value)
+        log_rate = np.log(k / self.scale) + weigh(k - 1, _log_ratio(value, self.scale))
+        return self._unless_constant(value, log_rate - self.to_exponential(value))
+
+    def _log_cdf(self, value: Array) -> Array:
+        return log_rise(self.concentration * _log_ratio(value, self.scale))
 
     def _mean(self) -> Array:
         return self.scale * np.exp(special.gammaln(1 + 1 / wide(self.concentration)))
@@ -104,9 +115,10 @@ class Pareto(_FromExponential):
     """The support starts at `scale`. The mean is infinite for `alpha` ≤ 1, and the variance for `alpha` ≤ 2."""
 
     entropy_pays = "always"
+    regular_at_ends = True
 
     def __init__(self, scale: Array, alpha: Array) -> None:
-        self.scale = self.argument("scale", scale, "positive")
+        self.scale = self.spread("scale", scale)
         self.alpha = self.argument("alpha", alpha, "positive")
 
     def of_exponential(self, e: Array) -> Array:
@@ -116,7 +128,8 @@ class Pareto(_FromExponential):
         return self.alpha * _log_ratio(value, self.scale)
 
     def log_density(self, value: Array) -> Array:
-        return np.log(self.alpha / self.scale) - (self.alpha + 1) * _log_ratio(value, self.scale)
+        log_density = np.log(self.alpha / self.scale) - (self.alpha + 1) * _log_ratio(value, self.scale)
+        return self._unless_constant(value, log_density)
 
     def bounds(self) -> tuple[Array, Array]:
         return self.scale, np.inf
@@ -132,18 +145,24 @@ class Pareto(_FromExponential):
         return np.log(self.scale / self.alpha) + 1 + 1 / self.alpha
 
 
+@smooth
+def _log_both_tails(z: Array) -> Array:
+    return where(z < 1, np.log1p(-special.erf(z * math.sqrt(0.5))), math.log(2) + special.log_ndtr(-z))
+
+
 class HalfNormal(_Positive):
     entropy_pays = "unless pathwise"
+    regular_at_ends = True
 
     def __init__(self, scale: Array) -> None:
-        self.scale = self.argument("scale", scale, "positive")
+        self.scale = self.spread("scale", scale)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return self.scale * np.abs(noise.normal(shape))
+        return self._with_atoms(self.scale * np.abs(noise.normal(shape)))
 
     def log_density(self, value: Array) -> Array:
         z = standardised(value, None, self.scale)
-        return -0.5 * np.square(z) - (np.log(self.scale) + (LOG_SQRT_2PI - math.log(2)))
+        return self._unless_constant(value, -0.5 * np.square(z) - (np.log(self.scale) + (LOG_SQRT_2PI - math.log(2))))
 
     def _mean(self) -> Array:
         return self.scale * math.sqrt(2 / math.pi)
@@ -154,8 +173,11 @@ class HalfNormal(_Positive):
     def _entropy(self) -> Array:
         return np.log(self.scale) + (0.5 + LOG_SQRT_2PI - math.log(2))
 
-    def _cdf(self, value: Array) -> Array:
-        return special.erf(value / self.scale * math.sqrt(0.5))
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return (special.erfc if upper else special.erf)(value / self.scale * math.sqrt(0.5))
+
+    def _log_sf(self, value: Array) -> Array:
+        return _log_both_tails(value / self.scale)
 
     def _icdf(self, u: Array) -> Array:
         return self.scale * math.sqrt(2) * special.erfinv(u)
@@ -168,14 +190,18 @@ class LogNormal(_Positive):
 
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self.argument("scale", scale, "positive")
+        self.scale = self.spread("scale", scale)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return np.exp(self.loc + self.scale * noise.normal(shape))
+        return np.exp(self._with_atoms(self.loc + self.scale * noise.normal(shape)))
 
     def log_density(self, value: Array) -> Array:
         z = standardised(np.log(value), self.loc, self.scale)
-        return -z * (0.5 * z + self.scale) - (self.loc + np.log(self.scale) + LOG_SQRT_2PI)  # also right at 0
+        log_density = -z * (0.5 * z + self.scale) - (self.loc + np.log(self.scale) + LOG_SQRT_2PI)  # also right at 0
+        return self._unless_constant(value, log_density)
+
+    def _location(self) -> Array:
+        return self.loc
 
     def _mean(self) -> Array:
         return np.exp(self.loc + 0.5 * np.square(self.scale))
@@ -186,8 +212,13 @@ class LogNormal(_Positive):
     def _entropy(self) -> Array:
         return self.loc + np.log(self.scale) + (0.5 + LOG_SQRT_2PI)
 
-    def _cdf(self, value: Array) -> Array:
-        return special.ndtr(standardised(np.log(value), self.loc, self.scale))
+    def _tail(self, value: Array, upper: bool) -> Array:
+        z = standardised(np.log(value), self.loc, self.scale)
+        return special.ndtr(-z if upper else z)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        z = standardised(np.log(value), self.loc, self.scale)
+        return special.log_ndtr(-z if upper else z)
 
     def _icdf(self, u: Array) -> Array:
         return np.exp(self.loc + self.scale * special.ndtri(u))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import Distribution, as_float, is_infinite
+from scg.distributions.base import Distribution, TwoTailed, as_float, is_infinite
+from scg.distributions.degenerate import any_of
 from scg.errors import GraphError
 from scg.ir.elementwise import sigmoid, softplus, where
 from scg.ir.expr import Array, Expr, Shape
@@ -96,7 +97,7 @@ def _by_direction(direction: Array, rising: Array, falling: Array) -> Array:
     return where(direction > 0, rising, falling)
 
 
-class TransformedDistribution(Distribution):
+class TransformedDistribution(TwoTailed):
     """The transforms apply in order. `log_prob` of a draw reuses its value from before them."""
 
     def __init__(self, base_distribution: Distribution, transforms: Transform | Sequence[Transform]) -> None:
@@ -115,6 +116,7 @@ class TransformedDistribution(Distribution):
         if shape[cut:] != base.event_shape:
             raise GraphError(f"An AffineTransform of shape {shape} does not fit {base}.")
         self.batch_shape, self.event_shape = shape[:cut], base.event_shape
+        self.regular_at_ends = len(self._affine) == len(self.transforms) and base.regular_at_ends
 
     @property
     def pathwise(self) -> bool:
@@ -146,7 +148,26 @@ class TransformedDistribution(Distribution):
 
     def log_density(self, value: Array) -> Array:
         x, change = self._backward(value)
-        return _unless_impossible(self.base_dist.log_density(x), change)
+        log_density, constant = self.base_dist.log_density(x), self.base_dist.constant_elements(x)
+        log_density = _unless_impossible(log_density, change)
+        if constant is None:
+            return log_density
+        # The edges of the base do not show whether a transform moves a constant, so then it has no score.
+        is_plain = not any(isinstance(part, Expr) for t in self.transforms for part in vars(t).values())
+        return where(constant, self.base_dist.log_density(x) if is_plain else np.nan * change, log_density)
+
+    def constant_elements(self, value: Array) -> Array:
+        return self.base_dist.constant_elements(self._backward(value)[0])
+
+    def outside(self, value: Array) -> Array:
+        """The base may have gaps within its bounds, as a mixture does."""
+        beyond = super().outside(value)
+        if type(self.base_dist).outside is Distribution.outside:
+            return beyond
+        return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
+
+    def edges(self) -> tuple[Array, ...]:
+        return self.base_dist.edges()
 
     @quiet
     def bounds(self) -> tuple[Array, Array]:
@@ -175,9 +196,14 @@ class TransformedDistribution(Distribution):
         self._only_affine("entropy")
         return self.base_dist.entropy() + self._backward(0.0)[1]
 
-    def _cdf(self, value: Array) -> Array:
-        below = self.base_dist.cdf(self._backward(value)[0])
-        return _by_direction(self._direction, below, 1 - below)
+    def _tail(self, value: Array, upper: bool, log: bool = False) -> Array:
+        x, direction = self._backward(value)[0], self._direction
+        if not isinstance(direction, Expr) and np.all(direction > 0):
+            return self.base_dist.tail(x, upper, log)
+        return _by_direction(direction, self.base_dist.tail(x, upper, log), self.base_dist.tail(x, not upper, log))
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        return self._tail(value, upper, log=True)
 
     def _icdf(self, u: Array) -> Array:
         return self._forward(self.base_dist.icdf(_by_direction(self._direction, u, 1 - u)))

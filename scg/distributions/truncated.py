@@ -5,10 +5,10 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import EXTENDED_REAL, Distribution
+from scg.distributions.base import EXTENDED_REAL, TwoTailed, log_of_tail
 from scg.ir.elementwise import where, within
 from scg.ir.expr import FLOAT64, Array, Shape
-from scg.ir.formulas import quiet, smooth, standardised, wide
+from scg.ir.formulas import polynomial, quiet, smooth, standardised, wide
 from scg.ir.interval import Interval
 from scg.ir.noise import Noise
 from scg.ir.special import LOG_SQRT_2PI, log1mexp
@@ -64,8 +64,10 @@ def _moment(a: Array, b: Array, which: str) -> Array:
     return mode[..., 0] + mean(offset) if which == "mean" else mean(np.square(offset - mean(offset)[..., None]))
 
 
-class TruncatedNormal(Distribution):
+class TruncatedNormal(TwoTailed):
     """Normal(loc, scale), given that it lies between `low` and `high`. Either may be left out."""
+
+    regular_at_ends = True
 
     @quiet
     def __init__(self, loc: Array = 0.0, scale: Array = 1.0, low: Array = None, high: Array = None) -> None:
@@ -99,16 +101,35 @@ class TruncatedNormal(Distribution):
     def _entropy(self) -> Array:
         return np.log(self._scale) + _moment(*self._ends, which="entropy")
 
-    def _cdf(self, value: Array) -> Array:
-        return _share_below(*self._ends, standardised(wide(value), self._loc, self._scale))
+    def _seen_from(self, value: Array, upper: bool) -> tuple[Array, ...]:
+        """The standard ends and value, mirrored so that the tail is the lower one; and whether it is endless."""
+        (a, b), z = self._ends, standardised(wide(value), self._loc, self._scale)
+        return (-b, -a, -z, np.isinf(self.high)) if upper else (a, b, z, np.isinf(self.low))
+
+    def _tail(self, value: Array, upper: bool) -> Array:
+        return _share_below(*self._seen_from(value, upper))
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        log_tail = _log_share_below(*self._seen_from(value, upper))
+        return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
     def _icdf(self, u: Array) -> Array:
         return _at_ends(u, self.low, self.high, self._at_quantile(wide(u)))
 
 
 @smooth
-def _share_below(a: Array, b: Array, z: Array) -> Array:
-    return where(z <= a, 0.0, where(z >= b, 1.0, np.exp(_log_mass(a, z) - _log_mass(a, b))))
+def _log_share_below(a: Array, b: Array, z: Array, endless: Array) -> Array:
+    return where(endless, special.log_ndtr(z), _log_mass(a, z)) - _log_mass(a, b)
+
+
+@smooth
+def _share_below(a: Array, b: Array, z: Array, endless: Array) -> Array:
+    """Next to the end, by the series of the density, whose slopes the logarithm would lose."""
+    width = z - a
+    series = width * polynomial(width, [1, -a / 2, (a * a - 1) / 6, a * (3 - a * a) / 24])
+    near = series * np.exp(-0.5 * a * a - LOG_SQRT_2PI - _log_mass(a, b))
+    is_near = ~endless & (width * (1 + np.abs(a)) < 1e-3)
+    return where(is_near, near, np.exp(_log_share_below(a, b, z, endless)))
 
 
 @smooth

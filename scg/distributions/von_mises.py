@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import Distribution
-from scg.ir.elementwise import ONE_TURN, versine, wrap
+from scg.ir.elementwise import ONE_TURN, Elementwise, versine, where, wrap
 from scg.ir.expr import FLOAT64, Array, Shape
-from scg.ir.formulas import Formula, differences, wide
+from scg.ir.formulas import Formula, differences, polynomial, smooth, wide
 from scg.ir.noise import Noise, further_uniform
 from scg.ir.routines import Routine, repeat
 
@@ -31,9 +31,23 @@ def _angle(kappa: Array, u: Array) -> Array:
     return 2 * np.arctan(repeat(_retry, *_attempt(kappa, u, further_uniform(u, 0 * u)), kappa, u, 1.0))
 
 
+# The series of E[cos(angle)] in κ, and of 1 less that in 1 / κ.
+_NEAR_ZERO = (0, 1 / 2, 0, -1 / 16, 0, 1 / 96, 0, -11 / 6144)
+_FAR_OUT = (0, 1 / 2, 1 / 8, 1 / 8, 25 / 128, 13 / 32, 1073 / 1024, 103 / 32)
+
+
+@smooth
 def _spread(kappa: Array) -> Array:
-    """1 − E[cos(angle)]."""
-    return 1 - special.i1e(kappa) / special.i0e(kappa)
+    """1 − E[cos(angle)]. The scaled Bessel functions have a kink at 0, and cancel for a large κ."""
+    mean_cos = where(kappa < 0.01, polynomial(kappa, _NEAR_ZERO), special.i1e(kappa) / special.i0e(kappa))
+    return where(kappa > 200, polynomial(1 / kappa, _FAR_OUT), 1 - mean_cos)
+
+
+def _log_normaliser(kappa: Array) -> Array:
+    return np.log(2 * math.pi * special.i0e(kappa))
+
+
+_LOG_NORMALISER = Elementwise("log_prob", _log_normaliser, [lambda _, kappa: -_spread(kappa)], lower=_log_normaliser)
 
 
 def _slope(kappa: Array, angle: Array, spread: Array) -> Array:
@@ -79,7 +93,7 @@ class VonMises(Distribution):
         return None
 
     def log_normaliser(self) -> Array:
-        return np.log(2 * math.pi * special.i0e(wide(self.concentration)))
+        return _LOG_NORMALISER(wide(self.concentration))
 
     def cross_entropy(self, q: "VonMises") -> Array:
         """−E[log p(x)] for x ~ q."""

@@ -27,8 +27,18 @@ def _pseudo_huber(delta: Array, r: Array) -> Array:
     return weigh(delta, r * r / (delta + np.hypot(delta, r)))
 
 
-def _box_cox(log_x: Array, power: Array) -> Array:
-    return where(log_x == -np.inf, where(power > 0, -1 / power, log_x), log_x * sp.exprel(power * log_x))
+@smooth
+def _box_cox(x: Array, log_x: Array, power: Array) -> Array:
+    at_zero = where(power > 0, (x**power - 1) / power, log_x)
+    return where(x == 0, at_zero, log_x * sp.exprel(power * log_x))
+
+
+@smooth
+def _reciprocal_gamma(x: Array) -> Array:
+    """By reflection to the left, where it passes smoothly through 0 at the poles of Γ."""
+    pole = np.rint(x)
+    sine = np.sin(math.pi * (x - pole)) * (1 - 2 * (pole % 2))
+    return where(x < 0.5, weigh(sine, sp.gamma(1 - x)) / math.pi, 1 / sp.gamma(x))
 
 
 _FORMULAS: dict[np.ufunc, Formula] = {
@@ -41,7 +51,7 @@ _FORMULAS: dict[np.ufunc, Formula] = {
     special.logit: lambda p: np.log(p) - np.log1p(-p),
     special.log_expit: lambda x: -ew.softplus(-x),
     special.erfcinv: lambda x: -math.sqrt(0.5) * sp.ndtri(0.5 * x),
-    special.rgamma: lambda x: where((x <= 0) & (x == np.floor(x)), 0.0, 1 / sp.gamma(x)),
+    special.rgamma: _reciprocal_gamma,
     special.loggamma: lambda x: where(x < 0, np.nan, sp.gammaln(x)),
     special.xlogy: lambda x, y: weigh(x, np.log(y)),
     special.xlog1py: lambda x, y: weigh(x, np.log1p(y)),
@@ -50,8 +60,8 @@ _FORMULAS: dict[np.ufunc, Formula] = {
     special.kl_div: lambda x, y: _relative_entropy(x, y) - x + y,
     special.huber: lambda delta, r: -exclude(delta < 0, -_huber(delta, r)),
     special.pseudo_huber: lambda delta, r: -exclude(delta < 0, -_pseudo_huber(delta, r)),
-    special.boxcox: lambda x, power: smooth(_box_cox)(np.log(x), power),
-    special.boxcox1p: lambda x, power: smooth(_box_cox)(np.log1p(x), power),
+    special.boxcox: lambda x, power: _box_cox(x, np.log(x), power),
+    special.boxcox1p: lambda x, power: _box_cox(1 + x, np.log1p(x), power),
     special.chdtr: lambda df, x: sp.gammainc(0.5 * df, 0.5 * x),
     special.chdtrc: lambda df, x: sp.gammaincc(0.5 * df, 0.5 * x),
     special.pdtr: lambda k, rate: sp.gammaincc(np.floor(k) + 1, rate),

@@ -2,115 +2,122 @@
 
 A gamma draw may underflow to 0, and a tanh round to 1, while the value that each was computed from is still
 exact. So `log(x)` takes the draw's logarithm from the sampler, and a density gets back the value from before
-a transform. Other libraries clamp here, which biases the gradient.
+a transform. Likewise `1 - d.cdf(x)` becomes the other tail. Other libraries clamp here, which biases the gradient.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
+from scg.distributions.counts import WAITING_LOG_MASS
 from scg.ir import elementwise as ew
-from scg.ir.elementwise import cast, softplus
-from scg.ir.expr import CONSTANT, FLOAT64, Array, Expr, constant
-from scg.ir.interval import POSITIVE, Interval
-from scg.ir.lookup import GATHER
-from scg.ir.loops import AT_STEP, STACK, runs_in_full
-from scg.ir.markers import CHECKED, HOLD, IMAGE, PREIMAGE, UNDOING, hold
-from scg.ir.shapes import ASSEMBLE, Rearrangement, broadcast, scalar_of
-from scg.ir.special import log1mexp
+from scg.ir.elementwise import cast, where
+from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant
+from scg.ir.interval import UNIT, Interval
+from scg.ir.markers import CHECKED, HOLD, IMAGE, PREIMAGE, UNDOING, VIOLATION, hold
+from scg.ir.shapes import broadcast, scalar_of
+from scg.ir.special import gammaln, log1mexp, log_gamma_density
+from scg.ir.spreads import ATOM, PRESUMED, WATCHED
+from scg.passes.complements import exact_sum, is_tail, unwrapped
+from scg.passes.logarithms import exact_log, factored, is_drawn_in_logs, log_of_one_minus_exp
 
-Rewrap = Callable[[Array], Expr]
-_DEPTH = 4  # of nested products that are searched
-_OPEN_UNIT = Interval.open(0.0, 1.0)
+_TINY = 1e-20  # A concentration below this counts only by its logarithm.
 
 
 def cancelled(e: Expr) -> Expr:
     """e or a more exact form of it, for arguments that are cancelled already."""
     rule = _RULES.get(e.op)
-    better = rule(e) if rule and e.is_float else None
+    better = rule(e) if rule and (e.is_float or e.op is VIOLATION) else None
     return e if better is None else broadcast(cast(better, e.dtype), e.shape)
 
 
-def _unwrapped(x: Expr) -> tuple[Expr, Rewrap]:
-    """x less what only moves or holds it, and a function that does the same to another value."""
-    layers: list[Expr] = []
-    while (inner := _inside(x)) is not None:
-        layers.append(x)
-        x = inner
-    allowed = _OPEN_UNIT if x.op is ew.sigmoid else POSITIVE
-    if any(layer.op is CHECKED and not allowed.within(layer.attr[0]) for layer in layers):
-        x, layers = layers[0], []
-
-    def rewrap(y: Array) -> Expr:
-        y = broadcast(y, x.shape)
-        for layer in reversed(layers):
-            if layer.op is not CHECKED and layer.op is not ew.CAST:
-                y = layer.with_args([y if arg is _inside(layer) else arg for arg in layer.args])
-        return y
-
-    return x, rewrap
-
-
-def _inside(x: Expr) -> Expr | None:
-    if x.op is STACK:
-        return x.args[1] if runs_in_full(x.args[0]) else None
-    moves = isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE
-    return x.args[0] if (moves or x.op in (HOLD, CHECKED, GATHER, AT_STEP, ew.CAST)) and x.args[0].is_float else None
-
-
-def _factored(x: Expr, depth: int = _DEPTH, must_be_positive: bool = False) -> tuple[Array, Array] | None:
-    """t and r with x = exp(t) · r, where t is known without rounding x. None for r stands for 1."""
-    core, rewrap = _unwrapped(x)
-    found: tuple[Array, Array] | None = None
-    if core.op is ew.exp or core.op is ew.sigmoid:
-        found = (core.args[0] if core.op is ew.exp else -softplus(-core.args[0])), None
-    elif core.op in (ew.add, ew.subtract):
-        log = _log_of_one_plus(core, must_be_positive)
-        found = None if log is None else (log, None)
-    elif core.op in (ew.multiply, ew.divide) and depth:
-        parts = [_factored(arg, depth - 1) for arg in core.args]
-        if any(part is not None for part in parts):
-            (s, a), (t, b) = (part or (0.0, arg) for part, arg in zip(parts, core.args))
-            rest = a if b is None else core.op(1.0 if a is None else a, b)
-            found = (s + t if core.op is ew.multiply else s - t), rest
-    return found and (rewrap(found[0]), None if found[1] is None else rewrap(found[1]))
-
-
-def _log_of_one_plus(total: Expr, must_be_positive: bool) -> Array:
-    """For 1 ± y, where y nears ∓1 as its own argument grows. Of these, only 1 − exp(t) can be negative."""
-    one, y = total.args if total.op is ew.subtract or total.args[0].op is CONSTANT else total.args[::-1]
-    if scalar_of(one) != 1:
-        return None
-    sign = 1 if total.op is ew.add else -1
-    y, sign = (y.args[0], -sign) if y.op is ew.negative else (y, sign)
-    squared = (y.op is ew.multiply and y.args[0] is y.args[1]) or (y.op is ew.power and scalar_of(y.args[1]) == 2)
-    core, rewrap = _unwrapped(y.args[0] if squared else y)
-    t = core.args[0] if core.args else None
-    if core.op is ew.tanh and t is not None and not (squared and sign > 0):
-        halves = [math.log(2) - softplus(-2 * s * t) for s in ((1, -1) if squared else (sign,))]
-        return rewrap(sum(halves))
-    if t is None or squared or sign > 0 or not (core.op is ew.sigmoid or (core.op is ew.exp and must_be_positive)):
-        return None
-    return rewrap(-softplus(t) if core.op is ew.sigmoid else log1mexp(t))
-
-
 def _log(e: Expr) -> Array:
-    found = _factored(e.args[0] if e.op is ew.log else 1 + e.args[0], must_be_positive=True)
-    return found and (found[0] if found[1] is None else found[0] + np.log(found[1]))
+    x = e.args[0] if e.op is ew.log else 1 + e.args[0]
+    log = exact_log(x)
+    if log is None and (exact := exact_sum(x)) is not None:
+        return np.log(exact)
+    return log
 
 
 def _power(e: Expr) -> Array:
     power = e.args[1] if e.op is ew.power else constant(0.5, e.dtype)
-    found = None if (scalar_of(power) or 0.5) % 1 == 0 or scalar_of(power) == 0 else _factored(e.args[0])
+    found = None if (scalar_of(power) or 0.5) % 1 == 0 or scalar_of(power) == 0 else factored(e.args[0])
     if found is None:
         return None
-    known = np.exp(ew.weigh(power, found[0]))
-    return known if found[1] is None else known * found[1] ** power
+    known = np.exp(ew.weigh(power, found.log))
+    return known if found.rest is None else known * found.rest**power
+
+
+def _quotient(e: Expr) -> Array:
+    """A tail or a draw may have underflowed, while the quotient is moderate: a hazard is one."""
+    x, divisor = e.args
+    if is_drawn_in_logs(divisor) or (is_tail(divisor) and factored(x) is not None):
+        found = factored(e)
+        return found and found.value
+    exact = exact_sum(divisor)
+    return None if exact is None else x / exact
+
+
+def _sum(e: Expr) -> Array:
+    x, y = (_count_before_rounding(arg) for arg in e.args)
+    if e.op is ew.subtract and x is not None and y is not None:
+        return cast(x, FLOAT64) - cast(y, FLOAT64)
+    return exact_sum(e, only_tails=True)
+
+
+def _count_before_rounding(x: Expr) -> Expr | None:
+    """The integer, or the held draw, of which x is the float32 form."""
+    is_rounded = x.op is ew.CAST and x.dtype != FLOAT64 and (x.args[0].dtype == INT or x.args[0].op is HOLD)
+    return x.args[0] if is_rounded else None
+
+
+# --- the arguments of distributions
+
+
+def _rounded_ends(x: Expr, domain: Interval) -> list[tuple[float, Expr]]:
+    """The open ends of the domain onto which x may have rounded, each with the logarithm that shows if it did."""
+    is_probability = domain.within(UNIT)
+    if not (is_probability or is_drawn_in_logs(x)):
+        return []
+    ends = [(0.0, x)] if domain.low == (0, 1) else []
+    ends += [(1.0, 1 - x)] if domain.high == (1, -1) else [(np.inf, x)] if domain.high == (np.inf, -1) else []
+    return [(end, log) for end, distance in ends if (log := exact_log(distance)) is not None]
+
+
+def _checked(e: Expr) -> Array:
+    (x,), (domain, what) = e.args, e.attr
+    for end, _ in _rounded_ends(x, domain):
+        domain = domain.hull(Interval((end, 0), (end, 0)))
+    exact = exact_sum(x) if domain.within(UNIT) else None
+    return CHECKED.make(x if exact is None else cast(exact, x.dtype), attr=(domain, what))
+
+
+def _violation(e: Expr) -> Array:
+    failed, x = e.args
+    for end, log in _rounded_ends(x, e.attr[0]):
+        failed = failed & ~((x == end) & np.isfinite(log))
+    return e.with_args([failed, x])
+
+
+def _with_tiny(k: int, formula: Callable[..., Array]) -> Callable[[Expr], Array]:
+    """For a primitive whose argument k is a concentration. The formula takes its logarithm, then all arguments."""
+
+    def rule(e: Expr) -> Array:
+        log = exact_log(e.args[k]) if is_drawn_in_logs(e.args[k]) else None
+        return None if log is None else where(np.abs(e.args[k]) < _TINY, formula(log, *e.args), e)
+
+    return rule
+
+
+def _tiny_count(log_r: Array, k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
+    return r * log_q + where(k > 0, log_r - np.log(k) + k * log_p, 0.0)
+
+
+# --- inverses
 
 
 def _arctanh(e: Expr) -> Array:
-    core, rewrap = _unwrapped(e.args[0])
+    core, rewrap = unwrapped(e.args[0])
     return rewrap(core.args[0]) if core.op is ew.tanh else None
 
 
@@ -159,6 +166,16 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     ew.log1p: _log,
     ew.power: _power,
     ew.sqrt: _power,
+    ew.add: _sum,
+    ew.subtract: _sum,
+    ew.divide: _quotient,
+    log1mexp: lambda e: log_of_one_minus_exp(e.args[0]),
+    gammaln: _with_tiny(0, lambda log_a, a: -log_a),
+    log_gamma_density: _with_tiny(0, lambda log_a, a, x, log_x: log_a + (a - 1) * log_x - x),
+    WAITING_LOG_MASS: _with_tiny(1, _tiny_count),
+    CHECKED: _checked,
+    VIOLATION: _violation,
+    **dict.fromkeys((PRESUMED, ATOM, WATCHED), lambda e: e.args[0]),
     ew.arctanh: _arctanh,
     ew.CAST: _round_trip,
     HOLD: _hold,

@@ -1,0 +1,120 @@
+"""Elements whose scale or concentration is 0, so that their draw is a constant.
+
+A zero is structural if data, constants or discrete draws make it, as in `t * np.sqrt(n)` with n = 0. No parameter
+can move it, and a score may leave the element out. At any other zero, a gradient is pathwise or refused.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from scg.ir import elementwise as ew
+from scg.ir.expr import ARGUMENT, CONSTANT, Array, Expr, value_of
+from scg.ir.formulas import smooth
+from scg.ir.lookup import GATHER
+from scg.ir.loops import AT_STEP
+from scg.ir.markers import CHECKED, NAMED, STOCHASTIC, hold
+from scg.ir.noise import NOISE
+from scg.ir.reductions import SUM
+from scg.ir.shapes import ASSEMBLE, Rearrangement, broadcast, scalar_of
+from scg.ir.spreads import PRESUMED, WATCHED
+
+_DEPTH = 10  # of the expressions that are searched
+_KEEPING_ZEROS = (NAMED, CHECKED, PRESUMED, ew.CAST, ew.sqrt, ew.absolute, ew.negative, ew.divide)
+
+
+def any_of(conditions: Sequence[Array]) -> Array:
+    """None stands for a condition that never holds."""
+    possible = [x for x in conditions if x is not None]
+    return functools.reduce(operator.or_, possible) if possible else None
+
+
+def is_draw(x: Array) -> bool:
+    """Whether x is a stochastic node, or an elementwise function of one."""
+    for _ in range(_DEPTH):
+        if not isinstance(x, Expr) or x.op is STOCHASTIC or not x.args:
+            break
+        x = x.args[0]
+    return isinstance(x, Expr) and x.op is STOCHASTIC
+
+
+def _is_param(x: Expr) -> bool:
+    return x.op is ARGUMENT and x.owner.nodes[x.attr[0]].kind == "param"  # type: ignore[attr-defined]
+
+
+def _only_moves(x: Expr) -> bool:
+    return x.op in (GATHER, AT_STEP) or (isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE)
+
+
+def _keeps_zeros(x: Expr) -> bool:
+    """Whether x is 0 where its first argument is."""
+    return x.op in _KEEPING_ZEROS or (x.op is ew.power and (scalar_of(x.args[1]) or 0) > 0)
+
+
+def may_vanish(x: Array, depth: int = _DEPTH) -> bool:
+    """False if x is positive by its form, or 0 only by the accident of a parameter's or a continuous draw's value."""
+    if not isinstance(x, Expr) or x.op is CONSTANT:
+        return not np.all(value_of(x) if isinstance(x, Expr) else x)
+    if not depth or (x.op is STOCHASTIC and x.owner.is_discrete(x)):
+        return True
+    if x.op in (ew.exp, ew.softplus, ew.sigmoid, NOISE) or _is_param(x):
+        return False
+    parts = (may_vanish(arg, depth - 1) for arg in x.args)
+    if _keeps_zeros(x) or _only_moves(x) or x.op in (STOCHASTIC, SUM, WATCHED):
+        return next(parts)
+    if x.op in (ew.multiply, ew.subtract):
+        return any(parts)
+    return all(parts) if x.op in (ew.add, ew.maximum) else True
+
+
+def _is_fixed(x: Expr, depth: int) -> bool:
+    """Whether no parameter or continuous draw can move x."""
+    if x.op is STOCHASTIC:
+        return x.owner.is_discrete(x)
+    if not x.is_float or x.op in (CONSTANT, ARGUMENT):
+        return not _is_param(x)
+    return bool(depth and x.args) and x.op is not NOISE and all(_is_fixed(arg, depth - 1) for arg in x.args)
+
+
+def structural_zeros(x: Array, depth: int = _DEPTH) -> Array:
+    """Where x is 0 whatever the parameters; None if that is nowhere, or cannot be shown."""
+    if not may_vanish(x, depth):
+        return None
+    if not isinstance(x, Expr) or _is_fixed(x, depth):
+        return x == 0
+    parts = (structural_zeros(arg, depth - 1) for arg in x.args if depth)
+    if x.op is ew.multiply:
+        found = any_of(list(parts))
+    elif x.op is ew.add:
+        both = [part for part in parts if part is not None]
+        found = both[0] & both[1] if len(both) == 2 else None
+    elif x.op is ew.where:
+        first, second = (False if part is None else part for part in list(parts)[1:] or (None, None))
+        is_possible = _is_fixed(x.args[0], depth) and not (first is False and second is False)
+        found = ew.where(x.args[0], first, second) if is_possible else None
+    else:
+        found = next(parts, None) if _keeps_zeros(x) or _only_moves(x) else None
+        found = x.with_args([found, *x.args[1:]]) if found is not None and _only_moves(x) else found
+    return None if found is None else broadcast(found, x.shape)
+
+
+def motion(constant: Array, location: Expr) -> Expr:
+    """An edge: 0 in the constant elements alone, with a slope if their location moves.
+
+    The weights are uneven, so that the slopes of several elements do not cancel.
+    """
+    shape = np.broadcast_shapes(constant.shape, location.shape)
+    weights = np.random.default_rng(0).uniform(1, 2, shape)
+    return ew.where(constant, weights * (location - hold(location)), 1.0)
+
+
+def refused_if_zero_moves(concentration: Array, draw: Expr) -> Expr:
+    """No draw at a concentration of 0 shows what a larger one would cost. That is as for a probability of 0."""
+    return WATCHED.make(draw, ew.expect(concentration, np.inf)) if isinstance(concentration, Expr) else draw
+
+
+@smooth
+def nan_where_zero(spread: Array, value: Array) -> Array:
+    return ew.where(spread == 0, np.nan, value) if isinstance(spread, Expr) or not np.all(spread) else value

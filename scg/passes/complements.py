@@ -1,0 +1,184 @@
+"""How far a saturating function is from its limits, without the subtraction that rounds the distance away.
+
+So `1 - ndtr(x)` is `ndtr(-x)`, and a difference of two distribution functions is taken in the nearer tail.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scg.ir import elementwise as ew
+from scg.ir import special as sp
+from scg.ir.elementwise import promote, sigmoid, where
+from scg.ir.expr import CONSTANT, Array, Expr, constant
+from scg.ir.interval import POSITIVE, REAL, Interval
+from scg.ir.lookup import GATHER
+from scg.ir.loops import AT_STEP, STACK, runs_in_full
+from scg.ir.markers import CHECKED, HOLD
+from scg.ir.shapes import ASSEMBLE, BROADCAST, Rearrangement, broadcast, is_concatenation, scalar_of
+from scg.ir.tails import TAILS
+
+Rewrap = Callable[[Array], Expr]
+_DEPTH = 6  # of the arithmetic that is searched
+_ROOT_2 = math.sqrt(2)
+_RANGES = {ew.exp: POSITIVE, **dict.fromkeys((sigmoid, sp.ndtr), Interval.open(0.0, 1.0))}
+
+
+def unwrapped(x: Expr) -> tuple[Expr, Rewrap]:
+    """x less what only moves, holds or checks it, and a function that does the same to another value."""
+    layers: list[Expr] = []
+    while (inner := _inside(x)) is not None:
+        layers.append(x)
+        x = inner
+
+    def rewrap(y: Array) -> Expr:
+        y = broadcast(y if isinstance(y, Expr) else constant(y, x.dtype), x.shape)
+        for layer in reversed(layers):
+            if layer.op is CHECKED:
+                y = y if _RANGES.get(x.op, REAL).within(layer.attr[0]) else where(np.isnan(layer), np.nan, y)
+            elif layer.op is not ew.CAST:
+                y = layer.with_args([y if arg is _inside(layer) else arg for arg in layer.args])
+        return y
+
+    return x, rewrap
+
+
+def _inside(x: Expr) -> Expr | None:
+    if x.op is STACK:
+        return x.args[1] if runs_in_full(x.args[0]) else None
+    moves = isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE
+    return x.args[0] if (moves or x.op in (HOLD, CHECKED, GATHER, AT_STEP, ew.CAST)) and x.args[0].is_float else None
+
+
+def pieces(x: Expr) -> Sequence[Expr]:
+    """The branches of a `where`, or the parts of a concatenation."""
+    return x.args[1:] if x.op is ew.where else x.args if x.op is ASSEMBLE and is_concatenation(x) else ()
+
+
+def joined(x: Expr, parts: Sequence[Array]) -> Expr:
+    """x with other pieces."""
+    if x.op is ew.where:
+        return broadcast(where(x.args[0], *parts), x.shape)
+    return x.with_args([broadcast(new, old.shape) for new, old in zip(promote([x, *parts])[1:], x.args)])
+
+
+def is_constant(x: Expr) -> bool:
+    return (x.args[0] if x.op is BROADCAST else x).op is CONSTANT
+
+
+class _Span(NamedTuple):
+    """The value low + (high − low) · p. Both p and its complement q are exact; q is None if that is not known."""
+
+    low: float
+    high: float
+    p: Array
+    q: Array
+    is_tail: bool = True  # rather than an elementary function, whose complement is not worth its time everywhere
+
+
+# fmt: off
+_SPANS: dict[object, Callable[..., _Span]] = {
+    ew.exp: lambda y, t: _Span(0, 1, y, -np.expm1(t), is_tail=False),
+    ew.expm1: lambda y, t: _Span(-1, 0, np.exp(t), -y, is_tail=False),
+    sigmoid: lambda y, t: _Span(0, 1, y, sigmoid(-t), is_tail=False),
+    ew.tanh: lambda y, t: _Span(-1, 1, sigmoid(2 * t), sigmoid(-2 * t), is_tail=False),
+    sp.ndtr: lambda y, t: _Span(0, 1, y, sp.ndtr(-t)),
+    sp.erf: lambda y, t: _Span(-1, 1, sp.ndtr(_ROOT_2 * t), sp.ndtr(-_ROOT_2 * t)),
+    sp.erfc: lambda y, t: _Span(0, 2, sp.ndtr(-_ROOT_2 * t), sp.ndtr(_ROOT_2 * t)),
+    sp.stdtr: lambda y, df, t: _Span(0, 1, y, sp.stdtr(df, -t)),
+    sp.gammainc: lambda y, *args: _Span(0, 1, y, sp.gammaincc(*args)),
+    sp.gammaincc: lambda y, *args: _Span(0, 1, y, sp.gammainc(*args)),
+    sp.betainc: lambda y, *args: _Span(0, 1, y, sp.betaincc(*args)),
+    sp.betaincc: lambda y, *args: _Span(0, 1, y, sp.betainc(*args)),
+    TAILS: lambda y, *args: _Span(0, 1, y, TAILS.make(*args[2:], *args[:2])),
+}
+# fmt: on
+
+
+def _affine(x: Expr) -> tuple[float, float, Expr] | None:
+    """Numbers a and b, and y, with x = a + b · y."""
+    if x.op is ew.negative:
+        return 0, -1, x.args[0]
+    if x.op in (ew.add, ew.subtract, ew.multiply, ew.divide):
+        for k, y in enumerate(x.args):
+            c = scalar_of(x.args[1 - k])
+            if c and math.isfinite(c) and not (x.op is ew.divide and k):
+                forms = {ew.add: (c, 1), ew.subtract: (c, -1) if k else (-c, 1), ew.multiply: (0, c)}
+                return *forms.get(x.op, (0, 1 / c)), y  # type: ignore[call-overload]
+    return None
+
+
+def _span(x: Expr, depth: int = _DEPTH) -> _Span:
+    core, rewrap = unwrapped(x)
+    if core.op in _SPANS:
+        found = _SPANS[core.op](core, *core.args)
+    elif depth and (form := _affine(core)):
+        a, b, inner = form
+        low, high, p, q, is_tail = _span(inner, depth - 1)
+        ends = a + b * low, a + b * high
+        found = _Span(*ends, p, q, is_tail) if b > 0 else _Span(*ends[::-1], q, p, is_tail)
+    elif depth and (whole := _span_of_pieces(core, depth - 1)):
+        found = whole
+    else:
+        return _Span(0, 1, x, None, is_tail=False)
+    p, q = (None if part is None else rewrap(part) for part in (found.p, found.q))
+    return _Span(found.low, found.high, p, q, found.is_tail or _is_checked(x))
+
+
+def _is_checked(x: Expr) -> bool:
+    """Whether x is a distribution's argument, in whatever float type."""
+    return (x.args[0] if x.op is ew.CAST else x).op is CHECKED
+
+
+def _span_of_pieces(x: Expr, depth: int) -> _Span | None:
+    """For probabilities beside constants, as in the cumulative ones of an ordinal model."""
+    spans = []
+    for piece in pieces(x):
+        span = _Span(0, 1, piece, 1 - piece, is_tail=False) if is_constant(piece) else _span(piece, depth)
+        if span[:2] != (0, 1) or span.p is None or span.q is None:
+            return None
+        spans.append(span)
+    if all(map(is_constant, pieces(x))):
+        return None
+    _, _, p, q, tails = zip(*spans)
+    return _Span(0, 1, joined(x, p), joined(x, q), any(tails))
+
+
+def is_tail(x: Expr) -> bool:
+    """Whether x is a multiple of a distribution function."""
+    span = _span(x)
+    return span.is_tail and span.low == 0 and not _is_checked(x)
+
+
+def _times(factor: float, x: Array) -> Array:
+    return x if factor == 1 else factor * x
+
+
+def exact_sum(x: Expr, only_tails: bool = False) -> Expr | None:
+    """A sum or difference that nears 0 as a function saturates, in a form that does not cancel."""
+    core, rewrap = unwrapped(x)
+    if core.op not in (ew.add, ew.subtract):
+        return None
+    if _affine(core) is None:
+        found = _difference(*core.args) if core.op is ew.subtract else None
+    else:
+        low, high, p, q, is_tail = _span(core)
+        factor, distance = (high, p) if low == 0 else (low, q) if high == 0 else (0, None)
+        found = None if distance is None or (only_tails and not is_tail) else _times(factor, distance)
+    return None if found is None else rewrap(found)
+
+
+def _difference(x: Expr, y: Expr) -> Array:
+    if y.op is HOLD and y.args[0] is x:  # an exact 0 that is there for its slope
+        return None
+    first = _span(x)
+    if first.p is None or first.q is None or unwrapped(first.p)[0].op is ew.exp:
+        return None
+    second = _span(y)
+    is_probability = first[:2] == (0, 1)
+    if first[:2] != second[:2] or second.p is None or second.q is None or not (is_probability or first.is_tail):
+        return None
+    tails = _times(first.high - first.low, where(first.p > second.q, second.q - first.q, first.p - second.p))
+    return where(np.abs(x) + np.abs(y) < 1e-3, x - y, tails) if first.low < 0 < first.high else tails
