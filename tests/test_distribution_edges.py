@@ -251,7 +251,7 @@ def test_an_angle_that_wraps_is_scored():
     ("make", "message"),
     [
         (lambda t: scg.Binomial(t, probs=0.5), "must be a whole number"),
-        (lambda t: scg.Gamma(-t, 1), r"`concentration` of Gamma must be in \(0, inf\)"),
+        (lambda t: scg.Gamma(-t, 1), r"`concentration` of Gamma must be in \[0, inf\)"),
         (lambda t: scg.Geometric(probs=0 * t), "`probs` of Geometric"),
         (lambda t: scg.TruncatedNormal(low=t, high=-t), "`high - low`"),
         (lambda t: scg.TransformedDistribution(scg.Normal(0, 1), scg.AffineTransform(0, 0 * t)), "AffineTransform"),

@@ -147,7 +147,8 @@ class Pareto(_FromExponential):
 
 @smooth
 def _log_both_tails(z: Array) -> Array:
-    return where(z < 1, np.log1p(-special.erf(z * math.sqrt(0.5))), math.log(2) + special.log_ndtr(-z))
+    odds = special.erf(z * math.sqrt(0.5)) / special.erfc(z * math.sqrt(0.5))
+    return where(z < 1, -np.log1p(odds), math.log(2) + special.log_ndtr(-z))
 
 
 class HalfNormal(_Positive):

@@ -140,14 +140,15 @@ def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> l
     """A distribution function and its complement, then their inverses. The last argument is the variable."""
 
     def slope(k: int, *args: Array) -> Array:
-        """By differences of the logarithm of the smaller tail."""
+        """By differences of the logarithm of the smaller tail, or of that tail itself where it is 0."""
         is_lower = lower(*args) < 0.5
 
         def tail(*x: Array) -> Array:
             return where(is_lower, lower(*x), upper(*x))
 
         change = tail(*args) * shape_differences(lambda *x: np.log(tail(*x)), args, k)
-        return where(tail(*args) < 1e-300, 0.0, where(is_lower, change, -change))
+        change = where(tail(*args) < 1e-300, shape_differences(tail, args, k), change)
+        return where(is_lower, change, -change)
 
     def partial(k: int, sign: int, inverse: bool) -> Formula:
         @in_float64
@@ -171,8 +172,22 @@ def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> l
     return ops
 
 
-def _beta_density(a: Array, b: Array, x: Array) -> Array:
-    return np.exp(weigh(a - 1, np.log(x)) + weigh(b - 1, np.log1p(-x)) - betaln(a, b))
+def gamma_density(a: Array, x: Array, log_divisor: Array = 0.0) -> Array:
+    """At 0 it is written as a power, whose slopes the logarithm would lose."""
+    at_zero = x ** (a - 1) * np.exp(-x - gammaln(a) - log_divisor)
+    return where(x == 0, at_zero, np.exp(log_gamma_density(a, x, np.log(x)) - log_divisor))
+
+
+def log_beta_density(a: Array, b: Array, x: Array, y: Array) -> Array:
+    """At x = 1 − y. As that of two gammas given their sum, so that no large terms cancel."""
+    n = a + b
+    first, second, total = (log_gamma_density(c, z, np.log(z)) for c, z in ((a, n * x), (b, n * y), (n, n)))
+    return first + second - total + np.log(n)
+
+
+def beta_density(a: Array, b: Array, x: Array, y: Array, log_divisor: Array = 0.0) -> Array:
+    at_end = x ** (a - 1) * y ** (b - 1) * np.exp(gammaln(a + b) - gammaln(a) - gammaln(b) - log_divisor)
+    return where((x == 0) | (y == 0), at_end, np.exp(log_beta_density(a, b, x, y) - log_divisor))
 
 
 _LARGE_DF = 200.0  # From here on, the gamma functions would cancel, and the series in 1 / df is exact to rounding.
@@ -278,9 +293,10 @@ log_student_peak = Elementwise("log_prob", _log_student_peak, [lambda y, df: _PE
 
 gammainc, gammaincc, gammaincinv, gammainccinv = _tails(
     (special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv),
-    lambda a, x: np.exp(log_gamma_density(a, x, np.log(x))), NONNEGATIVE)
+    gamma_density, NONNEGATIVE)
 betainc, betaincc, betaincinv, betainccinv = _tails(
-    (special.betainc, special.betaincc, special.betaincinv, special.betainccinv), _beta_density, UNIT)
+    (special.betainc, special.betaincc, special.betaincinv, special.betainccinv),
+    lambda a, b, x: beta_density(a, b, x, 1 - x), UNIT)
 stdtr: Elementwise = _scipy(
     special.stdtr, [lambda y, df, t: _student_df_slope(df, t), lambda y, df, t: _student_density(df, t)], UNIT,
     domain=POSITIVE)

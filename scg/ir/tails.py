@@ -13,7 +13,10 @@ from scg.ir.formulas import Formula, in_float64
 from scg.ir.interval import NONNEGATIVE
 from scg.ir.markers import Marker
 from scg.ir.special import (
+    beta_density,
+    gamma_density,
     log1mexp,
+    log_beta_density,
     log_gamma_density,
     log_student_density,
     log_student_df_slope,
@@ -60,18 +63,12 @@ def _far_upper_gamma(a: Any, x: Any) -> Any:
     return np.where(x == np.inf, -x, _log_gamma_density(a, x) + np.log(x) - fraction)
 
 
-def _log_beta_density(a: Array, b: Array, x: Array, y: Array) -> Array:
-    """At x = 1 − y. As that of two gammas given their sum, so that no large terms cancel."""
-    n = a + b
-    return _log_gamma_density(a, n * x) + _log_gamma_density(b, n * y) - _log_gamma_density(n, n) + np.log(n)
-
-
 def _far_beta(a: Any, b: Any, x: Any, y: Any) -> Any:
     def term(n: int) -> tuple[Any, float]:
         m = n // 2
         return (-(a + m) * (a + b + m) if n % 2 else m * (b - m)) * x / ((a + n - 1) * (a + n)), 1.0
 
-    front = _log_beta_density(a + 1, b + 1, x, y) + np.log(b / ((a + b) * (a + b + 1)))
+    front = log_beta_density(a + 1, b + 1, x, y) + np.log(b / ((a + b) * (a + b + 1)))
     return np.where(x == 0, -np.inf, front - _log_fraction(1.0, term))
 
 
@@ -93,7 +90,7 @@ def _in_shape(k: int, own: Formula, other: Formula) -> Formula:
     def partial(y: Array, *args: Array) -> Array:
         is_smaller = y < _LOG_HALF
         slope = shape_differences(lambda *x: where(is_smaller, own(*x), other(*x)), args, k)
-        return where(is_smaller, slope, weigh(-np.exp(other(*args) - y), slope))
+        return where(is_smaller | (args[k] == 0), slope, weigh(-np.exp(other(*args) - y), slope))
 
     return partial
 
@@ -101,7 +98,7 @@ def _in_shape(k: int, own: Formula, other: Formula) -> Formula:
 def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, shape_slope: Formula) -> Elementwise:
     @in_float64
     def hazard(y: Array, a: Array, x: Array) -> Array:
-        return sign * np.exp(_log_gamma_density(a, x) - y)
+        return sign * gamma_density(a, x, y)
 
     value = in_float64(lambda a, x: _log_tail(tail(a, x), other(a, x), far, a, x))
     return Elementwise(f"log_{tail.__name__}", value, [shape_slope, hazard], _LOG_PROBABILITY, partial_domain=True)
@@ -112,7 +109,7 @@ def _in_nearer_end(sign: int) -> Formula:
 
     @in_float64
     def partial(log: Array, a: Array, b: Array, x: Array, y: Array) -> Array:
-        return where(x <= y if sign > 0 else x > y, sign * np.exp(_log_beta_density(a, b, x, y) - log), 0.0)
+        return where(x <= y if sign > 0 else x > y, sign * beta_density(a, b, x, y, log), 0.0)
 
     return partial
 
