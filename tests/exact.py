@@ -125,8 +125,8 @@ def whole_line(family):
     def continued(*args):
         d = family(*args)
         low, high = d.support
-        tails = {key: lambda x, f=getattr(d, key): f(min(max(x, low), high)) for key in ("cdf", "sf")}
-        return SimpleNamespace(**vars(d) | tails)
+        cdf, sf = (lambda x, f=f: f(min(max(x, low), high)) for f in (d.cdf, d.sf))
+        return SimpleNamespace(log_prob=d.log_prob, cdf=cdf, sf=sf, support=d.support)
 
     return continued
 

@@ -66,8 +66,8 @@ COUNTS = {
     "NegativeBinomial": (
         lambda r, p: scg.NegativeBinomial(r, probs=p),
         exact.negative_binomial,
-        (300.5, 0.96875),
-        [2, 9500, 60000],
+        (30.5, 0.25),
+        [0, 10, 60, 800],
     ),
     "Bernoulli": (lambda x: scg.Bernoulli(logits=x), by_logit(exact.binomial, 1), (-800,), [0]),
     "Categorical": (lambda x: scg.Categorical(logits=scg.array([0, x])), by_logit(exact.binomial, 1), (800,), [0]),

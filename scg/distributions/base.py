@@ -110,28 +110,6 @@ class Distribution:
         beyond = any_of([test(value, end) for test, end in ends if not is_infinite(end)])
         return beyond if beyond is None or not self.event_shape else beyond.any(self.event_axes)
 
-    def constant_elements(self, value: Array) -> Array:
-        """Where `log_density` has left out the elements of a draw that are constants; None for nowhere.
-
-        That is right for their score. But they have no density, so `log_prob` is NaN there.
-        """
-        zeros = [structural_zeros(x) for x in self.spreads if is_draw(value)]
-        constant = any_of(zeros)
-        return constant if constant is None or not self.event_shape else constant.any(self.event_axes)
-
-    def _unless_constant(self, value: Array, log_density: Array) -> Array:
-        """The edges are 0 in those elements. They must be in the graph to be checked."""
-        constant = self.constant_elements(value)
-        return log_density if constant is None else where(constant, sum(self._motions(), 0.0), log_density)
-
-    def _location(self) -> Array:
-        """What an element with no spread draws."""
-        return 0.0
-
-    def _motions(self) -> tuple[Array, ...]:
-        constant, location = any_of([structural_zeros(x) for x in self.spreads]), self._location()
-        return (motion(constant, location),) if constant is not None and isinstance(location, Expr) else ()
-
     def edges(self) -> tuple[Array, ...]:
         """Probabilities whose outcome no draw can show if they are exactly 0.
 
@@ -209,8 +187,10 @@ class Distribution:
         result, outside = self._filled(self.log_density(value)), self.outside(value)
         if outside is not None:
             result = exclude(outside, result)
-        if (constant := self.constant_elements(value)) is not None:
-            result = where(constant, np.nan, result)
+        if (constant := self._constants(value)) is not None:  # a constant has no density
+            result = where(
+                np.broadcast_to(constant, self.batch_shape + self.event_shape).any(self.event_axes), np.nan, result
+            )
         return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
 
     @property
@@ -305,6 +285,24 @@ class Distribution:
     @property
     def event_axes(self) -> tuple[int, ...]:
         return tuple(range(-len(self.event_shape), 0))
+
+    def _constants(self, value: Array) -> Array:
+        """Where the value is a draw that no parameter can make other than constant; None for nowhere."""
+        return any_of([structural_zeros(x) for x in self.spreads]) if is_draw(value) else None
+
+    def _unless_constant(self, value: Array, log_density: Array) -> Array:
+        """A constant adds nothing to a score. It takes the value of its edge, which is 0, and so gets checked."""
+        constant = self._constants(value)
+        return log_density if constant is None else where(constant, sum(self._motions(), 0.0), log_density)
+
+    def _motions(self) -> tuple[Array, ...]:
+        constant = any_of([structural_zeros(x) for x in self.spreads])
+        location = None if constant is None else self._location()
+        return (motion(constant, location),) if isinstance(location, Expr) else ()
+
+    def _location(self) -> Array:
+        """What an element with no spread draws."""
+        return 0.0
 
     def _as_value(self, value: Array) -> Any:
         return as_float(value)

@@ -98,6 +98,7 @@ class Independent(Distribution):
         cut = len(base.batch_shape) - reinterpreted_batch_ndims
         self.batch_shape, self._joined = base.batch_shape[:cut], base.batch_shape[cut:]
         self.event_shape, self.discrete = self._joined + base.event_shape, base.discrete
+        self.spreads = base.spreads
         self.joined_axes = tuple(range(-reinterpreted_batch_ndims, 0))
 
     @property
@@ -120,9 +121,8 @@ class Independent(Distribution):
     def edges(self) -> tuple[Array, ...]:
         return self.base_dist.edges()
 
-    def constant_elements(self, value: Array) -> Array:
-        each = self.base_dist.constant_elements(value)
-        return None if each is None else np.broadcast_to(each, self.base_dist.batch_shape).any(self.joined_axes)
+    def _location(self) -> Array:
+        return self.base_dist._location()
 
     def _as_value(self, value: Array) -> Any:
         return self.base_dist._as_value(value)

@@ -116,6 +116,7 @@ class TransformedDistribution(TwoTailed):
         if shape[cut:] != base.event_shape:
             raise GraphError(f"An AffineTransform of shape {shape} does not fit {base}.")
         self.batch_shape, self.event_shape = shape[:cut], base.event_shape
+        self.spreads = base.spreads
         self.regular_at_ends = len(self._affine) == len(self.transforms) and base.regular_at_ends
 
     @property
@@ -136,28 +137,23 @@ class TransformedDistribution(TwoTailed):
         return x
 
     def _backward(self, y: Array) -> tuple[Array, Array]:
-        """The value before the transforms, and log |dy / dx| for each event."""
+        """The value before the transforms, and log |dy / dx| for each element."""
         change = np.zeros(self.event_shape)
         for transform in reversed(self.transforms):
             y = transform.inv(y)
             change = change + transform.log_abs_det_jacobian(y)
-        return y, change.sum(self.event_axes)
+        return y, change
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._forward(self.base_dist.draw(noise, shape))
 
     def log_density(self, value: Array) -> Array:
         x, change = self._backward(value)
-        log_density, constant = self.base_dist.log_density(x), self.base_dist.constant_elements(x)
-        log_density = _unless_impossible(log_density, change)
-        if constant is None:
-            return log_density
-        # The edges of the base do not show whether a transform moves a constant, so then it has no score.
-        is_plain = not any(isinstance(part, Expr) for t in self.transforms for part in vars(t).values())
-        return where(constant, self.base_dist.log_density(x) if is_plain else np.nan * change, log_density)
+        change = self._unless_constant(value, change).sum(self.event_axes)
+        return _unless_impossible(self.base_dist.log_density(x), change)
 
-    def constant_elements(self, value: Array) -> Array:
-        return self.base_dist.constant_elements(self._backward(value)[0])
+    def _location(self) -> Array:
+        return self._forward(self.base_dist._location())
 
     def outside(self, value: Array) -> Array:
         """The base may have gaps within its bounds, as a mixture does."""
@@ -167,7 +163,7 @@ class TransformedDistribution(TwoTailed):
         return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
 
     def edges(self) -> tuple[Array, ...]:
-        return self.base_dist.edges()
+        return *self.base_dist.edges(), *self._motions()
 
     @quiet
     def bounds(self) -> tuple[Array, Array]:
@@ -194,7 +190,7 @@ class TransformedDistribution(TwoTailed):
 
     def _entropy(self) -> Array:
         self._only_affine("entropy")
-        return self.base_dist.entropy() + self._backward(0.0)[1]
+        return self.base_dist.entropy() + self._backward(0.0)[1].sum(self.event_axes)
 
     def _tail(self, value: Array, upper: bool, log: bool = False) -> Array:
         x, direction = self._backward(value)[0], self._direction

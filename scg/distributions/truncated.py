@@ -19,8 +19,9 @@ _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 
 @smooth
 def _standard_ends(loc: Array, scale: Array, low: Array, high: Array, which: int) -> Array:
-    """An infinite end is replaced by a finite one that cuts nothing off."""
-    a, b = ((where(np.isinf(end), loc, end) - loc) / scale for end in (low, high))
+    """An infinite end is replaced by a finite one that cuts nothing off. At a scale of 0, so is any but `loc`."""
+    gaps = (where(np.isinf(end), loc, end) - loc for end in (low, high))
+    a, b = (where(scale == 0, _FAR * np.sign(gap), gap / scale) for gap in gaps)
     if which:
         return where(np.isinf(high), np.maximum(a, 0) + _FAR, b)
     return where(np.isinf(low), np.minimum(b, 0) - _FAR, a)
@@ -72,19 +73,25 @@ class TruncatedNormal(TwoTailed):
     @quiet
     def __init__(self, loc: Array = 0.0, scale: Array = 1.0, low: Array = None, high: Array = None) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self.argument("scale", scale, "positive")
+        self.scale = self.spread("scale", scale)
         self.low = self.argument("low", -np.inf if low is None else low, EXTENDED_REAL)
         self.high = self.argument("high", np.inf if high is None else high, EXTENDED_REAL)
         self.require("`high - low`", self.high - self.low, Interval((0.0, 1), (math.inf, 0)))
-        self._loc, self._scale, *ends = map(wide, (self.loc, self.scale, self.low, self.high))
+        is_empty = (self.scale == 0) & ((self.loc < self.low) | (self.loc > self.high))
+        loc = self.loc + self.forbid(is_empty, "At a `scale` of 0, `loc` of TruncatedNormal must lie between the ends")
+        self._loc, self._scale, *ends = map(wide, (loc, self.scale, self.low, self.high))
         self._ends = [_standard_ends(self._loc, self._scale, *ends, which=k) for k in range(2)]
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return self._at_quantile(noise.uniform(shape, FLOAT64))
+        return self._with_atoms(self._at_quantile(noise.uniform(shape, FLOAT64)))
 
     def log_density(self, value: Array) -> Array:
         z = standardised(wide(value), self._loc, self._scale)
-        return -0.5 * np.square(z) - (np.log(self._scale) + LOG_SQRT_2PI + _log_mass(*self._ends))
+        log_density = -0.5 * np.square(z) - (np.log(self._scale) + LOG_SQRT_2PI + _log_mass(*self._ends))
+        return self._unless_constant(value, log_density)
+
+    def _location(self) -> Array:
+        return self.loc
 
     def bounds(self) -> tuple[Array, Array]:
         return self.low, self.high

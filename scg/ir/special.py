@@ -132,8 +132,12 @@ def _scipy(ufunc: np.ufunc, partials: Sequence[Any], interval: Any = REAL, **rul
 
 
 def shape_differences(log_tail: Formula, args: Sequence[Array], k: int) -> Array:
-    """A derivative in a shape argument, which has no closed form. It is good to about 10 digits however far out."""
-    return differences(log_tail, args, k, 2e-3 * args[k] / np.sqrt(1 + args[k]))
+    """A derivative in a shape argument, which has no closed form. It is good to about 10 digits however far out.
+
+    The step moves the distribution by a small part of its width. There are one or two shapes, and they come first.
+    """
+    shapes = args[: min(len(args) - 1, 2)]
+    return differences(log_tail, args, k, 2e-3 * args[k] * np.sqrt(sum(1 / (1 + a) for a in shapes) / len(shapes)))
 
 
 def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> list[Elementwise]:

@@ -51,6 +51,8 @@ def _power(e: Expr) -> Array:
 def _quotient(e: Expr) -> Array:
     """A tail or a draw may have underflowed, while the quotient is moderate: a hazard is one."""
     x, divisor = e.args
+    if _undone(e) is not e:  # which is better still, if it is asked for
+        return None
     if is_drawn_in_logs(divisor) or (is_tail(divisor) and factored(x) is not None):
         found = factored(e)
         return found and found.value
@@ -135,9 +137,8 @@ def _hold(e: Expr) -> Array:
     return hold(x.args[0]) if _is_narrowed(x) else None
 
 
-def _undone(e: Expr) -> Array:
+def _undone(result: Expr) -> Array:
     """(a + t) − a and (a · t) / a are t. If the bracket is held, a derivative in a remains."""
-    (result,) = e.args
     if result.op not in (ew.subtract, ew.divide):
         return result
     x, a = result.args
@@ -179,6 +180,6 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     ew.arctanh: _arctanh,
     ew.CAST: _round_trip,
     HOLD: _hold,
-    UNDOING: _undone,
+    UNDOING: lambda e: _undone(e.args[0]),
     PREIMAGE: _preimage,
 }

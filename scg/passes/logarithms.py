@@ -28,7 +28,7 @@ class Factored(NamedTuple):
 
     @property
     def value(self) -> Array:
-        return np.exp(self.log) if self.rest is None else np.exp(self.log) * self.rest
+        return np.exp(self.log) if self.rest is None else ew.weigh(self.rest, np.exp(self.log))
 
 
 _LOGS: dict[object, Callable[..., Array]] = {
