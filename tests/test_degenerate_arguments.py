@@ -115,7 +115,11 @@ def spike_and_slab(t):
 REFUSED = {  # at t = 0
     "a moving location": lambda g, t: scored(g, scg.Normal(t, MASK)),
     "locations that move apart": lambda g, t: scored(g, scg.Normal(t * np.array([1, -1]), 0.0))[0],
-    "a moving scale": lambda g, t: scored(g, scg.Normal(0, t)) ** 2,
+    "a moving scale": lambda g, t: abs(scored(g, scg.Normal(0, t))),
+    "a location at a scale that only touches 0": lambda g, t: scored(g, scg.Normal(t, t * t)),
+    "a shift there": lambda g, t: scored(
+        g, scg.TransformedDistribution(scg.Normal(0, t * t), scg.AffineTransform(t, 1))
+    ),
     "a moving concentration": lambda g, t: g.stochastic("x", scg.Gamma(t, 1)),
     "a moving share": lambda g, t: g.stochastic("x", scg.Dirichlet(scg.array([t, 1])))[0],
     "a moving count": lambda g, t: g.stochastic("x", scg.NegativeBinomial(t, probs=0.5)),
@@ -220,9 +224,22 @@ def test_integer_counts_in_float32(log_prob, at, truth, given):
     assert compiled(build, at, np.float32).grad()["t"] == pytest.approx(truth, rel=1e-4)
 
 
-def test_large_count_draws_in_float32():
+@pytest.mark.parametrize(
+    ("cost", "mean"),
+    [(np.subtract, lambda t: N * special.expit(-t)), (np.equal, lambda t: np.exp(N * special.log_expit(t)))],
+)
+def test_large_count_draws_in_float32(cost, mean):
     def build(g, t):
         n = g.input("n", N)
-        g.cost("c", n - g.stochastic("k", scg.Binomial(n, logits=t)))
+        g.cost("c", cost(n, g.stochastic("k", scg.Binomial(n, logits=t))))
 
-    assert_unbiased(build, lambda t: N * special.expit(-t), 17.0, dtype=np.float32)
+    assert_unbiased(build, mean, 17.0, dtype=np.float32)
+
+
+def test_a_wrapper_checks_the_bounds_of_a_users_class():
+    class Misdeclared(scg.Normal):
+        def bounds(self):
+            return 0, np.inf
+
+    with pytest.raises(scg.NumericalError, match="outside its own `bounds`"):
+        compiled(lambda g, t: g.stochastic("x", wrapped(Misdeclared(t, 1))), samples=100).sample()

@@ -4,7 +4,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from scg.distributions.degenerate import any_of, is_draw, may_vanish, motion, nan_where_zero, structural_zeros
+from scg.distributions.degenerate import (
+    accidental_edges,
+    any_of,
+    is_draw,
+    may_vanish,
+    motion,
+    nan_where_zero,
+    refused_if_zero_moves,
+    structural_zeros,
+)
 from scg.errors import GraphError, NumericalError
 from scg.frontend.functions import assume_continuous
 from scg.ir.elementwise import as_expr, as_operand, exclude, promote, where
@@ -81,6 +90,7 @@ class Distribution:
     requirements: tuple[Requirement, ...] = ()
     regular_at_ends = False  # whether `_cdf` and its slopes also hold at the very ends of the support
     spreads: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
+    _has_users_part = False
 
     def __init_subclass__(cls) -> None:
         """The tails of a parent would not fit a new `_cdf`."""
@@ -113,10 +123,11 @@ class Distribution:
     def edges(self) -> tuple[Array, ...]:
         """Probabilities whose outcome no draw can show if they are exactly 0.
 
-        By default: for a discrete distribution, how far each argument is from a closed end of its domain.
+        By default: for a discrete distribution, how far each argument is from a closed end of its domain. For a
+        continuous one, what must not move where a spread is 0.
         """
         if not self.discrete:
-            return self._motions()
+            return *self._motions(), *(p for x in self.spreads for p in accidental_edges(x, self._location()))
         ends = ((r.value, end) for r in self.requirements if r.domain is not NEVER for end in r.domain)
         return tuple(
             value - end if end else value for value, (end, is_open) in ends if not is_open and np.isfinite(end)
@@ -163,6 +174,7 @@ class Distribution:
             if not isinstance(part, Distribution):
                 raise GraphError(f"{type(self).__name__} is built from scg's distributions, not from {part!r}.")
             self.requirements += part.requirements
+            self._has_users_part |= part.is_users_own
 
     def _checked(self, what: str, value: Array, domain: Interval, for_draws: bool) -> Any:
         if not isinstance(value, Expr):
@@ -205,7 +217,10 @@ class Distribution:
 
     @property
     def stddev(self) -> Any:
-        return np.sqrt(self.variance)
+        stddev = np.sqrt(self.variance)
+        for spread in self.spreads:
+            stddev = refused_if_zero_moves(spread, stddev)
+        return stddev
 
     @quiet
     def entropy(self) -> Any:
@@ -230,7 +245,8 @@ class Distribution:
         tail = self.tail(value, upper, log=False)
         if not isinstance(tail, Expr):
             return tail
-        others = (self.tail(value, *form) for form in ((upper, True), (not upper, False), (not upper, True)))
+        forms = (upper, True), (not upper, False), (not upper, True)
+        others = (assume_continuous(self.tail(value, *form), 2) for form in forms)  # they jump only where it does
         return TAILS.make(*promote([tail, *others]))
 
     @quiet
@@ -281,6 +297,11 @@ class Distribution:
         self._unknown("icdf")
 
     # --- the parts
+
+    @property
+    def is_users_own(self) -> bool:
+        """Whether a class that is not ours has a part in it."""
+        return self._has_users_part or not type(self).__module__.startswith("scg.")
 
     @property
     def event_axes(self) -> tuple[int, ...]:
@@ -371,6 +392,6 @@ def family(distribution: Distribution) -> type:
 
 def support_requirements(distribution: Distribution, draw: Expr) -> list[Requirement]:
     """The compiler relies on `bounds`, so those of a user's own class are checked against each draw."""
-    outside = None if type(distribution).__module__.startswith("scg.") else distribution.outside(draw)
+    outside = distribution.outside(draw) if distribution.is_users_own else None
     what = f"A draw of {type(distribution).__name__} lies outside its own `bounds`"
     return [] if outside is None else [Requirement(as_float(outside), NEVER, what)]

@@ -16,7 +16,7 @@ from scg.ir.interval import Interval
 from scg.ir.noise import Noise
 from scg.ir.routines import only_where
 from scg.ir.special import digamma_rise, gammaln, log1mexp
-from scg.ir.tails import log_betainc, log_gammainc, log_gammaincc
+from scg.ir.tails import beta_tail, log_betainc, log_gammainc, log_gammaincc
 
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 
@@ -102,13 +102,6 @@ class Poisson(_Counts):
         return (log_gammainc if upper else log_gammaincc)(value + 1, self.rate)
 
 
-@smooth
-def _beta_tail(a: Array, b: Array, p: Array, q: Array, below: bool) -> Array:
-    """From the smaller of p and q = 1 − p, which has more digits."""
-    of_p, of_q = (special.betainc, special.betaincc) if below else (special.betaincc, special.betainc)
-    return where(p <= q, of_p(a, b, p), of_q(b, a, q))
-
-
 class _Trials(_Counts):
     """A count in a run of independent trials, each of which succeeds with `probs`."""
 
@@ -123,12 +116,15 @@ class _Trials(_Counts):
         """The count exceeds the value if a beta variable with these concentrations is below `probs`."""
         raise NotImplementedError
 
+    def _beta_arguments(self, value: Array, upper: bool) -> tuple[Array, ...]:
+        (a, b), p, q = self._beta_shapes(value), self.odds.p, self.odds.q
+        return (a, b, p, q) if upper else (b, a, q, p)
+
     def _tail(self, value: Array, upper: bool) -> Array:
-        return _beta_tail(*self._beta_shapes(value), self.odds.p, self.odds.q, below=upper)
+        return beta_tail(*self._beta_arguments(value, upper))
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        (a, b), p, q = self._beta_shapes(value), self.odds.p, self.odds.q
-        return log_betainc(a, b, p, q) if upper else log_betainc(b, a, q, p)
+        return log_betainc(*self._beta_arguments(value, upper))
 
 
 class Binomial(_Trials):

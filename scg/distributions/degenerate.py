@@ -53,19 +53,21 @@ def _keeps_zeros(x: Expr) -> bool:
     return x.op in _KEEPING_ZEROS or (x.op is ew.power and (scalar_of(x.args[1]) or 0) > 0)
 
 
-def may_vanish(x: Array, depth: int = _DEPTH) -> bool:
-    """False if x is positive by its form, or 0 only by the accident of a parameter's or a continuous draw's value."""
+def may_vanish(x: Array, depth: int = _DEPTH, by_accident: bool = False) -> bool:
+    """False if x is positive by its form. A parameter that happens to be 0 counts only with `by_accident`."""
     if not isinstance(x, Expr) or x.op is CONSTANT:
         return not np.all(value_of(x) if isinstance(x, Expr) else x)
     if not depth or (x.op is STOCHASTIC and x.owner.is_discrete(x)):
         return True
-    if x.op in (ew.exp, ew.softplus, ew.sigmoid, NOISE) or _is_param(x):
+    if _is_param(x):
+        return by_accident and not x.op.interval(x).excludes_zero
+    if x.op in (ew.exp, ew.softplus, ew.sigmoid, NOISE):
         return False
-    parts = (may_vanish(arg, depth - 1) for arg in x.args)
+    parts = (may_vanish(arg, depth - 1, by_accident) for arg in x.args)
     if _keeps_zeros(x) or _only_moves(x) or x.op in (STOCHASTIC, SUM, WATCHED):
         return next(parts)
     if x.op in (ew.multiply, ew.subtract):
-        return any(parts)
+        return any(parts) or (by_accident and x.op is ew.subtract)
     return all(parts) if x.op in (ew.add, ew.maximum) else True
 
 
@@ -110,9 +112,19 @@ def motion(constant: Array, location: Expr) -> Expr:
     return ew.where(constant, weights * (location - hold(location)), 1.0)
 
 
-def refused_if_zero_moves(concentration: Array, draw: Expr) -> Expr:
-    """No draw at a concentration of 0 shows what a larger one would cost. That is as for a probability of 0."""
-    return WATCHED.make(draw, ew.expect(concentration, np.inf)) if isinstance(concentration, Expr) else draw
+def accidental_edges(spread: Array, location: Array) -> list[Expr]:
+    """At a zero that is not structural the score is NaN. These refuse it even if every cost equals its baseline."""
+    if not (isinstance(spread, Expr) and may_vanish(spread, by_accident=True)):
+        return []
+    return (
+        [spread, location - ew.where(spread == 0, hold(location), np.inf)] if isinstance(location, Expr) else [spread]
+    )
+
+
+def refused_if_zero_moves(spread: Array, x: Array) -> Array:
+    """For a value that lacks its slope where the spread is 0. The guard is that on a probability of 0."""
+    is_needed = isinstance(spread, Expr) and may_vanish(spread, by_accident=True)
+    return WATCHED.make(x, ew.expect(spread, np.inf)) if is_needed else x
 
 
 @smooth

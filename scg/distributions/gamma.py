@@ -24,6 +24,7 @@ def gamma_log_density(a: Array, rate: Array, x: Array) -> Array:
 
 
 def _log_draw(concentration: Array, noise: Noise, shape: Shape) -> Array:
+    """No draw at a concentration of 0 shows what a larger one would cost."""
     return refused_if_zero_moves(concentration, log_gamma_draw(concentration, noise, shape))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import Distribution, TwoTailed, as_float, is_infinite
-from scg.distributions.degenerate import any_of
+from scg.distributions.degenerate import accidental_edges, any_of
 from scg.errors import GraphError
 from scg.ir.elementwise import sigmoid, softplus, where
 from scg.ir.expr import Array, Expr, Shape
@@ -163,7 +163,8 @@ class TransformedDistribution(TwoTailed):
         return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
 
     def edges(self) -> tuple[Array, ...]:
-        return *self.base_dist.edges(), *self._motions()
+        shifts = (p for x in self.spreads for t in self._affine for p in accidental_edges(x, t.loc))
+        return *self.base_dist.edges(), *self._motions(), *shifts
 
     @quiet
     def bounds(self) -> tuple[Array, Array]:

@@ -140,19 +140,23 @@ def shape_differences(log_tail: Formula, args: Sequence[Array], k: int) -> Array
     return differences(log_tail, args, k, 2e-3 * args[k] * np.sqrt(sum(1 / (1 + a) for a in shapes) / len(shapes)))
 
 
+def shape_slope(lower: Formula, upper: Formula, args: Sequence[Array], k: int) -> Array:
+    """Of the lower tail. It is from the logarithm of the smaller one, or from that one itself where it is 0."""
+    is_lower = lower(*args) < 0.5
+
+    def tail(*x: Array) -> Array:
+        return where(is_lower, lower(*x), upper(*x))
+
+    change = tail(*args) * shape_differences(lambda *x: np.log(tail(*x)), args, k)
+    change = where(tail(*args) < 1e-300, shape_differences(tail, args, k), change)
+    return where(is_lower, change, -change)
+
+
 def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> list[Elementwise]:
     """A distribution function and its complement, then their inverses. The last argument is the variable."""
 
     def slope(k: int, *args: Array) -> Array:
-        """By differences of the logarithm of the smaller tail, or of that tail itself where it is 0."""
-        is_lower = lower(*args) < 0.5
-
-        def tail(*x: Array) -> Array:
-            return where(is_lower, lower(*x), upper(*x))
-
-        change = tail(*args) * shape_differences(lambda *x: np.log(tail(*x)), args, k)
-        change = where(tail(*args) < 1e-300, shape_differences(tail, args, k), change)
-        return where(is_lower, change, -change)
+        return shape_slope(lower, upper, args, k)
 
     def partial(k: int, sign: int, inverse: bool) -> Formula:
         @in_float64

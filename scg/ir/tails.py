@@ -1,7 +1,7 @@
 """The logarithms of distribution functions, which stay exact where the functions underflow or round to 1."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import special
 from scg.ir.elementwise import Elementwise, weigh, where
 from scg.ir.expr import Array
 from scg.ir.formulas import Formula, in_float64
-from scg.ir.interval import NONNEGATIVE
+from scg.ir.interval import NONNEGATIVE, UNIT
 from scg.ir.markers import Marker
 from scg.ir.special import (
     beta_density,
@@ -21,6 +21,7 @@ from scg.ir.special import (
     log_student_density,
     log_student_df_slope,
     shape_differences,
+    shape_slope,
 )
 
 # A probability. The other arguments are its logarithm, its complement and the logarithm of that, each exact.
@@ -41,12 +42,23 @@ def _log_fraction(first: Any, term: Callable[[int], tuple[Any, Any]]) -> Any:
     return np.log(first + rest)
 
 
-def _log_tail(tail: Any, other: Any, far: Formula, *args: Any) -> Any:
-    result = np.where(tail > 0.5, np.log1p(-other), np.log(tail))
-    lost = tail < _FAR
-    if lost.any():
-        result[lost] = far(*(x[lost] for x in np.broadcast_arrays(*args)))
+def _patched(result: Any, places: Any, function: Formula, args: Sequence[Any]) -> Any:
+    """The result, with the function's values in these places. SciPy is too slow to ask for them everywhere."""
+    result = np.array(result)
+    if places.any():
+        *args, places = np.broadcast_arrays(*args, places)
+        result[places] = function(*(x[places] for x in args))
     return result
+
+
+def _log_tail(own: Formula, other: Formula, far: Formula) -> Formula:
+    @in_float64
+    def log(*args: Any) -> Any:
+        tail = own(*args)
+        result = _patched(np.log(tail), tail > 0.99, lambda *x: np.log1p(-other(*x)), args)
+        return _patched(result, tail < _FAR, far, args)
+
+    return log
 
 
 def _log_gamma_density(a: Array, x: Array) -> Array:
@@ -73,7 +85,7 @@ def _far_beta(a: Any, b: Any, x: Any, y: Any) -> Any:
 
 
 def _beta_tail(a: Any, b: Any, x: Any, y: Any) -> Any:
-    return np.where(x <= y, special.betainc(a, b, x), special.betaincc(b, a, y))
+    return _patched(special.betainc(a, b, x), y < 0.01, special.betaincc, (b, a, y))
 
 
 def _far_student(df: Any, t: Any) -> Any:
@@ -100,22 +112,30 @@ def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, shape_
     def hazard(y: Array, a: Array, x: Array) -> Array:
         return sign * gamma_density(a, x, y)
 
-    value = in_float64(lambda a, x: _log_tail(tail(a, x), other(a, x), far, a, x))
+    value = _log_tail(tail, other, far)
     return Elementwise(f"log_{tail.__name__}", value, [shape_slope, hazard], _LOG_PROBABILITY, partial_domain=True)
 
 
-def _in_nearer_end(sign: int) -> Formula:
+def _in_nearer_end(sign: int, is_log: bool) -> Formula:
     """x and y = 1 − x are one variable. The slope goes to the smaller, which has more digits."""
 
     @in_float64
-    def partial(log: Array, a: Array, b: Array, x: Array, y: Array) -> Array:
-        return where(x <= y if sign > 0 else x > y, sign * beta_density(a, b, x, y, log), 0.0)
+    def partial(result: Array, a: Array, b: Array, x: Array, y: Array) -> Array:
+        return where(x <= y if sign > 0 else x > y, sign * beta_density(a, b, x, y, result if is_log else 0.0), 0.0)
 
     return partial
 
 
+def _swapped(tail: Formula) -> Formula:
+    return lambda a, b, x, y: tail(b, a, y, x)
+
+
 def _beta_in_shape(k: int) -> Formula:
-    return _in_shape(k, lambda *args: log_betainc(*args), lambda a, b, x, y: log_betainc(b, a, y, x))
+    return in_float64(lambda _, *args: shape_slope(beta_tail, _swapped(beta_tail), args, k))
+
+
+def _log_beta_in_shape(k: int) -> Formula:
+    return _in_shape(k, lambda *args: log_betainc(*args), _swapped(lambda *args: log_betainc(*args)))
 
 
 @in_float64
@@ -138,14 +158,18 @@ log_gammainc: Elementwise = _gamma_tail(special.gammainc, special.gammaincc, _fa
                                         _in_shape(0, lambda *x: log_gammainc(*x), lambda *x: log_gammaincc(*x)))
 log_gammaincc: Elementwise = _gamma_tail(special.gammaincc, special.gammainc, _far_upper_gamma, -1,
                                          _in_shape(0, lambda *x: log_gammaincc(*x), log_gammainc))
-# Of (a, b, x, 1 − x). The other tail is that of (b, a, 1 − x, x).
+# These two are of (a, b, x, 1 − x). The other tail is that of (b, a, 1 − x, x).
+beta_tail: Elementwise = Elementwise(
+    "betainc", in_float64(_beta_tail),
+    [_beta_in_shape(0), _beta_in_shape(1), _in_nearer_end(1, False), _in_nearer_end(-1, False)],
+    UNIT, partial_domain=True)
 log_betainc: Elementwise = Elementwise(
     "log_betainc",
-    in_float64(lambda a, b, x, y: _log_tail(_beta_tail(a, b, x, y), _beta_tail(b, a, y, x), _far_beta, a, b, x, y)),
-    [_beta_in_shape(0), _beta_in_shape(1), _in_nearer_end(1), _in_nearer_end(-1)],
+    _log_tail(_beta_tail, _swapped(_beta_tail), _far_beta),
+    [_log_beta_in_shape(0), _log_beta_in_shape(1), _in_nearer_end(1, True), _in_nearer_end(-1, True)],
     _LOG_PROBABILITY, partial_domain=True)
 log_stdtr: Elementwise = Elementwise(
-    "log_stdtr", in_float64(lambda df, t: _log_tail(special.stdtr(df, t), special.stdtr(df, -t), _far_student, df, t)),
+    "log_stdtr", _log_tail(special.stdtr, lambda df, t: special.stdtr(df, -t), _far_student),
     [_student_in_df, in_float64(lambda y, df, t: np.exp(log_student_density(df, t) - y))], _LOG_PROBABILITY)
 # log(1 − exp(−exp(u))): the chance of an event at the rate exp(u).
 log_rise = Elementwise("log_rise", _log_rise, [_log_rise_slope], _LOG_PROBABILITY, lower=_log_rise)

@@ -12,7 +12,7 @@ import numpy as np
 from scg.distributions.counts import WAITING_LOG_MASS
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import cast, where
-from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant
+from scg.ir.expr import CONSTANT, FLOAT32, FLOAT64, INT, Array, Expr, constant
 from scg.ir.interval import UNIT, Interval
 from scg.ir.markers import CHECKED, HOLD, IMAGE, PREIMAGE, UNDOING, VIOLATION, hold
 from scg.ir.shapes import broadcast, scalar_of
@@ -21,13 +21,14 @@ from scg.ir.spreads import ATOM, PRESUMED, WATCHED
 from scg.passes.complements import exact_sum, is_tail, unwrapped
 from scg.passes.logarithms import exact_log, factored, is_drawn_in_logs, log_of_one_minus_exp
 
+_TESTS = (ew.less, ew.less_equal, ew.equal, ew.not_equal, VIOLATION)
 _TINY = 1e-20  # A concentration below this counts only by its logarithm.
 
 
 def cancelled(e: Expr) -> Expr:
     """e or a more exact form of it, for arguments that are cancelled already."""
     rule = _RULES.get(e.op)
-    better = rule(e) if rule and (e.is_float or e.op is VIOLATION) else None
+    better = rule(e) if rule and (e.is_float or e.op in _TESTS) else None
     return e if better is None else broadcast(cast(better, e.dtype), e.shape)
 
 
@@ -61,16 +62,20 @@ def _quotient(e: Expr) -> Array:
 
 
 def _sum(e: Expr) -> Array:
-    x, y = (_count_before_rounding(arg) for arg in e.args)
-    if e.op is ew.subtract and x is not None and y is not None:
-        return cast(x, FLOAT64) - cast(y, FLOAT64)
     return exact_sum(e, only_tails=True)
 
 
-def _count_before_rounding(x: Expr) -> Expr | None:
-    """The integer, or the held draw, of which x is the float32 form."""
-    is_rounded = x.op is ew.CAST and x.dtype != FLOAT64 and (x.args[0].dtype == INT or x.args[0].op is HOLD)
-    return x.args[0] if is_rounded else None
+def _before_rounding(e: Expr) -> Array:
+    """A difference or a comparison of a count's draw, which float32 holds only up to 2²⁴."""
+    sources = [x.args[0] if x.op is ew.CAST and x.dtype == FLOAT32 else x for x in e.args]
+    drawn = [x.op is HOLD and x.dtype == FLOAT64 and x is not arg for x, arg in zip(sources, e.args)]
+    exact = [is_drawn or x.dtype == INT or x.op is CONSTANT for x, is_drawn in zip(sources, drawn)]
+    return e.with_args([cast(x, FLOAT64) for x in sources]) if any(drawn) and all(exact) else None
+
+
+def _difference(e: Expr) -> Array:
+    exact = _before_rounding(e)
+    return _sum(e) if exact is None else exact
 
 
 # --- the arguments of distributions
@@ -168,7 +173,8 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     ew.power: _power,
     ew.sqrt: _power,
     ew.add: _sum,
-    ew.subtract: _sum,
+    ew.subtract: _difference,
+    **dict.fromkeys((ew.less, ew.less_equal, ew.equal, ew.not_equal), _before_rounding),
     ew.divide: _quotient,
     log1mexp: lambda e: log_of_one_minus_exp(e.args[0]),
     gammaln: _with_tiny(0, lambda log_a, a: -log_a),

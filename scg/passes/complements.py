@@ -23,7 +23,7 @@ from scg.ir.tails import TAILS
 Rewrap = Callable[[Array], Expr]
 _DEPTH = 6  # of the arithmetic that is searched
 _ROOT_2 = math.sqrt(2)
-_RANGES = {ew.exp: POSITIVE, **dict.fromkeys((sigmoid, sp.ndtr), Interval.open(0.0, 1.0))}
+_RANGES: dict[object, Interval] = {ew.exp: POSITIVE, **dict.fromkeys((sigmoid, sp.ndtr), Interval.open(0.0, 1.0))}
 
 
 def unwrapped(x: Expr) -> tuple[Expr, Rewrap]:
@@ -105,8 +105,9 @@ def _affine(x: Expr) -> tuple[float, float, Expr] | None:
         for k, y in enumerate(x.args):
             c = scalar_of(x.args[1 - k])
             if c and math.isfinite(c) and not (x.op is ew.divide and k):
-                forms = {ew.add: (c, 1), ew.subtract: (c, -1) if k else (-c, 1), ew.multiply: (0, c)}
-                return *forms.get(x.op, (0, 1 / c)), y  # type: ignore[call-overload]
+                if x.op in (ew.multiply, ew.divide):
+                    return 0, c if x.op is ew.multiply else 1 / c, y
+                return (c, 1, y) if x.op is ew.add else (c, -1, y) if k else (-c, 1, y)
     return None
 
 
@@ -170,6 +171,17 @@ def exact_sum(x: Expr, only_tails: bool = False) -> Expr | None:
     return None if found is None else rewrap(found)
 
 
+def _exceeds(x: Expr, y: Expr) -> Expr:
+    return _exceeds(x.args[0], y.args[0]) if x.op is y.op and x.op in (TAILS, sigmoid, sp.ndtr) else x > y
+
+
+def _either(condition: Expr, x: Expr, y: Expr) -> Expr:
+    """`where`, inside a function that both sides share, so that it runs once."""
+    if x.op is y.op and x.op in (TAILS, sigmoid, ew.softplus, ew.negative, sp.ndtr, sp.log_ndtr):
+        return x.with_args([_either(condition, *pair) for pair in zip(x.args, y.args)])
+    return where(condition, x, y)
+
+
 def _difference(x: Expr, y: Expr) -> Array:
     if y.op is HOLD and y.args[0] is x:  # an exact 0 that is there for its slope
         return None
@@ -180,5 +192,6 @@ def _difference(x: Expr, y: Expr) -> Array:
     is_probability = first[:2] == (0, 1)
     if first[:2] != second[:2] or second.p is None or second.q is None or not (is_probability or first.is_tail):
         return None
-    tails = _times(first.high - first.low, where(first.p > second.q, second.q - first.q, first.p - second.p))
+    is_upper = _exceeds(first.p, second.q)
+    tails = _times(first.high - first.low, _either(is_upper, second.q, first.p) - _either(is_upper, first.q, second.p))
     return where(np.abs(x) + np.abs(y) < 1e-3, x - y, tails) if first.low < 0 < first.high else tails

@@ -9,7 +9,7 @@ import numpy as np
 from scg.distributions.gamma_sampler import LOG_GAMMA
 from scg.ir import elementwise as ew
 from scg.ir import special as sp
-from scg.ir.elementwise import softplus, where
+from scg.ir.elementwise import promote, softplus, where
 from scg.ir.expr import Array, Expr, constant, value_of
 from scg.ir.markers import hold
 from scg.ir.reductions import MAX, SUM
@@ -68,7 +68,7 @@ def is_drawn_in_logs(x: Expr, depth: int = _DEPTH) -> bool:
     core = unwrapped(x)[0]
     if core.op is LOG_GAMMA or not depth:
         return core.op is LOG_GAMMA
-    passes = core.op in (ew.exp, ew.sigmoid, ew.weigh, *_RULES)
+    passes = core.op in (ew.exp, ew.sigmoid, *_RULES)
     return any(is_drawn_in_logs(arg, depth - 1) for arg in (core.args if passes else pieces(core)))
 
 
@@ -90,7 +90,8 @@ def _of_product(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
     if found is None:
         return None
     (s, a), (t, b) = found
-    return Factored(s + t if x.op is ew.multiply else s - t, a if b is None else x.op(1.0 if a is None else a, b))  # type: ignore[operator]
+    rest = a if b is None else x.op.make(*promote([1.0 if a is None else a, b]))
+    return Factored(s - t if x.op is ew.divide else s + t, rest)
 
 
 def _of_negative(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
@@ -160,6 +161,7 @@ def _of_one_minus_square(x: Expr) -> Factored | None:
 
 _RULES: dict[object, Callable[[Expr, int, bool], Factored | None]] = {
     ew.multiply: _of_product,
+    ew.weigh: _of_product,
     ew.divide: _of_product,
     ew.negative: _of_negative,
     ew.add: _of_sum,
