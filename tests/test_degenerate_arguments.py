@@ -21,6 +21,7 @@ SPREADS = {
     "Weibull": (lambda s: scg.Weibull(s, 2), 0),
     "Uniform": (lambda s: scg.Uniform(2.0, 2.0 + s), 2),
     "Gamma": (lambda s: scg.Gamma(s, 2), 0),
+    "InverseGamma": (lambda s: scg.InverseGamma(3, s), 0),
     "Chi2": (scg.Chi2, 0),
     "Beta": (lambda s: scg.Beta(2, s), 1),
     "NegativeBinomial": (lambda s: scg.NegativeBinomial(s, probs=0.75), 0),
@@ -131,6 +132,9 @@ REFUSED = {  # at t = 0
     "a density": lambda g, t: scg.Normal(t, MASK).log_prob(0.0),
     "its own density": lambda g, t: scg.Normal(t, MASK).log_prob(g.stochastic("x", scg.Normal(t, MASK))),
     "a step for a cdf": lambda g, t: scg.Normal(0, g.input("s", MASK)).cdf(g.stochastic("x", scg.Normal(t, 1))),
+    "a step over a divisor": lambda g, t: np.tanh(
+        g.stochastic("x", scg.Normal(t, 1)) / g.stochastic("y", scg.Gamma(g.input("n", MASK), 1))
+    ),
     "a transformed mixture": lambda g, t: g.stochastic("x", wrapped(weights_at_zero(t))),
     "independent mixtures": lambda g, t: g.stochastic("x", wrapped(scg.Independent(weights_at_zero(t), 1))),
 }

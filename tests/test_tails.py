@@ -153,6 +153,23 @@ FORMULAS = {  # as written, the exact function, and where to compare them
         lambda t: event(mp.exp(t)) - mp.exp(t),
         [-900, -40, 0, 5],
     ),
+    "a sigmoid written out": (lambda t: np.log(1 - 1 / (1 + np.exp(-t))), lambda t: mp.log(expit(-t)), FAR),
+    "odds written out": (
+        lambda t: scg.Bernoulli(probs=np.exp(t) / (1 + np.exp(t))).log_prob(0),
+        lambda t: mp.log(expit(-t)),
+        FAR,
+    ),
+    "a minimum": (lambda t: np.log((1 - special.ndtr(t)) ** 3), lambda t: 3 * mp.log(mp.ncdf(-t)), FAR),
+    "a maximum": (
+        lambda t: np.log(1 - special.ndtr(t) ** 3) + np.log(1 - special.ndtr(t) * special.ndtr(t + 1)),
+        lambda t: mp.log((1 - mp.ncdf(t) ** 3) * (1 - mp.ncdf(t) * mp.ncdf(t + 1))),
+        FAR[:-1],
+    ),
+    "a mixture": (
+        lambda t: sum(np.log(1 - (w * special.ndtr(t) + (1 - w) * special.ndtr(t + 1))) for w in (0.3, t / 128)),
+        lambda t: sum(mp.log(w * mp.ncdf(-t) + (1 - w) * mp.ncdf(-t - 1)) for w in (0.3, t / 128)),
+        FAR[2:-1],
+    ),
     "gammainc": (lambda t: np.log(1 - special.gammainc(2, t)), lambda t: mp.log1p(t) - t, RATES[1:]),
     "interval": (
         lambda t: np.log(scg.Normal(t, 1).cdf(2.0) - scg.Normal(t, 1).cdf(1.0)),

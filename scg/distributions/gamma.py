@@ -85,15 +85,16 @@ class InverseGamma(_GammaArguments):
 
     def __init__(self, concentration: Array, rate: Array) -> None:
         self.concentration = self.argument("concentration", concentration, "positive")
-        self.rate = self.argument("rate", rate, "positive")
+        self.rate = self.spread("rate", rate)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return np.exp(np.log(wide(self.rate)) - log_gamma_draw(self.concentration, noise, shape))
+        return self._with_atoms(np.exp(np.log(wide(self.rate)) - log_gamma_draw(self.concentration, noise, shape)))
 
     def log_density(self, value: Array) -> Array:
         a, log_rate = wide(self.concentration), np.log(wide(self.rate))
         log_y = log_rate - np.log(wide(value))
-        return log_gamma_density(a + 2, np.exp(log_y), log_y) + (np.log(a) + np.log1p(a) - log_rate)
+        log_density = log_gamma_density(a + 2, np.exp(log_y), log_y) + (np.log(a) + np.log1p(a) - log_rate)
+        return self._unless_constant(value, log_density)
 
     def _mean(self) -> Array:
         return only_if(self.concentration - 1, self.rate / (self.concentration - 1), np.inf)

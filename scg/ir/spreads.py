@@ -1,4 +1,4 @@
-"""Markers for scales and concentrations that may be 0. Only the analyses see them."""
+"""Markers for scales and concentrations that may be 0. They are there for the analyses."""
 
 from typing import Any
 

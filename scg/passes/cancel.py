@@ -54,11 +54,19 @@ def _quotient(e: Expr) -> Array:
     x, divisor = e.args
     if _undone(e) is not e:  # which is better still, if it is asked for
         return None
-    if is_drawn_in_logs(divisor) or (is_tail(divisor) and factored(x) is not None):
+    if (is_drawn_in_logs(divisor) and not _has_atom(divisor)) or (is_tail(divisor) and factored(x) is not None):
         found = factored(e)
         return found and found.value
     exact = exact_sum(divisor)
     return None if exact is None else x / exact
+
+
+def _has_atom(x: Expr) -> bool:
+    """Whether a draw among its nearest parts may be exactly 0. The chain rule must then see the division."""
+    pending = [x]
+    for _, e in zip(range(64), pending):
+        pending += e.args
+    return any(e.op is ATOM for e in pending)
 
 
 def _sum(e: Expr) -> Array:
@@ -151,6 +159,7 @@ def _undone(result: Expr) -> Array:
         return x
     held = x.op is HOLD
     x = x.args[0] if held else x
+    x = x.args[0] if x.op is ATOM else x
     x = x.args[0] if x.op is ew.within else x
     if x.op is ew.add and result.op is ew.divide and scalar_of(x.args[0]) == 0:  # a `loc` of 0
         x = x.args[1]
@@ -182,7 +191,7 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     WAITING_LOG_MASS: _with_tiny(1, _tiny_count),
     CHECKED: _checked,
     VIOLATION: _violation,
-    **dict.fromkeys((PRESUMED, ATOM, WATCHED), lambda e: e.args[0]),
+    **dict.fromkeys((PRESUMED, WATCHED), lambda e: e.args[0]),
     ew.arctanh: _arctanh,
     ew.CAST: _round_trip,
     HOLD: _hold,

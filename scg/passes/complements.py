@@ -3,6 +3,7 @@
 So `1 - ndtr(x)` is `ndtr(-x)`, and a difference of two distribution functions is taken in the nearer tail.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,12 +13,13 @@ import numpy as np
 from scg.ir import elementwise as ew
 from scg.ir import special as sp
 from scg.ir.elementwise import promote, sigmoid, where
-from scg.ir.expr import CONSTANT, Array, Expr, constant
+from scg.ir.expr import CONSTANT, Array, Expr, constant, value_of
 from scg.ir.interval import POSITIVE, REAL, Interval
 from scg.ir.lookup import GATHER
 from scg.ir.loops import AT_STEP, STACK, runs_in_full
 from scg.ir.markers import CHECKED, HOLD
 from scg.ir.shapes import ASSEMBLE, BROADCAST, Rearrangement, broadcast, is_concatenation, scalar_of
+from scg.ir.spreads import ATOM
 from scg.ir.tails import TAILS
 
 Rewrap = Callable[[Array], Expr]
@@ -38,7 +40,7 @@ def unwrapped(x: Expr) -> tuple[Expr, Rewrap]:
         for layer in reversed(layers):
             if layer.op is CHECKED:
                 y = y if _RANGES.get(x.op, REAL).within(layer.attr[0]) else where(np.isnan(layer), np.nan, y)
-            elif layer.op is not ew.CAST:
+            elif layer.op not in (ew.CAST, ATOM):
                 y = layer.with_args([y if arg is _inside(layer) else arg for arg in layer.args])
         return y
 
@@ -49,7 +51,8 @@ def _inside(x: Expr) -> Expr | None:
     if x.op is STACK:
         return x.args[1] if runs_in_full(x.args[0]) else None
     moves = isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE
-    return x.args[0] if (moves or x.op in (HOLD, CHECKED, GATHER, AT_STEP, ew.CAST)) and x.args[0].is_float else None
+    wraps = moves or x.op in (HOLD, CHECKED, ATOM, GATHER, AT_STEP, ew.CAST)
+    return x.args[0] if wraps and x.args[0].is_float else None
 
 
 def pieces(x: Expr) -> Sequence[Expr]:
@@ -76,6 +79,10 @@ class _Span(NamedTuple):
     p: Array
     q: Array
     is_tail: bool = True  # rather than an elementary function, whose complement is not worth its time everywhere
+
+    @property
+    def is_whole(self) -> bool:
+        return self.p is not None and self.q is not None
 
 
 # fmt: off
@@ -111,16 +118,27 @@ def _affine(x: Expr) -> tuple[float, float, Expr] | None:
     return None
 
 
+def _logit_of(x: Expr) -> Expr | None:
+    """t, for a sigmoid that is written out as 1 / (1 + exp(−t)) or exp(t) / (1 + exp(t))."""
+    form = _affine(x.args[1]) if x.op is ew.divide else None
+    if form is None or form[:2] != (1, 1) or form[2].op is not ew.exp:
+        return None
+    (t,) = form[2].args
+    return t if x.args[0] is form[2] else -t if scalar_of(x.args[0]) == 1 else None
+
+
 def _span(x: Expr, depth: int = _DEPTH) -> _Span:
     core, rewrap = unwrapped(x)
     if core.op in _SPANS:
         found = _SPANS[core.op](core, *core.args)
+    elif (logit := _logit_of(core)) is not None:
+        found = _Span(0, 1, sigmoid(logit), sigmoid(-logit), is_tail=False)
     elif depth and (form := _affine(core)):
         a, b, inner = form
         low, high, p, q, is_tail = _span(inner, depth - 1)
         ends = a + b * low, a + b * high
         found = _Span(*ends, p, q, is_tail) if b > 0 else _Span(*ends[::-1], q, p, is_tail)
-    elif depth and (whole := _span_of_pieces(core, depth - 1)):
+    elif depth and (whole := _COMBINATIONS.get(core.op, _span_of_pieces)(core, depth - 1)):
         found = whole
     else:
         return _Span(0, 1, x, None, is_tail=False)
@@ -138,13 +156,53 @@ def _span_of_pieces(x: Expr, depth: int) -> _Span | None:
     spans = []
     for piece in pieces(x):
         span = _Span(0, 1, piece, 1 - piece, is_tail=False) if is_constant(piece) else _span(piece, depth)
-        if span[:2] != (0, 1) or span.p is None or span.q is None:
+        if span[:2] != (0, 1) or not span.is_whole:
             return None
         spans.append(span)
     if all(map(is_constant, pieces(x))):
         return None
     _, _, p, q, tails = zip(*spans)
     return _Span(0, 1, joined(x, p), joined(x, q), any(tails))
+
+
+def _distribution_function(x: Expr, depth: int) -> _Span | None:
+    span = _span(x, depth)
+    return span if span.is_tail and span[:2] == (0, 1) and span.is_whole else None
+
+
+def _span_of_mixture(x: Expr, depth: int) -> _Span | None:
+    """For w · p + (1 − w) · p′."""
+    if any(term.op is not ew.multiply for term in x.args):
+        return None
+    for (v, p), (w, r) in itertools.product(*((term.args, term.args[::-1]) for term in x.args)):
+        if _sum_to_one(v, w) and (first := _distribution_function(p, depth)):
+            second = _distribution_function(r, depth)
+            return second and _Span(0, 1, x, v * first.q + w * second.q)
+    return None
+
+
+def _sum_to_one(v: Expr, w: Expr) -> bool:
+    if v.op is w.op is CONSTANT:
+        return bool(np.all(np.abs(value_of(v) + value_of(w) - 1) <= np.finfo(v.dtype).eps))
+    return any(y.op is ew.subtract and scalar_of(y.args[0]) == 1 and y.args[1] is x for x, y in ((v, w), (w, v)))
+
+
+def _span_of_product(x: Expr, depth: int) -> _Span | None:
+    """For a product or a power of distribution functions, which is that of a maximum."""
+    first = _distribution_function(x.args[0], depth)
+    last = first and (_distribution_function(x.args[1], depth) if x.op is ew.multiply else first)
+    if first is None or last is None:
+        return None
+    if x.op is ew.multiply:
+        return _Span(0, 1, x, first.q + first.p * last.q)
+    return _Span(0, 1, x, where(first.q < 0.5, -np.expm1(x.args[1] * np.log1p(-first.q)), 1 - x))
+
+
+_COMBINATIONS: dict[object, Callable[[Expr, int], _Span | None]] = {
+    ew.add: _span_of_mixture,
+    ew.multiply: _span_of_product,
+    ew.power: _span_of_product,
+}
 
 
 def is_tail(x: Expr) -> bool:
@@ -186,11 +244,11 @@ def _difference(x: Expr, y: Expr) -> Array:
     if y.op is HOLD and y.args[0] is x:  # an exact 0 that is there for its slope
         return None
     first = _span(x)
-    if first.p is None or first.q is None or unwrapped(first.p)[0].op is ew.exp:
+    if not first.is_whole or unwrapped(first.p)[0].op is ew.exp:
         return None
     second = _span(y)
     is_probability = first[:2] == (0, 1)
-    if first[:2] != second[:2] or second.p is None or second.q is None or not (is_probability or first.is_tail):
+    if first[:2] != second[:2] or not second.is_whole or not (is_probability or first.is_tail):
         return None
     is_upper = _exceeds(first.p, second.q)
     tails = _times(first.high - first.low, _either(is_upper, second.q, first.p) - _either(is_upper, first.q, second.p))

@@ -94,6 +94,11 @@ def _of_product(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
     return Factored(s - t if x.op is ew.divide else s + t, rest)
 
 
+def _of_power(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
+    found = factored(x.args[0], depth)
+    return Factored(ew.weigh(x.args[1], found.log)) if found and found.rest is None else None
+
+
 def _of_negative(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
     core, rewrap = unwrapped(x.args[0])
     if core.op is not ew.expm1:
@@ -163,6 +168,7 @@ _RULES: dict[object, Callable[[Expr, int, bool], Factored | None]] = {
     ew.multiply: _of_product,
     ew.weigh: _of_product,
     ew.divide: _of_product,
+    ew.power: _of_power,
     ew.negative: _of_negative,
     ew.add: _of_sum,
     ew.subtract: _of_sum,
