@@ -154,6 +154,7 @@ def test_a_draw_is_positive_to_proofs_unless_its_concentration_can_vanish():
         return compiled(build).estimator("x")
 
     assert estimator(lambda g, t: t) == estimator(lambda g, t: np.exp(t) + g.input("n", 0.0)) == "pathwise"
+    assert estimator(lambda g, t: np.clip(g.input("n", 0.0), 1, 5)) == "pathwise"
     assert estimator(lambda g, t: t * g.input("n", 0.0)) == "score"
 
 

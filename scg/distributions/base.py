@@ -23,7 +23,7 @@ from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.markers import CHECKED, LOG_DENSITY, NEVER, complaint
 from scg.ir.noise import Noise
 from scg.ir.shapes import broadcast_shapes
-from scg.ir.spreads import ATOM, presumed_positive
+from scg.ir.spreads import presumed_positive, with_atoms
 from scg.ir.tails import TAILS
 
 EXTENDED_REAL = Interval((-np.inf, 0), (np.inf, 0))
@@ -89,11 +89,12 @@ class Distribution:
     event_shape: Shape = ()  # of one element
     requirements: tuple[Requirement, ...] = ()
     regular_at_ends = False  # whether `_cdf` and its slopes also hold at the very ends of the support
-    spreads: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
+    _spreads: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
     _has_users_part = False
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
         """The tails of a parent would not fit a new `_cdf`."""
+        super().__init_subclass__(**options)
         for name in ("_sf", "_log_cdf", "_log_sf", "regular_at_ends") if "_cdf" in vars(cls) else ():
             setattr(cls, name, vars(cls).get(name, vars(Distribution)[name]))
 
@@ -127,7 +128,7 @@ class Distribution:
         continuous one, what must not move where a spread is 0.
         """
         if not self.discrete:
-            return *self._motions(), *(p for x in self.spreads for p in accidental_edges(x, self._location()))
+            return *self._motions(), *(p for x in self._spreads for p in accidental_edges(x, self._location()))
         ends = ((r.value, end) for r in self.requirements if r.domain is not NEVER for end in r.domain)
         return tuple(
             value - end if end else value for value, (end, is_open) in ends if not is_open and np.isfinite(end)
@@ -152,12 +153,12 @@ class Distribution:
                 raise GraphError(f"The domain of `{name}` must be one of {list(_DOMAINS)}, or (low, high).")
         return self.require(f"`{name}`", value, domain)
 
-    def spread(self, name: str, value: Array, event_axes: int = 0) -> Any:
+    def _spread_argument(self, name: str, value: Array, event_axes: int = 0) -> Any:
         """Declares a scale or a concentration, which may be 0. Formulas that need it positive are then not finite."""
         return self._add_spread(self.argument(name, value, "nonnegative", event_axes))
 
     def _add_spread(self, value: Array) -> Any:
-        self.spreads += (value,)
+        self._spreads += (value,)
         return presumed_positive(value)
 
     def require(self, what: str, value: Array, domain: Interval) -> Any:
@@ -200,9 +201,8 @@ class Distribution:
         if outside is not None:
             result = exclude(outside, result)
         if (constant := self._constants(value)) is not None:  # a constant has no density
-            result = where(
-                np.broadcast_to(constant, self.batch_shape + self.event_shape).any(self.event_axes), np.nan, result
-            )
+            constant = np.broadcast_to(constant, self.batch_shape + self.event_shape)
+            result = where(constant.any(self.event_axes), np.nan, result)
         return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
 
     @property
@@ -218,7 +218,7 @@ class Distribution:
     @property
     def stddev(self) -> Any:
         stddev = np.sqrt(self.variance)
-        for spread in self.spreads:
+        for spread in self._spreads:
             stddev = refused_if_zero_moves(spread, stddev)
         return stddev
 
@@ -235,22 +235,24 @@ class Distribution:
         return self._probability(value, upper=True)
 
     def log_cdf(self, value: Array) -> Any:
-        return self.tail(value, upper=False, log=True)
+        return self._either_tail(value, upper=False, log=True)
 
     def log_sf(self, value: Array) -> Any:
-        return self.tail(value, upper=True, log=True)
+        return self._either_tail(value, upper=True, log=True)
 
     def _probability(self, value: Array, upper: bool) -> Any:
         """It brings its logarithm and its complement along, for when the user's formula takes them."""
-        tail = self.tail(value, upper, log=False)
+        tail = self._either_tail(value, upper, log=False)
         if not isinstance(tail, Expr):
             return tail
         forms = (upper, True), (not upper, False), (not upper, True)
-        others = (assume_continuous(self.tail(value, *form), 2) for form in forms)  # they jump only where it does
+        others = (
+            assume_continuous(self._either_tail(value, *form), 2) for form in forms
+        )  # they jump only where it does
         return TAILS.make(*promote([tail, *others]))
 
     @quiet
-    def tail(self, value: Array, upper: bool, log: bool) -> Any:
+    def _either_tail(self, value: Array, upper: bool, log: bool) -> Any:
         """`cdf`, `sf` or the logarithm of either."""
         formula = ((self._cdf, self._log_cdf), (self._sf, self._log_sf))[upper][log]
         value, (low, high) = self._as_value(value), self.bounds()
@@ -258,7 +260,7 @@ class Distribution:
         ends = (always, never) if upper else (never, always)
         if self.discrete:
             return self._filled(where(value < low, ends[0], where(value >= high, ends[1], formula(np.floor(value)))))
-        for spread in self.spreads:  # at 0, the result would be a step that the bias check does not see
+        for spread in self._spreads:  # at 0, the result would be a step that the bias check does not see
             value = nan_where_zero(spread, value)
         inside = formula(value)
         if is_infinite(low) and is_infinite(high):
@@ -309,7 +311,7 @@ class Distribution:
 
     def _constants(self, value: Array) -> Array:
         """Where the value is a draw that no parameter can make other than constant; None for nowhere."""
-        return any_of([structural_zeros(x) for x in self.spreads]) if is_draw(value) else None
+        return any_of([structural_zeros(x) for x in self._spreads]) if is_draw(value) else None
 
     def _unless_constant(self, value: Array, log_density: Array) -> Array:
         """A constant adds nothing to a score. It takes the value of its edge, which is 0, and so gets checked."""
@@ -317,7 +319,7 @@ class Distribution:
         return log_density if constant is None else where(constant, sum(self._motions(), 0.0), log_density)
 
     def _motions(self) -> tuple[Array, ...]:
-        constant = any_of([structural_zeros(x) for x in self.spreads])
+        constant = any_of([structural_zeros(x) for x in self._spreads])
         location = None if constant is None else self._location()
         return (motion(constant, location),) if isinstance(location, Expr) else ()
 
@@ -330,7 +332,7 @@ class Distribution:
 
     def _with_atoms(self, x: Array) -> Any:
         """A draw or a moment. If a spread can be 0, proofs must allow for x at the very ends of its range."""
-        return ATOM.make(x) if isinstance(x, Expr) and any(map(may_vanish, self.spreads)) else x
+        return with_atoms(x, [spread for spread in self._spreads if may_vanish(spread)])
 
     def _undefined(self, method: str) -> NoReturn:
         raise GraphError(f"As a subclass of `scg.Distribution`, {type(self).__name__} must define `{method}`.")

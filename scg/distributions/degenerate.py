@@ -64,7 +64,8 @@ def may_vanish(x: Array, depth: int = _DEPTH, by_accident: bool = False) -> bool
     if x.op in (ew.exp, ew.softplus, ew.sigmoid, NOISE):
         return False
     parts = (may_vanish(arg, depth - 1, by_accident) for arg in x.args)
-    if _keeps_zeros(x) or _only_moves(x) or x.op in (STOCHASTIC, SUM, WATCHED):
+    less_nothing = x.op is ew.subtract and scalar_of(x.args[1]) == 0
+    if _keeps_zeros(x) or _only_moves(x) or less_nothing or x.op in (STOCHASTIC, SUM, WATCHED):
         return next(parts)
     if x.op in (ew.multiply, ew.subtract):
         return any(parts) or (by_accident and x.op is ew.subtract)

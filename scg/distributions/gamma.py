@@ -44,7 +44,7 @@ class Gamma(_GammaArguments):
     entropy_pays = "always"
 
     def __init__(self, concentration: Array, rate: Array) -> None:
-        self.concentration = self.spread("concentration", concentration)
+        self.concentration = self._spread_argument("concentration", concentration)
         self.rate = self.argument("rate", rate, "positive")
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
@@ -74,7 +74,7 @@ class Gamma(_GammaArguments):
 
 class Chi2(Gamma):
     def __init__(self, df: Array) -> None:
-        self.df = self.spread("df", df)
+        self.df = self._spread_argument("df", df)
         self.concentration, self.rate = 0.5 * self.df, np.float64(0.5)
 
 
@@ -85,7 +85,7 @@ class InverseGamma(_GammaArguments):
 
     def __init__(self, concentration: Array, rate: Array) -> None:
         self.concentration = self.argument("concentration", concentration, "positive")
-        self.rate = self.spread("rate", rate)
+        self.rate = self._spread_argument("rate", rate)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(np.exp(np.log(wide(self.rate)) - log_gamma_draw(self.concentration, noise, shape)))
@@ -139,8 +139,8 @@ class Beta(TwoTailed):
     entropy_pays = "always"
 
     def __init__(self, concentration1: Array, concentration0: Array) -> None:
-        self.concentration1 = self.spread("concentration1", concentration1)
-        self.concentration0 = self.spread("concentration0", concentration0)
+        self.concentration1 = self._spread_argument("concentration1", concentration1)
+        self.concentration0 = self._spread_argument("concentration0", concentration0)
         self._a, self._b = wide(self.concentration1), wide(self.concentration0)
         self._total = self._a + self._b
         self.require("The sum of the concentrations", self._total, POSITIVE)
@@ -187,7 +187,7 @@ class Dirichlet(Distribution):
     entropy_pays = "always"
 
     def __init__(self, concentration: Array) -> None:
-        self.concentration = self.spread("concentration", concentration, event_axes=1)
+        self.concentration = self._spread_argument("concentration", concentration, event_axes=1)
         self.event_shape = self.concentration.shape[-1:]
         self._a = wide(self.concentration)
         self._total = self._a.sum(-1, keepdims=True)

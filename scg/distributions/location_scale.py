@@ -24,7 +24,7 @@ class LocationScale(TwoTailed):
 
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self.spread("scale", scale)
+        self.scale = self._spread_argument("scale", scale)
 
     def z_draw(self, noise: Noise, shape: Shape) -> Array:
         return self.z_icdf(noise.uniform(shape))

@@ -76,10 +76,10 @@ class MixtureSameFamily(TwoTailed):
         return self.component_distribution._as_value(value)
 
     def _tail(self, value: Array, upper: bool) -> Array:
-        return self._average(self.component_distribution.tail(value[..., None], upper, log=False))
+        return self._average(self.component_distribution._either_tail(value[..., None], upper, log=False))
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        each = self.component_distribution.tail(value[..., None], upper, log=True)
+        each = self.component_distribution._either_tail(value[..., None], upper, log=True)
         log_tail = self.mixture_distribution.log_average(each)
         return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
@@ -98,7 +98,7 @@ class Independent(Distribution):
         cut = len(base.batch_shape) - reinterpreted_batch_ndims
         self.batch_shape, self._joined = base.batch_shape[:cut], base.batch_shape[cut:]
         self.event_shape, self.discrete = self._joined + base.event_shape, base.discrete
-        self.spreads = base.spreads
+        self._spreads = base._spreads
         self.joined_axes = tuple(range(-reinterpreted_batch_ndims, 0))
 
     @property

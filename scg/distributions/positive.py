@@ -73,7 +73,7 @@ class Weibull(_FromExponential):
     entropy_pays = "always"
 
     def __init__(self, scale: Array, concentration: Array) -> None:
-        self.scale = self.spread("scale", scale)
+        self.scale = self._spread_argument("scale", scale)
         self.concentration = self.argument("concentration", concentration, "positive")
 
     def of_exponential(self, e: Array) -> Array:
@@ -118,7 +118,7 @@ class Pareto(_FromExponential):
     regular_at_ends = True
 
     def __init__(self, scale: Array, alpha: Array) -> None:
-        self.scale = self.spread("scale", scale)
+        self.scale = self._spread_argument("scale", scale)
         self.alpha = self.argument("alpha", alpha, "positive")
 
     def of_exponential(self, e: Array) -> Array:
@@ -156,7 +156,7 @@ class HalfNormal(_Positive):
     regular_at_ends = True
 
     def __init__(self, scale: Array) -> None:
-        self.scale = self.spread("scale", scale)
+        self.scale = self._spread_argument("scale", scale)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(self.scale * np.abs(noise.normal(shape)))
@@ -191,7 +191,7 @@ class LogNormal(_Positive):
 
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self.spread("scale", scale)
+        self.scale = self._spread_argument("scale", scale)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return np.exp(self._with_atoms(self.loc + self.scale * noise.normal(shape)))

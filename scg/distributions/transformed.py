@@ -116,7 +116,7 @@ class TransformedDistribution(TwoTailed):
         if shape[cut:] != base.event_shape:
             raise GraphError(f"An AffineTransform of shape {shape} does not fit {base}.")
         self.batch_shape, self.event_shape = shape[:cut], base.event_shape
-        self.spreads = base.spreads
+        self._spreads = base._spreads
         self.regular_at_ends = len(self._affine) == len(self.transforms) and base.regular_at_ends
 
     @property
@@ -163,7 +163,7 @@ class TransformedDistribution(TwoTailed):
         return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
 
     def edges(self) -> tuple[Array, ...]:
-        shifts = (p for x in self.spreads for t in self._affine for p in accidental_edges(x, t.loc))
+        shifts = (p for x in self._spreads for t in self._affine for p in accidental_edges(x, t.loc))
         return *self.base_dist.edges(), *self._motions(), *shifts
 
     @quiet
@@ -196,8 +196,10 @@ class TransformedDistribution(TwoTailed):
     def _tail(self, value: Array, upper: bool, log: bool = False) -> Array:
         x, direction = self._backward(value)[0], self._direction
         if not isinstance(direction, Expr) and np.all(direction > 0):
-            return self.base_dist.tail(x, upper, log)
-        return _by_direction(direction, self.base_dist.tail(x, upper, log), self.base_dist.tail(x, not upper, log))
+            return self.base_dist._either_tail(x, upper, log)
+        return _by_direction(
+            direction, self.base_dist._either_tail(x, upper, log), self.base_dist._either_tail(x, not upper, log)
+        )
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
         return self._tail(value, upper, log=True)

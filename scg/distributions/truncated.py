@@ -73,7 +73,7 @@ class TruncatedNormal(TwoTailed):
     @quiet
     def __init__(self, loc: Array = 0.0, scale: Array = 1.0, low: Array = None, high: Array = None) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self.spread("scale", scale)
+        self.scale = self._spread_argument("scale", scale)
         self.low = self.argument("low", -np.inf if low is None else low, EXTENDED_REAL)
         self.high = self.argument("high", np.inf if high is None else high, EXTENDED_REAL)
         self.require("`high - low`", self.high - self.low, Interval((0.0, 1), (math.inf, 0)))

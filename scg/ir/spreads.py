@@ -1,7 +1,9 @@
 """Markers for scales and concentrations that may be 0. They are there for the analyses."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from scg.ir.elementwise import as_expr
 from scg.ir.expr import Array, Expr
 from scg.ir.interval import POSITIVE, Interval
 from scg.ir.markers import Marker
@@ -15,9 +17,11 @@ class _Presumed(Marker):
 
 
 class _Atom(Marker):
-    """A draw that may be a constant, even one at an end of its range."""
+    """A draw that may be a constant, even one at an end of its range, if one of the other arguments is 0."""
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        if all(spread.excludes_zero for spread in ranges[1:]):
+            return ranges[0]
         return Interval.closed(ranges[0].low[0], ranges[0].high[0])
 
 
@@ -27,3 +31,7 @@ WATCHED = Marker("watched")  # its second argument is there for the guard on pro
 
 def presumed_positive(x: Array) -> Any:
     return PRESUMED.make(x) if isinstance(x, Expr) else x
+
+
+def with_atoms(x: Array, spreads: Sequence[Array]) -> Any:
+    return ATOM.make(x, *map(as_expr, spreads)) if spreads and isinstance(x, Expr) else x

@@ -2,7 +2,7 @@
 
 A gamma draw may underflow to 0, and a tanh round to 1, while the value that each was computed from is still
 exact. So `log(x)` takes the draw's logarithm from the sampler, and a density gets back the value from before
-a transform. Likewise `1 - d.cdf(x)` becomes the other tail. Other libraries clamp here, which biases the gradient.
+a transform. Other libraries clamp here, which biases the gradient. Likewise `1 - d.cdf(x)` becomes the other tail.
 """
 
 from collections.abc import Callable
