@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from scg import limits
+from scg.arrays.labels import ConstantLabels, Labels
 from scg.baselines import Learned
 from scg.constraints import Constraint
 from scg.distributions.base import Distribution, Requirement
@@ -32,6 +33,9 @@ class Frame:
     tokens: dict[State, Expr] = field(default_factory=dict)  # of the latest black box with each state
     triples: list[list[Expr]] = field(default_factory=list)  # the carries: variable, init, update
     token_carries: dict[State, list[Expr]] = field(default_factory=dict)
+    # For `stop_gradient`: each carry's twin with the parameters held, and the results that await a check.
+    held_carries: dict[Expr, list[Expr]] = field(default_factory=dict)
+    stopped: list[tuple[Expr, Site]] = field(default_factory=list)
     loop: Expr = field(init=False)  # once the body is traced
 
 
@@ -72,6 +76,7 @@ class Cost(Node):
 class Input(Node):
     kind = "input"
     value: np.ndarray
+    labels: Labels = field(default_factory=dict, kw_only=True)  # of the default value
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r}"
@@ -123,6 +128,7 @@ class Declarations(Owner):
         self.scopes: dict[Label, Scope] = {}  # of each finished loop
         self.states: dict[Any, State] = {}  # by factory
         self.black_boxes = 0
+        self.constant_labels = ConstantLabels()
 
     @property
     def scope(self) -> Scope:

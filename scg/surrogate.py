@@ -4,7 +4,9 @@ import functools
 import importlib
 import itertools
 import math
+import os
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
@@ -18,14 +20,15 @@ from scg.backends.base import Program
 from scg.backends.reference import Reference
 from scg.compiler import Compiler
 from scg.declarations import Cost, Node, Stochastic
-from scg.errors import GraphError
+from scg.errors import GraphError, NumericalError
 from scg.extras import require
 from scg.files import FilePath
 from scg.graph import Graph
+from scg.growth import compiler_for
 from scg.ir.noise import CALL, SEED
 from scg.passes.baselines import AVERAGES
 from scg.passes.results import Results
-from scg.pickling import Portable
+from scg.pickling import Portable, boxes_in, this_process, user_code
 from scg.repeater import Repeater
 from scg.sampling import SCHEMES
 from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
@@ -43,6 +46,15 @@ _BACKENDS: dict[str, Callable[[], Any]] = {
     "autograd": lambda: Reference,
     "jax": lambda: require("scg.backends.xla", "jax").Jax,
 }
+_LIVE: "weakref.WeakSet[Surrogate]" = weakref.WeakSet()
+
+
+def _reseed_all() -> None:
+    for s in _LIVE:
+        s._reseed()
+
+
+os.register_at_fork(after_in_child=_reseed_all)
 
 
 def surrogate(
@@ -88,13 +100,15 @@ class Surrogate(Portable):
         self.samples, self.structure, self.signature = samples, structure, Signature(structure, wrt)
         self.wrt = tuple(param.name for param in self.signature.wrt)
         self.seed = secrets.randbits(63) if seed is None else checked_seed(seed)
+        self._seeded_in = this_process() if seed is None else None
+        _LIVE.add(self)
         least = SCHEMES[sampling].least_with_others
         for node in structure.stochastic:
             if samples < least and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
         selected = structure.costs if costs is None else self.signature.select(costs, Cost)
         self.compiler, self._second = (
-            Compiler(
+            compiler_for(
                 Results(structure, selected, self.signature.wrt, samples, sampling, order),
                 _BACKENDS[backend](),
                 executor,
@@ -110,12 +124,25 @@ class Surrogate(Portable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _calls=itertools.count(state["_calls"]))
+        _LIVE.add(self)
+        self._reseed()
+
+    def _reseed(self) -> None:
+        """Without the user's seed, each process gets a stream of its own. Else workers would all draw the same."""
+        if self._seeded_in not in (None, this_process()):
+            self.seed, self._seeded_in = secrets.randbits(63), this_process()
+
+    @functools.cached_property
+    def _user_code(self) -> list[Any]:
+        """For the snapshot of a black box that calls this surrogate."""
+        return user_code(boxes_in(self.structure.flow.order))
 
     @property
     def params(self) -> dict[str, np.ndarray]:
         """The parameters' default values."""
         return self.complete_params(None)
 
+    @limits.within_memory()
     def complete_params(self, params: Values) -> dict[str, np.ndarray]:
         """Clean copies of these values, and of the defaults for the parameters that they leave out."""
         arguments = self._arguments(params, None, 0)
@@ -127,24 +154,28 @@ class Surrogate(Portable):
 
     def grad(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Gradient:
         """An unbiased estimate of ∇ E[Σ costs], averaged over the samples."""
-        compiler = self.compiler
-        return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[1]
+        return self.value_and_grad(params, inputs, seed)[1]
 
     def value_and_grad(
         self, params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> tuple[float, Gradient]:
         """The mean total cost, and the gradient from the same samples."""
-        compiler = self.compiler
-        return self._differentiate(compiler, compiler.gradient_program, self._arguments(params, inputs, seed))[:2]
+        compiler, arguments = self.compiler, self._arguments(params, inputs, seed)
+        try:
+            return self._differentiate(compiler, compiler.gradient_program, arguments)[:2]
+        except NumericalError as error:
+            self.signature.locate(error, params, inputs)
+            raise
 
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """The mean total cost."""
         program, arguments = self.compiler.value_program, self._arguments(params, inputs, seed)
-        cost, trouble, _ = program(arguments)[0].tolist()
+        cost, trouble, *_ = program(arguments)[0].tolist()
         if trouble:
-            raise self.compiler.explain(arguments, 0)
+            raise self.signature.locate(self.compiler.explain(arguments, 0), params, inputs)
         return cost
 
+    @limits.within_memory()
     def estimate(
         self,
         params: Values = None,
@@ -195,6 +226,7 @@ class Surrogate(Portable):
         product = self._curvature(self._arguments(params, inputs, seed), vector)
         return {name: product[name] for name in dict(vector)}
 
+    @limits.within_memory()
     def hessian(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> dict[str, Gradient]:
         """An unbiased estimate of the Hessian: `result[a][b]` has the axes of a, then those of b.
 
@@ -207,6 +239,7 @@ class Surrogate(Portable):
         size = sum(map(math.prod, shapes.values()))
         limits.check(size, limits.HESSIAN_ROWS, "The Hessian would have {} rows", "Use `hvp`, or `wrt=`.")
         dtype = self.structure.owner.dtype
+        limits.check_free(size**2 * dtype.itemsize, f"A Hessian of {size:,} rows", "Use `hvp`, or `wrt=`.")
         blocks = {a: {b: np.empty(shapes[a] + shapes[b], dtype) for b in shapes} for a in shapes}
         for a, shape in shapes.items():
             for index in np.ndindex(shape):
@@ -230,11 +263,11 @@ class Surrogate(Portable):
         for all samples, or one for each on a leading axis.
         """
         nodes = self.signature.computed if names is None else tuple(self.signature.select(names, Node))
-        arguments, fixed = self.signature.given(given, self.samples)
+        arguments, fixed = self.signature.given(given, self.samples, params, inputs)
         arguments |= self._arguments(params, inputs, seed)
         status, *rows = self.compiler.sample_program(nodes, fixed)(arguments)
         if status[1]:
-            raise self.compiler.explain_sample(arguments, nodes, fixed)
+            raise self.signature.locate(self.compiler.explain_sample(arguments, nodes, fixed), params, inputs)
         return {node.name: row for node, row in zip(nodes, rows)}
 
     def deps(self, name: str) -> set[str]:
@@ -286,7 +319,7 @@ class Surrogate(Portable):
         if averaged and AVERAGES not in arguments:
             arguments |= compiler.current_averages()
         status, *results = program(arguments)
-        cost, trouble, edge_hits = status.tolist()
+        cost, trouble, edge_hits, *_ = status.tolist()
         if trouble or edge_hits:
             compiler.examine(arguments, status, derivative)
         if averaged and learn and arguments[CALL]:

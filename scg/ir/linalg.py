@@ -84,7 +84,7 @@ class _Solve(_OnMatrices):
     def lower(self, e: Expr) -> Expr | None:
         a, b = e.args[0], broadcast(e.args[1], e.shape)
         is_small = a.shape[-1] <= (_SMALL_SQUARE if e.attr == "all" else _SMALL_TRIANGLE)
-        if e.args[1] is pad_rank(identity(a), e.ndim):
+        if e.args[1].shape[-2:] == a.shape[-2:] and e.args[1] is pad_rank(identity(a), e.ndim):
             if not is_small and e.attr == "all" and e.dtype != FLOAT64:  # as NumPy would, and shared with solutions
                 return cast(_wide_inverse(a, e.attr), e.dtype)
         elif self._inverse_pays(e, is_small):
@@ -180,6 +180,7 @@ class _Cholesky(_OnMatrices):
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         n = e.shape[-1]
+        elimination.check_square(e)
         lower_half = constant(np.tri(n) - np.eye(n) / 2, e.dtype)
         inner = matmul(e.mT, g) * lower_half
         symmetric = solve(e.mT, solve(e.mT, inner + inner.mT, "upper").mT, "upper")
