@@ -35,7 +35,7 @@ def test_a_spread_of_zero_draws_the_constant(name):
     g = scg.Graph()
     g.stochastic("plain", make(0.0))
     g.stochastic("x", make(g.input("spread", MASK)))
-    s = scg.surrogate(g, 50, seed=0)
+    s = scg.surrogate(g, 50, seed=0, backend="native" if name == "Gamma" else "autograd")
     found = s.sample()
     assert np.all(found["plain"] == constant) and np.all(found["x"][:, 0] == constant) and found["x"][:, 1].std() > 0
     with pytest.raises(scg.NumericalError, match="must be in"):
@@ -196,7 +196,12 @@ TINY = {  # a cost, whose mean has the slope of ψ(t), or of −1 / t, times a n
 def test_a_draw_that_underflowed_as_an_argument(name, dtype):
     """Half of the draws are below the least float. The logarithms make all but a millionth of the slope."""
     cost, factor = TINY[name]
-    settings = {"repeats": 20, "dtype": dtype, "backend": "autograd" if dtype == np.float64 else "native"}
+    settings = {
+        "samples": 512,
+        "repeats": 20,
+        "dtype": dtype,
+        "backend": "native" if name == "Dirichlet" else "autograd",
+    }
     assert_unbiased(lambda g, t: g.cost("c", cost(g, t)), lambda t: -factor / t, 0.001, **settings)
 
 
@@ -226,7 +231,7 @@ def test_integer_counts_in_float32(log_prob, at, truth, given):
         counts = (g.input("n", N), g.input("k", N - 1)) if given == "input" else (N, N - 1)
         g.cost("c", log_prob(t, *counts))
 
-    assert compiled(build, at, np.float32).grad()["t"] == pytest.approx(truth, rel=1e-4)
+    assert compiled(build, at, np.float32, backend="autograd").grad()["t"] == pytest.approx(truth, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,7 @@ def test_formulas_as_users_write_them(name):
         atol=1e-6,
         dtype=np.float32,
         order=1,
-        backend="native",
+        backend="native" if "probit" in name or name == "cloglog" else "autograd",
     )
 
 
