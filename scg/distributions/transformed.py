@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import Distribution, as_float, is_infinite
+from scg.distributions.base import Distribution, TwoTailed, as_float, is_infinite
+from scg.distributions.degenerate import accidental_edges, any_of
 from scg.errors import GraphError
 from scg.ir.elementwise import sigmoid, softplus, where
 from scg.ir.expr import Array, Expr, Shape
@@ -96,7 +97,7 @@ def _by_direction(direction: Array, rising: Array, falling: Array) -> Array:
     return where(direction > 0, rising, falling)
 
 
-class TransformedDistribution(Distribution):
+class TransformedDistribution(TwoTailed):
     """The transforms apply in order. `log_prob` of a draw reuses its value from before them."""
 
     def __init__(self, base_distribution: Distribution, transforms: Transform | Sequence[Transform]) -> None:
@@ -115,6 +116,8 @@ class TransformedDistribution(Distribution):
         if shape[cut:] != base.event_shape:
             raise GraphError(f"An AffineTransform of shape {shape} does not fit {base}.")
         self.batch_shape, self.event_shape = shape[:cut], base.event_shape
+        self._spreads = base._spreads
+        self.regular_at_ends = len(self._affine) == len(self.transforms) and base.regular_at_ends
 
     @property
     def pathwise(self) -> bool:
@@ -134,19 +137,34 @@ class TransformedDistribution(Distribution):
         return x
 
     def _backward(self, y: Array) -> tuple[Array, Array]:
-        """The value before the transforms, and log |dy / dx| for each event."""
+        """The value before the transforms, and log |dy / dx| for each element."""
         change = np.zeros(self.event_shape)
         for transform in reversed(self.transforms):
             y = transform.inv(y)
             change = change + transform.log_abs_det_jacobian(y)
-        return y, change.sum(self.event_axes)
+        return y, change
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._forward(self.base_dist.draw(noise, shape))
 
     def log_density(self, value: Array) -> Array:
         x, change = self._backward(value)
+        change = self._unless_constant(value, change).sum(self.event_axes)
         return _unless_impossible(self.base_dist.log_density(x), change)
+
+    def _location(self) -> Array:
+        return self._forward(self.base_dist._location())
+
+    def outside(self, value: Array) -> Array:
+        """The base may have gaps within its bounds, as a mixture does."""
+        beyond = super().outside(value)
+        if type(self.base_dist).outside is Distribution.outside:
+            return beyond
+        return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
+
+    def edges(self) -> tuple[Array, ...]:
+        shifts = (p for x in self._spreads for t in self._affine for p in accidental_edges(x, t.loc))
+        return *self.base_dist.edges(), *self._motions(), *shifts
 
     @quiet
     def bounds(self) -> tuple[Array, Array]:
@@ -173,11 +191,18 @@ class TransformedDistribution(Distribution):
 
     def _entropy(self) -> Array:
         self._only_affine("entropy")
-        return self.base_dist.entropy() + self._backward(0.0)[1]
+        return self.base_dist.entropy() + self._backward(0.0)[1].sum(self.event_axes)
 
-    def _cdf(self, value: Array) -> Array:
-        below = self.base_dist.cdf(self._backward(value)[0])
-        return _by_direction(self._direction, below, 1 - below)
+    def _tail(self, value: Array, upper: bool, log: bool = False) -> Array:
+        x, direction = self._backward(value)[0], self._direction
+        if not isinstance(direction, Expr) and np.all(direction > 0):
+            return self.base_dist._either_tail(x, upper, log)
+        return _by_direction(
+            direction, self.base_dist._either_tail(x, upper, log), self.base_dist._either_tail(x, not upper, log)
+        )
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        return self._tail(value, upper, log=True)
 
     def _icdf(self, u: Array) -> Array:
         return self._forward(self.base_dist.icdf(_by_direction(self._direction, u, 1 - u)))
