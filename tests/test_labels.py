@@ -102,6 +102,8 @@ PAIRINGS = {
     "where": lambda g, t, a, b: np.where(a > 0, t, b),
     "column": lambda g, t, a, b: (a * t)[:, None] * X.to_numpy() - (b * t)[:, None],
     "density": lambda g, t, a, b: scg.Normal(a * t, 2.0).log_prob(b),
+    "plain argument": lambda g, t, a, b: scg.Normal(a, t).log_prob(b),
+    "transformed value": lambda g, t, a, b: scg.LogNormal(a * t, 1.0).log_prob(np.exp(b)),
     "draw": lambda g, t, a, b: g.stochastic("z", scg.Normal(a, t)) * b,
     "loop": lambda g, t, a, b: g.scan(lambda c, x: (c + t * x[0] * x[1], None), 0.0, (a, b))[0],
     "loop's results": lambda g, t, a, b: g.scan(lambda c, x: (c, t * x), 0.0, a)[1] * b,

@@ -79,7 +79,7 @@ def in_one_sample_of_many(g, t):
         (overflow, r"'c' is inf.*exp\("),
         (infinite_slope, "gradient in 't' is inf.*derivative of `sqrt`"),
         (missing_data, "'y' holds nan"),
-        (negative_scale, r"`scale` of Normal must be in \(0, inf\), but is -0.3, in stochastic node 'z'"),
+        (negative_scale, r"`scale` of Normal must be in \[0, inf\), but is -0.3, in stochastic node 'z'"),
         (probability_above_one, "`probs` of Bernoulli .* is 1.2"),
         (negative_scale_in_a_density, "`scale` of Normal"),
         (outside_the_support, "outside the distribution's support"),

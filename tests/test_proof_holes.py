@@ -153,6 +153,13 @@ def test_a_sum_that_repeats_a_nodes_own_log_prob_is_refused(combine):
         elbo(combine).grad()
 
 
+def test_so_is_one_that_repeats_a_divergence():
+    with pytest.raises(scg.GraphError, match="`kl` counts 200 times"):
+        elbo(
+            lambda g, _, likelihood: scg.kl(scg.Normal(g.param("m", 0.0), 1), scg.Normal(0, 2)) - likelihood(ROWS)
+        ).grad()
+
+
 @pytest.mark.parametrize(
     "combine",
     [

@@ -89,6 +89,11 @@ def test_a_structural_zero_wins_in_second_derivatives(name):
     assert gradient(cost, 0.7, "native", 4, order=2) == pytest.approx(truth, rel=1e-5)
 
 
+def test_a_weight_of_zero_keeps_its_mixed_derivative():
+    s = compiled(lambda g, t: g.cost("c", special.xlogy(t[0], t[1])), np.array([0.0, 2.0]))
+    np.testing.assert_allclose(s.hessian()["t"]["t"], [[0, 0.5], [0.5, 0]])
+
+
 # Each has the slope 1 at 0, which the chain rule gives as 0 · ∞.
 MOVING = {
     "square of a root": lambda t: np.sqrt(t) ** 2,

@@ -19,6 +19,7 @@ from scg.ir.reductions import MAX, MIN
 from scg.ir.shapes import ASSEMBLE, Rearrangement, scalar_of
 from scg.ir.sorting import ARGSORT
 from scg.ir.special import gammainc, gammaincc, gammaln, i0e
+from scg.ir.tails import log_gammainc, log_gammaincc
 
 _TOTAL = {STOCHASTIC, CARRY, ew.CAST, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.where, ew.absolute}
 _TOTAL |= {ew.maximum, ew.minimum, ew.exp, ew.tanh, ew.sin, ew.cos, ew.sigmoid, ew.softplus, ew.logaddexp}
@@ -75,7 +76,7 @@ class Jumps:
         elif e.op in (CHOLESKY, LOG_DET):
             bends = not self.matrices.stays_regular(first)
         elif getattr(e.op, "partial_domain", False):
-            inside = POSITIVE if e.op in (gammainc, gammaincc) else Interval.open(0.0, 1.0)
+            inside = POSITIVE if e.op in (gammainc, gammaincc, log_gammainc, log_gammaincc) else Interval.open(0.0, 1.0)
             bends = e.args[-1] in self.continuous and not ranges[-1].within(inside)
         elif (
             domain := getattr(e.op, "domain", REAL)

@@ -1,4 +1,4 @@
-"""Finds a node's own log-probability that a cost counts once for each row of the data, as a one-line ELBO does."""
+"""Finds a node's own log-probability, or a KL, that a cost counts once for each row of the data, as a one-line ELBO does."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from scg.errors import GraphError
 from scg.ir import elementwise as ew
 from scg.ir.expr import Expr
 from scg.ir.loops import STACK
-from scg.ir.markers import CONTINUOUS, NAMED
+from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED
 from scg.ir.reductions import SUM
 from scg.ir.shapes import RESHAPE, TRANSPOSE, scalar_of
 
@@ -20,6 +20,7 @@ _MOST_FACTORS = 8  # with which one expression is visited
 def refuse_repeated_log_probs(structure: Structure, costs: Sequence[Cost]) -> None:
     """With any factor but 1, such as one over the number of rows, the user has meant it."""
     own = {node.log_prob: f"The log-probability of the {node}" for node in structure.stochastic}
+    own |= {e: "A `kl`" for e in structure.flow.order if e.op is LOG_DENSITY and e.attr == "kl"}
     holders = structure.flow.downstream(own)
     for cost in costs:
         pending: list[tuple[Expr, float, Expr | None]] = [(cost.expr, 1.0, None)]  # with the sum that repeats it

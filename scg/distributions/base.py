@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from scg.arrays.labels import Labels, labels_of, note_pairing
 from scg.distributions.degenerate import (
     accidental_edges,
     any_of,
@@ -74,6 +75,13 @@ def log_of_tail(tail: Array, other: Array, log_tail: Array = None) -> Array:
     return where(tail > 0.5, np.log1p(-other), np.log(tail) if log_tail is None else log_tail)
 
 
+def _batch_labels(value: Array, event_axes: int) -> Labels:
+    """Those of a series' or a frame's batch axes, counted from the end."""
+    labels = {} if isinstance(value, Expr) else labels_of(value)
+    end = np.ndim(value) - event_axes if labels else 0
+    return {axis - end: x for axis, x in labels.items() if axis < end and len(x.values) > 1}
+
+
 class Distribution:
     """A subclass declares its arguments with `argument`, and defines `draw`, `log_density` and `bounds`.
 
@@ -88,6 +96,7 @@ class Distribution:
     batch_shape: Shape = ()  # of the independent elements
     event_shape: Shape = ()  # of one element
     requirements: tuple[Requirement, ...] = ()
+    labels: tuple[Labels, ...] = ()  # of its plain arguments
     regular_at_ends = False  # whether `_cdf` and its slopes also hold at the very ends of the support
     _spreads: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
     _has_users_part = False
@@ -142,6 +151,7 @@ class Distribution:
         `domain` is "real", "positive", "nonnegative" or a closed (low, high). The last `event_axes` axes
         belong to one element.
         """
+        self.labels += (_batch_labels(value, event_axes),)
         value = as_float(value)
         if value.ndim < event_axes or 0 in value.shape[value.ndim - event_axes :]:
             needed = "a last axis that is" if event_axes == 1 else f"{event_axes} last axes that are"
@@ -191,9 +201,12 @@ class Distribution:
 
     def log_prob(self, value: Array) -> Any:
         """The log-density or log-probability of each element; −∞ outside the support."""
-        value = self._as_value(value)
+        labels, value = _batch_labels(value, len(self.event_shape)), self._as_value(value)
         self._check_shape(value.shape)
-        return self.log_prob_of_any_shape(value)
+        result = self.log_prob_of_any_shape(value)
+        for each in (labels, *self.labels) if isinstance(result, Expr) else ():
+            note_pairing(result, each)
+        return result
 
     @quiet
     def log_prob_of_any_shape(self, value: Array) -> Any:

@@ -51,7 +51,7 @@ def kl(q: Distribution, p: Distribution) -> Any:
             'Sample it: `z = g.stochastic("z", q)`, then `q.log_prob(z) - p.log_prob(z)`.'
         )
     result = narrow(result + np.zeros(broadcast_shapes(q.batch_shape, p.batch_shape), bool))
-    return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
+    return LOG_DENSITY.make(result, attr="kl") if isinstance(result, Expr) else result
 
 
 def _divergence(q: Distribution, p: Distribution) -> Array:

@@ -6,7 +6,7 @@ from scg.distributions.base import WHOLE_LINE, Distribution, as_float
 from scg.errors import GraphError
 from scg.frontend.linalg import solve_lower
 from scg.ir.expr import Array, Expr, Shape
-from scg.ir.formulas import quiet, standardised
+from scg.ir.formulas import quiet, smooth, standardised
 from scg.ir.interval import POSITIVE
 from scg.ir.linalg import CHOLESKY
 from scg.ir.markers import IMAGE, PREIMAGE
@@ -20,6 +20,12 @@ def _transposed(matrix: Array) -> Array:
 
 def _diagonal(matrix: Array) -> Array:
     return np.diagonal(matrix, 0, -2, -1)
+
+
+@smooth
+def _cholesky(matrix: Expr) -> Expr:
+    """Where the matrix touches singularity a column changes its sign, but the distribution does not change."""
+    return CHOLESKY.make(matrix)
 
 
 class MultivariateNormal(Distribution):
@@ -65,7 +71,7 @@ class MultivariateNormal(Distribution):
         matrix = 0.5 * (matrix + _transposed(matrix)) + zero
         # Read backwards, a precision's factor is the transposed inverse of the covariance's.
         matrix = matrix if name == "covariance_matrix" else matrix[..., ::-1, ::-1]
-        factor = CHOLESKY.make(matrix) if isinstance(matrix, Expr) else CHOLESKY.evaluate(matrix, matrix)
+        factor = _cholesky(matrix) if isinstance(matrix, Expr) else CHOLESKY.evaluate(matrix, matrix)
         failed = ~(_diagonal(factor) > 0).all(-1)[..., None, None]
         factor = factor + self.forbid(failed, f"`{name}` of MultivariateNormal must be positive definite")
         if name == "covariance_matrix":

@@ -18,6 +18,7 @@ from scg.distributions.positive import Exponential, Weibull
 from scg.estimators.base import Estimator
 from scg.estimators.enumeration import TABULATED, local_expectation
 from scg.ir.expr import Array
+from scg.ir.formulas import quiet
 from scg.ir.shapes import broadcast
 
 if TYPE_CHECKING:
@@ -86,7 +87,8 @@ class MeasureValued(Estimator):
     uses_baseline = False
 
     def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
-        return True
+        return distribution.discrete
 
+    @quiet
     def loss(self, node: "Credit") -> Array:
         return _LOSSES[family(node.distribution)](node, node.distribution)

@@ -100,7 +100,9 @@ class ChainRule:
         product = ew.weigh(slope, g.value) if absorbs else g.value * slope
         if e.op is ew.power or (e.op is ew.divide and i):
             product = where((g.value == 0) & ~np.isfinite(e.args[0]), 0.0, product)
-        return sum_to(product if g.used is None else where(g.used, product, 0.0), e.args[i].shape)
+        if g.used is not None:  # A weight that is 0 here may still have a slope, which second derivatives need.
+            product = where(g.used, product, ew.expect(g.value, slope))
+        return sum_to(product, e.args[i].shape)
 
     def _used(self, e: Expr, i: int, used: Expr | None) -> Expr | None:
         arg, ignores = e.args[i], self._may_ignore(e, i)
@@ -192,4 +194,7 @@ def _is_arithmetic(e: Expr) -> bool:
 
 def _may_saturate(e: Expr) -> bool:
     """Whether an elementwise operation may take an infinite argument to a finite result."""
-    return not (_is_arithmetic(e) or _is_square(e))
+    if len(e.args) > 1 or _is_arithmetic(e):
+        return not (_is_arithmetic(e) or _is_square(e))
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(e.op.evaluate(e, np.array([-np.inf, np.inf]))).any())
