@@ -50,13 +50,15 @@ class Jumps:
             args = ()  # `isnan` of missing data, as in `np.nansum(data - x)`
         if e.op is VOUCHED and _is_sorted(e.args[0]) and e in self.may_be_nan:
             args = e.args  # NaN goes last, and the others move up
-        if e.op is CHOLESKY and e.shape[-1] > 1 and self.matrices.may_touch_singularity(e.args[0], self._keeps_sign):
+        if e.op is CHOLESKY and self.matrices.may_touch_singularity(e.args[0], self._keeps_sign):
             args = e.args  # a column changes its sign there
         return () if self.continuous.isdisjoint(args) else args
 
     def switches(self, e: Expr) -> bool:
         """Whether e may step in arguments that no continuous draw reaches. A pole is no step."""
         args = e.op.jumps(e, self.ranges.__getitem__)
+        if e.op is ew.divide and e.args[1].op is ew.absolute and e.args[1].args[0] is e.args[0]:
+            args = e.args  # the sign
         has_poles = isinstance(e.op, ew.Elementwise) and e.op.has_poles and e.op is not ew.arctan2
         return bool(args) and not has_poles and self.continuous.isdisjoint(args)
 

@@ -98,7 +98,9 @@ class Matrices:
         """A diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""
         a = _bare(a)
         pattern, factor = _constant_part(a) or (None, None)
-        is_fixed = pattern is not None and factor not in self.continuous and (pattern == np.eye(len(pattern))).all()
+        is_fixed = (
+            pattern is not None and factor not in self.continuous and np.array_equal(pattern, np.eye(a.shape[-1]))
+        )
         return bool(is_fixed) or self._diagonal_form(a) is _Form.POSITIVE
 
     def _is_triangle(self, off_diagonal: Expr, diagonal: Expr) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable
 
-from scg.ir.elementwise import multiply
+from scg.ir.elementwise import Elementwise, multiply
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.interval import REAL, Interval
@@ -62,3 +62,10 @@ def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr,
 
     flow.settle(visit)
     return ranges
+
+
+def may_be_singular(flow: Flow, expressions: Iterable[Expr]) -> set[Expr]:
+    """Those whose arguments may lie where the slope is infinite or undefined."""
+    ops = {e: e.op for e in expressions if isinstance(e.op, Elementwise) and e.op.is_ever_singular(e)}
+    ranges = find_ranges(flow, flow.upstream(ops)) if ops else {}
+    return {e for e, op in ops.items() if op.may_be_singular(e, ranges.__getitem__)}

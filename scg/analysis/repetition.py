@@ -1,4 +1,4 @@
-"""Finds a node's own log-probability, or a KL, that a cost counts once for each row of the data, as a one-line ELBO does."""
+"""Finds a node's own log-probability, or a KL, that a cost counts once for each row of the data."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,9 @@ from scg.ir.expr import Expr
 from scg.ir.loops import STACK
 from scg.ir.markers import CONTINUOUS, LOG_DENSITY, NAMED
 from scg.ir.reductions import SUM
-from scg.ir.shapes import RESHAPE, TRANSPOSE, scalar_of
+from scg.ir.shapes import RESHAPE, SLICE, TRANSPOSE, scalar_of
 
-_KEEPING_FACTORS = (NAMED, CONTINUOUS, SUM, RESHAPE, TRANSPOSE, STACK, ew.negative, ew.CAST)
+_KEEPING_FACTORS = (NAMED, CONTINUOUS, SUM, RESHAPE, TRANSPOSE, SLICE, STACK, ew.negative, ew.CAST)
 _MOST_FACTORS = 8  # with which one expression is visited
 
 
@@ -55,6 +55,8 @@ def _addends(e: Expr) -> Iterator[tuple[Expr, float]]:
         yield from ((arg, 1.0) for arg in e.args)
     elif e.op in _KEEPING_FACTORS:
         yield e.args[-1], 1.0
+    elif e.op is ew.where:
+        yield from ((arg, 1.0) for arg in e.args[1:])
     elif e.op is ew.multiply:
         yield from ((x, number) for x, y in (e.args, e.args[::-1]) if (number := scalar_of(y)))
     elif e.op is ew.divide and (number := scalar_of(e.args[1])):

@@ -7,12 +7,12 @@ For second derivatives a kink is a jump too.
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from scg.analysis.jumps import Jumps
 from scg.analysis.probes import Step
-from scg.analysis.staircases import Staircases
+from scg.analysis.staircases import Staircases, passes_slope
 from scg.analysis.structure import Structure
 from scg.declarations import Cost, Param, Stochastic
 from scg.errors import BiasError
@@ -90,8 +90,7 @@ class Smoothness:
         self.exposed: set[tuple[Expr, _Exposure]] = set()
         self.pending: list[tuple[Expr, _Exposure, Stochastic | None]] = []
         self.pending += [(structure.lifted[cost], _Exposure.LINEAR, None) for cost in costs]
-        self._ends = {structure.lifted[cost] for cost in costs} | {node.log_density for node in structure.stochastic}
-        self._switches: dict[tuple[Param, ...], dict[Expr, Step]] = {}
+        self._costs, self._staircases = costs, cache(self._find_staircases)
         while self.pending:
             self._examine(*self.pending.pop())
         self.choices = {node: self._choose(node) for node in structure.stochastic}
@@ -111,19 +110,22 @@ class Smoothness:
         biased = (self._refuse(param) for param in wrt if param.expr in self.marks)
         return next(biased, None) or self._refuse_staircase(wrt)
 
-    def switches(self, wrt: Sequence[Param]) -> dict[Expr, Step]:
-        """The comparisons, roundings and the like that these parameters move, with no continuous draw among them."""
-        key = tuple(wrt)
-        if key not in self._switches:
-            moving = self.flow.downstream((param.expr for param in wrt), self._passes_slope)
-            watched = {e for e, how in self.exposed if how not in _SKIPPED}
-            found = [e for e in self.flow.order if e in watched and not moving.isdisjoint(e.args)]
-            found = [e for e in found if self.jumps.switches(e)]
-            # A use that the search for jumps looked past still matters.
-            watched |= {x for e in watched if e.op in (ew.where, ew.multiply) for x in self._tests_within(e)}
-            staircases = Staircases(self.structure, moving, watched, self._ends)
-            self._switches[key] = {e: staircases.step_of(e) for e in found}
-        return self._switches[key]
+    def step_of(self, switch: Expr, wrt: Sequence[Param]) -> Step:
+        """What a comparison, a rounding or the like does to the costs as these parameters move it."""
+        if not self.jumps.switches(switch):  # A continuous draw reaches it, so its cases meet, or it is refused.
+            return Step.CANCELS
+        return self._staircases(tuple(wrt), switch not in self._watched).step_of(switch)
+
+    def _find_staircases(self, wrt: tuple[Param, ...], past_promises: bool) -> Staircases:
+        watched = self.written if past_promises else self._watched
+        # A use that the search for jumps looked past still matters.
+        skipped = (x for e in watched if e.op in (ew.where, ew.multiply) for x in e.args)
+        past = self.flow.upstream(skipped, lambda x, i: x.dtype == BOOL or x.op in (ew.CAST, ew.multiply))
+        return Staircases(self.structure, self._costs, wrt, watched | past)
+
+    @cached_property
+    def _watched(self) -> set[Expr]:
+        return {e for e, how in self.exposed if how not in _SKIPPED}
 
     @cached_property
     def written(self) -> set[Expr]:
@@ -131,17 +133,13 @@ class Smoothness:
         inside = {e for e, how in self.exposed if how is _Exposure.VOUCHED}
         return set(self.flow.order) - (inside - {e for e, how in self.exposed if how is not _Exposure.VOUCHED})
 
-    def _tests_within(self, e: Expr) -> set[Expr]:
-        return self.flow.upstream(e.args, lambda x, i: x.dtype == BOOL or x.op in (ew.CAST, ew.multiply))
-
-    def _passes_slope(self, e: Expr, i: int) -> bool:
-        return differentiable(e, i) and e.op is not STOCHASTIC
-
     def _refuse_staircase(self, wrt: Sequence[Param]) -> BiasError | None:
-        step = next((e for e, found in self.switches(wrt).items() if found is Step.FOUND), None)
+        moving = self.flow.downstream((param.expr for param in wrt), passes_slope)
+        moved = (e for e in self.flow.order if e in self._watched and not moving.isdisjoint(e.args))
+        step = next((e for e in moved if self.step_of(e, wrt) is Step.FOUND), None)
         if step is None:
             return None
-        sources = self.flow.upstream(step.args, self._passes_slope)
+        sources = self.flow.upstream(step.args, passes_slope)
         name = next(param.name for param in wrt if param.expr in sources)
         return BiasError(
             f"The objective is a staircase in {name!r}, which reaches {self._kind(step)} in "

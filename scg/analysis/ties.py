@@ -6,25 +6,25 @@ so is any sum of the symmetric ones. Nested or mixed, they can miss the slope of
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from scg.analysis.probes import Step
-from scg.analysis.ranges import find_ranges
+from scg.analysis.ranges import find_ranges, may_be_singular
 from scg.frontend.ufuncs import signbit
 from scg.ir import elementwise as ew
-from scg.ir.expr import CONSTANT, Expr, constant, ordered, value_of
+from scg.ir.expr import BOOL, CONSTANT, Expr, constant, ordered, value_of
 from scg.ir.flow import Flow, differentiable
 from scg.ir.interval import Interval
 from scg.ir.lookup import GATHER
 from scg.ir.markers import HOLD, OFFSET, Marker
 from scg.ir.noise import NOISE
-from scg.ir.reductions import MAX, MIN
+from scg.ir.reductions import MAX, MIN, SUM
 from scg.ir.running import ACCUMULATE
-from scg.ir.shapes import Rearrangement, scalar_of
+from scg.ir.shapes import RESHAPE, Rearrangement, scalar_of
 from scg.ir.sorting import ARGSORT
 
 KINKS = (ew.absolute, ew.maximum, ew.minimum)
@@ -41,12 +41,22 @@ class Switch(NamedTuple):
     @property
     def sides(self) -> tuple[Expr, Expr]:
         first, *others = self.test.args
+        if others and others[0] is first and first.op is ew.divide:  # `isnan` of 0 / 0
+            first, others = first.args[1], []
         return first, others[0] if others else constant(0, first.dtype)
 
 
 def passes_tangent(e: Expr) -> bool:
     """Whether an operation is local, so that its tangent is as cheap as its value."""
     return isinstance(e.op, ew.Elementwise | Marker | Rearrangement) or e.op is GATHER
+
+
+def terms_of_size(e: Expr) -> Sequence[Expr]:
+    """For a step of a norm or a square, what must all be 0 for it to be."""
+    is_square = e.op is ew.multiply and e.args[0] is e.args[1]
+    if is_square or e.op in (ew.sqrt, ew.absolute) or (e.op is ew.power and (scalar_of(e.args[1]) or 0) > 0):
+        return e.args[:1]
+    return e.args if e.op in (SUM, RESHAPE, ew.add) and all(map(terms_of_size, e.args)) else ()
 
 
 class Ties:
@@ -56,11 +66,11 @@ class Ties:
         objective: Sequence[Expr],
         wrt: Collection[Expr],
         written: Collection[Expr],
-        steps: Mapping[Expr, Step],
+        step_of: Callable[[Expr], Step],
         order: int,
     ) -> None:
         """Only what derives from the expressions that the user has `written` is looked at."""
-        self.flow, self.order, self._steps = flow, order, steps
+        self.flow, self.order, self._step_of, self._written = flow, order, step_of, written
         self.moving = flow.downstream(wrt, differentiable)
         reached = flow.upstream(objective, lambda e, i: e.op is not HOLD and e.op is not OFFSET)
         sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
@@ -74,18 +84,20 @@ class Ties:
         self._found = [x for x in self._found if not self._never_ties(x)]
 
         self.fixed_sides: dict[Expr, int] = {}  # kinks that take their first or second side, as 1 or −1
-        self.points: set[Switch] = set()  # tests that hold at single points, or fail there
+        # Tests that hold at single points, or fail there; each with the parts whose moving would end that.
+        self.points: dict[Switch, list[Expr]] = {}
         crossing: list[Switch] = []
         for switch in self._found:
             first, second = map(self._ranges.__getitem__, switch.sides)
             side = 1 if first.low >= second.high else -1 if first.high <= second.low else 0
             if switch.site.op in KINKS and side:
                 self.fixed_sides[switch.site] = side
-            elif switch.site.op in KINKS or (not side and self._crosses(switch)):
+            elif switch.site.op in KINKS or (not side and switch.test.op in (*_ORDERS, ew.sign)):
                 crossing.append(switch)
             elif self._is_special_case(switch, side):
-                self.points.add(switch)
-        self.coupled = self._coupled(crossing)  # these all take the side that one small move would give
+                self.points[switch] = self._vanishing_parts(switch)
+        # These all take the side that one small move would give.
+        self.coupled = set(filter(self._cases_meet, self._coupled(crossing)))
 
     @cached_property
     def _ranges(self) -> dict[Expr, Interval]:
@@ -95,31 +107,43 @@ class Ties:
     @cached_property
     def may_turn_nan(self) -> set[Expr]:
         """What must keep its value at a tie, as it may be what keeps an operation from a singular point."""
-        candidates = [e for e in self.flow.order if isinstance(e.op, ew.Elementwise) and e.op.is_ever_singular(e)]
-        ranges = find_ranges(self.flow, self.flow.upstream(candidates))
-        singular = [e for e in candidates if e.op.may_be_singular(e, ranges.__getitem__)]  # type: ignore[attr-defined]
-        arguments = (e.args[e.op is ew.divide] for e in singular)
+        arguments = (e.args[e.op is ew.divide] for e in may_be_singular(self.flow, self.flow.order))
         return self.flow.upstream(arguments, lambda e, i: passes_tangent(e) and e.is_float)
 
     def upstream(self, switches: Collection[Switch]) -> set[Expr]:
         """The moving expressions from which the switches' sides are made by local operations."""
-        sides = (side for x in switches for side in x.sides if side in self.moving)
+        sides = (e for x in switches for e in (*x.sides, *self.points.get(x, ())) if e in self.moving)
         return self.flow.upstream(sides, lambda e, i: passes_tangent(e) and self._passes(e, i))
 
     def _passes(self, e: Expr, i: int) -> bool:
         return e.args[i] in self.moving and differentiable(e, i)
 
-    def _crosses(self, switch: Switch) -> bool:
-        is_ordered = switch.test.op is ew.sign or switch.test.op in _ORDERS
-        return is_ordered and self._steps.get(switch.test.source) is not Step.NO_BOUNDARY
+    def _cases_meet(self, switch: Switch) -> bool:
+        """Otherwise another side would change the value."""
+        test = switch.test.source
+        return switch.site.op in KINKS or (test in self._written and self._step_of(test) is Step.CANCELS)
 
     def _is_special_case(self, switch: Switch, side: int) -> bool:
         """As `t == 0`, or `abs(t) > 0`. In `x == x.max()`, both sides move and stay equal."""
-        fixed = [e for e in switch.sides if e not in self.moving]
-        if switch.test.op in _ORDERS:
-            changes = side == (-1 if switch.test.op is not ew.less_equal else 1)
-            return changes and bool(fixed)
-        return bool(fixed) and switch.test.op is not ew.sign
+        if switch.test.op is ew.sign or switch.sides[0] is switch.sides[1]:
+            return False
+        changes = switch.test.op not in _ORDERS or side == (1 if switch.test.op is ew.less_equal else -1)
+        return changes and (not self.moving.issuperset(switch.sides) or self._guards_a_division(switch))
+
+    def _guards_a_division(self, switch: Switch) -> bool:
+        """Whether a divisor is made from what the test reads, so that the general case may be 0 / 0 there."""
+        tested = (x for side in switch.sides for x in ordered([side], terms_of_size) if x in self.moving)
+        nearby = self.flow.downstream(
+            tested, lambda e, i: passes_tangent(e) and differentiable(e, i) and e.op is not ew.exp
+        )
+        return any(user.op is ew.divide and i for e in nearby for i, user in self.flow.users[e])
+
+    def _vanishing_parts(self, switch: Switch) -> list[Expr]:
+        """A norm has no slope at 0, which would hide that its elements move."""
+        moving = [side for side in switch.sides if side in self.moving]
+        if len(moving) > 1 or not self._guards_a_division(switch):
+            return moving
+        return [e for e in ordered(moving, terms_of_size) if not terms_of_size(e)]
 
     def _never_ties(self, switch: Switch) -> bool:
         return any(e in self._without_atoms or abs(scalar_of(e) or 0) > 1e30 for e in switch.sides)
@@ -190,8 +214,8 @@ def _switches(e: Expr) -> Iterator[Switch]:
     if e.op in KINKS or e.op is ew.sign:
         yield Switch(e, e)
     elif e.op is ew.where or (e.op is ew.CAST and not e.args[0].is_float):
-        tests = (x for x in tests_under(e.args[0]) if x.op in (*_ORDERS, ew.equal, ew.not_equal))
-        yield from (Switch(e, test) for test in tests if test.args[0].is_float)
+        tests = (x for x in tests_under(e.args[0]) if x.op in (*_ORDERS, ew.equal, ew.not_equal, ew.CAST))
+        yield from (Switch(e, x) for x in tests if x.dtype == BOOL and x.args[0].is_float)
 
 
 def tests_under(decision: Expr) -> list[Expr]:

@@ -255,14 +255,14 @@ def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
     return constant(n, y.dtype) if n in (0, 1) else 2 * x if n == 2 else n * x ** (n - 1)
 
 
-def _is_clear_of_zero(x: Interval) -> bool:
+def is_clear_of_zero(x: Interval) -> bool:
     """An open end at 0 is not enough, as the exponential of a masked logit reaches it."""
     return x.low[0] > 0 or x.high[0] < 0
 
 
 def _power_is_regular(x: Interval, p: Interval) -> bool:
     is_polynomial = p.low == p.high and p.low[0] >= 0 and p.low[0] % 1 == 0
-    return is_polynomial or _is_clear_of_zero(x)
+    return is_polynomial or is_clear_of_zero(x)
 
 
 def unless_within(safe: Interval) -> Discontinuity:
@@ -297,8 +297,8 @@ def _unless_excluded(z: Expr, weight: Expr, x: Expr) -> Expr:
     return where((weight == 0) & ~np.isfinite(x), 0.0, x)
 
 
-def _nan_if(flag: Array) -> Array:
-    return where(flag != 0, np.nan, flag)
+def _nan_if(condition: Array, x: Array) -> Array:
+    return where(condition, np.nan, np.zeros_like(x))
 
 
 def _tail(x: Expr) -> Array:
@@ -354,16 +354,16 @@ exclude = _Select("log_prob", lambda outside, x: np.where(outside, -np.inf, x), 
                   linear=(1,), masks=(1,), lower=lambda outside, x: where(outside, -np.inf, x))
 # The last argument. Where the condition holds, it is a special case whose slope in the second argument is unknown.
 special_case = _Select("special_case", lambda at, x, y: np.broadcast_arrays(at, x, y)[2],
-                       [None, lambda z, at, x, y: unknown_slope(cast(at, z.dtype)), _ONE],
-                       lambda at, x, y: y, regular=lambda *_: False, lower=lambda at, x, y: y)
-unknown_slope: Elementwise = Elementwise("special_case", _nan_if, lower=_nan_if)
+                       [None, lambda z, at, x, y: unknown_slope(at, x), _ONE], lambda at, x, y: y,
+                       masks=(1,), regular=lambda *_: False, lower=lambda at, x, y: y)
+unknown_slope: Elementwise = _Select("special_case", _nan_if, [None, lambda z, at, x: z], masks=(1,), lower=_nan_if)
 
 exp = rising(np.exp, lambda y, x: y)
 expm1 = rising(np.expm1, lambda y, x: np.exp(x))
 log = rising(np.log, domain=NONNEGATIVE)
 log1p = rising(np.log1p, domain=_ABOVE_MINUS_ONE)
-sqrt = rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE, regular=_is_clear_of_zero)
-cbrt = rising(np.cbrt, lambda y, x: 1 / (3 * y * y), regular=_is_clear_of_zero)
+sqrt = rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE, regular=is_clear_of_zero)
+cbrt = rising(np.cbrt, lambda y, x: 1 / (3 * y * y), regular=is_clear_of_zero)
 tanh = rising(np.tanh, lambda y, x: (1 - y) * (1 + y))
 sinh, arctan, arcsinh = rising(np.sinh), rising(np.arctan), rising(np.arcsinh)
 arcsin, arctanh = rising(np.arcsin, domain=_WITHIN_ONE), rising(np.arctanh, domain=_WITHIN_ONE)

@@ -234,13 +234,14 @@ class Results:
 
     def _ties(self, roots: Sequence[Expr], objective: Sequence[Expr]) -> Ties:
         smoothness, wrt = self.plan.smoothness, [param.expr for param in self.wrt]
-        return Ties(Flow(roots), objective, wrt, smoothness.written, smoothness.switches(self.wrt), self.order)
+        step_of = functools.partial(smoothness.step_of, wrt=self.wrt)
+        return Ties(Flow(roots), objective, wrt, smoothness.written, step_of, self.order)
 
     def tie_sites(self) -> list[Site]:
         """The user's lines at which the derivative's rule for a tie is not the operation's own."""
         parts = rewrite(self.objectives[0].parts, functools.partial(drawn, flowing=self._flowing))
         ties = self._ties(parts, parts)
-        return sorted({e.site for e in [*(x.site for x in ties.coupled | ties.points), *ties.by_position]})
+        return sorted({e.site for e in [*(x.site for x in ties.coupled | ties.points.keys()), *ties.by_position]})
 
     @cached_property
     def _flowing(self) -> set[str]:

@@ -11,16 +11,18 @@ An infinite slope starts at a singular point of one operation, such as `sqrt`, `
 A slope that is infinite because an argument already is, as a masked logit's in its temperature, loses to any zero.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from scg.analysis.ranges import find_ranges
+from scg.analysis.ranges import find_ranges, may_be_singular
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast, where
 from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, Array, Expr, value_of
 from scg.ir.flow import Flow, differentiable
+from scg.ir.lookup import GATHER
 from scg.ir.loops import CARRY
 from scg.ir.markers import Marker
 from scg.ir.noise import NOISE
@@ -57,25 +59,22 @@ class ChainRule:
 
         ignorable = [(e, arg) for e in live for i, arg in flow.edges[e] if e.op.masks(e, i)]
         products = {e for e in live if e.op is MATMUL}
-        saturating = [e for e in live if e.op is LOGSUMEXP or (isinstance(e.op, Elementwise) and _may_saturate(e))]
+        saturating = list(filter(_may_saturate, live))
         # These may get a zero cotangent where their slope is not finite. For a matrix product that takes a pass over
         # an operand, so only `where` gets it.
         self.masked = flow.upstream((arg for _, arg in ignorable), differentiable) - products
         self.masked |= flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
         self.masked |= upstream_of_arguments(saturating, live - products) - products
 
-        arithmetic = {e for e in live if _is_arithmetic(e) or _is_extreme(e)} - products
-        absorbed = upstream_of_arguments([*saturating, *(e for e in live if e.op in (MAX, MIN))], arithmetic)
-        self.singular, self.steps = _singular_points(flow, live, absorbed)
-        # A maximum does not mask such a step: it is what makes it finite.
-        self.stepping = flow.downstream((e for e, _ in self.steps), lambda e, i: e in arithmetic)
+        self.singular = _singular(flow, live)
+        self.steps, self.stepping, self.decided = _hidden_steps(flow, live)
         always_used = flow.upstream(outputs, lambda e, i: differentiable(e, i) and not self._may_ignore(e, i))
         self.tracked = (flow.downstream(self.singular | self.stepping, differentiable) & live) - always_used
 
         # These may get an infinite cotangent where their slope is zero. None passes a square.
-        sources = [*self.singular, *(e for e in live if e.op is ew.chain)]
+        sources = [*self.singular, *(e for e in live if e.op is ew.chain or (e.op is ew.weigh and e.args[0] in live))]
         passing = {e for e in live if not _is_square(e)} - products
-        near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e)}) & products
+        near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e) or _is_extreme(e)}) & products
         self.exposed = upstream_of_arguments(sources, passing | near) - (products - near)
         # A cube root's argument passes through its singular point, so a slope of zero there need be no extremum.
         self.crossing = upstream_of_arguments([e for e in self.singular if e.op is ew.cbrt], live)
@@ -98,7 +97,7 @@ class ChainRule:
         if not is_singular:
             return sum_to(ew.chain(g.value, slope), e.args[i].shape)
         product = ew.weigh(slope, g.value) if absorbs else g.value * slope
-        if e.op is ew.power or (e.op is ew.divide and i):
+        if (e.op is ew.power or (e.op is ew.divide and i)) and (e, i) not in self.steps:
             product = where((g.value == 0) & ~np.isfinite(e.args[0]), 0.0, product)
         if g.used is not None:  # A weight that is 0 here may still have a slope, which second derivatives need.
             product = where(g.used, product, ew.expect(g.value, slope))
@@ -116,7 +115,9 @@ class ChainRule:
             return used
         if e.op is MATMUL and ignores:
             return _through_nonzero_entries(e, i, used)
-        if (e.op.linear and e.op is not MATMUL) or (e.op in (MAX, MIN) and ignores):  # these pass on no negative share
+        if (e.op.linear and e.op is not MATMUL and e not in self.decided) or (
+            e.op in (MAX, MIN) and ignores
+        ):  # these pass on no negative share
             return e.op.vjp(e, i, cast(used, e.dtype), False) > 0
         kept = dict(sorted(e.op.axes(e, i).items()))
         others = [b for b in range(e.ndim) if b not in kept.values()]
@@ -127,45 +128,60 @@ class ChainRule:
         return e.op in (ew.multiply, MATMUL) and e.args[1 - i] not in self.live
 
     def _may_ignore(self, e: Expr, i: int) -> bool:
-        if e.op is CARRY or (_is_extreme(e) and e.args[i] in self.stepping):
+        if e.op is CARRY or ((_is_extreme(e) or e in self.decided) and e.args[i] in self.stepping):
             return False
         return e.op.masks(e, i) or (self._has_fixed_factor(e, i) and _may_be_zero(e.args[1 - i]))
 
 
-def _singular_points(flow: Flow, live: set[Expr], absorbed: set[Expr]) -> tuple[set[Expr], set[tuple[Expr, int]]]:
-    """The operations whose arguments may lie where the slope is infinite; and the arguments in which one may step.
+def _singular(flow: Flow, live: set[Expr]) -> set[Expr]:
+    """The operations whose moving arguments may lie where the slope is infinite."""
+    candidates = (e for e in live if e.op is not ew.divide or e.args[1] in live)
+    return may_be_singular(flow, candidates)
 
-    A continuous draw over a divisor of 0 steps from −∞ to ∞. That is silent where an infinity is `absorbed`.
+
+def _hidden_steps(flow: Flow, live: set[Expr]) -> tuple[set[tuple[Expr, int]], set[Expr], set[Expr]]:
+    """A continuous draw over 0, or times ∞, steps from −∞ to ∞. That is silent where something makes it finite.
+
+    Gives those operations, each with its argument; what the step passes through; and the selections that it decides.
+    These do not mask it, as a maximum does not: they are what makes it finite.
     """
-    candidates = [e for e in live if isinstance(e.op, Elementwise) and e.op.is_ever_singular(e)]
-    noisy = flow.downstream((e for e in flow.order if e.op is NOISE), differentiable)
-    unbounded = flow.downstream(
-        (e for e in flow.order if e not in noisy and _may_be_infinite(e, live)),
-        lambda e, i: e not in noisy and (_is_arithmetic(e) or e.op is ew.divide),
-    )
-    steps = [
+    noisy = flow.downstream((e for e in flow.order if e.op is NOISE), differentiable) & live
+    passing = {e for e in noisy if (_is_arithmetic(e) or _is_extreme(e) or e.op is ew.divide) and e.op is not MATMUL}
+    absorbing = (e for e in noisy if e.op in (MAX, MIN, GATHER, ew.where) or _may_saturate(e))
+    absorbed = flow.upstream((arg for e in absorbing for arg in e.args), lambda e, i: e in passing) & noisy
+    unbounded = flow.downstream(filter(_may_be_infinite, flow.order), lambda e, i: e.op is not MATMUL and e.is_float)
+    found = [
         (e, i)
-        for e in absorbed & live
-        for i in {ew.divide: (0,), ew.power: (1,), ew.multiply: (0, 1)}.get(e.op, ())  # type: ignore[call-overload]
-        if e.args[i] in noisy and e.args[i] in live and e.args[1 - i] not in noisy
-        if e.op is not ew.multiply or e.args[1 - i] in unbounded
+        for e in absorbed
+        for i, arg in enumerate(e.args if e.op in (ew.multiply, ew.weigh, ew.divide, ew.power) else ())
+        if arg in noisy and arg is not e.args[1 - i] and (e.op, i) != (ew.divide, 1)
+        if (e.op, i) in ((ew.divide, 0), (ew.power, 1)) or e.args[1 - i] in unbounded
     ]
-    wanted = [*candidates, *(e for e, _ in steps)]
-    ranges = find_ranges(flow, flow.upstream(wanted)) if wanted else {}
-    singular = {e for e in candidates if e.op.may_be_singular(e, ranges.__getitem__)}  # type: ignore[attr-defined]
-    return {e for e in singular if e.op is not ew.divide or e.args[1] in live}, {
-        (e, i)
-        for e, i in steps
-        if ranges[e.args[i]].low[0] < 0 < ranges[e.args[i]].high[0] and (e in singular or e.op is ew.multiply)
-    }
+    ranges = find_ranges(flow, flow.upstream(e for e, _ in found)) if found else {}
+
+    def may_step(e: Expr, i: int) -> bool:
+        own, other = ranges[e.args[i]], ranges[e.args[1 - i]]
+        turning_point = 1 if (e.op, i) == (ew.power, 0) else 0
+        is_finite = ew.is_clear_of_zero(other) if e.op is ew.divide else math.isfinite(other.high[0] - other.low[0])
+        return own.low[0] < turning_point < own.high[0] and not (is_finite and (e.op, i) != (ew.power, 1))
+
+    steps = {pair for pair in found if may_step(*pair)}
+    stepping = flow.downstream((e for e, _ in steps), lambda e, i: e in passing)
+    tests = flow.downstream(stepping, lambda e, i: not e.is_float and not _tests_finiteness(e))
+    return steps, stepping, {e for e in stepping if e.op in (ew.where, GATHER) and e.args[e.op is GATHER] in tests}
 
 
-def _may_be_infinite(e: Expr, live: set[Expr]) -> bool:
+def _tests_finiteness(e: Expr) -> bool:
+    return any(math.isinf(scalar_of(arg) or 0) for arg in e.args) or (e.op is ew.not_equal and e.args[0] is e.args[1])
+
+
+def _may_be_infinite(e: Expr) -> bool:
+    """By itself. A parameter is taken to be finite, and so is a draw."""
     if e.op is CONSTANT:
         return e.is_float and bool(np.isinf(value_of(e)).any())
-    return (e.op is ARGUMENT and e.is_float and e not in live) or (
-        e.op in (ew.divide, ew.power, ew.log) and e.op.is_ever_singular(e)
-    )
+    if e.op is ARGUMENT:
+        return e.is_float and getattr(getattr(e.owner, "nodes", {}).get(e.attr[0]), "kind", None) == "input"
+    return isinstance(e.op, Elementwise) and e.op is not ew.sqrt and e.op.is_ever_singular(e)
 
 
 def _is_extreme(e: Expr) -> bool:
@@ -193,7 +209,9 @@ def _is_arithmetic(e: Expr) -> bool:
 
 
 def _may_saturate(e: Expr) -> bool:
-    """Whether an elementwise operation may take an infinite argument to a finite result."""
+    """Whether an operation may take an infinite argument to a finite result."""
+    if not isinstance(e.op, Elementwise):
+        return e.op is LOGSUMEXP
     if len(e.args) > 1 or _is_arithmetic(e):
         return not (_is_arithmetic(e) or _is_square(e))
     with np.errstate(all="ignore"):

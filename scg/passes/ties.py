@@ -6,11 +6,11 @@ single point has no say in the derivative. The general case gives it there, or e
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from scg.analysis.ties import KINKS, Switch, Ties, passes_tangent, tests_under
+from scg.analysis.ties import KINKS, Switch, Ties, passes_tangent, terms_of_size, tests_under
 from scg.ir import elementwise as ew
 from scg.ir.elementwise import Elementwise, cast, weigh, where
 from scg.ir.expr import BOOL, INT, Array, Expr, Primitive, constant, ordered, rewrite
@@ -78,11 +78,11 @@ def _rearranges(e: Expr) -> bool:
 class _TieBreaker:
     def __init__(self, ties: Ties) -> None:
         self.ties, self.switches = ties, dict[Expr, list[Switch]]()
-        for switch in sorted(ties.coupled | ties.points, key=lambda x: ties.flow.position[x.test]):
+        for switch in sorted(ties.coupled | ties.points.keys(), key=lambda x: ties.flow.position[x.test]):
             self.switches.setdefault(switch.site, []).append(switch)
-        self.moved = ties.upstream(ties.coupled | ties.points)
+        self.moved = ties.upstream(ties.coupled | ties.points.keys())
         # Unless some array is used twice, and rearranged, its elements never meet, and may all move alike.
-        tests = {switch.test for switch in ties.coupled | ties.points}
+        tests = {switch.test for switch in ties.coupled | ties.points.keys()}
         uses = ([x for _, x in ties.flow.users[e] if x in self.moved or x in tests] for e in self.moved)
         self.elements_meet = any(len(users) > 1 and any(map(_rearranges, users)) for users in uses)
         self.signs = {x.site.args[0] for x in ties.coupled if x.site.op is ew.sign}
@@ -144,26 +144,45 @@ class _TieBreaker:
         """A `where` or a cast whose condition takes its side of each tie; and that with its refusals."""
         condition, *branches = args
         meet = branches[0] == branches[1] if branches else constant(False, BOOL)
-        crossed, general, special = {}, {}, []
+        crossed, general, tested = {}, {}, []
         for switch in self.switches[e]:
-            test, (first, second), side = self.new[switch.test], self._sides(switch), self._side(switch)
+            test, (first, second) = self.new[switch.test], self._sides(switch)
             if switch in self.ties.points:
-                # A tangent the size of a rounding error is that of a value which has only rounded to the point.
-                general[test] = test ^ ((first == second) & (np.abs(side) > 100 * np.finfo(side.dtype).eps))
-                special.append(first if switch.sides[0] in self.ties.moving else second)
+                moves, moving = self._motion(switch)
+                # The special case of `heaviside` goes with its sign.
+                (crossed if switch.sides[0] in self.signs else general)[test] = test ^ ((first == second) & moves)
             else:
+                side, moving = self._side(switch), first - second
                 crossed[test] = where((first == second) & (np.abs(side) > 0), side < 0, test)
-            if switch.sides[0] in self.signs and test in general:  # as in `heaviside`
-                crossed[test], special = general.pop(test), special[:-1]
-        beside, off_point = (_with_tests(condition, crossed | tests) for tests in ({}, general))
+            tested.append(cast(moving, e.dtype))
+        beside, wanted = (_with_tests(condition, crossed | tests) for tests in ({}, general))
         if e in self.ties.may_turn_nan:
-            beside = where(meet, beside, condition)
+            beside = condition
         elif branches:
             beside = where(np.isnan(where(beside, *branches)), condition, beside)
-        result = new = e.with_args([where(meet, off_point, beside) if special else beside, *branches])
-        for moving in special:
-            result = ew.special_case((off_point != beside) & ~meet, cast(moving, e.dtype), result)
-        return new, result
+        taken = where(meet, wanted, beside)
+        new = e.with_args([taken, *branches])
+        # Where the value forbids the side that is wanted, the case that is left may hold at this point alone.
+        return new, ew.special_case(taken != wanted, sum(tested[1:], tested[0]), new) if e.is_float else new
+
+    def _motion(self, switch: Switch) -> tuple[Expr, Expr]:
+        """Whether a move ends the tie; and what moves then, in a form that has a slope."""
+        parts, (first, second) = self.ties.points[switch], self._sides(switch)
+        least = 100 * np.finfo(first.dtype).eps  # A smaller tangent is that of a value which has only rounded.
+        if all(any(part is side for side in switch.sides) for part in parts):
+            return np.abs(self._side(switch)) > least, first - second
+
+        def summed(e: Expr, leaf: Callable[[Expr, Expr], Expr]) -> Expr:
+            if not (terms := terms_of_size(e)):
+                x = self.new[e]
+                return leaf(x, np.abs(self.tangents.get(x, constant(0, x.dtype))) > least)
+            inner = [broadcast(summed(term, leaf), term.shape) for term in terms]
+            return e.with_args(inner) if e.op.is_linear(e, 0) and e.op is not ew.multiply else inner[0]
+
+        size = next(side for side in switch.sides if side in self.ties.moving)
+        return summed(size, lambda x, moves: cast(moves, x.dtype)) > 0, summed(
+            size, lambda x, moves: where(moves, x, 0)
+        )
 
 
 def _with_tests(condition: Expr, tests: dict[Expr, Expr]) -> Expr:
