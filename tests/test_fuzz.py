@@ -17,7 +17,6 @@ def test_random_graphs_are_right_or_refused():
         verdict = judge(program, with_jax=verdicts.total() % 30 == 29)  # XLA takes seconds to compile each
         verdicts[verdict if isinstance(verdict, str) else "refused"] += 1
 
-    # Hypothesis borrows numbers from our source, so the mix of one run moves with any change to that.
     fuzz(check, 70, seed=0)
     fuzz(check, 20, seed=0, all_scored=True)
     assert verdicts["exact"] >= 20 and verdicts["sampled"] >= 20 and verdicts["refused"] <= 30

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special, stats
 
 import scg
+from tests.fuzz.rows import Hazard
 
 SLOPES, OFFSETS, WORTH = np.array([1.0, -0.5, 0.0]), np.array([0.0, 0.3, -0.2]), np.array([0.5, -1.0, 2.0])
 COUNTS = np.arange(10)
@@ -19,14 +20,17 @@ class Discrete(NamedTuple):
     values: np.ndarray  # of each outcome
     estimators: tuple  # besides the score function
     value_of: Callable = lambda draw: draw * 1.0
+    hazard: Hazard | None = None
+    by_inversion: bool = True  # whether one uniform decides a draw, so that an outcome can be forced
 
 
 class Continuous(NamedTuple):
     make: Callable
     quantile: Callable  # (x, u)
-    log_density: Callable  # (x, value)
+    log_density: Callable | None  # (x, value); None if some elements have no density
     estimators: tuple = ("pathwise",)
     value_of: Callable = lambda draw: draw
+    hazard: Hazard | None = None
 
 
 def coin(p):
@@ -45,12 +49,22 @@ def rate(x):
     return 0.3 + 0.15 * np.sin(x)
 
 
-def from_scipy(cls, arguments, theirs, estimators=("pathwise",)):
+def class_mask(mask):
+    """For three classes on a new last axis: the middle one is absent where the mask is 0."""
+    return mask[..., None] * np.array([0.0, 1.0, 0.0]) + np.array([1.0, 0.0, 1.0])
+
+
+def poisson(mean):
+    return np.exp(-mean)[..., None] * mean[..., None] ** COUNTS / special.factorial(COUNTS)
+
+
+def from_scipy(cls, arguments, theirs, estimators=("pathwise",), hazard=None):
     return Continuous(
         lambda x: (cls, arguments(x)),
         lambda x, u: theirs.ppf(u, *arguments(x).values()),
         lambda x, v: theirs.logpdf(v, *arguments(x).values()),
         estimators,
+        hazard=hazard,
     )
 
 
@@ -91,7 +105,7 @@ FAMILIES = {
     ),
     "poisson": Discrete(  # the outcomes beyond the tenth have less than 1e-10 between them
         lambda x: (scg.Poisson, {"rate": rate(x)}),
-        lambda x: np.exp(-rate(x))[..., None] * rate(x)[..., None] ** COUNTS / special.factorial(COUNTS),
+        lambda x: poisson(rate(x)),
         COUNTS * 1.0,
         ("measure_valued",),
     ),
@@ -111,6 +125,7 @@ FAMILIES = {
         lambda x: (scg.Uniform, {"low": x - 1, "high": x + spread(x)}),
         lambda x, u: x - 1 + (1 + spread(x)) * u,
         lambda x, v: -np.log(1 + spread(x)) + 0 * v,
+        hazard=Hazard.JUMP,
     ),
     "exponential": Continuous(
         lambda x: (scg.Exponential, {"rate": 2 * spread(x)}),
@@ -118,7 +133,9 @@ FAMILIES = {
         lambda x, v: np.log(2 * spread(x)) - 2 * spread(x) * v,
         BOTH,
     ),
-    "laplace": from_scipy(scg.Laplace, lambda x: {"loc": x, "scale": 0.5 * spread(x)}, stats.laplace),
+    "laplace": from_scipy(
+        scg.Laplace, lambda x: {"loc": x, "scale": 0.5 * spread(x)}, stats.laplace, hazard=Hazard.KINK
+    ),
     "gamma": from_scipy(
         scg.Gamma,
         lambda x: {"concentration": 2 * spread(x), "rate": 3 + np.cos(x)},
@@ -136,7 +153,85 @@ FAMILIES = {
         scg.Pareto,
         lambda x: {"scale": 0.3 * spread(x), "alpha": 6 + np.cos(x)},
         reordered(stats.pareto, lambda s, a: (a, 0, s)),
+        hazard=Hazard.JUMP,
     ),
 }
-DISCRETE = [name for name, family in FAMILIES.items() if isinstance(family, Discrete)]
-CONTINUOUS = [name for name in FAMILIES if name not in DISCRETE]
+
+
+def masked_coin(probs):
+    return lambda m: Discrete(
+        lambda x: (scg.Bernoulli, {"probs": probs(x, m)}), lambda x: coin(probs(x, m)), np.array([1.0, 0.0]), FOR_COINS
+    )
+
+
+def tempered(x, m):
+    return np.where(class_mask(m) > 0, scores(x), -np.inf) / spread(x)[..., None]
+
+
+def unscaled(x, m):
+    return (2 + scores(x)) * class_mask(m)
+
+
+def negative_binomial(count, p):
+    """Its probabilities, from the ratio of each to the one before."""
+    ratios = (count[..., None] + COUNTS[:-1]) / COUNTS[1:] * p
+    return np.cumprod(np.concatenate([(1 - p) ** count[..., None], ratios], -1), -1)
+
+
+# Each takes a mask, and has an argument at the end of its domain where that is 0.
+DEGENERATE = {
+    "impossible_coin": masked_coin(lambda x, m: m * (0.5 + 0.4 * np.sin(x))),
+    "sure_coin": masked_coin(lambda x, m: 1 - m * (0.5 + 0.4 * np.sin(x))),
+    "coin_by_exposure": masked_coin(lambda x, m: 1 - np.exp(-m * spread(x))),
+    "tempered_classes": lambda m: FAMILIES["categorical"]._replace(
+        make=lambda x: (scg.Categorical, {"logits": tempered(x, m)}),
+        probabilities=lambda x: special.softmax(tempered(x, m), -1),
+    ),
+    "masked_classes": lambda m: FAMILIES["one_hot"]._replace(
+        make=lambda x: (scg.OneHotCategorical, {"probs": unscaled(x, m)}),
+        probabilities=lambda x: unscaled(x, m) / unscaled(x, m).sum(-1, keepdims=True),
+    ),
+    "masked_poisson": lambda m: FAMILIES["poisson"]._replace(
+        make=lambda x: (scg.Poisson, {"rate": m * rate(x)}), probabilities=lambda x: poisson(m * rate(x))
+    ),
+    "masked_binomial": lambda m: FAMILIES["binomial"]._replace(
+        make=lambda x: (scg.Binomial, {"total_count": 2 * m, "probs": rate(x)}),
+        probabilities=lambda x: stats.binom.pmf(COUNTS[:3], 2 * m[..., None], rate(x)[..., None]),
+        estimators=(),
+    ),
+    "masked_negative_binomial": lambda m: Discrete(
+        lambda x: (scg.NegativeBinomial, {"total_count": 4 * m * spread(x), "probs": 0.05}),
+        lambda x: negative_binomial(4 * m * spread(x), 0.05),
+        COUNTS * 1.0,
+        (),
+        by_inversion=False,
+    ),
+    "masked_normal": lambda m: Continuous(
+        lambda x: (scg.Normal, {"loc": m * x, "scale": np.sqrt(m * spread(x))}),
+        lambda x, u: m * x + np.sqrt(m * spread(x)) * special.ndtri(u),
+        None,
+        BOTH,
+    ),
+    "moving_constant": lambda m: Continuous(  # no score can see the location of a constant
+        lambda x: (scg.Logistic, {"loc": x, "scale": 0.5 * m * spread(x)}),
+        lambda x, u: x + 0.5 * m * spread(x) * special.logit(u),
+        None,
+        hazard=Hazard.JUMP,
+    ),
+    "masked_weibull": lambda m: Continuous(
+        lambda x: (scg.Weibull, {"scale": m * spread(x), "concentration": 2 + 0.5 * np.cos(x)}),
+        lambda x, u: m * spread(x) * (-np.log1p(-u)) ** (1 / (2 + 0.5 * np.cos(x))),
+        None,
+        BOTH,
+    ),
+    "masked_gamma": lambda m: Continuous(
+        lambda x: (scg.Gamma, {"concentration": 2 * m * spread(x), "rate": 3 + np.cos(x)}),
+        lambda x, u: m * special.gammaincinv(2 * spread(x), u) / (3 + np.cos(x)),
+        None,
+        BOTH,
+    ),
+}
+
+
+def family_of(name, mask=1.0):
+    return DEGENERATE[name](mask) if name in DEGENERATE else FAMILIES[name]

@@ -6,7 +6,7 @@ import numpy as np
 
 import scg
 from scg.ir.samples import ROW
-from tests.fuzz.families import FAMILIES
+from tests.fuzz.families import family_of
 from tests.fuzz.programs import parameters, run
 
 
@@ -17,9 +17,16 @@ class Declaring:
         self.shape, self.samples = program.shape, samples
         self.graph, self.numbers = scg.Graph(), itertools.count()
         self.steps = []  # of the loops being traced: (number, length)
-        params = {name: self.graph.param(name, value) for name, value in parameters(program.shape).items()}
+        params = {name: self.graph.param(name, value) for name, value in parameters(program).items()}
         self.critic = self.graph.param("critic", 0.4)
-        run(program, self, params)
+        with np.errstate(divide="ignore"):  # for the logarithm of a constant mask
+            run(program, self, params)
+
+    def data(self, value, is_input):
+        return self.graph.input("data", value) if is_input else value
+
+    def apply(self, row, *operands):
+        return row.written(self, *operands)
 
     def name(self, x):
         return self.graph.deterministic(f"d{next(self.numbers)}", x)
@@ -33,10 +40,12 @@ class Declaring:
     def distribution(self, cls, arguments, shape):
         return cls(**arguments)
 
-    def draw(self, statement, x, earlier):
-        family = FAMILIES[statement.family]
+    def draw(self, statement, x, mask, earlier):
         shape = tuple(size for size in statement.shape if size > 1 or not statement.squeeze)
-        x = x.reshape(()) if x.size == 1 else np.broadcast_to(x, statement.shape).reshape(shape)
+        x, mask = (
+            v.reshape(()) if v.size == 1 else np.broadcast_to(v, statement.shape).reshape(shape) for v in (x, mask)
+        )
+        family = family_of(statement.family, mask)
         dist = self.distribution(*family.make(x), shape)
         baseline = {
             "leave_one_out": "leave_one_out" if self.samples > 2 else "auto",
@@ -47,7 +56,8 @@ class Declaring:
         }.get(statement.baseline, statement.baseline)
         name = f"s{next(self.numbers)}"
         node = self.graph.stochastic(name, dist, shape + dist.event_shape, statement.estimator, baseline)
-        return family.value_of(node).reshape(statement.shape), dist.log_prob(node).reshape(statement.shape)
+        log_prob = dist.log_prob(node).reshape(statement.shape) if statement.own_log_prob else None
+        return family.value_of(node).reshape(statement.shape), log_prob
 
     def scan(self, step, init, xs, length, until):
         def counted(carry, x):

@@ -6,9 +6,11 @@ runs unchanged on nodes and, with a leading axis of outcomes, in plain NumPy. `w
 
 import numpy as np
 
+from tests.fuzz.rows import Hazard, jump, kink, rows, unproven
 
-def weights(rows, columns):
-    return np.cos(1.7 * np.arange(rows * columns) + 0.4).reshape(rows, columns)
+
+def weights(height, width):
+    return np.cos(1.7 * np.arange(height * width) + 0.4).reshape(height, width)
 
 
 def fill(w, x):
@@ -68,7 +70,7 @@ KINKED = {
     "huber": huber,
     "unused_nan": lambda w, x: np.where(x > 0.11, (x - 0.11) ** 1.5, 0.0),
     "interp": lambda w, x: np.interp(x, [-0.93, 0.07, 0.61], [0.4, -0.8, 1.1]),
-    "missing": lambda w, x: np.nansum(x[..., None] + np.array([0.3, np.nan]), -1),
+    "missing": unproven(lambda w, x: np.nansum(x[..., None] + np.array([0.3, np.nan]), -1)),
     "mask": lambda w, x: np.where(weights(*w.shape) > 0, x, 0.0),
 }
 JUMPS = {
@@ -93,17 +95,17 @@ MIXING = {
     "sum_columns": lambda w, x: x.sum(-2, keepdims=True),
     "mean": lambda w, x: x.mean((-2, -1))[..., None, None],
     "offset_sum": lambda w, x: x.sum((-2, -1), keepdims=True) + 0.9,
-    "max": lambda w, x: (x + weights(*w.shape)).max(-2, keepdims=True),
+    "max": kink(lambda w, x: (x + weights(*w.shape)).max(-2, keepdims=True)),
     "prod": lambda w, x: np.tanh(x + 0.5).prod(-1, keepdims=True),
     "logsumexp": lambda w, x: w.logsumexp(x, -1, keepdims=True),
     "softmax": lambda w, x: np.exp(x) / np.exp(x).sum(-2, keepdims=True),
     "cumsum_rows": lambda w, x: np.cumsum(x, -1),
     "cumsum_columns": lambda w, x: np.cumsum(x, -2),
     "cumprod": lambda w, x: np.cumprod(np.tanh(x + 0.5), -1),
-    "running_max": lambda w, x: np.maximum.accumulate(x + weights(*w.shape), -2),
-    "sort": lambda w, x: np.sort(x + weights(*w.shape), -1),
-    "median": lambda w, x: np.median(x + weights(*w.shape), -2, keepdims=True),
-    "norm": lambda w, x: np.linalg.norm(x + 0.31, axis=-1, keepdims=True),
+    "running_max": kink(lambda w, x: np.maximum.accumulate(x + weights(*w.shape), -2)),
+    "sort": kink(lambda w, x: np.sort(x + weights(*w.shape), -1)),
+    "median": kink(lambda w, x: np.median(x + weights(*w.shape), -2, keepdims=True)),
+    "norm": kink(lambda w, x: np.linalg.norm(x + 0.31, axis=-1, keepdims=True)),
     "windows": moving_sum,
     "einsum": lambda w, x: np.einsum("...ij,jk,ik->...ik", fill(w, x), weights(*w.shape[1:] * 2), weights(*w.shape)),
     "solve": lambda w, x: np.linalg.solve(ridge(w, x), fill(w, x)),
@@ -121,16 +123,17 @@ MIXING = {
     "matrix_times": lambda w, x: weights(w.shape[0], w.shape[0]) @ fill(w, x),
     "times_vector": lambda w, x: (fill(w, x) @ weights(1, w.shape[1])[0])[..., None],
 }
-UNARY = SMOOTH | KINKED | JUMPS | MIXING
 BINARY = {
     "add": lambda w, x, y: x + y,
     "subtract": lambda w, x, y: x - 0.6 * y,
     "multiply": lambda w, x, y: x * np.tanh(y + 0.1),
+    "product": lambda w, x, y: np.tanh(x + 0.5) * y,
     "divide": lambda w, x, y: x / (1.5 + np.sin(y)),
-    "maximum": lambda w, x, y: np.maximum(x, 0.7 * y + 0.1),
-    "larger": lambda w, x, y: np.where(x > 0.7 * y + 0.1, x, 0.7 * y + 0.1),
-    "gate": lambda w, x, y: np.where(x > 0.27, y, 0.0),
-    "gated_sum": lambda w, x, y: np.where(x > 0.27, y.sum(-1, keepdims=True) + 0.9, 0.0),
-    "less": lambda w, x, y: (x < 0.8 * y + 0.07) * 1.0,
+    "maximum": kink(lambda w, x, y: np.maximum(x, 0.7 * y + 0.1)),
+    "larger": kink(lambda w, x, y: np.where(x > 0.7 * y + 0.1, x, 0.7 * y + 0.1)),
+    "gate": jump(lambda w, x, y: np.where(x > 0.27, y, 0.0)),
+    "gated_sum": jump(lambda w, x, y: np.where(x > 0.27, y.sum(-1, keepdims=True) + 0.9, 0.0)),
+    "less": jump(lambda w, x, y: (x < 0.8 * y + 0.07) * 1.0),
     "gram": lambda w, x, y: fill(w, x) @ (np.swapaxes(np.tanh(fill(w, y)), -1, -2) @ weights(*w.shape)),
 }
+ROWS = rows(SMOOTH | MIXING | BINARY) | rows(KINKED, Hazard.KINK) | rows(JUMPS, Hazard.JUMP)

@@ -8,8 +8,9 @@ import numpy as np
 from scipy import special
 from scipy.stats import qmc
 
-from tests.fuzz.families import FAMILIES, Discrete
-from tests.fuzz.programs import run
+from tests.fuzz.families import Discrete, family_of
+from tests.fuzz.programs import parameters, run
+from tests.fuzz.rows import Hazard
 
 
 class Outcomes:
@@ -19,20 +20,26 @@ class Outcomes:
     logsumexp, take = staticmethod(special.logsumexp), staticmethod(np.take)
     name = staticmethod(lambda x: x)
     blackbox = staticmethod(lambda function, x: function(x))
+    data = staticmethod(lambda value, is_input: value)
 
     def __init__(self, shape, choices=None, uniforms=None):
         self.shape, self.choices, self.uniforms = shape, choices, uniforms
         self.sizes, self.dimensions = [], 0  # of the discrete draws so far; how many continuous ones
         self.probability, self.total, self.active = 1.0, 0.0, True
         self.noise = []  # for each discrete draw, uniforms with which a sampler would make it
+        self.singular = False  # whether some outcome has met a point where a `NumericalError` is right
 
-    def draw(self, statement, x, _):
-        family, count = FAMILIES[statement.family], math.prod(statement.shape)
+    def apply(self, row, *operands):
+        self.singular |= row.singular is not None and np.any(row.singular(self, *operands))
+        return (row.meant or row.written)(self, *operands)
+
+    def draw(self, statement, x, mask, _):
+        family, count = family_of(statement.family, mask), math.prod(statement.shape)
         if not isinstance(family, Discrete):
             self.dimensions += count
             u = np.full((1, count), 0.5) if self.uniforms is None else self.uniforms[:, self.dimensions - count :]
             value = family.quantile(x, u[:, :count].reshape(-1, *statement.shape))
-            return value, family.log_density(x, value)
+            return value, family.log_density(x, value) if statement.own_log_prob else None
         start = len(self.sizes)
         self.sizes += [len(family.values)] * count
         chosen = np.zeros((1, count), int) if self.choices is None else self.choices[:, start : start + count]
@@ -43,7 +50,7 @@ class Outcomes:
         if self.uniforms is None:
             self.noise.append(np.take_along_axis(np.cumsum(table, -1), chosen[..., None], -1)[..., 0] - p / 2)
         self.probability = self.probability * p.prod((-2, -1))
-        return family.values[chosen], np.log(p)
+        return family.values[chosen], np.log(np.where(p > 0, p, 1))  # an impossible outcome has no weight
 
     def cost(self, x):
         self.total = self.total + np.where(self.active, x.sum((-2, -1)), 0.0)
@@ -60,6 +67,37 @@ class Outcomes:
         return carry, np.stack(np.broadcast_arrays(*ys), -3)
 
 
+class JumpWatcher(Outcomes):
+    """Holds all draws still, and records what jumps and loops' conditions read."""
+
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.read = []
+
+    def apply(self, row, *operands):
+        self.read += operands if row.hazard is Hazard.JUMP else ()
+        return super().apply(row, *operands)
+
+    def draw(self, statement, x, *rest):
+        return np.ones(statement.shape), x
+
+    def scan(self, step, carry, xs, length, until):
+        def watched(carry):
+            self.read.append(carry[0])
+            return until(carry)
+
+        return super().scan(step, carry, xs, length, until and watched)
+
+
+def moves_a_jump(program):
+    """Whether a parameter reaches a jump with no draw between."""
+    worlds = JumpWatcher(program.shape), JumpWatcher(program.shape)
+    with np.errstate(all="ignore"):
+        for shift, world in enumerate(worlds):
+            run(program, world, {name: value * 1.1**shift + shift / 7 for name, value in parameters(program).items()})
+    return not all(map(np.array_equal, *(world.read for world in worlds)))
+
+
 class Truth:
     def __init__(self, program, params):
         self.program, self.params = program, params
@@ -73,6 +111,43 @@ class Truth:
             run(self.program, world, params)
         return world
 
+    def table(self, scrambles, points, effort):
+        """Every choice of discrete outcomes, with each of some Sobol points for the continuous draws."""
+        if not self.dimensions:
+            return self.choices, None
+        sobol = [qmc.Sobol(self.dimensions, rng=effort + k).random(points) for k in range(scrambles)]
+        uniforms = np.repeat(np.concatenate(sobol) + 2.0**-31, len(self.choices), 0)
+        return np.tile(self.choices, (scrambles * points, 1)), uniforms
+
+    def terms(self, move, table):
+        """Each outcome's probability times its cost, after the parameters have moved."""
+        world = self.run({name: value + move[name] for name, value in self.params.items()}, *table)
+        return np.broadcast_to(world.probability * world.total, len(table[0]))
+
+    def is_singular(self):
+        """Whether some outcome meets a row's singular point, or has a cost that is not finite."""
+        world = self.run(self.params, *self.table(1, 2**14, 1))
+        return bool(world.singular) or not np.isfinite(world.total).all()
+
+    def roughness(self, direction):
+        """About how far apart the one-sided derivatives are, outcome by outcome. At a kink, any value between is right.
+
+        It is what a polynomial of the program's order leaves over on a tiny ring around Θ. A line would not do: at a
+        tie, `abs(x) * abs(y)` is smooth along every line.
+        """
+        order, table = self.program.order, self.table(1, 128, 1)
+        h, angles = 1e-7 if order == 1 else 3e-5, 0.3 + np.arange(8) * np.pi / 4
+        along, across = np.append(np.cos(angles), 0), np.append(np.sin(angles), 0)
+        terms = np.array(
+            [
+                self.terms({name: h * (s * d + t * 2 * np.sin(37 * d)) for name, d in direction.items()}, table)
+                for s, t in zip(along, across)
+            ]
+        )
+        basis = np.stack([along**i * across**j for i in range(order + 1) for j in range(order + 1 - i)], 1)
+        left_over = np.abs((basis @ np.linalg.pinv(basis) - np.eye(9)) @ (terms - terms[-1])).max(0)
+        return (2 if order == 1 else 10) * left_over.mean() * len(self.choices) / h**order
+
     def slope(self, direction, effort=1):
         """The derivative of the program's order of the expected cost along a direction, and how far off that may be.
 
@@ -81,18 +156,12 @@ class Truth:
         """
         scrambles, points, h = (8, 256 * effort, 0.02) if self.dimensions else (1, 1, 1e-5)
         h = h if self.program.order == 1 else 0.1 if self.dimensions else 1e-3
-        uniforms = None
-        if self.dimensions:
-            sobol = (qmc.Sobol(self.dimensions, rng=effort + k).random(points) for k in range(scrambles))
-            uniforms = np.repeat(np.concatenate(list(sobol)) + 2.0**-31, len(self.choices), 0)
-        choices = np.tile(self.choices, (scrambles * points, 1))
+        table = self.table(scrambles, points, effort)
 
         @functools.cache
         def mean(t):
-            world = self.run(
-                {name: value + t * direction[name] for name, value in self.params.items()}, choices, uniforms
-            )
-            return np.broadcast_to(world.probability * world.total, len(choices)).reshape(scrambles, -1).sum(1) / points
+            terms = self.terms({name: t * value for name, value in direction.items()}, table)
+            return terms.reshape(scrambles, -1).sum(1) / points
 
         def central(h):
             return (
@@ -108,4 +177,6 @@ class Truth:
         if effort > 1 and self.dimensions and self.program.order == 1:  # a kink very near Θ shows only in a tiny step
             near = central(h / 100)
             error += max(abs(near.mean() - slopes.mean()) - 5 * near.std(ddof=1), 0)
-        return slopes.mean(), error
+        if self.program.level is not None:
+            error += self.roughness(direction)
+        return (slopes.mean(), error) if np.isfinite(slopes.mean() + error) else (0.0, np.inf)

@@ -3,16 +3,19 @@
 import itertools
 import warnings
 
-import hypothesis
 import numpy as np
 
 import scg
+from tests.fuzz import generator
+from tests.fuzz.families import family_of
 from tests.fuzz.graphs import Declaring, Forcing
-from tests.fuzz.programs import draws_in, parameters, programs
+from tests.fuzz.operations import weights
+from tests.fuzz.programs import ROWS, Apply, Draw, Loop, draws_in, parameters, walk
+from tests.fuzz.rows import Hazard
 from tests.fuzz.truth import Truth
 
 MOST_FORCED_CALLS = 64
-SAMPLES, MOST_CALLS, RETEST_EFFORT = 50_000, 4000, 16
+SAMPLES, FEWEST_CALLS, MOST_CALLS, RETEST_EFFORT = 50_000, 20, 4000, 16
 
 
 class Biased(AssertionError):
@@ -32,12 +35,18 @@ def exact_expectation(program, truth, direction):
 
     An estimator that evaluates the costs again draws more than the outcomes, so it can only be sampled.
     """
-    outcomes = len(truth.choices)
-    samples = 2 if program.samples > 1 and outcomes * (outcomes + 1) // 2 <= MOST_FORCED_CALLS else 1
-    plain = all(draw.estimator in (None, "score") for draw in draws_in(program.statements))
-    if truth.dimensions or not 1 < outcomes <= MOST_FORCED_CALLS or not plain:
+    draws = draws_in(program.statements)
+    plain = not truth.dimensions and all(
+        draw.estimator in (None, "score") and family_of(draw.family).by_inversion for draw in draws
+    )
+    if not (draws and plain):
         return None
-    world = truth.run(truth.params, truth.choices, None)
+    possible = truth.choices[truth.run(truth.params, truth.choices, None).probability > 0]
+    outcomes = len(possible)
+    if outcomes > MOST_FORCED_CALLS:
+        return None
+    samples = 2 if program.samples > 1 and outcomes * (outcomes + 1) // 2 <= MOST_FORCED_CALLS else 1
+    world = truth.run(truth.params, possible, None)
     noise = np.concatenate([u.reshape(outcomes, -1) for u in world.noise], 1)
     forcing = Forcing(program, samples, noise.shape[1])
     s, places = scg.surrogate(forcing.graph, samples, backend="autograd"), forcing.places()
@@ -50,7 +59,7 @@ def exact_expectation(program, truth, direction):
 
 
 def sampled_expectation(s, order, direction, effort):
-    calls = effort * min(max(SAMPLES // s.samples, 100), MOST_CALLS)
+    calls = effort * min(max(SAMPLES // s.samples, FEWEST_CALLS), MOST_CALLS)
     draws = np.array([along(derivative(s, order, direction), direction) for _ in range(calls)])
     return draws.mean(), draws.std(ddof=1) / np.sqrt(calls)
 
@@ -65,18 +74,41 @@ def assert_agrees(s, reference, order, direction, expected):
         np.testing.assert_allclose(found[name], expected[name], rtol=1e-8 if order == 1 else 1e-6, atol=1e-9)
 
 
+def may_refuse(program, truth, error):
+    """Whether the program holds something for which that error is right."""
+    if isinstance(error, scg.NumericalError):
+        return truth.is_singular()
+    hazards = set()
+    for statement in walk(program.statements):
+        match statement:
+            case Apply(op):
+                hazards.add(ROWS[op].hazard)
+            case Draw(family):
+                hazards.add(family_of(family).hazard)
+            case Loop(until=True):
+                hazards.add(Hazard.JUMP)
+    return bool(hazards - {None, Hazard.KINK if program.order == 1 else None})
+
+
 def judge(program, exact_only=False, with_jax=False):
-    """Returns "exact", "sampled", "no truth", or the BiasError with which the graph was refused."""
-    params = parameters(program.shape)
-    direction = {name: np.cos(5 * value + 1) + 1.3 for name, value in params.items()}
-    truth, graph = Truth(program, params), Declaring(program, program.samples).graph
+    """Returns "exact", "sampled", "no truth", or the error with which the graph was rightly refused."""
+    truth = Truth(program, parameters(program))
+    try:
+        return compare(program, truth, exact_only, with_jax)
+    except (scg.BiasError, scg.NumericalError) as error:
+        if may_refuse(program, truth, error):
+            return error
+        raise
+
+
+def compare(program, truth, exact_only, with_jax):
+    # No two elements move alike, so that ties come apart.
+    direction = {"a": np.array(0.8), "w": 1.5 + 0.7 * weights(*program.shape)}
+    graph = Declaring(program, program.samples).graph
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The gradient in .* is zero")
-        try:
-            reference = scg.surrogate(graph, program.samples, sampling=program.sampling, backend="autograd")
-            expected = derivative(reference, program.order, direction, seed=1)
-        except scg.BiasError as error:
-            return error
+        reference = scg.surrogate(graph, program.samples, sampling=program.sampling, backend="autograd")
+        expected = derivative(reference, program.order, direction, seed=1)
         exact = exact_expectation(program, truth, direction)
         if exact_only and exact is None:
             return "no truth"
@@ -110,18 +142,10 @@ def judge(program, exact_only=False, with_jax=False):
 
 def fuzz(check, graphs, seed, all_scored=False):
     """Calls `check` on random programs. A failure is reported with its program."""
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=graphs,
-        deadline=None,
-        database=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-        report_multiple_bugs=False,
-    )
-    @hypothesis.given(programs(all_scored))
-    def each(program):
-        check(program)
-
-    each()
+    for number in range(graphs):
+        program = generator.program(seed, number, all_scored)
+        try:
+            check(program)
+        except Exception as error:
+            error.add_note(f"Graph {number} of seed {seed}: {program}")
+            raise
