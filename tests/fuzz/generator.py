@@ -10,7 +10,7 @@ from tests.fuzz.truth import moves_a_jump
 
 BASELINES = ("auto", None, "leave_one_out", "moving", "number", "expression", "learned")
 MOST_OUTCOMES, MOST_OUTCOMES_MIXED, MOST_CONTINUOUS = 512, 16, 6
-SAMPLES = (1, 2, 7, 64, 300, 2500, 5000)  # the last two take several tiles
+SAMPLES = (1, 2, 7, 64, 300) * 3 + (2500, 5000)  # the last two take several tiles, and twice the time to compile
 LEVELS = (0.0, 0.0, 0.0, 0.13, 0.6, 0.81)  # all but 0 are those of kinks in `operations`
 
 
@@ -19,8 +19,8 @@ def program(seed, number, all_scored=False):
     rng = random.Random(f"{seed} {number}")
     while True:
         candidate = _candidate(rng, all_scored)
-        # Those in which a parameter moves a jump would be a third of all, and are refused.
-        if rng.random() < 0.25 or not moves_a_jump(candidate):
+        # One in which a parameter moves a jump is refused, so few of those are needed.
+        if rng.random() < 0.2 or not moves_a_jump(candidate):
             return candidate
 
 
@@ -72,7 +72,7 @@ def _candidate(rng, all_scored):
     def a_special_operation():
         table = rng.choices(
             [special.AT_ZERO, special.AT_TIES, special.STRUCTURAL, special.TAILS, special.HIDDEN_JUMPS],
-            [1.5 if level is None else 7, 1, 4, 1.5, 3 if continuous else 0.5],
+            [1.5 if level is None else 7, 1, 4, 1.5, 1],
         )[0]
         op, count = rng.choice(list(table)), 1 + (table is special.AT_TIES)
         if table in (special.AT_ZERO, special.AT_TIES) and level is not None and rng.random() < 0.7:
@@ -122,6 +122,8 @@ def _candidate(rng, all_scored):
                 statements.append(a_loop(depth, repeats) if rng.random() < 0.7 else a_chain(repeats))
             elif roll < (0.3 if k else 0.95):
                 statements += a_draw(repeats) or an_operation()
+                if continuous and rng.random() < special_share / 2:  # where a jump matters most
+                    statements.append(Apply(rng.choice(list(special.HIDDEN_JUMPS)), (0,)))
             else:
                 statements += [Cost(operand(), rng.random() < 0.5)] if roll > 0.88 else an_operation()
         return tuple(statements)
