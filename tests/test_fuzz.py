@@ -17,8 +17,8 @@ def test_random_graphs_are_right_or_refused():
         verdict = judge(program, with_jax=verdicts.total() % 30 == 29)  # XLA takes seconds to compile each
         verdicts[verdict if isinstance(verdict, str) else "refused"] += 1
 
-    fuzz(check, 70, seed=0)
-    fuzz(check, 20, seed=0, all_scored=True)
+    fuzz(check, 45, seed=0)
+    fuzz(check, 45, seed=0, all_scored=True)
     assert verdicts["exact"] >= 20 and verdicts["sampled"] >= 20 and verdicts["refused"] <= 30
 
 
