@@ -116,7 +116,7 @@ class Matrices:
 
     def _diagonal_form(self, a: Expr) -> _Form:
         pattern, factor = (value_of(a), None) if a.op is CONSTANT else _constant_part(a) or (None, None)
-        if pattern is None or pattern.ndim != 2 or np.any(pattern != np.diag(np.diag(pattern))):
+        if pattern is None or pattern.ndim != 2 or not np.array_equal(pattern, np.diag(np.diag(pattern))):
             return _Form.UNKNOWN
         form = _Form.POSITIVE if np.all(np.diag(pattern) > 0) else _Form.UNKNOWN
         return form if factor is None else min(form, self._sign(factor))
