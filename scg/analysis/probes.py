@@ -131,7 +131,7 @@ class _Probe:
         def rule(e: Expr, args: list[Expr]) -> Expr:
             if isinstance(e.op, Marker):
                 return args[0]
-            return ew.cast(args[0], FLOAT64) if e.op is ew.CAST and e.is_float else e.with_args(args)
+            return ew.cast(args[0], FLOAT64) if e.op is ew.CAST and e.is_float else e.op.make(*args, attr=e.attr)
 
         copy = dict(zip(order, rewrite(order, rule, {e: widened(k, e) for k, e in enumerate(leaves)})))
         self.switch, self.costs = copy[switch], {e: copy[e] for e in roots if e in graph.costs}
