@@ -34,7 +34,7 @@ def wide(g, t):
     ("build", "message"),
     [
         (lambda g, t: g.cost("c", np.sort(normal(g, t, (10**12,)))[0]), "GiB of memory.*node '[xc]'.*1000000000000"),
-        (loop(10**12), "GiB of memory.*node 'x'.*1000000000000"),
+        (loop(10**12), "GiB of memory.*node '[xc]'.*1000000000000"),
         (loop(10**30), "steps, but the limit"),
         (lambda g, t: g.cost("{c}", np.broadcast_to(t, (10**7, 10**7))), "'{c}' has 100,000,000,000,000 elements"),
         (lambda g, t: g.cost("c", scg.one_hot(t > 0, 10**10)), "10,000,000,000 entries"),

@@ -98,7 +98,7 @@ class ChainRule:
             return sum_to(ew.chain(g.value, slope), e.args[i].shape)
         product = ew.weigh(slope, g.value) if absorbs else g.value * slope
         if (e.op is ew.power or (e.op is ew.divide and i)) and (e, i) not in self.steps:
-            product = where((g.value == 0) & ~np.isfinite(e.args[0]), 0.0, product)
+            product = where(np.isfinite(e.args[0]), product, ew.weigh(g.value, slope))
         if g.used is not None:  # A weight that is 0 here may still have a slope, which second derivatives need.
             product = where(g.used, product, ew.expect(g.value, slope))
         return sum_to(product, e.args[i].shape)
