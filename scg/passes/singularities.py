@@ -64,7 +64,9 @@ class ChainRule:
         # an operand, so only `where` gets it.
         self.masked = flow.upstream((arg for _, arg in ignorable), differentiable) - products
         self.masked |= flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
-        self.masked |= upstream_of_arguments(saturating, live - products) - products
+        # Saturation hides an infinity that comes from a constant, an input or a pole. An overflow is left to fail.
+        infinite = flow.downstream((e for e in flow.order if _may_be_infinite(e)), lambda e, i: e.is_float)
+        self.masked |= (upstream_of_arguments(saturating, live - products) - products) & infinite
 
         self.singular = _singular(flow, live)
         self.steps, self.stepping, self.decided = _hidden_steps(flow, live)
