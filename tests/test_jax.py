@@ -57,7 +57,8 @@ def assert_program_as_reference(function, *values, rtol=1e-12):
 
 
 def test_each_primitive_has_a_form_or_is_known_to_run_on_the_host():
-    on_the_host = """beta betainc betaincc betainccinv betaincinv betaln binom bitwise_count det erfinv frexp gamma
+    on_the_host = """log_betainc log_gammainc log_gammaincc log_stdtr
+        beta betainc betaincc betainccinv betaincinv betaln binom bitwise_count det erfinv frexp gamma
         gammainc gammaincc gammainccinv gammaincinv i0 i1 spacing spectrum stdtr stdtrit zeta"""
     native_only = "copysign exponent mantissa quotient remainder two_to"
     structure = {ARGUMENT, ADD_ALL, noise.NOISE, reductions.CUMSUM, host.BLACKBOX, host.OPEN_STATE}
