@@ -101,6 +101,7 @@ class ChainRule:
         product = ew.weigh(slope, g.value) if absorbs else g.value * slope
         if (e.op is ew.power or (e.op is ew.divide and i)) and (e, i) not in self.steps:
             product = where(np.isfinite(e.args[0]), product, ew.weigh(g.value, slope))
+        product = where((g.value == 0) & np.isnan(e), 0.0, product)  # A NaN that is used spoils the value itself.
         if g.used is not None:  # A weight that is 0 here may still have a slope, which second derivatives need.
             product = where(g.used, product, ew.expect(g.value, slope))
         return sum_to(product, e.args[i].shape)
