@@ -144,7 +144,9 @@ class _TieBreaker:
         """A `where` or a cast whose condition takes its side of each tie; and that with its refusals."""
         condition, *branches = args
         meet = branches[0] == branches[1] if branches else constant(False, BOOL)
-        crossed, general, tested = {}, {}, []
+        crossed: dict[Expr, Expr] = {}
+        general: dict[Expr, Expr] = {}
+        tested = []
         for switch in self.switches[e]:
             test, (first, second) = self.new[switch.test], self._sides(switch)
             if switch in self.ties.points:
