@@ -38,6 +38,16 @@ def cached():
     return TARGET
 
 
+class Timed:
+    def __call__(self):
+        return TARGET
+
+
+@functools.wraps(Timed(), assigned=())
+def wraps_an_object():
+    return wraps_an_object.__wrapped__()
+
+
 def make_state():
     return [TARGET]
 

@@ -68,6 +68,11 @@ def test_a_closure_an_argument_and_a_factory_may_change_without_a_new_program(ki
         assert s.value() == 1111 * k
 
 
+def test_a_function_may_wrap_a_callable_object(processes, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(simulator, "TARGET", 5.0)
+    assert set(boxed(simulator.wraps_an_object, processes).sample()["y"]) == {5.0}
+
+
 def test_a_pool_that_forks_during_the_first_call(monkeypatch):
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         s = boxed(simulator.from_global, pool)

@@ -82,7 +82,8 @@ class Snapshot:
             if is_imported(name := thing.__name__) and is_followed(name) and thing is sys.modules.get(name):
                 self._modules[name] = thing
             return
-        self._meet(None if isinstance(thing, type) else vars(thing).get("__wrapped__"))
+        if not isinstance(thing, type):
+            self._digest(vars(thing).get("__wrapped__"))  # which may be any callable object; this meets its code
         if not isinstance(thing, CACHED) and is_followed(thing.__module__):
             names = self._of_class(thing) if isinstance(thing, type) else self._of_function(thing)
             if has_a_name(thing):
