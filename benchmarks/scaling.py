@@ -17,7 +17,7 @@ import numpy as np
 import scg
 from benchmarks.timing import median_times, print_row, seconds
 from benchmarks.workloads import WORKLOADS, core
-from scg.spread.workers import as_executor
+from scg.runtime.distributed.workers import as_executor
 
 
 def megabytes(field):

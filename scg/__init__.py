@@ -3,8 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from scg.baselines import Learned, MovingAverage
-from scg.black_box import blackbox
+from scg.builder import Graph
 from scg.distributions.base import Distribution
 from scg.distributions.bounded import Kumaraswamy, Uniform
 from scg.distributions.counts import Binomial, Geometric, Multinomial, NegativeBinomial, Poisson
@@ -26,23 +25,24 @@ from scg.distributions.truncated import TruncatedNormal
 from scg.distributions.von_mises import VonMises
 from scg.errors import BiasError, Error, GraphError, NumericalError
 from scg.estimators import Estimator
+from scg.estimators.baselines import Learned, MovingAverage
 from scg.estimators.relaxations import GumbelSoftmax, StraightThrough
 from scg.frontend.functions import array, assume_continuous, log_softmax, logsumexp, sigmoid, softmax, softplus
 from scg.frontend.indexing import one_hot, take
-from scg.graph import Graph
-from scg.stop_gradient import stop_gradient
+from scg.graph.black_box import blackbox
+from scg.graph.stop_gradient import stop_gradient
 from scg.surrogate import Surrogate, surrogate
 
 if TYPE_CHECKING:
+    from scg.diagnostics.check import check
+    from scg.diagnostics.compare import compare
+    from scg.diagnostics.comparison import Comparison
+    from scg.diagnostics.verdict import Check
     from scg.training.checkpoint import load
     from scg.training.fit import fit
     from scg.training.optimizers import SGD, Adam
     from scg.training.result import Fit
-    from scg.trust.check import check
-    from scg.trust.compare import compare
-    from scg.trust.comparison import Comparison
-    from scg.trust.estimate import Estimate
-    from scg.trust.verdict import Check
+    from scg.uncertainty.estimate import Estimate
 
 _ON_FIRST_USE = {
     "load": "scg.training.checkpoint",
@@ -50,11 +50,11 @@ _ON_FIRST_USE = {
     "SGD": "scg.training.optimizers",
     "Adam": "scg.training.optimizers",
     "Fit": "scg.training.result",
-    "check": "scg.trust.check",
-    "compare": "scg.trust.compare",
-    "Comparison": "scg.trust.comparison",
-    "Estimate": "scg.trust.estimate",
-    "Check": "scg.trust.verdict",
+    "check": "scg.diagnostics.check",
+    "compare": "scg.diagnostics.compare",
+    "Comparison": "scg.diagnostics.comparison",
+    "Estimate": "scg.uncertainty.estimate",
+    "Check": "scg.diagnostics.verdict",
 }
 
 __all__ = [

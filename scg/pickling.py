@@ -21,14 +21,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from scg._utils.variables.adoption import assign, differing
+from scg._utils.variables.digest import Digest
+from scg._utils.variables.snapshot import Snapshot, Variable
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS
 from scg.ir.expr import NO_OWNER, Expr, Owner, Primitive
-from scg.ir.host import BLACKBOX, Box
 from scg.ir.interval import Interval
-from scg.variables.adoption import assign, differing
-from scg.variables.digest import Digest
-from scg.variables.snapshot import Snapshot, Variable
+from scg.ir.ops.host import BLACKBOX, Box
 
 _FIELDS = [field for field in Expr.__slots__ if field != "__weakref__"]
 _ORIGIN = uuid.uuid4()  # with the process id, which a fork changes, this tells processes apart

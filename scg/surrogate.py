@@ -15,36 +15,36 @@ import numpy as np
 from autograd.tracer import getval, isbox
 
 from scg import limits
-from scg.analysis.structure import Structure
+from scg._utils.extras import require
+from scg._utils.files import FilePath
 from scg.backends.base import Program
 from scg.backends.reference import Reference
-from scg.compiler import Compiler
-from scg.declarations import Cost, Node, Stochastic
+from scg.builder import Graph
+from scg.compiler.estimation.running_state import AVERAGES
+from scg.compiler.outputs import Results
+from scg.compiler.transforms.sampling import SCHEMES
 from scg.errors import GraphError, NumericalError
-from scg.extras import require
-from scg.files import FilePath
-from scg.graph import Graph
-from scg.growth import compiler_for
-from scg.ir.noise import CALL, SEED
-from scg.passes.baselines import AVERAGES
-from scg.passes.results import Results
+from scg.graph.declarations import Cost, Node, Stochastic
+from scg.graph.frozen import Structure
+from scg.interop.traced_loss import traced_loss
+from scg.ir.ops.noise import CALL, SEED
 from scg.pickling import Portable, boxes_in, this_process, user_code
-from scg.repeater import Repeater
-from scg.sampling import SCHEMES
-from scg.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
-from scg.spread.workers import as_executor
-from scg.traced_loss import traced_loss
+from scg.runtime.distributed.workers import as_executor
+from scg.runtime.growth import compiler_for
+from scg.runtime.programs import Compiler
+from scg.runtime.replicator import Repeater
+from scg.runtime.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
 
 if TYPE_CHECKING:  # What only some programs need is imported on first use.
     from scg.display.pictures import Picture
-    from scg.trust.estimate import Estimate
+    from scg.uncertainty.estimate import Estimate
 
 Gradient = dict[str, np.ndarray]
 
 _BACKENDS: dict[str, Callable[[], Any]] = {
     "native": lambda: importlib.import_module("scg.backends.native").Native,
     "autograd": lambda: Reference,
-    "jax": lambda: require("scg.backends.xla", "jax").Jax,
+    "jax": lambda: require("scg.backends.jax", "jax").Jax,
 }
 _LIVE: "weakref.WeakSet[Surrogate]" = weakref.WeakSet()
 
@@ -190,7 +190,7 @@ class Surrogate(Portable):
 
         With `rtol` or `atol` it goes on until that precision, or `max_repeats`.
         """
-        from scg.trust.estimate import estimate
+        from scg.uncertainty.estimate import estimate
 
         return estimate(self.repeater(params, inputs, seed), repeats, rtol, atol, max_repeats)
 
@@ -285,7 +285,7 @@ class Surrogate(Portable):
 
     def to_jax(self) -> Callable[..., Any]:
         """`value_and_grad` as a pure JAX function, for a jitted loop of your own."""
-        return require("scg.jax_function", "jax").jax_function(self.compiler, self.signature)
+        return require("scg.interop.jax_function", "jax").jax_function(self.compiler, self.signature)
 
     def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
         """The deterministic graph that is differentiated. `highlight` shades a node's DEPS and downstream costs."""

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 import scg
-from scg.arrays import flatten
+from scg._utils.arrays import flatten
 
 
 def numbers(*shape, seed=0):

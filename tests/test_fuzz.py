@@ -4,9 +4,9 @@ import collections
 
 import pytest
 
-from scg.analysis import influence
-from scg.ir import reductions, samples
+from scg.compiler.analysis import influence
 from scg.ir.flow import Flow
+from scg.ir.ops import reductions, samples
 from tests.fuzz.verdicts import Biased, fuzz, judge
 
 

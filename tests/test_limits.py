@@ -6,8 +6,8 @@ import pytest
 import scg
 from scg import limits
 from scg.backends.native.runtime import Native
+from tests.runtime.test_citizen import in_another_process
 from tests.support import BACKENDS, compiled
-from tests.test_citizen import in_another_process
 
 
 def normal(g, t, shape=None):

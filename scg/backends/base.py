@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg import limits, locks
+from scg import limits
+from scg._utils import locks
 from scg.errors import GraphError
 from scg.ir.expr import UNNAMED, Expr, ordered
-from scg.ir.noise import CALL
+from scg.ir.ops.noise import CALL
 
 Arguments = Mapping[Hashable, Any]
 

@@ -9,9 +9,9 @@ import numpy as np
 from scg import limits
 from scg.backends.base import Arguments, Program, check_memory, scratch_bytes
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr, ordered
-from scg.ir.loops import CARRY, LAST, STACK, STEP, STEPS
+from scg.ir.ops.loops import CARRY, LAST, STACK, STEP, STEPS
+from scg.ir.ops.shapes import ASSEMBLE, Rearrangement
 from scg.ir.regions import LoopRun, Region, region
-from scg.ir.shapes import ASSEMBLE, Rearrangement
 
 Values = dict[Expr, Any]
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from scg.baselines import Learned, MovingAverage
-from scg.compiler import Compiler
-from scg.declarations import Node, Stochastic
+from scg.compiler.estimation.sample_site import Credit
 from scg.display.text import first_few, visible
 from scg.errors import Error
+from scg.estimators.baselines import Learned, MovingAverage
+from scg.graph.declarations import Node, Stochastic
 from scg.ir.expr import CONSTANT, Expr, value_of
-from scg.passes.credit import Credit
+from scg.runtime.programs import Compiler
 
 
 class Treatment(NamedTuple):

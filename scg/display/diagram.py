@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from scg.declarations import Node
+from scg.graph.declarations import Node
 
 
 class Box(NamedTuple):

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from scg.declarations import Node, Stochastic
 from scg.display.description import Description, Treatment
 from scg.display.text import first_few, shortened, visible
+from scg.graph.declarations import Node, Stochastic
 
 
 class Notation(NamedTuple):

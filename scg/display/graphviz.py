@@ -5,8 +5,8 @@ import functools
 import os
 from pathlib import Path
 
-from scg import locks
-from scg.extras import require
+from scg._utils import locks
+from scg._utils.extras import require
 
 _LAYOUTS = ("", "-Gnewrank=false", "-Grankdir=TB", "-Grankdir=LR")
 

@@ -5,14 +5,14 @@ import operator
 import re
 from typing import cast
 
-from scg.analysis.structure import members
-from scg.declarations import Stochastic
 from scg.display.description import Description, Treatment, names
 from scg.display.diagram import Arrow, Diagram, Mark
 from scg.display.formula import PLAIN, term
 from scg.display.outline import LONGEST_SUBSCRIPT, Outline
 from scg.display.summary import readable
 from scg.display.text import shortened, visible
+from scg.graph.declarations import Stochastic
+from scg.graph.frozen import members
 
 _LONGEST_DEPS = 16  # characters in a term; its arrows show them anyway
 

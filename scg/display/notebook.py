@@ -2,16 +2,16 @@
 
 import collections
 
-from scg.analysis.structure import parents
-from scg.compiler import Compiler
-from scg.declarations import Declarations, Stochastic
+from scg._utils.extras import MissingExtra
 from scg.display.description import Description, declaration, names
 from scg.display.formula import LATEX, MATHML, formula, latex_text
 from scg.display.pictures import graph_picture
 from scg.display.report import report
 from scg.display.table import NO_MATHJAX, Table, as_html
 from scg.display.text import first_few, shortened, visible
-from scg.extras import MissingExtra
+from scg.graph.declarations import Declarations, Stochastic
+from scg.graph.frozen import parents
+from scg.runtime.programs import Compiler
 
 _MOST_ROWS, _LONGEST_CELL = 30, 200
 _FORMULA_STYLE = "font-size: 1.25em; line-height: 1.8; overflow-x: auto"

@@ -6,19 +6,19 @@ The rest is grouped by the marks that it serves. So named nodes reach each other
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
-from scg.analysis.structure import Structure
-from scg.declarations import Cost, Frame, Node, Scope, Stochastic
 from scg.display.diagram import Arrow, Box, Diagram, Mark
 from scg.display.formula import PLAIN
 from scg.display.plates import plates
 from scg.display.text import first_few, shortened, visible
-from scg.ir import elementwise as ew
+from scg.graph.declarations import Cost, Frame, Node, Scope, Stochastic
+from scg.graph.frozen import Structure
 from scg.ir.expr import CONSTANT, Expr
 from scg.ir.flow import Flow
-from scg.ir.host import BLACKBOX
-from scg.ir.loops import AT_STEP, CARRY, LoopResult
-from scg.ir.markers import NAMED, Marker
-from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.loops import AT_STEP, CARRY, LoopResult
+from scg.ir.ops.markers import NAMED, Marker
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 
 LONGEST_SUBSCRIPT = 28  # characters of a name within Q̂, b or a term
 _MOVES = (ew.CAST, BROADCAST, RESHAPE, SLICE, TRANSPOSE, AT_STEP)  # which compute nothing

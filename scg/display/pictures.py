@@ -6,9 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from scg.analysis.structure import Structure
-from scg.compiler import Compiler
-from scg.declarations import Cost, Declarations, Node, Stochastic
+from scg._utils.files import FilePath, replacing
 from scg.display.description import Description
 from scg.display.diagram import Diagram
 from scg.display.dot import dot_source
@@ -17,8 +15,10 @@ from scg.display.loss_diagram import loss_diagram
 from scg.display.outline import Outline
 from scg.display.summary import readable
 from scg.errors import GraphError
-from scg.files import FilePath, replacing
-from scg.signature import Signature
+from scg.graph.declarations import Cost, Declarations, Node, Stochastic
+from scg.graph.frozen import Structure
+from scg.runtime.programs import Compiler
+from scg.runtime.signature import Signature
 
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 _PNG = "-Gdpi=144"

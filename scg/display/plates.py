@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from scg.analysis.influence import Influence, separate_axes
-from scg.analysis.structure import Structure
-from scg.analysis.terms import split_terms
-from scg.declarations import Cost, Stochastic
+from scg.compiler.analysis.influence import Influence, separate_axes
+from scg.compiler.analysis.terms import split_terms
 from scg.display.diagram import Box, Mark
+from scg.graph.declarations import Cost, Stochastic
+from scg.graph.frozen import Structure
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
-from scg.ir.loops import CARRY
+from scg.ir.ops.loops import CARRY
 
 Axis = tuple[Expr, int]
 

@@ -1,8 +1,8 @@
 """The text of `print(surrogate)`."""
 
-from scg.compiler import Compiler
 from scg.display.description import Description, declaration
 from scg.display.formula import PLAIN, formula
+from scg.runtime.programs import Compiler
 
 
 def report(compiler: Compiler, most_nodes: int | None = None) -> str:

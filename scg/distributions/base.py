@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from scg.arrays.labels import Labels, labels_of, note_pairing
+from scg._utils.labels import Labels, labels_of, note_pairing
 from scg.distributions.degenerate import (
     accidental_edges,
     any_of,
@@ -17,15 +17,15 @@ from scg.distributions.degenerate import (
 )
 from scg.errors import GraphError, NumericalError
 from scg.frontend.functions import assume_continuous
-from scg.ir.elementwise import as_expr, as_operand, exclude, promote, where
+from scg.ir.decompose.formulas import continuous, narrow, quiet, smooth, wide
 from scg.ir.expr import Array, Expr, Shape
-from scg.ir.formulas import continuous, narrow, quiet, smooth, wide
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.markers import CHECKED, LOG_DENSITY, NEVER, complaint
-from scg.ir.noise import Noise
-from scg.ir.shapes import broadcast_shapes
-from scg.ir.spreads import presumed_positive, with_atoms
-from scg.ir.tails import TAILS
+from scg.ir.ops.elementwise import as_expr, as_operand, exclude, promote, where
+from scg.ir.ops.markers import CHECKED, LOG_DENSITY, NEVER, complaint
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.scales import presumed_positive, with_atoms
+from scg.ir.ops.shapes import broadcast_shapes
+from scg.ir.ops.tails import TAILS
 
 EXTENDED_REAL = Interval((-np.inf, 0), (np.inf, 0))
 WHOLE_LINE, HALF_LINE = (-np.inf, np.inf), (0.0, np.inf)

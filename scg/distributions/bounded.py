@@ -4,12 +4,12 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import TwoTailed
-from scg.ir.elementwise import sigmoid, weigh, where, within
+from scg.ir.decompose.formulas import smooth, wide
 from scg.ir.expr import Array, Shape
-from scg.ir.formulas import smooth, wide
 from scg.ir.interval import NONNEGATIVE
-from scg.ir.noise import Noise
-from scg.ir.special import log1mexp
+from scg.ir.ops.elementwise import sigmoid, weigh, where, within
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.special import log1mexp
 
 
 @smooth

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scg.ir.elementwise import where
 from scg.ir.expr import Array
 from scg.ir.interval import NONNEGATIVE
-from scg.ir.noise import further_uniform
-from scg.ir.routines import Routine, only_where, repeat
-from scg.ir.special import log_gamma_density
+from scg.ir.ops.elementwise import where
+from scg.ir.ops.noise import further_uniform
+from scg.ir.ops.routines import Routine, only_where, repeat
+from scg.ir.ops.special import log_gamma_density
 
 _REJECTION_FROM = 10.0  # of the mean
 

@@ -9,14 +9,14 @@ from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, as_count
 from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_mass
 from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
 from scg.distributions.gamma_sampler import log_gamma_draw
-from scg.ir.elementwise import Elementwise, exclude, expect, softplus, weigh, where
+from scg.ir.decompose.formulas import in_float64, narrow, quiet, smooth, wide
 from scg.ir.expr import FLOAT64, Array, Expr, Shape
-from scg.ir.formulas import in_float64, narrow, quiet, smooth, wide
 from scg.ir.interval import Interval
-from scg.ir.noise import Noise
-from scg.ir.routines import only_where
-from scg.ir.special import digamma_rise, gammaln, log1mexp
-from scg.ir.tails import beta_tail, log_betainc, log_gammainc, log_gammaincc
+from scg.ir.ops.elementwise import Elementwise, exclude, expect, softplus, weigh, where
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.routines import only_where
+from scg.ir.ops.special import digamma_rise, gammaln, log1mexp
+from scg.ir.ops.tails import beta_tail, log_betainc, log_gammainc, log_gammaincc
 
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 

@@ -10,16 +10,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scg.ir import elementwise as ew
+from scg.ir.decompose.formulas import smooth
 from scg.ir.expr import ARGUMENT, CONSTANT, Array, Expr, value_of
-from scg.ir.formulas import smooth
-from scg.ir.lookup import GATHER
-from scg.ir.loops import AT_STEP
-from scg.ir.markers import CHECKED, NAMED, STOCHASTIC, hold
-from scg.ir.noise import NOISE
-from scg.ir.reductions import SUM
-from scg.ir.shapes import ASSEMBLE, Rearrangement, broadcast, scalar_of
-from scg.ir.spreads import PRESUMED, WATCHED
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import GATHER
+from scg.ir.ops.loops import AT_STEP
+from scg.ir.ops.markers import CHECKED, NAMED, STOCHASTIC, hold
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import SUM
+from scg.ir.ops.scales import PRESUMED, WATCHED
+from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, broadcast, scalar_of
 
 _DEPTH = 10  # of the expressions that are searched
 _KEEPING_ZEROS = (NAMED, CHECKED, PRESUMED, ew.CAST, ew.sqrt, ew.absolute, ew.negative, ew.divide)

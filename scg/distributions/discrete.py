@@ -8,14 +8,14 @@ import numpy as np
 from scg.distributions.base import Distribution, TwoTailed, is_infinite, log_of_tail, off_simplex
 from scg.errors import GraphError
 from scg.frontend.functions import log_softmax, logsumexp
-from scg.ir.elementwise import Elementwise, as_expr, cast, expect, less, promote, sigmoid, softplus, weigh, where
+from scg.ir.decompose.formulas import Formula, narrow, quiet, smooth, wide
 from scg.ir.expr import FLOAT64, INT, Array, Expr, Shape
-from scg.ir.formulas import Formula, narrow, quiet, smooth, wide
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.lookup import gather
-from scg.ir.noise import Noise
-from scg.ir.shapes import pad_rank
-from scg.ir.sorting import bisect
+from scg.ir.ops.elementwise import Elementwise, as_expr, cast, expect, less, promote, sigmoid, softplus, weigh, where
+from scg.ir.ops.lookup import gather
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.shapes import pad_rank
+from scg.ir.ops.sorting import bisect
 
 _BELOW_INFINITY = Interval((-np.inf, 0), (np.inf, -1))
 _FEW_CLASSES, _GROUP = 128, 16

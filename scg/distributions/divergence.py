@@ -27,12 +27,12 @@ from scg.distributions.transformed import TransformedDistribution
 from scg.distributions.truncated import TruncatedNormal
 from scg.distributions.von_mises import VonMises
 from scg.errors import GraphError
-from scg.ir.elementwise import exclude, expect, weigh, where
+from scg.ir.decompose.formulas import narrow, quiet, smooth, wide
 from scg.ir.expr import Array, Expr
-from scg.ir.formulas import narrow, quiet, smooth, wide
-from scg.ir.markers import LOG_DENSITY
-from scg.ir.shapes import broadcast_shapes
-from scg.ir.special import log_minus_digamma
+from scg.ir.ops.elementwise import exclude, expect, weigh, where
+from scg.ir.ops.markers import LOG_DENSITY
+from scg.ir.ops.shapes import broadcast_shapes
+from scg.ir.ops.special import log_minus_digamma
 
 Formula = Callable[[Any, Any], Array]
 

@@ -10,13 +10,13 @@ from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, off_simpl
 from scg.distributions.degenerate import is_draw, refused_if_zero_moves, structural_zeros
 from scg.distributions.gamma_sampler import log_gamma_draw
 from scg.frontend.functions import softmax
-from scg.ir.elementwise import sigmoid, where
+from scg.ir.decompose.formulas import wide
 from scg.ir.expr import Array, Shape
-from scg.ir.formulas import wide
 from scg.ir.interval import POSITIVE
-from scg.ir.noise import Noise
-from scg.ir.special import log_gamma_density, log_minus_digamma
-from scg.ir.tails import log_betainc, log_gammainc, log_gammaincc
+from scg.ir.ops.elementwise import sigmoid, where
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.special import log_gamma_density, log_minus_digamma
+from scg.ir.ops.tails import log_betainc, log_gammainc, log_gammaincc
 
 
 def gamma_log_density(a: Array, rate: Array, x: Array) -> Array:

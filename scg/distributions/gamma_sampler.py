@@ -11,13 +11,13 @@ from fractions import Fraction
 
 import numpy as np
 
-from scg.ir.elementwise import weigh, where
+from scg.ir.decompose.formulas import Formula, differences, polynomial
 from scg.ir.expr import FLOAT64, Array, Expr, Shape
-from scg.ir.formulas import Formula, differences, polynomial
-from scg.ir.noise import Noise, box_muller, further_uniform
-from scg.ir.routines import Routine, only_where, repeat
-from scg.ir.shapes import sum_to
-from scg.ir.special import digamma
+from scg.ir.ops.elementwise import weigh, where
+from scg.ir.ops.noise import Noise, box_muller, further_uniform
+from scg.ir.ops.routines import Routine, only_where, repeat
+from scg.ir.ops.shapes import sum_to
+from scg.ir.ops.special import digamma
 
 _ASYMPTOTIC_FROM, _ORDERS, _DEGREE = 12, 8, 24
 

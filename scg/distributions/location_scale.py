@@ -7,12 +7,12 @@ from scipy import special
 
 from scg.distributions.base import WHOLE_LINE, TwoTailed, log_of_tail, only_if
 from scg.distributions.gamma_sampler import log_gamma_draw
-from scg.ir.elementwise import sigmoid, softplus, where
+from scg.ir.decompose.formulas import smooth, standardised, wide
 from scg.ir.expr import Array, Shape
-from scg.ir.formulas import smooth, standardised, wide
-from scg.ir.noise import Noise
-from scg.ir.special import LOG_SQRT_2PI, log1p_square, log_minus_digamma, log_student_density, log_student_peak
-from scg.ir.tails import log_rise, log_stdtr
+from scg.ir.ops.elementwise import sigmoid, softplus, where
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.special import LOG_SQRT_2PI, log1p_square, log_minus_digamma, log_student_density, log_student_peak
+from scg.ir.ops.tails import log_rise, log_stdtr
 
 
 class LocationScale(TwoTailed):

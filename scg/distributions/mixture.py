@@ -8,10 +8,10 @@ from scg.distributions.base import Distribution, TwoTailed, log_of_tail
 from scg.distributions.discrete import Categorical
 from scg.errors import GraphError
 from scg.frontend.functions import logsumexp
-from scg.ir.elementwise import expect
 from scg.ir.expr import Array, Shape
-from scg.ir.noise import Noise
-from scg.ir.shapes import broadcast_shapes
+from scg.ir.ops.elementwise import expect
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.shapes import broadcast_shapes
 
 
 class MixtureSameFamily(TwoTailed):

@@ -5,13 +5,13 @@ import numpy as np
 from scg.distributions.base import WHOLE_LINE, Distribution, as_float
 from scg.errors import GraphError
 from scg.frontend.linalg import solve_lower
+from scg.ir.decompose.formulas import quiet, smooth, standardised
 from scg.ir.expr import Array, Expr, Shape
-from scg.ir.formulas import quiet, smooth, standardised
 from scg.ir.interval import POSITIVE
-from scg.ir.linalg import CHOLESKY
-from scg.ir.markers import IMAGE, PREIMAGE
-from scg.ir.noise import Noise
-from scg.ir.special import LOG_SQRT_2PI
+from scg.ir.ops.linalg import CHOLESKY
+from scg.ir.ops.markers import IMAGE, PREIMAGE
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.special import LOG_SQRT_2PI
 
 
 def _transposed(matrix: Array) -> Array:

@@ -6,12 +6,12 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import HALF_LINE, TwoTailed, only_if
-from scg.ir.elementwise import weigh, where
+from scg.ir.decompose.formulas import polynomial, smooth, standardised, wide
 from scg.ir.expr import Array, Shape
-from scg.ir.formulas import polynomial, smooth, standardised, wide
-from scg.ir.noise import Noise
-from scg.ir.special import LOG_SQRT_2PI, log1mexp
-from scg.ir.tails import log_rise
+from scg.ir.ops.elementwise import weigh, where
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.special import LOG_SQRT_2PI, log1mexp
+from scg.ir.ops.tails import log_rise
 
 
 class _Positive(TwoTailed):

@@ -10,12 +10,12 @@ from scipy import special
 from scg.distributions.base import Distribution, TwoTailed, as_float, is_infinite
 from scg.distributions.degenerate import accidental_edges, any_of
 from scg.errors import GraphError
-from scg.ir.elementwise import sigmoid, softplus, where
+from scg.ir.decompose.formulas import quiet, smooth, standardised
 from scg.ir.expr import Array, Expr, Shape
-from scg.ir.formulas import quiet, smooth, standardised
 from scg.ir.interval import POSITIVE
-from scg.ir.noise import Noise
-from scg.ir.shapes import broadcast_shapes
+from scg.ir.ops.elementwise import sigmoid, softplus, where
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.shapes import broadcast_shapes
 
 
 class Transform:

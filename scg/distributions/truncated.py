@@ -6,12 +6,12 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import EXTENDED_REAL, TwoTailed, log_of_tail
-from scg.ir.elementwise import where, within
+from scg.ir.decompose.formulas import polynomial, quiet, smooth, standardised, wide
 from scg.ir.expr import FLOAT64, Array, Shape
-from scg.ir.formulas import polynomial, quiet, smooth, standardised, wide
 from scg.ir.interval import Interval
-from scg.ir.noise import Noise
-from scg.ir.special import LOG_SQRT_2PI, log1mexp
+from scg.ir.ops.elementwise import where, within
+from scg.ir.ops.noise import Noise
+from scg.ir.ops.special import LOG_SQRT_2PI, log1mexp
 
 _FAR = 40.0  # standard deviations: beyond them lies less than the smallest float
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)

@@ -7,11 +7,11 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import Distribution
-from scg.ir.elementwise import ONE_TURN, Elementwise, versine, where, wrap
+from scg.ir.decompose.formulas import Formula, differences, polynomial, smooth, wide
 from scg.ir.expr import FLOAT64, Array, Shape
-from scg.ir.formulas import Formula, differences, polynomial, smooth, wide
-from scg.ir.noise import Noise, further_uniform
-from scg.ir.routines import Routine, repeat
+from scg.ir.ops.elementwise import ONE_TURN, Elementwise, versine, where, wrap
+from scg.ir.ops.noise import Noise, further_uniform
+from scg.ir.ops.routines import Routine, repeat
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from scg.distributions.base import Distribution, family
 from scg.ir.expr import Array, Shape
-from scg.ir.noise import Noise
+from scg.ir.ops.noise import Noise
 
 if TYPE_CHECKING:
-    from scg.passes.credit import Credit
+    from scg.compiler.estimation.sample_site import Credit
 
 
 class Estimator:

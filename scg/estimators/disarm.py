@@ -9,7 +9,7 @@ from scg.estimators.base import Estimator
 from scg.ir.expr import Array
 
 if TYPE_CHECKING:
-    from scg.passes.credit import Credit
+    from scg.compiler.estimation.sample_site import Credit
 
 
 class DisARM(Estimator):

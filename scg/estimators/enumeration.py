@@ -1,6 +1,6 @@
 """Exact sums over a finite support.
 
-`scg.passes.marginals` sums the node out of every cost term in which its elements stand alone. This is for
+`scg.compiler.estimation.marginals` sums the node out of every cost term in which its elements stand alone. This is for
 the terms that remain: one element at a time takes each outcome, with the others as sampled.
 """
 
@@ -11,12 +11,12 @@ import numpy as np
 from scg.distributions.base import Distribution, family
 from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
 from scg.estimators.base import Estimator
-from scg.ir.elementwise import as_expr, cast
 from scg.ir.expr import Array, Expr, constant
-from scg.ir.shapes import broadcast, pad_batched
+from scg.ir.ops.elementwise import as_expr, cast
+from scg.ir.ops.shapes import broadcast, pad_batched
 
 if TYPE_CHECKING:
-    from scg.passes.credit import Credit
+    from scg.compiler.estimation.sample_site import Credit
 
 TABULATED = (Bernoulli, Categorical, OneHotCategorical)  # their probabilities do not pass through a logarithm
 

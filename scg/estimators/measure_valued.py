@@ -17,12 +17,12 @@ from scg.distributions.location_scale import Normal
 from scg.distributions.positive import Exponential, Weibull
 from scg.estimators.base import Estimator
 from scg.estimators.enumeration import TABULATED, local_expectation
+from scg.ir.decompose.formulas import quiet
 from scg.ir.expr import Array
-from scg.ir.formulas import quiet
-from scg.ir.shapes import broadcast
+from scg.ir.ops.shapes import broadcast
 
 if TYPE_CHECKING:
-    from scg.passes.credit import Credit
+    from scg.compiler.estimation.sample_site import Credit
 
 
 def _exponential(node: "Credit") -> Array:

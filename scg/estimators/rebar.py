@@ -12,12 +12,12 @@ from scipy import special
 from scg.distributions.discrete import Bernoulli, OneHotCategorical
 from scg.estimators.base import Estimator
 from scg.frontend.functions import sigmoid, softmax, softplus
-from scg.ir.elementwise import weigh
 from scg.ir.expr import Array
-from scg.ir.markers import hold
+from scg.ir.ops.elementwise import weigh
+from scg.ir.ops.markers import hold
 
 if TYPE_CHECKING:
-    from scg.passes.credit import Credit
+    from scg.compiler.estimation.sample_site import Credit
 
 _TEMPERATURE = 0.5
 

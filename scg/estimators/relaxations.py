@@ -9,11 +9,11 @@ from scg.distributions.base import Distribution, as_float
 from scg.distributions.discrete import Bernoulli, OneHotCategorical
 from scg.estimators.base import Estimator
 from scg.frontend.functions import sigmoid, softmax
-from scg.ir.elementwise import as_expr, where
 from scg.ir.expr import Array, Expr, Shape
 from scg.ir.interval import POSITIVE
-from scg.ir.markers import hold
-from scg.ir.noise import Noise
+from scg.ir.ops.elementwise import as_expr, where
+from scg.ir.ops.markers import hold
+from scg.ir.ops.noise import Noise
 
 
 class Relaxation(Estimator):

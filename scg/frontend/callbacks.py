@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from scg.ir.elementwise import Elementwise, as_expr
 from scg.ir.expr import CONSTANT, Array, Expr, Owner, argument, ordered, value_of
-from scg.ir.shapes import BROADCAST
+from scg.ir.ops.elementwise import Elementwise, as_expr
+from scg.ir.ops.shapes import BROADCAST
 
 _PROBE = ("probe",)
 

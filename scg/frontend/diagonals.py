@@ -6,10 +6,10 @@ import numpy as np
 
 from scg.errors import GraphError
 from scg.frontend.operands import stand_in
-from scg.ir.elementwise import where
 from scg.ir.expr import Array, Expr
+from scg.ir.ops.elementwise import where
+from scg.ir.ops.shapes import reshape
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.shapes import reshape
 
 
 @handles(np.diagonal)

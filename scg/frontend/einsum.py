@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scg.frontend.operands import held_as, one_of
-from scg.ir.elementwise import as_expr, cast, promote
 from scg.ir.expr import Array, Expr
+from scg.ir.ops.elementwise import as_expr, cast, promote
+from scg.ir.ops.reductions import matmul
+from scg.ir.ops.shapes import RESHAPE, SLICE, TRANSPOSE, reshape, squeezed, transpose
+from scg.ir.ops.windows import WINDOWS
 from scg.ir.protocol import handles
-from scg.ir.reductions import matmul
-from scg.ir.shapes import RESHAPE, SLICE, TRANSPOSE, reshape, squeezed, transpose
-from scg.ir.windows import WINDOWS
 
 Labels = list[Any]  # one for each axis, or Ellipsis for several
 

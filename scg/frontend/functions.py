@@ -8,10 +8,10 @@ from scipy import special
 from scg.errors import GraphError
 from scg.frontend.operands import Axis
 from scg.frontend.reductions import log_sum_exp
-from scg.ir import elementwise
-from scg.ir.elementwise import as_operand
 from scg.ir.expr import Array, Expr
-from scg.ir.markers import CONTINUOUS
+from scg.ir.ops import elementwise
+from scg.ir.ops.elementwise import as_operand
+from scg.ir.ops.markers import CONTINUOUS
 from scg.ir.protocol import HANDLERS, call_on_nodes
 
 

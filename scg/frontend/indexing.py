@@ -10,13 +10,13 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
 from scg.frontend.operands import as_nodes, as_shape, one_of
-from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
 from scg.ir.expr import BOOL, CONSTANT, INT, Array, Expr, constant, value_of
 from scg.ir.interval import Interval
-from scg.ir.lookup import SCATTER, gather, positions
-from scg.ir.markers import STOCHASTIC, VALID_INDEX
+from scg.ir.ops.elementwise import as_expr, as_operand, cast, promote, where
+from scg.ir.ops.lookup import SCATTER, gather, positions
+from scg.ir.ops.markers import STOCHASTIC, VALID_INDEX
+from scg.ir.ops.shapes import broadcast_shapes, move_axis, pad_rank, reshape, take_range, take_window, transpose
 from scg.ir.protocol import handles
-from scg.ir.shapes import broadcast_shapes, move_axis, pad_rank, reshape, take_range, take_window, transpose
 
 _NO_MASK = "Shapes are static, so a boolean node cannot select elements. Use `np.where(mask, x, 0)`."
 

@@ -10,14 +10,14 @@ import numpy as np
 from scg.errors import GraphError
 from scg.frontend.callbacks import applied_elementwise
 from scg.frontend.operands import along, as_nodes, known
-from scg.ir.elementwise import as_operand, promote, where
+from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import CONSTANT, Array, Expr, constant, value_of
-from scg.ir.formulas import continuous
 from scg.ir.interval import POSITIVE
-from scg.ir.lookup import pick
-from scg.ir.markers import CHECKED, hold
+from scg.ir.ops.elementwise import as_operand, promote, where
+from scg.ir.ops.lookup import pick
+from scg.ir.ops.markers import CHECKED, hold
+from scg.ir.ops.sorting import between
 from scg.ir.protocol import handles
-from scg.ir.sorting import between
 
 
 def _piecewise_linear(x: Array, xp: Array, fp: Array, period: Array) -> Expr:

@@ -8,10 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
 from scg.frontend.operands import as_nodes, held_as, known, part, with_one_axis
-from scg.ir.elementwise import cast, promote
 from scg.ir.expr import Array, Expr
+from scg.ir.ops.elementwise import cast, promote
+from scg.ir.ops.shapes import broadcast, concatenate, move_axis, pad_rank
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.shapes import broadcast, concatenate, move_axis, pad_rank
 
 
 @handles(np.concatenate)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scg.errors import GraphError
-from scg.ir import linalg
-from scg.ir.elementwise import as_expr, as_operand, promote
-from scg.ir.elimination import identity
+from scg.ir.decompose.elimination import identity
 from scg.ir.expr import Array, Expr
+from scg.ir.ops import linalg
+from scg.ir.ops.elementwise import as_expr, as_operand, promote
 from scg.ir.protocol import handles
 
 

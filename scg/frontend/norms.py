@@ -8,11 +8,11 @@ import numpy as np
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, axes_of, one_of
 from scg.frontend.reductions import without_axes
-from scg.ir.elementwise import as_expr
+from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import Array, Expr
-from scg.ir.formulas import continuous
+from scg.ir.ops.elementwise import as_expr
+from scg.ir.ops.spectra import SPECTRUM
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.spectra import SPECTRUM
 
 
 @continuous  # with kinks where two values meet

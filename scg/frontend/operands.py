@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from scg.errors import GraphError
-from scg.ir.elementwise import as_operand, promote
 from scg.ir.expr import BOOL, INT, NO_OWNER, Array, Expr, Shape, constant
-from scg.ir.shapes import take_range
+from scg.ir.ops.elementwise import as_operand, promote
+from scg.ir.ops.shapes import take_range
 
 Axis = int | Sequence[int] | None
 

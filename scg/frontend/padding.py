@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from scg.frontend.operands import along, as_nodes, known, one_of, part
-from scg.ir.elementwise import cast
 from scg.ir.expr import Array, Expr, constant
+from scg.ir.ops.elementwise import cast
+from scg.ir.ops.shapes import broadcast, concatenate, with_size
 from scg.ir.protocol import handles
-from scg.ir.shapes import broadcast, concatenate, with_size
 
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,

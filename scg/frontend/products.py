@@ -10,11 +10,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scg.errors import GraphError
 from scg.frontend.einsum import contract
 from scg.frontend.operands import as_nodes, one_of
-from scg.ir import reductions
-from scg.ir.elementwise import cast, promote
 from scg.ir.expr import Array, Expr
+from scg.ir.ops import reductions
+from scg.ir.ops.elementwise import cast, promote
+from scg.ir.ops.shapes import pad_rank, reshape
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.shapes import pad_rank, reshape
 
 
 @handles(np.matmul, np.linalg.matmul)

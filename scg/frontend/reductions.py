@@ -9,12 +9,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, as_nodes, axes_of, held_as
-from scg.ir.elementwise import as_expr, cast
 from scg.ir.expr import BOOL, INT, Array, Expr
-from scg.ir.lookup import positions
+from scg.ir.ops.elementwise import as_expr, cast
+from scg.ir.ops.lookup import positions
+from scg.ir.ops.reductions import LOGSUMEXP, MAX, MIN, SUM, Reduction
+from scg.ir.ops.shapes import broadcast, concatenate, reshape, take_range
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.reductions import LOGSUMEXP, MAX, MIN, SUM, Reduction
-from scg.ir.shapes import broadcast, concatenate, reshape, take_range
 
 Axes = Sequence[int]
 Reducer = Callable[..., Array]  # (x, axes) to a result that keeps the axes

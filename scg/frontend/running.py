@@ -8,14 +8,14 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, along, as_nodes, axes_of, one_of, part
-from scg.ir import elementwise as ew
-from scg.ir.elementwise import as_expr, cast
+from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import BOOL, INT, Array, Expr
-from scg.ir.formulas import continuous
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.elementwise import as_expr, cast
+from scg.ir.ops.reductions import cumsum
+from scg.ir.ops.running import accumulate
+from scg.ir.ops.shapes import broadcast, pad_rank, with_size
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.reductions import cumsum
-from scg.ir.running import accumulate
-from scg.ir.shapes import broadcast, pad_rank, with_size
 
 
 def _extremes(op: ew.Elementwise) -> Callable[[Expr, int], Expr]:

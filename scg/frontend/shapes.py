@@ -11,11 +11,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, along, as_nodes, as_shape, axes_of, held_as, known, one_of, part, stand_in
-from scg.ir.elementwise import as_operand, cast
 from scg.ir.expr import Array, Expr
+from scg.ir.ops.elementwise import as_operand, cast
+from scg.ir.ops.shapes import BROADCAST, broadcast, broadcast_shapes, concatenate, pad_rank, reshape, transpose
+from scg.ir.ops.windows import WINDOWS
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.shapes import BROADCAST, broadcast, broadcast_shapes, concatenate, pad_rank, reshape, transpose
-from scg.ir.windows import WINDOWS
 
 
 @handles(np.reshape)

@@ -11,15 +11,15 @@ import numpy as np
 
 from scg.errors import GraphError
 from scg.frontend.operands import Axis, as_nodes, axes_of, one_of, with_one_axis
-from scg.ir.elementwise import as_expr, as_operand, cast, promote, where
+from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant, value_of
-from scg.ir.formulas import continuous
 from scg.ir.interval import UNIT
-from scg.ir.lookup import gather
-from scg.ir.markers import CHECKED
+from scg.ir.ops.elementwise import as_expr, as_operand, cast, promote, where
+from scg.ir.ops.lookup import gather
+from scg.ir.ops.markers import CHECKED
+from scg.ir.ops.shapes import move_axis, reshape, transpose
+from scg.ir.ops.sorting import ARGSORT, between, bisect, precedes
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.shapes import move_axis, reshape, transpose
-from scg.ir.sorting import ARGSORT, between, bisect, precedes
 
 _SHORT_TABLE = 16  # Up to this length, comparing with every entry is faster than bisection.
 _SORTS = (None, "quicksort", "mergesort", "heapsort", "stable", "introselect")  # a stable sort serves for each

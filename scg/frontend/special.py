@@ -6,11 +6,11 @@ import numpy as np
 from scipy import special
 
 from scg.frontend.operands import promoting
-from scg.ir import elementwise as ew
-from scg.ir import special as sp
-from scg.ir.elementwise import exclude, expect, weigh, where
+from scg.ir.decompose.formulas import Formula, smooth
 from scg.ir.expr import Array
-from scg.ir.formulas import Formula, smooth
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops import special as sp
+from scg.ir.ops.elementwise import exclude, expect, weigh, where
 from scg.ir.protocol import HANDLERS
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from scg.frontend.operands import Axis, axes_of
-from scg.ir.elementwise import promote
 from scg.ir.expr import Array, Expr
+from scg.ir.ops.elementwise import promote
 from scg.ir.protocol import handles
 
 

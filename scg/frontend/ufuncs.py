@@ -8,13 +8,13 @@ import numpy as np
 
 from scg.errors import GraphError
 from scg.frontend.operands import as_nodes, held_as, promoting
-from scg.ir import elementwise as ew
-from scg.ir.elementwise import as_expr, cast, promote, where
+from scg.ir.decompose.formulas import smooth
 from scg.ir.expr import BITS, BOOL, INT, Array, Expr
-from scg.ir.formulas import smooth
-from scg.ir.lookup import pick
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.elementwise import as_expr, cast, promote, where
+from scg.ir.ops.lookup import pick
+from scg.ir.ops.shapes import scalar_of
 from scg.ir.protocol import HANDLERS, handles
-from scg.ir.shapes import scalar_of
 
 
 def _truth(x: Array) -> Expr:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from scg.ir.expr import Expr, ordered
-from scg.ir.host import BLACKBOX
-from scg.ir.loops import CARRY, LOOP, Label, LoopResult, carry_triple
-from scg.ir.markers import STOCHASTIC
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.loops import CARRY, LOOP, Label, LoopResult, carry_triple
+from scg.ir.ops.markers import STOCHASTIC
 
 Edge = Callable[[Expr, int], bool]
 IsLeaf = Callable[[Expr], bool]

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from scg.arrays.labels import labels_of, note_pairing
+from scg._utils.labels import labels_of, note_pairing
 from scg.errors import GraphError
 from scg.ir.unsupported import way_round
 

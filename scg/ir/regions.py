@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from scg.ir.expr import Expr, ordered
-from scg.ir.loops import CARRY, LOOP, Label, Loop, LoopResult, carry_triple
+from scg.ir.ops.loops import CARRY, LOOP, Label, Loop, LoopResult, carry_triple
 
 
 @dataclass(eq=False)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scg._utils.files import FilePath, replacing
 from scg.errors import GraphError
-from scg.files import FilePath, replacing
 
 FORMAT_VERSION = 1
 

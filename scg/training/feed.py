@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from scg.analysis.alignment import axis_name, check_same
-from scg.arrays.labels import place
-from scg.declarations import Input
+from scg._utils.labels import place
 from scg.errors import GraphError
-from scg.signature import Signature, Values, labels_by_name
+from scg.graph.declarations import Input
+from scg.runtime.alignment import axis_name, check_same
+from scg.runtime.signature import Signature, Values, labels_by_name
 from scg.training.table import Table
 
 _SHUFFLED_ROWS = 2**14  # at a time at least, as a generator takes longer to make than a small epoch to run

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from scg import limits
+from scg._utils.files import FilePath
+from scg.compiler.estimation.running_state import AVERAGES
 from scg.display.progress import Progress
 from scg.errors import BiasError, GraphError, NumericalError
-from scg.files import FilePath
-from scg.ir.noise import stream_of
-from scg.passes.baselines import AVERAGES
-from scg.signature import Values, checked_count, checked_positive
+from scg.ir.ops.noise import stream_of
+from scg.runtime.signature import Values, checked_count, checked_positive
 from scg.surrogate import Surrogate
 from scg.training.checkpoint import Checkpoint, as_path
 from scg.training.feed import Feed

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from scg.declarations import Node, Param, Stochastic
+from scg.compiler.outputs import Results
+from scg.graph.declarations import Node, Param, Stochastic
 from scg.ir.expr import CONSTANT, FLOAT32, Expr, ordered, value_of
-from scg.ir.loops import Label
-from scg.passes.results import Results
+from scg.ir.ops.loops import Label
 from scg.pickling import source_digest
 from scg.training.optimizers import Optimizer
 

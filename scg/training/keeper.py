@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from scg._utils.files import remove_drafts
 from scg.errors import GraphError
-from scg.files import remove_drafts
 from scg.training import checkpoint as file
 from scg.training.checkpoint import Checkpoint
 from scg.training.identity import difference

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from scg._utils.extras import require
+from scg._utils.files import FilePath
 from scg.display.table import Table, Tabular
-from scg.extras import require
-from scg.files import FilePath
 from scg.training.optimizers import Arrays
 
 _MOST_ROWS, _MOST_POINTS = 30, 2000

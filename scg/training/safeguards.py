@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.ir.elementwise import cast, where
 from scg.ir.expr import FLOAT64, Array, Expr
+from scg.ir.ops.elementwise import cast, where
 
 _SAFE_NORM, _RESCALING = 1e100, 2.0**600
 # Below which an escape may begin, and above which it ends: the margin; the optimiser's step over its learning rate.

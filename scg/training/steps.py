@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from scg.backends.base import Binding
-from scg.compiler import Compiler
-from scg.ir.elementwise import cast
+from scg.compiler.estimation.running_state import AVERAGES
+from scg.compiler.outputs import Results
 from scg.ir.expr import BITS, FLOAT64, Array, Expr, Owner, argument, constant
-from scg.ir.noise import CALL, SEED
-from scg.passes.baselines import AVERAGES
-from scg.passes.results import Results
+from scg.ir.ops.elementwise import cast
+from scg.ir.ops.noise import CALL, SEED
+from scg.runtime.programs import Compiler
 from scg.training.optimizers import Optimizer, overflow_error, overflowed
 from scg.training.safeguards import Escape, clipped, clipped_at_any_scale
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from scg.arrays import check_shape, converted, numbers
-from scg.arrays.labels import labels_of
+from scg._utils.arrays import check_shape, converted, numbers
+from scg._utils.labels import labels_of
 
 _CHUNK_BYTES = 2**26  # the most that is converted at once
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 import scg
-from scg.ir.samples import ROW
+from scg.ir.ops.samples import ROW
 from tests.fuzz.families import family_of
 from tests.fuzz.programs import parameters, run
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from scg import locks
+from scg._utils import locks
 from scg.ir.expr import Expr
 
 _THREADS_FROM = 1500  # rows of a matrix

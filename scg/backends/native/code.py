@@ -14,10 +14,10 @@ from scg.backends.native.schedule import Scheduler
 from scg.backends.native.slabs import in_slabs
 from scg.backends.native.steps import Emission, HostCall
 from scg.backends.native.threads import team
+from scg.compiler.rewrites.simplify import simplify
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
-from scg.ir.reductions import MATMUL
+from scg.ir.ops.reductions import MATMUL
 from scg.ir.regions import region
-from scg.passes.simplify import simplify
 
 _THREADS_FROM = 100_000  # cycles
 

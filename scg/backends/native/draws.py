@@ -11,13 +11,13 @@ from scg.backends.native.llvm import Function, Index, Module, literal, ramp
 from scg.backends.native.memory import PARAMS, View
 from scg.backends.native.operations import Operations, traced
 from scg.backends.native.steps import Emission, Step
-from scg.ir import elementwise as ew
-from scg.ir.elementwise import cast
 from scg.ir.expr import BITS, Expr, constant, ordered, rewrite
-from scg.ir.lookup import positions
-from scg.ir.loops import AT_STEP, LOOP, runs_in_full
-from scg.ir.noise import LANES, NOISE, box_muller, per_block, variates
-from scg.ir.shapes import reshape, scalar_of
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.elementwise import cast
+from scg.ir.ops.lookup import positions
+from scg.ir.ops.loops import AT_STEP, LOOP, runs_in_full
+from scg.ir.ops.noise import LANES, NOISE, box_muller, per_block, variates
+from scg.ir.ops.shapes import reshape, scalar_of
 
 _CHUNK = 8192  # numbers that are worth a thread's while
 _BATCH = 1024  # numbers that are made at a time, in the first-level cache

@@ -12,8 +12,8 @@ from scg.backends.native.llvm import Function, Index
 from scg.backends.native.memory import View
 from scg.backends.native.nests import BAND, STRIP, Lookup, Nest, Operand, Write, neutral
 from scg.backends.native.operations import Operations
-from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL, CONSTANT, FLOAT32, FLOAT64, INT, Primitive, value_of
+from scg.ir.ops import elementwise as ew
 
 _NARROW_STEPS, _SHORT_RUN = 64, 8  # vectors
 

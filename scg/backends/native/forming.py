@@ -10,10 +10,10 @@ from scg.backends.native.memory import View
 from scg.backends.native.nests import Compute, Lookup, Operand, Write
 from scg.backends.native.operations import cycles
 from scg.backends.native.places import Places
-from scg.ir import elementwise as ew
 from scg.ir.expr import Expr, constant
-from scg.ir.lookup import GATHER, SCATTER
-from scg.ir.shapes import scalar_of, squeezed
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import GATHER, SCATTER
+from scg.ir.ops.shapes import scalar_of, squeezed
 
 _GATHER_CYCLES, _SCATTER_CYCLES, _COPY_CYCLES = 1.3, 2.5, 1.3  # per element
 _TURN_CYCLES, _TURNED_FROM = 0.6, 4096  # a copy of so many elements, in blocks

@@ -9,13 +9,13 @@ from typing import Any
 
 from scg.backends.native.memory import View
 from scg.backends.native.operations import cycles, is_native
-from scg.ir import elementwise as ew
 from scg.ir.expr import Expr, Primitive, Shape
-from scg.ir.lookup import GATHER, SCATTER
-from scg.ir.loops import AT_STEP
-from scg.ir.reductions import MAX, MIN, SUM
-from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE, squeezed
-from scg.ir.windows import WINDOWS
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import GATHER, SCATTER
+from scg.ir.ops.loops import AT_STEP
+from scg.ir.ops.reductions import MAX, MIN, SUM
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE, squeezed
+from scg.ir.ops.windows import WINDOWS
 
 VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, AT_STEP, WINDOWS)
 COMBINE: dict[Primitive, Primitive] = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, SCATTER: ew.add}

@@ -8,7 +8,6 @@ import numpy as np
 from scg.backends.native import vector_math as vm
 from scg.backends.native.layout import SHUFFLED_STRIDE
 from scg.backends.native.llvm import Function, Index, literal, suffix, type_of
-from scg.ir import elementwise as ew
 from scg.ir.expr import (
     BITS,
     BOOL,
@@ -17,6 +16,7 @@ from scg.ir.expr import (
     INT,
     Primitive,
 )
+from scg.ir.ops import elementwise as ew
 
 BYTE = np.dtype(np.int8)
 

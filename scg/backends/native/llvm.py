@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as binding
 import numpy as np
 
-from scg import locks
+from scg._utils import locks
 
 VECTOR_BYTES = 64  # at most, on every CPU: LLVM splits what is too wide
 _LONG_PROGRAM, _HOT_LINE = 100_000, 50  # lines; cycles per line in one run

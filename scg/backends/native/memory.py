@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from scg.backends.native.llvm import VECTOR_BYTES, Function, Index
 from scg.ir.expr import INT, Shape
-from scg.ir.shapes import Window, with_size
+from scg.ir.ops.shapes import Window, with_size
 
 # Each generated function gets the call's memory, its thread's own part of that, and the number of its chunk.
 PARAMS = "ptr %main, ptr %local, i64 %chunk"

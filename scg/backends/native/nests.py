@@ -12,8 +12,8 @@ from scg.backends.native.llvm import Target
 from scg.backends.native.memory import View
 from scg.backends.native.operations import cycles
 from scg.backends.native.steps import Step
-from scg.ir import elementwise as ew
 from scg.ir.expr import Expr, Primitive, Shape
+from scg.ir.ops import elementwise as ew
 
 _LONG_RUN = 32
 BAND = 16  # steps of an outer loop over which a vector of sums stays in registers

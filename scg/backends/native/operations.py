@@ -10,8 +10,7 @@ from scg.backends.native import special_math
 from scg.backends.native import vector_math as vm
 from scg.backends.native.lanes import ARITHMETIC, Lanes
 from scg.backends.native.llvm import Function, Module, type_of
-from scg.ir import elementwise as ew
-from scg.ir import special
+from scg.compiler.rewrites.simplify import simplify
 from scg.ir.expr import (
     ARGUMENT,
     BOOL,
@@ -26,9 +25,10 @@ from scg.ir.expr import (
     ordered,
     value_of,
 )
-from scg.ir.routines import REPEAT, Routine
-from scg.ir.shapes import scalar_of
-from scg.passes.simplify import simplify
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops import special
+from scg.ir.ops.routines import REPEAT, Routine
+from scg.ir.ops.shapes import scalar_of
 
 _MOST_INLINED = 300  # math functions in one program; later ones are called, to keep compile time down
 

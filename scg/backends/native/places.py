@@ -13,8 +13,8 @@ from scg.backends.native.nests import Write, neutral
 from scg.backends.native.steps import Block, Fill
 from scg.backends.native.turning import Turn
 from scg.ir.expr import Expr, Shape
-from scg.ir.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
-from scg.ir.windows import WINDOWS
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
+from scg.ir.ops.windows import WINDOWS
 
 
 @dataclass

@@ -18,8 +18,8 @@ from scg.backends.native.memory import View, counter
 from scg.backends.native.pace import Pace
 from scg.backends.native.threads import MAILBOX_WORDS, team
 from scg.ir.expr import CONSTANT, Expr, value_of
-from scg.ir.host import BLACKBOX
-from scg.ir.reductions import MATMUL
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.reductions import MATMUL
 
 _COPIED_BYTES = 8192  # Up to this size, copying an array is faster than asking for its address.
 _ENTRY = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)

@@ -16,12 +16,12 @@ from scg.backends.native.sparse import SparseProduct
 from scg.backends.native.steps import Block, Fill, HostCall, SerialLoop, SharedLoop, Step
 from scg.backends.native.stores import Stores
 from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, Expr
-from scg.ir.loops import CARRY, LAST, STACK, STEP, STEPS, runs_in_full
-from scg.ir.noise import NOISE
-from scg.ir.reductions import MATMUL
+from scg.ir.ops.loops import CARRY, LAST, STACK, STEP, STEPS, runs_in_full
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import MATMUL
+from scg.ir.ops.shapes import ASSEMBLE, is_concatenation, scalar_of
+from scg.ir.ops.windows import OVERLAP_ADD
 from scg.ir.regions import LoopRun, Region
-from scg.ir.shapes import ASSEMBLE, is_concatenation, scalar_of
-from scg.ir.windows import OVERLAP_ADD
 
 _FREE_FROM = 4  # uses of one copy
 

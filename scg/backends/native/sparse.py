@@ -14,8 +14,8 @@ from scg.backends.native.memory import PARAMS
 from scg.backends.native.panels import multiplier, panel_start
 from scg.backends.native.products import Product
 from scg.backends.native.steps import Emission
-from scg.ir import elementwise as ew
 from scg.ir.expr import BOOL
+from scg.ir.ops import elementwise as ew
 
 _LEAST_WORK, _LEAST_DENSITY = 100_000, 0.04
 _PROBES, _GOLDEN = 128, 79  # They lie on a lattice, which meets all rows and columns evenly.

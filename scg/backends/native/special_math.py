@@ -13,10 +13,10 @@ from numpy.polynomial import Chebyshev, Polynomial
 from scipy import special
 
 from scg.backends.native.vector_math import fma, lgamma, polynomial
-from scg.ir.elementwise import where
 from scg.ir.expr import Array
-from scg.ir.routines import only_where
-from scg.ir.special import ASYMPTOTIC_FROM, BERNOULLI, LOG_SQRT_2PI, digamma_remainder, stirling_remainder
+from scg.ir.ops.elementwise import where
+from scg.ir.ops.routines import only_where
+from scg.ir.ops.special import ASYMPTOTIC_FROM, BERNOULLI, LOG_SQRT_2PI, digamma_remainder, stirling_remainder
 
 _ERFCX_CENTRE = 3.75
 _SQRT_HALF = math.sqrt(0.5)

@@ -9,10 +9,10 @@ from scg.backends.native.memory import View
 from scg.backends.native.places import Places
 from scg.backends.native.products import suits_blas
 from scg.ir.expr import FLOAT32, Expr
-from scg.ir.lookup import SCATTER
-from scg.ir.loops import STACK, TOTAL
-from scg.ir.reductions import MATMUL, SUM
-from scg.ir.shapes import ASSEMBLE, RESHAPE, is_concatenation
+from scg.ir.ops.lookup import SCATTER
+from scg.ir.ops.loops import STACK, TOTAL
+from scg.ir.ops.reductions import MATMUL, SUM
+from scg.ir.ops.shapes import ASSEMBLE, RESHAPE, is_concatenation
 
 _LARGE = 1024  # elements
 _LARGE_TABLE = 2**19  # bytes; a smaller one may be better off in another order

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from scg.ir.elementwise import Elementwise, where
 from scg.ir.expr import FLOAT64, Array, Expr
+from scg.ir.ops.elementwise import Elementwise, where
 
 
 def _instruction(name: str) -> Elementwise:

@@ -9,12 +9,12 @@ from scg.backends.native.fusion import COMBINE, VIEWS
 from scg.backends.native.operations import is_native
 from scg.ir.expr import Expr, Shape
 from scg.ir.flow import Flow
-from scg.ir.lookup import GATHER, SCATTER
-from scg.ir.loops import CARRY, STEP, LoopResult
-from scg.ir.noise import NOISE
-from scg.ir.reductions import MATMUL
-from scg.ir.shapes import ASSEMBLE, RESHAPE, aligned_axes
-from scg.ir.windows import OVERLAP_ADD
+from scg.ir.ops.lookup import GATHER, SCATTER
+from scg.ir.ops.loops import CARRY, STEP, LoopResult
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import MATMUL
+from scg.ir.ops.shapes import ASSEMBLE, RESHAPE, aligned_axes
+from scg.ir.ops.windows import OVERLAP_ADD
 
 _COMPILED = {*VIEWS, *COMBINE, ASSEMBLE, OVERLAP_ADD, GATHER, MATMUL, NOISE, STEP, CARRY}
 

@@ -8,15 +8,15 @@ import numpy as np
 from scg.backends.native.slabs.axes import Cut
 from scg.backends.native.slabs.choice import Plan
 from scg.backends.native.slabs.jobs import Form, Item, Job, results_of
-from scg.ir.elementwise import CAST, cast, where
 from scg.ir.expr import BOOL, INT, Expr, Shape, constant, derived_from, deriving_from, ordered
-from scg.ir.lookup import SCATTER
-from scg.ir.loops import AT_STEP, Label, carry, make_loop, stack, step_number
-from scg.ir.noise import NOISE
-from scg.ir.reductions import SUM
+from scg.ir.ops.elementwise import CAST, cast, where
+from scg.ir.ops.lookup import SCATTER
+from scg.ir.ops.loops import AT_STEP, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import SUM
+from scg.ir.ops.shapes import concatenate, move_axis, reshape, resized, take_range, with_size
+from scg.ir.ops.windows import WINDOWS
 from scg.ir.regions import LoopRun
-from scg.ir.shapes import concatenate, move_axis, reshape, resized, take_range, with_size
-from scg.ir.windows import WINDOWS
 
 
 def built(plan: Plan) -> dict[Expr, Expr]:

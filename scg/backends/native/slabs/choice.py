@@ -13,7 +13,7 @@ from scg.backends.native.slabs.jobs import Job, find_jobs, is_tiled, viewed
 from scg.backends.native.slabs.rounds import Rounds, in_rounds
 from scg.ir.expr import NO_OWNER, Expr, Owner
 from scg.ir.flow import Flow
-from scg.ir.loops import STACK
+from scg.ir.ops.loops import STACK
 from scg.ir.regions import Region
 
 _LEAST_WORK, _LEAST_GAIN = 100_000, 0.1  # cycles; a share of them

@@ -11,9 +11,9 @@ from scg.backends.native.operations import cycles
 from scg.backends.native.slabs.axes import Cut
 from scg.backends.native.slabs.jobs import Form, Item, Job
 from scg.ir.expr import Expr, Shape
-from scg.ir.lookup import GATHER, SCATTER
-from scg.ir.noise import NOISE
-from scg.ir.reductions import MATMUL, SUM
+from scg.ir.ops.lookup import GATHER, SCATTER
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import MATMUL, SUM
 
 _FUSED = 8  # operations in a usual kernel
 _SHARED_FROM, _TO_MEET = 24_000, 12_000  # cycles of a step, for two threads to share it; of a round

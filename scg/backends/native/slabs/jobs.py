@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from scg.backends.native.fusion import VIEWS
 from scg.backends.native.slabs.axes import Cut, LongAxis, is_compiled
-from scg.ir import elementwise as ew
 from scg.ir.expr import Expr
-from scg.ir.lookup import SCATTER
-from scg.ir.loops import CARRY, LOOP, STACK, TOTAL
-from scg.ir.noise import NOISE
-from scg.ir.reductions import MATMUL, MAX, MIN, SUM, Reduction
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import SCATTER
+from scg.ir.ops.loops import CARRY, LOOP, STACK, TOTAL
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import MATMUL, MAX, MIN, SUM, Reduction
+from scg.ir.ops.shapes import ASSEMBLE, BROADCAST, aligned_axes, scalar_of
 from scg.ir.regions import LoopRun, Region
-from scg.ir.shapes import ASSEMBLE, BROADCAST, aligned_axes, scalar_of
 
 # What a slab holds of a value: its own rows; a share, of which that reduction over the slabs gives the value; or all.
 Form = Cut | Reduction | None

@@ -1,1 +1,0 @@
-"""What the compiler finds out about a graph, before it changes anything."""

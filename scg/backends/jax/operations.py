@@ -1,0 +1,108 @@
+"""One operation in JAX: by its own form, by tracing the library's formula for it, or else on the host."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from scg.backends.jax import arrays, elementwise
+from scg.backends.jax.arrays import Form
+from scg.backends.jax.callback import callback
+from scg.backends.native import special_math
+from scg.backends.native.draws import block_formula
+from scg.backends.native.operations import traced
+from scg.ir.decompose.formulas import Formula
+from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, ordered, value_of
+from scg.ir.ops import special
+from scg.ir.ops.elementwise import CAST, Elementwise
+from scg.ir.ops.routines import REPEAT, Routine
+from scg.ir.ops.shapes import scalar_of
+
+# JAX's own special functions lose digits in the tails and next to roots.
+_SPECIAL: dict[Primitive, Formula] = {
+    getattr(special, name): formula
+    for name, formula in inspect.getmembers(special_math, inspect.isfunction)
+    if formula.__module__ == special_math.__name__ and hasattr(special, name)
+}
+
+
+def apply(e: Expr, args: Sequence[Array]) -> Array:
+    return (form_of(e.op) or _on_host)(e, *args)
+
+
+def form_of(op: Primitive) -> Form | None:
+    if function := elementwise.function_of(op):
+        return lambda e, *args: function(*args)
+    if formula := op.body if isinstance(op, Routine) else _SPECIAL.get(op):
+        return functools.partial(_in_float64, formula)
+    return _FORMS.get(op)
+
+
+def _on_host(e: Expr, *args: Array) -> Array:
+    is_elementwise = isinstance(e.op, Elementwise)
+    operands = jnp.broadcast_arrays(*args) if is_elementwise else args
+    like = jax.ShapeDtypeStruct(operands[0].shape if is_elementwise else e.shape, e.dtype)  # `_replay` has other shapes
+    return callback(lambda *x: [e.op.evaluate(e, *x)], [like], *operands, elementwise=is_elementwise)[0]
+
+
+def literal(x: np.ndarray) -> Array:
+    """Out of XLA's sight, which would make (x + a) + b into x + (a + b), and fold large arrays slowly."""
+    return lax.optimization_barrier(jnp.asarray(x)) if x.dtype.kind == "f" else jnp.asarray(x)
+
+
+def _replay(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
+    """A traced function of scalars, on arrays."""
+    values: dict[Expr, Array] = {}
+    for e in ordered(results):
+        if e.op is ARGUMENT or e.op is CONSTANT:
+            values[e] = args[e.attr[0]] if e.op is ARGUMENT else jnp.asarray(value_of(e))
+        else:
+            values[e] = apply(e, [values[arg] for arg in e.args])
+    return [values[e] for e in results]
+
+
+def _on_floats(formula: Callable[..., Any], count: int) -> list[Expr]:
+    return traced(formula, FLOAT64, *[FLOAT64] * count)
+
+
+def _in_float64(formula: Formula, e: Expr, *args: Array) -> Array:
+    (result,) = _replay(_on_floats(formula, len(args)), [x.astype(FLOAT64) for x in args])
+    return jnp.broadcast_to(result, jnp.broadcast_shapes(*(x.shape for x in args))).astype(e.dtype)
+
+
+def _repeat(e: Expr, *args: Array) -> Array:
+    """All elements go round for as long as any needs to."""
+    step = _on_floats(e.attr, len(args) - 1)
+
+    def advance(before: list[Array]) -> list[Array]:
+        going, *state = before
+        again, result, *rest = _replay(step, state)
+        return jnp.broadcast_arrays(going & again, jnp.where(going, result, state[0]), *rest)
+
+    start = jnp.broadcast_arrays(*args)
+    runs_once = scalar_of(step[0]) is False
+    return (advance(start) if runs_once else lax.while_loop(lambda state: state[0].any(), advance, start))[1]
+
+
+def draws(noises: Sequence[Expr], key: Array, start: Array) -> Array:
+    """Noises that differ in their streams alone, on a leading axis."""
+    kind, _, _, dtype = noises[0].attr
+    numbers = block_formula(kind, dtype)
+
+    def draw(stream: Array) -> Array:
+        return arrays.noise(noises[0], start, lambda blocks: _replay(numbers, [blocks, stream, key]))
+
+    return jax.vmap(draw)(jnp.asarray(np.array([e.attr[1] for e in noises], BITS)))
+
+
+_FORMS: dict[Primitive, Form] = {
+    **arrays.FORMS,
+    CONSTANT: lambda e: literal(value_of(e)),
+    CAST: lambda e, x: elementwise.cast(x, e.dtype),
+    REPEAT: _repeat,
+}

@@ -1,0 +1,123 @@
+"""Finds the operations that can run as one, such as those of the nodes that a Python loop declared.
+
+XLA takes milliseconds to compile each kernel, and a GPU microseconds to start it.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from scg.backends.jax.operations import literal
+from scg.ir.expr import BOOL, CONSTANT, Expr, Primitive, ordered, rewrite, value_of
+from scg.ir.ops.elementwise import add, bitwise_or
+from scg.ir.ops.noise import NOISE
+from scg.ir.regions import LoopRun
+
+Item = Expr | LoopRun
+
+_FEWEST = 32  # operations that repay stacking their arguments
+
+ADD_ALL = Primitive("add")  # any number of arguments, of one shape. On booleans it is `or`.
+
+
+def inputs(item: Item) -> Sequence[Expr]:
+    return item.inputs if isinstance(item, LoopRun) else item.args
+
+
+def outputs(item: Item) -> Sequence[Expr]:
+    return item.results if isinstance(item, LoopRun) else [item]
+
+
+def join_sums(roots: Sequence[Expr]) -> list[Expr]:
+    """Makes one operation of each long chain of additions whose partial sums nothing else reads."""
+
+    def adds(e: Expr) -> bool:
+        is_sum = e.op is add or (e.op is bitwise_or and e.dtype == BOOL)
+        return is_sum and e.args[0].shape == e.args[1].shape
+
+    everything = ordered(roots)
+    readers = Counter([*roots, *(arg for e in everything for arg in e.args)])
+    partial = {
+        x for e in filter(adds, everything) for x in e.args if adds(x) and readers[x] == 1 and x.loops == e.loops
+    }
+    terms: dict[Expr, list[Expr]] = {}
+
+    def join(e: Expr, args: list[Expr]) -> Expr:
+        if adds(e):
+            fewer, more = sorted((terms.pop(x) if x in partial else [new] for x, new in zip(e.args, args)), key=len)
+            more += fewer
+            terms[e] = more
+            if e not in partial and len(more) >= _FEWEST:
+                return ADD_ALL.make(*more)
+        return e.with_args(args)
+
+    return rewrite(roots, join)
+
+
+def siblings(items: Sequence[Item]) -> list[list[Item]]:
+    """The items in groups, each after all that it reads. A group's members differ only in their arguments' values."""
+    depths: dict[Expr, int] = {}
+    groups: dict[tuple[int, Hashable], list[Item]] = {}
+    for item in items:
+        depth = 1 + max((depths.get(e, 0) for e in inputs(item)), default=0)
+        depths.update(dict.fromkeys(outputs(item), depth))
+        groups.setdefault((depth, _kind(item)), []).append(item)
+    in_order = (groups[key] for key in sorted(groups, key=lambda key: key[0]))
+    return [part for group in in_order for part in ([group] if _pays(group) else [[item] for item in group])]
+
+
+def _kind(item: Item) -> Hashable:
+    if isinstance(item, LoopRun) or item.op is ADD_ALL:
+        return item
+    if item.op is NOISE:  # of any stream
+        return NOISE, item.attr[0], item.shape, item.dtype, *map(id, item.args)
+    return item.op, item.attr, *((arg.shape, arg.dtype) for arg in item.args)
+
+
+def _pays(group: Sequence[Item]) -> bool:
+    """Two draws already do, as Philox is a hundred operations."""
+    return len(group) >= _FEWEST or (isinstance(group[0], Expr) and group[0].op is NOISE)
+
+
+class Values(dict[Expr, Array]):
+    """The values of a group stay in one stack, until something needs one of them alone."""
+
+    def __init__(self, given: dict[Expr, Array]) -> None:
+        super().__init__(given)
+        self._stacks: list[Array] = []
+        self._rows: dict[Expr, tuple[int, int]] = {}
+
+    def __missing__(self, e: Expr) -> Array:
+        number, row = self._rows[e]
+        self[e] = self._stacks[number][row]
+        return self[e]
+
+    def add_stack(self, members: Sequence[Expr], stack: Array) -> None:
+        self._rows.update((e, (len(self._stacks), row)) for row, e in enumerate(members))
+        self._stacks.append(stack)
+
+    def stacked(self, members: Sequence[Expr]) -> Array:
+        places: dict[Hashable, list[int]] = {}
+        for k, e in enumerate(members):
+            places.setdefault(self._source(e), []).append(k)
+        pieces = [self._piece([members[k] for k in found]) for found in places.values()]
+        return _taken(jnp.concatenate(pieces), np.argsort(np.concatenate(list(places.values()))).tolist())
+
+    def _source(self, e: Expr) -> Hashable:
+        """The number of its stack; else CONSTANT for a known number, or None."""
+        return self._rows[e][0] if e in self._rows else CONSTANT if e.op is CONSTANT and e.size == 1 else None
+
+    def _piece(self, members: Sequence[Expr]) -> Array:
+        source = self._source(members[0])
+        if isinstance(source, int):
+            return _taken(self._stacks[source], [self._rows[e][1] for e in members])
+        if source is CONSTANT:
+            return literal(np.stack([value_of(e) for e in members]))
+        return jnp.stack([self[e] for e in members])
+
+
+def _taken(stack: Array, rows: list[int]) -> Array:
+    return stack if rows == list(range(len(stack))) else stack[np.array(rows)]

@@ -1,0 +1,104 @@
+"""What each call must find true of its samples, as expressions that run beside the costs."""
+
+import functools
+import operator
+from collections.abc import Collection, Container, Sequence
+
+import numpy as np
+
+from scg.graph.declarations import Param, Scope, Stochastic, lift
+from scg.graph.frozen import Structure
+from scg.ir.expr import BOOL, INT, Array, Expr, constant
+from scg.ir.interval import REAL, Interval
+from scg.ir.ops.elementwise import cast, where
+from scg.ir.ops.loops import TOTAL
+from scg.ir.ops.markers import NEVER, STOCHASTIC, VALID_INDEX, VIOLATION
+
+
+def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: Expr) -> Expr:
+    """Where the value is outside the domain, at a step that counts."""
+    failed = ~domain.contains(value)
+    for frame in scope:
+        failed = failed if frame.active is None else failed & frame.active
+    return VIOLATION.make(failed, value, attr=(domain, what, id(culprit)))
+
+
+def _is_certain(index: Expr, valid: Interval, structure: Structure, given: Collection[Expr]) -> bool:
+    """Whether ranges prove an index valid. They know nothing of given values, or of the NaN in a cast."""
+    if given or not structure.ranges[index].within(valid):
+        return False
+    parts = structure.flow.upstream([index], lambda e, i: e.op is not STOCHASTIC and e.dtype != BOOL)
+    return all(e.op is STOCHASTIC or not e.is_float for e in parts)
+
+
+def stopping_scopes(structure: Structure) -> list[Scope]:
+    """Those of the loops with `until`."""
+    return [scope for scope in structure.scopes.values() if scope[-1].active is not None]
+
+
+def takes_steps(scope: Scope, least: Array) -> Expr:
+    """Whether any run of the innermost loop takes at least so many steps. It needs no stack."""
+    *outer, frame = scope
+    flag = TOTAL.make(frame.loop, cast(frame.active, INT)) >= least
+    for frame in reversed(outer):
+        flag = TOTAL.make(frame.loop, cast(flag if frame.active is None else flag & frame.active, INT)) > 0
+    return flag
+
+
+class Checks:
+    """The requirements on all that some roots need."""
+
+    def __init__(self, structure: Structure, roots: Sequence[Expr], given: Collection[Expr] = ()) -> None:
+        self.needed = structure.flow.upstream([*roots, *structure.tokens], lambda e, i: e not in given)
+        baselines = [node.given_baseline for node in structure.stochastic if node.expr in self.needed]
+        checked = self.needed | structure.flow.upstream(
+            (b for b in baselines if b is not None), lambda e, i: e not in given
+        )
+        self.culprits: dict[int, Expr] = {}
+        self._tokens = structure.tokens
+        self._requirers: dict[Expr, list[Expr]] = {}  # for each flag, what has that requirement
+        self.indices: list[Expr] = []  # NaN where an index is out of range, else zero
+        nodes = {node.expr: node for node in structure.nodes.values() if node.expr not in given}
+        flags: dict[tuple[Expr, Interval, Scope], Expr] = {}
+        for e in structure.flow.order:
+            node = nodes.get(e) if e in checked else None
+            scope = node.scope if node else ()
+            wanted: list[tuple[Expr, Interval, str]] = []
+            if isinstance(node, Stochastic):
+                wanted += node.requirements
+            elif isinstance(node, Param) and node.constraint.interval is not REAL:
+                wanted.append((e, node.constraint.interval, "By its constraint, the value"))
+            elif e.op is VALID_INDEX and e in checked:
+                valid, scope = e.attr
+                wanted += [] if _is_certain(e.args[0], valid, structure, given) else [(e.args[0], valid, "An index")]
+            for value, domain, what in wanted:
+                if (value, domain, scope) not in flags:
+                    self.culprits[id(e)] = e
+                    failed = _violation(value, domain, what, scope, e)
+                    flags[value, domain, scope] = lift(failed.sum(), scope).sum() > 0  # a count, which slabs can share
+                    self.indices += [lift(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
+                self._requirers.setdefault(flags[value, domain, scope], []).append(e)
+        # For each loop with `until`, whether it takes all its steps. With no length, it has then run out of room.
+        self.cut_short: list[Expr] = []
+        self.overruns: set[Expr] = set()
+        for scope in stopping_scopes(structure):
+            loop, label = scope[-1].loop, scope[-1].loop.attr
+            flag = takes_steps(scope, label.length) if scope[-1].active in checked else constant(False, BOOL)
+            if label.horizon and scope[-1].active in checked:
+                self.culprits[id(loop)] = loop
+                flag = VIOLATION.make(flag, flag, attr=(NEVER, "A loop with no length ran out of room", id(loop)))
+                self._requirers[flag] = [loop]
+                self.overruns.add(flag)
+            self.cut_short.append(flag)
+
+    @property
+    def violations(self) -> list[Expr]:
+        """For each requirement, whether it fails."""
+        return list(self._requirers)
+
+    def failed(self, apart_from: Container[Expr] = ()) -> Expr:
+        """Whether any fails, but for those that only the given draws have."""
+        flags = [flag for flag, requirers in self._requirers.items() if any(e not in apart_from for e in requirers)]
+        # A token is zero. Needing it makes each black box with state run, even one whose result is unused.
+        flags += [token != 0 for token in self._tokens]
+        return functools.reduce(operator.or_, flags) if flags else constant(False, BOOL)

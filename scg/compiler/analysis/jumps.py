@@ -1,0 +1,179 @@
+"""Where one operation is discontinuous in a continuous draw."""
+
+from collections.abc import Iterable, Iterator
+
+from scg.compiler.analysis.boundaries import branches_agree, tests_in
+from scg.compiler.analysis.matrices import Matrices
+from scg.graph.frozen import Structure
+from scg.ir.expr import BOOL, Expr, constant
+from scg.ir.flow import differentiable
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.linalg import CHOLESKY, DET, DET_SIGN, LOG_DET, SOLVE
+from scg.ir.ops.lookup import GATHER
+from scg.ir.ops.loops import CARRY
+from scg.ir.ops.markers import NAMED, STOCHASTIC, VOUCHED
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import MAX, MIN
+from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, scalar_of
+from scg.ir.ops.sorting import ARGSORT
+from scg.ir.ops.special import gammainc, gammaincc, gammaln, i0e
+from scg.ir.ops.tails import log_gammainc, log_gammaincc
+
+_TOTAL = {STOCHASTIC, CARRY, ew.CAST, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.where, ew.absolute}
+_TOTAL |= {ew.maximum, ew.minimum, ew.exp, ew.tanh, ew.sin, ew.cos, ew.sigmoid, ew.softplus, ew.logaddexp}
+
+
+class Jumps:
+    def __init__(self, structure: Structure) -> None:
+        flow, self.ranges = structure.flow, structure.ranges
+        sources = [e for e in flow.order if e.op is BLACKBOX or (e.is_float and any(x.op is NOISE for x in e.args))]
+        sources += [e for e in flow.order if e.op is NOISE]
+        sources += [node.expr for node in structure.stochastic if not node.distribution.discrete]
+        discrete = {node.expr for node in structure.stochastic if node.distribution.discrete}
+        self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
+        self.matrices = Matrices(self.ranges, self.continuous)
+        # A comparison also flips where a side turns NaN.
+        partial = (e for e in self.continuous if self._may_leave_domain(e))
+        guards = {e for e in flow.order if e.op is ew.where and e.args[0] in structure.random}
+        self.may_be_nan = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC and e not in guards)
+        partial = (e for e in self.continuous if not _is_total(e))
+        self.nan_may_move = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC)
+
+    def steps(self, e: Expr) -> Iterable[Expr]:
+        """The arguments through which no derivative may arrive, because e steps."""
+        args = e.op.jumps(e, self.ranges.__getitem__)
+        if e.dtype == BOOL and not self.may_be_nan.isdisjoint(e.args):
+            args = e.args
+        if e.op is ew.not_equal and e.args[0] is e.args[1] and e.args[0] not in self.nan_may_move:
+            args = ()  # `isnan` of missing data, as in `np.nansum(data - x)`
+        if e.op is VOUCHED and _is_sorted(e.args[0]) and e in self.may_be_nan:
+            args = e.args  # NaN goes last, and the others move up
+        if e.op is CHOLESKY and self.matrices.may_touch_singularity(e.args[0], self._keeps_sign):
+            args = e.args  # a column changes its sign there
+        return () if self.continuous.isdisjoint(args) else args
+
+    def switches(self, e: Expr) -> bool:
+        """Whether e may step in arguments that no continuous draw reaches. A pole is no step."""
+        args = e.op.jumps(e, self.ranges.__getitem__)
+        if e.op is ew.divide and e.args[1].op is ew.absolute and e.args[1].args[0] is e.args[0]:
+            args = e.args  # the sign
+        has_poles = isinstance(e.op, ew.Elementwise) and e.op.has_poles and e.op is not ew.arctan2
+        return bool(args) and not has_poles and self.continuous.isdisjoint(args)
+
+    def poles(self, e: Expr) -> list[Expr]:
+        """Those through which none may arrive, because e divides by something that can pass zero."""
+        divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
+        is_safe = self.matrices.stays_regular if e.op in (SOLVE, DET_SIGN) else self._keeps_sign
+        return [arg for arg in divisors if not is_safe(arg)]
+
+    def kinks(self, e: Expr) -> list[Expr]:
+        """Those through which no second derivative may arrive, because the slope of e steps."""
+        if not any(arg in self.continuous for arg in e.args):
+            return []
+        first, ranges = e.args[0], [self.ranges.get(arg, REAL) for arg in e.args]
+        if e.op in (ew.maximum, ew.minimum):
+            bends = ranges[0].low < ranges[1].high and ranges[1].low < ranges[0].high
+        elif e.op in (CHOLESKY, LOG_DET):
+            bends = not self.matrices.stays_regular(first)
+        elif getattr(e.op, "partial_domain", False):
+            inside = POSITIVE if e.op in (gammainc, gammaincc, log_gammainc, log_gammaincc) else Interval.open(0.0, 1.0)
+            bends = e.args[-1] in self.continuous and not ranges[-1].within(inside)
+        elif (
+            domain := getattr(e.op, "domain", REAL)
+        ) is not REAL:  # it may touch an end and turn back, as in log(x · x)
+            is_inside = ranges[0].within(Interval.open(domain.low[0], domain.high[0])) or first not in self.continuous
+            bends = not (is_inside or (domain == NONNEGATIVE and self._keeps_sign(first)))
+        elif e.op is ew.power:  # as in (x · x) ** 0.5
+            power = scalar_of(e.args[1])
+            bends = (power is None or power % 1 != 0) and ranges[1].low < (1.0, 0) and not self._keeps_sign(first)
+        elif e.op in (ew.absolute, ew.cbrt, ew.hypot, i0e, gammaln):
+            one_sided = e.op is ew.absolute and ranges[0].within(NONNEGATIVE)
+            bends = not (
+                one_sided or any(self.ranges[x].excludes_zero for x in e.args) or all(map(self._keeps_sign, e.args))
+            )
+        else:
+            bends = e.op in (MAX, MIN) or (e.op is VOUCHED and e.attr < 2)
+        return list(e.args) if bends else []
+
+    def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
+        """An argument, less the comparisons that switch between branches that agree, and the poles that they guard."""
+        if e.op is ew.where and i:
+            return self._past_guarded_pole(e.args[0], i == 1, source)
+        if e.op is ew.where:
+            condition, first, second = e.args
+        elif e.op is ew.multiply and _is_indicator(source) and not _is_indicator(e.args[1 - i]):
+            condition, first, second = source.args[0], e.args[1 - i], constant(0, e.dtype)
+        else:
+            return [source]
+        parts: list[Expr] = []
+        for test in tests_in(condition):
+            provable = not self.continuous.isdisjoint(test.args) and self.may_be_nan.isdisjoint(test.args)
+            parts += test.args if provable and branches_agree(test, first, second) else [test]
+        return parts
+
+    def _past_guarded_pole(self, condition: Expr, taken: bool, branch: Expr) -> list[Expr]:
+        """In `where(n > 1, y / n, y)`, the divisor is far from zero wherever the quotient is used."""
+        if condition.op not in (ew.less, ew.less_equal):
+            return [branch]
+        small, large = condition.args if taken else condition.args[::-1]
+        safe = {large} if self.ranges[small].within(POSITIVE) else set()
+        safe |= {small} if self.ranges[large].negated().within(POSITIVE) else set()
+        safe |= {x.args[0] for x in safe if x.op is ew.absolute}
+        factors = branch.args if branch.op is ew.multiply else [branch]
+        guarded = {x for x in factors if x.op is ew.divide and x.args[1] in safe}
+        return [part for x in factors for part in (x.args if x in guarded else [x])] if guarded else [branch]
+
+    def _may_leave_domain(self, e: Expr) -> bool:
+        if getattr(e.op, "partial_domain", False):
+            return not all(self.ranges[x].within(UNIT if x is e.args[-1] else POSITIVE) for x in e.args)
+        domain = getattr(e.op, "domain", REAL)
+        if e.op is ew.power and (scalar_of(e.args[1]) or 0.5) % 1:
+            domain = NONNEGATIVE
+        return domain is not REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)
+
+    def _keeps_sign(self, e: Expr) -> bool:
+        """Whether no continuous draw can take e to zero."""
+        factors, seen = [e], {e}
+        while factors:
+            e = factors.pop()
+            if e not in self.continuous or self.ranges[e].excludes_zero:
+                continue
+            if e.op in (DET, LOG_DET) and self.matrices.stays_regular(e.args[0]):
+                continue
+            moves = isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
+            if not (moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)):
+                return False
+            fresh = {arg for arg in e.args[: 1 if e.op is ew.power else None] if arg not in seen}
+            seen |= fresh
+            factors += fresh
+        return True
+
+
+def _is_total(e: Expr) -> bool:
+    """Whether e is known to make no NaN of its own, but at single points."""
+    if e.op is ew.power:
+        return (scalar_of(e.args[1]) or 0.5) % 1 == 0
+    return e.op in _TOTAL or e.op.linear or not e.is_float
+
+
+def _is_sorted(e: Expr) -> bool:
+    return e.op is GATHER and e.args[1].op is ARGSORT
+
+
+def _is_indicator(e: Expr) -> bool:
+    return e.op is ew.CAST and e.args[0].dtype == BOOL
+
+
+def _negative_logs(exponent: Expr) -> Iterator[Expr]:
+    """The x of each −c · log x in the first few terms of a sum. Its exponential divides by a power of x."""
+    pending = [(exponent, 1.0)]
+    for _, (e, sign) in zip(range(16), pending):
+        if e.op in (ew.log, LOG_DET) and sign < 0:
+            yield e.args[0] if e.op is ew.log else e  # which stands for its determinant
+        elif e.op in (ew.add, ew.subtract, ew.negative, NAMED):
+            negated = len(e.args) - 1 if e.op in (ew.subtract, ew.negative) else None
+            pending += [(arg, -sign if i == negated else sign) for i, arg in enumerate(e.args)]
+        elif e.op in (ew.multiply, ew.divide):
+            pending += [(x, sign * c) for x, y in (e.args, e.args[::-1]) if (c := scalar_of(y))]

@@ -1,0 +1,151 @@
+"""Proves from the way a matrix is built that no continuous draw can make it singular.
+
+A failed proof costs variance or a refusal, never bias.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from enum import IntEnum
+
+import numpy as np
+
+from scg.ir.expr import CONSTANT, Expr, ordered, value_of
+from scg.ir.interval import NONNEGATIVE, POSITIVE, Interval
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.linalg import CHOLESKY, SOLVE
+from scg.ir.ops.markers import NAMED, STOCHASTIC
+from scg.ir.ops.reductions import MATMUL
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, pad_rank, scalar_of
+
+_DEPTH = 8  # of the operations looked through
+_FOLDING = (ew.power, ew.absolute, ew.hypot, ew.maximum, ew.minimum, ew.sin, ew.cos, ew.cosh)
+
+
+class _Form(IntEnum):
+    """What is known of xᵀ A x, for x other than zero."""
+
+    UNKNOWN = 0
+    NONNEGATIVE = 1
+    POSITIVE = 2
+
+
+def _bare(a: Expr) -> Expr:
+    """Without its name, a transposition, or a change to the stack alone."""
+    while a.op is NAMED or (
+        a.op in (RESHAPE, BROADCAST, TRANSPOSE)
+        and a.args[0].shape[-2:] == a.shape[-2:]
+        and (a.op is not TRANSPOSE or min(a.attr[-2:]) == a.ndim - 2)
+    ):
+        a = a.args[0]
+    return a
+
+
+def _is_scalar(x: Expr) -> bool:
+    """One number for each matrix."""
+    return all(size == 1 for size in x.shape[-2:])
+
+
+def _constant_part(a: Expr) -> tuple[np.ndarray, Expr] | None:
+    """A constant matrix, and what multiplies it element by element."""
+    if a.op is ew.where and scalar_of(a.args[2]) == 0:
+        pairs = [a.args[:2]]
+    else:
+        pairs = [a.args, a.args[::-1]] if a.op is ew.multiply else []
+    return next(((value_of(c), x) for c, x in pairs if c.op is CONSTANT and c.shape == a.shape[-2:]), None)
+
+
+class Matrices:
+    def __init__(self, ranges: Mapping[Expr, Interval], continuous: Collection[Expr]) -> None:
+        self.ranges, self.continuous = ranges, continuous
+
+    def stays_regular(self, a: Expr, depth: int = _DEPTH) -> bool:
+        a = _bare(a)
+        if a not in self.continuous or a.op is CHOLESKY or self._form(a, depth) is _Form.POSITIVE:
+            return True
+        if a.shape[-1] == 1 or not depth:
+            return a.shape[-1] == 1 and self.ranges[a].excludes_zero
+        if a.op is MATMUL or a.op is SOLVE:
+            return all(x.shape[-2:] == a.shape[-2:] and self.stays_regular(x, depth - 1) for x in a.args)
+        if a.op is ew.multiply:  # scaled rows or columns
+            return any(
+                x.shape[-2:] == a.shape[-2:]
+                and (scale.ndim < 2 or 1 in scale.shape[-2:])
+                and (scale not in self.continuous or self.ranges[scale].excludes_zero)
+                and self.stays_regular(x, depth - 1)
+                for x, scale in (a.args, a.args[::-1])
+            )
+        return a.op is ew.add and any(self._is_triangle(*parts) for parts in (a.args, a.args[::-1]))
+
+    def may_touch_singularity(self, a: Expr, keeps_sign: Callable[[Expr], bool]) -> bool:
+        """Whether a matrix may turn singular and yet stay positive semidefinite, as x @ x.T does.
+
+        That takes an operation that folds a draw back. Otherwise it turns indefinite, and its factor is NaN.
+        """
+
+        def parts(e: Expr) -> list[Expr]:
+            is_opaque = e.op is STOCHASTIC or (e.op is ew.add and any(map(self._is_jitter, e.args)))
+            is_safe = e.ndim > 1 and e.shape[-2:] == a.shape[-2:] and self.stays_regular(e)
+            return [] if is_opaque or is_safe else [x for x in e.args if x in self.continuous]
+
+        def folds(e: Expr) -> bool:
+            signed = [x for x in parts(e) if not keeps_sign(x)]
+            if e.op is MATMUL:  # With columns to spare, the singular ones are too few for a path to cross.
+                return len(signed) == 2 and e.args[0].shape[-1] < a.shape[-1] + 2
+            return len(signed) == 2 if e.op is ew.multiply else bool(signed) and e.op in _FOLDING
+
+        return any(map(folds, ordered([a], parts)))
+
+    def _is_jitter(self, a: Expr) -> bool:
+        """A diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""
+        a = _bare(a)
+        pattern, factor = _constant_part(a) or (None, None)
+        is_fixed = (
+            pattern is not None and factor not in self.continuous and np.array_equal(pattern, np.eye(a.shape[-1]))
+        )
+        return bool(is_fixed) or self._diagonal_form(a) is _Form.POSITIVE
+
+    def _is_triangle(self, off_diagonal: Expr, diagonal: Expr) -> bool:
+        """As in `np.tril(x, -1) + np.diag(np.exp(s))`."""
+        part = _constant_part(_bare(off_diagonal))
+        if part is None or off_diagonal.shape[-2:] != diagonal.shape[-2:]:
+            return False
+        strict = not np.triu(part[0]).any() or not np.tril(part[0]).any()
+        return strict and self._diagonal_form(_bare(diagonal)) is _Form.POSITIVE
+
+    def _sign(self, x: Expr) -> _Form:
+        return _Form(self.ranges[x].within(NONNEGATIVE) + self.ranges[x].within(POSITIVE))
+
+    def _diagonal_form(self, a: Expr) -> _Form:
+        pattern, factor = (value_of(a), None) if a.op is CONSTANT else _constant_part(a) or (None, None)
+        if pattern is None or pattern.ndim != 2 or not np.array_equal(pattern, np.diag(np.diag(pattern))):
+            return _Form.UNKNOWN
+        form = _Form.POSITIVE if np.all(np.diag(pattern) > 0) else _Form.UNKNOWN
+        return form if factor is None else min(form, self._sign(factor))
+
+    def _form(self, a: Expr, depth: int) -> _Form:
+        a = _bare(a)
+
+        def of(x: Expr) -> _Form:
+            return self._form(x, depth - 1) if depth and x.shape[-2:] == a.shape[-2:] else _Form.UNKNOWN
+
+        if diagonal := self._diagonal_form(a):
+            return diagonal
+        if a.op is CONSTANT:
+            value = value_of(a).astype(float)
+            definite = value.size and np.isfinite(value).all() and np.linalg.eigvalsh(value + value.mT).min() > 0
+            return _Form.POSITIVE if definite else _Form.UNKNOWN
+        if a.op is ew.add:
+            forms = [of(x) for x in a.args]
+            return max(forms) if min(forms) else _Form.UNKNOWN
+        if a.op is ew.multiply or a.op is ew.divide:
+            for x, y in (a.args, a.args[::-1])[: 2 if a.op is ew.multiply else 1]:
+                if _is_scalar(y):
+                    return min(of(x), self._sign(y))
+                if a.op is ew.multiply and x.ndim > 1 and x.shape[-1] == 1 and x.mT is pad_rank(y, x.ndim):  # outer
+                    return _Form.NONNEGATIVE
+        if a.op is MATMUL:
+            left, right = a.args
+            if left.mT is right:
+                return _Form.POSITIVE if _bare(left).op is CHOLESKY else _Form.NONNEGATIVE
+            if left.op is MATMUL and left.args[0].mT is right and depth:  # x @ s @ x.T
+                return min(self._form(left.args[1], depth - 1), _Form.NONNEGATIVE)
+        return _Form.UNKNOWN

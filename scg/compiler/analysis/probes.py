@@ -1,0 +1,362 @@
+"""Measures the step that a switch makes: finds points on its boundary, and evaluates what follows on both sides.
+
+A switch is a comparison, a rounding or the like. The expressions that it is made from take random values, so the
+verdict depends on the formula alone, and not on the data or the parameters' values. Everything runs in float64.
+"""
+
+import math
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from enum import Enum
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg.ir.expr import BOOL, CONSTANT, FLOAT64, Expr, Owner, argument, constant, ordered, rewrite, value_of
+from scg.ir.flow import Flow
+from scg.ir.interval import Interval
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import GATHER, SCATTER
+from scg.ir.ops.loops import AT_STEP, LoopResult
+from scg.ir.ops.markers import STOCHASTIC, Marker
+from scg.ir.ops.reductions import CUMSUM, LOGSUMEXP, MATMUL, MAX, MIN, SUM
+from scg.ir.ops.samples import PerSample
+from scg.ir.ops.shapes import BROADCAST
+
+Values = dict[Expr, Any]
+
+_ELEMENTWISE, _NEAR, _FAR = 64, 32, 512  # operations that each kind of probe follows from a switch, each way
+_LINES, _GRID, _ZOOMS = 256, 17, 22
+_GUARD = 1e-4  # A step of this share of a formula's own variation counts as none, as that of softplus's guard does.
+_TRIALS, _ENOUGH_TRIALS, _ENOUGH_WORK = 32, 4, 2**19
+# These can give one result for two values of their argument; or for two arrays.
+_FOLDING = (ew.absolute, ew.sin, ew.cos, ew.tan, ew.versine, ew.mod, ew.power)
+_COMBINING = (SUM, CUMSUM, MATMUL, LOGSUMEXP, MAX, MIN, SCATTER)
+
+
+class Step(Enum):
+    FOUND = 1
+    CANCELS = 2  # the cases meet
+    NO_BOUNDARY = 3  # the switch has one outcome, but for single points
+
+
+def _outcome(switch: Expr, values: Values) -> Any:
+    """Which of its continuous pieces an operation is on."""
+    args = [values[arg] for arg in switch.args]
+    if switch.op is ew.arctan2:
+        return (args[0] < 0) * 2 + (args[1] < 0)
+    if switch.op is ew.divide:  # x / abs(x)
+        return args[0] < 0
+    if switch.is_float and switch.op.differentiable(switch, 0):  # a remainder
+        return np.rint((args[0] - values[switch]) / (args[1] if len(args) > 1 else 2 * np.pi))
+    return values[switch]
+
+
+def _differ(a: Any, b: Any) -> Any:
+    return (a != b) & ((a == a) | (b == b))
+
+
+def _nearest(starts: Iterable[Expr], onward: Callable[[Expr], Iterable[Expr]], most: int) -> set[Expr]:
+    """By breadth-first search."""
+    queue = list(dict.fromkeys(starts))
+    seen = set(queue)
+    for e in islice(queue, most):
+        fresh = [x for x in dict.fromkeys(onward(e)) if x not in seen]
+        seen.update(fresh)
+        queue += fresh
+    return set(queue[:most])
+
+
+def _is_elementwise(e: Expr) -> bool:
+    is_marker = isinstance(e.op, Marker) and e.op is not STOCHASTIC
+    return isinstance(e.op, ew.Elementwise) or is_marker or e.op is BROADCAST
+
+
+def _is_computed(e: Expr) -> bool:
+    return bool(e.args) and e.op not in (STOCHASTIC, AT_STEP) and not isinstance(e.op, LoopResult | PerSample)
+
+
+def _is_cheap(e: Expr) -> bool:
+    return _is_computed(e) and e.op is not MATMUL and not e.op.calls_lapack
+
+
+class Surroundings(NamedTuple):
+    """What a probe needs to know of the graph."""
+
+    flow: Flow
+    ranges: dict[Expr, Interval]
+    moving: Container[Expr]  # what the parameters change smoothly
+    changing: Container[Expr]  # what they change at all
+    watched: set[Expr]  # in which a step matters
+    costs: Collection[Expr]  # in whose sum it is final
+    densities: Container[Expr]  # in each element of which it is final
+    rising: Container[Expr]  # the inputs whose default values rise, as knots do
+
+    def users(self, e: Expr) -> list[Expr]:
+        return [user for _, user in self.flow.users[e] if user in self.watched]
+
+    def step_of(self, switch: Expr) -> Step:
+        """What seems a step element by element may still cancel in a sum or a look-up."""
+        with np.errstate(all="ignore"):
+            found = _ElementwiseProbe(self, switch).step() if _is_elementwise(switch) else Step.FOUND
+            is_coupled = sum(arg in self.moving for arg in switch.args) > 1  # as in `x == x.max()`
+            for follows, most in ((_is_cheap, _NEAR), (_is_computed, _FAR)):
+                if found is Step.FOUND or (found is Step.NO_BOUNDARY and is_coupled and most == _NEAR):
+                    found = _ArrayProbe(self, switch, follows, most).step(found)
+            return found
+
+
+class _Probe:
+    """A copy in float64 of the operations around a switch, as a function of the leaves that they start from.
+
+    A step cancels only at an operation that can make it do so. At any other it may just be masked in the trials.
+    """
+
+    def __init__(self, graph: Surroundings, switch: Expr, follows: Callable[[Expr], bool], most: int) -> None:
+        self.rng, self.rounding = np.random.default_rng(0), 8 * float(np.finfo(switch.owner.dtype).eps)
+
+        def is_opened(e: Expr) -> bool:
+            return follows(e) and (e.dtype != BOOL or e in graph.changing)  # A mask from data may hold anything.
+
+        after = _nearest([switch], lambda e: filter(follows, graph.users(e)), most)
+        roots = sorted(after, key=graph.flow.position.__getitem__)
+        inner = _nearest(roots, lambda e: filter(is_opened, e.args), len(roots) + most)
+        order = ordered(roots, lambda e: e.args if e in inner else ())
+        leaves, owner = [e for e in order if e not in inner], Owner(FLOAT64)
+
+        def widened(k: int, e: Expr) -> Expr:
+            dtype = FLOAT64 if e.is_float else e.dtype
+            return constant(value_of(e), dtype) if e.op is CONSTANT else argument(owner, k, e.shape, dtype)
+
+        def rule(e: Expr, args: list[Expr]) -> Expr:
+            if isinstance(e.op, Marker):
+                return args[0]
+            return ew.cast(args[0], FLOAT64) if e.op is ew.CAST and e.is_float else e.op.make(*args, attr=e.attr)
+
+        copy = dict(zip(order, rewrite(order, rule, {e: widened(k, e) for k, e in enumerate(leaves)})))
+        self.switch, self.costs = copy[switch], {e: copy[e] for e in roots if e in graph.costs}
+        self.sinks = {copy[e] for e in roots if e in graph.densities or not after.issuperset(graph.users(e))}
+        self.ranges = {copy[e]: graph.ranges[e] for e in leaves if e.op is not CONSTANT}
+        self.rising = {copy[e] for e in leaves if e in graph.rising}
+        self.moving = [copy[e] for e in leaves if e.is_float and e in graph.moving]
+        self.before, self.order = ordered([self.switch]), ordered([*self.sinks, *self.costs.values(), self.switch])
+        self.passed: set[Expr] = set()  # what has stepped in some trial, or has made a step cancel
+        self.masked: set[Expr] = set()  # what has done neither in some trial, though an argument stepped
+
+    def random(self, leaf: Expr, shape: tuple[int, ...], scale: Any) -> np.ndarray:
+        (low, _), (high, _) = self.ranges[leaf]
+        x = scale * self.rng.normal(size=shape)
+        if leaf.dtype == BOOL or (not leaf.is_float and np.isinf(low)):  # an integer may be an index
+            return np.asarray(self.rng.integers(2, size=shape), leaf.dtype)
+        if np.isfinite(high - low):
+            x = self.rng.uniform(low, high, shape)
+        elif np.isfinite(low) or np.isfinite(high):
+            x = low + np.abs(x) if np.isfinite(low) else high - np.abs(x)
+        return np.asarray(x if leaf.is_float else np.rint(x), leaf.dtype)
+
+    def evaluate(self, order: Sequence[Expr], given: Values) -> Values:
+        values = dict(given)
+        for e in order:
+            if e not in values:
+                values[e] = np.asarray(self.apply(e, [values[arg] for arg in e.args]))
+        return values
+
+    def apply(self, e: Expr, args: list[Any]) -> Any:
+        return e.op.evaluate(e, *args)
+
+    @staticmethod
+    def between(start: Values, end: Values, share: Any) -> Values:
+        return start | {leaf: np.asarray(start[leaf] + share * (x - start[leaf])) for leaf, x in end.items()}
+
+    def is_switch(self, e: Expr) -> bool:
+        """Other switches may share the boundary, as `x <= 1` does with `x > 1`."""
+        steps = not e.is_float or (isinstance(e.op, ew.Elementwise) and e.op.partials is None)
+        return e is self.switch or (steps and any(arg.is_float for arg in e.args))
+
+    def may_cancel(self, e: Expr, stepping: Sequence[bool]) -> bool:
+        """Given which of its arguments step."""
+        if not e.is_float:
+            return False
+        if e.op is ew.multiply and sum(stepping) == 1:  # by a factor that vanishes on the boundary
+            return not set(self.moving).isdisjoint(ordered([e.args[stepping[0]]]))
+        selects = (e.op is ew.where and stepping[0]) or (e.op is GATHER and stepping[1])
+        return selects or sum(stepping) > 1 or e.op in _FOLDING or e.op in _COMBINING
+
+    def may_be_masked(self, sinks: Collection[Expr]) -> bool:
+        """Whether a step that no trial has shown could still reach one of the sinks."""
+        unknown: set[Expr] = set()
+        for e in self.order:
+            if e not in self.passed and (e in self.masked or not unknown.isdisjoint(e.args)):
+                unknown.add(e)
+        return not unknown.isdisjoint(sinks)
+
+
+class _ElementwiseProbe(_Probe):
+    """Searches many lines at once. Each is a row, which stands for one element of the arrays."""
+
+    def __init__(self, graph: Surroundings, switch: Expr) -> None:
+        super().__init__(graph, switch, _is_elementwise, _ELEMENTWISE)
+
+    def apply(self, e: Expr, args: list[Any]) -> Any:
+        return args[0] if e.op is BROADCAST else super().apply(e, args)
+
+    def step(self) -> Step:
+        if any(e.size == 0 for e in self.order):
+            return Step.NO_BOUNDARY
+        start = self._constants()
+        # Each line has the scale of one of its own constants, or an ordinary one.
+        sizes = [np.broadcast_to(3.0 * np.abs(x), (_LINES, 1)) for x in start.values()]
+        sizes += [np.full((_LINES, 1), x) for x in (0.03, 0.3, 1, 3, 30)]
+        scale = np.stack(sizes)[self.rng.integers(len(sizes), size=_LINES), np.arange(_LINES)]
+        scale = np.where((scale > 0) & (scale < 1e30), scale, 1)
+        start |= {leaf: self.random(leaf, scale.shape, scale) for leaf in self.ranges}
+        end = {leaf: self.random(leaf, scale.shape, scale) for leaf in self.moving}
+        shares, crosses = self._boundaries(start, end)
+        if not crosses.any():
+            return Step.NO_BOUNDARY
+        sides = {e: x + 0 * shares for e, x in self.evaluate(self.order, self.between(start, end, shares)).items()}
+        around = self.evaluate(self.order, start | {leaf: self._around(leaf, sides[leaf][:, :1]) for leaf in end})
+        stepping: dict[Expr, np.ndarray] = {}  # on which lines
+        for e in self.order:
+            arriving = [arg in stepping for arg in e.args]
+            if any(arriving) or self.is_switch(e):
+                lines = np.any([stepping[arg] for arg in e.args if arg in stepping] or [crosses], 0)
+                may_cancel = any(arriving) and self.may_cancel(e, arriving)
+                if e.op is ew.multiply and sum(arriving) == 1:  # however small the step is beside the product
+                    factor = e.args[arriving[0]]
+                    lines &= self._is_step(sides[factor] * [0, 1], around[factor] if may_cancel else 0.0)
+                elif may_cancel:
+                    lines &= self._is_step(sides[e], around[e])
+                elif e is not self.switch and e.op not in (ew.add, ew.subtract):
+                    lines &= self._is_step(sides[e], 0.0)
+                stepping |= {e: lines} if lines.any() else {}
+                (self.passed if may_cancel or lines.any() else self.masked).update([e] * any(arriving))
+        sinks = {*self.sinks, *self.costs.values()}
+        return Step.FOUND if stepping.keys() & sinks or self.may_be_masked(sinks) else Step.CANCELS
+
+    def _constants(self) -> Values:
+        """One element of each for each line. Half of the lines seek out distinct values, as a mask's few ones."""
+        arrays = {e: value_of(e) for e in self.order if e.op is CONSTANT}
+        places = self.rng.random((max((e.ndim for e in arrays), default=0), _LINES))  # along the axes, from the last
+        varied = [x for x in arrays.values() if x.size > 1]
+        for k, x in enumerate(varied):
+            lines = np.arange(_LINES)[2 * k :: 2 * len(varied)]
+            chosen = np.unravel_index(self.rng.choice(np.unique(x, return_index=True)[1], len(lines)), x.shape)
+            for along, index, size in zip(places, chosen[::-1], x.shape[::-1]):
+                along[lines] = (index + self.rng.random(len(lines))) / size
+        return {
+            e: x[tuple((u[:, None] * n).astype(int) for u, n in zip(places, x.shape[::-1]))[::-1]]
+            for e, x in arrays.items()
+        }
+
+    def _boundaries(self, start: Values, end: Values) -> tuple[np.ndarray, np.ndarray]:
+        """For each line, two close points on it, and whether the outcome differs between them.
+
+        Where it has not changed yet, the search closes in on where a comparison's sides are nearest.
+        """
+        ends, rows = np.tile([0.0, 1.0], (_LINES, 1)), np.arange(_LINES)[:, None]
+        for _ in range(_ZOOMS):
+            grid = np.linspace(ends[:, 0], ends[:, 1], _GRID, axis=1)
+            values = self.evaluate(self.before, self.between(start, end, grid))
+            outcomes = np.broadcast_to(_outcome(self.switch, values), grid.shape)
+            changes = _differ(outcomes[:, 1:], outcomes[:, :-1])
+            crosses, first, is_wide = changes.any(1), changes.argmax(1), np.ptp(ends, axis=1) > 1e-11
+            sides = [values[arg] for arg in self.switch.args]
+            margins = np.broadcast_to(np.nan_to_num(np.abs(1.0 * sides[0] - sides[-1]), nan=np.inf), grid.shape)
+            nearest = margins.argmin(1).clip(1, _GRID - 2)
+            # An equality that holds at a single point would be hit in the end, and is no boundary.
+            seeks = ~crosses & (self.switch.op in (ew.less, ew.less_equal)) & is_wide
+            cells = np.select([crosses[:, None], seeks[:, None]], [first[:, None] + [0, 1], nearest[:, None] + [-1, 1]])
+            if not (is_wide & (crosses | seeks)).any():
+                break
+            ends = np.where(is_wide[:, None], grid[rows, cells], ends)
+        return ends, crosses
+
+    def _around(self, leaf: Expr, x: np.ndarray) -> np.ndarray:
+        (low, _), (high, _) = self.ranges[leaf]
+        reach = self.rng.uniform(0.5, 1, 8) * np.linspace(-1, 1, 8)  # In equal shares, leaves may stay on the boundary.
+        return np.clip(x + np.maximum(np.abs(x), 1) * reach, low, high)
+
+    def _is_step(self, sides: np.ndarray, around: Any) -> np.ndarray:
+        """A NaN is none: where it matters, the call fails."""
+        around = np.atleast_2d(np.where(np.isfinite(around), around, np.nan))
+        variation = np.nan_to_num(np.fmax.reduce(around, 1) - np.fmin.reduce(around, 1))
+        rounding = max(self.rounding, 1e-9) * np.abs(sides).min(1)
+        return np.abs(sides[:, 1] - sides[:, 0]) > _GUARD * variation + rounding
+
+
+class _ArrayProbe(_Probe):
+    """Searches one line at a time, on whole arrays. A sum dilutes a step, so it is judged by what went into it."""
+
+    def step(self, otherwise: Step) -> Step:
+        by_loops: dict[frozenset[Any], list[Expr]] = {}
+        for cost, copy in self.costs.items():
+            by_loops.setdefault(cost.loops, []).append(copy.sum())
+        self.sinks |= {sum(parts[1:], parts[0]) for parts in by_loops.values()}
+        self.order = ordered([*self.sinks, self.switch])
+        tables = (np.abs(value_of(e)).max() for e in self.before if e.op is CONSTANT and e.size and e.is_float)
+        scales, trials = [1, 0.3, 3, 0.03, 30, *(x for x in tables if 1 < x < 1e30)], 0
+        enough = min(_ENOUGH_TRIALS, math.ceil(_ENOUGH_WORK / sum(e.size for e in self.before)))
+        for scale in islice(scales * _TRIALS, 8 * enough):
+            start, end = ({e: self._random_array(e, scale) for e in leaves} for leaves in (self.ranges, self.moving))
+            if (shares := self._boundary(start, end)) is not None:
+                stepping = self._stepping(start, end, *shares)
+                if not self.sinks.isdisjoint(stepping):
+                    return Step.FOUND
+                trials += bool(stepping)
+                if trials >= enough and not self.may_be_masked(self.sinks):
+                    return Step.CANCELS
+        return Step.FOUND if trials else otherwise
+
+    def _random_array(self, leaf: Expr, scale: float) -> np.ndarray:
+        x = self.random(leaf, leaf.shape, scale)
+        return np.sort(x) if leaf in self.rising else x
+
+    def _boundary(self, start: Values, end: Values) -> tuple[float, float] | None:
+        """So close together that no other element is likely to switch between them, or near them."""
+
+        def differs(share: float) -> bool:
+            return bool(_differ(first, outcome(share)).any())
+
+        def outcome(share: float) -> Any:
+            return _outcome(self.switch, self.evaluate(self.before, self.between(start, end, share)))
+
+        first, count = outcome(0.0), max(self.switch.size, 1)
+        low, high = 0.0, next(filter(differs, dict.fromkeys((min(64 / count, 1.0), 1.0))), 0.0)
+        while high - low > min(1e-4 / count, 1e-9):
+            middle = (low + high) / 2
+            low, high = (low, middle) if differs(middle) else (middle, high)
+        return (low, high) if high else None
+
+    def _stepping(self, start: Values, end: Values, low: float, high: float) -> dict[Expr, float]:
+        """What steps between the two points, and by how much. Nothing, if the trial met a NaN."""
+        # A continuous change across the boundary lies between those over as short a stretch on either side.
+        shares = low, high, high + 16 * (high - low), low - 16 * (high - low)
+        points = [self.evaluate(self.order, self.between(start, end, share)) for share in shares]
+        steps: dict[Expr, float] = {}
+        for e in self.order:
+            arriving = [arg in steps for arg in e.args]
+            if not (any(arriving) or self.is_switch(e)):
+                continue
+            left, right, further, earlier = (values[e].astype(float) for values in points)
+            if e.size and not np.isfinite(left).any():
+                return {}
+            slopes = ((further - right) / 16, (left - earlier) / 16) if e.is_float else (0 * left, 0 * left)
+            step, drift = _largest(right - left - sum(slopes) / 2), 2 * _largest(slopes[0] - slopes[1])
+            may_cancel = any(arriving) and self.may_cancel(e, arriving)
+            if may_cancel:  # Tables may have been rounded to the graph's type.
+                inward = max((steps[arg] for arg in e.args if arg in steps and arg.is_float), default=0)
+                is_sum = e.op in _COMBINING or (e.op in (ew.add, ew.subtract) and e.size == 1)
+                drift += _GUARD * inward * (is_sum or e.op in (ew.add, ew.subtract))
+                drift += (1e-13 if is_sum else self.rounding) * _largest(left)
+            elif e.op in (ew.add, ew.subtract):  # whatever the other addend's size
+                step, drift = max(steps.get(arg, 0) for arg in e.args), 0
+            else:
+                drift += 1e-15 * _largest(left)
+            steps |= {e: step} if step > drift else {}
+            (self.passed if may_cancel or step > drift else self.masked).update([e] * any(arriving))
+        return steps
+
+
+def _largest(x: np.ndarray) -> float:
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))

@@ -1,0 +1,63 @@
+"""Finds a node's own log-probability, or a KL, that a cost counts once for each row of the data."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from scg.errors import GraphError
+from scg.graph.declarations import Cost
+from scg.graph.frozen import Structure
+from scg.ir.expr import Expr
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.loops import STACK
+from scg.ir.ops.markers import CONTINUOUS, LOG_DENSITY, NAMED
+from scg.ir.ops.reductions import SUM
+from scg.ir.ops.shapes import RESHAPE, SLICE, TRANSPOSE, scalar_of
+
+_KEEPING_FACTORS = (NAMED, CONTINUOUS, SUM, RESHAPE, TRANSPOSE, SLICE, STACK, ew.negative, ew.CAST)
+_MOST_FACTORS = 8  # with which one expression is visited
+
+
+def refuse_repeated_log_probs(structure: Structure, costs: Sequence[Cost]) -> None:
+    """With any factor but 1, such as one over the number of rows, the user has meant it."""
+    own = {node.log_prob: f"The log-probability of the {node}" for node in structure.stochastic}
+    own |= {e: "A `kl`" for e in structure.flow.order if e.op is LOG_DENSITY and e.attr == "kl"}
+    holders = structure.flow.downstream(own)
+    for cost in costs:
+        pending: list[tuple[Expr, float, Expr | None]] = [(cost.expr, 1.0, None)]  # with the sum that repeats it
+        seen: dict[tuple[Expr, bool], set[float]] = {}
+        while pending:
+            e, factor, repeater = pending.pop()
+            factors = seen.setdefault((e, repeater is None), set())
+            if e not in holders or factor in factors or len(factors) >= _MOST_FACTORS:
+                continue
+            factors.add(factor)
+            if e in own and repeater is not None and math.isclose(factor, 1):
+                copies = _count(repeater) // min(_count(arg) for arg in repeater.args if arg in holders)
+                raise GraphError(
+                    f"{own[e]} counts {copies:,} times in the {cost}, as a sum broadcasts it against a larger "
+                    "addend. For an ELBO, sum the likelihood first, as in `q.log_prob(z) - likelihood.sum()`, or give "
+                    "each term a cost of its own. If you mean each copy, write `np.broadcast_to` on it.",
+                    repeater.site,
+                )
+            for part, scale in _addends(e):
+                repeats = e.op in (ew.add, ew.subtract) and _count(part) < _count(e)
+                pending.append((part, factor * abs(scale), e if repeats and repeater is None else repeater))
+
+
+def _count(e: Expr) -> int:
+    """Its elements, at all steps of its loops."""
+    return e.size * math.prod(label.length for label in e.loops)
+
+
+def _addends(e: Expr) -> Iterator[tuple[Expr, float]]:
+    """The arguments that e sums, each with its factor, if that is a plain number."""
+    if e.op in (ew.add, ew.subtract):
+        yield from ((arg, 1.0) for arg in e.args)
+    elif e.op in _KEEPING_FACTORS:
+        yield e.args[-1], 1.0
+    elif e.op is ew.where:
+        yield from ((arg, 1.0) for arg in e.args[1:])
+    elif e.op is ew.multiply:
+        yield from ((x, number) for x, y in (e.args, e.args[::-1]) if (number := scalar_of(y)))
+    elif e.op is ew.divide and (number := scalar_of(e.args[1])):
+        yield e.args[0], 1 / number

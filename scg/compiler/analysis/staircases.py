@@ -1,0 +1,110 @@
+"""Finds where a parameter reaches a step that no continuous draw smooths.
+
+The objective is then a staircase. Its slope between the steps is a true derivative, but leaves the steps out, so it
+can lead away from the optimum. Cases that meet, such as the value at an `argmin`, make no step.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from scg.compiler.analysis.boundaries import branches_agree
+from scg.compiler.analysis.probes import Step, Surroundings
+from scg.graph.declarations import Cost, Input, Param
+from scg.graph.frozen import Structure
+from scg.ir.expr import BOOL, Expr, constant
+from scg.ir.flow import differentiable
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.loops import CARRY
+from scg.ir.ops.markers import NAMED, STOCHASTIC, STOP_GRADIENT
+from scg.ir.ops.shapes import scalar_of
+
+_TINY, _TOLERANCE = 1e-6, 1e-3  # A guard up to the first stands for 0. An error up to the second ends an iteration.
+
+
+def passes_slope(e: Expr, i: int) -> bool:
+    return differentiable(e, i) and e.op is not STOCHASTIC
+
+
+class Staircases:
+    def __init__(self, structure: Structure, costs: Sequence[Cost], wrt: Sequence[Param], watched: set[Expr]) -> None:
+        """A step matters in the `watched` expressions."""
+        flow, params, self.structure = structure.flow, [param.expr for param in wrt], structure
+        own = {cost.expr for cost in costs}
+        stacks = flow.upstream((structure.lifted[cost] for cost in costs), lambda e, i: e not in own and i == 1) - own
+        inputs = (node for node in structure.nodes.values() if isinstance(node, Input) and node.value.ndim == 1)
+        self.graph = Surroundings(
+            flow,
+            structure.ranges,
+            moving=flow.downstream(params, passes_slope),
+            changing=flow.downstream(params, lambda e, i: e.op not in (STOCHASTIC, STOP_GRADIENT)),
+            watched=watched - stacks,
+            costs=own,
+            densities={node.log_density for node in structure.stochastic},
+            rising={node.expr for node in inputs if type(node) is Input and (np.diff(1.0 * node.value) > 0).all()},
+        )
+        self.step_of = cache(self._step_of)
+
+    def _step_of(self, switch: Expr) -> Step:
+        users = self.graph.users(switch)
+        guards = {user for user in users if self._guards_a_pole(switch, user)}
+        if guards.issuperset(users) or self._ends_an_iteration(switch):
+            return Step.NO_BOUNDARY
+        if all(pair is not None and branches_agree(switch, *pair) for pair in self._cases(users)):
+            return Step.CANCELS
+        return self.graph._replace(watched=self.graph.watched - guards if guards else self.graph.watched).step_of(
+            switch
+        )
+
+    def _cases(self, users: Collection[Expr]) -> Iterator[tuple[Expr, Expr] | None]:
+        """For each use of a test, the two values that it chooses between, if it does just that."""
+        for user in users:
+            if user.op is ew.where and user.dtype != BOOL:
+                yield user.args[1], user.args[2]
+            elif user.op is ew.CAST and user not in self.graph.densities:
+                for product in self.graph.users(user):
+                    other = product.args[product.args[0] is user] if product.op is ew.multiply else user
+                    yield None if other is user else (other, constant(0, other.dtype))
+            else:
+                yield None
+
+    def _guards_a_pole(self, test: Expr, user: Expr) -> bool:
+        """As in `where(x > 0, log(x), 0)`, or `y / where(abs(x) > 1e-9, x, 1)`. A pole is no staircase."""
+        if user.op is not ew.where or test.op not in (ew.less, ew.less_equal) or not _is_below(test, _TINY):
+            return False
+        flow = self.structure.flow
+        tested = flow.upstream(test.args, lambda e, i: e.op in (ew.absolute, ew.sqrt, NAMED))
+        branches = flow.upstream(user.args[1:], lambda e, i: isinstance(e.op, ew.Elementwise) and e not in tested)
+        uses = [(x, i) for e in tested for i, x in flow.users[e] if x in branches]
+        if not tested.isdisjoint(user.args[1:]):
+            uses += [(x, i) for e in flow.downstream([user], lambda e, i: e.op is ew.sqrt) for i, x in flow.users[e]]
+        return any(_has_pole(*use) for use in uses)
+
+    def _ends_an_iteration(self, test: Expr) -> bool:
+        """Whether it compares the size of an error with a tolerance, in the `until` of a loop that only computes."""
+        flow = self.structure.flow
+        if test.op not in (ew.less, ew.less_equal) or not test.loops:
+            return False
+        decided = flow.downstream([test], lambda e, i: not e.is_float)
+        frames = {scope[-1] for scope in self.structure.scopes.values() if scope[-1].active in decided}
+        simulates = any(not frames.isdisjoint(x.scope) for x in (*self.structure.costs, *self.structure.stochastic))
+        is_given = any(not x.args and x.op is not CARRY and scalar_of(x) is None for x in test.args)
+        sizes = flow.upstream(test.args, lambda e, i: not _is_size(e) and e.op not in (ew.add, ew.subtract))
+        return (
+            bool(frames) and not simulates and (is_given or _is_below(test, _TOLERANCE)) and any(map(_is_size, sizes))
+        )
+
+
+def _is_below(test: Expr, most: float) -> bool:
+    return any(x is not None and 0 <= x <= most for x in map(scalar_of, test.args))
+
+
+def _has_pole(e: Expr, i: int) -> bool:
+    is_reciprocal = e.op is ew.power and (scalar_of(e.args[1]) or 0) < 0
+    return e.op is ew.divide if i else e.op is ew.log or is_reciprocal
+
+
+def _is_size(e: Expr) -> bool:
+    is_square = e.op is ew.multiply and e.args[0] is e.args[1] or e.op is ew.power and scalar_of(e.args[1]) == 2
+    return e.op is ew.absolute or is_square

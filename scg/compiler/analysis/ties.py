@@ -1,0 +1,245 @@
+"""Finds the switches whose own convention at a tie may miss the derivative of the whole.
+
+At a tie, `abs` takes the slope 0, `maximum` splits it, and `where` follows its condition. Each is sound alone, and
+so is any sum of the symmetric ones. Nested or mixed, they can miss the slope of a function that is smooth, such as
+`where(x > 0, x, expm1(minimum(x, 0)))`.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from scg.compiler.analysis.probes import Step
+from scg.frontend.ufuncs import signbit
+from scg.ir.expr import BOOL, CONSTANT, Expr, constant, ordered, value_of
+from scg.ir.flow import Flow, differentiable
+from scg.ir.interval import Interval
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import GATHER
+from scg.ir.ops.markers import HOLD, OFFSET, Marker
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import MAX, MIN, SUM
+from scg.ir.ops.running import ACCUMULATE
+from scg.ir.ops.shapes import RESHAPE, Rearrangement, scalar_of
+from scg.ir.ops.sorting import ARGSORT
+from scg.ir.ranges import find_ranges, may_be_singular
+
+KINKS = (ew.absolute, ew.maximum, ew.minimum)
+_ORDERS = (ew.less, ew.less_equal, signbit)
+_MOST_PAIRED = 12  # In a larger group, no pair is looked at, and all count as able to tie together.
+
+
+class Switch(NamedTuple):
+    """An expression that changes its case where two sides are equal."""
+
+    site: Expr  # a kink, `sign`, `where`, or a decision's cast to a float
+    test: Expr  # the comparison, or the site itself
+
+    @property
+    def sides(self) -> tuple[Expr, Expr]:
+        first, *others = self.test.args
+        if others and others[0] is first and first.op is ew.divide:  # `isnan` of 0 / 0
+            first, others = first.args[1], []
+        return first, others[0] if others else constant(0, first.dtype)
+
+
+def passes_tangent(e: Expr) -> bool:
+    """Whether an operation is local, so that its tangent is as cheap as its value."""
+    return isinstance(e.op, ew.Elementwise | Marker | Rearrangement) or e.op is GATHER
+
+
+def terms_of_size(e: Expr) -> Sequence[Expr]:
+    """For a step of a norm or a square, what must all be 0 for it to be."""
+    is_square = e.op is ew.multiply and e.args[0] is e.args[1]
+    if is_square or e.op in (ew.sqrt, ew.absolute) or (e.op is ew.power and (scalar_of(e.args[1]) or 0) > 0):
+        return e.args[:1]
+    return e.args if e.op in (SUM, RESHAPE, ew.add) and all(map(terms_of_size, e.args)) else ()
+
+
+class Ties:
+    def __init__(
+        self,
+        flow: Flow,
+        objective: Sequence[Expr],
+        wrt: Collection[Expr],
+        written: Collection[Expr],
+        step_of: Callable[[Expr], Step],
+        order: int,
+    ) -> None:
+        """Only what derives from the expressions that the user has `written` is looked at."""
+        self.flow, self.order, self._step_of, self._written = flow, order, step_of, written
+        self.moving = flow.downstream(wrt, differentiable)
+        reached = flow.upstream(objective, lambda e, i: e.op is not HOLD and e.op is not OFFSET)
+        sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
+        self.hypotenuses = {e for e in sites if e.op is ew.hypot and e in self.moving and order > 1}
+        # These let position decide a tie, as a stable sort does: where one is beside them, and for curvature.
+        rows = (e.args[0] for e in flow.order if e.op is ARGSORT)
+        sorted_too = flow.upstream(rows, lambda e, i: isinstance(e.op, Rearrangement | Marker))
+        extremes = (e for e in reached & self.moving if _is_extreme(e))
+        self.by_position = {e for e in extremes if order > 1 or e.args[0] in sorted_too}
+        self._found = [x for e in sites for x in _switches(e) if not self.moving.isdisjoint(x.sides)]
+        self._found = [x for x in self._found if not self._never_ties(x)]
+
+        self.fixed_sides: dict[Expr, int] = {}  # kinks that take their first or second side, as 1 or −1
+        # Tests that hold at single points, or fail there; each with the parts whose moving would end that.
+        self.points: dict[Switch, list[Expr]] = {}
+        crossing: list[Switch] = []
+        for switch in self._found:
+            first, second = map(self._ranges.__getitem__, switch.sides)
+            side = 1 if first.low >= second.high else -1 if first.high <= second.low else 0
+            if switch.site.op in KINKS and side:
+                self.fixed_sides[switch.site] = side
+            elif switch.site.op in KINKS or (not side and switch.test.op in (*_ORDERS, ew.sign)):
+                crossing.append(switch)
+            elif self._is_special_case(switch, side):
+                self.points[switch] = self._vanishing_parts(switch)
+        # These all take the side that one small move would give.
+        self.coupled = set(filter(self._cases_meet, self._coupled(crossing)))
+
+    @cached_property
+    def _ranges(self) -> dict[Expr, Interval]:
+        ranges = find_ranges(self.flow, self.flow.upstream(x.site for x in self._found))
+        return ranges | {e: Interval.of(value_of(e)) for x in self._found for e in x.sides if e.op is CONSTANT}
+
+    @cached_property
+    def may_turn_nan(self) -> set[Expr]:
+        """What must keep its value at a tie, as it may be what keeps an operation from a singular point."""
+        arguments = (e.args[e.op is ew.divide] for e in may_be_singular(self.flow, self.flow.order))
+        return self.flow.upstream(arguments, lambda e, i: passes_tangent(e) and e.is_float)
+
+    def upstream(self, switches: Collection[Switch]) -> set[Expr]:
+        """The moving expressions from which the switches' sides are made by local operations."""
+        sides = (e for x in switches for e in (*x.sides, *self.points.get(x, ())) if e in self.moving)
+        return self.flow.upstream(sides, lambda e, i: passes_tangent(e) and self._passes(e, i))
+
+    def _passes(self, e: Expr, i: int) -> bool:
+        return e.args[i] in self.moving and differentiable(e, i)
+
+    def _cases_meet(self, switch: Switch) -> bool:
+        """Otherwise another side would change the value."""
+        test = switch.test.source
+        return switch.site.op in KINKS or (test in self._written and self._step_of(test) is Step.CANCELS)
+
+    def _is_special_case(self, switch: Switch, side: int) -> bool:
+        """As `t == 0`, or `abs(t) > 0`. In `x == x.max()`, both sides move and stay equal."""
+        if switch.test.op is ew.sign or switch.sides[0] is switch.sides[1]:
+            return False
+        changes = switch.test.op not in _ORDERS or side == (1 if switch.test.op is ew.less_equal else -1)
+        return changes and (not self.moving.issuperset(switch.sides) or self._guards_a_division(switch))
+
+    def _guards_a_division(self, switch: Switch) -> bool:
+        """Whether a divisor is made from what the test reads, so that the general case may be 0 / 0 there."""
+        tested = (x for side in switch.sides for x in ordered([side], terms_of_size) if x in self.moving)
+        nearby = self.flow.downstream(
+            tested, lambda e, i: passes_tangent(e) and differentiable(e, i) and e.op is not ew.exp
+        )
+        return any(user.op is ew.divide and i for e in nearby for i, user in self.flow.users[e])
+
+    def _vanishing_parts(self, switch: Switch) -> list[Expr]:
+        """A norm has no slope at 0, which would hide that its elements move."""
+        moving = [side for side in switch.sides if side in self.moving]
+        if len(moving) > 1 or not self._guards_a_division(switch):
+            return moving
+        return [e for e in ordered(moving, terms_of_size) if not terms_of_size(e)]
+
+    def _never_ties(self, switch: Switch) -> bool:
+        return any(e in self._without_atoms or abs(scalar_of(e) or 0) > 1e30 for e in switch.sides)
+
+    @cached_property
+    def _without_atoms(self) -> set[Expr]:
+        """Sums that hold continuous noise, and smooth functions of those."""
+
+        def keeps(e: Expr, i: int) -> bool:
+            if e.op in (ew.multiply, ew.divide):  # a scale of 0 would collapse it
+                other = e.args[1 - i]
+                return e.op is ew.divide and not i or other.op is ew.exp or bool(scalar_of(other))
+            is_plain = isinstance(e.op, ew.Elementwise) and len(e.args) == 1 and differentiable(e, i)
+            return is_plain or e.op in (ew.add, ew.subtract) or (isinstance(e.op, Marker) and not i)
+
+        return self.flow.downstream((e for e in self.flow.order if e.op is NOISE), keeps)
+
+    def _coupled(self, crossing: Sequence[Switch]) -> set[Switch]:
+        # The slope of `sign`, and that of `abs` in a special case, would hide that anything moves.
+        tested = self.upstream(self.points)
+        coupled = {x for x in crossing if x.site.op is ew.sign or x.site in tested}
+        if self.order > 1:  # Half a slope, squared, is not half the curvature.
+            coupled.update(x for x in crossing if x.site.op in KINKS)
+        for group in self._groups(crossing):
+            pairs = itertools.combinations(group, 2)
+            if len(group) > _MOST_PAIRED:
+                inner = self.upstream(group)
+                is_plain = self.order == 1 and all(x.site.op in KINKS and x.site not in inner for x in group)
+                coupled.update(() if is_plain else group)
+            else:
+                coupled.update(x for pair in pairs if self._may_conflict(*pair) for x in pair)
+        return coupled
+
+    def _groups(self, switches: Sequence[Switch]) -> Iterator[list[Switch]]:
+        """Those that are made from common expressions, in order."""
+        parents: dict[Expr, Expr] = {}
+
+        def leader(e: Expr) -> Expr:
+            while e in parents:
+                parents[e] = parents.get(parents[e], parents[e])
+                e = parents[e]
+            return e
+
+        def join(first: Expr, *others: Expr) -> Expr:
+            parents.update((leader(e), leader(first)) for e in others if leader(e) is not leader(first))
+            return first
+
+        for e in filter(passes_tangent, self.upstream(switches)):
+            join(e, *(arg for i, arg in enumerate(e.args) if self._passes(e, i)))
+        members = [join(*(side for side in x.sides if side in self.moving)) for x in switches]
+        groups: dict[Expr, list[Switch]] = {}
+        for member, switch in zip(members, switches):
+            groups.setdefault(leader(member), []).append(switch)
+        return iter(groups.values())
+
+    def _may_conflict(self, earlier: Switch, later: Switch) -> bool:
+        if earlier.test is later.test or _exclude_each_other(earlier, later):
+            return False
+        is_symmetric = self.order == 1 and earlier.site.op in KINKS and later.site.op in KINKS
+        return not is_symmetric or earlier.site in self.upstream([later])
+
+
+def _is_extreme(e: Expr) -> bool:
+    return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr[2] in KINKS)
+
+
+def _switches(e: Expr) -> Iterator[Switch]:
+    if e.op in KINKS or e.op is ew.sign:
+        yield Switch(e, e)
+    elif e.op is ew.where or (e.op is ew.CAST and not e.args[0].is_float):
+        tests = (x for x in tests_under(e.args[0]) if x.op in (*_ORDERS, ew.equal, ew.not_equal, ew.CAST))
+        yield from (Switch(e, x) for x in tests if x.dtype == BOOL and x.args[0].is_float)
+
+
+def tests_under(decision: Expr) -> list[Expr]:
+    """What a boolean or an integer is made from, element by element, with no float between."""
+
+    def parts(e: Expr) -> Sequence[Expr]:
+        return e.args if isinstance(e.op, ew.Elementwise) and not any(arg.is_float for arg in e.args) else ()
+
+    return [e for e in ordered([decision], parts) if not parts(e)]
+
+
+def _exclude_each_other(earlier: Switch, later: Switch) -> bool:
+    """Whether they compare one value with two different levels, as the halves of `clip` do."""
+    is_clip = {earlier.site.op, later.site.op} == {ew.maximum, ew.minimum}
+    for (x, level), (y, other) in itertools.product(*((s.sides, s.sides[::-1]) for s in (earlier, later))):
+        is_result = y is earlier.site and earlier.site.op in KINKS
+        if (y is x or is_result) and level.op is CONSTANT and other.op is CONSTANT:
+            return bool(np.all(value_of(level) != value_of(other))) if level.size == 1 or other.size == 1 else is_clip
+        if (
+            is_result
+            and is_clip
+            and other not in set(earlier.sides)
+            and x is earlier.sides[0]
+            and level.op is not CONSTANT
+        ):
+            return True
+    return False

@@ -1,0 +1,140 @@
+"""What the costs would have been, had a node taken another value while all other noise stayed the same."""
+
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from scg.compiler.transforms.batch import changed_loops, for_each_value
+from scg.errors import GraphError
+from scg.graph.declarations import Stochastic
+from scg.ir.expr import INT, Expr, argument, ordered, rewrite
+from scg.ir.flow import Flow, IsLeaf
+from scg.ir.ops.elementwise import CAST, exclude
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.lookup import gather, positions
+from scg.ir.ops.loops import CARRY, LOOP, Label, make_loop, stack, step_number
+from scg.ir.ops.markers import STOCHASTIC
+from scg.ir.ops.reductions import MATMUL
+from scg.ir.ops.shapes import Rearrangement, broadcast, reshape
+
+CHUNK_WORK = 2**13  # of the branches that run side by side
+
+
+def work(expressions: Iterable[Expr]) -> int:
+    """Roughly, how many elements one sample computes."""
+
+    def own(e: Expr) -> int:
+        if isinstance(e.op, Rearrangement) or (e.op is CAST and e.is_float and e.args[0].is_float):
+            return 0  # Casts too, so that no choice depends on the graph's dtype.
+        return e.size * (1 + e.args[0].shape[-1] // 16 if e.op is MATMUL else 1)
+
+    return sum(own(e) * math.prod(label.planned_length for label in e.loops) for e in expressions)
+
+
+def check_limit(node: Stochastic, evaluations: int, each: int, limit: int) -> None:
+    if evaluations * max(each, 1) > limit:
+        raise GraphError(
+            f"The estimator of the {node} would evaluate its costs {evaluations:,} times, at about {each:,} "
+            f'elements each. The limit is {limit:,} elements per sample. Use estimator="score".',
+            node.site,
+        )
+
+
+def entry(table: Expr, index: Expr) -> Expr:
+    """`table[index]`, for a scalar index that is known to be in range."""
+    return reshape(gather(table, index, 0), table.shape[1:])
+
+
+class Ancestry:
+    """Which of some stochastic nodes each expression may depend on, as bits. Bit 0 is all other randomness.
+
+    With it, the work for one node need not visit the rest of the graph.
+    """
+
+    def __init__(self, nodes: Sequence[Stochastic], declared: Container[Expr]) -> None:
+        self.declared = declared  # the graph's own expressions
+        self.bits = {node.name: 2 << k for k, node in enumerate(nodes)}
+        self._known: dict[Expr, tuple[int, int]] = {}
+
+    def __call__(self, e: Expr) -> int:
+        return self._both(e)[0]
+
+    def nearest(self, e: Expr) -> int:
+        """Those that reach it without passing another."""
+        return self._both(e)[1]
+
+    def _both(self, e: Expr) -> tuple[int, int]:
+        known = self._known
+        for x in () if e in known else ordered([e], lambda x: () if x in known else x.args):
+            if x not in known:
+                own = self.bits.get(x.attr, 1) if x.op is STOCHASTIC else int(x.op is BLACKBOX)
+                every = near = own
+                for arg in x.args:
+                    every, near = every | known[arg][0], near | known[arg][1]
+                known[x] = every, own if own > 1 else near
+        return known[e]
+
+    def branches(self, roots: Sequence[Expr], node: Stochastic) -> "Branches":
+        bit = self.bits[node.name]
+        return Branches(
+            roots, node.expr, lambda e: not e.loops and e.op is not LOOP and not self(e) & bit, self.declared
+        )
+
+
+class Branches:
+    """Some roots, as a function of one expression in them."""
+
+    def __init__(self, roots: Sequence[Expr], source: Expr, is_leaf: IsLeaf, declared: Container[Expr] = ()) -> None:
+        """`is_leaf` says where the search may stop: within the roots, and in the `declared` expressions."""
+        self.roots, self.source, self.declared = roots, source, declared
+        self.flow = flow = Flow(roots, is_leaf)
+        self.is_leaf: IsLeaf = lambda e: e is not source and (e in flow.leaves or (e in declared and is_leaf(e)))
+        self.affected = self.flow.downstream([source]) & self.flow.upstream(roots)
+        self.carries = [e for e in self.flow.order if e.op is CARRY and e in self.affected]
+        self.work = work(self.affected)
+
+    @property
+    def has_black_box(self) -> bool:
+        return any(e.op is BLACKBOX for e in self.affected)
+
+    def _substituted(self, value: Expr, within_support: bool) -> list[Expr]:
+        """A loop stays as it is unless a carry that the roots need changes, or it is made from one that does."""
+        rerun = changed_loops(self.flow, self.carries)
+        kept = [*self.flow.leaves, *(loop for label, loop in self.flow.loops.items() if label not in rerun)]
+        replaced = {e: e for e in kept} | {self.source: broadcast(value, self.source.shape)}
+
+        def without_support(e: Expr, args: list[Expr]) -> Expr:
+            return broadcast(args[1], e.shape) if e.op is exclude and e in self.affected else e.with_args(args)
+
+        return rewrite(self.roots, None if within_support else without_support, replaced)
+
+    def each(
+        self,
+        count: int,
+        value_at: Callable[[Expr], Expr],
+        summarise: Callable[[list[Expr]], list[Expr]] | None = None,
+        within_support: bool = True,
+    ) -> list[Expr]:
+        """The roots for the values `value_at(0)` to `value_at(count − 1)`, on a leading axis.
+
+        With `summarise`, only what it makes of some branches' roots is kept, and they run a few at a time.
+        """
+        owner = self.source.owner
+        index = argument(owner, object(), (), INT)
+        roots = self._substituted(value_at(index), within_support)
+        chunks = 1 if summarise is None else min(math.ceil(count * self.work / CHUNK_WORK), count)
+        size = math.ceil(count / max(chunks, 1))
+        step = step_number(Label(math.ceil(count / size)), owner)
+        indices = positions(size, -1) if size == count else (step * size + positions(size, -1)).clip(max=count - 1)
+        results = for_each_value(roots, index, indices, self.is_leaf)
+        if summarise is None:
+            return results
+        results = [broadcast(e, (size, *e.shape[1:])) for e in summarise(results)]
+        return (
+            results if size == count else [stack(make_loop(step), e).reshape(-1, *e.shape[1:])[:count] for e in results]
+        )
+
+    def copies_in(self, results: Sequence[Expr]) -> tuple[Flow, list[Expr]]:
+        """The draws and black boxes that the results need, and that the graph did not have."""
+        flow = Flow(results, self.is_leaf)
+        needed = flow.upstream(results)
+        return flow, [e for e in needed if e.op in (STOCHASTIC, BLACKBOX) and e not in self.declared]

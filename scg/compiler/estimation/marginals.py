@@ -1,0 +1,195 @@
+"""Sums discrete nodes out of the cost terms, last node first. That is variable elimination.
+
+A node can be summed out of a term if each element of the term depends on one element of the node, and no
+other draw that is held constant lies between them. Then K evaluations serve all N elements.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import islice
+
+from scg import limits
+from scg.compiler.analysis.influence import Influence, spread_over
+from scg.compiler.analysis.smoothness import Choice
+from scg.compiler.analysis.terms import Term
+from scg.compiler.estimation.chains import Chain, Weighted
+from scg.compiler.estimation.counterfactuals import Ancestry, Branches, check_limit, entry, work
+from scg.estimators import ESTIMATORS, Enumerate
+from scg.estimators.enumeration import outcome_count, outcomes
+from scg.graph.declarations import Stochastic, lift
+from scg.graph.frozen import members
+from scg.ir.expr import BOOL, Expr, derived_from
+from scg.ir.flow import Flow
+from scg.ir.ops.elementwise import expect, where
+from scg.ir.ops.lookup import positions
+from scg.ir.ops.markers import STOCHASTIC
+from scg.ir.ops.samples import PerSample
+from scg.ir.ops.shapes import full, move_axis
+
+# What the default lets enumeration add, as multiples of one sample's work. See docs/estimators.md.
+_WITH_OTHER_NOISE, _EXACT, _NEGLIGIBLE = 8, 32, 0.25
+_TOO_COSTLY = "enumerating it would cost too much"
+_CALL_OVERHEAD = 10_000  # as elements
+_MOST_GROWTH = 64  # of a term under nested sums that were asked for; beyond it, the others stay sampled
+
+
+def is_candidate(node: Stochastic) -> bool:
+    """A baseline of the user's own says that they mean the node to be scored."""
+    undecided = node.estimator is None and isinstance(node.baseline, str) and node.baseline == "auto"
+    wanted = undecided or isinstance(node.estimator, Enumerate)
+    return wanted and 0 not in node.stacked_shape and outcome_count(node.distribution) is not None
+
+
+class Marginals:
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        choices: dict[Stochastic, Choice],
+        ancestry: Ancestry,
+        index_checks: Sequence[Expr],
+        overruns: Collection[Expr],
+        samples: int,
+    ) -> None:
+        self.choices, self.ancestry, self.samples = dict(choices), ancestry, samples
+        # A sum would not show whether each outcome's loop had room enough.
+        self._ending_open_loops = functools.reduce(operator.or_, map(ancestry, overruns), 0)
+        self.held = [node for node, choice in choices.items() if not choice.estimator.flows]
+        self.sums: list[tuple[Stochastic, Weighted]] = []
+        self.summed_out: list[Stochastic] = []  # of all their terms
+        self.chains: list[Stochastic] = []  # that the forward algorithm sums
+        self.work = 0  # that the sums add to a sample
+
+        flow = Flow([term.value for term in terms])
+        per_sample = flow.downstream(e for e in flow.order if isinstance(e.op, PerSample))
+        self.plain_work = work(per_sample) + work(e for e in flow.order if e.args and e not in per_sample) / samples
+        self._patience = 50 * len(flow.order) + 10_000  # visits; keeps the default's compile time linear
+        self._candidates = sum(ancestry.bits[node.name] for node in self.held if is_candidate(node))
+        self._buckets: dict[int, list[Term]] = {}  # by the last candidate that they depend on
+        # Each outcome that is summed over must give valid indices, as a draw must. These are NaN if not.
+        guards = {Term(e, full(e.shape, 1, e.dtype)): None for e in index_checks}
+        self._file([*terms, *guards], self._candidates)
+        for node in reversed(self.held):
+            bit = ancestry.bits[node.name]
+            if bit in self._buckets:
+                with derived_from(node.expr):
+                    self._file(self._eliminate(node, self._buckets.pop(bit)), self._candidates & (bit - 1))
+        self.terms = [term for term in self._buckets.get(0, []) if term not in guards] if self.sums else list(terms)
+
+    def _file(self, terms: Sequence[Term], remaining: int) -> None:
+        if self._patience < 0:
+            remaining &= self._asked_for
+        for term in terms:
+            last = (self.ancestry(term.value) & remaining).bit_length()
+            self._buckets.setdefault(1 << last >> 1, []).append(term)
+
+    @cached_property
+    def _asked_for(self) -> int:
+        return sum(self.ancestry.bits[node.name] for node in self.held if node.estimator is not None)
+
+    def _eliminate(self, node: Stochastic, terms: list[Term]) -> list[Term]:
+        branches = self.ancestry.branches([term.value for term in terms], node)
+        self._patience -= len(branches.flow.order)
+        reached = [term for term in terms if term.value in branches.affected]
+        if not reached:
+            return terms
+        count = outcome_count(node.distribution) or 0
+        chain = Chain.found(node, branches)
+        added = count * branches.work + (count * chain.work if chain else 0)
+        # With nothing else random in them, the sums run once for all samples.
+        alone = all(self.ancestry(term.value) == self.ancestry.bits[node.name] for term in reached)
+        share = added / self.samples if alone else added
+        if self._ending_open_loops & self.ancestry.bits[node.name]:
+            obstacle: str | None = "it reaches a loop with no length"
+        elif node.estimator is None:
+            obstacle = (
+                self._obstacle(node, branches, reached, share) if added <= limits.BRANCHES_HELD / 8 else _TOO_COSTLY
+            )
+        else:
+            check_limit(node, count, added // count, limits.BRANCHES_HELD)
+            nested = branches.work > _MOST_GROWTH * self.plain_work + _CALL_OVERHEAD
+            obstacle = "too many nodes are summed out together" if nested else None
+        sums = {} if obstacle else self._exact_sums(node, branches, reached, chain)
+        if node.estimator is None and not obstacle and len(sums) < len(reached):
+            sums, obstacle = {}, "its elements are coupled, or " * bool(node.axes) + "it leads to a scored node"
+        self._record(node, obstacle, len(sums), len(reached), chain is not None)
+        if not sums:
+            return terms
+        self.work += math.ceil(share)
+        self.chains += [node] if chain is not None else []
+        self.summed_out += [node] if len(sums) == len(reached) else []
+        self.sums += [(node, weighted) for weighted in sums.values()]
+        return [term for term in terms if term not in sums] + self._merged(list(sums.values()))
+
+    def _obstacle(self, node: Stochastic, branches: Branches, reached: Sequence[Term], added: float) -> str | None:
+        """Why the default does not enumerate the node, as far as that shows without trying."""
+        if branches.has_black_box:
+            return "enumerating it would repeat a black box"
+        near = every = 0
+        for term in reached:
+            near, every = near | self.ancestry.nearest(term.value), every | self.ancestry(term.value)
+        # It pays only if the nodes that share its terms can be summed out too, at the product of their counts.
+        bit = self.ancestry.bits[node.name]
+        waiting = near & self._candidates & (bit - 1)
+        together = added * math.prod(
+            outcome_count(x.distribution) or 1 for x in islice(members(waiting >> 1, self.held), 40)
+        )
+        is_exact = not every & ~(self._candidates & (2 * bit - 1))
+        allowance = _EXACT if is_exact else _WITH_OTHER_NOISE
+        scored = (near & ~(waiting | bit | 1)).bit_count()  # companions, whose noise stays whatever is done here
+        budget = allowance * self.plain_work + _CALL_OVERHEAD / self.samples
+        affordable = (self.work + together) * (1 + scored) ** 2 <= budget
+        negligible = self.work + added <= _NEGLIGIBLE * self.plain_work
+        return None if affordable or negligible else _TOO_COSTLY
+
+    def _exact_sums(
+        self, node: Stochastic, branches: Branches, reached: Sequence[Term], chain: Chain | None
+    ) -> dict[Term, Weighted]:
+        values, chances = outcomes(node.distribution, node.expr)
+        if chain is not None:
+            found = chain.sums([term.value for term in reached], values, chances)
+        else:
+            influence = Influence(branches.roots, branches.flow, branches.affected)
+            links = {branches.roots[k]: found for k, found in influence.lockstep(node, node.expr).items()}
+            whole = [term.value for term in reached if links[term.value].keys() == node.axes.keys()]
+            apart = self.ancestry.branches(whole, node)
+            stacked = _stacked_chances(chances, node)
+            results = apart.each(len(values), lambda k: entry(values, k))
+            found = {e: Weighted(spread_over(stacked, links[e], e.ndim, 1), new, 1) for e, new in zip(whole, results)}
+        # A held draw that depends on the node needs the sampled term for its own gradient.
+        flow, copies = branches.copies_in([e for weighted in found.values() for e in weighted[:2]])
+        spoilt = flow.downstream(
+            e for e in copies if (e.attr in self.ancestry.bits if e.op is STOCHASTIC else e.attr[0].state)
+        )
+        return {t: found[t.value] for t in reached if t.value in found and spoilt.isdisjoint(found[t.value][:2])}
+
+    def _merged(self, sums: Sequence[Weighted]) -> list[Term]:
+        """Terms that are alike to all earlier nodes become one, so that a chain of n nodes takes n steps."""
+        groups: dict[object, Expr] = {}
+        for k, (chances, costs, axes) in enumerate(sums):
+            mean = expect(chances, costs).sum(tuple(range(axes)))
+            key = (self.ancestry.nearest(mean), mean.shape) if mean.size == 1 or len(sums) > 8 else k
+            groups[key] = groups[key] + mean if key in groups else mean
+        return [Term(e, full(e.shape, 1, e.dtype)) for e in groups.values()]
+
+    def _record(self, node: Stochastic, obstacle: str | None, summed: int, reached: int, chain: bool) -> None:
+        if node.estimator is None and obstacle:
+            self.choices[node] = Choice(ESTIMATORS["score"], f"it is discrete, and {obstacle}")
+            return
+        how = "summed out by the forward algorithm" if chain else "summed out exactly"
+        if summed < reached:
+            how = (f"{how} where it can be, else " if summed else "") + "one element at a time, with the rest sampled"
+        self.choices[node] = Choice(
+            ESTIMATORS["enumerate"], f"{'as asked' if node.estimator else 'it is cheap'}: {how}"
+        )
+
+
+def _stacked_chances(chances: Expr, node: Stochastic) -> Expr:
+    """Outcomes first, then steps. After `until` a term is the same for all outcomes, and one stands for them."""
+    stacked = move_axis(lift(chances, node.scope), len(node.scope), 0)
+    if all(frame.active is None for frame in node.scope):
+        return stacked
+    taken = lift(full((1,) * node.log_prob.ndim, True, BOOL), node.scope)
+    return where(taken, stacked, positions(len(chances), -stacked.ndim) == 0)

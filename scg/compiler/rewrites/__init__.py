@@ -1,0 +1,1 @@
+"""Rewrites that keep each sample's value, and make it more accurate or cheaper."""

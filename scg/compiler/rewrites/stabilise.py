@@ -1,0 +1,200 @@
+"""Undoes a function exactly, rather than in floating point.
+
+A gamma draw may underflow to 0, and a tanh round to 1, while the value that each was computed from is still
+exact. So `log(x)` takes the draw's logarithm from the sampler, and a density gets back the value from before
+a transform. Other libraries clamp here, which biases the gradient. Likewise `1 - d.cdf(x)` becomes the other tail.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from scg.compiler.rewrites.complements import exact_sum, is_tail, unwrapped
+from scg.compiler.rewrites.logarithms import exact_log, factored, is_drawn_in_logs, log_of_one_minus_exp
+from scg.distributions.counts import WAITING_LOG_MASS
+from scg.ir.expr import CONSTANT, FLOAT32, FLOAT64, INT, Array, Expr, constant
+from scg.ir.interval import UNIT, Interval
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.elementwise import cast, where
+from scg.ir.ops.markers import CHECKED, HOLD, IMAGE, PREIMAGE, UNDOING, VIOLATION, hold
+from scg.ir.ops.scales import ATOM, PRESUMED, WATCHED
+from scg.ir.ops.shapes import broadcast, scalar_of
+from scg.ir.ops.special import gammaln, log1mexp, log_gamma_density
+
+_TESTS = (ew.less, ew.less_equal, ew.equal, ew.not_equal, VIOLATION)
+_TINY = 1e-20  # A concentration below this counts only by its logarithm.
+
+
+def cancelled(e: Expr) -> Expr:
+    """e or a more exact form of it, for arguments that are cancelled already."""
+    rule = _RULES.get(e.op)
+    better = rule(e) if rule and (e.is_float or e.op in _TESTS) else None
+    return e if better is None else broadcast(cast(better, e.dtype), e.shape)
+
+
+def _log(e: Expr) -> Array:
+    x = e.args[0] if e.op is ew.log else 1 + e.args[0]
+    log = exact_log(x)
+    if log is None and (exact := exact_sum(x)) is not None:
+        return np.log(exact)
+    return log
+
+
+def _power(e: Expr) -> Array:
+    power = e.args[1] if e.op is ew.power else constant(0.5, e.dtype)
+    found = None if (scalar_of(power) or 0.5) % 1 == 0 or scalar_of(power) == 0 else factored(e.args[0])
+    if found is None:
+        return None
+    known = np.exp(ew.weigh(power, found.log))
+    return known if found.rest is None else known * found.rest**power
+
+
+def _quotient(e: Expr) -> Array:
+    """A tail or a draw may have underflowed, while the quotient is moderate: a hazard is one."""
+    x, divisor = e.args
+    if _undone(e) is not e:  # which is better still, if it is asked for
+        return None
+    if (is_drawn_in_logs(divisor) and not _has_atom(divisor)) or (is_tail(divisor) and factored(x) is not None):
+        found = factored(e)
+        return found and found.value
+    exact = exact_sum(divisor)
+    return None if exact is None else x / exact
+
+
+def _has_atom(x: Expr) -> bool:
+    """Whether a draw among its nearest parts may be exactly 0. The chain rule must then see the division."""
+    pending = [x]
+    for _, e in zip(range(64), pending):
+        pending += e.args
+    return any(e.op is ATOM for e in pending)
+
+
+def _sum(e: Expr) -> Array:
+    return exact_sum(e, only_tails=True)
+
+
+def _before_rounding(e: Expr) -> Array:
+    """A difference or a comparison of a count's draw, which float32 holds only up to 2²⁴."""
+    sources = [x.args[0] if x.op is ew.CAST and x.dtype == FLOAT32 else x for x in e.args]
+    drawn = [x.op is HOLD and x.dtype == FLOAT64 and x is not arg for x, arg in zip(sources, e.args)]
+    exact = [is_drawn or x.dtype == INT or x.op is CONSTANT for x, is_drawn in zip(sources, drawn)]
+    return e.with_args([cast(x, FLOAT64) for x in sources]) if any(drawn) and all(exact) else None
+
+
+def _difference(e: Expr) -> Array:
+    exact = _before_rounding(e)
+    return _sum(e) if exact is None else exact
+
+
+# --- the arguments of distributions
+
+
+def _rounded_ends(x: Expr, domain: Interval) -> list[tuple[float, Expr]]:
+    """The open ends of the domain onto which x may have rounded, each with the logarithm that shows if it did."""
+    is_probability = domain.within(UNIT)
+    if not (is_probability or is_drawn_in_logs(x)):
+        return []
+    ends = [(0.0, x)] if domain.low == (0, 1) else []
+    ends += [(1.0, 1 - x)] if domain.high == (1, -1) else [(np.inf, x)] if domain.high == (np.inf, -1) else []
+    return [(end, log) for end, distance in ends if (log := exact_log(distance)) is not None]
+
+
+def _checked(e: Expr) -> Array:
+    (x,), (domain, what) = e.args, e.attr
+    for end, _ in _rounded_ends(x, domain):
+        domain = domain.hull(Interval((end, 0), (end, 0)))
+    exact = exact_sum(x) if domain.within(UNIT) else None
+    return CHECKED.make(x if exact is None else cast(exact, x.dtype), attr=(domain, what))
+
+
+def _violation(e: Expr) -> Array:
+    failed, x = e.args
+    for end, log in _rounded_ends(x, e.attr[0]):
+        failed = failed & ~((x == end) & np.isfinite(log))
+    return e.with_args([failed, x])
+
+
+def _with_tiny(k: int, formula: Callable[..., Array]) -> Callable[[Expr], Array]:
+    """For a primitive whose argument k is a concentration. The formula takes its logarithm, then all arguments."""
+
+    def rule(e: Expr) -> Array:
+        log = exact_log(e.args[k]) if is_drawn_in_logs(e.args[k]) else None
+        return None if log is None else where(np.abs(e.args[k]) < _TINY, formula(log, *e.args), e)
+
+    return rule
+
+
+def _tiny_count(log_r: Array, k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
+    return r * log_q + where(k > 0, log_r - np.log(k) + k * log_p, 0.0)
+
+
+# --- inverses
+
+
+def _arctanh(e: Expr) -> Array:
+    core, rewrap = unwrapped(e.args[0])
+    return rewrap(core.args[0]) if core.op is ew.tanh else None
+
+
+def _is_narrowed(x: Expr) -> bool:
+    return x.op is ew.CAST and x.is_float and x.args[0].dtype == FLOAT64
+
+
+def _round_trip(e: Expr) -> Array:
+    (x,) = e.args
+    return x.args[0] if e.dtype == FLOAT64 and _is_narrowed(x) else None
+
+
+def _hold(e: Expr) -> Array:
+    (x,) = e.args
+    return hold(x.args[0]) if _is_narrowed(x) else None
+
+
+def _undone(result: Expr) -> Array:
+    """(a + t) − a and (a · t) / a are t. If the bracket is held, a derivative in a remains."""
+    if result.op not in (ew.subtract, ew.divide):
+        return result
+    x, a = result.args
+    if result.op is ew.subtract and scalar_of(a) == 0:
+        return x
+    held = x.op is HOLD
+    x = x.args[0] if held else x
+    x = x.args[0] if x.op is ATOM else x
+    x = x.args[0] if x.op is ew.within else x
+    if x.op is ew.add and result.op is ew.divide and scalar_of(x.args[0]) == 0:  # a `loc` of 0
+        x = x.args[1]
+    if x.op is not (ew.add if result.op is ew.subtract else ew.multiply) or not any(arg is a for arg in x.args):
+        return result
+    t = x.args[x.args[0] is a]
+    if not held or a.op is CONSTANT:
+        return hold(t) if held else t
+    return hold(t) + (hold(a) - a) if result.op is ew.subtract else hold(t) * (hold(a) / a)
+
+
+def _preimage(e: Expr) -> Expr:
+    result, image = e.args
+    return image.args[1] if image.op is IMAGE and image.attr is e.attr else result
+
+
+_RULES: dict[object, Callable[[Expr], Array]] = {
+    ew.log: _log,
+    ew.log1p: _log,
+    ew.power: _power,
+    ew.sqrt: _power,
+    ew.add: _sum,
+    ew.subtract: _difference,
+    **dict.fromkeys((ew.less, ew.less_equal, ew.equal, ew.not_equal), _before_rounding),
+    ew.divide: _quotient,
+    log1mexp: lambda e: log_of_one_minus_exp(e.args[0]),
+    gammaln: _with_tiny(0, lambda log_a, a: -log_a),
+    log_gamma_density: _with_tiny(0, lambda log_a, a, x, log_x: log_a + (a - 1) * log_x - x),
+    WAITING_LOG_MASS: _with_tiny(1, _tiny_count),
+    CHECKED: _checked,
+    VIOLATION: _violation,
+    **dict.fromkeys((PRESUMED, WATCHED), lambda e: e.args[0]),
+    ew.arctanh: _arctanh,
+    ew.CAST: _round_trip,
+    HOLD: _hold,
+    UNDOING: lambda e: _undone(e.args[0]),
+    PREIMAGE: _preimage,
+}

@@ -1,0 +1,191 @@
+"""Breaks ties consistently, so that a function written in cases gets its true derivative where the cases meet.
+
+Switches that can tie together all take the side that one small move of their common inputs would give. The derivative
+is then that of one smooth piece: the true one if there is any, and otherwise a subgradient. A case that holds at a
+single point has no say in the derivative. The general case gives it there, or else it is refused.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from scg.compiler.analysis.ties import KINKS, Switch, Ties, passes_tangent, terms_of_size, tests_under
+from scg.ir.expr import BOOL, INT, Array, Expr, Primitive, constant, ordered, rewrite
+from scg.ir.flow import differentiable
+from scg.ir.interval import Interval
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.elementwise import Elementwise, cast, weigh, where
+from scg.ir.ops.lookup import GATHER, positions
+from scg.ir.ops.markers import Marker
+from scg.ir.ops.reductions import MAX
+from scg.ir.ops.running import ACCUMULATE, delayed
+from scg.ir.ops.shapes import BROADCAST, Rearrangement, broadcast, full, scalar_of
+
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and no two of them agree
+
+
+def _leads(a: Expr, b: Expr, side: Expr) -> Array:
+    """The slope of the maximum in a."""
+    return where(a == b, 0.5 + 0.5 * np.sign(side), cast(a > b, a.dtype))
+
+
+def _sided(kink: Elementwise, *partials: Array) -> Elementwise:
+    """The kink, with a first argument whose sign says where the difference of its sides goes from a tie."""
+
+    def interval(_: Interval, *ranges: Interval) -> Interval:
+        return kink.range_rule(*ranges)  # type: ignore[operator]
+
+    return Elementwise(
+        kink.name + " with a side",
+        lambda _, *args: kink.function(*args),
+        [None, *partials],
+        interval,
+        masks=[i + 1 for i in kink.masked],
+        lower=lambda _, *args: kink(*args),
+    )
+
+
+SIDED_ABSOLUTE = _sided(ew.absolute, lambda _, side, x: np.sign(where(x == 0, side, x)))
+SIDED_MAXIMUM = _sided(ew.maximum, lambda _, s, a, b: _leads(a, b, s), lambda _, s, a, b: _leads(b, a, -s))
+SIDED_MINIMUM = _sided(ew.minimum, lambda _, s, a, b: _leads(b, a, -s), lambda _, s, a, b: _leads(a, b, s))
+_SIDED: dict[Primitive, Elementwise] = dict(zip(KINKS, (SIDED_ABSOLUTE, SIDED_MAXIMUM, SIDED_MINIMUM)))
+
+
+def break_ties(roots: Sequence[Expr], ties: Ties) -> list[Expr]:
+    is_plain = not (ties.coupled or ties.points or ties.fixed_sides or ties.hypotenuses or ties.by_position)
+    return list(roots) if is_plain else rewrite(roots, _TieBreaker(ties).rule)
+
+
+def _with_one_winner(e: Expr) -> Expr:
+    """A maximum or minimum in which all but one of the tied elements lose: the last of them is the greatest."""
+    (x,) = e.args
+    if e.op is ACCUMULATE:  # Here the earliest stays ahead.
+        axis, _, op = e.attr
+        loses = x == delayed(e, axis, False, np.nan)
+        return e.with_args([where(loses, -np.inf if op is ew.maximum else np.inf, x)])
+    place, far = constant(0, INT), -1 if e.op is MAX else x.size
+    for axis in e.attr:
+        place = place * x.shape[axis] + positions(x.shape[axis], axis)
+    loses = (x == e) & (place != e.with_args([where(x == e, place, far)]))
+    return e.with_args([where(loses, -np.inf if e.op is MAX else np.inf, x)])
+
+
+def _rearranges(e: Expr) -> bool:
+    return e.op is GATHER or (isinstance(e.op, Rearrangement) and e.op is not BROADCAST)
+
+
+class _TieBreaker:
+    def __init__(self, ties: Ties) -> None:
+        self.ties, self.switches = ties, dict[Expr, list[Switch]]()
+        for switch in sorted(ties.coupled | ties.points.keys(), key=lambda x: ties.flow.position[x.test]):
+            self.switches.setdefault(switch.site, []).append(switch)
+        self.moved = ties.upstream(ties.coupled | ties.points.keys())
+        # Unless some array is used twice, and rearranged, its elements never meet, and may all move alike.
+        tests = {switch.test for switch in ties.coupled | ties.points.keys()}
+        uses = ([x for _, x in ties.flow.users[e] if x in self.moved or x in tests] for e in self.moved)
+        self.elements_meet = any(len(users) > 1 and any(map(_rearranges, users)) for users in uses)
+        self.signs = {x.site.args[0] for x in ties.coupled if x.site.op is ew.sign}
+        self.new: dict[Expr, Expr] = {}
+        self.tangents: dict[Expr, Expr] = {}  # of the new expressions
+
+    def rule(self, e: Expr, args: list[Expr]) -> Expr:
+        new = result = e.with_args(args)
+        if e in self.ties.fixed_sides:
+            new = result = _SIDED[e.op](self.ties.fixed_sides[e], *args)
+        elif e in self.ties.hypotenuses:  # which has no curvature at the origin, as a norm has none
+            result = where(new == 0, np.sqrt(args[0] * args[0] + args[1] * args[1]), new)
+        elif e in self.ties.by_position:
+            new = result = _with_one_winner(new)
+        elif e in self.switches and e.op in KINKS:
+            new = result = _SIDED[e.op](self._side(self.switches[e][0]), *args)
+        elif e in self.switches and e.op is ew.sign and e not in self.ties.may_turn_nan:
+            new = result = np.sign(where(args[0] == 0, self._side(self.switches[e][0]), args[0]))
+        elif e in self.switches and e.op is not ew.sign:
+            new, result = self._chosen(e, args)
+        if e in self.moved:
+            self.tangents[result] = self._tangent(new) if passes_tangent(e) else self._direction(e)
+        self.new[e] = result
+        return result
+
+    def _direction(self, e: Expr) -> Expr:
+        """An arbitrary move, which no symmetry of the formula cancels."""
+        numbers = np.arange(e.size).reshape(e.shape) if self.elements_meet else 0
+        return constant(1 + (len(self.tangents) * math.sqrt(2) + numbers**1.5 * _GOLDEN) % 1, e.dtype)
+
+    def _tangent(self, e: Expr) -> Expr:
+        known = {i: self.tangents[x] for i, x in enumerate(e.args) if x in self.tangents and differentiable(e, i)}
+        if isinstance(e.op, Elementwise):
+            terms = [weigh(cast(t, e.dtype), e.op.slope(e, i)) for i, t in known.items()]
+            return sum(terms[1:], terms[0]) if terms else constant(0, e.dtype)
+        if isinstance(e.op, Marker):
+            return known.get(0, constant(0, e.dtype))
+        parts = [
+            broadcast(known[i], x.shape) if i in known else full(x.shape, 0, x.dtype) for i, x in enumerate(e.args)
+        ]
+        return e.with_args([part if x.is_float else x for part, x in zip(parts, e.args)])
+
+    def _tangent_of_tangent(self, tangent: Expr) -> Expr:
+        for e in ordered([tangent], lambda e: e.args if e not in self.tangents and passes_tangent(e) else ()):
+            if e not in self.tangents and e.is_float and passes_tangent(e) and self.tangents.keys() & e.args:
+                self.tangents[e] = self._tangent(e)
+        return self.tangents.get(tangent, constant(0, tangent.dtype))
+
+    def _sides(self, switch: Switch) -> list[Expr]:
+        return [self.new.get(side, side) for side in switch.sides]
+
+    def _side(self, switch: Switch) -> Expr:
+        """The first derivative of the difference of the switch's sides that is not zero, up to the order wanted."""
+        first, second = (self.tangents.get(side, constant(0, side.dtype)) for side in self._sides(switch))
+        slope = first if scalar_of(second) == 0 else first - second
+        return slope if self.ties.order == 1 else where(slope == 0, self._tangent_of_tangent(slope), slope)
+
+    def _chosen(self, e: Expr, args: list[Expr]) -> tuple[Expr, Expr]:
+        """A `where` or a cast whose condition takes its side of each tie; and that with its refusals."""
+        condition, *branches = args
+        meet = branches[0] == branches[1] if branches else constant(False, BOOL)
+        crossed: dict[Expr, Expr] = {}
+        general: dict[Expr, Expr] = {}
+        tested = []
+        for switch in self.switches[e]:
+            test, (first, second) = self.new[switch.test], self._sides(switch)
+            if switch in self.ties.points:
+                moves, moving = self._motion(switch)
+                # The special case of `heaviside` goes with its sign.
+                (crossed if switch.sides[0] in self.signs else general)[test] = test ^ ((first == second) & moves)
+            else:
+                side, moving = self._side(switch), first - second
+                crossed[test] = where((first == second) & (np.abs(side) > 0), side < 0, test)
+            tested.append(cast(moving, e.dtype))
+        beside, wanted = (_with_tests(condition, crossed | tests) for tests in ({}, general))
+        if e in self.ties.may_turn_nan:
+            beside = condition
+        elif branches:
+            beside = where(np.isnan(where(beside, *branches)), condition, beside)
+        taken = where(meet, wanted, beside)
+        new = e.with_args([taken, *branches])
+        # Where the value forbids the side that is wanted, the case that is left may hold at this point alone.
+        return new, ew.special_case(taken != wanted, sum(tested[1:], tested[0]), new) if e.is_float else new
+
+    def _motion(self, switch: Switch) -> tuple[Expr, Expr]:
+        """Whether a move ends the tie; and what moves then, in a form that has a slope."""
+        parts, (first, second) = self.ties.points[switch], self._sides(switch)
+        least = 100 * np.finfo(first.dtype).eps  # A smaller tangent is that of a value which has only rounded.
+        if all(any(part is side for side in switch.sides) for part in parts):
+            return np.abs(self._side(switch)) > least, first - second
+
+        def summed(e: Expr, leaf: Callable[[Expr, Expr], Expr]) -> Expr:
+            if not (terms := terms_of_size(e)):
+                x = self.new[e]
+                return leaf(x, np.abs(self.tangents.get(x, constant(0, x.dtype))) > least)
+            inner = [broadcast(summed(term, leaf), term.shape) for term in terms]
+            return e.with_args(inner) if e.op.is_linear(e, 0) and e.op is not ew.multiply else inner[0]
+
+        size = next(side for side in switch.sides if side in self.ties.moving)
+        return summed(size, lambda x, moves: cast(moves, x.dtype)) > 0, summed(
+            size, lambda x, moves: where(moves, x, 0)
+        )
+
+
+def _with_tests(condition: Expr, tests: dict[Expr, Expr]) -> Expr:
+    return rewrite([condition], replaced={e: tests.get(e, e) for e in tests_under(condition)})[0]

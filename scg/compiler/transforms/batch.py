@@ -1,0 +1,118 @@
+"""Gives expressions a leading axis: of samples, or of the values that one expression might take."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from scg.compiler.transforms.sampling import Sampling
+from scg.ir.expr import Expr, rewrite
+from scg.ir.flow import Flow, IsLeaf
+from scg.ir.ops.linalg import SOLVE
+from scg.ir.ops.lookup import positions
+from scg.ir.ops.loops import AT_STEP, CARRY, LOOP, STEP, Label, Loop, carry, make_loop, stack, step_number
+from scg.ir.ops.reductions import MATMUL
+from scg.ir.ops.samples import PerSample
+from scg.ir.ops.shapes import broadcast, full
+
+Spread = Callable[[Expr, list[Expr], list[bool]], Expr]
+
+
+def _rule(
+    batched: Collection[Expr],
+    copied: Iterable[Label],
+    count: int,
+    spread: Spread,
+    any_goes: Callable[[Expr], Expr] = np.any,
+) -> Callable[[Expr, list[Expr]], Expr]:
+    """A rewrite rule. The `copied` loops get new labels, as one label must stand for one loop."""
+    labels = {label: dataclasses.replace(label) for label in copied}
+
+    def rule(e: Expr, args: list[Expr]) -> Expr:
+        if e.op is STEP and e.attr[0] in labels:
+            return step_number(labels[e.attr[0]], e.owner)
+        if e.op is CARRY and e.attr[0] in labels:
+            shape = (count, *e.shape) if e in batched else e.shape
+            return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.owner)
+        if e.op is LOOP and e.attr in labels:
+            step, steps, go, *rest = args
+            triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
+            return make_loop(step, triples, steps, any_goes(go) if Loop.of(e).go in batched else go)
+        flags = [arg in batched for arg in e.args]
+        if isinstance(e.op, PerSample):
+            return spread(e, args, flags)
+        return e.op.batch(e, args, flags) if e in batched else e.with_args(args)
+
+    return rule
+
+
+class Batcher:
+    def __init__(self, roots: Sequence[Expr], sampling: Sampling, watched: Expr | None = None) -> None:
+        """Loops go on for the samples from `watched[0]` to before `watched[1]`; by default, for all."""
+        self.roots, self.flow, self.sampling, self.watched = roots, Flow(roots), sampling, watched
+        self.batched = self.flow.downstream(e for e in self.flow.order if isinstance(e.op, PerSample))
+
+    def tile(self, first: Expr, count: int) -> list[Expr]:
+        """The roots for `count` samples, from number `first`. A root that they all share gains no axis."""
+        results = dict(zip(self.roots, self._rewritten(self.roots, first, count, shared=False)))
+        # Such a root may come from a loop that also has random carries. Without them, it is the same in all tiles.
+        stuck = [root for root, e in results.items() if e.loops and root not in self.batched]
+        results.update(zip(stuck, self._rewritten(stuck, first, count, shared=True)))
+        return [results[root] for root in self.roots]
+
+    def _rewritten(self, roots: Sequence[Expr], first: Expr, count: int, shared: bool) -> list[Expr]:
+        def any_goes(go: Expr) -> Expr:
+            if self.watched is not None:
+                numbers = first + positions(count, -1)
+                go = go & (self.watched[0] <= numbers) & (numbers < self.watched[1])
+            return go.any()
+
+        spread = partial(self.sampling.spread, first=first, count=count)
+        batch = _rule(self.batched, self.flow.loops, count, spread, any_goes)
+
+        def rule(e: Expr, args: list[Expr]) -> Expr:
+            if e.op in (MATMUL, SOLVE):  # always refolded, so that a matrix's gradient is one product and not many
+                return e.op.batch(e, args, ())
+            if e.op is LOOP and shared:
+                variables = set(Loop.of(e).carries)
+                unused = (old in self.batched and old not in variables for old in e.args)
+                args = [full(x.shape, 1, x.dtype) if drop else x for x, drop in zip(args, unused)]
+            return batch(e, args)
+
+        return rewrite(roots, rule)
+
+
+def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: IsLeaf) -> list[Expr]:
+    """The roots as the source takes each of the values, on a leading axis. All noise stays as it is.
+
+    That axis has size 1 for a root that the source does not reach.
+    """
+    flow, count = Flow(roots, is_leaf), values.shape[0]
+    batched = flow.downstream([source])
+
+    def in_turn(e: Expr, args: list[Expr], flags: list[bool]) -> Expr:
+        """A black box is called for one value after another."""
+        if not any(flags):
+            return e.with_args(args)
+        step = step_number(Label(count), e.owner)
+        return stack(make_loop(step), e.with_args([AT_STEP.make(x, step) if f else x for x, f in zip(args, flags)]))
+
+    rule = _rule(batched, changed_loops(flow, [source]), count, in_turn)
+    results = rewrite(roots, rule, {e: e for e in flow.leaves} | {source: values})
+    return [new if root in batched else new[None] for root, new in zip(roots, results)]
+
+
+def changed_loops(flow: Flow, sources: Collection[Expr]) -> set[Label]:
+    """Those that would not be the same expression with other sources: in full, or as parts of such loops."""
+    labels: set[Label] = set()
+    while flow.loops:
+        changed = set(sources)
+        for e in flow.order:
+            if e not in flow.leaves and (not changed.isdisjoint(e.args) or not labels.isdisjoint(e.loops)):
+                changed.add(e)
+        found = {label for label, loop in flow.loops.items() if loop in changed}
+        if found == labels:
+            break
+        labels = found
+    return labels

@@ -1,0 +1,230 @@
+"""Records autograd's backward pass as expressions.
+
+autograd traces the program with expressions as its values, so the cotangents that it computes are
+expressions too. Each primitive supplies its own vector-Jacobian product, and a loop's is another loop.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import autograd.builtins
+from autograd import make_vjp
+from autograd.extend import Box, VSpace, defvjp_argnums, primitive
+
+from scg.compiler.transforms.singularities import ChainRule, Cotangent
+from scg.ir.expr import BOOL, Expr, derived_from, deriving_from, ordered, rewrite
+from scg.ir.flow import Flow, differentiable
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.loops import AT_STEP, LAST, LOOP, STACK, STEPS, TOTAL, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.markers import PIN, Marker
+from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, full, scalar_of
+from scg.ir.regions import LoopRun, region
+
+_MOST_PIECES = 64  # that one assembly takes by merging; merging without end would take quadratic time
+_CHEAP = {ew.add, ew.subtract, ew.multiply, ew.negative, ew.absolute, ew.where, ew.CAST}
+_MOST_REDONE = 4  # operations, to save one stack
+
+
+def is_zero(e: Expr) -> bool:
+    return scalar_of(e) == 0
+
+
+def _add(x: Expr, y: Expr) -> Expr:
+    """The cotangents of x[0], x[1], ... go into one array, rather than each into zeros of its own."""
+    if is_zero(x) or is_zero(y):
+        return y if is_zero(x) else x
+    rest, last = x.args if x.op.name == "add" and x.args[0].shape == x.args[1].shape else (None, x)
+    if last.op is y.op is ASSEMBLE and last.attr[0] == y.attr[0] and len(last.args) < _MOST_PIECES:
+        merged = ASSEMBLE.make(*last.args, *y.args, attr=(y.attr[0], last.attr[1] + y.attr[1]))
+        return merged if rest is None else rest + merged
+    return x + y
+
+
+def _accumulate(x: Cotangent, y: Cotangent) -> Cotangent:
+    if x.is_zero or y.is_zero:
+        return y if x.is_zero else x
+    return Cotangent(_add(x.value, y.value), None if x.used is None or y.used is None else x.used | y.used)
+
+
+def _zero(like: Expr) -> Cotangent:
+    return Cotangent(full(like.shape, 0, like.dtype))
+
+
+def _mask(g: Cotangent) -> Expr:
+    """Its `used`, spelt out."""
+    return full(g.value.shape, not g.is_zero, BOOL) if g.is_zero or g.used is None else g.used
+
+
+class _ExprBox(Box):
+    __slots__ = ()
+
+
+class _CotangentSpace(VSpace):
+    def __init__(self, x: Expr | Cotangent) -> None:
+        self.like = x.value if isinstance(x, Cotangent) else x
+
+    def zeros(self) -> Cotangent:
+        return _zero(self.like)
+
+    _add = _mut_add = staticmethod(_accumulate)
+
+
+_ExprBox.register(Expr)
+_CotangentSpace.register(Expr)
+_CotangentSpace.register(Cotangent)
+
+
+@primitive
+def _traced(*args: Expr, result: Any, pull_back: Callable[..., Any]) -> Any:
+    """The forward pass has been built already, so autograd needs only to be told of each step."""
+    return result
+
+
+defvjp_argnums(_traced, lambda argnums, ans, args, kwargs: lambda g: kwargs["pull_back"](ans, argnums, g))
+
+
+def vjp(outputs: Sequence[Expr], cotangents: Sequence[Expr], wrt: Sequence[Expr]) -> list[Expr]:
+    """The cotangents of `wrt`, which may be any expressions: they are taken as independent leaves."""
+    return [g.value for g in Backward(outputs, wrt).run(outputs, list(map(Cotangent, cotangents)), wrt)]
+
+
+class Backward:
+    """The backward pass from some outputs to some leaves. It may be run in stages, with the same result."""
+
+    def __init__(self, outputs: Sequence[Expr], wrt: Sequence[Expr]) -> None:
+        flow, leaves = Flow(outputs), set(wrt)
+        useful = flow.upstream(outputs, lambda e, i: e not in leaves and differentiable(e, i))
+        self.live = useful & flow.downstream(wrt, differentiable)
+        self.rule = ChainRule(flow, outputs, self.live)
+
+    def run(
+        self, outputs: Sequence[Expr], cotangents: Sequence[Cotangent], wrt: Sequence[Expr], held: Sequence[Expr] = ()
+    ) -> list[Cotangent]:
+        def forward(leaves: Any) -> Any:
+            boxes = {e: leaves[k] for k, e in enumerate(wrt) if e in self.live}
+            for item in region(outputs, {*wrt, *held}).items:
+                if isinstance(item, LoopRun):
+                    self._trace_loop(item, boxes)
+                elif item in self.live:
+                    args = [boxes.get(x) if differentiable(item, i) else None for i, x in enumerate(item.args)]
+                    if any(arg is not None for arg in args):
+                        boxes[item] = _traced(*args, result=item, pull_back=self._pull_back)
+            # The leaves go out too, or autograd would warn of outputs that depend on none of them.
+            return autograd.builtins.tuple([*(boxes.get(e, e) for e in outputs), leaves])
+
+        with derived_from(None):
+            return list(make_vjp(forward)(tuple(wrt))[0]((*cotangents, tuple(map(_zero, wrt)))))
+
+    def _pull_back(self, e: Expr, argnums: Sequence[int], g: Cotangent) -> list[Cotangent]:
+        if g.is_zero:
+            return [_zero(e.args[i]) for i in argnums]
+        deriving_from.set(e.source)
+        return [self.rule.pull_back(e, i, g) for i in argnums]
+
+    def _trace_loop(self, run: LoopRun, boxes: dict[Expr, Any]) -> None:
+        results = tuple(result for result in run.results if result in self.live)
+        triples = [triple for triple in run.triples if triple[0] in self.live]
+        items = (e for e in run.body.items if isinstance(e, Expr))
+        slices = [e for e in items if e.op is AT_STEP and e.args[1] is run.step and e in self.live]
+        captures = [e for e in run.body.captures if e in boxes]
+        inputs = [*(init for _, init, _ in triples), *(e.args[0] for e in slices), *captures]
+        if not results or not any(e in boxes for e in inputs):
+            return
+
+        def pull_back(_: Any, argnums: Sequence[int], gs: Sequence[Cotangent]) -> list[Cotangent]:
+            arriving = {result: g for result, g in zip(results, gs) if not g.is_zero}
+            cotangents = self._reverse_loop(run, arriving, triples, slices, captures)
+            return [cotangents[k] for k in argnums]
+
+        traced = _traced(*map(boxes.get, inputs), result=results, pull_back=pull_back)
+        boxes.update((result, traced[k]) for k, result in enumerate(results))
+
+    def _reverse_loop(
+        self,
+        run: LoopRun,
+        arriving: dict[Expr, Cotangent],
+        triples: Sequence[Sequence[Expr]],
+        slices: Sequence[Expr],
+        captures: Sequence[Expr],
+    ) -> list[Cotangent]:
+        """The cotangents of the initial carries, of the sliced sequences and of the captured values."""
+        owner, positions = run.loop.owner, itertools.count()
+        label = Label(run.label.length, reverse=not run.label.reverse, backward=True)
+        step = step_number(label, owner)
+        variables = [triple[0] for triple in triples]
+        adjoints = [
+            Cotangent(*(carry(label, next(positions), e.shape, t, owner) for t in (e.dtype, BOOL)[: 1 + has_mask]))
+            for e, has_mask in ((e, e in self.rule.tracked) for e in variables)
+        ]
+        outputs, seeds = [update for _, _, update in triples], list(adjoints)
+        for result, g in arriving.items():
+            if result.op is not LAST:
+                at_step = AT_STEP if result.op is STACK else PIN
+                outputs.append(result.args[1])
+                seeds.append(g.map(lambda x, at_step=at_step: at_step.make(x, step)))  # type: ignore[misc]
+        found = self.run(outputs, seeds, [*variables, *slices, *captures], run.body.captures)
+        replayed = iter(_replay(run, step, [x for g in found for x in (g.value, g.used) if x is not None]))
+        found = [g.map(lambda _: next(replayed)) for g in found]
+
+        carried = []
+        for variable, adjoint, update in zip(variables, adjoints, found):
+            start = arriving.get(LAST.make(run.loop, variable), _zero(variable))
+            carried.append((adjoint.value, start.value, update.value))
+            carried += [] if adjoint.used is None else [(adjoint.used, _mask(start), _mask(update))]
+        count = run.count if scalar_of(run.go) else STEPS.make(run.loop, run.step)
+        loop = make_loop(step, carried, count)
+        per_slice, per_capture = found[len(triples) : len(triples) + len(slices)], found[len(triples) + len(slices) :]
+        return [
+            *(adjoint.map(partial(LAST.make, loop)) for adjoint in adjoints),
+            *(_zero(e.args[0]) if g.is_zero else g.map(partial(stack, loop)) for e, g in zip(slices, per_slice)),
+            *(g if g.is_zero else g.summed(partial(TOTAL.make, loop)) for g in per_capture),
+        ]
+
+
+def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
+    """Makes expressions of the reverse loop read the forward values that they need from stacks.
+
+    So only a little arithmetic is done twice, and never a draw or a black box.
+    """
+    level = {run.label}.union(*(result.loops for result in run.results))
+
+    def is_forward(e: Expr) -> bool:
+        rereads = e.op is AT_STEP or (isinstance(e.op, Rearrangement | Marker) and e.op is not ASSEMBLE)
+        return run.label in e.loops and e.loops <= level and e.op is not LOOP and not rereads
+
+    def reached(is_leaf: Callable[[Expr], bool]) -> list[Expr]:
+        return ordered(roots, lambda e: e.args if run.label in e.loops and not is_leaf(e) else ())
+
+    redone = _redone(run.label, list(filter(is_forward, reached(is_forward))), is_forward)
+    replaced = {}
+    for e in reached(lambda e: is_forward(e) and e not in redone):
+        if run.label not in e.loops:
+            replaced[e] = e
+        elif is_forward(e) and e not in redone:
+            replaced[e] = step if e is run.step else AT_STEP.make(stack(run.loop, e, zero_filled=False), step)
+    return rewrite(roots, replaced=replaced)
+
+
+def _redone(label: Label, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
+    """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say.
+
+    A comparison or an index is never among them, as a back end may round the same formula otherwise a second time.
+    """
+    wanted, costs, redone = set(needed), dict[Expr, float](), set()
+
+    def is_cheap(e: Expr) -> bool:
+        return e.op in _CHEAP and e.is_float
+
+    def inputs(e: Expr) -> Sequence[Expr]:
+        return e.args if label in e.loops and (is_cheap(e) or not is_forward(e)) else ()
+
+    for e in ordered(needed, inputs):
+        cost = sum(costs[x] for x in inputs(e) if 4 * x.size > e.size or not is_forward(e))
+        if is_forward(e):
+            cost = cost + 1 if is_cheap(e) and cost < _MOST_REDONE else math.inf
+            redone |= {e} if cost < math.inf else set()
+        costs[e] = 0 if e in wanted else cost
+    return redone

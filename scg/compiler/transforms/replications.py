@@ -1,0 +1,87 @@
+"""Repeats a call within one program, and sums what its error bars need."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, argument, ordered, rewrite
+from scg.ir.ops.elementwise import cast, where
+from scg.ir.ops.lookup import positions
+from scg.ir.ops.loops import LAST, LOOP, TOTAL, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.noise import CALL
+from scg.ir.ops.shapes import concatenate, full
+
+REPEATS = ("repeats",)  # the name of an argument
+MOST_REPEATS, _BLOCK = 4096, 8
+_SHARDS, _MOST_SUMS, _LIGHT = 16, 2**18, 64
+
+
+class Sums(NamedTuple):
+    """Of the first four powers of row − centre. They are float64.
+
+    The centre is one of the rows, or their mean. So an offset costs no digits, and a column that never changes has
+    sums of exactly 0.
+    """
+
+    centre: Array
+    first: Array
+    second: Array
+    third: Array
+    fourth: Array
+
+
+def power_sums(deviations: Array) -> list[Array]:
+    squares = deviations * deviations
+    return [x.sum(0) for x in (deviations, squares, squares * deviations, squares * squares)]
+
+
+def pooled(counts: Array, parts: Sums) -> Sums:
+    """About the mean of all, for parts of so many rows on a leading axis. The first must not be empty."""
+    centres, first, second, third, fourth = parts
+    mean = centres[0] + (first + counts * (centres - centres[0])).sum(0) / counts.sum()
+    sums, shift = [counts, first, second, third, fourth], centres - mean
+    for done in range(4):  # Pascal's triangle gives the binomial coefficients.
+        sums[done + 1 :] = [x + shift * lower for x, lower in zip(sums[done + 1 :], sums[done:])]
+    return Sums(mean, *(x.sum(0) for x in sums[1:]))
+
+
+def _shards(operations: Sequence[Expr], width: int) -> int:
+    """Threads can share out the repeats, each with sums of its own, or the work within a repeat."""
+    if any(e.op is LOOP and e.attr.parallel for e in operations):
+        return 1
+    fitting = 1 << max(_MOST_SUMS // width, 1).bit_length() - 1
+    is_light = sum(e.size for e in operations) < _LIGHT * width
+    return _SHARDS if fitting >= _SHARDS else fitting if is_light else 1
+
+
+def repeated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
+    """Over REPEATS calls from CALL on: how many need a closer look, followed by the sums of the status's shares;
+    and the `Sums` of the rows (cost, gradients).
+
+    The sums take several times the memory of a row. So rows are gathered in blocks, and each is summed in one pass.
+    """
+    owner, row = status.owner, concatenate([status[:1], *(e.ravel() for e in gradients)], 0)
+    shards = _shards(ordered([status, *gradients]), row.size)
+    shard = step_number(Label(shards, parallel=True), owner) if shards > 1 else 0
+    label = Label(MOST_REPEATS // shards // _BLOCK)
+    block, place = step_number(label, owner), step_number(Label(_BLOCK), owner)
+
+    def repeats_of(shard: Array) -> Expr:
+        return (argument(owner, REPEATS, (), INT) + (shards - 1) - shard) // shards
+
+    call, number = argument(owner, CALL, (), BITS), (block * _BLOCK + place) * shards + shard
+    status, row = rewrite([status, row], replaced={call: call + cast(number, BITS)})
+    filled = np.minimum(repeats_of(shard) - block * _BLOCK, _BLOCK)
+    inner = make_loop(place, count=filled)
+    rows, earlier = stack(inner, row, zero_filled=False), carry(label, 0, row.shape, row.dtype, owner)
+    centre = where(block == 0, rows[0], earlier)
+    deviations = cast(where(positions(_BLOCK, -2) < filled, rows - centre, 0.0), FLOAT64)
+    counted = concatenate([cast((status[1:2] != 0) | (status[2:3] != 0), FLOAT64), cast(status[3:], FLOAT64)], 0)
+
+    blocks = (repeats_of(shard) + (_BLOCK - 1)) // _BLOCK
+    outer = make_loop(block, [(earlier, full(row.shape, 0, row.dtype), centre)], blocks)
+    totals = (TOTAL.make(outer, x) for x in (*power_sums(deviations), TOTAL.make(inner, counted)))
+    own = [cast(LAST.make(outer, earlier), FLOAT64), *totals]
+    *parts, counts = (stack(make_loop(shard), x) if isinstance(shard, Expr) else x[None] for x in own)
+    return [counts.sum(0), *pooled(cast(repeats_of(positions(shards, -2)), FLOAT64), Sums(*parts))]

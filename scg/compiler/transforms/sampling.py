@@ -1,0 +1,139 @@
+"""How the samples of a call relate to one another. Each alone is always an exact draw."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from scg.ir.expr import BITS, FLOAT64, Array, Expr, constant, ordered
+from scg.ir.ops.elementwise import cast, where
+from scg.ir.ops.lookup import gather, positions
+from scg.ir.ops.loops import STEP
+from scg.ir.ops.noise import NOISE, below_one, call_key, fraction, mix
+from scg.ir.ops.reductions import SUM
+from scg.ir.ops.samples import OTHERS
+from scg.ir.ops.shapes import broadcast, concatenate, full, reshape
+
+_MOST_DIMENSIONS = 21_201  # for which SciPy has direction numbers
+
+
+class Sampling:
+    """Independent samples."""
+
+    name = "iid"
+    least_with_others = 2  # samples, for each to have one that is independent of it
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        """A per-sample operation for `count` samples, from number `first`, which is even."""
+        op: Array = e.op
+        return op.spread(e, args, batched, first, count)
+
+
+class _InPairs(Sampling):
+    """Works on samples as (pair, member, ...). An odd count gets one more, which is then dropped."""
+
+    def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr | None:
+        raise NotImplementedError
+
+    def others(self, x: Expr) -> Expr:
+        raise NotImplementedError
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        shape = ((count + 1) // 2, 2, *e.shape)
+        result = self.noise(e, args[0], first // 2, shape[0]) if e.op is NOISE and e.size else None
+        if e.op is OTHERS:
+            padded = broadcast(args[0], (count, *e.shape))
+            if count % 2:
+                padded = concatenate([padded, full((1, *e.shape), 0, e.dtype)], 0)
+            result = broadcast(self.others(reshape(padded, shape)), shape)
+        if result is None:
+            return super().spread(e, args, batched, first, count)
+        return reshape(result, (2 * shape[0], *e.shape))[:count]
+
+
+def _narrowed(u: Expr, dtype: np.dtype) -> Array:
+    return u if dtype == FLOAT64 else below_one(cast(u, dtype))
+
+
+class Antithetic(_InPairs):
+    """The second sample of each pair has the mirror image of the first's noise."""
+
+    name, least_with_others = "antithetic", 3
+
+    def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr:
+        kind, stream, _, dtype = e.attr
+        drawn = dtype if kind == "normal" else FLOAT64  # in which 1 − u is exact
+        x = NOISE.make(key, first_pair * e.size, attr=(kind, stream, (pairs, 1, e.size), drawn))
+        is_first = positions(2, -2) == 0
+        return where(is_first, x, -x) if kind == "normal" else _narrowed(where(is_first, x, 1 - x), dtype)
+
+    def others(self, x: Expr) -> Expr:
+        return SUM.over(x, [0, 1]) - SUM.over(x, [1])
+
+
+@functools.lru_cache(8)
+def _generator_columns(dimensions: int, digits: int) -> np.ndarray:
+    """Sobol point 2ʲ for each j, as integers with their bits reversed. Any other point is an XOR of these."""
+    from scipy.stats import qmc  # slow to import
+
+    engine, columns = qmc.Sobol(dimensions, scramble=False, bits=max(digits, 30)), []
+    for j in range(digits):
+        skip = 2**j - engine.num_generated
+        point = (engine.fast_forward(skip) if skip else engine).random(1)[0]
+        columns.append(_reversed((point * 2.0**64).astype(BITS)))
+    return np.array(columns, BITS).reshape(digits, dimensions)
+
+
+def _reversed(x: Array) -> Array:
+    for width in (1, 2, 4, 8, 16, 32):
+        mask = (2**64 - 1) // (2**width + 1)
+        x = ((x >> width) & mask) | ((x & mask) << width)
+    return x
+
+
+class Sobol(_InPairs):
+    """Each element of each noise, at each step, has a dimension of its own. Those that do not fit are independent.
+
+    Scrambling is Owen's, by a hash in which each digit depends on the earlier ones alone (Laine and Karras 2011,
+    with Vegdahl's constants). With two `replicates`, even and odd samples are scrambled independently, and each
+    half is the other's baseline.
+    """
+
+    name, least_with_others = "sobol", 2
+
+    def __init__(self, noises: Sequence[Expr], samples: int, replicates: int) -> None:
+        self.replicates, self.starts, used = replicates, {}, 0
+        for e in noises:
+            size = e.size * math.prod(label.length for label in e.loops)
+            if size and used + size <= _MOST_DIMENSIONS and not any(label.horizon for label in e.loops):
+                self.starts[e.attr[1]], used = used, used + size
+        self.columns = _generator_columns(used, (samples // replicates + 1).bit_length()) if used else ()
+
+    def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr | None:
+        kind, stream, _, dtype = e.attr
+        if stream not in self.starts:
+            return None
+        step: Array = 0
+        for number in (x for x in ordered([key]) if x.op is STEP):
+            step = step * number.attr[0].length + number
+        dimension = self.starts[stream] + step * e.size + positions(e.size, -1)
+        pair, member = first_pair + positions(pairs, -3), positions(2, -2)
+        point, replicate = (pair, member) if self.replicates == 2 else (2 * pair + member, 0)
+        x: Array = constant(0, BITS)
+        for j, column in enumerate(self.columns):
+            x = x ^ where((point >> j) & 1, gather(constant(column, BITS), dimension, 0), 0)
+        shift = mix(mix(call_key(e.owner), 2 * dimension + replicate), 0)
+        x = ((x ^ (x * 0x3D20ADEA)) + shift) * (mix(shift, 0) | 1)
+        for factor in (0x05526C56, 0x53A22864):
+            x = x ^ (x * factor)
+        u = broadcast(fraction(_reversed(x) >> 12), (pairs, 2, e.size))
+        return cast(special.ndtri(u), dtype) if kind == "normal" else _narrowed(u, dtype)
+
+    def others(self, x: Expr) -> Expr:
+        return SUM.over(x, [0])[:, ::-1]
+
+
+SCHEMES: dict[str, Any] = {scheme.name: scheme for scheme in (Sampling, Antithetic, Sobol)}

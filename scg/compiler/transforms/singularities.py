@@ -1,0 +1,221 @@
+"""Decides what 0 · ∞ is in the chain rule: zero if the zero is structural, and otherwise NaN, which a call refuses.
+
+An infinite slope starts at a singular point of one operation, such as `sqrt`, `log` or a division at 0.
+
+- Downstream of it, a zero cotangent is structural if the result is unused: an untaken branch, an entry that is not
+  indexed, a zero weight. It is not if it only vanishes there, as that of `sqrt(t) ** 2` does. So each cotangent that
+  may reach a singular point comes with a mask of the elements that are used.
+- Upstream of it, a slope of exactly zero is structural: the argument is then masked, or at an extremum, where any
+  derivative that the whole has is zero. Second derivatives still see the infinity, unless the argument stays put.
+
+A slope that is infinite because an argument already is, as a masked logit's in its temperature, loses to any zero.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, Array, Expr, value_of
+from scg.ir.flow import Flow, differentiable
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.elementwise import Elementwise, cast, where
+from scg.ir.ops.lookup import GATHER
+from scg.ir.ops.loops import CARRY
+from scg.ir.ops.markers import Marker
+from scg.ir.ops.noise import NOISE
+from scg.ir.ops.reductions import LOGSUMEXP, MATMUL, MAX, MIN
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, broadcast, reshape, scalar_of, sum_to, transpose
+from scg.ir.ranges import find_ranges, may_be_singular
+
+
+@dataclass(frozen=True, eq=False)
+class Cotangent:
+    value: Expr
+    used: Expr | None = None  # which elements reach an output by a path that nothing masks; None for all
+
+    @property
+    def is_zero(self) -> bool:
+        return scalar_of(self.value) == 0
+
+    def map(self, move: Callable[[Expr], Expr]) -> "Cotangent":
+        """With the same done to the value and to its mask."""
+        return Cotangent(move(self.value), None if self.used is None else move(self.used))
+
+    def summed(self, total: Callable[[Expr], Expr]) -> "Cotangent":
+        return Cotangent(total(self.value), None if self.used is None else total(cast(self.used, self.value.dtype)) > 0)
+
+
+class ChainRule:
+    """For the `live` expressions: those between the outputs and what they are differentiated in."""
+
+    def __init__(self, flow: Flow, outputs: Collection[Expr], live: set[Expr]) -> None:
+        self.live = live
+
+        def upstream_of_arguments(users: Collection[Expr], along: Collection[Expr]) -> set[Expr]:
+            starts = (arg for e in users for i, arg in flow.edges[e] if differentiable(e, i))
+            return flow.upstream(starts, lambda e, i: e in along and differentiable(e, i))
+
+        ignorable = [(e, arg) for e in live for i, arg in flow.edges[e] if e.op.masks(e, i)]
+        products = {e for e in live if e.op is MATMUL}
+        saturating = list(filter(_may_saturate, live))
+        # These may get a zero cotangent where their slope is not finite. For a matrix product that takes a pass over
+        # an operand, so only `where` gets it.
+        self.masked = flow.upstream((arg for _, arg in ignorable), differentiable) - products
+        self.masked |= flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
+        # Saturation hides an infinity that comes from a constant, an input or a pole. An overflow is left to fail.
+        infinite = flow.downstream((e for e in flow.order if _may_be_infinite(e)), lambda e, i: e.is_float)
+        self.masked |= (upstream_of_arguments(saturating, live - products) - products) & infinite
+
+        self.singular = _singular(flow, live)
+        self.steps, self.stepping, self.decided = _hidden_steps(flow, live)
+        always_used = flow.upstream(outputs, lambda e, i: differentiable(e, i) and not self._may_ignore(e, i))
+        self.tracked = (flow.downstream(self.singular | self.stepping, differentiable) & live) - always_used
+
+        # These may get an infinite cotangent where their slope is zero. None passes a square.
+        sources = [*self.singular, *(e for e in live if e.op is ew.chain or (e.op is ew.weigh and e.args[0] in live))]
+        passing = {e for e in live if not _is_square(e)} - products
+        near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e) or _is_extreme(e)}) & products
+        self.exposed = upstream_of_arguments(sources, passing | near) - (products - near)
+        # A cube root's argument passes through its singular point, so a slope of zero there need be no extremum.
+        self.crossing = upstream_of_arguments([e for e in self.singular if e.op is ew.cbrt], live)
+
+    def pull_back(self, e: Expr, i: int, g: Cotangent) -> Cotangent:
+        """The cotangent of argument i."""
+        return Cotangent(self._value(e, i, g), self._used(e, i, g.used) if e.args[i] in self.tracked else None)
+
+    def _value(self, e: Expr, i: int, g: Cotangent) -> Expr:
+        absorbs = e in self.exposed and (e not in self.crossing or self._has_fixed_factor(e, i))
+        if e.op is MATMUL and absorbs:
+            is_finite = np.isfinite(g.value)
+            spoilt = _through_nonzero_entries(e, i, ~is_finite)
+            return where(spoilt, np.nan, e.op.vjp(e, i, where(is_finite, g.value, 0.0), e in self.masked))
+        # Where a divisor is 0, its own slope says whether it moves.
+        is_singular = (e, i) in self.steps or (e in self.singular and (e.op is not ew.divide or i == 1))
+        slope = e.op.slope(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
+        if not isinstance(slope, Expr) or slope.dtype == BOOL:
+            return e.op.vjp(e, i, g.value, e in self.masked or e.op is ew.chain)
+        if not is_singular:
+            return sum_to(ew.chain(g.value, slope), e.args[i].shape)
+        product = ew.weigh(slope, g.value) if absorbs else g.value * slope
+        if (e.op is ew.power or (e.op is ew.divide and i)) and (e, i) not in self.steps:
+            product = where(np.isfinite(e.args[0]), product, ew.weigh(g.value, slope))
+        product = where((g.value == 0) & np.isnan(e), 0.0, product)  # A NaN that is used spoils the value itself.
+        if g.used is not None:  # A weight that is 0 here may still have a slope, which second derivatives need.
+            product = where(g.used, product, ew.expect(g.value, slope))
+        return sum_to(product, e.args[i].shape)
+
+    def _used(self, e: Expr, i: int, used: Expr | None) -> Expr | None:
+        arg, ignores = e.args[i], self._may_ignore(e, i)
+        if used is None and not ignores:
+            return None
+        used = broadcast(ew.as_expr(True), e.shape) if used is None else used
+        if isinstance(e.op, Elementwise):
+            used = used & cast(ew.as_expr(e.op.slope(e, i)), BOOL) if ignores else used
+            return used if arg.shape == e.shape else sum_to(cast(used, e.dtype), arg.shape) > 0
+        if isinstance(e.op, Marker):
+            return used
+        if e.op is MATMUL and ignores:
+            return _through_nonzero_entries(e, i, used)
+        if (e.op.linear and e.op is not MATMUL and e not in self.decided) or (
+            e.op in (MAX, MIN) and ignores
+        ):  # these pass on no negative share
+            return e.op.vjp(e, i, cast(used, e.dtype), False) > 0
+        kept = dict(sorted(e.op.axes(e, i).items()))
+        others = [b for b in range(e.ndim) if b not in kept.values()]
+        anywhere = transpose(used.any(tuple(others), keepdims=True), [*kept.values(), *others])
+        return broadcast(reshape(anywhere, tuple(n if a in kept else 1 for a, n in enumerate(arg.shape))), arg.shape)
+
+    def _has_fixed_factor(self, e: Expr, i: int) -> bool:
+        return e.op in (ew.multiply, MATMUL) and e.args[1 - i] not in self.live
+
+    def _may_ignore(self, e: Expr, i: int) -> bool:
+        if e.op is CARRY or ((_is_extreme(e) or e in self.decided) and e.args[i] in self.stepping):
+            return False
+        return e.op.masks(e, i) or (self._has_fixed_factor(e, i) and _may_be_zero(e.args[1 - i]))
+
+
+def _singular(flow: Flow, live: set[Expr]) -> set[Expr]:
+    """The operations whose moving arguments may lie where the slope is infinite."""
+    candidates = (e for e in live if e.op is not ew.divide or e.args[1] in live)
+    return may_be_singular(flow, candidates)
+
+
+def _hidden_steps(flow: Flow, live: set[Expr]) -> tuple[set[tuple[Expr, int]], set[Expr], set[Expr]]:
+    """A continuous draw over 0, or times ∞, steps from −∞ to ∞. That is silent where something makes it finite.
+
+    Gives those operations, each with its argument; what the step passes through; and the selections that it decides.
+    These do not mask it, as a maximum does not: they are what makes it finite.
+    """
+    noisy = flow.downstream((e for e in flow.order if e.op is NOISE), differentiable) & live
+    passing = {e for e in noisy if (_is_arithmetic(e) or _is_extreme(e) or e.op is ew.divide) and e.op is not MATMUL}
+    absorbing = (e for e in noisy if e.op in (MAX, MIN, GATHER, ew.where) or _may_saturate(e))
+    absorbed = flow.upstream((arg for e in absorbing for arg in e.args), lambda e, i: e in passing) & noisy
+    unbounded = flow.downstream(filter(_may_be_infinite, flow.order), lambda e, i: e.op is not MATMUL and e.is_float)
+    found = [
+        (e, i)
+        for e in absorbed
+        for i, arg in enumerate(e.args if e.op in (ew.multiply, ew.weigh, ew.divide, ew.power) else ())
+        if arg in noisy and arg is not e.args[1 - i] and (e.op, i) != (ew.divide, 1)
+        if (e.op, i) in ((ew.divide, 0), (ew.power, 1)) or e.args[1 - i] in unbounded
+    ]
+    ranges = find_ranges(flow, flow.upstream(e for e, _ in found)) if found else {}
+
+    def may_step(e: Expr, i: int) -> bool:
+        own, other = ranges[e.args[i]], ranges[e.args[1 - i]]
+        turning_point = 1 if (e.op, i) == (ew.power, 0) else 0
+        is_finite = ew.is_clear_of_zero(other) if e.op is ew.divide else math.isfinite(other.high[0] - other.low[0])
+        return own.low[0] < turning_point < own.high[0] and not (is_finite and (e.op, i) != (ew.power, 1))
+
+    steps = {pair for pair in found if may_step(*pair)}
+    stepping = flow.downstream((e for e, _ in steps), lambda e, i: e in passing)
+    tests = flow.downstream(stepping, lambda e, i: not e.is_float and not _tests_finiteness(e))
+    return steps, stepping, {e for e in stepping if e.op in (ew.where, GATHER) and e.args[e.op is GATHER] in tests}
+
+
+def _tests_finiteness(e: Expr) -> bool:
+    return any(math.isinf(scalar_of(arg) or 0) for arg in e.args) or (e.op is ew.not_equal and e.args[0] is e.args[1])
+
+
+def _may_be_infinite(e: Expr) -> bool:
+    """By itself. A parameter is taken to be finite, and so is a draw."""
+    if e.op is CONSTANT:
+        return e.is_float and bool(np.isinf(value_of(e)).any())
+    if e.op is ARGUMENT:
+        return e.is_float and getattr(getattr(e.owner, "nodes", {}).get(e.attr[0]), "kind", None) == "input"
+    return isinstance(e.op, Elementwise) and e.op is not ew.sqrt and e.op.is_ever_singular(e)
+
+
+def _is_extreme(e: Expr) -> bool:
+    return e.op in (MAX, MIN) or (isinstance(e.op, Elementwise) and e.op.is_extreme)
+
+
+def _through_nonzero_entries(product: Expr, i: int, flags: Array) -> Expr:
+    """The elements of operand i that reach a flagged element of a matrix product."""
+    patterns = [x if k == i else cast(x != 0, x.dtype) for k, x in enumerate(product.args)]
+    return MATMUL.vjp(product.with_args(patterns), i, cast(flags, product.dtype), False) > 0
+
+
+def _may_be_zero(e: Expr) -> bool:
+    while e.op is BROADCAST or e.op is RESHAPE:
+        e = e.args[0]
+    return not value_of(e).all() if e.op is CONSTANT else e.op is not NOISE
+
+
+def _is_square(e: Expr) -> bool:
+    return (e.op is ew.multiply and e.args[0] is e.args[1]) or (e.op is ew.power and scalar_of(e.args[1]) == 2)
+
+
+def _is_arithmetic(e: Expr) -> bool:
+    return e.op in (CARRY, ew.CAST, ew.absolute) or isinstance(e.op, Marker) or e.op.is_linear(e, len(e.args) - 1)
+
+
+def _may_saturate(e: Expr) -> bool:
+    """Whether an operation may take an infinite argument to a finite result."""
+    if not isinstance(e.op, Elementwise):
+        return e.op is LOGSUMEXP
+    if len(e.args) > 1 or _is_arithmetic(e):
+        return not (_is_arithmetic(e) or _is_square(e))
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(e.op.evaluate(e, np.array([-np.inf, np.inf]))).any())

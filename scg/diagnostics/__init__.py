@@ -1,0 +1,1 @@
+"""Checks a gradient against a reference, and compares estimators."""

@@ -1,0 +1,290 @@
+"""Tests a surrogate's gradient against a reference that does not use L."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from scg.compiler.analysis.terms import split_terms
+from scg.diagnostics.differences import Costs
+from scg.diagnostics.directions import FEW_ELEMENTS, Pilot, directions, other_estimators, promises, without_sums
+from scg.diagnostics.references import Enumerated, Sampled, enumerated, total_cost
+from scg.diagnostics.rounding import resolution
+from scg.diagnostics.trial import BENDS, FIRST_LOOK, Trial
+from scg.diagnostics.verdict import FAILED, INCONCLUSIVE, PASSED, Check, Finding
+from scg.errors import Error, GraphError, NumericalError
+from scg.estimators import Estimator
+from scg.graph.transform import with_stopped_params, with_true_draws
+from scg.ir.expr import Expr
+from scg.runtime.signature import Values, checked_positive, checked_seed
+from scg.surrogate import Surrogate
+from scg.uncertainty.doubts import columns_of
+from scg.uncertainty.estimate import Repeats
+from scg.uncertainty.moments import Moments, yardsticks
+from scg.uncertainty.rare import Terms, Watch
+from scg.uncertainty.rows import block_size
+
+_AIM = 0.25  # of `rtol`: the bound at which a direction needs no more samples
+_UNSEEN = 8  # An event that is expected this often fails to happen once in 3,000 runs.
+_MOST_REPEATS = 1024  # in a round
+_SMALL_BLOCK = 256  # samples; below it, each is so much work that a call's overhead does not count
+_STEP_SAMPLES = 32
+_PILOT_ROUNDS, _SCREENING_ROUNDS = 4, 128
+_PATIENCE, _CLEAR = 32, 4  # to confirm a failure: how many times its rounds at most, and how many standard errors
+_RARE_OUTCOME = (
+    "The two differ, but not clearly once the outcomes that the gradient sums exactly are sampled too. "
+    "Some may be too rare for the reference to have met."
+)
+
+
+def check(
+    surrogate: Surrogate,
+    params: Values = None,
+    inputs: Values = None,
+    seed: int | None = None,
+    rtol: float = 0.05,
+    atol: float = 0.0,
+    seconds: float = 20.0,
+) -> Check:
+    """Compares the gradient with the slope of the expected cost, which is enumerated or sampled.
+
+    It fails if they differ beyond doubt, and passes if it rules out a bias of `rtol` times the slope, or of
+    `atol`. Otherwise, after about `seconds` of sampling, it is inconclusive.
+    """
+    if not isinstance(surrogate, Surrogate):
+        raise GraphError(f"`check` takes the result of `scg.surrogate(g)`, not {surrogate!r}.")
+    rtol, seconds = checked_positive(rtol, "rtol"), checked_positive(seconds, "seconds")
+    least_slope = checked_positive(atol, "atol", or_zero=True) / rtol
+    rng = np.random.default_rng(surrogate.seed if seed is None else checked_seed(seed))
+    return _Checker(surrogate, params, inputs, rng).run(rtol, least_slope, seconds)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Checker:
+    def __init__(self, surrogate: Surrogate, params: Values, inputs: Values, rng: np.random.Generator) -> None:
+        self.surrogate, self.params, self.inputs, self.rng = surrogate, surrogate.complete_params(params), inputs, rng
+        self.arguments = surrogate.signature.arguments(self.params, inputs)
+        surrogate.grad(self.params, inputs, 0)  # raises what any call would
+        structure, results = surrogate.structure, surrogate.compiler.results
+        own_draws = [x for x in structure.stochastic if x.estimator and type(x.estimator).draw is not Estimator.draw]
+        self.truth = with_stopped_params(with_true_draws(structure, own_draws), self.params)
+        self.costs = [cost for cost in self.truth.costs if cost.name in {x.name for x in results.costs}]
+        self.needed = self.truth.flow.upstream(self.truth.lifted[cost] for cost in self.costs)
+
+        # A round of one call can share its noise with the reference, and for pathwise nodes most of it cancels.
+        block, columns = block_size(structure), columns_of(surrogate.compiler)
+        self.fixed = columns.by_name(columns.fixed(self.arguments))
+        self.paired = block < max(2 * surrogate.samples, _SMALL_BLOCK)
+        once = self.paired or all(x.all() for x in self.fixed.values())
+        self.repeats = 1 if once else min(block // surrogate.samples, _MOST_REPEATS, columns.block)
+        exact = enumerated(self.truth, self.costs)
+        if exact is not None and _is_finite(exact, self.params, inputs):
+            self.reference: Enumerated | Sampled = exact
+        elif self.paired:
+            self.reference = Sampled(self.truth, self.costs, surrogate.samples, results.scheme.name)
+        else:
+            self.reference = Sampled(self.truth, self.costs, block, "iid")
+        self.exact = self.reference is exact
+        self.repeater = surrogate.repeater(self.params, inputs, self._seed())
+        self.resolution = resolution(self.truth, total_cost(self.truth, self.costs), self.arguments)
+        self.spread = 0.0  # of the sampled costs
+
+    def run(self, rtol: float, least_slope: float, seconds: float) -> Check:
+        wrt = self.surrogate.signature.wrt
+        unused = [repr(param.name) for param in wrt if param.expr not in self.needed]
+        notes = [f"Not checked, as the costs do not depend on them: {', '.join(unused)}."] * bool(unused)
+        self.seconds = seconds  # that are left for sampling
+        trials = list(self._trials(least_slope))
+        self.reference(self.params, self.inputs, 0)  # compiles
+        self.deadline = time.monotonic() + self.seconds
+        with contextlib.suppress(_OutOfTime):
+            self._choose_steps(trials)
+            self._gather(trials, rtol)
+        findings = [trial.judge(self._unseen(trial), rtol, len(trials)) for trial in trials]
+        if doubt := self._hidden_event(trials, findings):
+            notes.append(doubt)
+            findings = [x._replace(verdict=INCONCLUSIVE, bound=math.inf, note="a rare event") for x in findings]
+        outcomes = f"the exact sum over {self.reference.samples:,} outcome{'s' * (self.reference.samples > 1)}"
+        return Check(findings, outcomes if self.exact else "finite differences with common random numbers", notes)
+
+    def _seed(self) -> int:
+        return int(self.rng.integers(2**63))
+
+    def _costs(self, seeds: list[int], moved: dict[str, np.ndarray]) -> np.ndarray:
+        if time.monotonic() > self.deadline:
+            raise _OutOfTime
+        return np.concatenate([self.reference(self.params | moved, self.inputs, seed) for seed in seeds])
+
+    # --- the directions
+
+    def _trials(self, least_slope: float) -> Iterator[Trial]:
+        wrt = [param for param in self.surrogate.signature.wrt if param.expr in self.needed]
+        large = any(param.expr.size > FEW_ELEMENTS for param in wrt)
+        rivals = list(other_estimators(self.surrogate, self.truth)) if large else []
+        rounds = _SCREENING_ROUNDS if rivals else _PILOT_ROUNDS
+        own, *others = (self._pilot(s, rounds, self.seconds / 3 / (1 + len(rivals))) for s in [self.surrogate, *rivals])
+        sizes = yardsticks(*([own[param.name][k] for param in wrt] for k in range(2)))
+        for param, size in zip(wrt, sizes):
+            pilots = [other[param.name] for other in others if other]
+            for direction in directions(param, self.params[param.name], own[param.name], pilots, self.rng):
+                # A slope that happens to cancel is held to the size that it would have with random signs.
+                typical = math.sqrt(np.sum(np.square(size * direction.vector)))
+                yield Trial(dataclasses.replace(direction, resolution=self.resolution), max(typical, least_slope))
+
+    def _pilot(self, s: Surrogate, rounds: int, seconds: float) -> dict[str, Pilot]:
+        run = Repeats(s.repeater(self.params, self.inputs, self._seed()))
+        try:
+            run.extend(2)
+            start = time.monotonic()
+            while run.moments.count < max(rounds * self.repeats, 32) and time.monotonic() < start + seconds:
+                run.extend(run.moments.count + self.repeats)
+            self.seconds -= time.monotonic() - start
+        except Error:
+            if s is self.surrogate:
+                raise
+            return {}
+        means, errors = run.columns.by_name(run.moments.mean), run.columns.by_name(run.moments.stderr)
+        return {name: Pilot(means[name], errors[name]) for name in means}
+
+    # --- the evidence
+
+    def _choose_steps(self, trials: list[Trial]) -> None:
+        for trial in trials:
+            trial.direction.choose_step(*self._ladder(trial))
+
+    def _refine(self, trial: Trial) -> bool:
+        """However late it is, as no gradient may fail without it."""
+        deadline, self.deadline = self.deadline, math.inf
+        found = trial.direction.refine(*self._ladder(trial))
+        self.deadline = deadline
+        return found
+
+    def _ladder(self, trial: Trial) -> tuple[Costs, np.ndarray, bool]:
+        """What a step is chosen by. Where the cost jumps, one sample says little of how its mean bends."""
+        seeds = self._step_seeds if trial.direction.param.expr in self._jumpy else self._step_seeds[:1]
+        costs = functools.partial(self._costs, seeds)
+        return costs, costs({}), self.exact
+
+    @functools.cached_property
+    def _step_seeds(self) -> list[int]:
+        return [self._seed() for _ in range(1 if self.exact else -(-_STEP_SAMPLES // self.reference.samples))]
+
+    def _gather(self, trials: list[Trial], rtol: float) -> None:
+        """Until all directions have passed with room to spare, or one has failed."""
+        active = [trial for trial in trials if trial.direction.step]
+        passed: set[Trial] = set()
+        while active:
+            urgent = [trial for trial in active if trial not in passed] or active
+            self._round(urgent)
+            for trial in [x for x in urgent if x.rounds >= FIRST_LOOK and x.rounds.bit_count() == 1]:
+                unseen = self._unseen(trial)
+                finding = trial.judge(unseen, rtol, len(trials))
+                (passed.add if finding.verdict == PASSED else passed.discard)(trial)
+                if finding.verdict == FAILED:
+                    if not self._refine(trial):
+                        return
+                    trial.restart()
+                elif finding.verdict == PASSED and finding.bound <= _AIM * rtol:
+                    active.remove(trial)
+                elif finding.note.startswith(BENDS) or trial.bends(_AIM * rtol):
+                    if trial.direction.step > trial.direction.finest_step:
+                        passed.discard(trial)
+                        trial.shorten()
+                    else:
+                        active.remove(trial)
+                elif math.isfinite(finding.bound) and trial.is_spent(unseen, _AIM * rtol):
+                    active.remove(trial)
+
+    def _round(self, trials: list[Trial]) -> None:
+        seed = self._seed()
+        costs = functools.partial(self._costs, [seed])
+        centre = costs({})
+        self.spread = max(self.spread, np.ptp(centre))
+        if self.paired:
+            gradient = self.surrogate.grad(self.params, self.inputs, seed)
+        else:
+            gradient = columns_of(self.surrogate.compiler).by_name(self.repeater.sums(self.repeats)[1].centre)
+        for trial in trials:
+            trial.add(gradient, costs, centre, self.exact)
+
+    def _unseen(self, trial: Trial) -> float:
+        """What events could add to the slope, if they are too rare for the rounds so far to have shown them."""
+        if not trial.rounds:
+            return 0.0
+        direction, reference = trial.direction, self.reference
+        if isinstance(reference, Sampled):  # jumps that no step has crossed
+            crossings = trial.rounds * reference.samples * 2 * direction.step
+            blind = direction.param.expr in self._jumpy and not trial.sees_jumps
+            return _UNSEEN * self.spread / crossings if blind else 0.0
+        if self.fixed[direction.param.name][direction.vector != 0].all():
+            return 0.0
+        costs, weights = reference.outcomes(self.params, self.inputs)
+        mean = np.mean(costs * weights)
+
+        def centred(moved: dict[str, np.ndarray]) -> np.ndarray:
+            costs, weights = reference.outcomes(self.params | moved, self.inputs)
+            return (costs - mean) * weights
+
+        found, order = direction.differences(centred, centred({})), np.argsort(weights)
+        samples = trial.rounds * self.repeats * self.surrogate.samples
+        rarest = order[np.cumsum(weights[order]) / len(order) * samples < _UNSEEN]
+        return math.inf if found is None else np.abs(found[0][rarest]).sum() / len(order)
+
+    @functools.cached_property
+    def _jumpy(self) -> set[Expr]:
+        """What can make a sample's cost jump, with its noise held."""
+        choices = self.surrogate.compiler.plan.choices.items()
+        held = (self.truth.nodes[node.name].expr for node, x in choices if x.estimator.biased or not x.estimator.flows)
+        return self.truth.flow.upstream([*held, *promises(self.truth)])
+
+    # --- what the samples cannot have shown
+
+    def _hidden_event(self, trials: list[Trial], findings: list[Finding]) -> str | None:
+        rounds = max((trial.rounds for trial in trials), default=0)
+        if self.exact or not rounds:
+            return None
+        structure, compiler = self.truth, self.surrogate.compiler
+        terms = split_terms([structure.lifted[cost] for cost in self.costs], structure.random)
+        watched = Terms(structure, terms, self.surrogate.signature.wrt, compiler.backend)
+        failures = [(trial, finding) for trial, finding in zip(trials, findings) if finding.verdict == FAILED]
+        return (
+            columns_of(compiler).saturation(self.arguments).doubt(rounds * self.repeats * self.surrogate.samples)
+            or Watch(watched, self.arguments).doubt(rounds * self.reference.samples)
+            or (_RARE_OUTCOME if failures and not self._fails_without_sums(failures, rounds) else None)
+        )
+
+    def _fails_without_sums(self, failures: list[tuple[Trial, Finding]], rounds: int) -> bool:
+        """An exact sum counts outcomes that are too rare for the reference. So the gradient must differ without it."""
+        sampled = without_sums(self.surrogate)
+        if sampled is None:
+            return True
+        try:
+            sampled.grad(self.params, self.inputs)
+        except Error:  # The score is refused where a probability is 0.
+            return True
+        repeater, along = sampled.repeater(self.params, self.inputs, self._seed()), Moments()
+        columns, deadline = columns_of(sampled.compiler), max(self.deadline, time.monotonic() + self.seconds / 4)
+        while along.count < _PATIENCE * rounds and (along.count < FIRST_LOOK or time.monotonic() < deadline):
+            gradient = columns.by_name(repeater.sums(self.repeats)[1].centre)
+            along.add(np.array([[trial.along(gradient) for trial, _ in failures]]))
+            if along.count >= FIRST_LOOK and any(
+                abs(mean - x.reference) > max(_CLEAR * math.hypot(error, x.stderr), abs(mean - x.gradient))
+                for mean, error, (_, x) in zip(along.mean, along.stderr, failures)
+            ):
+                return True
+        return False
+
+
+def _is_finite(reference: Enumerated, params: Values, inputs: Values) -> bool:
+    """An outcome that cannot happen may break a requirement."""
+    try:
+        return bool(np.isfinite(reference(params, inputs, 0)).all())
+    except NumericalError:
+        return False

@@ -1,0 +1,200 @@
+"""Tries each estimator and baseline on each node, and says which to use."""
+
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from scg.builder import Graph
+from scg.compiler.estimation.counterfactuals import work
+from scg.compiler.estimation.loss import critic_params
+from scg.diagnostics.comparison import Comparison, Measurement, Row, baseline_text
+from scg.diagnostics.measure import measure, warm_up
+from scg.diagnostics.shapley import Salted, Share, shares
+from scg.errors import BiasError, Error, GraphError
+from scg.estimators import ESTIMATORS
+from scg.estimators.baselines import MovingAverage
+from scg.graph.declarations import Stochastic
+from scg.graph.frozen import Structure
+from scg.graph.transform import Settings, relaxed, with_settings, with_true_draws
+from scg.ir.expr import ordered
+from scg.runtime.signature import Values, checked_positive
+from scg.surrogate import Surrogate, surrogate
+from scg.uncertainty.rows import slowdown
+
+_TIMING_NOISE = 1.25  # A product must be smaller by this factor, and by the variances' errors, to be better.
+_WORK_PER_SECOND = 2**28  # elements
+
+
+def compare(
+    graph: Graph,
+    samples: int = 16,
+    params: Values = None,
+    inputs: Values = None,
+    wrt: Iterable[str] | None = None,
+    costs: Iterable[str] | None = None,
+    seed: int | None = None,
+    seconds: float = 30.0,
+) -> Comparison:
+    """Variance, time and their product for each valid estimator and baseline, and each node's share of the variance.
+
+    One node changes at a time, from the largest share down, until about `seconds` have passed.
+    """
+    original = surrogate(graph, samples, wrt, costs, seed)
+    return _Comparer(original, params, inputs, checked_positive(seconds, "seconds")).run()
+
+
+def _is_better(new: Measurement, old: Measurement) -> bool:
+    if new.doubtful or old.doubtful:  # A variance that rests on few hits may be any larger. Only an exact one is sure.
+        return not new.doubtful and (old.blind or not new.variance or _is_better(new, old._replace(doubtful=False)))
+    return (new.variance + 3 * new.stderr) * new.seconds * _TIMING_NOISE < (old.variance - 3 * old.stderr) * old.seconds
+
+
+def _first_sentence(error: Error) -> str:
+    return error.args[0].split(". ")[0].rstrip(".")
+
+
+class _Comparer:
+    def __init__(self, original: Surrogate, params: Values, inputs: Values, seconds: float) -> None:
+        self.original, self.params, self.inputs, self.seconds = original, params, inputs, seconds
+        self.deadline, self.structure = time.monotonic() + seconds, original.structure
+        self.rng = np.random.default_rng(original.seed)
+        critics = {param.name for param in critic_params(self.structure)}
+        self.counted = [name for name in original.wrt if name not in critics]
+        self.plain_work = work(self.structure.flow.order)
+        if not self.counted:
+            raise GraphError("There is no gradient to compare: no cost or distribution uses a parameter of `wrt`.")
+
+    def run(self) -> Comparison:
+        rows, start, repairs = self._start()
+        with warnings.catch_warnings():  # Each variant would repeat what the first has said.
+            warnings.filterwarnings("ignore", "The gradient in .* is zero")
+            found = self._shares()
+            nodes = [node for node in self.structure.stochastic if node.expr in start.compiler.results.checks.needed]
+            nodes.sort(key=lambda node: -found[node.name].share if found else 0)
+            current, winners, untried = rows[-1], {}, 0
+            for node in nodes:
+                tried = list(self._options(node, start, current))
+                rows += [row for row, _ in tried]
+                untried += not tried
+                better = [(row, keywords) for row, keywords in tried if keywords and _beats(row, current)]
+                if better:
+                    winners[node.name] = min(better, key=lambda pair: _rank(pair[0]))
+            winner, best = self._confirm(winners, start, current)
+        rows += [winner] * all(row is not winner for row in rows)
+        notes = [f"Time ran out before {untried:,} of the {len(nodes):,} nodes: raise `seconds`."] * bool(untried)
+        if nodes and not found:
+            notes.append("There are no shares: the gradient did not vary, or time ran out.")
+        elif len(found) > 1 and repairs:
+            notes.append("The shares are those of the compiler's choice.")
+        return Comparison(rows, found, repairs | best, winner, self.original.samples, notes)
+
+    def _start(self) -> tuple[list[Row], Surrogate, dict[str, dict[str, Any]]]:
+        """The graph as declared; and, if that is biased or refused, with the choice left to the compiler."""
+        faulty, note = relaxed(self.structure), "biased"
+        try:
+            measured: Measurement | None = self._measure(self.original)
+        except BiasError as error:
+            asked = {node: node.estimator for node in self.structure.stochastic if node.estimator is not None}
+            faulty = [node for node, x in asked.items() if x.flows or x.refusal(node.distribution)] or list(asked)
+            if not faulty:
+                raise
+            measured, note = None, f"refused: {_first_sentence(error)}"
+        rows = [Row(None, "as declared", "", measured, note * bool(faulty))]
+        if not faulty:
+            return rows, self.original, {}
+        self.structure = with_true_draws(self.structure, faulty)
+        start = self._surrogate(self.structure)
+        rows.append(Row(None, "the compiler's choice", "", self._measure(start)))
+        return rows, start, {node.name: {"estimator": None} for node in faulty}
+
+    def _options(self, node: Stochastic, start: Surrogate, current: Row) -> Iterator[tuple[Row, dict[str, Any] | None]]:
+        """Each row, with its keywords unless it is what the node has already."""
+        if time.monotonic() > self.deadline:
+            return
+        own = _described(start, node.name)
+        yield Row(node.name, *own, current.measured, "in use"), None
+        baselines = [None, MovingAverage(), *["leave_one_out"] * (self.original.samples > 1)]
+        for name, estimator in ESTIMATORS.items():
+            for baseline in baselines if estimator.uses_baseline else ["auto"]:
+                setting = name, baseline_text(baseline) if estimator.uses_baseline else ""
+                if setting == own or estimator.refusal(node.distribution):
+                    continue
+                keywords = {"estimator": name, "baseline": baseline}
+                try:
+                    measured, note = self._try({node.name: keywords})
+                except Error as error:
+                    yield Row(node.name, name, "", None, f"refused: {_first_sentence(error)}"), None
+                    break
+                if isinstance(node.baseline, str) and node.baseline == baseline == "auto":
+                    del keywords["baseline"]
+                yield Row(node.name, *setting, measured, note), keywords
+
+    def _try(self, changes: Settings) -> tuple[Measurement | None, str]:
+        if time.monotonic() > self.deadline:
+            return None, "out of time"
+        s = self._changed(changes)
+        added = work(ordered([*s.compiler.plan.objective, *s.compiler.loss.terms])) - self.plain_work
+        if added * s.samples * slowdown(self.structure) > _WORK_PER_SECOND * self.seconds / 50:
+            return None, "too slow to try"
+        return self._measure(s), ""
+
+    def _confirm(
+        self, winners: dict[str, tuple[Row, dict[str, Any]]], start: Surrogate, current: Row
+    ) -> tuple[Row, dict[str, dict[str, Any]]]:
+        """The best of many measurements is partly luck. So the changes must win again: all, or the best alone."""
+        if not winners:
+            return current, {}
+        first = min(winners, key=lambda name: _rank(winners[name][0]))
+        again, confirmed = current._replace(measured=self._measure(start)), []
+        for names in dict.fromkeys([tuple(winners), (first,)]):
+            changes = {name: winners[name][1] for name in names}
+            try:
+                row = Row(None, "the best of each node", "", self._measure(self._changed(changes)))
+            except Error:  # changes that are valid one by one need not be so together
+                continue
+            if _beats(row, again):
+                confirmed.append((_rank(row), row if len(names) > 1 else winners[first][0], changes))
+        return min(confirmed, key=lambda entry: entry[0])[1:] if confirmed else (current, {})
+
+    def _shares(self) -> dict[str, Share]:
+        salted = Salted(self.structure)
+        s = self._surrogate(salted.structure)
+        warm_up(s, self.params, self.inputs)
+
+        def gradient(salts: np.ndarray) -> np.ndarray:
+            found = s.grad(self.params, {**(self.inputs or {}), salted.name: salts}, 0)
+            return np.concatenate([found[name].ravel() for name in self.counted], dtype=float)
+
+        return shares(gradient, salted.sources, self.rng, self.seconds / 4)
+
+    def _changed(self, changes: Settings) -> Surrogate:
+        settings = {
+            name: {**keywords, "estimator": ESTIMATORS[keywords["estimator"]]} for name, keywords in changes.items()
+        }
+        return self._surrogate(with_settings(self.structure, settings))
+
+    def _surrogate(self, structure: Structure) -> Surrogate:
+        s, seed = self.original, int(self.rng.integers(2**63))
+        return Surrogate(structure, s.samples, s.wrt, [x.name for x in s.compiler.results.costs], seed, "iid", "native")
+
+    def _measure(self, s: Surrogate) -> Measurement:
+        warm_up(s, self.params, self.inputs)
+        return measure(s, self.params, self.inputs, self.seconds / 30, self.counted)
+
+
+def _described(s: Surrogate, name: str) -> tuple[str, str]:
+    """A node's estimator and baseline."""
+    node, used = s.structure.nodes[name], s.compiler.loss.baselines.used
+    return s.estimator(name), baseline_text(used[node]) if node in used else ""
+
+
+def _beats(row: Row, other: Row) -> bool:
+    return row.measured is not None and other.measured is not None and _is_better(row.measured, other.measured)
+
+
+def _rank(row: Row) -> tuple[float, float]:
+    assert row.measured is not None
+    return row.measured.product, row.measured.seconds

@@ -1,0 +1,53 @@
+"""The variance and the time of one surrogate's gradient."""
+
+import time
+from collections.abc import Collection
+
+import numpy as np
+
+from scg.diagnostics.comparison import Measurement
+from scg.runtime.signature import Values
+from scg.surrogate import Surrogate
+from scg.uncertainty.doubts import columns_of
+from scg.uncertainty.moments import ENOUGH_HITS, Moments
+
+_LEAST_PAIRS, _MOST_PAIRS, _PRECISE = 8, 2**13, 0.03
+_WARM_UP, _TIMED = 30, 200  # calls
+
+
+def warm_up(s: Surrogate, params: Values, inputs: Values) -> None:
+    """Compiles, and fills the moving averages."""
+    for _ in range(_WARM_UP if s.compiler.loss.baselines.size else 1):
+        s.grad(params, inputs)
+
+
+def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counted: Collection[str]) -> Measurement:
+    """Of the gradient in the `counted` parameters. Half the squared distance between two repeats estimates it."""
+    columns, start = columns_of(s.compiler), time.perf_counter()
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < _TIMED and time.perf_counter() < start + seconds / 4):
+        before = time.perf_counter()
+        s.grad(params, inputs)
+        times.append(time.perf_counter() - before)
+    duration = float(np.quantile(times, 0.25))
+
+    wanted = np.zeros(columns.spans[-1].stop, bool)
+    for name, span, _ in columns.layout:
+        wanted[span] = name in counted
+    repeater, moments = s.repeater(params, inputs), Moments()
+    while moments.count < _LEAST_PAIRS or (moments.count < _MOST_PAIRS and time.perf_counter() < start + seconds):
+        pairs = max(min(max(moments.count // 2, _LEAST_PAIRS), columns.block // 8, repeater.most_rows // 2), 1)
+        rows = repeater.rows(2 * pairs)[:, wanted].astype(float)
+        moments.add(np.square(rows[:pairs] - rows[pairs:]).sum(1, keepdims=True) / 2)
+        if moments.count >= 256 and moments.stderr <= _PRECISE * moments.mean:
+            break
+    variance, stderr = moments.mean.item(), moments.stderr.item()
+    saturation = columns.saturation(repeater.arguments)
+    if saturation.doubt(2 * moments.count * s.samples):
+        return Measurement(variance, stderr, duration, doubtful=True, blind=True)
+    if variance <= (8 * np.finfo(columns.results.dtype).eps) ** 2 * np.square(rows[0]).sum():
+        exact = columns.exact(wanted, 2 * moments.count, saturation)[wanted].all()
+        return Measurement(0.0, 0.0, duration, not exact)
+    # The variance over its standard error, squared, is how many pairs it rests on.
+    doubtful = variance**2 < min(moments.count / 16, ENOUGH_HITS / 4) * stderr**2
+    return Measurement(variance, stderr, duration, doubtful)

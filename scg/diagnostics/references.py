@@ -1,0 +1,90 @@
+"""The expected cost, found from the graph's values alone: no L, no derivative, and none of the compiler's sums."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from scg.compiler.estimation.loss import total
+from scg.distributions.base import Distribution
+from scg.estimators.enumeration import outcome_count
+from scg.graph.declarations import Cost, Stochastic, lift
+from scg.graph.frozen import Structure
+from scg.graph.transform import named, with_nodes
+from scg.ir.expr import FLOAT64, Expr
+from scg.ir.ops.elementwise import cast
+from scg.ir.ops.host import BLACKBOX
+from scg.runtime.signature import Values
+from scg.surrogate import Surrogate
+from scg.uncertainty.rows import block_size
+
+_MOST_OUTCOMES, _MOST_BLOCKS = 2**16, 16
+
+
+def is_users_own(distribution: Distribution) -> bool:
+    return not type(distribution).__module__.startswith("scg.")
+
+
+def total_cost(structure: Structure, costs: Sequence[Cost]) -> Expr:
+    return total([cast(structure.lifted[cost], FLOAT64) for cost in costs], FLOAT64)
+
+
+class Sampled:
+    """The same seed gives the same noise at all parameters."""
+
+    def __init__(self, structure: Structure, costs: Sequence[Cost], samples: int, sampling: str) -> None:
+        node = named(structure, "cost", total_cost(structure, costs))
+        self.samples, self._name = samples, node.name
+        self._surrogate = Surrogate(with_nodes(structure, node), samples, None, None, 0, sampling, "native")
+
+    def __call__(self, params: Values, inputs: Values, seed: int) -> np.ndarray:
+        """Numbers whose mean estimates the expected cost."""
+        return self._surrogate.sample(params, inputs, seed, names=[self._name])[self._name]
+
+
+class Enumerated:
+    """Runs the graph once for each joint outcome of all its draws."""
+
+    def __init__(self, structure: Structure, costs: Sequence[Cost], nodes: Sequence[Stochastic]) -> None:
+        counts = [_count(node) for node in nodes for _ in range(math.prod(node.stacked_shape))]
+        self.samples = math.prod(counts)
+        digits, self._given, used = np.arange(self.samples), {}, []
+        for node in nodes:
+            size, count = math.prod(node.stacked_shape), _count(node)
+            digits, own = np.divmod(digits, count**size)
+            index = (own[:, None] // count ** np.arange(size) % count).reshape(self.samples, *node.stacked_shape)
+            low = np.min(node.distribution.bounds()[0])
+            self._given[node.name] = np.eye(count)[index] if node.distribution.event_shape else index + low
+            # A step after `until` is counted once for each of its outcomes, so each gets an equal part.
+            used.append(lift(cast(node.log_prob, FLOAT64) + math.log(count), node.scope))
+        cost = total_cost(structure, costs)
+        added = named(structure, "cost", cost), named(structure, "weight", np.exp(total(used, FLOAT64)))
+        self._names = [node.name for node in added]
+        self._surrogate = Surrogate(with_nodes(structure, *added), self.samples, None, None, 0, "iid", "native")
+
+    def outcomes(self, params: Values, inputs: Values) -> tuple[np.ndarray, np.ndarray]:
+        """The cost of each, and its probability times their number."""
+        costs, weights = self._surrogate.sample(params, inputs, 0, self._given, self._names).values()
+        return np.where(weights > 0, costs, 0), weights
+
+    def __call__(self, params: Values, inputs: Values, seed: int) -> np.ndarray:
+        """Numbers whose mean is the expected cost."""
+        return np.multiply(*self.outcomes(params, inputs))
+
+
+def _count(node: Stochastic) -> int:
+    """Zero if it has no list of outcomes, or if its density is a user's word, which only its draws can test."""
+    return 0 if is_users_own(node.distribution) else outcome_count(node.distribution) or 0
+
+
+def enumerated(structure: Structure, costs: Sequence[Cost]) -> Enumerated | None:
+    """None unless all that is random is discrete, and has few joint outcomes."""
+    needed = structure.flow.upstream([*(structure.lifted[cost] for cost in costs), *structure.tokens])
+    nodes = [node for node in structure.stochastic if node.expr in needed]
+    if not all(map(_count, nodes)) or any(
+        e.op is BLACKBOX and (e.attr[0].takes_rng or e.attr[0].state) for e in needed
+    ):
+        return None
+    bits = sum(math.prod(node.stacked_shape) * math.log2(_count(node)) for node in nodes)
+    most = min(_MOST_OUTCOMES, _MOST_BLOCKS * block_size(structure))
+    return Enumerated(structure, costs, nodes) if bits <= math.log2(most) else None

@@ -1,0 +1,43 @@
+"""Measures how much rounding can move a cost. Its size does not tell: large terms may have cancelled in it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.backends.base import Arguments
+from scg.backends.reference import Reference
+from scg.graph.frozen import Structure
+from scg.ir.expr import ARGUMENT, Expr
+from scg.ir.flow import Flow, differentiable
+from scg.ir.ops.elementwise import add, log, subtract
+from scg.ir.ops.noise import CALL, SEED
+from scg.ir.ops.reductions import MATMUL, SUM
+from scg.uncertainty.rows import rows_of
+
+_MAGNIFIED, _RUNS, _SAMPLES = 16, 4, 4
+
+
+class _Jittered(Reference):
+    """Each addend that a parameter moves is a little off, at random. So is the argument of a logarithm."""
+
+    def __init__(self, results: Sequence[Expr]) -> None:
+        super().__init__(results)
+        flow = Flow(results)
+        self.moved = flow.downstream((e for e in flow.order if e.op is ARGUMENT and e.is_float), differentiable)
+        self.rng, self.size = np.random.default_rng(0), 0
+
+    def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
+        if self.size and e in self.moved and e.op in (add, subtract, log, SUM, MATMUL):
+            error = self.size * np.finfo(e.dtype).eps
+            args = [(x * self.rng.normal(1, error, x.shape)).astype(x.dtype) for x in args]
+        return super().evaluate(e, args)
+
+
+def resolution(structure: Structure, cost: Expr, arguments: Arguments) -> float:
+    """A quantile, as the jitter may now and then tip a draw over."""
+    program, arguments = _Jittered(rows_of(structure, [cost], _SAMPLES)), {**arguments, SEED: 0, CALL: 0}
+    (plain,), program.size = program(arguments), _MAGNIFIED
+    with np.errstate(invalid="ignore"):  # it may also leave a domain
+        changes = np.nan_to_num([program(arguments)[0] - plain for _ in range(_RUNS)], posinf=0, neginf=0)
+    return float(np.quantile(np.abs(changes), 0.7)) / _MAGNIFIED

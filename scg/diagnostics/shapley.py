@@ -1,0 +1,80 @@
+"""Divides a gradient's variance among the sources of noise: their Shapley effects.
+
+Draw the sources anew, one after another in a random order. Half the squared distance from the first gradient
+grows, on average, from zero to the variance, and each source is credited with its own step.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from scg.graph.declarations import Input
+from scg.graph.frozen import Structure
+from scg.graph.transform import unused_name, with_arguments, with_nodes, with_settings
+from scg.ir.expr import INT, Expr, argument, ordered
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.markers import STOCHASTIC
+from scg.ir.ops.noise import NOISE, mix
+from scg.uncertainty.moments import Moments
+
+_LEAST_ORDERS, _MOST_ORDERS, _PRECISE = 32, 2**14, 0.005
+
+
+class Share(NamedTuple):
+    share: float
+    stderr: float
+
+
+class Salted:
+    """The same graph with one more input: a number for each source, which selects its noise."""
+
+    def __init__(self, structure: Structure) -> None:
+        nodes, owner = structure.stochastic, structure.owner
+        boxes = [e for e in structure.flow.order if e.op is BLACKBOX and e.attr[0].takes_rng]
+        self.sources = [node.name for node in nodes]
+        self.sources += [f"{e.op.label(e)}, call {e.attr[0].number}" for e in boxes]
+        self.name = unused_name(structure, "salts")
+        salts = argument(owner, self.name, (len(self.sources),), INT)
+        noises = (e for e in structure.flow.order if e.op is NOISE)
+        within = structure.flow.downstream(noises, lambda e, i: e.op is not STOCHASTIC)  # of some node's sampler
+        changed: dict[Expr, tuple[Expr, ...]] = {}
+        for k, node in enumerate(nodes):
+            parts = ordered(node.expr.args[:1], lambda e: e.args if e in within else ())
+            changed |= {e: (mix(e.args[0], salts[k]),) for e in parts if e.op is NOISE}
+        for k, e in enumerate(boxes, len(nodes)):
+            changed[e] = (*e.args[:2], mix(e.args[2], salts[k]), *e.args[3:])
+        keys = {node.name: {"key": mix(node.key, salts[k])} for k, node in enumerate(nodes)}  # of estimators' noise
+        declared = Input(self.name, salts, (), np.zeros(salts.shape, INT))
+        self.structure = with_nodes(with_arguments(with_settings(structure, keys), changed), declared)
+
+
+def shares(
+    gradient: Callable[[np.ndarray], np.ndarray], sources: list[str], rng: np.random.Generator, seconds: float
+) -> dict[str, Share]:
+    """`gradient` takes the salts. Empty if there is no variance, or no time for a few orders."""
+    deadline = time.monotonic() + seconds
+    rows: list[np.ndarray] = []
+    while sources and len(rows) < _MOST_ORDERS and time.monotonic() < deadline:
+        salts, fresh = rng.integers(2**62, size=(2, len(sources)))
+        first, steps, distance = gradient(salts), np.zeros(len(sources)), 0.0
+        for k in rng.permutation(len(sources)):
+            salts[k] = fresh[k]
+            before, distance = distance, np.square(gradient(salts) - first).sum()
+            steps[k] = distance - before
+        rows.append(steps)
+        if len(rows) >= _LEAST_ORDERS and len(rows).bit_count() == 1:
+            found = _ratios(np.array(rows))
+            if all(share.stderr < _PRECISE for share in found):
+                break
+    return dict(zip(sources, _ratios(np.array(rows)))) if len(rows) > 2 else {}
+
+
+def _ratios(steps: np.ndarray) -> list[Share]:
+    totals = steps.sum(1, keepdims=True)
+    if not totals.any():
+        return []
+    ratios, residuals = steps.sum(0) / totals.sum(), Moments()
+    residuals.add((steps - ratios * totals) / totals.mean())
+    return list(map(Share, ratios.tolist(), residuals.stderr.tolist()))

@@ -1,0 +1,103 @@
+"""Declares a call to opaque Python."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from scg._utils.arrays import as_array, flatten
+from scg.errors import GraphError
+from scg.graph.declarations import Declarations
+from scg.ir.expr import BOOL, FLOAT64, Expr, constant
+from scg.ir.ops.elementwise import cast
+from scg.ir.ops.host import BLACKBOX, OPEN_STATE, Box, State
+from scg.ir.ops.loops import carry
+from scg.ir.ops.shapes import reshape, take_range
+
+# A black box need not take any node, and then nothing else says which graph it belongs to.
+_latest: ContextVar[Callable[[], Declarations | None]] = ContextVar("latest_graph", default=lambda: None)
+
+
+def declaring_in(declared: Declarations) -> None:
+    _latest.set(weakref.ref(declared))
+
+
+def blackbox(
+    fn: Callable[..., Any],
+    *args: Any,
+    like: Any = 0.0,
+    rng: bool = False,
+    vectorized: bool = False,
+    state: Callable[[], Any] | None = None,
+) -> Any:
+    """The result of `fn(*args)`, which is called for each sample on NumPy arrays. It has no derivative.
+
+    `like` is an example of the result: an array, a tuple of them, or None for no result. `rng=True` also
+    passes a seeded Generator as `rng=`. `vectorized=True` passes many samples on a leading axis of each
+    node, and `fn` must keep the rows independent. `state=factory` passes first an object made once per
+    sample; calls with one factory share it, and run once each, in order.
+    """
+    if not callable(fn) or not (state is None or callable(state)):
+        raise GraphError("`blackbox` takes a function first, and as `state=` a function that makes the state.")
+    # What holds no node is passed as it is, so the user's own list or dict stays that object.
+    leaves, structure = flatten(args, lambda x: x is not args and not _holds_node(x))
+    slots = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Expr)]
+    nodes = [leaves[k] for k in slots]
+    leaves = [_frozen(x) if isinstance(x, np.ndarray) else None if isinstance(x, Expr) else x for x in leaves]
+    declared = next((node.owner for node in nodes if isinstance(node.owner, Declarations)), _latest.get()())
+    if declared is None:
+        raise GraphError("`blackbox` belongs to a graph: make an `scg.Graph` first.")
+    for node in nodes:
+        declared.check_visible(node, "A black box")
+
+    def arguments(values: Sequence[Any]) -> Any:
+        filled = leaves.copy()
+        for slot, value in zip(slots, values):
+            filled[slot] = value
+        return structure.unflatten(filled)
+
+    examples = like if isinstance(like, tuple) else () if like is None else (like,)
+    examples = tuple(x if isinstance(x, Expr) else as_array(x, "`like`") for x in examples)
+    results = tuple((x.shape, declared.dtype if x.dtype.kind == "f" else x.dtype) for x in examples)
+    shared = None if state is None else declared.states.setdefault(state, State(state))
+    declared.black_boxes += 1
+    box = Box(fn, arguments, results, isinstance(like, tuple), declared.black_boxes, rng, vectorized, shared)
+
+    frame = declared.frames[-1]
+    running = (f.active for f in declared.frames if f.active is not None)
+    active = functools.reduce(operator.and_, running, constant(True, BOOL))
+    token = constant(0, FLOAT64) if shared is None else _token(declared, shared)
+    packed = BLACKBOX.make(token, active, frame.key, *nodes, attr=(box, ()))
+    if shared is not None:
+        frame.tokens[shared] = packed[0]
+    values = [cast(reshape(take_range(packed, 0, span), s), dtype) for span, (s, dtype) in zip(box.spans, results)]
+    return tuple(values) if box.returns_tuple else values[0] if values else None
+
+
+def _holds_node(tree: Any) -> bool:
+    return any(isinstance(leaf, Expr) for leaf in flatten(tree)[0])
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    """All samples share it, so none may change it."""
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+def _token(declared: Declarations, state: State) -> Expr:
+    """What the next call with this state depends on: the call before it, through any loops between."""
+    top = declared.frames[0]
+    token = top.tokens.setdefault(state, OPEN_STATE.make(top.key, attr=(state, ())))
+    for frame in declared.frames[1:]:
+        if state not in frame.tokens:
+            assert frame.label is not None
+            variable = frame.tokens[state] = carry(frame.label, len(frame.triples), (), FLOAT64, declared)
+            frame.token_carries[state] = [variable, token]
+            frame.triples.append(frame.token_carries[state])
+        token = frame.tokens[state]
+    return token

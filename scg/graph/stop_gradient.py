@@ -1,0 +1,145 @@
+"""`stop_gradient`: a copy of an expression in which the parameters are constants, and the draws are the same."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from scg.errors import GraphError, Site, caller
+from scg.graph.declarations import Declarations, Frame, Param, Scope, lift
+from scg.ir.expr import ARGUMENT, Array, Expr, derived_from, ordered
+from scg.ir.flow import Flow
+from scg.ir.ops.elementwise import as_operand
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.loops import AT_STEP, CARRY, LOOP, STEP, Label, LoopResult, carry, step_number
+from scg.ir.ops.markers import STOCHASTIC, STOP_GRADIENT, VALID_INDEX
+
+
+def stop_gradient(expr: Array) -> Any:
+    """`expr`, with the parameters that reach it by deterministic paths held constant.
+
+    Draws inside it keep their dependence on the parameters, so every estimator has the same mean.
+    """
+    e = as_operand(expr)
+    declared = getattr(e, "owner", None)
+    if not isinstance(declared, Declarations):
+        return e
+    declared.check_visible(e, "`stop_gradient`")
+    result = _Copy(declared).of(e)
+    if e.loops:  # What reaches a carry is known when the loop ends.
+        declared.frames[1].stopped.append((result, caller()))
+    else:
+        _check_effect(declared, result, (), caller())
+    return result
+
+
+def close_held_carries(declared: Declarations, frame: Frame) -> None:
+    """Gives the twins of a loop's carries their updates, once the step has returned its own."""
+    declared.frames.append(frame)
+    try:
+        while unfinished := [(x, twin) for x, twin in frame.held_carries.items() if len(twin) < 3]:
+            for variable, twin in unfinished:
+                twin.append(_Copy(declared).of(frame.triples[variable.attr[1]][2]))
+    finally:
+        declared.frames.pop()
+
+
+def check_stopped(declared: Declarations, frame: Frame) -> None:
+    """For the calls of `stop_gradient` within a loop that has just ended."""
+    loops = [scope[-1].loop for scope in declared.scopes.values() if scope[0] is frame] if frame.stopped else []
+    for result, site in frame.stopped:
+        _check_effect(declared, result, loops, site)
+
+
+def _check_effect(declared: Declarations, result: Expr, loops: Sequence[Expr], site: Site) -> None:
+    flow = Flow([result, *loops])
+    if any(e.op is STOP_GRADIENT for e in flow.upstream([result], lambda e, i: e.op is not STOCHASTIC)):
+        return
+    param = next((e for e in flow.order if _is_param(declared, e) and result in flow.downstream([e])), None)
+    if param is not None:
+        raise GraphError(
+            f"`stop_gradient` would do nothing here: {param.attr[0]!r} reaches its argument only through draws, or a "
+            "black box with `state=`, and those keep their dependence so that every estimator has the same mean. To "
+            "hold a draw, put `stop_gradient` around its distribution's arguments.",
+            site,
+        )
+
+
+def _is_param(declared: Declarations, e: Expr) -> bool:
+    return e.op is ARGUMENT and isinstance(declared.nodes.get(e.attr[0]), Param)
+
+
+class _Copy:
+    """A loop that has ended runs again, on the draws of its first run. One that has not gets twins of its carries."""
+
+    def __init__(self, declared: Declarations) -> None:
+        self.declared, self.open = declared, {frame.label: frame for frame in declared.scope}
+        self.labels: dict[Label, Label] = {}
+        self.frames: dict[Frame, Frame] = {}
+
+    def of(self, root: Expr) -> Expr:
+        flow = Flow([root])
+        params = [e for e in flow.order if _is_param(self.declared, e)]
+        direct = flow.downstream(params, lambda e, i: e.op not in (STOCHASTIC, STOP_GRADIENT))
+        # A black box runs a second time only if it must.
+        kept = {e for e in flow.order if e.op is BLACKBOX and (e not in direct or e.attr[0].state)}
+        kept |= {e for e in flow.order if e.op is STOCHASTIC or e.op is STOP_GRADIENT}
+        carries = (e for e in flow.order if e.op is CARRY and e.attr[0] in self.open)
+        changed = flow.downstream([*params, *carries], lambda e, i: e not in kept)
+
+        def inputs(e: Expr) -> Sequence[Expr]:
+            if e in kept or not (e in changed or e.op is LOOP or self.labels.keys() & e.loops):
+                return ()
+            if isinstance(e.op, LoopResult):
+                self._copy_loop(e.args[0].attr)
+            return e.args
+
+        new: dict[Expr, Expr] = {}
+        for e in ordered([root], inputs):
+            with derived_from(e):
+                new[e] = self._kept(e) if e in kept else self._rebuilt(e, [new.get(arg, arg) for arg in e.args])
+        for old, frame in self.frames.items():
+            frame.loop, frame.active = new[old.loop], old.active if old.active is None else new[old.active]
+        return new[root]
+
+    def _copy_loop(self, label: Label) -> None:
+        if label not in self.labels:
+            scope = self.declared.scopes[label]
+            copy = self.labels[label] = dataclasses.replace(label, parent=self.labels.get(label.parent, label.parent))  # type: ignore[arg-type]
+            self.frames[scope[-1]] = Frame(scope[-1].key, copy)
+            self.declared.scopes[copy] = self._scope(scope)
+
+    def _scope(self, scope: Scope) -> Scope:
+        return tuple(self.frames.get(frame, frame) for frame in scope)
+
+    def _kept(self, e: Expr) -> Expr:
+        """Within the copy of a loop, its value at that step of the original."""
+        innermost = max((self.declared.scopes[label] for label in e.loops & self.labels.keys()), key=len, default=())
+        copied = tuple(frame for frame in innermost if frame in self.frames)
+        value = lift(e, copied)
+        for frame in self._scope(copied):
+            value = AT_STEP.make(value, step_number(frame.label, self.declared))  # type: ignore[arg-type]
+        return value
+
+    def _rebuilt(self, e: Expr, args: list[Expr]) -> Expr:
+        label = e.attr[0] if e.op is STEP or e.op is CARRY else None
+        if _is_param(self.declared, e):
+            return STOP_GRADIENT.make(e)
+        if label in self.labels:
+            return e.op.make(attr=(self.labels[label], *e.attr[1:]), owner=e.owner)
+        if e.op is CARRY and label in self.open:
+            return self._twin(e, self.open[label])
+        if e.op is LOOP:
+            return LOOP.make(*args, attr=self.labels[e.attr])
+        if e.op is VALID_INDEX:
+            return VALID_INDEX.make(*args, attr=(e.attr[0], self._scope(e.attr[1])))
+        return e.with_args(args)
+
+    def _twin(self, variable: Expr, frame: Frame) -> Expr:
+        if any(twin[0] is variable for twin in frame.held_carries.values()):
+            return variable
+        if variable not in frame.held_carries:
+            init = _Copy(self.declared).of(frame.triples[variable.attr[1]][1])
+            twin = carry(variable.attr[0], len(frame.triples), variable.shape, variable.dtype, self.declared)
+            frame.held_carries[variable] = [twin, init]
+            frame.triples.append(frame.held_carries[variable])
+        return frame.held_carries[variable][0]

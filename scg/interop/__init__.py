@@ -1,0 +1,1 @@
+"""Hands a surrogate to autograd and to JAX."""

@@ -1,0 +1,193 @@
+"""A surrogate's `value_and_grad` as a pure JAX function."""
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from scg.backends.base import Arguments, compiling
+from scg.backends.jax.callback import callback
+from scg.backends.jax.runtime import calls_user, on_device
+from scg.backends.jax.sealed import Sealed, alike
+from scg.backends.jax.tracing import Lanes, prepared, trace
+from scg.backends.native import Native
+from scg.compiler.estimation.running_state import AVERAGES
+from scg.compiler.estimation.zero_probabilities import is_slope
+from scg.errors import BiasError, GraphError
+from scg.ir.expr import ARGUMENT, BITS, Expr, argument
+from scg.ir.ops.noise import CALL, SEED
+from scg.ir.regions import region
+from scg.runtime.growth import GrowingCompiler, has_open_loops
+from scg.runtime.programs import Compiler
+from scg.runtime.signature import Signature, Values, check_dicts, checked_seed
+
+Arrays = dict[Hashable, Array]
+Gradient = dict[str, Array]
+
+_HITS = ("edge hits",)
+_BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
+
+
+def jax_function(compiler: Compiler, signature: Signature) -> "JaxFunction":
+    with compiling():
+        return JaxFunction(compiler, signature)
+
+
+class JaxFunction:
+    """`cost, gradient = f(params, seed, inputs=None)`, where `seed` is a JAX key or a non-negative integer.
+
+    It cannot raise once compiled, so where the surrogate would, all of its results are NaN.
+    """
+
+    def __init__(self, compiler: Compiler, signature: Signature) -> None:
+        results, self._signature = compiler.results, signature
+        self._wrt = [param.name for param in signature.wrt]
+        growing = (
+            functools.partial(_checked_gradient, GrowingCompiler(results, Native)) if has_open_loops(results) else None
+        )
+        self._gradient, self._has_slope = _Program(results.gradient_results(None), growing), None
+        if results.edges and not (results.structure.owner.black_boxes or growing):  # else the status has the answer
+            hits = argument(results.structure.owner, _HITS, (), results.dtype)
+            slopes = results.average([], results.edge_masses(results.edges))[1]
+            self._has_slope = _Program([is_slope(slope, hits) for slope in slopes]) if slopes else None
+        self.averages = compiler.current_averages().get(AVERAGES, np.zeros(0, results.dtype))
+        self._defaults = {name: on_device(value) for name, value in signature.defaults.items()}
+        self._sealed = functools.cache(lambda narrow: Sealed(functools.partial(self._compute, narrow)))
+
+    def __call__(self, params: Values, seed: Any, inputs: Values = None) -> tuple[Array, Gradient]:
+        return self.with_averages(self.averages, params, seed, inputs)[:2]
+
+    def with_averages(
+        self, averages: Any, params: Values, seed: Any, inputs: Values = None
+    ) -> tuple[Array, Gradient, Array]:
+        """The same, with moving averages that go on learning: start from `f.averages`, and pass on the third result."""
+        if np.shape(averages) != self.averages.shape:
+            raise GraphError(f"The averages must have shape {self.averages.shape}, as `f.averages` has.")
+        given = self._checked(params, inputs)
+        in_jax = any(isinstance(x, Array) for x in jax.tree.leaves((averages, params, seed, inputs)))
+        x64, arrays = jax.enable_x64.value, self._defaults | given
+        function = _with_derivative(self._sealed(in_jax and not x64), list(arrays), self._wrt)
+        if jax.sharding.get_abstract_mesh().manual_axes:  # an eager `shard_map` cannot take this derivative rule
+            function = jax.jit(function)
+        averages = lax.stop_gradient(averages) if isinstance(averages, Array) else on_device(averages)
+        results = function(*alike([_seed(seed), averages, *arrays.values()]))
+        if not in_jax and not x64:  # `jax.numpy` would refuse to keep an array of its own in float64
+            results = [x.astype(np.float32) if isinstance(x, jax.core.Tracer) else np.array(x) for x in results]
+        cost, *gradient, averages = results
+        return cost, dict(zip(self._wrt, gradient)), averages
+
+    def _checked(self, params: Values, inputs: Values) -> Arrays:
+        """JAX's arrays may hold no values yet, so a stand-in of each one's shape and kind is checked."""
+        check_dicts(params, inputs)
+        kept: Arrays = {}
+
+        def stand_in(name: str, value: Any) -> Any:
+            if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
+                return value
+            kept[name] = array = value if isinstance(value, Array) else jnp.asarray(value)
+            kind = np.float32 if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype
+            return np.broadcast_to(np.array(2.5).astype(kind), array.shape)  # no narrower kind holds this
+
+        dicts = [{name: stand_in(name, value) for name, value in dict(x or {}).items()} for x in (params, inputs)]
+        arguments = self._signature.arguments(*dicts)
+        return {name: kept[name] if name in kept else on_device(arguments[name]) for x in dicts for name in x}
+
+    def _compute(self, narrow: bool, lanes: Lanes, seed: Array, averages: Array, *leaves: Array) -> list[Array]:
+        words = seed.astype(BITS)
+        arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
+        arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
+        (cost, trouble, hits, *_), *results = self._gradient(arguments, lanes)
+        biased = hits != 0
+        if has_slope := self._has_slope:
+            biased &= lax.cond(
+                lanes.largest(biased) > 0,
+                lambda: jnp.stack(has_slope(arguments | {_HITS: hits}, lanes)).any(),
+                lambda: jnp.array(False),
+            )
+        failed = (trouble != 0) | biased | (seed < 0).any()
+        gradient, updated = results[: len(self._wrt)], results[-1] if averages.size else averages
+        dtype = np.float32 if narrow else self.averages.dtype
+        found = [jnp.where(failed, jnp.nan, x) for x in (cost, *gradient)] + [jnp.where(failed, averages, updated)]
+        return [x.astype(dtype) for x in found]
+
+
+def _checked_gradient(compiler: Compiler, arguments: Arguments) -> list[np.ndarray]:
+    """Its status counts probabilities of 0 only if one has a slope."""
+    status, *results = compiler.gradient_program(arguments)
+    if status[2] and not status[1]:
+        with contextlib.suppress(BiasError):
+            compiler.check_edges(arguments, status[2])
+            status[2] = 0
+    return [status, *results]
+
+
+class _Program:
+    """Traces some results, or makes them one call to the host.
+
+    That is for black boxes, which XLA cannot keep in order, and for a program `on_host` that may compile again.
+    """
+
+    def __init__(self, results: Sequence[Expr], on_host: Callable[[Arguments], list[np.ndarray]] | None = None) -> None:
+        self.results = prepared(results)
+        self.items = region(self.results).items
+        self.leaves = [e for e in self.items if isinstance(e, Expr) and e.op is ARGUMENT]
+        self.native = on_host or (Native(results) if any(map(calls_user, self.items)) else None)
+        self.context = contextvars.copy_context()
+
+    def __call__(self, arguments: Arrays, lanes: Lanes) -> list[Array]:
+        values = {e: arguments[e.attr[0]].astype(e.dtype) for e in self.leaves}
+        if self.native:
+            return callback(self._on_host, self.results, *values.values())
+        values = trace(self.items, values, lanes)
+        return [values[e] for e in self.results]
+
+    def _on_host(self, *values: np.ndarray) -> list[np.ndarray]:
+        assert self.native
+        with _BLACK_BOXES:
+            return self.context.copy().run(self.native, {e.attr[0]: x for e, x in zip(self.leaves, values)})
+
+
+def _seed(seed: Any) -> Array:
+    """An integer, or its two halves."""
+    if not isinstance(seed, Array):
+        return on_device(np.uint64(checked_seed(seed)))
+    if seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer):
+        return seed
+    is_typed_key = seed.shape == () and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    if is_typed_key or seed.ndim == 1 and seed.dtype == np.uint32:
+        return jax.random.bits(seed, (2,), np.uint32)
+    raise GraphError(f"A seed must be one JAX key or one integer, not {seed.dtype}{list(seed.shape)}. Use `jax.vmap`.")
+
+
+def _with_derivative(sealed: Sealed, names: Sequence[Hashable], wrt: Sequence[Hashable]) -> Any:
+    """The cost's derivative is the estimate that comes with it. JAX's own, through the draws, would be biased."""
+    function = jax.custom_vjp(lambda *args: sealed(*args))
+
+    def forward(seed: CustomVJPPrimal, averages: CustomVJPPrimal, *leaves: CustomVJPPrimal) -> tuple[Any, Any]:
+        for name, leaf in zip(names, leaves):
+            if leaf.perturbed and name not in wrt:
+                raise GraphError(
+                    f"The cost has no derivative in {name!r}. Make it a parameter in `wrt=`, or pass it through "
+                    "`jax.lax.stop_gradient`."
+                )
+        results = function(*(x.value for x in (seed, averages, *leaves)))
+        slopes = dict(zip(wrt, results[1:]))
+        return results, [slopes[name] if leaf.perturbed else None for name, leaf in zip(names, leaves)]
+
+    def backward(slopes: Sequence[Array | None], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        of_cost, *of_gradient, _ = cotangents
+        if not all(isinstance(g, SymbolicZero) for g in of_gradient):
+            raise BiasError("A derivative of this gradient would be biased. Use the surrogate's `hvp` or `hessian`.")
+        unused = isinstance(of_cost, SymbolicZero)
+        return None, None, *(None if unused or slope is None else of_cost * slope for slope in slopes)
+
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function

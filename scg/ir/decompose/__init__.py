@@ -1,0 +1,1 @@
+"""Formulas that express one operation in simpler ones. All back ends share them."""

@@ -1,0 +1,30 @@
+"""Writes a loop for a primitive's lowering, so that compile time does not grow with an axis."""
+
+from collections.abc import Callable, Sequence
+
+from scg.ir.expr import Expr, Owner
+from scg.ir.ops.loops import AT_STEP, LAST, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.shapes import broadcast, move_axis, reshape, with_size
+
+
+def at(x: Expr, axis: int, step: Expr) -> Expr:
+    """One position of an axis, which stays, with size one. The axis is counted from the end."""
+    return reshape(AT_STEP.make(move_axis(x, axis, 0), step), with_size(x.shape, axis, 1))
+
+
+def iterate(
+    owner: Owner,
+    length: int,
+    axis: int,
+    start: Expr,
+    body: Callable[[Expr, Expr], Sequence[Expr]],
+    reverse: bool = False,
+) -> tuple[Expr, Expr]:
+    """Runs `body(step, state) -> (state, y)`. Returns the last state, and the ys joined on their axis of size one."""
+    label = Label(length, reverse=reverse)
+    step, state = step_number(label, owner), carry(label, 0, start.shape, start.dtype, owner)
+    update, y = body(step, state)
+    loop = make_loop(step, [(state, start, broadcast(update, start.shape))])
+    cut = y.ndim + axis
+    ys = stack(loop, reshape(y, y.shape[:cut] + y.shape[cut + 1 :]))
+    return LAST.make(loop, state), move_axis(ys, 0, axis)

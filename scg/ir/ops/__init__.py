@@ -1,0 +1,1 @@
+"""The primitive operations, each with its NumPy function, derivative, batching rule, range and smoothness."""

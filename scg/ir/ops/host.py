@@ -1,0 +1,181 @@
+"""Calls to the user's own Python, and the per-sample objects that they may share."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg._utils.arrays import conform
+from scg.errors import GraphError
+from scg.ir.expr import FLOAT64, Expr, Shape, Type
+from scg.ir.ops.samples import PerSample
+from scg.ir.ops.shapes import broadcast
+
+
+class State(threading.local):
+    """The objects that one factory made for the tile of samples in progress."""
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self.factory = factory
+        self.objects: list[Any] = []
+
+    def __reduce__(self) -> Any:
+        return State, (self.factory,)
+
+
+class Ledger(NamedTuple):
+    """The black boxes' results, by box, step and sample. Those of `samples` are computed, and added to it."""
+
+    samples: range  # if there are none, all results are taken from it
+    entries: dict[tuple[int, int, int], list[np.ndarray]]
+
+
+LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+
+
+@contextmanager
+def _ledger() -> Iterator[Ledger | None]:
+    """It is hidden meanwhile, as the user's code may call another surrogate."""
+    ledger = LEDGER.get()
+    token = LEDGER.set(None)
+    try:
+        yield ledger
+    finally:
+        LEDGER.reset(token)
+
+
+def _is_computed(ledger: Ledger | None, first: Any, count: int) -> Any:
+    if ledger is None:
+        return np.ones(count, bool)
+    numbers = int(first) + np.arange(count)
+    return (ledger.samples.start <= numbers) & (numbers < ledger.samples.stop)
+
+
+class _OpenState(PerSample):
+    """Makes a tile's objects. Its result is a token, on which the first call with them depends."""
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return attr[1], FLOAT64
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        return self.make(*args, first, attr=(e.attr[0], (count,)))
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        state = e.attr[0]
+        try:
+            with _ledger() as ledger:
+                state.objects = [state.factory() if x else None for x in _is_computed(ledger, values[-1], e.size)]
+        except Exception as error:
+            error.add_note(f"Raised in `state=` of a black box of {e.owner.describe(e)}.\n  at {e.site}")
+            raise
+        return np.zeros(e.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """One call in the graph. Never equal to another, so calls are never merged."""
+
+    function: Callable[..., Any]
+    arguments: Callable[[Sequence[Any]], Sequence[Any]]  # from the values of the nodes among them
+    results: tuple[tuple[Shape, np.dtype], ...]
+    returns_tuple: bool
+    number: int  # among the graph's, and the stream of its random numbers
+    takes_rng: bool
+    vectorized: bool
+    state: State | None
+
+    @property
+    def spans(self) -> list[range]:
+        """Where each result lies in the packed row, after the token."""
+        ends = itertools.accumulate((int(np.prod(shape)) for shape, _ in self.results), initial=1)
+        return [range(*span) for span in itertools.pairwise(ends)]
+
+
+class _BlackBox(PerSample):
+    """Gives one float64 row: a token for the next call with the same state, then the flattened results.
+
+    The arguments are the token, whether the sample is active, the key, the nodes passed, and once batched
+    the first sample's number. attr is (the box, the leading shape).
+    """
+
+    def label(self, e: Expr) -> str:
+        return f"blackbox({getattr(e.attr[0].function, '__name__', '...')})"
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return (*attr[1], 1 + sum(map(len, attr[0].spans))), FLOAT64
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return False
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        rows = (broadcast(new, (count, *old.shape)) for new, old in zip(args, e.args))
+        return self.make(*rows, first, attr=(e.attr[0], (count,)))
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        _, active, keys, *nodes, first = values
+        if LEDGER.get() is None:
+            return self._call(e, active, keys, nodes, first)
+        with _ledger() as ledger:
+            computed = active & _is_computed(ledger, first, len(active))
+            packed = self._call(e, computed, keys, nodes, first)
+        assert ledger is not None
+        for row in np.flatnonzero(computed if ledger.samples else active).tolist():
+            key = e.attr[0].number, int(keys[0]), int(first) + row
+            if ledger.samples:  # several, if an estimator evaluates the costs again
+                ledger.entries.setdefault(key, []).append(packed[row].copy())
+            else:
+                packed[row] = ledger.entries[key].pop(0)
+        return packed
+
+    def _call(self, e: Expr, active: Any, keys: Any, nodes: list[Any], first: Any) -> np.ndarray:
+        box: Box = e.attr[0]
+        packed, samples = np.zeros(e.shape), np.flatnonzero(active)
+        nodes = [np.array(node) for node in nodes]  # the function may keep or change what it is given
+        columns = [packed[:, span.start : span.stop] for span in box.spans]
+        calls: list[Any] = [samples] if box.vectorized and samples.size else samples.tolist()
+        for rows in calls:
+            args = box.arguments([node[rows] for node in nodes])
+            if box.state:
+                objects = box.state.objects
+                args = [[objects[k] for k in rows] if box.vectorized else objects[rows], *args]
+            options = {}
+            if box.takes_rng:
+                sample = int(first) + (0 if box.vectorized else rows)
+                options["rng"] = np.random.default_rng([int(keys[0]), box.number, sample])
+            try:
+                with np.errstate(divide="warn", over="warn", invalid="warn"):
+                    returned = box.function(*args, **options)
+            except Exception as error:
+                error.add_note(f"Raised in {self._where(e)}\n  at {e.site}")
+                raise
+            for column, result in zip(columns, self._checked(e, returned, np.shape(rows))):
+                column[rows] = result
+        return packed
+
+    def _where(self, e: Expr) -> str:
+        return f"{self.label(e)} of {e.owner.describe(e)}."
+
+    def _checked(self, e: Expr, returned: Any, lead: Shape) -> list[Any]:
+        box: Box = e.attr[0]
+        results = returned if box.returns_tuple else [returned]
+        flat = []
+        try:
+            if box.results and (not isinstance(results, tuple | list) or len(results) != len(box.results)):
+                raise GraphError(f"The result must be a tuple of {len(box.results)}, as `like` is.")
+            for result, (shape, dtype) in zip(results if box.results else (), box.results):
+                if not (isinstance(result, float) and lead + shape == () and dtype.kind == "f"):
+                    result = conform(result, lead + shape, dtype, "The result, by `like`,").reshape(*lead, -1)
+                    if dtype.kind == "i" and np.abs(result).max(initial=0) > 2**53:
+                        raise GraphError("An integer result must not exceed 2**53.")
+                flat.append(result)
+        except GraphError as error:
+            raise GraphError(f"{error.args[0]} In {self._where(e)}", e.site) from None
+        return flat
+
+
+OPEN_STATE, BLACKBOX = _OpenState("state"), _BlackBox("blackbox")

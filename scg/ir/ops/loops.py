@@ -1,0 +1,185 @@
+"""Loops.
+
+A loop's body is ordinary expressions over its variables. Whatever does not depend on those variables
+lies outside the loop, so hoisting needs no pass, and a rewrite runs through a body like anywhere else.
+Each result (`last`, `stack`, `total`, `steps`) is an expression of its own, so any pass can add one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg.ir.expr import BOOL, INT, Expr, Owner, Primitive, Shape, Type, constant
+from scg.ir.interval import Interval
+from scg.ir.ops.shapes import move_axis
+
+FIRST_HORIZON = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """The identity that ties a loop to its variables."""
+
+    length: int
+    parent: "Label | None" = None  # the loop in whose body the user wrote this one
+    reverse: bool = False
+    parallel: bool = False  # the steps are independent, and their results only stacked
+    backward: bool = False  # it passes cotangents back through another loop
+    horizon: object = None  # Set if the user gave no length. `length` is then the room, which grows under this key.
+
+    @property
+    def planned_length(self) -> int:
+        """What choices rest on, so that they do not change as a loop's room grows."""
+        return FIRST_HORIZON if self.horizon else self.length
+
+
+class _Variable(Primitive):
+    """attr is (the label, the carry's position or None for the step number, shape, dtype)."""
+
+    folds = False
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return attr[2], attr[3]
+
+    def free_loops(self, args: Sequence[Expr], attr: Any) -> frozenset[Any]:
+        return frozenset(attr[:1])
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return Interval.closed(0, max(e.attr[0].length - 1, 0))
+
+
+STEP, CARRY = _Variable("step"), _Variable("carry")
+
+
+def step_number(label: Label, owner: Owner) -> Expr:
+    return STEP.make(attr=(label, None, (), INT), owner=owner)
+
+
+def carry(label: Label, position: int, shape: Shape, dtype: np.dtype, owner: Owner) -> Expr:
+    return CARRY.make(attr=(label, position, shape, dtype), owner=owner)
+
+
+class _Bound(Primitive):
+    """Within these, a loop's variables are no longer free."""
+
+    folds = False
+
+    def free_loops(self, args: Sequence[Expr], attr: Any) -> frozenset[Any]:
+        return super().free_loops(args, attr) - {attr if self is LOOP else args[0].attr}
+
+
+class _Loop(_Bound):
+    """Has no value of its own. See `Loop` for the arguments; attr is the label."""
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return (), INT
+
+
+LOOP = _Loop("scan")
+
+
+class Loop(NamedTuple):
+    step: Expr
+    count_: Expr  # how many steps to take at most
+    go: Expr  # the loop ends after a step in which this is false
+    carries: tuple[Expr, ...]
+    inits: tuple[Expr, ...]
+    updates: tuple[Expr, ...]
+
+    @classmethod
+    def of(cls, e: Expr) -> "Loop":
+        step, count, go, *rest = e.args
+        return cls(step, count, go, tuple(rest[0::3]), tuple(rest[1::3]), tuple(rest[2::3]))
+
+
+def carry_triple(loop: Expr, position: int) -> tuple[Expr, ...]:
+    """A carry's variable, its initial value and its update."""
+    return loop.args[3 + 3 * position : 6 + 3 * position]
+
+
+def make_loop(
+    step: Expr, triples: Sequence[Sequence[Expr]] = (), count: Expr | None = None, go: Expr | None = None
+) -> Expr:
+    label = step.attr[0]
+    count = constant(label.length, INT) if count is None else count
+    go = constant(True, BOOL) if go is None else go
+    return LOOP.make(step, count, go, *(e for triple in triples for e in triple), attr=label)
+
+
+def runs_in_full(loop: Expr) -> bool:
+    _, count, go = loop.args[:3]
+    return count is constant(loop.attr.length, INT) and go is constant(True, BOOL)
+
+
+class LoopResult(_Bound):
+    """The arguments are the loop and an expression of its body."""
+
+    linear = True
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[1].shape, args[1].dtype
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return i == 1 and e.is_float
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        return self.make(*args, attr=e.attr)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {a: a for a in range(e.ndim)} if i else {}
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[1]
+
+
+class _Stack(LoopResult):
+    """Steps not taken give zeros, unless attr is False: then nothing may read them."""
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return (args[0].attr.length, *args[1].shape), args[1].dtype
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        return move_axis(self.make(*args, attr=e.attr), 0, 1)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {a: a + 1 for a in range(e.ndim - 1)} if i else {}
+
+
+class _Total(LoopResult):
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        length = e.args[0].attr.length
+        return ranges[1].times(Interval.closed(length, length))
+
+
+# The second argument of LAST is a carry's variable; that of STEPS is the step number.
+LAST, STACK, TOTAL, STEPS = LoopResult("scan"), _Stack("scan"), _Total("scan"), LoopResult("scan")
+
+
+def stack(loop: Expr, y: Expr, zero_filled: bool = True) -> Expr:
+    return STACK.make(loop, y, attr=zero_filled or runs_in_full(loop))
+
+
+class _AtStep(Primitive):
+    """`xs[step]`. Its cotangents are stacked by the loop's own rule."""
+
+    linear = True
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape[1:], args[0].dtype
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return values[0][values[1]]
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        return self.make(move_axis(args[0], 0, 1), args[1])
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {} if i else {a + 1: a for a in range(e.ndim)}
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[0]
+
+
+AT_STEP = _AtStep("xs")

@@ -1,0 +1,128 @@
+"""Primitives that leave a value as it is, and tell the compiler something about it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.ir.expr import Expr, Owner, Primitive, Shape, Type
+from scg.ir.interval import Interval
+from scg.ir.ops.elementwise import where
+from scg.ir.ops.shapes import aligned_axes, broadcast, full, pad_batched
+
+NEVER = Interval.closed(0.0, 0.0)  # the domain of a condition that must not hold
+
+
+def complaint(what: str, domain: Interval, found: str) -> str:
+    return what if domain is NEVER else f"{what} must be in {domain}, but is {found}"
+
+
+class Marker(Primitive):
+    """The value of the first argument."""
+
+    linear = True
+    folds = False
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return values[0]
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return i == 0 and e.is_float
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return g
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        shape = args[batched.index(True)].shape[:1] + e.shape
+        others = (pad_batched(x, e.ndim) if b else x for x, b in zip(args[1:], batched[1:]))
+        return self.make(broadcast(args[0], shape), *others, attr=e.attr)
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return aligned_axes(e.args[i].shape, e.shape)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[0]
+
+    def lower(self, e: Expr) -> Expr | None:
+        return e.args[0]
+
+
+class _Named(Marker):
+    """attr is the node's name."""
+
+    def label(self, e: Expr) -> str:
+        return repr(e.attr)
+
+
+class _Stochastic(_Named):
+    """A circle node. The arguments are its draw, then the bounds of its support, if it has them."""
+
+    linear = False
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[0].meet(Interval(ranges[1].low, ranges[2].high)) if len(ranges) > 1 else ranges[0]
+
+
+class _Hold(Marker):
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return False
+
+
+class _Checked(Marker):
+    """A distribution's argument, made NaN outside its domain. attr is (the domain, a description).
+
+    NaN rather than an error, so that an unused branch of `where` may hold anything.
+    """
+
+    linear = False
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return np.where(e.attr[0].contains(values[0]), values[0], np.nan)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[0].meet(e.attr[0])
+
+    def lower(self, e: Expr) -> Expr | None:
+        return where(e.attr[0].contains(e.args[0]), e.args[0], np.nan)
+
+
+class _ValidIndex(Marker):
+    """An index that each call must find in range. attr is (the range, the loops that it was written in)."""
+
+
+class _Violation(Marker):
+    """True where a requirement fails. The second argument is the offending value.
+
+    attr is (the domain, a description, the id of the expression to blame).
+    """
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape, args[0].dtype
+
+    def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
+        shape = args[batched.index(True)].shape[:1] + e.shape
+        padded = (pad_batched(x, e.ndim) if b else x for x, b in zip(args, batched))
+        return self.make(*(broadcast(x, shape) for x in padded), attr=e.attr)
+
+
+NAMED, STOCHASTIC = _Named("named"), _Stochastic("stochastic")
+HOLD = _Hold("hold")  # constant to differentiation
+STOP_GRADIENT = _Hold("stop_gradient")  # of a parameter, by the user
+OFFSET = _Hold("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
+CONTINUOUS = Marker("assume_continuous")
+VOUCHED, VOUCHED_FROM = Marker("continuous"), Marker("continuous")  # see `scg.ir.decompose.formulas.continuous`
+LOG_DENSITY = Marker("log_prob")  # one term: its parts cancel, so splitting it would add variance
+UNDOING = Marker("standardise")  # a difference or quotient that may undo a sampler's sum or product
+# A linear map, and its inverse, of the second argument. attr identifies the map.
+IMAGE, PREIMAGE = Marker("product"), Marker("solve")
+PIN = Marker("pin")  # depends on its second argument in name only
+CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("index"), _Violation("violation")
+
+
+def hold(x: Expr) -> Expr:
+    return HOLD.make(x)
+
+
+def stand_in(shape: Shape, dtype: np.dtype, owner: Owner) -> Expr:
+    """Zeros that equal no other expression, so that a pass can replace them or differentiate in them."""
+    return NAMED.make(full(shape, 0, dtype), attr=object(), owner=owner)

@@ -1,0 +1,138 @@
+"""Counter-based noise: each number is a pure function of the seed, the stream and its position.
+
+So tiles, threads and back ends do not change a draw. The generator is Philox4x32-10 (Salmon et al. 2011).
+It is written once, in NumPy: the reference runs it on arrays, and the native back end traces it.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, Owner, Shape, Type, argument, constant
+from scg.ir.interval import REAL, Interval
+from scg.ir.ops.elementwise import cast
+from scg.ir.ops.samples import PerSample
+
+LANES = 16  # Blocks come in rows of this many, and a row's first words precede its second ones.
+SEED, CALL = ("seed",), ("call",)  # the names of the two arguments that select a call's samples
+_LOW = 0xFFFFFFFF
+
+
+def philox(counter: Sequence[Array], key: Sequence[Array]) -> list[Array]:
+    """Four 32-bit words from four and two, all held in uint64."""
+    (a, b, c, d), (k0, k1) = counter, key
+    for _ in range(10):
+        # The high halves hold garbage until the end, as the multiplications alone would mind it.
+        left, right = (a & _LOW) * 0xD2511F53, (c & _LOW) * 0xCD9E8D57
+        a, b, c, d = (right >> 32) ^ b ^ k0, right, (left >> 32) ^ d ^ k1, left
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return [word & _LOW for word in (a, b, c, d)]
+
+
+def per_block(dtype: np.dtype) -> int:
+    return 16 // dtype.itemsize
+
+
+def fraction(bits: Array) -> Array:
+    """From 52 bits."""
+    return (cast(bits, FLOAT64) + 0.5) * 2.0**-52
+
+
+def below_one(u: Array) -> Array:
+    """For a float32 uniform, which may have rounded up to 1."""
+    return np.minimum(u, 1 - 2.0**-24)
+
+
+def box_muller(u: Array, v: Array) -> list[Array]:
+    radius, angle = np.sqrt(-2 * np.log(u)), (v - 0.5) * (2 * math.pi)
+    return [radius * np.cos(angle), radius * np.sin(angle)]
+
+
+def variates(kind: str, dtype: np.dtype, block: Array, stream: Array, key: Array) -> list[Array]:
+    """The uniform or normal numbers of a block. Uniforms lie strictly between 0 and 1."""
+    words = philox((block, block >> 32, stream, stream >> 32), (key, key >> 32))
+    if dtype == FLOAT64:
+        uniforms = [fraction((high << 20) | (low >> 12)) for high, low in (words[:2], words[2:])]
+    else:  # small numbers keep more bits than the mantissa has, so that rare events stay possible
+        uniforms = [below_one((cast(word >> 1, dtype) + 0.5) * 2.0**-31) for word in words]
+    if kind == "uniform":
+        return uniforms
+    return [z for pair in zip(uniforms[0::2], uniforms[1::2]) for z in box_muller(*pair)]
+
+
+class _Noise(PerSample):
+    """The arguments are the key and, once batched, the position of the first element in the stream.
+
+    attr is (kind, stream, shape, dtype).
+    """
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return attr[2], attr[3]
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        kind, stream, shape, dtype = e.attr
+        return self.make(args[0], first * e.size, attr=(kind, stream, (count, *shape), dtype))
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        kind, stream, shape, dtype = e.attr
+        row = LANES * per_block(dtype)
+        first_row, skip = divmod(int(values[1]), row)
+        rows = -(-(skip + e.size) // row)
+        blocks = np.arange(first_row * LANES, (first_row + rows) * LANES, dtype=BITS).reshape(rows, LANES)
+        numbers = variates(kind, dtype, blocks, np.uint64(stream), values[0])
+        return np.stack(numbers, 1).ravel()[skip : skip + e.size].reshape(shape)
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return Interval.open(0.0, 1.0) if e.attr[0] == "uniform" else REAL
+
+
+NOISE = _Noise("noise")
+
+
+def mix(key: Array, word: Array) -> Any:
+    """A new key for each word, by SplitMix64's finaliser."""
+    z = key + (cast(word, BITS) + 1) * 0x1E3779B97F4A7C15
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = (z ^ (z >> shift)) * (constant(factor, BITS) if isinstance(z, Expr) else factor)
+    return z ^ (z >> 31)
+
+
+def further_uniform(u: Array, number: Array) -> Array:
+    """One of the endless uniforms that a float64 uniform seeds: a rejection sampler cannot say how many it needs."""
+    seed, word = (cast(cast(x, INT), BITS) for x in (u * 2.0**52, number))
+    return fraction(mix(seed, word) >> 12)
+
+
+def call_key(owner: Owner) -> Expr:
+    seed, call = (argument(owner, name, (), BITS) for name in (SEED, CALL))
+    return mix(mix(constant(0, BITS), seed), call)
+
+
+def step_key(key: Expr, step: Expr) -> Expr:
+    return mix(key, step)
+
+
+def stream_of(*identity: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest(), "little")
+
+
+class Noise:
+    """The source of one stochastic node's randomness. Each request gives fresh numbers."""
+
+    def __init__(self, name: object, key: Expr) -> None:
+        self._name, self._key, self._requests = name, key, 0
+
+    def uniform(self, shape: Shape, dtype: np.dtype | None = None) -> Expr:
+        """On the open interval (0, 1). By default, in the graph's dtype."""
+        return self._draw("uniform", shape, dtype)
+
+    def normal(self, shape: Shape, dtype: np.dtype | None = None) -> Expr:
+        return self._draw("normal", shape, dtype)
+
+    def _draw(self, kind: str, shape: Shape, dtype: np.dtype | None) -> Expr:
+        self._requests += 1
+        stream = stream_of(self._name, self._requests)
+        return NOISE.make(self._key, attr=(kind, stream, tuple(shape), np.dtype(dtype or self._key.owner.dtype)))

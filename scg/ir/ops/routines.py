@@ -1,0 +1,60 @@
+"""Elementwise functions with loops and branches, written once in NumPy.
+
+On arrays they run as they are. The native back end traces them, and a vector then goes round a loop for as
+long as any of its lanes needs to.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.ir.decompose.formulas import Formula, in_float64, wide
+from scg.ir.expr import BOOL, FLOAT64, Array, Expr, constant
+from scg.ir.ops.elementwise import Elementwise
+
+Step = Callable[..., Sequence[Array]]
+
+
+class Routine(Elementwise):
+    """Computed in float64, by one function for the whole program. It must end whatever its arguments hold."""
+
+    def __init__(self, name: str, body: Formula, *rules: Any, **named_rules: Any) -> None:
+        super().__init__(name, in_float64(body), *rules, **named_rules)
+        self.body = body
+
+
+def _repeat_on_arrays(step: Step, going: Any, *state: Any) -> np.ndarray:
+    going, *rest = np.broadcast_arrays(going, *map(wide, state))
+    result, places = np.array(rest[0], order="C"), np.arange(going.size).reshape(going.shape)
+    while (places := places[going]).size:
+        going, *rest = np.broadcast_arrays(*step(*(x[going] for x in rest)))
+        result.flat[places] = rest[0]
+    return result[()]
+
+
+class _Repeat(Elementwise):
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        return _repeat_on_arrays(e.attr, *values)
+
+
+REPEAT = _Repeat("repeat", _repeat_on_arrays)  # attr is the step
+
+
+def repeat(step: Step, going: Array, *state: Array) -> Any:
+    """`while going: going, *state = step(*state)` in each element, on float64. Gives the first of the state."""
+    if not any(isinstance(x, Expr) for x in (going, *state)):
+        return _repeat_on_arrays(step, going, *state)
+    going = going if isinstance(going, Expr) else constant(going, BOOL)
+    return REPEAT.make(going, *(wide(x) if isinstance(x, Expr) else constant(x, FLOAT64) for x in state), attr=step)
+
+
+def only_where(condition: Array, function: Formula, otherwise: Array, *args: Array) -> Any:
+    """`where(condition, function(*args), otherwise)`, with no work where the condition fails."""
+    return repeat(_once(function), condition, otherwise, *args)
+
+
+@functools.cache
+def _once(function: Formula) -> Step:
+    return lambda _, *args: (False, function(*args), *args)

@@ -1,0 +1,45 @@
+"""Primitives that concern the samples, which a graph never mentions and batching brings in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from scg.ir.expr import Expr, Primitive, Type
+from scg.ir.ops.lookup import gather, positions
+from scg.ir.ops.reductions import SUM
+from scg.ir.ops.shapes import broadcast, pad_batched, reshape
+
+
+class PerSample(Primitive):
+    """An operation whose result differs between samples, even if its arguments do not."""
+
+    folds = False
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        """The operation for `count` samples, the first of which has the number `first`."""
+        raise NotImplementedError(self.name)
+
+
+class _Row(PerSample):
+    """Each sample's own row of an array."""
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape[1:], args[0].dtype
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        return gather(args[0], pad_batched(first + positions(count, -1), e.ndim), 0)
+
+
+class _Others(PerSample):
+    """The sum over the other samples of the tile."""
+
+    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+        (x,) = args
+        return SUM.over(x, [0]) - x if batched[0] else broadcast(x * (count - 1), (count, *e.shape))
+
+
+ROW, OTHERS = _Row("row"), _Others("others")
+
+
+def sum_samples(x: Expr) -> Expr:
+    """For a batched x."""
+    return reshape(SUM.over(x, [0]), x.shape[1:])

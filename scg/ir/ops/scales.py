@@ -1,0 +1,37 @@
+"""Markers for scales and concentrations that may be 0. They are there for the analyses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from scg.ir.expr import Array, Expr
+from scg.ir.interval import POSITIVE, Interval
+from scg.ir.ops.elementwise import as_expr
+from scg.ir.ops.markers import Marker
+
+
+class _Presumed(Marker):
+    """Positive for the sake of proofs, as a density that uses it is not finite where it is 0."""
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[0].meet(POSITIVE)
+
+
+class _Atom(Marker):
+    """A draw that may be a constant, even one at an end of its range, if one of the other arguments is 0."""
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        if all(spread.excludes_zero for spread in ranges[1:]):
+            return ranges[0]
+        return Interval.closed(ranges[0].low[0], ranges[0].high[0])
+
+
+PRESUMED, ATOM = _Presumed("positive"), _Atom("atom")
+WATCHED = Marker("watched")  # its second argument is there for the guard on probabilities of 0
+
+
+def presumed_positive(x: Array) -> Any:
+    return PRESUMED.make(x) if isinstance(x, Expr) else x
+
+
+def with_atoms(x: Array, spreads: Sequence[Array]) -> Any:
+    return ATOM.make(x, *map(as_expr, spreads)) if spreads and isinstance(x, Expr) else x

@@ -1,0 +1,85 @@
+"""The order of the elements on the last axis, and the values between two neighbours."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.ir.expr import INT, Expr, Primitive, Type, constant
+from scg.ir.interval import Interval
+from scg.ir.ops.elementwise import RangeOf, cast, minimum, weigh, where
+from scg.ir.ops.lookup import gather, positions
+from scg.ir.ops.markers import Marker
+
+_SHORT_ROW = 48  # Up to this length, comparing all pairs in a kernel is faster than calling NumPy.
+_MANY = 2048  # elements
+
+
+def precedes(x: Expr, y: Expr, if_equal: Any) -> Expr:
+    """Whether x sorts before y. NaN comes last, as in NumPy."""
+    if not x.is_float:
+        return (x < y) | ((x == y) & if_equal)
+    return (x < y) | ((x == y) & if_equal) | (np.isnan(y) & (~np.isnan(x) | if_equal))
+
+
+def bisect(table: Expr, values: Expr, comes_first: Callable[[Expr, Expr], Expr]) -> Expr:
+    """For each value, how many entries come before it. They lie in order on the table's last axis."""
+    size, count = table.shape[-1], constant(0, INT)
+    for bit in reversed(range(size.bit_length())):
+        entry = gather(table, (count + (2**bit - 1))[..., None], -1)[..., 0]  # past the end, the last
+        count = where(comes_first(entry, values), count + 2**bit, count)
+    return minimum(count, size)
+
+
+class _Between(Marker):
+    """A value that lies between the other two arguments, so that dividing by it need be no pole."""
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return ranges[1].hull(ranges[2])
+
+
+_BETWEEN = _Between("interpolation")
+
+
+def between(low: Expr, high: Expr, share: Expr) -> Expr:
+    """For a share from 0 to 1. At 0 it is `low`, even if `high` is not finite."""
+    return _BETWEEN.make(low + weigh(share, high - low), low, high)
+
+
+class _Argsort(Primitive):
+    """Stable, so that both back ends break ties alike."""
+
+    def infer(self, args: Sequence[Expr], attr: Any) -> Type:
+        return args[0].shape, INT
+
+    def evaluate(self, e: Expr, *values: Any) -> Any:
+        if e.size < _MANY:
+            return np.argsort(values[0], kind="stable")
+        order = np.argsort(values[0])  # several times as fast, even if ties must then be put in order
+        ranked = np.take_along_axis(values[0], order, -1)
+        before, after = ranked[..., :-1], ranked[..., 1:]
+        rises = (before != after) & (before == before)  # NaN comes last
+        if rises.all():
+            return order
+        offsets = e.shape[-1] * np.cumulative_sum(rises, axis=-1, include_initial=True)
+        return np.sort(offsets + order) - offsets
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {a: a for a in range(e.ndim - 1)}
+
+    def interval(self, e: Expr, *ranges: Interval) -> Interval:
+        return Interval.closed(0, max(e.shape[-1] - 1, 0))
+
+    def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
+        return e.args
+
+    def lower(self, e: Expr) -> Expr | None:
+        (x,), n = e.args, e.shape[-1]
+        if n > _SHORT_ROW:
+            return None
+        rows, columns = positions(n, -2), positions(n, -1)
+        ranks = cast(precedes(x[..., None, :], x[..., None], columns < rows), INT).sum(-1)
+        return where(ranks[..., None, :] == rows, columns, 0).sum(-1)
+
+
+ARGSORT = _Argsort("argsort")

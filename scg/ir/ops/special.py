@@ -1,0 +1,319 @@
+"""Special functions as primitives. Their values are SciPy's."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from scg.ir.decompose.formulas import Formula, differences, in_float64, polynomial, smooth
+from scg.ir.expr import Array
+from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
+from scg.ir.ops.elementwise import Elementwise, rising, unless_within, weigh, where
+from scg.ir.ops.routines import only_where
+from scg.ir.protocol import HANDLERS
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+
+# B₂, B₄, ...: from this argument on, the asymptotic series that they give are exact to rounding.
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+ASYMPTOTIC_FROM = 10.5
+
+
+def stirling_remainder(x: Array, terms: int | None = None) -> Array:
+    """log Γ(x) − (x − ½) log x + x − log √(2π), for a large x."""
+    r = 1 / x
+    return r * polynomial(r * r, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI[:terms], 1)])
+
+
+def digamma_remainder(x: Array, terms: int | None = None) -> Array:
+    """log x − ψ(x), for a large x."""
+    r = 1 / x
+    return r * (0.5 + r * polynomial(r * r, [b / (2 * k) for k, b in enumerate(BERNOULLI[:terms], 1)]))
+
+
+@smooth
+def log_minus_digamma(x: Array) -> Array:
+    return where(x < ASYMPTOTIC_FROM, np.log(x) - digamma(x), digamma_remainder(x))
+
+
+def _log1mexp(x: Array) -> Array:
+    return where(x > -math.log(2), np.log(-np.expm1(x)), np.log1p(-np.exp(x)))
+
+
+def _log_ratio(a: Array, x: Array, log_x: Array) -> Array:
+    return where(x > 0.5 * a, np.log1p((x - a) / a), log_x - np.log(a))
+
+
+def _gamma_density_near_mode(a: Array, x: Array, log_x: Array) -> Array:
+    """Stirling's series, arranged so that no large terms cancel (Loader 2000)."""
+    return (a - 1) * _log_ratio(a, x, log_x) - (x - a) - (0.5 * np.log(a) + LOG_SQRT_2PI + stirling_remainder(a))
+
+
+@in_float64
+def _log_gamma_density(a: Array, x: Array, log_x: Array) -> Array:
+    plain = weigh(a - 1, log_x) - x - gammaln(a)
+    return where(x == np.inf, -np.inf, only_where(a > 100, _gamma_density_near_mode, plain, a, x, log_x))
+
+
+def _shape_score_near_mode(a: Array, x: Array, log_x: Array) -> Array:
+    return _log_ratio(a, x, log_x) + digamma_remainder(a)
+
+
+@in_float64
+def _shape_score(a: Array, x: Array, log_x: Array) -> Array:
+    """log x − ψ(a)."""
+    return only_where(a > 1e4, _shape_score_near_mode, log_x - digamma(a), a, x, log_x)
+
+
+def _digamma_rise_far_out(x: Array, step: Array) -> Array:
+    return np.log1p(step / x) + step / x / (x + step) * (0.5 + (1 / x + 1 / (x + step)) / 12)
+
+
+@in_float64
+def _digamma_rise(x: Array, step: Array) -> Array:
+    plain = where(step == 0, 0.0, digamma(x + step) - digamma(x))
+    return only_where((x > 1e4) & (step > -0.5 * x), _digamma_rise_far_out, plain, x, step)
+
+
+@in_float64
+def _trigamma_rise(_: Array, x: Array, step: Array) -> Array:
+    r, s = 1 / x, 1 / (x + step)
+    far_out = -step * r * s * (1 + 0.5 * (r + s) + (r * r + r * s + s * s) / 6)
+    return where((x > 1e4) & (step > -0.5 * x), far_out, where(step == 0, 0.0, trigamma(x + step) - trigamma(x)))
+
+
+def _hazard_slope(y: Array, x: Array) -> Array:
+    """Far to the left, x + y would cancel."""
+    r = 1 / (x * x)
+    return where(x < -100, polynomial(r, [-1, 1, -6, 50, -518]), weigh(-y, x + y))
+
+
+def _normal_hazard(x: Array) -> Array:
+    """φ(x) / Φ(x)."""
+    return math.sqrt(2 / math.pi) / erfcx(x * -math.sqrt(0.5))
+
+
+def _log1p_square(z: Array) -> Array:
+    small = np.abs(z) < 1e17
+    log = np.log1p(where(small, z * z, np.abs(z)))
+    return where(small, log, 2 * log)
+
+
+def _log1p_square_slope(z: Array) -> Array:
+    small = np.abs(z) < 1e17
+    return 2 * where(small, z, 1) / where(small, 1 + z * z, z)
+
+
+def _erfcx_slope(y: Array, x: Array) -> Array:
+    r = 0.5 / (x * x)
+    return where(x > 100, _ERF_SLOPE * r * polynomial(r, [-1, 3, -15, 105]), 2 * x * y - _ERF_SLOPE)
+
+
+def _exprel_slope(y: Array, x: Array) -> Array:
+    series = polynomial(x, [k / math.factorial(k + 1) for k in range(1, 13)])
+    return where(np.abs(x) < 0.25, series, (np.exp(x) - y) / x)
+
+
+def _over(y: Array, x: Array, scale: Array = 1.0) -> Array:
+    """y / x, for y = I₁(x) · scale."""
+    return where(np.abs(x) < 0.01, polynomial(x * x, [1 / 2, 1 / 16, 1 / 384, 1 / 18432]) * scale, y / x)
+
+
+def _positive_if_so(*ranges: Interval) -> Interval:
+    return POSITIVE if all(x.within(POSITIVE) for x in ranges) else REAL
+
+
+def _scipy(ufunc: np.ufunc, partials: Sequence[Any], interval: Any = REAL, **rules: Any) -> Elementwise:
+    HANDLERS[ufunc] = op = Elementwise(ufunc.__name__, in_float64(ufunc), partials, interval, **rules)
+    return op
+
+
+def shape_differences(log_tail: Formula, args: Sequence[Array], k: int) -> Array:
+    """A derivative in a shape argument, which has no closed form. It is good to about 10 digits however far out.
+
+    The step moves the distribution by a small part of its width. There are one or two shapes, and they come first.
+    """
+    shapes = args[: min(len(args) - 1, 2)]
+    return differences(log_tail, args, k, 2e-3 * args[k] * np.sqrt(sum(1 / (1 + a) for a in shapes) / len(shapes)))
+
+
+def shape_slope(lower: Formula, upper: Formula, args: Sequence[Array], k: int) -> Array:
+    """Of the lower tail. It is from the logarithm of the smaller one, or from that one itself where it is 0."""
+    is_lower = lower(*args) < 0.5
+
+    def tail(*x: Array) -> Array:
+        return where(is_lower, lower(*x), upper(*x))
+
+    change = tail(*args) * shape_differences(lambda *x: np.log(tail(*x)), args, k)
+    change = where(tail(*args) < 1e-300, shape_differences(tail, args, k), change)
+    return where(is_lower, change, -change)
+
+
+def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> list[Elementwise]:
+    """A distribution function and its complement, then their inverses. The last argument is the variable."""
+
+    def slope(k: int, *args: Array) -> Array:
+        return shape_slope(lower, upper, args, k)
+
+    def partial(k: int, sign: int, inverse: bool) -> Formula:
+        @in_float64
+        def of_tail(y: Array, *args: Array) -> Array:
+            return sign * (density(*args) if k == last else slope(k, *args))
+
+        @in_float64
+        def of_inverse(y: Array, *args: Array) -> Array:
+            at = (*args[:-1], y)
+            return sign / density(*at) if k == last else weigh(-slope(k, *at), 1 / density(*at))
+
+        return of_inverse if inverse else of_tail
+
+    last = ufuncs[0].nin - 1
+    kinds = [(1, False), (-1, False), (1, True), (-1, True)]
+    ops = [
+        _scipy(ufunc, [partial(k, *kind) for k in range(last + 1)], support if kind[1] else UNIT, partial_domain=True)
+        for ufunc, kind in zip(ufuncs, kinds)
+    ]
+    lower, upper = ops[:2]
+    return ops
+
+
+def gamma_density(a: Array, x: Array, log_divisor: Array = 0.0) -> Array:
+    """At 0 it is written as a power, whose slopes the logarithm would lose."""
+    at_zero = x ** (a - 1) * np.exp(-x - gammaln(a) - log_divisor)
+    return where(x == 0, at_zero, np.exp(log_gamma_density(a, x, np.log(x)) - log_divisor))
+
+
+def log_beta_density(a: Array, b: Array, x: Array, y: Array) -> Array:
+    """At x = 1 − y. As that of two gammas given their sum, so that no large terms cancel."""
+    n = a + b
+    first, second, total = (log_gamma_density(c, z, np.log(z)) for c, z in ((a, n * x), (b, n * y), (n, n)))
+    return first + second - total + np.log(n)
+
+
+def beta_density(a: Array, b: Array, x: Array, y: Array, log_divisor: Array = 0.0) -> Array:
+    at_end = x ** (a - 1) * y ** (b - 1) * np.exp(gammaln(a + b) - gammaln(a) - gammaln(b) - log_divisor)
+    return where((x == 0) | (y == 0), at_end, np.exp(log_beta_density(a, b, x, y) - log_divisor))
+
+
+_LARGE_DF = 200.0  # From here on, the gamma functions would cancel, and the series in 1 / df is exact to rounding.
+_PEAK_SERIES = np.polynomial.Polynomial([-LOG_SQRT_2PI, -1 / 4, 0, 1 / 24, 0, -1 / 20, 0, 17 / 112])
+
+
+def _peak_series(df: Array, order: int) -> Array:
+    """Its derivative of that order in 1 / df."""
+    return polynomial(1 / df, _PEAK_SERIES.deriv(order).coef.tolist())
+
+
+@in_float64
+def _log_student_peak(df: Array) -> Array:
+    plain = gammaln(0.5 * df + 0.5) - gammaln(0.5 * df) - 0.5 * np.log(math.pi * df)
+    return where(df > _LARGE_DF, _peak_series(df, 0), plain)
+
+
+@in_float64
+def _student_peak_slope(df: Array) -> Array:
+    plain = 0.5 * (digamma(0.5 * df + 0.5) - digamma(0.5 * df) - 1 / df)
+    return where(df > _LARGE_DF, -_peak_series(df, 1) / (df * df), plain)
+
+
+@in_float64
+def _student_peak_curvature(df: Array) -> Array:
+    plain = 0.25 * (trigamma(0.5 * df + 0.5) - trigamma(0.5 * df)) + 0.5 / (df * df)
+    return where(df > _LARGE_DF, (2 * _peak_series(df, 1) + _peak_series(df, 2) / df) / df**3, plain)
+
+
+def log_student_density(df: Array, t: Array) -> Array:
+    return log_student_peak(df) - 0.5 * (df + 1) * log1p_square(t / np.sqrt(df))
+
+
+def _student_density(df: Array, t: Array) -> Array:
+    return np.exp(log_student_density(df, t))
+
+
+def log_student_df_slope(log_tail: Formula, df: Array, t: Array) -> Array:
+    """The slope of log P(T < t) in df, for t ≤ 0. Near the normal limit, it is from Fisher's series in 1 / df."""
+    square = t * t
+    first, second = t * (square + 1) / 4, t * polynomial(square, [-3, -5, -7, 3]) / 96
+    shift = _hazard(t) / df
+    series = shift * (first + 2 * second / df) / (df * (1 - shift * first))
+    return where(df > 1e4 * (1 + square * square), series, differences(log_tail, (df, t), 0, 2e-3 * df))
+
+
+@in_float64
+def _student_df_slope(df: Array, t: Array) -> Array:
+    smaller = where(t < 0, t, -t)
+    change = stdtr(df, smaller) * log_student_df_slope(lambda *x: np.log(stdtr(*x)), df, smaller)
+    return where(stdtr(df, smaller) < 1e-300, 0.0, where(t < 0, change, -change))
+
+
+_BELOW_ZERO = NONNEGATIVE.negated()
+
+# fmt: off
+log1mexp = Elementwise("log1mexp", _log1mexp, [lambda y, x: -1 / np.expm1(-x)], _BELOW_ZERO, domain=_BELOW_ZERO,
+                       lower=_log1mexp)
+# log(1 + z²), also where z² would overflow. As primitives, their derivatives need not pass through the cases.
+_SQUARE_SLOPE = Elementwise("log_prob", _log1p_square_slope, [lambda y, z: 2 / (1 + z * z) - y * y],
+                            lower=_log1p_square_slope)
+log1p_square = Elementwise("log_prob", _log1p_square, [lambda y, z: _SQUARE_SLOPE(z)], NONNEGATIVE, lower=_log1p_square)
+exprel = rising(special.exprel, _exprel_slope)
+
+erf = rising(special.erf, lambda y, x: _ERF_SLOPE * np.exp(-x * x))
+erfc = _scipy(special.erfc, [lambda y, x: -_ERF_SLOPE * np.exp(-x * x)], Interval.open(0.0, 2.0))
+erfcx = _scipy(special.erfcx, [_erfcx_slope], POSITIVE)
+erfinv = rising(special.erfinv, lambda y, x: np.exp(y * y) / _ERF_SLOPE, Interval.closed(-1.0, 1.0))
+ndtr = rising(special.ndtr, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+ndtri = rising(special.ndtri, lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y), UNIT)
+_hazard = Elementwise("log_ndtr", _normal_hazard, [_hazard_slope], POSITIVE, lower=_normal_hazard)
+log_ndtr = rising(special.log_ndtr, lambda y, x: _hazard(x))
+ndtri_exp = rising(special.ndtri_exp, lambda y, x: 1 / _hazard(y), _BELOW_ZERO)
+
+gammaln: Elementwise = _scipy(special.gammaln, [lambda y, x: digamma(x)], jumps=unless_within(NONNEGATIVE))
+digamma: Elementwise = _scipy(special.psi, [lambda y, x: trigamma(x)], jumps=unless_within(NONNEGATIVE))
+trigamma: Elementwise = Elementwise("trigamma", in_float64(lambda x: special.zeta(2, x)),
+                                    [lambda y, x: -2 * zeta(3, x)])
+zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)])
+# ψ(x + step) − ψ(x), also where the step is far smaller than x.
+digamma_rise = Elementwise("digamma", _digamma_rise, [_trigamma_rise, lambda y, x, step: trigamma(x + step)],
+                           lower=_digamma_rise)
+gamma = _scipy(special.gamma, [lambda y, x: y * digamma(x)], _positive_if_so, jumps=unless_within(NONNEGATIVE))
+betaln = _scipy(special.betaln, [lambda y, a, b: -digamma_rise(a, b), lambda y, a, b: -digamma_rise(b, a)],
+                jumps=unless_within(NONNEGATIVE))
+beta = _scipy(special.beta, [lambda y, a, b: -y * digamma_rise(a, b), lambda y, a, b: -y * digamma_rise(b, a)],
+              _positive_if_so, jumps=unless_within(NONNEGATIVE))
+binom = _scipy(special.binom, [lambda y, n, k: y * digamma_rise(n - k + 1, k),
+                               lambda y, n, k: y * (digamma(n - k + 1) - digamma(k + 1))],
+               jumps=unless_within(NONNEGATIVE))
+_SHAPE_SCORE = Elementwise("log_prob", _shape_score, [lambda y, a, *_: -trigamma(a), None, lambda *_: 1],
+                           lower=_shape_score)
+# (a − 1) log x − x − log Γ(a). The logarithm is an argument of its own, as x may have underflowed.
+log_gamma_density: Elementwise = Elementwise(
+    "log_prob", _log_gamma_density, [lambda y, a, x, log_x: _SHAPE_SCORE(a, x, log_x), lambda y, a, x, log_x: -1,
+                                     lambda y, a, x, log_x: a - 1],
+    linear=(2,), masks=(2,), lower=_log_gamma_density)
+
+# The log-density of Student's t at 0.
+_PEAK_SLOPE = Elementwise("log_prob", _student_peak_slope, [lambda y, df: _student_peak_curvature(df)],
+                          lower=_student_peak_slope)
+log_student_peak = Elementwise("log_prob", _log_student_peak, [lambda y, df: _PEAK_SLOPE(df)], lower=_log_student_peak)
+
+gammainc, gammaincc, gammaincinv, gammainccinv = _tails(
+    (special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv),
+    gamma_density, NONNEGATIVE)
+betainc, betaincc, betaincinv, betainccinv = _tails(
+    (special.betainc, special.betaincc, special.betaincinv, special.betainccinv),
+    lambda a, b, x: beta_density(a, b, x, 1 - x), UNIT)
+stdtr: Elementwise = _scipy(
+    special.stdtr, [lambda y, df, t: _student_df_slope(df, t), lambda y, df, t: _student_density(df, t)], UNIT,
+    domain=POSITIVE)
+stdtrit = _scipy(special.stdtrit, [lambda t, df, p: -_student_df_slope(df, t) / _student_density(df, t),
+                                   lambda t, df, p: 1 / _student_density(df, t)], partial_domain=True)
+
+i0: Elementwise = _scipy(special.i0, [lambda y, x: i1(x)], Interval.closed(1.0, math.inf))
+i1: Elementwise = _scipy(special.i1, [lambda y, x: i0(x) - _over(y, x)])
+i0e: Elementwise = _scipy(special.i0e, [lambda y, x: i1e(x) - np.sign(x) * y], Interval((0.0, 1), (1.0, 0)))
+i1e: Elementwise = _scipy(special.i1e, [lambda y, x: i0e(x) - _over(y, x, np.exp(-np.abs(x))) - np.sign(x) * y],
+                          Interval.open(-1.0, 1.0))
+# fmt: on

@@ -1,0 +1,71 @@
+"""Where each expression's values can lie."""
+
+from collections import Counter
+from collections.abc import Container, Iterable
+
+from scg.ir.expr import Expr
+from scg.ir.flow import Flow
+from scg.ir.interval import REAL, Interval
+from scg.ir.ops.elementwise import Elementwise, multiply
+from scg.ir.ops.loops import CARRY, LOOP
+
+# A carry whose range keeps growing jumps to the next of these ends, so that the search stops.
+_EXACT_GROWTHS = 2
+_LOWS = [(1.0, 0), (0.0, 1), (0.0, 0), (-1.0, 0), REAL.low]
+_HIGHS = [(-1.0, 0), (0.0, -1), (0.0, 0), (1.0, 0), REAL.high]
+
+
+def _widened(old: Interval, new: Interval) -> Interval:
+    low = old.low if old.low <= new.low else next((end for end in _LOWS if end <= new.low), REAL.low)
+    high = old.high if old.high >= new.high else next((end for end in _HIGHS if end >= new.high), REAL.high)
+    return Interval(low, high)
+
+
+def _product_range(e: Expr, ranges: dict[Expr, Interval]) -> Interval:
+    """A factor that appears twice is a square, also in `0.5 * y * y`."""
+    for y, other in (e.args, e.args[::-1]):
+        if other is y:
+            return ranges[y].squared()
+        for k, factor in enumerate(other.args if other.op is multiply else ()):
+            if factor is y:
+                return ranges[y].squared().times(ranges[other.args[1 - k]])
+    return ranges[e.args[0]].times(ranges[e.args[1]])
+
+
+def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr, Interval]:
+    """Of all expressions, or of the `wanted` ones, among which must be all that they are made from."""
+    ranges: dict[Expr, Interval] = {}
+    growths: Counter[Expr] = Counter()
+
+    def visit(e: Expr) -> Iterable[Expr]:
+        if wanted is not None and e not in wanted:
+            return ()
+        known = [ranges.get(source) for _, source in flow.edges[e]]
+        if e.op is CARRY:
+            init, update = known or (REAL, REAL)  # of a loop around the roots
+            if init is None:
+                return ()
+            before = ranges.get(e, init)
+            found = before.hull(init).hull(update or init)
+            growths[e] += found != before
+            found = _widened(before, found) if growths[e] > _EXACT_GROWTHS else found
+        elif e.op is LOOP or None in known:
+            return ()
+        elif e.op is multiply:
+            found = _product_range(e, ranges)
+        else:
+            found = e.op.interval(e, *(ranges.get(arg, REAL) for arg in e.args))
+        if ranges.get(e) == found:
+            return ()
+        ranges[e] = found
+        return [user for _, user in flow.users[e]]
+
+    flow.settle(visit)
+    return ranges
+
+
+def may_be_singular(flow: Flow, expressions: Iterable[Expr]) -> set[Expr]:
+    """Those whose arguments may lie where the slope is infinite or undefined."""
+    ops = {e: e.op for e in expressions if isinstance(e.op, Elementwise) and e.op.is_ever_singular(e)}
+    ranges = find_ranges(flow, flow.upstream(ops)) if ops else {}
+    return {e for e, op in ops.items() if op.may_be_singular(e, ranges.__getitem__)}

@@ -1,0 +1,233 @@
+"""Gets tasks to an executor's workers, and what the tasks need to each worker once.
+
+An executor cannot address a worker. So a task travels bare, and comes back undone from a process that lacks
+its job, or the present values of what its black boxes read. One task then goes out again with those, and the
+others wait for that one.
+"""
+
+import _thread
+import contextlib
+import functools
+import gc
+import queue
+import time
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from scg import limits, pickling
+from scg._utils import locks
+from scg._utils.variables.adoption import agreed, assign, differing
+from scg._utils.variables.digest import Digest
+from scg._utils.variables.snapshot import Snapshot, Variable
+from scg.errors import GraphError
+from scg.pickling import Process, this_process
+
+_MOST_JOBS, _SHARE_OF_MEMORY = 32, 1 / 16  # that a worker keeps besides the latest, if a caller dies without a word
+_LARGE_JOB = 2**24  # bytes
+_RELEASE_ROUNDS, _RELEASE_SECONDS = 6, 0.01  # which a task lingers, so that other workers take the next
+
+
+class Job(Protocol):
+    user_code: Any  # the black boxes' callables, which may be replaced
+
+    def __call__(self, request: Any) -> Any: ...
+
+
+@dataclass
+class _Held:
+    job: Job
+    version: bytes  # the digest of its `user_code`
+    size: int = 0  # of its pickle
+
+
+class _Worker:
+    """What this process keeps for its callers."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[uuid.UUID, _Held] = {}  # the least recently used first
+
+    def keep(self, token: uuid.UUID, held: _Held) -> None:
+        self.jobs[token] = held
+        while len(self.jobs) > _MOST_JOBS:
+            del self.jobs[next(iter(self.jobs))]
+
+    def make_room(self) -> None:
+        while sum(held.size for held in self.jobs.values()) > limits.memory() * _SHARE_OF_MEMORY:
+            self.release(next(iter(self.jobs)))
+
+    def release(self, token: uuid.UUID) -> None:
+        if self.jobs.pop(token, None) is not None:
+            gc.collect()  # a graph has cycles
+
+
+_worker, _NOTHING = _Worker(), Snapshot()
+_own: weakref.WeakValueDictionary[uuid.UUID, _Held] = weakref.WeakValueDictionary()  # for threads, and after a fork
+
+
+def as_executor(executor: Any) -> Executor:
+    if hasattr(executor, "get_executor"):  # a Dask client
+        executor = executor.get_executor(pure=False)
+    if not isinstance(executor, Executor):
+        raise GraphError(f"`executor` must be a Dask `Client` or a `concurrent.futures.Executor`, not {executor!r}.")
+    return executor
+
+
+class _Done(NamedTuple):
+    process: Process
+    result: Any
+
+
+class _Lacking(NamedTuple):
+    process: Process
+    job: bool
+    user_code: bool
+    variables: tuple[Variable, ...]
+
+
+@dataclass(repr=False)
+class _Task:
+    """One object, as Dask would look through the arguments of a function."""
+
+    token: uuid.UUID
+    caller: Process
+    version: bytes
+    digests: Mapping[Variable, Digest]
+    request: Any
+    pickled: bytes | None = None  # the job
+    changes: bytes | None = None  # its callables or None, and the values of some variables
+
+    def __call__(self) -> _Done | _Lacking:
+        if self.caller == this_process():
+            return _Done(self.caller, _own[self.token].job(self.request))
+        with locks.RECEIVING:
+            held = self._receive()
+        return held if isinstance(held, _Lacking) else _Done(this_process(), held.job(self.request))
+
+    def _receive(self) -> _Held | _Lacking:
+        held = _worker.jobs.pop(self.token, None) or _own.get(self.token)
+        if held is None and self.pickled:
+            _worker.make_room()
+            job, version = pickling.loads(self.pickled)
+            held = _Held(job, version, len(self.pickled))
+        if held is not None:
+            _worker.keep(self.token, held)
+        stale = self._stale()
+        if self.changes and held and (stale or held.version != self.version):
+            user_code, values = pickling.loads(self.changes)
+            if user_code is not None:
+                held.job.user_code, held.version = user_code, self.version
+            assign({x: values[x] for x in stale if x in values}, self.digests)
+            stale = [x for x in stale if x not in values]
+        if held is None or held.version != self.version or stale:
+            return _Lacking(this_process(), held is None, held is not None and held.version != self.version, (*stale,))
+        agreed.update(self.digests)
+        return held
+
+    def _stale(self) -> list[Variable]:
+        if agreed == self.digests:
+            return []
+        # A resource that agreed before is not compared again: the black box may have used it since.
+        for x in [x for x, digest in agreed.items() if digest.is_whole or self.digests.get(x) != digest]:
+            del agreed[x]
+        return differing({x: digest for x, digest in self.digests.items() if x not in agreed})
+
+
+@dataclass(repr=False)
+class _Release:
+    token: uuid.UUID
+
+    def __call__(self) -> Process:
+        with locks.RECEIVING:
+            _worker.release(self.token)
+        time.sleep(_RELEASE_SECONDS)
+        return this_process()
+
+
+def _release(executor: Executor, token: uuid.UUID, holders: set[Process]) -> None:
+    """Sends out tasks until each holder has taken one. Some may have died, and the executor may be closed."""
+    with contextlib.suppress(Exception):
+        for attempt in range(_RELEASE_ROUNDS):
+            futures = [executor.submit(_Release(token)) for _ in range(len(holders) * 2**attempt)]
+            holders -= {future.result() for future in futures}
+
+
+def _release_later(caller: Process, executor: Executor, token: uuid.UUID, holders: set[Process]) -> None:
+    """The collector may call this while its thread holds any lock, even one of `threading`'s."""
+    if holders and caller == this_process():
+        _thread.start_new_thread(_release, (executor, token, holders))
+
+
+class Workers:
+    """They keep the job for as long as this object lives."""
+
+    def __init__(self, executor: Executor, job: Job) -> None:
+        self.executor, self.token, self.holders = executor, uuid.uuid4(), set[Process]()
+        self.held = _own[self.token] = _Held(job, b"")
+        self.watches = bool(job.user_code) and not isinstance(executor, ThreadPoolExecutor)
+        weakref.finalize(self, _release_later, this_process(), executor, self.token, self.holders).atexit = False
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        pickled = _dumps((self.held.job, self.held.version), "The graph")
+        if len(pickled) > _LARGE_JOB:
+            gc.collect()  # which frees the workers of dropped surrogates that are caught in cycles
+        return pickled
+
+    def _supplies(self, lacking: _Lacking, snapshot: Snapshot) -> tuple[bytes | None, bytes | None]:
+        user_code = self.held.job.user_code if lacking.user_code else None
+        values = {x: snapshot.values[x] for x in lacking.variables}
+        names = ", ".join(f"`{x}`" for x in values)
+        what = f"What a black box reads differs on a worker ({names}), and" if values else "The graph"
+        changes = _dumps((user_code, values), what) if user_code or values else None
+        return self._pickled if lacking.job else None, changes
+
+    def map(self, requests: Sequence[Any]) -> list[Any]:
+        """`job(request)` for each."""
+        answers: list[Any] = [None] * len(requests)
+        pending: dict[Future[Any], tuple[int, _Lacking | None]] = {}
+        waiting: dict[_Lacking | None, list[int]] = {}  # for the task that takes to that worker what it lacks
+        finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        snapshot = Snapshot(self.held.job.user_code) if self.watches else _NOTHING
+        self.held.version = snapshot.own
+        task = functools.partial(_Task, self.token, this_process(), snapshot.own, snapshot.digests)
+
+        def submit(k: int, to: _Lacking | None = None) -> None:
+            future = self.executor.submit(task(requests[k], *(self._supplies(to, snapshot) if to else ())))
+            pending[future] = k, to
+            future.add_done_callback(finished.put)
+
+        try:
+            for k in range(len(requests)):
+                submit(k)
+            while pending:
+                future = finished.get()
+                (k, to), answer = pending.pop(future), future.result()
+                self.holders |= {answer.process} - {this_process()}
+                if isinstance(answer, _Done):
+                    answers[k] = answer.result
+                elif answer in waiting and answer != to:
+                    waiting[answer].append(k)
+                else:
+                    waiting.setdefault(answer, [])
+                    submit(k, answer)
+                if isinstance(answer, _Done) or answer != to:
+                    for other in waiting.pop(to, ()):
+                        submit(other)
+        finally:
+            for future in pending:
+                future.cancel()
+        return answers
+
+
+def _dumps(thing: Any, what: str) -> bytes:
+    try:
+        return pickling.dumps(thing)
+    except Exception as error:
+        raise GraphError(
+            f"{what} cannot be sent to another process: {error}. Have a black box make such an object "
+            "itself, or through `state=`."
+        ) from error

@@ -1,0 +1,89 @@
+"""Runs a long loop as native code, and finds the few steps that a diagnosis must see in NumPy."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg.backends.base import compiling
+from scg.ir.expr import BOOL, CONSTANT, INT, Expr, argument, constant, rewrite
+from scg.ir.ops.elementwise import cast, where
+from scg.ir.ops.loops import LAST, TOTAL, carry, make_loop, step_number
+from scg.ir.ops.markers import VIOLATION
+from scg.ir.ops.shapes import full
+from scg.ir.regions import LoopRun, Region
+
+NO_STEP = -1
+_STOP = ("stop",)
+
+
+class Findings(NamedTuple):
+    results: dict[Expr, np.ndarray]
+    violation: int  # the first step in which a requirement fails
+    carries: dict[Expr, np.ndarray]  # as the step `stop` finds them
+    onsets: dict[Expr, int]  # of each float carry and total: the last step before `stop` in which it got worse
+
+
+def _severity(x: Expr) -> Any:
+    return where(np.isnan(x).any(), 2, cast(np.isinf(x).any(), INT))
+
+
+def _violated(block: Region) -> Expr:
+    flags = [e.any() for e in block.items if isinstance(e, Expr) and e.op is VIOLATION]
+    inner = ((run.loop, _violated(run.body)) for run in block.items if isinstance(run, LoopRun))
+    flags += [TOTAL.make(loop, cast(flag, INT)) > 0 for loop, flag in inner if flag.op is not CONSTANT]
+    return functools.reduce(operator.or_, flags) if flags else constant(False, BOOL)
+
+
+class Probe:
+    """A copy of the loop that stands alone, with further carries that keep the findings."""
+
+    @compiling()
+    def __init__(self, run: LoopRun) -> None:
+        from scg.backends.native import Native  # slow to import
+
+        owner, label = run.loop.owner, replace(run.label, parallel=False)
+        self.run, self.inputs = run, list(dict.fromkeys(e for e in run.inputs if e.op is not CONSTANT))
+        step, stop = step_number(label, owner), argument(owner, _STOP, (), INT)
+        new = {e: argument(owner, ("outer", k), e.shape, e.dtype) for k, e in enumerate(self.inputs)} | {run.step: step}
+        new |= {e: carry(label, k, e.shape, e.dtype, owner) for k, (e, _, _) in enumerate(run.triples)}
+        roots = [run.count, _violated(run.body), *run.roots, *(init for _, init, _ in run.triples)]
+        new |= zip(roots, rewrite(roots, replaced=new))
+        triples = [[new[e] for e in triple] for triple in run.triples]
+
+        def added(init: Expr, update: Any) -> list[Expr]:
+            variable = carry(label, len(triples), init.shape, init.dtype, owner)
+            triples.append([variable, init, update(variable)])
+            return triples[-1]
+
+        def copy_at_stop(x: Expr) -> Expr:
+            return added(full(x.shape, 0, x.dtype), lambda kept: where(step == stop, x, kept))[0]
+
+        def total(y: Expr) -> list[Expr]:
+            return added(full(y.shape, 0, y.dtype), lambda so_far: so_far + y)
+
+        def onset(variable: Expr, _: Expr, update: Expr) -> Expr:
+            is_early = (stop == NO_STEP) | (step > stop if label.reverse else step < stop)
+            worsens = is_early & (_severity(update) > _severity(variable))
+            return added(constant(NO_STEP, INT), lambda last: where(worsens, step, last))[0]
+
+        watched = {e: triple for (e, _, _), triple in zip(run.triples, triples) if e.is_float}
+        watched |= {e: total(new[e.args[1]]) for e in run.results if e.op is TOTAL and e.is_float}
+        violation = added(constant(NO_STEP, INT), lambda first: where((first < 0) & new[roots[1]], step, first))[0]
+        kept = [violation, *(copy_at_stop(new[e]) for e, _, _ in run.triples), *(onset(*x) for x in watched.values())]
+        loop, self.watched = make_loop(step, triples, new[run.count], new[run.go]), list(watched)
+        results = [e.with_args([loop, new[e.args[1]]]) for e in run.results]
+        self.program = Native([*results, *(LAST.make(loop, e) for e in kept)])
+
+    def __call__(self, outer: Mapping[Expr, Any], stop: int = NO_STEP) -> Findings:
+        arguments: Any = {("outer", k): np.asarray(outer[e], e.dtype) for k, e in enumerate(self.inputs)}
+        found = iter(self.program(arguments | {_STOP: stop}))
+        return Findings(
+            {e: next(found) for e in self.run.results},
+            int(next(found)),
+            {e: next(found) for e, _, _ in self.run.triples},
+            {e: int(next(found)) for e in self.watched},
+        )

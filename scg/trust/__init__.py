@@ -1,1 +1,0 @@
-"""Error bars, checks against a reference, and comparisons of estimators."""

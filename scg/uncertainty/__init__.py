@@ -1,0 +1,1 @@
+"""Standard errors of a gradient, and the signs that they cannot be believed."""

@@ -1,0 +1,133 @@
+"""Decides which error bars of a gradient program to believe."""
+
+import itertools
+from functools import cached_property
+
+import numpy as np
+
+from scg.backends.base import Arguments, Backend, Program, compiling
+from scg.backends.reference import Reference
+from scg.compiler.estimation.loss import total
+from scg.compiler.estimation.running_state import AVERAGES
+from scg.compiler.outputs import Results
+from scg.distributions.base import family
+from scg.estimators.enumeration import TABULATED
+from scg.graph.declarations import lift
+from scg.ir.ops.noise import CALL, SEED
+from scg.runtime.programs import Compiler
+from scg.uncertainty.exactness import Exactness
+from scg.uncertainty.moments import ENOUGH_HITS, Moments
+from scg.uncertainty.rare import Terms
+from scg.uncertainty.rows import block_size, calls_python_per_sample, rows_of, work_per_sample
+from scg.uncertainty.saturation import Saturating, Saturation
+
+_CALL_OVERHEAD = 1_000  # as elements
+_BLOCK_WORK, _BLOCK_OF_CALLS = 2**30, 10  # for blocks of repeats; `rows` sizes those of samples
+_SURVEY = 1024  # samples, in which to meet all outcomes
+_WITHOUT_OWN_NOISE = ("score", "enumerate", "measure_valued")  # on a node with a table of outcomes
+
+
+class Columns:
+    """A repeat as one row: the cost, then each parameter's gradient. Holds what is the same in all calls."""
+
+    def __init__(self, results: Results, backend: Backend) -> None:
+        self.results, self.backend = results, backend
+        ends = list(itertools.accumulate((param.expr.size for param in results.wrt), initial=1))
+        self.spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
+        self.layout = [(param.name, span, param.expr.shape) for param, span in zip(results.wrt, self.spans[1:])]
+        self.work = _CALL_OVERHEAD + ends[-1] + results.samples * work_per_sample(results.structure)  # of a repeat
+        most = _BLOCK_OF_CALLS if calls_python_per_sample(results.structure) else _BLOCK_WORK // self.work
+        self.block = max(most, 1)  # of repeats
+
+    def by_name(self, row: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: row[span].reshape(shape) for name, span, shape in self.layout}
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(self.results.structure, self.results.plan.terms, self.results.wrt, self.backend)
+
+    def saturation(self, arguments: Arguments) -> Saturation:
+        return Saturation(self._saturating, arguments)
+
+    def exact(self, steady: np.ndarray, repeats: int, saturation: Saturation) -> np.ndarray:
+        """Which of the columns that have not varied in so many repeats never will."""
+        smooth, arguments = self._smooth, saturation.arguments
+        if (steady & smooth & self._may_saturate).any() and saturation.may_hide_noise:
+            smooth = smooth & ~self._may_saturate
+        if not (steady > smooth).any():
+            return steady
+        exact = steady & (smooth | self.fixed(arguments))
+        if (steady > exact).any() and self._least_chance(arguments) * repeats * self.results.samples > ENOUGH_HITS:
+            return steady
+        return exact
+
+    def fixed(self, arguments: Arguments) -> np.ndarray:
+        """The columns that no draw reaches, or only through a factor of zero."""
+        averages = np.ones(self.results.loss.baselines.size)
+        return np.concatenate([x.ravel() for x in self._exactness.fixed({**arguments, AVERAGES: averages})])
+
+    def doubts(self, moments: Moments, doubtful: np.ndarray, steady: np.ndarray, every: bool) -> list[str]:
+        """A sentence for each result with a doubtful element; unless `every`, only if those are a good part of it."""
+        sentences = []
+        subjects = ["The cost", *(f"The gradient in {name!r}" for name, _, _ in self.layout)]
+        for subject, span in zip(subjects, self.spans):
+            which, squares = doubtful[span], moments.squares[span]
+            count = np.count_nonzero(which)
+            if not count or not (every or 2 * count >= which.size or 2 * squares[which].sum() > squares.sum()):
+                continue
+            where = f", in {count:,} of its {which.size:,} elements," * (which.size > 1)
+            if steady[span][which].all():
+                why = f"was the same in all {moments.count:,} repeats, though a draw could change it: a rare event"
+            else:
+                why = f"owes its variance to a few of the {moments.count:,} repeats: heavy tails or a rare event"
+            sentences.append(f"{subject}{where} {why} may make its error bar too small.")
+        return sentences
+
+    def _least_chance(self, arguments: Arguments) -> float:
+        """Of a joint outcome, if a repeat is a function of few such outcomes and nothing else. Otherwise 0."""
+        if self._outcomes is None:
+            return 0.0
+        log_chances, *draws = self._outcomes({**arguments, SEED: 0, CALL: 0})
+        firsts = np.unique(np.hstack([x.reshape(_SURVEY, -1) for x in draws]), return_index=True, axis=0)[1]
+        chances = np.exp(log_chances[firsts], dtype=float)
+        return chances.min() if chances.sum() > 1 - 16 * np.finfo(self.results.dtype).eps else 0.0
+
+    @cached_property
+    def _outcomes(self) -> Program | None:
+        results, structure = self.results, self.results.structure
+        nodes = [node for node in structure.stochastic if node.expr in results.checks.needed]
+        noiseless = all(results.plan.choices[node].estimator.name in _WITHOUT_OWN_NOISE for node in nodes)
+        few = all(family(node.distribution) in TABULATED for node in nodes) and block_size(structure) >= _SURVEY
+        if not (nodes and noiseless and few) or structure.owner.black_boxes or results.scheme.name != "iid":
+            return None
+        log_chance = total([lift(node.log_prob, node.scope) for node in nodes], results.dtype)
+        return Reference(rows_of(structure, [log_chance, *(structure.lifted[node] for node in nodes)], _SURVEY))
+
+    @cached_property
+    def _exactness(self) -> Exactness:
+        """Of the same estimators on a few independent samples."""
+        results = self.results
+        few = Results(results.structure, results.costs, results.wrt, min(results.samples, 2), "iid", 1)
+        few.plan, few.loss = results.plan, results.loss
+        with compiling():
+            (cost,), gradients = few.average([few.total_cost], few.objectives)
+        return Exactness([cost, *few.in_order(gradients, few.objectives)])
+
+    @cached_property
+    def _smooth(self) -> np.ndarray:
+        return self._by_column(self._exactness.smooth)
+
+    @cached_property
+    def _may_saturate(self) -> np.ndarray:
+        return self._by_column(self._exactness.may_saturate)
+
+    @cached_property
+    def _saturating(self) -> Saturating:
+        return Saturating(self.results, self.backend)
+
+    def _by_column(self, by_result: list[bool]) -> np.ndarray:
+        return np.repeat(by_result, [span.stop - span.start for span in self.spans])
+
+
+def columns_of(compiler: Compiler) -> Columns:
+    return compiler.once(Columns, lambda: Columns(compiler.results, compiler.backend))

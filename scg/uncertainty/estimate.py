@@ -1,0 +1,168 @@
+"""Gradients with standard errors, from independent repeats of a call."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from scg.display.progress import Progress
+from scg.display.table import Table, Tabular
+from scg.errors import caller
+from scg.runtime.replicator import Repeater
+from scg.runtime.signature import checked_count, checked_positive
+from scg.uncertainty.doubts import columns_of
+from scg.uncertainty.moments import ENOUGH_HITS, Moments, yardsticks
+from scg.uncertainty.rare import Watch
+from scg.uncertainty.saturation import Saturation
+
+_MOST_WORK, _MOST_REPEATS = 2**33, 10**6  # without `max_repeats`
+_MOST_ROWS = 8  # of one parameter, in the table
+
+
+@dataclass(repr=False, eq=False)
+class Estimate(Tabular):
+    """Means over the repeats and their standard errors, in float64."""
+
+    grad: dict[str, np.ndarray]
+    stderr: dict[str, np.ndarray]
+    cost: float
+    cost_stderr: float
+    repeats: int
+    reached: bool | None  # the precision that `rtol` and `atol` ask for; None without them
+    doubts: list[str]  # why an error bar may be too small
+    reached_length: dict[str, float]  # by the line of each loop with `until` and a length: the share that ran it all
+
+    def parts(self) -> Sequence[str | Table]:
+        rows = [("cost", f"{self.cost:.6g}", f"{self.cost_stderr:.2g}")]
+        for name, values in self.grad.items():
+            errors = self.stderr[name]
+            if values.size > _MOST_ROWS:
+                label = f"∂ {name}, root mean square of {values.size:,}"
+                rows.append((label, f"{_rms(values):.6g}", f"{_rms(errors):.2g}"))
+            else:
+                rows += [(f"∂ {element(name, k)}", f"{x:.6g}", f"{errors[k]:.2g}") for k, x in np.ndenumerate(values)]
+        outcome = {None: "", True: " The precision was reached.", False: " The precision was not reached."}
+        table = Table(("", "estimate", "standard error"), rows, (1, 2))
+        cut_short = (
+            f"{100 * share:.3g}% of the samples reached the length of the loop at {loop}"
+            for loop, share in self.reached_length.items()
+        )
+        return [table, f"{self.repeats:,} repeats.{outcome[self.reached]}", *cut_short, *self.doubts]
+
+
+def element(name: str, index: Sequence[Any]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
+def _rms(x: np.ndarray) -> float:
+    return math.sqrt(np.mean(np.square(x)))
+
+
+def estimate(
+    repeater: Repeater, repeats: int, rtol: float | None, atol: float | None, max_repeats: int | None
+) -> Estimate:
+    repeats = checked_count(repeats, "repeats", 2)
+    if max_repeats is not None:
+        repeats = min(repeats, checked_count(max_repeats, "max_repeats", 2))
+    with Progress(repeats, "repeat") as progress:
+        run = Repeats(repeater, progress)
+        if rtol is None and atol is None:
+            run.extend(repeats)
+            reached, doubts = None, run.doubts()
+        else:
+            rtol, atol = (
+                0.0 if x is None else checked_positive(x, n, True) for x, n in ((rtol, "rtol"), (atol, "atol"))
+            )
+            most = max_repeats or max(min(_MOST_WORK // run.columns.work, _MOST_REPEATS), 10 * repeats)
+            reached, doubts = _until_precise(run, repeats, most, rtol, atol)
+    if doubts:
+        warnings.warn_explicit(" ".join(doubts), UserWarning, *caller())
+    mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
+    shares = {str(site): share for site, share in repeater.reached_length().items()}
+    return Estimate(
+        by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, doubts, shares
+    )
+
+
+class Repeats:
+    """The moments of the repeats so far."""
+
+    def __init__(self, repeater: Repeater, progress: Progress | None = None) -> None:
+        self.repeater, self.arguments, self.progress = repeater, repeater.arguments, progress
+        self.columns, self.moments = columns_of(repeater.compiler), Moments()
+
+    @property
+    def samples(self) -> int:
+        return self.moments.count * self.columns.results.samples
+
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.columns.terms, self.arguments)
+
+    @cached_property
+    def saturation(self) -> Saturation:
+        return self.columns.saturation(self.arguments)
+
+    def extend(self, count: int) -> None:
+        """To so many repeats in all."""
+        while self.moments.count < count:
+            if self.progress and self.moments.count:
+                self.progress.total = count
+                self.progress.show(self.moments.count)
+            self.moments.draw(self.repeater, min(count - self.moments.count, self.columns.block))
+
+    def doubtful(self, suspect: np.ndarray, steady: np.ndarray) -> np.ndarray:
+        """The columns whose variance rests on too few repeats or on none, unless they are exact."""
+        return (suspect | steady) & ~self.columns.exact(steady, self.moments.count, self.saturation)
+
+    def doubts(self) -> list[str]:
+        """Those that hold whatever the tolerance."""
+        found = self._doubts_of_the_results()
+        hidden = self.saturation.doubt(self.samples)
+        terms = self.columns.results.plan.terms
+        has_parts = len(terms) > 1 or any(term.value.size > 1 for term in terms)  # A lone term shows in the cost.
+        if has_parts and not (found or hidden):
+            hidden = self.watch.gross_doubt(self.samples, self.moments.stderr.item(0))
+        return [*found, *filter(None, [hidden])]
+
+    def _doubts_of_the_results(self) -> list[str]:
+        moments, columns = self.moments, self.columns
+        suspect = ~moments.has_hits(moments.usual_hits)
+        if not suspect.any():
+            return []
+        steady = moments.is_steady(columns.results.dtype)
+        if not columns.doubts(moments, suspect | steady, steady, every=False):  # Proving some exact takes longer.
+            return []
+        return columns.doubts(moments, self.doubtful(suspect, steady), steady, every=False)
+
+
+def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:
+    """Looks seldom, and only at variances that many repeats share: a lucky small one then hardly ends the run."""
+    moments, columns = run.moments, run.columns
+    while True:
+        run.extend(count)
+        means, errors = ([x[span] for span in columns.spans[1:]] for x in (moments.mean, moments.stderr))
+        all_steady = moments.is_steady(columns.results.dtype)
+        doubtful, steady, hidden = run.doubtful(~moments.has_hits(ENOUGH_HITS), all_steady), all_steady[1:], None
+        doubtful[0] = False  # the tolerances are the gradient's
+        allowed = atol + rtol * np.concatenate([[], *yardsticks(means, errors)])
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            excess = np.max(moments.stderr[1:] / allowed, initial=0, where=~steady)
+        if excess <= 1 and not doubtful.any():
+            if not (steady.all() and columns.fixed(run.arguments)[1:].all()):
+                hidden = run.saturation.doubt(run.samples) or run.watch.doubt(run.samples)
+            if hidden is None:
+                return True, run.doubts()
+        if count >= most:
+            break
+        count = min(math.ceil(count * min(max(1.1 * min(excess, 10) ** 2, 1.25 if excess > 1 else 2), 8)), most)
+    hidden = hidden or run.saturation.doubt(run.samples)
+    shortfall = f"The precision was not reached in {count:,} repeats"
+    if excess > 1:
+        shortfall += f": a standard error is {excess:.3g} times too large. Raise `max_repeats`, `samples` or `rtol`"
+        shortfall += ", or give `atol` if the gradient may be zero" * (not atol)
+    return False, [f"{shortfall}.", *columns.doubts(moments, doubtful, all_steady, every=True), *filter(None, [hidden])]

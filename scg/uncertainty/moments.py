@@ -1,0 +1,85 @@
+"""Running moments of many columns at once, and what they say of the error bars."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from scg.compiler.transforms.replications import Sums, pooled
+from scg.runtime.replicator import Repeater, sums_of
+
+ENOUGH_HITS = 25  # with which a normal interval holds, even for a rare event
+_SMALL = 0.1  # Below this share of its parameter's largest, an element is not held to its own size.
+_SURE = 5  # standard errors
+_STRIP = 8192  # columns
+
+
+class Moments:
+    """Rows arrive in blocks."""
+
+    _sums: Sums
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, rows: np.ndarray) -> None:
+        self._add_sums(len(rows), sums_of(rows))
+
+    def draw(self, repeater: Repeater, count: int) -> None:
+        """Adds at most so many of its rows."""
+        self._add_sums(*repeater.sums(count))
+
+    @np.errstate(over="ignore", under="ignore", invalid="ignore")
+    def _add_sums(self, count: int, sums: Sums) -> None:
+        if self.count:
+            sums = pooled(np.array([[self.count], [count]]), Sums(*map(np.array, zip(self._sums, sums))))
+        self.count, self._sums = self.count + count, sums
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._sums.centre
+
+    @property
+    def squares(self) -> np.ndarray:
+        """Of the deviations from the mean, summed."""
+        return self._sums.second
+
+    @property
+    def stderr(self) -> np.ndarray:
+        variance = self.squares / (self.count * max(self.count - 1, 1))
+        return np.sqrt(variance, out=variance)
+
+    @np.errstate(over="ignore", under="ignore")
+    def has_hits(self, least: float) -> np.ndarray:
+        """Whether the variance rests on more than so many rows.
+
+        That number is the count over the kurtosis: a third of all rows for a normal, k for an event that
+        happened k times, and a handful, however many rows there are, if the variance is infinite.
+        """
+        return _in_strips(lambda second, fourth: second * second > least * fourth, self.squares, self._sums.fourth)
+
+    @property
+    def usual_hits(self) -> float:
+        return usual_hits(self.count)
+
+    def is_steady(self, dtype: np.dtype) -> np.ndarray:
+        """Whether all rows are the same, to rounding."""
+        rounding = 4 * float(np.finfo(dtype).eps) * math.sqrt(self.count)
+        return _in_strips(lambda squares, mean: np.sqrt(squares) <= rounding * np.abs(mean), self.squares, self.mean)
+
+
+def usual_hits(count: int) -> float:
+    """Fewer than these would be unusual for so many rows, unless the tails are heavy."""
+    return min(count / 12, 0.6 * math.sqrt(count), ENOUGH_HITS)
+
+
+def _in_strips(test: Callable[..., np.ndarray], *columns: np.ndarray) -> np.ndarray:
+    """Large temporaries would each take fresh pages from the system, which costs more than the arithmetic."""
+    return np.concatenate([test(*(x[k : k + _STRIP] for x in columns)) for k in range(0, len(columns[0]), _STRIP)])
+
+
+def yardsticks(values: list[np.ndarray], errors: list[np.ndarray]) -> list[np.ndarray]:
+    """For each parameter's gradient, the sizes that a relative tolerance refers to. A zero has none of its own."""
+    clear = [np.max(np.abs(x), initial=0, where=np.abs(x) > _SURE * error) for x, error in zip(values, errors)]
+    overall = max(clear, default=0)
+    return [np.maximum(np.abs(x), _SMALL * (largest or overall)) for x, largest in zip(values, clear)]

@@ -1,0 +1,127 @@
+"""Watches each term of the costs, because one that a rare event switches on leaves no trace in their sum."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from scg.backends.base import Arguments, Backend, Program
+from scg.compiler.analysis.terms import Term, unstacked
+from scg.graph.declarations import Param
+from scg.graph.frozen import Structure
+from scg.ir.expr import Expr
+from scg.ir.flow import Flow
+from scg.ir.ops.elementwise import logaddexp, power
+from scg.ir.ops.markers import LOG_DENSITY, STOCHASTIC
+from scg.ir.ops.noise import CALL, SEED
+from scg.ir.ops.reductions import LOGSUMEXP
+from scg.ir.ops.shapes import concatenate, scalar_of
+from scg.uncertainty.exactness import Exactness, is_event
+from scg.uncertainty.moments import Moments
+from scg.uncertainty.reach import ranges_at
+from scg.uncertainty.rows import block_size, rows_of
+from scg.uncertainty.saturation import SATURATING
+
+_MOST_ELEMENTS = 64  # of a term whose elements are watched one by one; a larger one is watched as a sum
+_LARGEST_BLOCK = 1024
+_FEW_HITS = 2.5  # An event that is expected this often may well not happen at all.
+
+
+class Terms:
+    """The random terms of the costs, with a column for each element that is watched.
+
+    Log-densities are left out: they have no rare values of their own, yet many are constant.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        terms: Sequence[Term],
+        wrt: Sequence[Param],
+        backend: Backend,
+    ) -> None:
+        flow = Flow([term.value for term in terms])
+        random, reached = flow.random(), flow.downstream(param.expr for param in wrt)
+        self.terms = [
+            t for t in terms if t.value in random and t.value.size and unstacked(t.expr).op is not LOG_DENSITY
+        ]
+        self.columns = [_watched(term) for term in self.terms]
+        self.sizes = np.array([e.size for e in self.columns], int)
+        switched = flow.downstream(filter(_may_switch, random))
+        self.has_gradient, self.has_switch = (
+            np.repeat(np.array([t.value in which for t in self.terms], bool), self.sizes)
+            for which in (reached, switched)
+        )
+        self.structure, self.backend, self.block = structure, backend, min(block_size(structure), _LARGEST_BLOCK)
+
+    @cached_property
+    def program(self) -> Program:
+        return self.backend(self._rows(self.block))
+
+    @cached_property
+    def exactness(self) -> Exactness:
+        return Exactness(self._rows(1))
+
+    def widths(self, arguments: Arguments) -> np.ndarray:
+        """By how much each column can change at most."""
+        return np.repeat([high - low for low, high in ranges_at(self.columns, arguments)], self.sizes)
+
+    def describe(self, column: int) -> str:
+        e = self.terms[int(np.searchsorted(self.sizes.cumsum(), column, "right"))].expr
+        return f"A term of the costs, in {self.structure.owner.describe(e)} at {e.site},"
+
+    def _rows(self, count: int) -> list[Expr]:
+        return rows_of(self.structure, [concatenate(self.columns, 0)], count)
+
+
+def _may_switch(e: Expr) -> bool:
+    is_exponential = e.op in (logaddexp, LOGSUMEXP) or (e.op is power and scalar_of(e.args[1]) is None)
+    return is_event(e) or e.op in SATURATING or is_exponential or (e.op is STOCHASTIC and e.owner.is_discrete(e))
+
+
+def _watched(term: Term) -> Expr:
+    """Many a step of a loop is out of reach, so steps are summed."""
+    apart = term.value.size <= _MOST_ELEMENTS and unstacked(term.expr) is term.expr
+    return (term.value if apart else term.value.sum()).ravel()
+
+
+class Watch:
+    """Draws samples of its own, as many as the run that it stands for, or until all terms have varied enough."""
+
+    def __init__(self, terms: Terms, arguments: Arguments) -> None:
+        self.terms, self.arguments, self.moments = terms, arguments, Moments()
+        self.often, self.ever = np.zeros((2, terms.sizes.sum()), bool)  # which columns have varied so, or cannot
+
+    def doubt(self, samples: int) -> str | None:
+        """Unless each term that a parameter reaches has varied often."""
+        return self._doubt(self._lagging(self.terms.has_gradient, self.often, samples), samples)
+
+    def gross_doubt(self, samples: int, stderr: float) -> str | None:
+        """If any term has hardly varied at all, and could move the cost by more than this standard error."""
+        lagging = self._lagging(self.terms.has_switch, self.ever, samples)
+        if lagging.any():
+            lagging &= self._widths * _FEW_HITS > stderr * samples
+        return self._doubt(lagging, samples)
+
+    @cached_property
+    def _widths(self) -> np.ndarray:
+        return self.terms.widths(self.arguments)
+
+    def _lagging(self, watched: np.ndarray, settled: np.ndarray, samples: int) -> np.ndarray:
+        moments = self.moments
+        while (watched > settled).any() and moments.count < samples:
+            first = not moments.count
+            moments.add(self.terms.program({**self.arguments, SEED: 0, CALL: moments.count})[0])
+            self.often |= moments.has_hits(moments.usual_hits)
+            if first and not self.often.all():
+                self.often |= self.terms.exactness.fixed(self.arguments)[0][0] | (self._widths == 0)
+            self.ever |= self.often | moments.has_hits(_FEW_HITS)
+        return watched > settled
+
+    def _doubt(self, lagging: np.ndarray, samples: int) -> str | None:
+        if not lagging.any():
+            return None
+        return (
+            f"{self.terms.describe(int(lagging.argmax()))} has varied in few or none of {samples:,} samples. "
+            "If a rare event moves it, the error bars miss that."
+        )

@@ -1,0 +1,167 @@
+"""Watches the continuous functions that level off, such as tanh.
+
+With a wide argument, one is a step whose whole slope lies where few samples land. The repeats then agree, and are
+wrong. Nothing in the results shows that, so the functions themselves are sampled.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from scg.backends.base import Arguments, Backend, Program
+from scg.compiler.outputs import Results
+from scg.distributions.discrete import Bernoulli, Classes
+from scg.graph.declarations import Stochastic, lift
+from scg.ir.expr import Expr, derived_from
+from scg.ir.flow import differentiable
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops import special as sp
+from scg.ir.ops.markers import NAMED, VOUCHED, VOUCHED_FROM
+from scg.ir.ops.noise import CALL, SEED
+from scg.ir.ops.reductions import LOGSUMEXP
+from scg.uncertainty.moments import usual_hits
+from scg.uncertainty.reach import ranges_at
+from scg.uncertainty.rows import block_size, rows_of
+from scg.uncertainty.tallies import ArgumentTally, Tally, ValueTally
+
+# Each changes near 0, on a scale of 1. Far from it, each is level or overflows, but for softplus, whose slope is level.
+SATURATING = (ew.tanh, ew.sigmoid, ew.arctan, ew.exp, ew.expm1, ew.cosh, sp.erf, sp.erfc, sp.ndtr, ew.softplus)
+_RAMPS = (ew.maximum, ew.minimum, ew.absolute, ew.softplus, ew.logaddexp)
+_LEAST_SAMPLES, _LARGEST_BLOCK = 16, 256
+
+
+def is_distribution_function(e: Expr) -> bool:
+    """One with a shape, which sets the scale on which it saturates."""
+    return e.op is sp.stdtr or (isinstance(e.op, ew.Elementwise) and e.op.partial_domain)
+
+
+class Saturating:
+    """The functions in the costs and the densities that may level off, and whose arguments are random."""
+
+    def __init__(self, results: Results, backend: Backend) -> None:
+        structure, plan = results.structure, results.plan
+        flow, held, random = structure.flow, {node.expr for node in plan.held}, structure.random
+
+        def carries_slope(e: Expr, i: int) -> bool:
+            return differentiable(e, i) and e not in held
+
+        densities = [node.log_density for node in plan.held if node.expr in results.checks.needed]
+        scored = flow.upstream((e for e in densities if e in flow.edges), carries_slope)
+        needed = scored | flow.upstream(plan.costs, carries_slope)
+        used = [e for e in flow.order if e in needed and e in random and e.loops <= structure.scopes.keys()]
+        pathwise = flow.downstream((node.expr for node in structure.stochastic if node.expr not in held), carries_slope)
+        moved = pathwise & results.loss.varying
+
+        found = [(function, e) for e in used if (function := _within(e, random)) is not None]
+        found += [(e, e.args[0]) for node in plan.held for e in _chances(node, random) if e.args[0] in scored]
+        self.by_argument = list(dict.fromkeys(function for function, _ in found))
+        # A ramp in a cost is only a kink. In a density, its slope is a probability, and that is a step.
+        self.differentiated = {f for f, e in found if e in moved and (e in scored or f.op is not ew.softplus)}
+        continuous = moved - flow.downstream(held)  # A held draw may rightly split the values.
+        self.by_value = [e for e in used if e in continuous and _may_be_a_step(e, moved)]
+        self.differentiated.update(self.by_value)
+
+        watched = [*(e.args[0] for e in self.by_argument), *self.by_value]
+        self.watched = [lift(e, structure.scope_of(e)).ravel() for e in watched]
+        self.structure, self.backend, self.block = structure, backend, min(block_size(structure), _LARGEST_BLOCK)
+
+    @cached_property
+    def program(self) -> Program:
+        return self.backend(rows_of(self.structure, self.watched, self.block))
+
+
+def _within(e: Expr, random: set[Expr]) -> Expr | None:
+    """The saturating function that e is, or that it holds out of sight."""
+    with derived_from(e):
+        if e.op is ew.logaddexp:
+            return ew.softplus(e.args[0] - e.args[1])
+        if e.op is LOGSUMEXP:
+            return ew.softplus(e.args[0] - e)
+        if e.op is ew.power and e.args[1] in random:
+            return ew.exp(e.args[1] * ew.log(e.args[0]))
+    return e if e.op in SATURATING else None
+
+
+def _chances(node: Stochastic, random: set[Expr]) -> list[Expr]:
+    """These densities are written in logits, so the function that gives their slope is out of sight."""
+    d = node.distribution
+    if not (isinstance(d, Bernoulli | Classes) and isinstance(d.logits, Expr) and d.logits in random):
+        return []
+    with derived_from(node.expr):
+        return [(ew.exp if isinstance(d, Classes) else ew.sigmoid).make(d.logits)]
+
+
+def _may_be_a_step(e: Expr, moved: set[Expr]) -> bool:
+    """Such as x / (|x| + tiny), a clipped line, or the difference of two ramps."""
+    inner = [_unmarked(arg).op for arg in e.args if arg in moved]
+    if e.op in (ew.maximum, ew.minimum):
+        return (ew.minimum if e.op is ew.maximum else ew.maximum) in inner
+    if e.op is ew.subtract:
+        return sum(op in _RAMPS for op in inner) == 2
+    return (e.op is ew.divide and len(inner) == 2) or e.op is ew.arctan2 or is_distribution_function(e)
+
+
+def _unmarked(e: Expr) -> Expr:
+    while e.op in (NAMED, VOUCHED, VOUCHED_FROM):
+        e = e.args[0]
+    return e
+
+
+class Saturation:
+    """At the arguments of one call. It draws samples of its own, and only when a question needs them."""
+
+    def __init__(self, saturating: Saturating, arguments: Arguments) -> None:
+        self.saturating, self.arguments, self.count = saturating, arguments, 0
+
+    @cached_property
+    def may_hide_noise(self) -> bool:
+        """Whether a function is level in most samples, though a draw could change it."""
+        return any(x.is_mostly_level and x not in self._always_level for x in self._by_argument)
+
+    def doubt(self, samples: int) -> str | None:
+        """About a pathwise gradient from so many samples."""
+        if not self.saturating.differentiated:
+            return None
+        while tally := next(self._lacking(usual_hits(samples)), None):
+            if self.count >= samples:
+                e = tally.function.source
+                return (
+                    f"`{e.op.label(e)}`, in {self.saturating.structure.owner.describe(e)} at {e.site}, is so steep "
+                    f"that few or none of {samples:,} samples land on its slope. The gradient and its error bars miss "
+                    'that rare event. Soften it, or give the draws in it `estimator="score"`.'
+                )
+            for tally, rows in zip(self._tallies, self._draw()):
+                tally.add(rows)
+        return None
+
+    def _lacking(self, least: float) -> Iterator[Tally]:
+        watched = (tally for tally in self._tallies if tally.function in self.saturating.differentiated)
+        return (tally for tally in watched if tally.lacks_hits(least) and tally not in self._always_level)
+
+    def _draw(self) -> list[np.ndarray]:
+        self.count += self.saturating.block
+        return self.saturating.program({**self.arguments, SEED: 0, CALL: self.count})
+
+    @cached_property
+    def _tallies(self) -> list[Tally]:
+        saturating = self.saturating
+        blocks = [self._draw() for _ in range(0, _LEAST_SAMPLES, saturating.block) if saturating.watched]
+        firsts = (np.concatenate(rows) for rows in zip(*blocks))
+        return [
+            *(ArgumentTally(e, next(firsts)) for e in saturating.by_argument),
+            *(ValueTally(e, next(firsts)) for e in saturating.by_value),
+        ]
+
+    @property
+    def _by_argument(self) -> list[ArgumentTally]:
+        return [tally for tally in self._tallies if isinstance(tally, ArgumentTally)]
+
+    @cached_property
+    def _always_level(self) -> set[Tally]:
+        ranges = ranges_at(self.saturating.watched, self.arguments)
+        return {
+            tally
+            for tally, (low, high) in zip(self._by_argument, ranges)
+            if (low > 0 or high < 0) and tally.is_level(np.array([low, high])).all()
+        }

@@ -1,0 +1,81 @@
+"""Counts the samples that land on the slope of a function that may be a step in all but name."""
+
+import numpy as np
+
+from scg.ir.expr import Expr
+from scg.ir.ops import elementwise as ew
+
+_MOST_ELEMENTS = 64  # of a function whose elements are judged one by one
+_SLOPED = 1e-3, 3.0  # the sizes of an argument that count as a hit; the winner of a cold softmax has less
+_WIDE = 50  # the standard deviation from which an argument mostly steps over those
+_WITHIN_REACH = 6  # standard deviations
+_PLATEAU, _ON_A_PLATEAU = 0.05, 3  # its share of the range of values, and how many samples it must hold
+
+
+class Tally:
+    """By element. A first block of samples says which are steep, and where their slopes lie."""
+
+    steep: np.ndarray
+    varies: np.ndarray
+
+    def __init__(self, function: Expr, first: np.ndarray) -> None:
+        self.function, self.hits = function, self._on_slope(first).sum(0)
+
+    def add(self, rows: np.ndarray) -> None:
+        self.hits += self._on_slope(rows).sum(0)
+
+    def lacks_hits(self, least: float) -> bool:
+        if self.steep.size <= _MOST_ELEMENTS:
+            return bool((self.hits[self.steep] < least).any())
+        return bool(2 * self.steep.sum() > self.varies.sum() and self.hits[self.steep].sum() < least)
+
+    def _on_slope(self, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class ArgumentTally(Tally):
+    """For a function that changes near 0, on a scale of 1. An argument of 0 is left out: `until` may have set it."""
+
+    def __init__(self, function: Expr, first: np.ndarray) -> None:
+        self._first, self._counted = first, np.isfinite(first) & (first != 0)
+        count, x = np.maximum(self._counted.sum(0), 1), np.where(self._counted, first, 0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean = x.sum(0, dtype=float) / count
+            deviation = np.sqrt(np.square(x - mean).sum(0, where=self._counted) / count)
+        self.varies = deviation > 0
+        self.steep = (deviation > _WIDE) & (np.abs(mean) < _WITHIN_REACH * deviation)
+        super().__init__(function, first)
+
+    @property
+    def is_mostly_level(self) -> bool:
+        level = (self.is_level(self._first) & self._counted).sum(0)
+        return bool((self.varies & (2 * level > self._counted.sum(0))).any())
+
+    @np.errstate(all="ignore")
+    def is_level(self, x: np.ndarray) -> np.ndarray:
+        """Where rounding leaves the function at its limit; or for softplus, its slope."""
+        e = self.function
+        op, x = ew.sigmoid if e.op is ew.softplus else e.op, x.astype(e.dtype)
+        return op.evaluate(e, x) == op.evaluate(e, np.copysign(np.inf, x).astype(e.dtype))
+
+    def _on_slope(self, rows: np.ndarray) -> np.ndarray:
+        sizes = np.abs(rows)
+        return (sizes > _SLOPED[0]) & (sizes < _SLOPED[1])
+
+
+class ValueTally(Tally):
+    """For any continuous function of continuous noise. If its values lie on two plateaus, a slope joins them."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, function: Expr, first: np.ndarray) -> None:
+        low, high = first.min(0), first.max(0)
+        margin = _PLATEAU * (high - low)
+        self._slope = low + margin, high - margin
+        # Two levels that differ by rounding alone are one.
+        self.varies = margin > np.sqrt(np.finfo(first.dtype).eps) * np.maximum(-low, high)
+        fewer = np.minimum((first <= self._slope[0]).sum(0), (first >= self._slope[1]).sum(0))
+        super().__init__(function, first)
+        self.steep = self.varies & (fewer >= np.maximum(_ON_A_PLATEAU, 2 * self.hits))
+
+    def _on_slope(self, rows: np.ndarray) -> np.ndarray:
+        return (rows > self._slope[0]) & (rows < self._slope[1])
