@@ -93,7 +93,7 @@ def start():
 def interrupt():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     s, delays = core.mixed(10**12).surrogate(), []
-    s.compiler.gradient_program  # noqa: B018, as that compiles
+    s.programs.gradient_program  # noqa: B018, as that compiles
     for wait in np.linspace(0.2, 0.3, 10):
         threading.Timer(wait, os.kill, (os.getpid(), signal.SIGINT)).start()
         begun = time.perf_counter()

@@ -18,7 +18,7 @@ from scg.graph.black_box import declaring_in
 from scg.graph.declarations import Cost, Declarations, Input, Node, Param, Stochastic
 from scg.graph.frozen import parents
 from scg.graph.scan import trace_scan
-from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Shape, argument, constant, ordered
+from scg.ir.expr import FLOAT32, FLOAT64, Array, Expr, Shape, argument, constant, topological_order
 from scg.ir.ops.elementwise import as_expr, as_operand, cast
 from scg.ir.ops.markers import NAMED, STOCHASTIC
 from scg.ir.ops.noise import Noise
@@ -63,12 +63,12 @@ class Graph(Portable):
     def deterministic(self, name: str, expr: Array) -> Expr:
         """Names a square node, so that `sample` returns it and errors mention it."""
         value = self._expr(expr, self._new("node", name))
-        return self.declared.add(Node(name, NAMED.make(value, attr=name, owner=self.declared), self.declared.scope))
+        return self.declared.add(Node(name, NAMED.make(value, attr=name, context=self.declared), self.declared.scope))
 
     def cost(self, name: str, expr: Array) -> Expr:
         """A cost node. An array is summed, and a boolean counts as 0 or 1."""
         value = cast(self._expr(expr, self._new("cost", name)), self.dtype)
-        return self.declared.add(Cost(name, NAMED.make(value, attr=name, owner=self.declared), self.declared.scope))
+        return self.declared.add(Cost(name, NAMED.make(value, attr=name, context=self.declared), self.declared.scope))
 
     def stochastic(
         self, name: str, dist: Distribution, shape: Any = None, estimator: Any = None, baseline: Any = "auto"
@@ -92,7 +92,7 @@ class Graph(Portable):
         with np.errstate(all="ignore"):
             draw = self._draw(dist, estimator or Estimator(), Noise(name, key), elements, what)
             bounds = [self._expr(bound, what) for bound in dist.bounds()]
-            value = STOCHASTIC.make(draw, *bounds, attr=name, owner=self.declared)
+            value = STOCHASTIC.make(draw, *bounds, attr=name, context=self.declared)
             floats = cast(value, self.dtype)
             densities = dist.log_prob(value), self._log_density(dist, floats, elements)
             requirements = [*dist.requirements, *support_requirements(dist, floats)]
@@ -200,7 +200,7 @@ class Graph(Portable):
 
     def _log_density(self, dist: Distribution, value: Expr, elements: Shape) -> Expr:
         density = cast(as_expr(dist.log_density(value)), self.dtype)
-        if density.shape != elements and (density.ndim > len(elements) or value in set(ordered([density]))):
+        if density.shape != elements and (density.ndim > len(elements) or value in set(topological_order([density]))):
             raise GraphError(
                 f"`log_density` of {dist} must give one number per element: {elements}, not {density.shape}."
             )

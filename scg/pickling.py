@@ -26,9 +26,9 @@ from scg._utils.variables.digest import Digest
 from scg._utils.variables.snapshot import Snapshot, Variable
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS
-from scg.ir.expr import NO_OWNER, Expr, Owner, Primitive
+from scg.ir.expr import NO_CONTEXT, Context, Expr, Primitive
 from scg.ir.interval import Interval
-from scg.ir.ops.host import BLACKBOX, Box
+from scg.ir.ops.host import BLACKBOX, BlackBox
 
 _FIELDS = [field for field in Expr.__slots__ if field != "__weakref__"]
 _ORIGIN = uuid.uuid4()  # with the process id, which a fork changes, this tells processes apart
@@ -40,11 +40,11 @@ def this_process() -> Process:
     return _ORIGIN, os.getpid()
 
 
-def boxes_in(exprs: Iterable[Expr]) -> list[Box]:
+def boxes_in(exprs: Iterable[Expr]) -> list[BlackBox]:
     return list(dict.fromkeys(e.attr[0] for e in exprs if e.op is BLACKBOX))
 
 
-def user_code(boxes: Sequence[Box]) -> list[tuple[Any, Any, Any]]:
+def user_code(boxes: Sequence[BlackBox]) -> list[tuple[Any, Any, Any]]:
     """Of each: its function, what fills in its arguments, and the factory of its state."""
     return [(box.function, box.arguments, box.state and box.state.factory) for box in boxes]
 
@@ -74,7 +74,7 @@ class _Variables(NamedTuple):
     pickles: dict[Variable, bytes]
 
     @classmethod
-    def read_by(cls, boxes: Sequence[Box]) -> "_Variables":
+    def read_by(cls, boxes: Sequence[BlackBox]) -> "_Variables":
         snapshot, pickles = Snapshot(user_code(boxes)), {}
         for variable, value in snapshot.values.items():
             with contextlib.suppress(Exception):  # which matters only if the reader's own value differs
@@ -130,7 +130,7 @@ def loads(data: bytes) -> Any:
                 setattr(unpickler.exprs[filled], field, value)
             filled += 1
     for e in unpickler.exprs:
-        e.owner.table[e.op.key(e.args, e.attr)] = e
+        e.context.interned[e.op.key(e.args, e.attr)] = e
     return thing
 
 
@@ -141,7 +141,7 @@ def library_objects() -> dict[int, tuple[str, str]]:
         for module in sorted(sys.modules)
         if module.startswith("scg.")
         for name, thing in vars(sys.modules[module]).items()
-        if isinstance(thing, Primitive | Interval | Owner)
+        if isinstance(thing, Primitive | Interval | Context)
     }
 
 
@@ -156,7 +156,7 @@ class _Pickler(cloudpickle.Pickler):
         self.ids: dict[int, Any] = library_objects() | {id(x): (None, name) for name, x in ESTIMATORS.items()}
 
     def persistent_id(self, thing: Any) -> Any:
-        if type(thing) is Expr and thing.owner is not NO_OWNER and id(thing) not in self.ids:
+        if type(thing) is Expr and thing.context is not NO_CONTEXT and id(thing) not in self.ids:
             self.ids[id(thing)] = len(self.exprs)
             self.exprs.append(thing)
         return (

@@ -25,14 +25,14 @@ from scg.compiler.outputs import Results
 from scg.compiler.transforms.sampling import SCHEMES
 from scg.errors import GraphError, NumericalError
 from scg.graph.declarations import Cost, Node, Stochastic
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.interop.traced_loss import traced_loss
 from scg.ir.ops.noise import CALL, SEED
 from scg.pickling import Portable, boxes_in, this_process, user_code
 from scg.runtime.distributed.workers import as_executor
-from scg.runtime.growth import compiler_for
-from scg.runtime.programs import Compiler
-from scg.runtime.replicator import Repeater
+from scg.runtime.growth import programs_for
+from scg.runtime.programs import Programs
+from scg.runtime.replicator import Replicator
 from scg.runtime.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
 
 if TYPE_CHECKING:  # What only some programs need is imported on first use.
@@ -77,7 +77,7 @@ def surrogate(
     if sampling not in list(SCHEMES):
         raise GraphError(f"`sampling` must be one of {list(SCHEMES)}, not {sampling!r}.")
     executor = None if executor is None else as_executor(executor)
-    return Surrogate(Structure(graph.declared), samples, wrt, costs, seed, sampling, backend, executor)
+    return Surrogate(FrozenGraph(graph.declared), samples, wrt, costs, seed, sampling, backend, executor)
 
 
 class Surrogate(Portable):
@@ -88,7 +88,7 @@ class Surrogate(Portable):
 
     def __init__(
         self,
-        structure: Structure,
+        graph: FrozenGraph,
         samples: int,
         wrt: Iterable[str] | None,
         costs: Iterable[str] | None,
@@ -97,19 +97,19 @@ class Surrogate(Portable):
         backend: str,
         executor: Executor | None = None,
     ) -> None:
-        self.samples, self.structure, self.signature = samples, structure, Signature(structure, wrt)
+        self.samples, self.graph, self.signature = samples, graph, Signature(graph, wrt)
         self.wrt = tuple(param.name for param in self.signature.wrt)
         self.seed = secrets.randbits(63) if seed is None else checked_seed(seed)
         self._seeded_in = this_process() if seed is None else None
         _LIVE.add(self)
-        least = SCHEMES[sampling].least_with_others
-        for node in structure.stochastic:
+        least = SCHEMES[sampling].min_for_leave_one_out
+        for node in graph.stochastic:
             if samples < least and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
-        selected = structure.costs if costs is None else self.signature.select(costs, Cost)
-        self.compiler, self._second = (
-            compiler_for(
-                Results(structure, selected, self.signature.wrt, samples, sampling, order),
+        selected = graph.costs if costs is None else self.signature.select(costs, Cost)
+        self.programs, self._second = (
+            programs_for(
+                Results(graph, selected, self.signature.wrt, samples, sampling, order),
                 _BACKENDS[backend](),
                 executor,
             )
@@ -135,7 +135,7 @@ class Surrogate(Portable):
     @functools.cached_property
     def _user_code(self) -> list[Any]:
         """For the snapshot of a black box that calls this surrogate."""
-        return user_code(boxes_in(self.structure.flow.order))
+        return user_code(boxes_in(self.graph.flow.order))
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -160,19 +160,19 @@ class Surrogate(Portable):
         self, params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> tuple[float, Gradient]:
         """The mean total cost, and the gradient from the same samples."""
-        compiler, arguments = self.compiler, self._arguments(params, inputs, seed)
+        programs, arguments = self.programs, self._arguments(params, inputs, seed)
         try:
-            return self._differentiate(compiler, compiler.gradient_program, arguments)[:2]
+            return self._differentiate(programs, programs.gradient_program, arguments)[:2]
         except NumericalError as error:
             self.signature.locate(error, params, inputs)
             raise
 
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """The mean total cost."""
-        program, arguments = self.compiler.value_program, self._arguments(params, inputs, seed)
+        program, arguments = self.programs.value_program, self._arguments(params, inputs, seed)
         cost, trouble, *_ = program(arguments)[0].tolist()
         if trouble:
-            raise self.signature.locate(self.compiler.explain(arguments, 0), params, inputs)
+            raise self.signature.locate(self.programs.explain(arguments, 0), params, inputs)
         return cost
 
     @limits.within_memory()
@@ -192,10 +192,10 @@ class Surrogate(Portable):
         """
         from scg.uncertainty.estimate import estimate
 
-        return estimate(self.repeater(params, inputs, seed), repeats, rtol, atol, max_repeats)
+        return estimate(self.replicator(params, inputs, seed), repeats, rtol, atol, max_repeats)
 
-    def repeater(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Repeater:
-        return Repeater(self.compiler, self._arguments(params, inputs, seed))
+    def replicator(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Replicator:
+        return Replicator(self.programs, self._arguments(params, inputs, seed))
 
     def surrogate_loss(
         self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1
@@ -208,9 +208,9 @@ class Surrogate(Portable):
         check_dicts(getval(params), inputs)
         traced = {name: params[name] for name in params} if params is not None else {}
         plain = {name: getval(value) for name, value in traced.items()}
-        compiler, arguments = self.compiler if order == 1 else self._second, self._arguments(plain, inputs, seed)
+        programs, arguments = self.programs if order == 1 else self._second, self._arguments(plain, inputs, seed)
         arguments |= self.signature.direction({})
-        _, gradient, last = self._differentiate(compiler, compiler.loss_program, arguments)
+        _, gradient, last = self._differentiate(programs, programs.loss_program, arguments)
         curvature = None if order == 1 else functools.partial(self._curvature, arguments, learn=False)
         return traced_loss(traced, last[()], gradient, curvature)
 
@@ -238,7 +238,7 @@ class Surrogate(Portable):
         )
         size = sum(map(math.prod, shapes.values()))
         limits.check(size, limits.HESSIAN_ROWS, "The Hessian would have {} rows", "Use `hvp`, or `wrt=`.")
-        dtype = self.structure.owner.dtype
+        dtype = self.graph.context.dtype
         limits.check_free(size**2 * dtype.itemsize, f"A Hessian of {size:,} rows", "Use `hvp`, or `wrt=`.")
         blocks = {a: {b: np.empty(shapes[a] + shapes[b], dtype) for b in shapes} for a in shapes}
         for a, shape in shapes.items():
@@ -265,65 +265,65 @@ class Surrogate(Portable):
         nodes = self.signature.computed if names is None else tuple(self.signature.select(names, Node))
         arguments, fixed = self.signature.given(given, self.samples, params, inputs)
         arguments |= self._arguments(params, inputs, seed)
-        status, *rows = self.compiler.sample_program(nodes, fixed)(arguments)
+        status, *rows = self.programs.sample_program(nodes, fixed)(arguments)
         if status[1]:
-            raise self.signature.locate(self.compiler.explain_sample(arguments, nodes, fixed), params, inputs)
+            raise self.signature.locate(self.programs.explain_sample(arguments, nodes, fixed), params, inputs)
         return {node.name: row for node, row in zip(nodes, rows)}
 
     def deps(self, name: str) -> set[str]:
         """DEPS: the params, inputs and stochastic nodes that reach the node by deterministic paths."""
-        return {node.name for node in self.structure.deps.of(self.signature.node(name, Node))}
+        return {node.name for node in self.graph.deps.of(self.signature.node(name, Node))}
 
     def downstream(self, name: str) -> set[str]:
         """The selected costs that the node influences."""
-        reached = self.structure.downstream.of(self.signature.node(name, Node))
-        return {node.name for node in set(reached).intersection(self.compiler.results.costs)}
+        reached = self.graph.downstream.of(self.signature.node(name, Node))
+        return {node.name for node in set(reached).intersection(self.programs.results.costs)}
 
     def estimator(self, name: str) -> str:
         """The name of a stochastic node's estimator."""
-        return self.compiler.plan.choices[self.signature.node(name, Stochastic)].estimator.name
+        return self.programs.plan.choices[self.signature.node(name, Stochastic)].estimator.name
 
     def to_jax(self) -> Callable[..., Any]:
         """`value_and_grad` as a pure JAX function, for a jitted loop of your own."""
-        return require("scg.interop.jax_function", "jax").jax_function(self.compiler, self.signature)
+        return require("scg.interop.jax_function", "jax").jax_function(self.programs, self.signature)
 
     def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
         """The deterministic graph that is differentiated. `highlight` shades a node's DEPS and downstream costs."""
         from scg.display.pictures import surrogate_picture
 
-        return surrogate_picture(self.compiler, path, highlight)
+        return surrogate_picture(self.programs, path, highlight)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         from scg.display.notebook import surrogate_bundle
 
-        return surrogate_bundle(self.compiler)
+        return surrogate_bundle(self.programs)
 
     def __str__(self) -> str:
         from scg.display.report import report
 
-        return report(self.compiler)
+        return report(self.programs)
 
     def __repr__(self) -> str:
-        return f"<scg.Surrogate of {len(self.structure.nodes)} named nodes, samples={self.samples}>"
+        return f"<scg.Surrogate of {len(self.graph.nodes)} named nodes, samples={self.samples}>"
 
     def _differentiate(
         self,
-        compiler: Compiler,
+        programs: Programs,
         program: Program,
         arguments: Arguments,
         derivative: int = 1,
         learn: bool = True,
     ) -> tuple[float, Gradient, np.ndarray]:
         """The arguments keep the moving averages that they first get, so that a call can be repeated."""
-        averaged = compiler.loss.baselines.size
+        averaged = programs.loss.baselines.size
         if averaged and AVERAGES not in arguments:
-            arguments |= compiler.current_averages()
+            arguments |= programs.current_averages()
         status, *results = program(arguments)
         cost, trouble, edge_hits, *_ = status.tolist()
         if trouble or edge_hits:
-            compiler.examine(arguments, status, derivative)
+            programs.examine(arguments, status, derivative)
         if averaged and learn and arguments[CALL]:
-            compiler.averages = results[len(self.wrt)]
+            programs.averages = results[len(self.wrt)]
         return cost, dict(zip(self.wrt, results)), results[-1] if results else status
 
     def _curvature(self, arguments: Arguments, vector: Any, learn: bool = True) -> Gradient:

@@ -38,8 +38,10 @@ def let_a_running_sum_keep_its_axis(patch):
 
 
 def include_a_sample_in_its_own_baseline(patch):
-    others = type(samples.OTHERS).spread
-    patch(type(samples.OTHERS), "spread", lambda self, e, args, *rest: others(self, e, args, *rest) + args[0])
+    others = type(samples.LEAVE_ONE_OUT_SUM).spread
+    patch(
+        type(samples.LEAVE_ONE_OUT_SUM), "spread", lambda self, e, args, *rest: others(self, e, args, *rest) + args[0]
+    )
 
 
 @pytest.mark.parametrize("plant", [drop_a_cost, let_a_running_sum_keep_its_axis, include_a_sample_in_its_own_baseline])

@@ -126,5 +126,5 @@ constant_labels: ContextVar[ConstantLabels | None] = ContextVar("constant_labels
 
 def note_pairing(expr: Any, labels: Labels) -> None:
     """For labels that belong on these axes of an expression, where their array is used up before it reaches one."""
-    if labels and isinstance(known := getattr(expr.owner, "constant_labels", None), ConstantLabels):
+    if labels and isinstance(known := getattr(expr.context, "constant_labels", None), ConstantLabels):
         known.paired.append((expr, labels))

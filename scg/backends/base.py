@@ -13,7 +13,7 @@ import numpy as np
 from scg import limits
 from scg._utils import locks
 from scg.errors import GraphError
-from scg.ir.expr import UNNAMED, Expr, ordered
+from scg.ir.expr import UNNAMED, Expr, topological_order
 from scg.ir.ops.noise import CALL
 
 Arguments = Mapping[Hashable, Any]
@@ -42,11 +42,11 @@ def check_memory(needed: int, stored: Iterable[Expr]) -> None:
     """Refuses a program before it allocates, in the name of the node with the largest of the arrays."""
     if shortage := limits.shortage(needed):
         large = heapq.nlargest(20, stored, lambda e: e.nbytes)  # what the compiler made of several nodes has no name
-        near = (e for array in large for e in ordered([array])[:-6:-1])
-        largest, culprit = large[0], next((e for e in near if e.owner.describe(e) != UNNAMED), large[0])
+        near = (e for array in large for e in topological_order([array])[:-6:-1])
+        largest, culprit = large[0], next((e for e in near if e.context.describe(e) != UNNAMED), large[0])
         raise GraphError(
             f"This call {shortage} "
-            f"Its largest arrays come from {culprit.owner.describe(culprit)}: up to {list(largest.shape)}, with the "
+            f"Its largest arrays come from {culprit.context.describe(culprit)}: up to {list(largest.shape)}, with the "
             "samples and steps that are held at once. Use smaller arrays, shorter loops or fewer samples.",
             culprit.site,
         )

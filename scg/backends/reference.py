@@ -8,12 +8,12 @@ import numpy as np
 
 from scg import limits
 from scg.backends.base import Arguments, Program, check_memory, scratch_bytes
-from scg.ir.expr import ARGUMENT, CONSTANT, Expr, ordered
+from scg.ir.expr import ARGUMENT, CONSTANT, Expr, topological_order
 from scg.ir.ops.loops import CARRY, LAST, STACK, STEP, STEPS
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement
 from scg.ir.regions import LoopRun, Region, region
 
-Values = dict[Expr, Any]
+Environment = dict[Expr, Any]
 
 
 def _made(item: Expr | LoopRun) -> Sequence[Expr]:
@@ -42,7 +42,7 @@ class Reference(Program):
 
     def _check_memory(self) -> None:
         needed = max(self._peak_bytes(self.program), sum(e.nbytes + _own_bytes(e) for e in self.results))
-        check_memory(needed, [*self.results, *filter(_own_bytes, ordered(self.results))])
+        check_memory(needed, [*self.results, *filter(_own_bytes, topological_order(self.results))])
 
     @functools.cached_property
     def _dead(self) -> dict[Region, list[list[Expr]]]:
@@ -69,17 +69,17 @@ class Reference(Program):
     def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
         return np.asarray(e.op.evaluate(e, *args))
 
-    def forget(self, e: Expr, values: Values) -> None:
+    def forget(self, e: Expr, values: Environment) -> None:
         del values[e]
 
-    def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Values) -> None:
+    def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Environment) -> None:
         """Called before values pass into, around or out of a loop, all at once: each from a source to a target."""
 
-    def gather(self, result: Expr, rows: Any, y: Any, outer: Values) -> None:
+    def gather(self, result: Expr, rows: Any, y: Any, outer: Environment) -> None:
         """Adds a step's value to a stack or a total."""
         outer[result][rows] += y
 
-    def _run(self, block: Region, values: Values) -> None:
+    def _run(self, block: Region, values: Environment) -> None:
         for item, dead in zip(block.items, self._dead[block]):
             if isinstance(item, LoopRun):
                 self._run_loop(item, values)
@@ -88,27 +88,27 @@ class Reference(Program):
             for e in dead:
                 self.forget(e, values)
 
-    def _run_step(self, run: LoopRun, step: int, values: Values) -> None:
+    def _run_step(self, run: LoopRun, step: int, values: Environment) -> None:
         values[run.step] = np.asarray(step, run.step.dtype)
         self._run(run.body, values)
 
-    def _run_loop(self, run: LoopRun, outer: Values) -> None:
-        def move(moves: Sequence[tuple[Expr, Expr]], sources: Values, targets: Values) -> None:
+    def _run_loop(self, run: LoopRun, outer: Environment) -> None:
+        def move(moves: Sequence[tuple[Expr, Expr]], sources: Environment, targets: Environment) -> None:
             self.hand_over(moves, sources)
             targets.update([(target, sources[source]) for source, target in moves])
 
         values = {e: outer[e] for e in run.body.captures}
         move([(init, variable) for variable, init, _ in run.triples], outer, values)
         outer.update((result, np.zeros(result.shape, result.dtype)) for result in run.results)
-        for step in range(int(outer[run.count]))[:: -1 if run.label.reverse else 1]:
+        for step in range(int(outer[run.count]))[:: -1 if run.loop_id.reverse else 1]:
             self._run_step(run, step, values)
             for result in run.results:
                 if result.op is STEPS:
                     outer[result] += 1
                 elif result.op is not LAST:
                     self.gather(result, step if result.op is STACK else ..., values[result.args[1]], outer)
-            go = values[run.go]
+            proceed = values[run.proceed]
             move([(update, variable) for variable, _, update in run.triples], values, values)
-            if not go:
+            if not proceed:
                 break
         move([(result.args[1], result) for result in run.results if result.op is LAST], values, outer)

@@ -72,14 +72,14 @@ class _Checker:
         self.surrogate, self.params, self.inputs, self.rng = surrogate, surrogate.complete_params(params), inputs, rng
         self.arguments = surrogate.signature.arguments(self.params, inputs)
         surrogate.grad(self.params, inputs, 0)  # raises what any call would
-        structure, results = surrogate.structure, surrogate.compiler.results
-        own_draws = [x for x in structure.stochastic if x.estimator and type(x.estimator).draw is not Estimator.draw]
-        self.truth = with_stopped_params(with_true_draws(structure, own_draws), self.params)
+        graph, results = surrogate.graph, surrogate.programs.results
+        own_draws = [x for x in graph.stochastic if x.estimator and type(x.estimator).draw is not Estimator.draw]
+        self.truth = with_stopped_params(with_true_draws(graph, own_draws), self.params)
         self.costs = [cost for cost in self.truth.costs if cost.name in {x.name for x in results.costs}]
         self.needed = self.truth.flow.upstream(self.truth.lifted[cost] for cost in self.costs)
 
         # A round of one call can share its noise with the reference, and for pathwise nodes most of it cancels.
-        block, columns = block_size(structure), columns_of(surrogate.compiler)
+        block, columns = block_size(graph), columns_of(surrogate.programs)
         self.fixed = columns.by_name(columns.fixed(self.arguments))
         self.paired = block < max(2 * surrogate.samples, _SMALL_BLOCK)
         once = self.paired or all(x.all() for x in self.fixed.values())
@@ -92,7 +92,7 @@ class _Checker:
         else:
             self.reference = Sampled(self.truth, self.costs, block, "iid")
         self.exact = self.reference is exact
-        self.repeater = surrogate.repeater(self.params, inputs, self._seed())
+        self.replicator = surrogate.replicator(self.params, inputs, self._seed())
         self.resolution = resolution(self.truth, total_cost(self.truth, self.costs), self.arguments)
         self.spread = 0.0  # of the sampled costs
 
@@ -139,7 +139,7 @@ class _Checker:
                 yield Trial(dataclasses.replace(direction, resolution=self.resolution), max(typical, least_slope))
 
     def _pilot(self, s: Surrogate, rounds: int, seconds: float) -> dict[str, Pilot]:
-        run = Repeats(s.repeater(self.params, self.inputs, self._seed()))
+        run = Repeats(s.replicator(self.params, self.inputs, self._seed()))
         try:
             run.extend(2)
             start = time.monotonic()
@@ -210,7 +210,7 @@ class _Checker:
         if self.paired:
             gradient = self.surrogate.grad(self.params, self.inputs, seed)
         else:
-            gradient = columns_of(self.surrogate.compiler).by_name(self.repeater.sums(self.repeats)[1].centre)
+            gradient = columns_of(self.surrogate.programs).by_name(self.replicator.sums(self.repeats)[1].centre)
         for trial in trials:
             trial.add(gradient, costs, centre, self.exact)
 
@@ -240,8 +240,10 @@ class _Checker:
     @functools.cached_property
     def _jumpy(self) -> set[Expr]:
         """What can make a sample's cost jump, with its noise held."""
-        choices = self.surrogate.compiler.plan.choices.items()
-        held = (self.truth.nodes[node.name].expr for node, x in choices if x.estimator.biased or not x.estimator.flows)
+        choices = self.surrogate.programs.plan.choices.items()
+        held = (
+            self.truth.nodes[node.name].expr for node, x in choices if x.estimator.biased or not x.estimator.pathwise
+        )
         return self.truth.flow.upstream([*held, *promises(self.truth)])
 
     # --- what the samples cannot have shown
@@ -250,12 +252,12 @@ class _Checker:
         rounds = max((trial.rounds for trial in trials), default=0)
         if self.exact or not rounds:
             return None
-        structure, compiler = self.truth, self.surrogate.compiler
-        terms = split_terms([structure.lifted[cost] for cost in self.costs], structure.random)
-        watched = Terms(structure, terms, self.surrogate.signature.wrt, compiler.backend)
+        graph, programs = self.truth, self.surrogate.programs
+        terms = split_terms([graph.lifted[cost] for cost in self.costs], graph.random)
+        watched = Terms(graph, terms, self.surrogate.signature.wrt, programs.backend)
         failures = [(trial, finding) for trial, finding in zip(trials, findings) if finding.verdict == FAILED]
         return (
-            columns_of(compiler).saturation(self.arguments).doubt(rounds * self.repeats * self.surrogate.samples)
+            columns_of(programs).saturation(self.arguments).doubt(rounds * self.repeats * self.surrogate.samples)
             or Watch(watched, self.arguments).doubt(rounds * self.reference.samples)
             or (_RARE_OUTCOME if failures and not self._fails_without_sums(failures, rounds) else None)
         )
@@ -269,10 +271,10 @@ class _Checker:
             sampled.grad(self.params, self.inputs)
         except Error:  # The score is refused where a probability is 0.
             return True
-        repeater, along = sampled.repeater(self.params, self.inputs, self._seed()), Moments()
-        columns, deadline = columns_of(sampled.compiler), max(self.deadline, time.monotonic() + self.seconds / 4)
+        replicator, along = sampled.replicator(self.params, self.inputs, self._seed()), Moments()
+        columns, deadline = columns_of(sampled.programs), max(self.deadline, time.monotonic() + self.seconds / 4)
         while along.count < _PATIENCE * rounds and (along.count < FIRST_LOOK or time.monotonic() < deadline):
-            gradient = columns.by_name(repeater.sums(self.repeats)[1].centre)
+            gradient = columns.by_name(replicator.sums(self.repeats)[1].centre)
             along.add(np.array([[trial.along(gradient) for trial, _ in failures]]))
             if along.count >= FIRST_LOOK and any(
                 abs(mean - x.reference) > max(_CLEAR * math.hypot(error, x.stderr), abs(mean - x.gradient))

@@ -17,9 +17,9 @@ from scg.errors import BiasError, Error, GraphError
 from scg.estimators import ESTIMATORS
 from scg.estimators.baselines import MovingAverage
 from scg.graph.declarations import Stochastic
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import Settings, relaxed, with_settings, with_true_draws
-from scg.ir.expr import ordered
+from scg.ir.expr import topological_order
 from scg.runtime.signature import Values, checked_positive
 from scg.surrogate import Surrogate, surrogate
 from scg.uncertainty.rows import slowdown
@@ -59,11 +59,11 @@ def _first_sentence(error: Error) -> str:
 class _Comparer:
     def __init__(self, original: Surrogate, params: Values, inputs: Values, seconds: float) -> None:
         self.original, self.params, self.inputs, self.seconds = original, params, inputs, seconds
-        self.deadline, self.structure = time.monotonic() + seconds, original.structure
+        self.deadline, self.graph = time.monotonic() + seconds, original.graph
         self.rng = np.random.default_rng(original.seed)
-        critics = {param.name for param in critic_params(self.structure)}
+        critics = {param.name for param in critic_params(self.graph)}
         self.counted = [name for name in original.wrt if name not in critics]
-        self.plain_work = work(self.structure.flow.order)
+        self.plain_work = work(self.graph.flow.order)
         if not self.counted:
             raise GraphError("There is no gradient to compare: no cost or distribution uses a parameter of `wrt`.")
 
@@ -72,7 +72,7 @@ class _Comparer:
         with warnings.catch_warnings():  # Each variant would repeat what the first has said.
             warnings.filterwarnings("ignore", "The gradient in .* is zero")
             found = self._shares()
-            nodes = [node for node in self.structure.stochastic if node.expr in start.compiler.results.checks.needed]
+            nodes = [node for node in self.graph.stochastic if node.expr in start.programs.results.checks.needed]
             nodes.sort(key=lambda node: -found[node.name].share if found else 0)
             current, winners, untried = rows[-1], {}, 0
             for node in nodes:
@@ -93,20 +93,20 @@ class _Comparer:
 
     def _start(self) -> tuple[list[Row], Surrogate, dict[str, dict[str, Any]]]:
         """The graph as declared; and, if that is biased or refused, with the choice left to the compiler."""
-        faulty, note = relaxed(self.structure), "biased"
+        faulty, note = relaxed(self.graph), "biased"
         try:
             measured: Measurement | None = self._measure(self.original)
         except BiasError as error:
-            asked = {node: node.estimator for node in self.structure.stochastic if node.estimator is not None}
-            faulty = [node for node, x in asked.items() if x.flows or x.refusal(node.distribution)] or list(asked)
+            asked = {node: node.estimator for node in self.graph.stochastic if node.estimator is not None}
+            faulty = [node for node, x in asked.items() if x.pathwise or x.refusal(node.distribution)] or list(asked)
             if not faulty:
                 raise
             measured, note = None, f"refused: {_first_sentence(error)}"
         rows = [Row(None, "as declared", "", measured, note * bool(faulty))]
         if not faulty:
             return rows, self.original, {}
-        self.structure = with_true_draws(self.structure, faulty)
-        start = self._surrogate(self.structure)
+        self.graph = with_true_draws(self.graph, faulty)
+        start = self._surrogate(self.graph)
         rows.append(Row(None, "the compiler's choice", "", self._measure(start)))
         return rows, start, {node.name: {"estimator": None} for node in faulty}
 
@@ -136,8 +136,8 @@ class _Comparer:
         if time.monotonic() > self.deadline:
             return None, "out of time"
         s = self._changed(changes)
-        added = work(ordered([*s.compiler.plan.objective, *s.compiler.loss.terms])) - self.plain_work
-        if added * s.samples * slowdown(self.structure) > _WORK_PER_SECOND * self.seconds / 50:
+        added = work(topological_order([*s.programs.plan.objective, *s.programs.loss.terms])) - self.plain_work
+        if added * s.samples * slowdown(self.graph) > _WORK_PER_SECOND * self.seconds / 50:
             return None, "too slow to try"
         return self._measure(s), ""
 
@@ -160,8 +160,8 @@ class _Comparer:
         return min(confirmed, key=lambda entry: entry[0])[1:] if confirmed else (current, {})
 
     def _shares(self) -> dict[str, Share]:
-        salted = Salted(self.structure)
-        s = self._surrogate(salted.structure)
+        salted = Salted(self.graph)
+        s = self._surrogate(salted.graph)
         warm_up(s, self.params, self.inputs)
 
         def gradient(salts: np.ndarray) -> np.ndarray:
@@ -174,11 +174,11 @@ class _Comparer:
         settings = {
             name: {**keywords, "estimator": ESTIMATORS[keywords["estimator"]]} for name, keywords in changes.items()
         }
-        return self._surrogate(with_settings(self.structure, settings))
+        return self._surrogate(with_settings(self.graph, settings))
 
-    def _surrogate(self, structure: Structure) -> Surrogate:
+    def _surrogate(self, graph: FrozenGraph) -> Surrogate:
         s, seed = self.original, int(self.rng.integers(2**63))
-        return Surrogate(structure, s.samples, s.wrt, [x.name for x in s.compiler.results.costs], seed, "iid", "native")
+        return Surrogate(graph, s.samples, s.wrt, [x.name for x in s.programs.results.costs], seed, "iid", "native")
 
     def _measure(self, s: Surrogate) -> Measurement:
         warm_up(s, self.params, self.inputs)
@@ -187,7 +187,7 @@ class _Comparer:
 
 def _described(s: Surrogate, name: str) -> tuple[str, str]:
     """A node's estimator and baseline."""
-    node, used = s.structure.nodes[name], s.compiler.loss.baselines.used
+    node, used = s.graph.nodes[name], s.programs.loss.baselines.used
     return s.estimator(name), baseline_text(used[node]) if node in used else ""
 
 

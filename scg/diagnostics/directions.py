@@ -10,7 +10,7 @@ from scg.diagnostics.references import is_users_own
 from scg.distributions.constraints import Constraint
 from scg.estimators import ESTIMATORS
 from scg.graph.declarations import Param
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import Settings, with_settings
 from scg.ir.expr import Expr
 from scg.ir.ops.markers import CONTINUOUS
@@ -52,23 +52,23 @@ def directions(
         yield from along(f"{param.name}, at random", rng.choice([-1.0, 1.0], origin.shape))
 
 
-def promises(structure: Structure) -> list[Expr]:
+def promises(graph: FrozenGraph) -> list[Expr]:
     """The random expressions that are continuous by someone's word."""
-    return [e for e in structure.flow.order if e.op is CONTINUOUS and e in structure.random]
+    return [e for e in graph.flow.order if e.op is CONTINUOUS and e in graph.random]
 
 
-def other_estimators(s: Surrogate, truth: Structure) -> Iterator[Surrogate]:
+def other_estimators(s: Surrogate, truth: FrozenGraph) -> Iterator[Surrogate]:
     """Of the same gradient, without what rests on a user's word. They point to elements, but do not judge them."""
     own = [node.name for node in truth.stochastic if is_users_own(node.distribution)]
-    chosen = [x.name for x in s.structure.stochastic if x.estimator and x.estimator not in ESTIMATORS.values()]
-    flowing = [node.name for node, choice in s.compiler.plan.choices.items() if choice.estimator.flows]
+    chosen = [x.name for x in s.graph.stochastic if x.estimator and x.estimator not in ESTIMATORS.values()]
+    pathwise = [node.name for node, choice in s.programs.plan.choices.items() if choice.estimator.pathwise]
     candidates: list[Settings] = [
         {name: {"estimator": None, "baseline": "auto"} for name in chosen},
         # A density that does not fit its draws has a score whose mean is not zero, and so a baseline matters.
-        {name: _SCORE if name in flowing else _SCORE | {"baseline": None} for name in own},
-        dict.fromkeys(flowing if promises(truth) else (), _SCORE),
+        {name: _SCORE if name in pathwise else _SCORE | {"baseline": None} for name in own},
+        dict.fromkeys(pathwise if promises(truth) else (), _SCORE),
     ]
-    costs = [cost.name for cost in s.compiler.results.costs]
+    costs = [cost.name for cost in s.programs.results.costs]
     for settings in filter(None, candidates):
         yield Surrogate(with_settings(truth, settings), max(s.samples, 16), s.wrt, costs, 0, "iid", "native")
 
@@ -77,13 +77,13 @@ def without_sums(s: Surrogate) -> Surrogate | None:
     """The same, but it samples each discrete node whose other outcomes `s` evaluates. None if there is no such node."""
     summed = [
         node.name
-        for node, choice in s.compiler.plan.choices.items()
-        if choice.estimator.name in _SEEING_ALL_OUTCOMES and s.structure.owner.is_discrete(node.expr)
+        for node, choice in s.programs.plan.choices.items()
+        if choice.estimator.name in _SEEING_ALL_OUTCOMES and s.graph.context.is_discrete(node.expr)
     ]
     if not summed:
         return None
-    structure, costs = with_settings(s.structure, dict.fromkeys(summed, _SCORE)), s.compiler.results.costs
-    return Surrogate(structure, max(s.samples, 16), s.wrt, [cost.name for cost in costs], 0, "iid", "native")
+    graph, costs = with_settings(s.graph, dict.fromkeys(summed, _SCORE)), s.programs.results.costs
+    return Surrogate(graph, max(s.samples, 16), s.wrt, [cost.name for cost in costs], 0, "iid", "native")
 
 
 def _suspects(own: Pilot, rivals: Sequence[Pilot]) -> list[int]:

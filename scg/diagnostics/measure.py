@@ -17,13 +17,13 @@ _WARM_UP, _TIMED = 30, 200  # calls
 
 def warm_up(s: Surrogate, params: Values, inputs: Values) -> None:
     """Compiles, and fills the moving averages."""
-    for _ in range(_WARM_UP if s.compiler.loss.baselines.size else 1):
+    for _ in range(_WARM_UP if s.programs.loss.baselines.size else 1):
         s.grad(params, inputs)
 
 
 def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counted: Collection[str]) -> Measurement:
     """Of the gradient in the `counted` parameters. Half the squared distance between two repeats estimates it."""
-    columns, start = columns_of(s.compiler), time.perf_counter()
+    columns, start = columns_of(s.programs), time.perf_counter()
     times: list[float] = []
     while len(times) < 3 or (len(times) < _TIMED and time.perf_counter() < start + seconds / 4):
         before = time.perf_counter()
@@ -34,15 +34,15 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
     wanted = np.zeros(columns.spans[-1].stop, bool)
     for name, span, _ in columns.layout:
         wanted[span] = name in counted
-    repeater, moments = s.repeater(params, inputs), Moments()
+    replicator, moments = s.replicator(params, inputs), Moments()
     while moments.count < _LEAST_PAIRS or (moments.count < _MOST_PAIRS and time.perf_counter() < start + seconds):
-        pairs = max(min(max(moments.count // 2, _LEAST_PAIRS), columns.block // 8, repeater.most_rows // 2), 1)
-        rows = repeater.rows(2 * pairs)[:, wanted].astype(float)
+        pairs = max(min(max(moments.count // 2, _LEAST_PAIRS), columns.block // 8, replicator.most_rows // 2), 1)
+        rows = replicator.rows(2 * pairs)[:, wanted].astype(float)
         moments.add(np.square(rows[:pairs] - rows[pairs:]).sum(1, keepdims=True) / 2)
         if moments.count >= 256 and moments.stderr <= _PRECISE * moments.mean:
             break
     variance, stderr = moments.mean.item(), moments.stderr.item()
-    saturation = columns.saturation(repeater.arguments)
+    saturation = columns.saturation(replicator.arguments)
     if saturation.doubt(2 * moments.count * s.samples):
         return Measurement(variance, stderr, duration, doubtful=True, blind=True)
     if variance <= (8 * np.finfo(columns.results.dtype).eps) ** 2 * np.square(rows[0]).sum():

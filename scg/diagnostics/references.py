@@ -8,8 +8,8 @@ import numpy as np
 from scg.compiler.estimation.loss import total
 from scg.distributions.base import Distribution
 from scg.estimators.enumeration import outcome_count
-from scg.graph.declarations import Cost, Stochastic, lift
-from scg.graph.frozen import Structure
+from scg.graph.declarations import Cost, Stochastic, stack_steps
+from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import named, with_nodes
 from scg.ir.expr import FLOAT64, Expr
 from scg.ir.ops.elementwise import cast
@@ -25,17 +25,17 @@ def is_users_own(distribution: Distribution) -> bool:
     return not type(distribution).__module__.startswith("scg.")
 
 
-def total_cost(structure: Structure, costs: Sequence[Cost]) -> Expr:
-    return total([cast(structure.lifted[cost], FLOAT64) for cost in costs], FLOAT64)
+def total_cost(graph: FrozenGraph, costs: Sequence[Cost]) -> Expr:
+    return total([cast(graph.lifted[cost], FLOAT64) for cost in costs], FLOAT64)
 
 
 class Sampled:
     """The same seed gives the same noise at all parameters."""
 
-    def __init__(self, structure: Structure, costs: Sequence[Cost], samples: int, sampling: str) -> None:
-        node = named(structure, "cost", total_cost(structure, costs))
+    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], samples: int, sampling: str) -> None:
+        node = named(graph, "cost", total_cost(graph, costs))
         self.samples, self._name = samples, node.name
-        self._surrogate = Surrogate(with_nodes(structure, node), samples, None, None, 0, sampling, "native")
+        self._surrogate = Surrogate(with_nodes(graph, node), samples, None, None, 0, sampling, "native")
 
     def __call__(self, params: Values, inputs: Values, seed: int) -> np.ndarray:
         """Numbers whose mean estimates the expected cost."""
@@ -45,7 +45,7 @@ class Sampled:
 class Enumerated:
     """Runs the graph once for each joint outcome of all its draws."""
 
-    def __init__(self, structure: Structure, costs: Sequence[Cost], nodes: Sequence[Stochastic]) -> None:
+    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], nodes: Sequence[Stochastic]) -> None:
         counts = [_count(node) for node in nodes for _ in range(math.prod(node.stacked_shape))]
         self.samples = math.prod(counts)
         digits, self._given, used = np.arange(self.samples), {}, []
@@ -56,11 +56,11 @@ class Enumerated:
             low = np.min(node.distribution.bounds()[0])
             self._given[node.name] = np.eye(count)[index] if node.distribution.event_shape else index + low
             # A step after `until` is counted once for each of its outcomes, so each gets an equal part.
-            used.append(lift(cast(node.log_prob, FLOAT64) + math.log(count), node.scope))
-        cost = total_cost(structure, costs)
-        added = named(structure, "cost", cost), named(structure, "weight", np.exp(total(used, FLOAT64)))
+            used.append(stack_steps(cast(node.log_prob, FLOAT64) + math.log(count), node.scope))
+        cost = total_cost(graph, costs)
+        added = named(graph, "cost", cost), named(graph, "weight", np.exp(total(used, FLOAT64)))
         self._names = [node.name for node in added]
-        self._surrogate = Surrogate(with_nodes(structure, *added), self.samples, None, None, 0, "iid", "native")
+        self._surrogate = Surrogate(with_nodes(graph, *added), self.samples, None, None, 0, "iid", "native")
 
     def outcomes(self, params: Values, inputs: Values) -> tuple[np.ndarray, np.ndarray]:
         """The cost of each, and its probability times their number."""
@@ -77,14 +77,14 @@ def _count(node: Stochastic) -> int:
     return 0 if is_users_own(node.distribution) else outcome_count(node.distribution) or 0
 
 
-def enumerated(structure: Structure, costs: Sequence[Cost]) -> Enumerated | None:
+def enumerated(graph: FrozenGraph, costs: Sequence[Cost]) -> Enumerated | None:
     """None unless all that is random is discrete, and has few joint outcomes."""
-    needed = structure.flow.upstream([*(structure.lifted[cost] for cost in costs), *structure.tokens])
-    nodes = [node for node in structure.stochastic if node.expr in needed]
+    needed = graph.flow.upstream([*(graph.lifted[cost] for cost in costs), *graph.tokens])
+    nodes = [node for node in graph.stochastic if node.expr in needed]
     if not all(map(_count, nodes)) or any(
         e.op is BLACKBOX and (e.attr[0].takes_rng or e.attr[0].state) for e in needed
     ):
         return None
     bits = sum(math.prod(node.stacked_shape) * math.log2(_count(node)) for node in nodes)
-    most = min(_MOST_OUTCOMES, _MOST_BLOCKS * block_size(structure))
-    return Enumerated(structure, costs, nodes) if bits <= math.log2(most) else None
+    most = min(_MOST_OUTCOMES, _MOST_BLOCKS * block_size(graph))
+    return Enumerated(graph, costs, nodes) if bits <= math.log2(most) else None

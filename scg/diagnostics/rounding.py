@@ -7,7 +7,7 @@ import numpy as np
 
 from scg.backends.base import Arguments
 from scg.backends.reference import Reference
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import ARGUMENT, Expr
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops.elementwise import add, log, subtract
@@ -34,9 +34,9 @@ class _Jittered(Reference):
         return super().evaluate(e, args)
 
 
-def resolution(structure: Structure, cost: Expr, arguments: Arguments) -> float:
+def resolution(graph: FrozenGraph, cost: Expr, arguments: Arguments) -> float:
     """A quantile, as the jitter may now and then tip a draw over."""
-    program, arguments = _Jittered(rows_of(structure, [cost], _SAMPLES)), {**arguments, SEED: 0, CALL: 0}
+    program, arguments = _Jittered(rows_of(graph, [cost], _SAMPLES)), {**arguments, SEED: 0, CALL: 0}
     (plain,), program.size = program(arguments), _MAGNIFIED
     with np.errstate(invalid="ignore"):  # it may also leave a domain
         changes = np.nan_to_num([program(arguments)[0] - plain for _ in range(_RUNS)], posinf=0, neginf=0)

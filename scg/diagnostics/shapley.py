@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from scg.graph.declarations import Input
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import unused_name, with_arguments, with_nodes, with_settings
-from scg.ir.expr import INT, Expr, argument, ordered
+from scg.ir.expr import INT, Expr, argument, topological_order
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.noise import NOISE, mix
@@ -30,24 +30,24 @@ class Share(NamedTuple):
 class Salted:
     """The same graph with one more input: a number for each source, which selects its noise."""
 
-    def __init__(self, structure: Structure) -> None:
-        nodes, owner = structure.stochastic, structure.owner
-        boxes = [e for e in structure.flow.order if e.op is BLACKBOX and e.attr[0].takes_rng]
+    def __init__(self, graph: FrozenGraph) -> None:
+        nodes, context = graph.stochastic, graph.context
+        boxes = [e for e in graph.flow.order if e.op is BLACKBOX and e.attr[0].takes_rng]
         self.sources = [node.name for node in nodes]
         self.sources += [f"{e.op.label(e)}, call {e.attr[0].number}" for e in boxes]
-        self.name = unused_name(structure, "salts")
-        salts = argument(owner, self.name, (len(self.sources),), INT)
-        noises = (e for e in structure.flow.order if e.op is NOISE)
-        within = structure.flow.downstream(noises, lambda e, i: e.op is not STOCHASTIC)  # of some node's sampler
+        self.name = unused_name(graph, "salts")
+        salts = argument(context, self.name, (len(self.sources),), INT)
+        noises = (e for e in graph.flow.order if e.op is NOISE)
+        within = graph.flow.downstream(noises, lambda e, i: e.op is not STOCHASTIC)  # of some node's sampler
         changed: dict[Expr, tuple[Expr, ...]] = {}
         for k, node in enumerate(nodes):
-            parts = ordered(node.expr.args[:1], lambda e: e.args if e in within else ())
+            parts = topological_order(node.expr.args[:1], lambda e: e.args if e in within else ())
             changed |= {e: (mix(e.args[0], salts[k]),) for e in parts if e.op is NOISE}
         for k, e in enumerate(boxes, len(nodes)):
             changed[e] = (*e.args[:2], mix(e.args[2], salts[k]), *e.args[3:])
         keys = {node.name: {"key": mix(node.key, salts[k])} for k, node in enumerate(nodes)}  # of estimators' noise
         declared = Input(self.name, salts, (), np.zeros(salts.shape, INT))
-        self.structure = with_nodes(with_arguments(with_settings(structure, keys), changed), declared)
+        self.graph = with_nodes(with_arguments(with_settings(graph, keys), changed), declared)
 
 
 def shares(

@@ -9,7 +9,7 @@ from scg.errors import Error
 from scg.estimators.baselines import Learned, MovingAverage
 from scg.graph.declarations import Node, Stochastic
 from scg.ir.expr import CONSTANT, Expr, value_of
-from scg.runtime.programs import Compiler
+from scg.runtime.programs import Programs
 
 
 class Treatment(NamedTuple):
@@ -18,7 +18,7 @@ class Treatment(NamedTuple):
     estimator: str = ""  # none, if the compiler gave up before it chose
     reason: str = ""
     biased: bool = False
-    flows: bool = False  # through the draw itself
+    pathwise: bool = False  # through the draw itself
     has_term: bool = False  # of its own in L
     baseline: str = ""  # what that term subtracts, if anything
     is_summed: bool = False  # out of some costs
@@ -26,14 +26,14 @@ class Treatment(NamedTuple):
 
 
 class Description:
-    def __init__(self, compiler: Compiler) -> None:
-        self.results, self.structure = compiler.results, compiler.results.structure
+    def __init__(self, programs: Programs) -> None:
+        self.results, self.graph = programs.results, programs.results.graph
         self.costs, self._selected = self.results.costs, set(self.results.costs)
         self.refusal: Error | None = None
         self._plan = self._loss = None
         try:
-            self._plan = compiler.plan
-            self._loss = compiler.loss
+            self._plan = programs.plan
+            self._loss = programs.loss
         except Error as error:
             self.refusal = error
         marginals = self._plan.marginals if self._plan else None
@@ -41,7 +41,7 @@ class Description:
         self._summed_out = set(marginals.summed_out if marginals else ())
         self._credits = self._loss.credits if self._loss else {}
         self.varying = self._loss.varying if self._loss else set()  # the expressions that the gradient passes
-        self.treatments = {node: self._treatment(node) for node in self.structure.stochastic}
+        self.treatments = {node: self._treatment(node) for node in self.graph.stochastic}
 
     def remarks(self) -> list[str]:
         """On the surrogate as a whole."""
@@ -59,10 +59,10 @@ class Description:
     def facts(self, node: Stochastic) -> dict[str, str]:
         """By heading. Those that do not apply to the node are empty."""
         how, plan = self.treatments[node], self._plan
-        reached = (cost for cost in self.structure.downstream.of(node) if cost in self._selected)
+        reached = (cost for cost in self.graph.downstream.of(node) if cost in self._selected)
         analytic, dropped = plan and node in plan.analytic, plan and how.has_term and plan.own_terms[node]
         return {
-            "DEPS": names(self.structure.deps.of(node)) or "none",
+            "DEPS": names(self.graph.deps.of(node)) or "none",
             "Q̂": names(reached, " + ") or "0",
             "estimator": how.estimator and visible(f"{how.estimator} ({how.reason}{'; biased' * how.biased})"),
             "baseline": how.baseline or ("" if self.refusal else "none" if self._is_centred(node) else "not needed"),
@@ -80,7 +80,7 @@ class Description:
             estimator.name,
             reason,
             estimator.biased,
-            estimator.flows,
+            estimator.pathwise,
             has_term,
             baseline=self._baseline(node) if has_term else "",
             is_summed=node in self.summed,

@@ -124,8 +124,8 @@ def _arrow_style(diagram: Diagram, arrow: Arrow) -> dict[str, str]:
         style |= {"style": "dotted", "arrowhead": "none"}
     if diagram.gradient is None:
         return style
-    flows = arrow in diagram.gradient
-    return style | ({"color": COLOURS["gradient"], "penwidth": "1.8"} if flows else {"color": COLOURS["constant"]})
+    pathwise = arrow in diagram.gradient
+    return style | ({"color": COLOURS["gradient"], "penwidth": "1.8"} if pathwise else {"color": COLOURS["constant"]})
 
 
 def _caption(diagram: Diagram) -> str:

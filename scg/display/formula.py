@@ -114,7 +114,7 @@ def formula(description: Description, notation: Notation) -> list[str]:
         return first_few((notation.name(node.name) for node in nodes), notation.more)
 
     def term_of(node: Stochastic, how: Treatment) -> str:
-        name, deps = notation.name(node.name), notation.comma.join(names(description.structure.deps.of(node)))
+        name, deps = notation.name(node.name), notation.comma.join(names(description.graph.deps.of(node)))
         draw = notation.given.format(name, deps) if deps else name
         return term(notation, how, draw, notation.cost.format(name), notation.baseline.format(name))
 

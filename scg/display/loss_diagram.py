@@ -29,9 +29,9 @@ def loss_diagram(description: Description, outline: Outline) -> Diagram:
             if given:
                 given.notes = _in_parts(how.baseline)
             mark.warns = how.biased
-            if how.flows or not how.is_drawn:
+            if how.pathwise or not how.is_drawn:
                 mark.kind = "rewritten"
-                mark.notes += _estimator(how) if how.flows else ["every outcome"]
+                mark.notes += _estimator(how) if how.pathwise else ["every outcome"]
         elif node.kind == "cost":
             mark.role = node in selected
             mark.notes += [] if mark.role else ["not selected"]
@@ -76,14 +76,14 @@ class _Terms:
         how = self.description.treatments[nodes[0]]
         name = shortened(draw.lines[0], LONGEST_SUBSCRIPT)
         parents = [tail for tail in self.tails[draw] if tail.kind != "baseline"]
-        if how.flows:
+        if how.pathwise:
             self._add(Mark("noise", ["ε"], boxes=draw.boxes), heads=[draw])
             return
         for parent in parents:
             self.arrows[Arrow(parent, draw)] = False
             if not how.is_drawn:
                 del self.arrows[Arrow(parent, draw)]
-        deps = names(self.description.structure.deps.of(nodes[0])) if len(nodes) == 1 else "…" * bool(parents)
+        deps = names(self.description.graph.deps.of(nodes[0])) if len(nodes) == 1 else "…" * bool(parents)
         given = PLAIN.given.format(name, deps if len(deps) <= _LONGEST_DEPS else "…") if deps else name
         if how.is_summed:
             self.sum = self.sum or self._add(Mark("term", ["Σ p·cost"], ["exact sum"], varies=True), heads=[self.loss])
@@ -112,7 +112,7 @@ class _Terms:
             self._add(Mark("credit", [PLAIN.baseline.format(name)], notes, draw.boxes), heads=[own])
 
     def _reached(self, nodes: list[Stochastic]) -> list[Mark]:
-        downstream = self.description.structure.downstream
+        downstream = self.description.graph.downstream
         bits = functools.reduce(operator.or_, (downstream.bits[node.expr] for node in nodes))
         return list(dict.fromkeys(self.costs[cost] for cost in members(bits, downstream.nodes) if cost in self.costs))
 

@@ -11,7 +11,7 @@ from scg.display.table import NO_MATHJAX, Table, as_html
 from scg.display.text import first_few, shortened, visible
 from scg.graph.declarations import Declarations, Stochastic
 from scg.graph.frozen import parents
-from scg.runtime.programs import Compiler
+from scg.runtime.programs import Programs
 
 _MOST_ROWS, _LONGEST_CELL = 30, 200
 _FORMULA_STYLE = "font-size: 1.25em; line-height: 1.8; overflow-x: auto"
@@ -24,9 +24,9 @@ def graph_bundle(declared: Declarations) -> dict[str, str]:
         return {"text/plain": f"{_node_list(declared)}\n\nThere is no picture. {error.args[0]}"}
 
 
-def surrogate_bundle(compiler: Compiler) -> dict[str, str]:
+def surrogate_bundle(programs: Programs) -> dict[str, str]:
     """The HTML holds MathML, which browsers typeset themselves: not all notebooks run MathJax on an output."""
-    description = Description(compiler)
+    description = Description(programs)
     remarks = description.remarks()
     pieces = "<wbr/>".join(f"<math>{piece}</math>" for piece in formula(description, MATHML))
     typeset = f'<div class="{NO_MATHJAX}" style="{_FORMULA_STYLE}">{pieces}</div>'
@@ -35,7 +35,7 @@ def surrogate_bundle(compiler: Compiler) -> dict[str, str]:
     return {
         "text/html": typeset + as_html([*remarks, *_table(description), *rest]),
         "text/latex": rf"$\begin{{aligned}} & {lines} \end{{aligned}}$",
-        "text/plain": "\n\n".join([report(compiler, _MOST_ROWS), *rest]),
+        "text/plain": "\n\n".join([report(programs, _MOST_ROWS), *rest]),
     }
 
 
@@ -51,7 +51,7 @@ def _node_list(declared: Declarations) -> str:
 
 def _table(description: Description) -> list[Table]:
     rows = [
-        {"node": declaration(node), **description.facts(node)} for node in description.structure.stochastic[:_MOST_ROWS]
+        {"node": declaration(node), **description.facts(node)} for node in description.graph.stochastic[:_MOST_ROWS]
     ]
     if not rows:
         return []

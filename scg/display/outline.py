@@ -11,7 +11,7 @@ from scg.display.formula import PLAIN
 from scg.display.plates import plates
 from scg.display.text import first_few, shortened, visible
 from scg.graph.declarations import Cost, Frame, Node, Scope, Stochastic
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import CONSTANT, Expr
 from scg.ir.flow import Flow
 from scg.ir.ops import elementwise as ew
@@ -27,21 +27,21 @@ _SIGNS |= {"less": "<", "less_equal": "≤"}
 
 
 class Outline:
-    def __init__(self, structure: Structure, costs: Sequence[Cost], with_baseline: Iterable[Stochastic]) -> None:
-        self.structure = structure
-        frames = [scope[-1] for scope in structure.scopes.values()]
+    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], with_baseline: Iterable[Stochastic]) -> None:
+        self.graph = graph
+        frames = [scope[-1] for scope in graph.scopes.values()]
         self._untils = {frame.active: frame for frame in frames if frame.active is not None}
         given = {
-            node: NAMED.make(node.given_baseline, attr=("baseline", node.name), owner=structure.owner)
+            node: NAMED.make(node.given_baseline, attr=("baseline", node.name), context=graph.context)
             for node in with_baseline
             if node.given_baseline is not None and node.given_baseline.op is not CONSTANT
         }
-        self._flow = Flow([*structure.lifted.values(), *structure.tokens, *given.values(), *(f.loop for f in frames)])
-        self.marks = {node: _named(node) for node in structure.nodes.values()}
+        self._flow = Flow([*graph.lifted.values(), *graph.tokens, *given.values(), *(f.loop for f in frames)])
+        self.marks = {node: _named(node) for node in graph.nodes.values()}
         self.baselines = {node: _baseline(node) for node in given}
         self._anchors = self._find_anchors({given[node]: mark for node, mark in self.baselines.items()})
         self._mark_of = self._with_work()  # each expression's, unless it only passes a value on
-        for mark, boxes in plates(structure, costs, self._flow, self._mark_of).items():
+        for mark, boxes in plates(graph, costs, self._flow, self._mark_of).items():
             mark.boxes += boxes
         self.diagram = Diagram(list(dict.fromkeys(self._mark_of.values())), list(dict.fromkeys(self._arrows())))
 
@@ -52,8 +52,8 @@ class Outline:
                 yield e, mark
 
     def highlight(self, node: Node, costs: Collection[Cost]) -> None:
-        name, reached = visible(node.name), set(self.structure.downstream.of(node)).intersection(costs)
-        shaded = {"deps": list(self.structure.deps.of(node)), "downstream": reached}
+        name, reached = visible(node.name), set(self.graph.downstream.of(node)).intersection(costs)
+        shaded = {"deps": list(self.graph.deps.of(node)), "downstream": reached}
         self.marks[node].chosen = True
         for shade, nodes in shaded.items():
             for other in nodes:
@@ -68,15 +68,15 @@ class Outline:
         anchors: dict[Expr, Mark | None] = {node.expr: mark for node, mark in self.marks.items()}
         anchors.update(baselines)
         for e, frame in self._untils.items():
-            anchors[e] = Mark("control", ["until"], boxes=_loops(self.structure.scopes[frame.loop.attr]))
-        used = self._flow.upstream([*anchors, *self.structure.tokens])
+            anchors[e] = Mark("control", ["until"], boxes=_loops(self.graph.scopes[frame.loop.attr]))
+        used = self._flow.upstream([*anchors, *self.graph.tokens])
         for e in filter(used.__contains__, self._flow.order):
             if e.op is BLACKBOX:
                 function = visible(str(getattr(e.attr[0].function, "__name__", "")))
                 anchors[e] = Mark("black box", [function or "?"], ["black box"], self._loops_of(e))
-            elif e.op is CARRY and e.attr[0] in self.structure.scopes:
+            elif e.op is CARRY and e.attr[0] in self.graph.scopes:
                 anchors[e] = Mark("control", ["carry"], _shape(e), self._loops_of(e))
-            elif isinstance(e.op, LoopResult) and e.args[0].attr in self.structure.scopes:
+            elif isinstance(e.op, LoopResult) and e.args[0].attr in self.graph.scopes:
                 anchors[e] = None
         return anchors
 
@@ -84,7 +84,7 @@ class Outline:
         anchors, flow = self._anchors, self._flow
         ends = list(anchors)
         served = flow.gather_bits({e: 1 << k for k, e in enumerate(ends)}, lambda e: e not in anchors, backward=True)
-        given = (r.value for node in self.structure.stochastic for r in node.distribution.requirements)
+        given = (r.value for node in self.graph.stochastic for r in node.distribution.requirements)
         arguments = flow.upstream(filter(flow.edges.__contains__, given), lambda e, _: e not in anchors)
         marks = {e: mark for e, mark in anchors.items() if mark}
         groups: dict[Hashable, list[Expr]] = {}
@@ -114,7 +114,7 @@ class Outline:
                 yield from (Arrow(tail, head, carried) for tail in sources[source] if tail is not head)
         for node, baseline in self.baselines.items():
             yield Arrow(baseline, self.marks[node])
-        for cost in self.structure.costs:
+        for cost in self.graph.costs:
             yield from (Arrow(self._mark_of[f.active], self.marks[cost]) for f in cost.scope if f.active is not None)
 
     def _passes_on(self, e: Expr) -> bool:
@@ -122,7 +122,7 @@ class Outline:
 
     def _loops_of(self, e: Expr) -> tuple[Box, ...]:
         """Some NumPy functions are loops too, but not the user's."""
-        return _loops(max((self.structure.scopes.get(label, ()) for label in e.loops), key=len, default=()))
+        return _loops(max((self.graph.scopes.get(loop_id, ()) for loop_id in e.loops), key=len, default=()))
 
 
 def _named(node: Node) -> Mark:

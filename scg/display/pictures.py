@@ -16,8 +16,8 @@ from scg.display.outline import Outline
 from scg.display.summary import readable
 from scg.errors import GraphError
 from scg.graph.declarations import Cost, Declarations, Node, Stochastic
-from scg.graph.frozen import Structure
-from scg.runtime.programs import Compiler
+from scg.graph.frozen import FrozenGraph
+from scg.runtime.programs import Programs
 from scg.runtime.signature import Signature
 
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
@@ -60,23 +60,23 @@ class Picture:
 
 
 def graph_picture(declared: Declarations, path: FilePath | None = None, highlight: str | None = None) -> Picture:
-    structure = Structure(declared)
-    return _picture(readable(_outline(structure, structure.costs, structure.stochastic, highlight).diagram), path)
+    graph = FrozenGraph(declared)
+    return _picture(readable(_outline(graph, graph.costs, graph.stochastic, highlight).diagram), path)
 
 
-def surrogate_picture(compiler: Compiler, path: FilePath | None, highlight: str | None) -> Picture:
-    description = Description(compiler)
+def surrogate_picture(programs: Programs, path: FilePath | None, highlight: str | None) -> Picture:
+    description = Description(programs)
     with_baseline = (node for node, how in description.treatments.items() if how.baseline)
-    outline = _outline(description.structure, description.costs, with_baseline, highlight)
+    outline = _outline(description.graph, description.costs, with_baseline, highlight)
     return _picture(loss_diagram(description, outline), path)
 
 
 def _outline(
-    structure: Structure, costs: Sequence[Cost], with_baseline: Iterable[Stochastic], highlight: str | None
+    graph: FrozenGraph, costs: Sequence[Cost], with_baseline: Iterable[Stochastic], highlight: str | None
 ) -> Outline:
-    outline = Outline(structure, costs, with_baseline)
+    outline = Outline(graph, costs, with_baseline)
     if highlight is not None:
-        outline.highlight(Signature(structure).node(highlight, Node), costs)
+        outline.highlight(Signature(graph).node(highlight, Node), costs)
     return outline
 
 

@@ -6,7 +6,7 @@ from scg.compiler.analysis.influence import Influence, separate_axes
 from scg.compiler.analysis.terms import split_terms
 from scg.display.diagram import Box, Mark
 from scg.graph.declarations import Cost, Stochastic
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.ops.loops import CARRY
@@ -15,10 +15,10 @@ Axis = tuple[Expr, int]
 
 
 def plates(
-    structure: Structure, costs: Sequence[Cost], flow: Flow, mark_of: dict[Expr, Mark]
+    graph: FrozenGraph, costs: Sequence[Cost], flow: Flow, mark_of: dict[Expr, Mark]
 ) -> dict[Mark, tuple[Box, ...]]:
     """The plates around each mark, the one with the most marks first."""
-    independent = dict.fromkeys(_independent_axes(structure, costs))
+    independent = dict.fromkeys(_independent_axes(graph, costs))
     found: list[tuple[Box, set[Mark]]] = []
     seen: set[Axis] = set()
     for e, axis in independent:
@@ -35,11 +35,11 @@ def plates(
     return boxes
 
 
-def _independent_axes(structure: Structure, costs: Sequence[Cost]) -> Iterator[Axis]:
-    arrays = [node for node in structure.stochastic if node.log_prob.size > 1]
+def _independent_axes(graph: FrozenGraph, costs: Sequence[Cost]) -> Iterator[Axis]:
+    arrays = [node for node in graph.stochastic if node.log_prob.size > 1]
     if not arrays:
         return
-    influence = Influence([t.value for t in split_terms([structure.lifted[cost] for cost in costs], structure.random)])
+    influence = Influence([t.value for t in split_terms([graph.lifted[cost] for cost in costs], graph.random)])
     for node in arrays:
         reach, steps = influence.regions(node, pool=False), len(node.scope)
         shared = {link.axis for region in reach for link in region if link.later or link.shift}

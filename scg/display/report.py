@@ -2,13 +2,13 @@
 
 from scg.display.description import Description, declaration
 from scg.display.formula import PLAIN, formula
-from scg.runtime.programs import Compiler
+from scg.runtime.programs import Programs
 
 
-def report(compiler: Compiler, most_nodes: int | None = None) -> str:
-    description = Description(compiler)
+def report(programs: Programs, most_nodes: int | None = None) -> str:
+    description = Description(programs)
     lines = ["".join(formula(description, PLAIN)), *description.remarks()]
-    for node in description.structure.stochastic[:most_nodes]:
+    for node in description.graph.stochastic[:most_nodes]:
         rows = description.facts(node)
         lines += ["", declaration(node)]
         # The hat takes no column of its own.

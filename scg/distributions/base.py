@@ -17,7 +17,7 @@ from scg.distributions.degenerate import (
 )
 from scg.errors import GraphError, NumericalError
 from scg.frontend.functions import assume_continuous
-from scg.ir.decompose.formulas import continuous, narrow, quiet, smooth, wide
+from scg.ir.decompose.formulas import continuous, downcast, quiet, smooth, upcast
 from scg.ir.expr import Array, Expr, Shape
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.ops.elementwise import as_expr, as_operand, exclude, promote, where
@@ -45,7 +45,7 @@ def as_float(x: Array) -> Any:
 
 def as_count(x: Array) -> Any:
     """In float64, as float32 holds whole numbers only up to 2²⁴."""
-    return wide(as_operand(x))
+    return upcast(as_operand(x))
 
 
 def is_infinite(end: Array) -> bool:
@@ -368,7 +368,7 @@ class Distribution:
 
     def _filled(self, x: Array, event_shape: Shape = ()) -> Any:
         """x for each element of the batch, in the graph's float type."""
-        x = narrow(as_float(x))
+        x = downcast(as_float(x))
         shape = broadcast_shapes(x.shape, self.batch_shape + event_shape)
         if x.shape == shape:
             return x

@@ -4,10 +4,10 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import TwoTailed
-from scg.ir.decompose.formulas import smooth, wide
+from scg.ir.decompose.formulas import smooth, upcast
 from scg.ir.expr import Array, Shape
 from scg.ir.interval import NONNEGATIVE
-from scg.ir.ops.elementwise import sigmoid, weigh, where, within
+from scg.ir.ops.elementwise import absorbing_mul, sigmoid, where, within
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.special import log1mexp
 
@@ -72,7 +72,7 @@ class Kumaraswamy(TwoTailed):
 
     def log_density(self, value: Array) -> Array:
         a, b = self.concentration1, self.concentration0
-        return np.log(a) + np.log(b) + weigh(a - 1, np.log(value)) + weigh(b - 1, self._log_rest(value))
+        return np.log(a) + np.log(b) + absorbing_mul(a - 1, np.log(value)) + absorbing_mul(b - 1, self._log_rest(value))
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
@@ -81,8 +81,8 @@ class Kumaraswamy(TwoTailed):
         return _log_one_minus_power(np.log(value), np.log1p(-value), self.concentration1)
 
     def _moment(self, n: int) -> Array:
-        b = wide(self.concentration0)
-        return b * special.beta(1 + n / wide(self.concentration1), b)
+        b = upcast(self.concentration0)
+        return b * special.beta(1 + n / upcast(self.concentration1), b)
 
     def _mean(self) -> Array:
         return self._moment(1)
@@ -91,7 +91,7 @@ class Kumaraswamy(TwoTailed):
         return self._moment(2) - np.square(self._moment(1))
 
     def _entropy(self) -> Array:
-        a, b = wide(self.concentration1), wide(self.concentration0)
+        a, b = upcast(self.concentration1), upcast(self.concentration0)
         return (1 - 1 / b) + (1 - 1 / a) * (special.digamma(b + 1) + np.euler_gamma) - np.log(a) - np.log(b)
 
     def _tail(self, value: Array, upper: bool) -> Array:

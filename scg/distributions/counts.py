@@ -9,10 +9,10 @@ from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, as_count
 from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_mass
 from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
 from scg.distributions.gamma_sampler import log_gamma_draw
-from scg.ir.decompose.formulas import in_float64, narrow, quiet, smooth, wide
+from scg.ir.decompose.formulas import downcast, in_float64, quiet, smooth, upcast
 from scg.ir.expr import FLOAT64, Array, Expr, Shape
 from scg.ir.interval import Interval
-from scg.ir.ops.elementwise import Elementwise, exclude, expect, softplus, weigh, where
+from scg.ir.ops.elementwise import Elementwise, absorbing_mul, exclude, outcome_mul, softplus, where
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.routines import only_where
 from scg.ir.ops.special import digamma_rise, gammaln, log1mexp
@@ -41,7 +41,7 @@ def _likely_counts(mean: Array, variance: Array) -> tuple[Array, Array]:
 def _poisson_entropy(rate: Array) -> Array:
     counts, spacing = _likely_counts(rate, rate)
     log_mass = poisson_log_mass(counts, rate[..., None])
-    return -(spacing * expect(np.exp(log_mass), log_mass)).sum(-1)
+    return -(spacing * outcome_mul(np.exp(log_mass), log_mass)).sum(-1)
 
 
 @smooth
@@ -52,7 +52,9 @@ def _binomial_mean(n: Array, *parts: Array, of_share: bool) -> Array:
     n, odds = n[..., None], Odds(*(part[..., None] for part in odds))
     k = np.minimum(counts, n)
     log_mass = exclude(counts > n, _binomial_log_mass(k, n, odds))
-    return (spacing * expect(np.exp(log_mass), _share_of(k, n, odds.p, odds.log_p) if of_share else log_mass)).sum(-1)
+    return (spacing * outcome_mul(np.exp(log_mass), _share_of(k, n, odds.p, odds.log_p) if of_share else log_mass)).sum(
+        -1
+    )
 
 
 class _Counts(TwoTailed):
@@ -82,7 +84,7 @@ class Poisson(_Counts):
         return poisson_draw(self.rate, noise.uniform(shape, FLOAT64))
 
     def log_density(self, value: Array) -> Array:
-        return poisson_log_mass(wide(value), wide(self.rate))
+        return poisson_log_mass(upcast(value), upcast(self.rate))
 
     def edges(self) -> tuple[Array, ...]:
         return (self.rate,)
@@ -93,7 +95,7 @@ class Poisson(_Counts):
     _variance = _mean
 
     def _entropy(self) -> Array:
-        return _poisson_entropy(wide(self.rate))
+        return _poisson_entropy(upcast(self.rate))
 
     def _tail(self, value: Array, upper: bool) -> Array:
         return (special.gammainc if upper else special.gammaincc)(value + 1, self.rate)
@@ -106,8 +108,8 @@ class _Trials(_Counts):
     """A count in a run of independent trials, each of which succeeds with `probs`."""
 
     def __init__(self, probs: Array, logits: Array, domain: Interval) -> None:
-        self.odds, self._edges = odds_of(self, probs, logits, domain, wide)
-        self.probs, self.logits = narrow(self.odds.p), narrow(self.odds.logit)
+        self.odds, self._edges = odds_of(self, probs, logits, domain, upcast)
+        self.probs, self.logits = downcast(self.odds.p), downcast(self.odds.logit)
 
     def edges(self) -> tuple[Array, ...]:
         return self._edges
@@ -136,7 +138,7 @@ class Binomial(_Trials):
         return binomial_draw(self.total_count, self.odds.p, self.odds.q, noise.uniform(shape, FLOAT64))
 
     def log_density(self, value: Array) -> Array:
-        return _binomial_log_mass(wide(value), wide(self.total_count), self.odds)
+        return _binomial_log_mass(upcast(value), upcast(self.total_count), self.odds)
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, self.total_count
@@ -148,7 +150,7 @@ class Binomial(_Trials):
         return self.total_count * self.odds.p * self.odds.q
 
     def _entropy(self) -> Array:
-        return -_binomial_mean(wide(self.total_count), *self.odds, of_share=False)
+        return -_binomial_mean(upcast(self.total_count), *self.odds, of_share=False)
 
     def _beta_shapes(self, value: Array) -> tuple[Array, Array]:
         return value + 1, self.total_count - value
@@ -158,7 +160,7 @@ class Binomial(_Trials):
 def failures_times_surprise(logit: Array, other: Array) -> Array:
     """exp(−logit) · softplus(other): a geometric count's mean, times −log of another's chance of failure."""
     rare = np.exp(other - logit) * (1 - 0.5 * np.exp(other))
-    return where(other < -30, rare, expect(np.exp(-logit), softplus(other)))
+    return where(other < -30, rare, outcome_mul(np.exp(-logit), softplus(other)))
 
 
 class Geometric(_Trials):
@@ -173,7 +175,7 @@ class Geometric(_Trials):
         return np.floor(np.log(noise.uniform(shape, FLOAT64)) / self.odds.log_q)
 
     def log_density(self, value: Array) -> Array:
-        return weigh(value, self.odds.log_q) + self.odds.log_p
+        return absorbing_mul(value, self.odds.log_q) + self.odds.log_p
 
     def _mean(self) -> Array:
         return self.odds.q / self.odds.p
@@ -202,8 +204,8 @@ def _long_waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Ar
 def _waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
     """Of k successes before r failures. The plain form loses about n log n roundings, which float32 sees far later."""
     n = k + r
-    plain = weigh(k, log_p) + r * log_q + (gammaln(n) - gammaln(r) - gammaln(k + 1))
-    is_long = n > (1e6 if isinstance(n, Expr) and n.owner.dtype != FLOAT64 else 300)
+    plain = absorbing_mul(k, log_p) + r * log_q + (gammaln(n) - gammaln(r) - gammaln(k + 1))
+    is_long = n > (1e6 if isinstance(n, Expr) and n.context.dtype != FLOAT64 else 300)
     return only_where(is_long | (r == 0), _long_waiting_log_mass, plain, k, r, log_p, log_q)
 
 
@@ -234,7 +236,7 @@ class NegativeBinomial(_Trials):
         return poisson_draw(rate, noise.uniform(shape, FLOAT64))
 
     def log_density(self, value: Array) -> Array:
-        return WAITING_LOG_MASS(wide(value), wide(self.total_count), self.odds.log_p, self.odds.log_q)
+        return WAITING_LOG_MASS(upcast(value), upcast(self.total_count), self.odds.log_p, self.odds.log_q)
 
     def _mean(self) -> Array:
         return self.total_count * self.odds.p / self.odds.q
@@ -255,9 +257,9 @@ class Multinomial(Classes):
         super().__init__(probs=probs, logits=logits)
         self.event_shape = (self.classes,)
         # The probabilities must sum to 1 far more exactly than float32 can, as the total multiplies the error.
-        total = wide(self.probs).sum(-1, keepdims=True)
-        self._p, self._log_p = wide(self.probs) / total, wide(self.logits) - np.log(total)
-        self._n = wide(self.total_count)[..., None]
+        total = upcast(self.probs).sum(-1, keepdims=True)
+        self._p, self._log_p = upcast(self.probs) / total, upcast(self.logits) - np.log(total)
+        self._n = upcast(self.total_count)[..., None]
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         """Splits the total between the two halves of the classes, and so on down."""
@@ -272,7 +274,7 @@ class Multinomial(Classes):
         return counts[..., : self.classes]
 
     def log_density(self, value: Array) -> Array:
-        return _share_of(wide(value), self._n, self._p, self._log_p).sum(-1) - self._log_mass_of_total()
+        return _share_of(upcast(value), self._n, self._p, self._log_p).sum(-1) - self._log_mass_of_total()
 
     def _as_value(self, value: Array) -> Any:
         return as_count(value)
@@ -284,7 +286,7 @@ class Multinomial(Classes):
         return 0.0, self.total_count[..., None]
 
     def outside(self, value: Array) -> Array:
-        return not_whole(value, np.inf).any(-1) | (wide(value).sum(-1) != self.total_count)
+        return not_whole(value, np.inf).any(-1) | (upcast(value).sum(-1) != self.total_count)
 
     def _mean(self) -> Array:
         return self._n * self._p

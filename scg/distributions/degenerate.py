@@ -15,7 +15,7 @@ from scg.ir.expr import ARGUMENT, CONSTANT, Array, Expr, value_of
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import AT_STEP
-from scg.ir.ops.markers import CHECKED, NAMED, STOCHASTIC, hold
+from scg.ir.ops.markers import CHECKED, NAMED, STOCHASTIC, detach
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import SUM
 from scg.ir.ops.scales import PRESUMED, WATCHED
@@ -41,7 +41,7 @@ def is_draw(x: Array) -> bool:
 
 
 def _is_param(x: Expr) -> bool:
-    return x.op is ARGUMENT and x.owner.nodes[x.attr[0]].kind == "param"  # type: ignore[attr-defined]
+    return x.op is ARGUMENT and x.context.nodes[x.attr[0]].kind == "param"  # type: ignore[attr-defined]
 
 
 def _only_moves(x: Expr) -> bool:
@@ -57,7 +57,7 @@ def may_vanish(x: Array, depth: int = _DEPTH, by_accident: bool = False) -> bool
     """False if x is positive by its form. A parameter that happens to be 0 counts only with `by_accident`."""
     if not isinstance(x, Expr) or x.op is CONSTANT:
         return not np.all(value_of(x) if isinstance(x, Expr) else x)
-    if not depth or (x.op is STOCHASTIC and x.owner.is_discrete(x)):
+    if not depth or (x.op is STOCHASTIC and x.context.is_discrete(x)):
         return True
     if _is_param(x):
         return by_accident and not x.op.interval(x).excludes_zero
@@ -75,7 +75,7 @@ def may_vanish(x: Array, depth: int = _DEPTH, by_accident: bool = False) -> bool
 def _is_fixed(x: Expr, depth: int) -> bool:
     """Whether no parameter or continuous draw can move x."""
     if x.op is STOCHASTIC:
-        return x.owner.is_discrete(x)
+        return x.context.is_discrete(x)
     if not x.is_float or x.op in (CONSTANT, ARGUMENT):
         return not _is_param(x)
     return bool(depth and x.args) and x.op is not NOISE and all(_is_fixed(arg, depth - 1) for arg in x.args)
@@ -110,7 +110,7 @@ def motion(constant: Array, location: Expr) -> Expr:
     """
     shape = np.broadcast_shapes(constant.shape, location.shape)
     weights = np.random.default_rng(0).uniform(1, 2, shape)
-    return ew.where(constant, weights * (location - hold(location)), 1.0)
+    return ew.where(constant, weights * (location - detach(location)), 1.0)
 
 
 def accidental_edges(spread: Array, location: Array) -> list[Expr]:
@@ -118,14 +118,14 @@ def accidental_edges(spread: Array, location: Array) -> list[Expr]:
     if not (isinstance(spread, Expr) and may_vanish(spread, by_accident=True)):
         return []
     return (
-        [spread, location - ew.where(spread == 0, hold(location), np.inf)] if isinstance(location, Expr) else [spread]
+        [spread, location - ew.where(spread == 0, detach(location), np.inf)] if isinstance(location, Expr) else [spread]
     )
 
 
 def refused_if_zero_moves(spread: Array, x: Array) -> Array:
     """For a value that lacks its slope where the spread is 0. The guard is that on a probability of 0."""
     is_needed = isinstance(spread, Expr) and may_vanish(spread, by_accident=True)
-    return WATCHED.make(x, ew.expect(spread, np.inf)) if is_needed else x
+    return WATCHED.make(x, ew.outcome_mul(spread, np.inf)) if is_needed else x
 
 
 @smooth

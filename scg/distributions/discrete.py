@@ -8,10 +8,21 @@ import numpy as np
 from scg.distributions.base import Distribution, TwoTailed, is_infinite, log_of_tail, off_simplex
 from scg.errors import GraphError
 from scg.frontend.functions import log_softmax, logsumexp
-from scg.ir.decompose.formulas import Formula, narrow, quiet, smooth, wide
+from scg.ir.decompose.formulas import Formula, downcast, quiet, smooth, upcast
 from scg.ir.expr import FLOAT64, INT, Array, Expr, Shape
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.ops.elementwise import Elementwise, as_expr, cast, expect, less, promote, sigmoid, softplus, weigh, where
+from scg.ir.ops.elementwise import (
+    Elementwise,
+    absorbing_mul,
+    as_expr,
+    cast,
+    less,
+    outcome_mul,
+    promote,
+    sigmoid,
+    softplus,
+    where,
+)
 from scg.ir.ops.lookup import gather
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.shapes import pad_rank
@@ -43,16 +54,16 @@ class Odds(NamedTuple):
 
 @quiet
 def odds_of(
-    owner: Distribution, probs: Array, logits: Array, domain: Interval = UNIT, prepare: Formula = np.positive
+    context: Distribution, probs: Array, logits: Array, domain: Interval = UNIT, prepare: Formula = np.positive
 ) -> tuple[Odds, tuple[Array, ...]]:
     """Declares the argument, where `domain` is that of `probs`. Also gives the distribution's `edges`."""
-    _one_of(owner, probs, logits)
+    _one_of(context, probs, logits)
     if isinstance(probs, Expr) and probs.op is sigmoid:  # which rounds to 1 long before its logit overflows
         probs, logits = None, probs.args[0]
     if probs is None:
-        x = prepare(owner.argument("logits", logits, Interval((-np.inf, domain.low[1]), (np.inf, domain.high[1]))))
+        x = prepare(context.argument("logits", logits, Interval((-np.inf, domain.low[1]), (np.inf, domain.high[1]))))
         return Odds(sigmoid(x), sigmoid(-x), -softplus(-x), -softplus(x), x), ()
-    p = prepare(owner.argument("probs", probs, domain))
+    p = prepare(context.argument("probs", probs, domain))
     odds = Odds(p, 1 - p, np.log(p), np.log1p(-p), np.log(p) - np.log1p(-p))
     return odds, tuple(chance for chance, end in zip(odds, domain) if not end[1])
 
@@ -64,7 +75,7 @@ def _surprise(value: Array, logit: Array) -> Array:
 
 
 def _coin_log_mass(value: Array, logit: Array) -> Array:
-    return weigh(value - (logit >= 0), logit) - np.log1p(np.exp(-np.abs(logit)))
+    return absorbing_mul(value - (logit >= 0), logit) - np.log1p(np.exp(-np.abs(logit)))
 
 
 # Primitives, as their formulas have steps at a logit of 0 that cancel, and that derivatives would miss.
@@ -92,7 +103,7 @@ class Bernoulli(TwoTailed):
     def log_density(self, value: Array) -> Array:
         if not self._edges:
             return _COIN_LOG_MASS(value, self.logits)
-        return weigh(1 - value, self.odds.log_q) + weigh(value, self.odds.log_p)
+        return absorbing_mul(1 - value, self.odds.log_q) + absorbing_mul(value, self.odds.log_p)
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
@@ -107,7 +118,7 @@ class Bernoulli(TwoTailed):
         return self.odds.p * self.odds.q
 
     def _entropy(self) -> Array:
-        return -expect(self.odds.q, self.odds.log_q) - expect(self.odds.p, self.odds.log_p)
+        return -outcome_mul(self.odds.q, self.odds.log_q) - outcome_mul(self.odds.p, self.odds.log_p)
 
     def _tail(self, value: Array, upper: bool) -> Array:
         return self.odds.p if upper else self.odds.q
@@ -127,7 +138,7 @@ def _compare(weights: Array, uniform: Expr) -> Array:
 
 def _search(weights: Array, uniform: Expr) -> Expr:
     """The same among many, for which float32 would be too coarse."""
-    running = as_expr(np.cumsum(wide(weights), -1))
+    running = as_expr(np.cumsum(upcast(weights), -1))
     return bisect(running, uniform * running[..., -1], less)
 
 
@@ -163,20 +174,20 @@ class Classes(Distribution):
         groups = padded.reshape(*padded.shape[:-1], padded.shape[-1] // _GROUP, _GROUP)
         group = _search(groups.sum(-1) / self._total, noise.uniform(shape, FLOAT64))
         within = gather(as_expr(groups), group[..., None, None], -2)[..., 0, :] / self._total
-        return group * _GROUP + _compare(narrow(within), noise.uniform(shape))
+        return group * _GROUP + _compare(downcast(within), noise.uniform(shape))
 
     def edges(self) -> tuple[Array, ...]:
         return (self._weights,) if self._from_probs else ()
 
     def _entropy(self) -> Array:
-        return -expect(self.probs, self.logits).sum(-1)
+        return -outcome_mul(self.probs, self.logits).sum(-1)
 
 
 @smooth
 def _log_weighted_sum(weights: Array, logs: Array) -> Array:
     peak = where(weights > 0, logs, -np.inf).max(-1, keepdims=True)
     peak = where(np.isfinite(peak), peak, 0.0)
-    return peak[..., 0] + np.log(weigh(weights, np.exp(logs - peak)).sum(-1))
+    return peak[..., 0] + np.log(absorbing_mul(weights, np.exp(logs - peak)).sum(-1))
 
 
 class Categorical(Classes, TwoTailed):
@@ -189,7 +200,7 @@ class Categorical(Classes, TwoTailed):
 
     def log_density(self, value: Array) -> Array:
         if not (isinstance(value, Expr) or isinstance(self.logits, Expr)):
-            return weigh(value[..., None] == np.arange(self.classes), self.logits).sum(-1)
+            return absorbing_mul(value[..., None] == np.arange(self.classes), self.logits).sum(-1)
         table, value = promote([self.logits, value])
         ndim = max(table.ndim, value.ndim + 1)
         return gather(pad_rank(table, ndim), cast(value, INT)[..., None], -1)[..., 0]
@@ -234,7 +245,7 @@ class OneHotCategorical(Classes):
         return as_expr(self._draw_index(noise, shape)[..., None] == np.arange(self.classes), "f")
 
     def log_density(self, value: Array) -> Array:
-        return weigh(value, self.logits).sum(-1)
+        return absorbing_mul(value, self.logits).sum(-1)
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0

@@ -27,9 +27,9 @@ from scg.distributions.transformed import TransformedDistribution
 from scg.distributions.truncated import TruncatedNormal
 from scg.distributions.von_mises import VonMises
 from scg.errors import GraphError
-from scg.ir.decompose.formulas import narrow, quiet, smooth, wide
+from scg.ir.decompose.formulas import downcast, quiet, smooth, upcast
 from scg.ir.expr import Array, Expr
-from scg.ir.ops.elementwise import exclude, expect, weigh, where
+from scg.ir.ops.elementwise import absorbing_mul, exclude, outcome_mul, where
 from scg.ir.ops.markers import LOG_DENSITY
 from scg.ir.ops.shapes import broadcast_shapes
 from scg.ir.ops.special import log_minus_digamma
@@ -50,7 +50,7 @@ def kl(q: Distribution, p: Distribution) -> Any:
             f"There is no closed form for kl({type(q).__name__}, {type(p).__name__}) with these arguments. "
             'Sample it: `z = g.stochastic("z", q)`, then `q.log_prob(z) - p.log_prob(z)`.'
         )
-    result = narrow(result + np.zeros(broadcast_shapes(q.batch_shape, p.batch_shape), bool))
+    result = downcast(result + np.zeros(broadcast_shapes(q.batch_shape, p.batch_shape), bool))
     return LOG_DENSITY.make(result, attr="kl") if isinstance(result, Expr) else result
 
 
@@ -59,7 +59,7 @@ def _divergence(q: Distribution, p: Distribution) -> Array:
     if mine is theirs and mine in _ALIKE:
         return _ALIKE[mine](q, p)
     if (mine, theirs) == (Bernoulli, Poisson):
-        return -q.entropy() + p.rate - expect(q.probs, np.log(p.rate))  # type: ignore[attr-defined]
+        return -q.entropy() + p.rate - outcome_mul(q.probs, np.log(p.rate))  # type: ignore[attr-defined]
     if q.discrete or p.discrete or q.event_shape or VonMises in (mine, theirs):
         return None
     (low, high), (lowest, highest) = q.bounds(), p.bounds()
@@ -97,7 +97,7 @@ def _weibulls(q: Weibull, p: Weibull) -> Array:
 @smooth
 def _surprise(mass: Array, log_q: Array, log_p: Array) -> Array:
     """q log(q / p). A mass that has only underflowed still makes it infinite where p is 0."""
-    return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, expect(mass, log_q - log_p))
+    return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, outcome_mul(mass, log_q - log_p))
 
 
 def _coins(q: Any, p: Any) -> Array:
@@ -118,7 +118,7 @@ def _same(x: Array, y: Array) -> bool:
 
 
 def _per_trial(formula: Formula) -> Formula:
-    return lambda q, p: weigh(q.total_count, formula(q, p)) if _same(q.total_count, p.total_count) else None
+    return lambda q, p: absorbing_mul(q.total_count, formula(q, p)) if _same(q.total_count, p.total_count) else None
 
 
 def _transformed(q: TransformedDistribution, p: TransformedDistribution) -> Array:
@@ -149,7 +149,7 @@ _ALIKE: dict[type, Formula] = {
     Binomial: _per_trial(_coins),
     Multinomial: _per_trial(_classes),
     NegativeBinomial: _per_trial(lambda q, p: _coins(q, p) / q.odds.q),
-    Poisson: lambda q, p: _surprise(wide(q.rate), np.log(wide(q.rate)), np.log(wide(p.rate))) - q.rate + p.rate,
+    Poisson: lambda q, p: _surprise(upcast(q.rate), np.log(upcast(q.rate)), np.log(upcast(p.rate))) - q.rate + p.rate,
     TransformedDistribution: _transformed,
     Independent: _independents,
 }
@@ -158,13 +158,13 @@ _ALIKE: dict[type, Formula] = {
 
 
 def _mean_log_between(low: Array, high: Array) -> Array:
-    return (expect(high, np.log(high)) - expect(low, np.log(low))) / (high - low) - 1
+    return (outcome_mul(high, np.log(high)) - outcome_mul(low, np.log(low))) / (high - low) - 1
 
 
 # E[log x]
 _MEAN_LOG: dict[type, Callable[[Any], Array]] = {
-    Gamma: lambda q: special.digamma(wide(q.concentration)) - np.log(wide(q.rate)),
-    InverseGamma: lambda q: np.log(wide(q.rate)) - special.digamma(wide(q.concentration)),
+    Gamma: lambda q: special.digamma(upcast(q.concentration)) - np.log(upcast(q.rate)),
+    InverseGamma: lambda q: np.log(upcast(q.rate)) - special.digamma(upcast(q.concentration)),
     Exponential: lambda q: -np.euler_gamma - np.log(q.rate),
     Weibull: lambda q: np.log(q.scale) - np.euler_gamma / q.concentration,
     Pareto: lambda q: np.log(q.scale) + 1 / q.alpha,
@@ -172,7 +172,7 @@ _MEAN_LOG: dict[type, Callable[[Any], Array]] = {
     HalfNormal: lambda q: np.log(q.scale) - 0.5 * (np.euler_gamma + math.log(2)),
     Uniform: lambda q: _mean_log_between(q.low, q.high),
     Beta: lambda q: (
-        special.digamma(wide(q.concentration1)) - special.digamma(wide(q.concentration1) + q.concentration0)
+        special.digamma(upcast(q.concentration1)) - special.digamma(upcast(q.concentration1) + q.concentration0)
     ),
     Kumaraswamy: lambda q: -(special.digamma(q.concentration0 + 1) + np.euler_gamma) / q.concentration1,
 }
@@ -206,12 +206,12 @@ def _to_normal(q: Any, p: Any) -> Array:
 
 
 def _to_gamma(q: Any, p: Gamma) -> Array:
-    a, mean = wide(p.concentration), wide(q.mean)
+    a, mean = upcast(p.concentration), upcast(q.mean)
     if family(q) is Gamma:
-        mean, gap = wide(q.concentration) / wide(q.rate), log_minus_digamma(wide(q.concentration))
+        mean, gap = upcast(q.concentration) / upcast(q.rate), log_minus_digamma(upcast(q.concentration))
     else:
         gap = np.log(mean) - _MEAN_LOG[family(q)](q)
-    return _infinite_with(mean, (a - 1) * gap - gamma_log_density(a, wide(p.rate), mean))
+    return _infinite_with(mean, (a - 1) * gap - gamma_log_density(a, upcast(p.rate), mean))
 
 
 def _to_gumbel(q: Any, p: Gumbel) -> Array:

@@ -10,7 +10,7 @@ from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, off_simpl
 from scg.distributions.degenerate import is_draw, refused_if_zero_moves, structural_zeros
 from scg.distributions.gamma_sampler import log_gamma_draw
 from scg.frontend.functions import softmax
-from scg.ir.decompose.formulas import wide
+from scg.ir.decompose.formulas import upcast
 from scg.ir.expr import Array, Shape
 from scg.ir.interval import POSITIVE
 from scg.ir.ops.elementwise import sigmoid, where
@@ -36,7 +36,7 @@ class _GammaArguments(TwoTailed):
         return HALF_LINE
 
     def _standard_entropy(self) -> Array:
-        a = wide(self.concentration)
+        a = upcast(self.concentration)
         return (a - 1) * log_minus_digamma(a) - log_gamma_density(a, a, np.log(a))
 
 
@@ -48,10 +48,12 @@ class Gamma(_GammaArguments):
         self.rate = self.argument("rate", rate, "positive")
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return self._with_atoms(np.exp(_log_draw(self.concentration, noise, shape) - np.log(wide(self.rate))))
+        return self._with_atoms(np.exp(_log_draw(self.concentration, noise, shape) - np.log(upcast(self.rate))))
 
     def log_density(self, value: Array) -> Array:
-        return self._unless_constant(value, gamma_log_density(wide(self.concentration), wide(self.rate), wide(value)))
+        return self._unless_constant(
+            value, gamma_log_density(upcast(self.concentration), upcast(self.rate), upcast(value))
+        )
 
     def _mean(self) -> Array:
         return self.concentration / self.rate
@@ -63,13 +65,13 @@ class Gamma(_GammaArguments):
         return self._standard_entropy() - np.log(self.rate)
 
     def _tail(self, value: Array, upper: bool) -> Array:
-        return (special.gammaincc if upper else special.gammainc)(self.concentration, wide(self.rate) * value)
+        return (special.gammaincc if upper else special.gammainc)(self.concentration, upcast(self.rate) * value)
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        return (log_gammaincc if upper else log_gammainc)(self.concentration, wide(self.rate) * value)
+        return (log_gammaincc if upper else log_gammainc)(self.concentration, upcast(self.rate) * value)
 
     def _icdf(self, u: Array) -> Array:
-        return special.gammaincinv(self.concentration, wide(u)) / self.rate
+        return special.gammaincinv(self.concentration, upcast(u)) / self.rate
 
 
 class Chi2(Gamma):
@@ -88,11 +90,11 @@ class InverseGamma(_GammaArguments):
         self.rate = self._spread_argument("rate", rate)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        return self._with_atoms(np.exp(np.log(wide(self.rate)) - log_gamma_draw(self.concentration, noise, shape)))
+        return self._with_atoms(np.exp(np.log(upcast(self.rate)) - log_gamma_draw(self.concentration, noise, shape)))
 
     def log_density(self, value: Array) -> Array:
-        a, log_rate = wide(self.concentration), np.log(wide(self.rate))
-        log_y = log_rate - np.log(wide(value))
+        a, log_rate = upcast(self.concentration), np.log(upcast(self.rate))
+        log_y = log_rate - np.log(upcast(value))
         log_density = log_gamma_density(a + 2, np.exp(log_y), log_y) + (np.log(a) + np.log1p(a) - log_rate)
         return self._unless_constant(value, log_density)
 
@@ -104,16 +106,16 @@ class InverseGamma(_GammaArguments):
         return only_if(a - 2, np.square(self.rate / (a - 1)) / (a - 2), np.inf)
 
     def _entropy(self) -> Array:
-        return self._standard_entropy() + np.log(self.rate) - 2 * special.digamma(wide(self.concentration))
+        return self._standard_entropy() + np.log(self.rate) - 2 * special.digamma(upcast(self.concentration))
 
     def _tail(self, value: Array, upper: bool) -> Array:
-        return (special.gammainc if upper else special.gammaincc)(self.concentration, wide(self.rate) / value)
+        return (special.gammainc if upper else special.gammaincc)(self.concentration, upcast(self.rate) / value)
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        return (log_gammainc if upper else log_gammaincc)(self.concentration, wide(self.rate) / value)
+        return (log_gammainc if upper else log_gammaincc)(self.concentration, upcast(self.rate) / value)
 
     def _icdf(self, u: Array) -> Array:
-        return self.rate / special.gammainccinv(self.concentration, wide(u))
+        return self.rate / special.gammainccinv(self.concentration, upcast(u))
 
 
 # A Dirichlet density is that of independent gammas with rate Σ a, over that of their sum at 1.
@@ -141,7 +143,7 @@ class Beta(TwoTailed):
     def __init__(self, concentration1: Array, concentration0: Array) -> None:
         self.concentration1 = self._spread_argument("concentration1", concentration1)
         self.concentration0 = self._spread_argument("concentration0", concentration0)
-        self._a, self._b = wide(self.concentration1), wide(self.concentration0)
+        self._a, self._b = upcast(self.concentration1), upcast(self.concentration0)
         self._total = self._a + self._b
         self.require("The sum of the concentrations", self._total, POSITIVE)
 
@@ -149,7 +151,7 @@ class Beta(TwoTailed):
         return self._with_atoms(sigmoid(_log_draw(self._a, noise, shape) - _log_draw(self._b, noise, shape)))
 
     def log_density(self, value: Array) -> Array:
-        x, n = wide(value), self._total
+        x, n = upcast(value), self._total
         shares = share_term(self._a, n, x, np.log(x)) + share_term(self._b, n, 1 - x, np.log1p(-x))
         return self._unless_constant(value, shares - sum_term(n))
 
@@ -174,7 +176,7 @@ class Beta(TwoTailed):
         return (special.betaincc if upper else special.betainc)(self._a, self._b, value)
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        x = wide(value)
+        x = upcast(value)
         return log_betainc(self._b, self._a, 1 - x, x) if upper else log_betainc(self._a, self._b, x, 1 - x)
 
     def _icdf(self, u: Array) -> Array:
@@ -189,7 +191,7 @@ class Dirichlet(Distribution):
     def __init__(self, concentration: Array) -> None:
         self.concentration = self._spread_argument("concentration", concentration, event_axes=1)
         self.event_shape = self.concentration.shape[-1:]
-        self._a = wide(self.concentration)
+        self._a = upcast(self.concentration)
         self._total = self._a.sum(-1, keepdims=True)
         self.require("The sum of `concentration`", self._total, POSITIVE)
 
@@ -197,7 +199,7 @@ class Dirichlet(Distribution):
         return self._with_atoms(softmax(_log_draw(self._a, noise, shape + self.event_shape)))
 
     def log_density(self, value: Array) -> Array:
-        x, n = wide(value), self._total
+        x, n = upcast(value), self._total
         excess = n * (x.sum(-1, keepdims=True) - 1)  # so that the slope is (a − 1) / x in each coordinate
         shares, absent = share_term(self._a, n, x, np.log(x)), structural_zeros(self._a) if is_draw(value) else None
         shares = shares if absent is None else where(absent, 0.0, shares)

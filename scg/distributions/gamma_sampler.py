@@ -13,7 +13,7 @@ import numpy as np
 
 from scg.ir.decompose.formulas import Formula, differences, polynomial
 from scg.ir.expr import FLOAT64, Array, Expr, Shape
-from scg.ir.ops.elementwise import weigh, where
+from scg.ir.ops.elementwise import absorbing_mul, where
 from scg.ir.ops.noise import Noise, box_muller, further_uniform
 from scg.ir.ops.routines import Routine, only_where, repeat
 from scg.ir.ops.shapes import sum_to
@@ -93,7 +93,7 @@ def _slope(a: Array, log_x: Array) -> Array:
 class _Sampler(Routine):
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         """At a tiny concentration the slope overflows, while the draw has underflowed and passes nothing on."""
-        return sum_to(weigh(g, _SLOPE(e.args[0], e)), e.args[0].shape)
+        return sum_to(absorbing_mul(g, _SLOPE(e.args[0], e)), e.args[0].shape)
 
 
 def _slope_partial(k: int) -> Formula:

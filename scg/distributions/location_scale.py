@@ -7,7 +7,7 @@ from scipy import special
 
 from scg.distributions.base import WHOLE_LINE, TwoTailed, log_of_tail, only_if
 from scg.distributions.gamma_sampler import log_gamma_draw
-from scg.ir.decompose.formulas import smooth, standardised, wide
+from scg.ir.decompose.formulas import smooth, standardised, upcast
 from scg.ir.expr import Array, Shape
 from scg.ir.ops.elementwise import sigmoid, softplus, where
 from scg.ir.ops.noise import Noise
@@ -201,11 +201,11 @@ class StudentT(LocationScale):
         super().__init__(loc, scale)
 
     def z_draw(self, noise: Noise, shape: Shape) -> Array:
-        half = 0.5 * wide(self.df)
+        half = 0.5 * upcast(self.df)
         return noise.normal(shape) * np.exp(0.5 * (np.log(half) - log_gamma_draw(half, noise, shape)))
 
     def z_log_density(self, z: Array) -> Array:
-        return log_student_density(wide(self.df), z)
+        return log_student_density(upcast(self.df), z)
 
     def z_cdf(self, z: Array) -> Array:
         return special.stdtr(self.df, z)
@@ -223,6 +223,6 @@ class StudentT(LocationScale):
         return only_if(self.df - 1, only_if(self.df - 2, self.scale**2 * self.df / (self.df - 2), np.inf), np.nan)
 
     def _entropy(self) -> Array:
-        df = wide(self.df)
+        df = upcast(self.df)
         digammas = np.log1p(1 / df) - log_minus_digamma(0.5 * (df + 1)) + log_minus_digamma(0.5 * df)
         return np.log(self.scale) + 0.5 * (df + 1) * digammas - log_student_peak(df)

@@ -9,7 +9,7 @@ from scg.distributions.discrete import Categorical
 from scg.errors import GraphError
 from scg.frontend.functions import logsumexp
 from scg.ir.expr import Array, Shape
-from scg.ir.ops.elementwise import expect
+from scg.ir.ops.elementwise import outcome_mul
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.shapes import broadcast_shapes
 
@@ -63,7 +63,7 @@ class MixtureSameFamily(TwoTailed):
 
     def _average(self, x: Array) -> Array:
         probs = self.mixture_distribution.probs
-        return expect(probs.reshape(probs.shape + (1,) * len(self.event_shape)), x).sum(self._axis)
+        return outcome_mul(probs.reshape(probs.shape + (1,) * len(self.event_shape)), x).sum(self._axis)
 
     def _mean(self) -> Array:
         return self._average(self.component_distribution.mean)

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import HALF_LINE, TwoTailed, only_if
-from scg.ir.decompose.formulas import polynomial, smooth, standardised, wide
+from scg.ir.decompose.formulas import polynomial, smooth, standardised, upcast
 from scg.ir.expr import Array, Shape
-from scg.ir.ops.elementwise import weigh, where
+from scg.ir.ops.elementwise import absorbing_mul, where
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.special import LOG_SQRT_2PI, log1mexp
 from scg.ir.ops.tails import log_rise
@@ -84,17 +84,17 @@ class Weibull(_FromExponential):
 
     def log_density(self, value: Array) -> Array:
         k = self.concentration
-        log_rate = np.log(k / self.scale) + weigh(k - 1, _log_ratio(value, self.scale))
+        log_rate = np.log(k / self.scale) + absorbing_mul(k - 1, _log_ratio(value, self.scale))
         return self._unless_constant(value, log_rate - self.to_exponential(value))
 
     def _log_cdf(self, value: Array) -> Array:
         return log_rise(self.concentration * _log_ratio(value, self.scale))
 
     def _mean(self) -> Array:
-        return self.scale * np.exp(special.gammaln(1 + 1 / wide(self.concentration)))
+        return self.scale * np.exp(special.gammaln(1 + 1 / upcast(self.concentration)))
 
     def _variance(self) -> Array:
-        return np.square(self._mean()) * _weibull_variation(1 / wide(self.concentration))
+        return np.square(self._mean()) * _weibull_variation(1 / upcast(self.concentration))
 
     def _entropy(self) -> Array:
         return np.euler_gamma * (1 - 1 / self.concentration) + np.log(self.scale / self.concentration) + 1

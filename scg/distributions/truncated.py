@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import EXTENDED_REAL, TwoTailed, log_of_tail
-from scg.ir.decompose.formulas import polynomial, quiet, smooth, standardised, wide
+from scg.ir.decompose.formulas import polynomial, quiet, smooth, standardised, upcast
 from scg.ir.expr import FLOAT64, Array, Shape
 from scg.ir.interval import Interval
 from scg.ir.ops.elementwise import where, within
@@ -79,14 +79,14 @@ class TruncatedNormal(TwoTailed):
         self.require("`high - low`", self.high - self.low, Interval((0.0, 1), (math.inf, 0)))
         is_empty = (self.scale == 0) & ((self.loc < self.low) | (self.loc > self.high))
         loc = self.loc + self.forbid(is_empty, "At a `scale` of 0, `loc` of TruncatedNormal must lie between the ends")
-        self._loc, self._scale, *ends = map(wide, (loc, self.scale, self.low, self.high))
+        self._loc, self._scale, *ends = map(upcast, (loc, self.scale, self.low, self.high))
         self._ends = [_standard_ends(self._loc, self._scale, *ends, which=k) for k in range(2)]
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(self._at_quantile(noise.uniform(shape, FLOAT64)))
 
     def log_density(self, value: Array) -> Array:
-        z = standardised(wide(value), self._loc, self._scale)
+        z = standardised(upcast(value), self._loc, self._scale)
         log_density = -0.5 * np.square(z) - (np.log(self._scale) + LOG_SQRT_2PI + _log_mass(*self._ends))
         return self._unless_constant(value, log_density)
 
@@ -110,7 +110,7 @@ class TruncatedNormal(TwoTailed):
 
     def _seen_from(self, value: Array, upper: bool) -> tuple[Array, ...]:
         """The standard ends and value, mirrored so that the tail is the lower one; and whether it is endless."""
-        (a, b), z = self._ends, standardised(wide(value), self._loc, self._scale)
+        (a, b), z = self._ends, standardised(upcast(value), self._loc, self._scale)
         return (-b, -a, -z, np.isinf(self.high)) if upper else (a, b, z, np.isinf(self.low))
 
     def _tail(self, value: Array, upper: bool) -> Array:
@@ -121,7 +121,7 @@ class TruncatedNormal(TwoTailed):
         return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
     def _icdf(self, u: Array) -> Array:
-        return _at_ends(u, self.low, self.high, self._at_quantile(wide(u)))
+        return _at_ends(u, self.low, self.high, self._at_quantile(upcast(u)))
 
 
 @smooth

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import Distribution
-from scg.ir.decompose.formulas import Formula, differences, polynomial, smooth, wide
+from scg.ir.decompose.formulas import Formula, differences, polynomial, smooth, upcast
 from scg.ir.expr import FLOAT64, Array, Shape
 from scg.ir.ops.elementwise import ONE_TURN, Elementwise, versine, where, wrap
 from scg.ir.ops.noise import Noise, further_uniform
@@ -84,7 +84,7 @@ class VonMises(Distribution):
         return wrap(self.loc + _ANGLE(self.concentration, noise.uniform(shape, FLOAT64)))
 
     def log_density(self, value: Array) -> Array:
-        return -self.concentration * versine(wide(value) - self.loc) - self.log_normaliser()
+        return -self.concentration * versine(upcast(value) - self.loc) - self.log_normaliser()
 
     def bounds(self) -> tuple[Array, Array]:
         return -math.pi, math.pi
@@ -93,7 +93,7 @@ class VonMises(Distribution):
         return None
 
     def log_normaliser(self) -> Array:
-        return _LOG_NORMALISER(wide(self.concentration))
+        return _LOG_NORMALISER(upcast(self.concentration))
 
     def cross_entropy(self, q: "VonMises") -> Array:
         """−E[log p(x)] for x ~ q."""
@@ -104,7 +104,7 @@ class VonMises(Distribution):
         return self.loc
 
     def _variance(self) -> Array:
-        return _spread(wide(self.concentration))
+        return _spread(upcast(self.concentration))
 
     def _entropy(self) -> Array:
         return self.concentration * self._variance() + self.log_normaliser()

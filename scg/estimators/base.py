@@ -20,7 +20,7 @@ class Estimator:
     name = "custom"
     families: tuple[type, ...] = ()  # the distributions that it is for; none for all
     biased = False  # by design
-    flows = False  # whether derivatives pass through the draw itself, so that `loss` is not called
+    pathwise = False  # whether derivatives pass through the draw itself, so that `loss` is not called
     uses_baseline = True  # whether `loss` may call `centred`
     order = 1  # of the derivatives for which it is valid
 

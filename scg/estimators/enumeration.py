@@ -43,13 +43,13 @@ def outcomes(distribution: Array, value: Expr) -> tuple[Expr, Expr]:
     table = np.eye(distribution.classes) if distribution.event_shape else np.array(_whole_numbers(distribution))
     values = pad_batched(constant(table, value.dtype), value.ndim)
     if kind is Bernoulli:
-        chances: Array = np.stack([distribution.odds.q, distribution.odds.p])
+        probabilities: Array = np.stack([distribution.odds.q, distribution.odds.p])
     elif kind in TABULATED:
-        chances = np.moveaxis(distribution.probs, -1, 0)
+        probabilities = np.moveaxis(distribution.probs, -1, 0)
     else:
-        chances = np.exp(distribution.log_prob_of_any_shape(cast(values, value.owner.dtype)))
-    chances = pad_batched(cast(as_expr(chances), value.owner.dtype), len(elements))
-    return values, broadcast(chances, (len(table), *elements))
+        probabilities = np.exp(distribution.log_prob_of_any_shape(cast(values, value.context.dtype)))
+    probabilities = pad_batched(cast(as_expr(probabilities), value.context.dtype), len(elements))
+    return values, broadcast(probabilities, (len(table), *elements))
 
 
 def local_expectation(node: "Credit") -> Array:
@@ -58,8 +58,8 @@ def local_expectation(node: "Credit") -> Array:
     if family(distribution) is Bernoulli:  # the outcome that was drawn needs no second evaluation
         odds, drawn = distribution.odds, node.value
         return node.expectation(np.where(drawn > 0, odds.q, odds.p), node.change(1 - drawn))
-    values, chances = outcomes(distribution, node.value)
-    return node.expectation(chances, node.change(values))
+    values, probabilities = outcomes(distribution, node.value)
+    return node.expectation(probabilities, node.change(values))
 
 
 class Enumerate(Estimator):

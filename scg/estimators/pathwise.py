@@ -5,7 +5,7 @@ from scg.estimators.base import Estimator
 
 
 class Pathwise(Estimator):
-    name, flows, order = "pathwise", True, 2
+    name, pathwise, order = "pathwise", True, 2
     uses_baseline = False
 
     def refusal(self, distribution: Distribution) -> str | None:

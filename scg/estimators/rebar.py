@@ -13,8 +13,8 @@ from scg.distributions.discrete import Bernoulli, OneHotCategorical
 from scg.estimators.base import Estimator
 from scg.frontend.functions import sigmoid, softmax, softplus
 from scg.ir.expr import Array
-from scg.ir.ops.elementwise import weigh
-from scg.ir.ops.markers import hold
+from scg.ir.ops.elementwise import absorbing_mul
+from scg.ir.ops.markers import detach
 
 if TYPE_CHECKING:
     from scg.compiler.estimation.sample_site import Credit
@@ -26,16 +26,16 @@ def _coin(node: "Credit", d: Bernoulli) -> tuple[Array, Array]:
     """The relaxed draw, and something whose derivative is that of it through z less that through z̃."""
     heads = node.value > 0
     z = softplus(special.logit(node.uniform()) - np.where(heads, d.odds.log_q, d.odds.log_p)) * (2 * node.value - 1)
-    relaxed = hold(sigmoid(z / _TEMPERATURE))
-    return relaxed, weigh(relaxed * (1 - relaxed), d.odds.logit - z) / _TEMPERATURE
+    relaxed = detach(sigmoid(z / _TEMPERATURE))
+    return relaxed, absorbing_mul(relaxed * (1 - relaxed), d.odds.logit - z) / _TEMPERATURE
 
 
 def _classes(node: "Credit", d: OneHotCategorical) -> tuple[Array, Array]:
     log_waits = np.log(-np.log(node.uniform()))  # the class that waits least wins
     winner = (node.value * log_waits).sum(-1, keepdims=True)
     z = -np.where(node.value > 0, winner, np.logaddexp(winner, log_waits - d.logits))
-    relaxed = hold(softmax(z / _TEMPERATURE))
-    pushes = weigh(relaxed, d.logits - z) / _TEMPERATURE
+    relaxed = detach(softmax(z / _TEMPERATURE))
+    pushes = absorbing_mul(relaxed, d.logits - z) / _TEMPERATURE
     return relaxed, pushes - relaxed * pushes.sum(-1, keepdims=True)
 
 

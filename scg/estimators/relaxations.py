@@ -12,17 +12,17 @@ from scg.frontend.functions import sigmoid, softmax
 from scg.ir.expr import Array, Expr, Shape
 from scg.ir.interval import POSITIVE
 from scg.ir.ops.elementwise import as_expr, where
-from scg.ir.ops.markers import hold
+from scg.ir.ops.markers import detach
 from scg.ir.ops.noise import Noise
 
 
 class Relaxation(Estimator):
-    biased, flows, order, families = True, True, 2, (Bernoulli, OneHotCategorical)
+    biased, pathwise, order, families = True, True, 2, (Bernoulli, OneHotCategorical)
     hard = True  # whether the draw's value is the discrete one
 
 
 def _with_slope_of(value: Array, smooth: Array) -> Array:
-    return hold(as_expr(value, "f")) + (smooth - hold(smooth)) if isinstance(smooth, Expr) else value
+    return detach(as_expr(value, "f")) + (smooth - detach(smooth)) if isinstance(smooth, Expr) else value
 
 
 class StraightThrough(Relaxation):

@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from scg.ir.expr import CONSTANT, Array, Expr, Owner, argument, ordered, value_of
+from scg.ir.expr import CONSTANT, Array, Context, Expr, argument, topological_order, value_of
 from scg.ir.ops.elementwise import Elementwise, as_expr
 from scg.ir.ops.shapes import BROADCAST
 
 _PROBE = ("probe",)
 
 
-def applied_elementwise(function: Callable[[Array], Array], x: Array, owner: Owner) -> Array | None:
+def applied_elementwise(function: Callable[[Array], Array], x: Array, context: Context) -> Array | None:
     """A function of a vector, on each element of x. None if a result may depend on other elements or their number.
 
     It is traced on vectors of two lengths, and must do the same to both.
     """
-    probes = [argument(owner, _PROBE, (length,), as_expr(x).dtype) for length in (2, x.size + 3)]
+    probes = [argument(context, _PROBE, (length,), as_expr(x).dtype) for length in (2, x.size + 3)]
     try:
         results = [as_expr(function(probe)) for probe in probes]
     except Exception:  # it may well work on just the elements that it is meant for
         return None
     if any(result.shape not in ((), probe.shape) for probe, result in zip(probes, results)):
         return None
-    traces = [ordered([result]) for result in results]
+    traces = [topological_order([result]) for result in results]
     shared = set(traces[0]) & set(traces[1])
     short, long = ([e for e in trace if e not in shared] for trace in traces)
     steps = _steps(short, probes[0])

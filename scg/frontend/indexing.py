@@ -23,7 +23,7 @@ _NO_MASK = "Shapes are static, so a boolean node cannot select elements. Use `np
 
 def _whole_numbers(index: Array) -> Array:
     """A discrete draw may index as it is."""
-    discrete = isinstance(index, Expr) and index.op is STOCHASTIC and index.owner.is_discrete(index)
+    discrete = isinstance(index, Expr) and index.op is STOCHASTIC and index.context.is_discrete(index)
     return cast(index, INT) if discrete else index
 
 
@@ -44,7 +44,7 @@ def _index_into(size: int, index: Array, from_end: bool = True) -> Expr:
         raise GraphError(f"An index must hold integers, but {index!r} does not. Write `index.astype(int)`.")
     if size == 0:
         raise GraphError("An axis of size 0 cannot be indexed.")
-    index = VALID_INDEX.make(index, attr=(Interval.closed(least, size - 1), index.owner.scope))
+    index = VALID_INDEX.make(index, attr=(Interval.closed(least, size - 1), index.context.scope))
     return where(index < 0, index + size, index)
 
 
@@ -160,7 +160,7 @@ def take(table: Array, index: Array, axis: int = 0) -> Any:
     if not -table.ndim <= axis < table.ndim:
         raise GraphError(f"A table of shape {table.shape} has no axis {axis}.")
     if not isinstance(table, Expr):
-        table = constant(table, index.owner.dtype if table.dtype.kind == "f" else table.dtype)
+        table = constant(table, index.context.dtype if table.dtype.kind == "f" else table.dtype)
     return table[(slice(None),) * (axis % table.ndim) + (index,)]
 
 

@@ -15,7 +15,7 @@ from scg.ir.expr import CONSTANT, Array, Expr, constant, value_of
 from scg.ir.interval import POSITIVE
 from scg.ir.ops.elementwise import as_operand, promote, where
 from scg.ir.ops.lookup import pick
-from scg.ir.ops.markers import CHECKED, hold
+from scg.ir.ops.markers import CHECKED, detach
 from scg.ir.ops.sorting import between
 from scg.ir.protocol import handles
 
@@ -38,7 +38,7 @@ def _with_checked_knots(x: Expr, xp: Array, fp: Expr, period: Array) -> Expr:
     """Knots that only a call knows must differ, or the result might hide a jump."""
     knots = xp if period is None else pick(xp % period, np.argsort(xp % period))
     gap = np.diff(knots).min(initial=1.0)
-    gap = CHECKED.make(hold(gap), attr=(POSITIVE, "Each step of the `xp` of `interp`"))
+    gap = CHECKED.make(detach(gap), attr=(POSITIVE, "Each step of the `xp` of `interp`"))
     return where(gap > 0, _piecewise_linear(x, xp, fp, period), gap)
 
 
@@ -94,9 +94,9 @@ def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **o
 
 def _piece(piece: Any, x: Array, mask: Array) -> Array:
     """An array that holds the piece's values where the mask is true."""
-    owner = next((e.owner for e in (x, mask) if isinstance(e, Expr)), None)
+    context = next((e.context for e in (x, mask) if isinstance(e, Expr)), None)
     if callable(piece):
-        if owner and (everywhere := applied_elementwise(piece, x, owner)) is not None:
+        if context and (everywhere := applied_elementwise(piece, x, context)) is not None:
             return everywhere
         if not isinstance(mask, Expr):
             piece = piece(x[mask] if x.ndim else x[None]) if mask.any() else 0

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from scg.errors import GraphError
-from scg.ir.expr import BOOL, INT, NO_OWNER, Array, Expr, Shape, constant
+from scg.ir.expr import BOOL, INT, NO_CONTEXT, Array, Expr, Shape, constant
 from scg.ir.ops.elementwise import as_operand, promote
 from scg.ir.ops.shapes import take_range
 
@@ -33,8 +33,8 @@ def held_as(dtype: Any, *beside: Array) -> np.dtype:
         raise GraphError(f"A node holds floats, integers or booleans, not {dtype}.")
     if dtype.kind != "f":
         return BOOL if dtype == BOOL else INT
-    owners = (x.owner for x in beside if isinstance(x, Expr) and x.owner is not NO_OWNER)
-    return next((owner.dtype for owner in owners), dtype)
+    owners = (x.context for x in beside if isinstance(x, Expr) and x.context is not NO_CONTEXT)
+    return next((context.dtype for context in owners), dtype)
 
 
 def known(value: Any, what: str) -> Any:

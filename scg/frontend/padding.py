@@ -45,7 +45,7 @@ def _margin(x: Array, axis: int, mode: str, width: int, after: bool, option: Any
     if mode == "edge":
         return nearest(1)
     if mode == "linear_ramp":
-        shares = along(constant(np.arange(width)[:: -1 if after else 1] / width, x.owner.dtype), axis, x.ndim)
+        shares = along(constant(np.arange(width)[:: -1 if after else 1] / width, x.context.dtype), axis, x.ndim)
         ramp = option + (nearest(1) - option) * shares
         return ramp if x.is_float else np.floor(ramp)
     if mode in _STATISTICS:

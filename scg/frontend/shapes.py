@@ -140,7 +140,7 @@ def _sliding_window_view(x: Expr, window_shape: Any, axis: Axis = None) -> Expr:
 def _full_like(x: Expr, fill_value: Array, dtype: Any = None, order: str = "K", shape: Any = None) -> Expr:
     fill = cast(as_nodes(fill_value, x)[0], x.dtype if dtype is None else held_as(dtype, x))
     shape = x.shape if shape is None else as_shape(shape)
-    return BROADCAST.make(fill, attr=shape, owner=x.owner)  # the owner decides later floats
+    return BROADCAST.make(fill, attr=shape, context=x.context)  # the owner decides later floats
 
 
 HANDLERS.update({f: _permuting(f) for f in (np.swapaxes, np.moveaxis, np.rollaxis)})

@@ -10,12 +10,12 @@ from scg.ir.decompose.formulas import Formula, smooth
 from scg.ir.expr import Array
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special as sp
-from scg.ir.ops.elementwise import exclude, expect, weigh, where
+from scg.ir.ops.elementwise import absorbing_mul, exclude, outcome_mul, where
 from scg.ir.protocol import HANDLERS
 
 
 def _relative_entropy(x: Array, y: Array) -> Array:
-    return -exclude((x < 0) | (y < 0), expect(x, np.log(y) - np.log(x)))
+    return -exclude((x < 0) | (y < 0), outcome_mul(x, np.log(y) - np.log(x)))
 
 
 @smooth
@@ -24,7 +24,7 @@ def _huber(delta: Array, r: Array) -> Array:
 
 
 def _pseudo_huber(delta: Array, r: Array) -> Array:
-    return weigh(delta, r * r / (delta + np.hypot(delta, r)))
+    return absorbing_mul(delta, r * r / (delta + np.hypot(delta, r)))
 
 
 @smooth
@@ -38,7 +38,7 @@ def _reciprocal_gamma(x: Array) -> Array:
     """By reflection to the left, where it passes smoothly through 0 at the poles of Γ."""
     pole = np.rint(x)
     sine = np.sin(math.pi * (x - pole)) * (1 - 2 * (pole % 2))
-    return where(x < 0.5, weigh(sine, sp.gamma(1 - x)) / math.pi, 1 / sp.gamma(x))
+    return where(x < 0.5, absorbing_mul(sine, sp.gamma(1 - x)) / math.pi, 1 / sp.gamma(x))
 
 
 _FORMULAS: dict[np.ufunc, Formula] = {
@@ -53,9 +53,9 @@ _FORMULAS: dict[np.ufunc, Formula] = {
     special.erfcinv: lambda x: -math.sqrt(0.5) * sp.ndtri(0.5 * x),
     special.rgamma: _reciprocal_gamma,
     special.loggamma: lambda x: where(x < 0, np.nan, sp.gammaln(x)),
-    special.xlogy: lambda x, y: weigh(x, np.log(y)),
-    special.xlog1py: lambda x, y: weigh(x, np.log1p(y)),
-    special.entr: lambda x: exclude(x < 0, -expect(x, np.log(x))),
+    special.xlogy: lambda x, y: absorbing_mul(x, np.log(y)),
+    special.xlog1py: lambda x, y: absorbing_mul(x, np.log1p(y)),
+    special.entr: lambda x: exclude(x < 0, -outcome_mul(x, np.log(x))),
     special.rel_entr: _relative_entropy,
     special.kl_div: lambda x, y: _relative_entropy(x, y) - x + y,
     special.huber: lambda delta, r: -exclude(delta < 0, -_huber(delta, r)),

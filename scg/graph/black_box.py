@@ -14,7 +14,7 @@ from scg.errors import GraphError
 from scg.graph.declarations import Declarations
 from scg.ir.expr import BOOL, FLOAT64, Expr, constant
 from scg.ir.ops.elementwise import cast
-from scg.ir.ops.host import BLACKBOX, OPEN_STATE, Box, State
+from scg.ir.ops.host import BLACKBOX, OPEN_STATE, BlackBox, BlackBoxState
 from scg.ir.ops.loops import carry
 from scg.ir.ops.shapes import reshape, take_range
 
@@ -44,11 +44,11 @@ def blackbox(
     if not callable(fn) or not (state is None or callable(state)):
         raise GraphError("`blackbox` takes a function first, and as `state=` a function that makes the state.")
     # What holds no node is passed as it is, so the user's own list or dict stays that object.
-    leaves, structure = flatten(args, lambda x: x is not args and not _holds_node(x))
+    leaves, graph = flatten(args, lambda x: x is not args and not _holds_node(x))
     slots = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Expr)]
     nodes = [leaves[k] for k in slots]
     leaves = [_frozen(x) if isinstance(x, np.ndarray) else None if isinstance(x, Expr) else x for x in leaves]
-    declared = next((node.owner for node in nodes if isinstance(node.owner, Declarations)), _latest.get()())
+    declared = next((node.context for node in nodes if isinstance(node.context, Declarations)), _latest.get()())
     if declared is None:
         raise GraphError("`blackbox` belongs to a graph: make an `scg.Graph` first.")
     for node in nodes:
@@ -58,14 +58,14 @@ def blackbox(
         filled = leaves.copy()
         for slot, value in zip(slots, values):
             filled[slot] = value
-        return structure.unflatten(filled)
+        return graph.unflatten(filled)
 
     examples = like if isinstance(like, tuple) else () if like is None else (like,)
     examples = tuple(x if isinstance(x, Expr) else as_array(x, "`like`") for x in examples)
     results = tuple((x.shape, declared.dtype if x.dtype.kind == "f" else x.dtype) for x in examples)
-    shared = None if state is None else declared.states.setdefault(state, State(state))
+    shared = None if state is None else declared.states.setdefault(state, BlackBoxState(state))
     declared.black_boxes += 1
-    box = Box(fn, arguments, results, isinstance(like, tuple), declared.black_boxes, rng, vectorized, shared)
+    box = BlackBox(fn, arguments, results, isinstance(like, tuple), declared.black_boxes, rng, vectorized, shared)
 
     frame = declared.frames[-1]
     running = (f.active for f in declared.frames if f.active is not None)
@@ -89,14 +89,14 @@ def _frozen(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _token(declared: Declarations, state: State) -> Expr:
+def _token(declared: Declarations, state: BlackBoxState) -> Expr:
     """What the next call with this state depends on: the call before it, through any loops between."""
     top = declared.frames[0]
     token = top.tokens.setdefault(state, OPEN_STATE.make(top.key, attr=(state, ())))
     for frame in declared.frames[1:]:
         if state not in frame.tokens:
-            assert frame.label is not None
-            variable = frame.tokens[state] = carry(frame.label, len(frame.triples), (), FLOAT64, declared)
+            assert frame.loop_id is not None
+            variable = frame.tokens[state] = carry(frame.loop_id, len(frame.triples), (), FLOAT64, declared)
             frame.token_carries[state] = [variable, token]
             frame.triples.append(frame.token_carries[state])
         token = frame.tokens[state]

@@ -6,27 +6,27 @@ from typing import Any
 
 from scg.errors import Site
 from scg.graph.declarations import Declarations, Node
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
-from scg.ir.ops.host import State
-from scg.ir.ops.loops import Label
+from scg.ir.ops.host import BlackBoxState
+from scg.ir.ops.loops import LoopId
 
-_OPAQUE = (Label, State, Site, type)  # hold no expression, and matter by identity
+_OPAQUE = (LoopId, BlackBoxState, Site, type)  # hold no expression, and matter by identity
 
 
-def structure_of(like: Structure, nodes: dict[str, Node], scopes: Any, frame: Any) -> Structure:
+def structure_of(like: FrozenGraph, nodes: dict[str, Node], scopes: Any, frame: Any) -> FrozenGraph:
     """Its expressions keep their owner, by which errors name the user's nodes."""
-    declared: Declarations = copy.copy(like.owner)
+    declared: Declarations = copy.copy(like.context)
     declared.nodes, declared.scopes, declared.frames = nodes, scopes, [frame]
-    structure = Structure(declared)
-    structure.owner = like.owner
-    return structure
+    graph = FrozenGraph(declared)
+    graph.context = like.context
+    return graph
 
 
-def top_frame(structure: Structure) -> Any:
+def top_frame(graph: FrozenGraph) -> Any:
     """The top frame, with the tokens that it had when the structure was taken."""
-    frame = copy.copy(structure.owner.frames[0])
-    frame.tokens = dict(zip(frame.tokens, structure.tokens))
+    frame = copy.copy(graph.context.frames[0])
+    frame.tokens = dict(zip(frame.tokens, graph.tokens))
     return frame
 
 

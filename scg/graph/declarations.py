@@ -14,10 +14,10 @@ from scg.distributions.constraints import Constraint
 from scg.errors import GraphError, Site, caller
 from scg.estimators import Estimator
 from scg.estimators.baselines import Learned
-from scg.ir.expr import UNNAMED, Expr, Owner, Shape, ordered
+from scg.ir.expr import UNNAMED, Context, Expr, Shape, topological_order
 from scg.ir.ops.elementwise import where
-from scg.ir.ops.host import State
-from scg.ir.ops.loops import AT_STEP, Label, Loop, stack
+from scg.ir.ops.host import BlackBoxState
+from scg.ir.ops.loops import AT_STEP, Loop, LoopId, stack
 from scg.ir.ops.noise import call_key
 
 FEWER_NODES = "Use arrays or `g.scan` in place of a Python loop."
@@ -28,11 +28,11 @@ class Frame:
     """The top level of a graph, or the body of one of its loops."""
 
     key: Expr  # of the noise, different at each step
-    label: Label | None = None
+    loop_id: LoopId | None = None
     active: Expr | None = None  # false once `until` holds
-    tokens: dict[State, Expr] = field(default_factory=dict)  # of the latest black box with each state
+    tokens: dict[BlackBoxState, Expr] = field(default_factory=dict)  # of the latest black box with each state
     triples: list[list[Expr]] = field(default_factory=list)  # the carries: variable, init, update
-    token_carries: dict[State, list[Expr]] = field(default_factory=dict)
+    token_carries: dict[BlackBoxState, list[Expr]] = field(default_factory=dict)
     # For `stop_gradient`: each carry's twin with the parameters held, and the results that await a check.
     held_carries: dict[Expr, list[Expr]] = field(default_factory=dict)
     stopped: list[tuple[Expr, Site]] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Frame:
 Scope = tuple[Frame, ...]  # loops, outermost first
 
 
-def lift(e: Expr, scope: Scope) -> Expr:
+def stack_steps(e: Expr, scope: Scope) -> Expr:
     """The values of e at all steps, on leading axes; zero at steps after `until`."""
     for frame in reversed(scope):
         e = stack(frame.loop, e if frame.active is None else where(frame.active, e, False))
@@ -50,7 +50,7 @@ def lift(e: Expr, scope: Scope) -> Expr:
 
 
 def at_steps(stacked: Expr, scope: Scope) -> Expr:
-    """The reverse of `lift`: within the loops, the entry for the current steps."""
+    """The reverse of `stack_steps`: within the loops, the entry for the current steps."""
     for frame in scope:
         stacked = AT_STEP.make(stacked, Loop.of(frame.loop).step)
     return stacked
@@ -120,13 +120,13 @@ class Stochastic(Node):
         return given if isinstance(given, Expr) else None
 
 
-class Declarations(Owner):
+class Declarations(Context):
     def __init__(self, dtype: np.dtype) -> None:
         super().__init__(dtype)
         self.nodes: dict[str, Node] = {}
         self.frames = [Frame(call_key(self))]  # the top level, then the loops being traced
-        self.scopes: dict[Label, Scope] = {}  # of each finished loop
-        self.states: dict[Any, State] = {}  # by factory
+        self.scopes: dict[LoopId, Scope] = {}  # of each finished loop
+        self.states: dict[Any, BlackBoxState] = {}  # by factory
         self.black_boxes = 0
         self.constant_labels = ConstantLabels()
 
@@ -142,10 +142,10 @@ class Declarations(Owner):
         return node.expr
 
     def check_visible(self, e: Expr, what: str) -> None:
-        if isinstance(e.owner, Declarations) and e.owner is not self:
+        if isinstance(e.context, Declarations) and e.context is not self:
             raise GraphError(f"{what} uses a node of another graph. Declare that node again in this one.")
         limits.check(e.size, limits.ELEMENTS, f"{what} has {{}} elements")
-        if not e.loops <= {frame.label for frame in self.frames}:
+        if not e.loops <= {frame.loop_id for frame in self.frames}:
             raise GraphError(
                 f"{what} uses a node from inside a loop that has ended. Return it from the step, as part of "
                 "the carry or of `y`."
@@ -167,7 +167,7 @@ class Declarations(Owner):
             if isinstance(node, Stochastic):
                 roots += [node.log_prob, *(r.value for r in node.requirements)]
                 roots += [] if node.given_baseline is None else [node.given_baseline]
-            seen.update(ordered(roots, inputs))
+            seen.update(topological_order(roots, inputs))
             if source in seen:
                 return str(node)
         return UNNAMED

@@ -12,10 +12,10 @@ from scg._utils.arrays import flatten
 from scg.errors import GraphError
 from scg.graph.declarations import Declarations, Frame, Node
 from scg.graph.stop_gradient import check_stopped, close_held_carries
-from scg.ir.expr import BOOL, Array, Expr, ordered
+from scg.ir.expr import BOOL, Array, Expr, topological_order
 from scg.ir.ops.elementwise import cast, promote, where
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.loops import AT_STEP, FIRST_HORIZON, LAST, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.loops import AT_STEP, FIRST_HORIZON, LAST, LoopId, carry, make_loop, stack, step_number
 from scg.ir.ops.noise import step_key
 from scg.ir.ops.shapes import broadcast, reshape
 
@@ -24,8 +24,8 @@ ToExpr = Callable[[Array, str], Expr]
 
 def _flatten(tree: Any, to_expr: ToExpr, what: str) -> tuple[list[Expr], Any]:
     """Tuples and dicts are structure. A list is an array, as it is to NumPy."""
-    leaves, structure = flatten(tree, lambda x: isinstance(x, list))
-    return [to_expr(leaf, what) for leaf in leaves], structure
+    leaves, graph = flatten(tree, lambda x: isinstance(x, list))
+    return [to_expr(leaf, what) for leaf in leaves], graph
 
 
 def _length(xs: list[Expr], length: Any) -> int:
@@ -50,10 +50,10 @@ def _widened(init: Expr, update: Expr) -> Expr:
     return broadcast(promote([init, update])[0], init.shape or update.shape)
 
 
-def _check_pure(stop: Expr, label: Label, declared_within: list[Node]) -> None:
+def _check_pure(stop: Expr, loop_id: LoopId, declared_within: list[Node]) -> None:
     """A loop that has stopped stays so only if `until` gives the same answer for the same carry."""
-    parts = ordered([stop], lambda e: e.args if label in e.loops else ())
-    boxes = [e.attr[0] for e in parts if e.op is BLACKBOX and label in e.loops]
+    parts = topological_order([stop], lambda e: e.args if loop_id in e.loops else ())
+    boxes = [e.attr[0] for e in parts if e.op is BLACKBOX and loop_id in e.loops]
     if any(type(node) is not Node for node in declared_within) or any(box.takes_rng or box.state for box in boxes):
         raise GraphError(
             "`until` must be a function of the carry alone, with no draw, cost or state of its own. "
@@ -77,10 +77,10 @@ def trace_scan(
     sequences, xs_structure = _flatten(xs, to_expr, "a loop's `xs`")
     outer = declared.frames[-1]
     if until is not None and length is None and not sequences:
-        label = Label(FIRST_HORIZON, outer.label, horizon=object())
+        loop_id = LoopId(FIRST_HORIZON, outer.loop_id, horizon=object())
     else:
-        label = Label(_length(sequences, length), outer.label)
-    number = step_number(label, declared)
+        loop_id = LoopId(_length(sequences, length), outer.loop_id)
+    number = step_number(loop_id, declared)
     x = xs_structure.unflatten([AT_STEP.make(sequence, number) for sequence in sequences])
 
     def trace(frame: Frame) -> tuple[list[Expr], list[Expr], Any]:
@@ -88,27 +88,27 @@ def trace_scan(
         if until is not None:
             before = len(declared.nodes)
             stop = to_expr(until(state), "a loop's `until`")
-            _check_pure(stop, label, list(declared.nodes.values())[before:])
+            _check_pure(stop, loop_id, list(declared.nodes.values())[before:])
             if stop.size != 1:
                 raise GraphError(f"`until` must give one truth value, not shape {stop.shape}. Use `.all()`.")
             frame.active = ~cast(reshape(stop, ()), BOOL)
         returned = step(state, x)
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise GraphError("A loop's step must return a pair `(carry, y)`, where `y` may be None.")
-        if label.horizon and flatten(returned[1])[0]:
+        if loop_id.horizon and flatten(returned[1])[0]:
             raise GraphError(
                 "A loop with no `length` has no `ys`, as shapes are static. Return `carry, None`, and keep what you "
                 "need in the carry, or declare it as a cost or a node within the step."
             )
-        updates, structure = _flatten(returned[0], to_expr, "a loop's carry")
-        if structure != carry_structure:
-            raise GraphError(f"A loop's carry starts as {carry_structure}, but the step returns {structure}.")
+        updates, graph = _flatten(returned[0], to_expr, "a loop's carry")
+        if graph != carry_structure:
+            raise GraphError(f"A loop's carry starts as {carry_structure}, but the step returns {graph}.")
         return updates, *_flatten(returned[1], to_expr, "a loop's `y`")
 
     # A carry that starts as `0` and becomes a float array is traced again, with the wider type.
     while True:
-        frame = Frame(step_key(outer.key, number), label)
-        frame.triples = [[carry(label, k, e.shape, e.dtype, declared), e] for k, e in enumerate(inits)]
+        frame = Frame(step_key(outer.key, number), loop_id)
+        frame.triples = [[carry(loop_id, k, e.shape, e.dtype, declared), e] for k, e in enumerate(inits)]
         nodes, scopes = len(declared.nodes), len(declared.scopes)
         declared.frames.append(frame)
         kept = False
@@ -135,9 +135,9 @@ def trace_scan(
         triple.append(frame.tokens[state])
     close_held_carries(declared, frame)
     # Within a loop that has stopped, one with no length would run on, and might never end.
-    outer_actives = (x.active for x in declared.scope if label.horizon and x.active is not None)
-    frame.loop = make_loop(number, frame.triples, go=functools.reduce(operator.and_, outer_actives, frame.active))
-    declared.scopes[label] = (*declared.scope, frame)
+    outer_actives = (x.active for x in declared.scope if loop_id.horizon and x.active is not None)
+    frame.loop = make_loop(number, frame.triples, proceed=functools.reduce(operator.and_, outer_actives, frame.active))
+    declared.scopes[loop_id] = (*declared.scope, frame)
     check_stopped(declared, frame)
     for state, triple in frame.token_carries.items():
         outer.tokens[state] = LAST.make(frame.loop, triple[0])

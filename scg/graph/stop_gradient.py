@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from scg.errors import GraphError, Site, caller
-from scg.graph.declarations import Declarations, Frame, Param, Scope, lift
-from scg.ir.expr import ARGUMENT, Array, Expr, derived_from, ordered
+from scg.graph.declarations import Declarations, Frame, Param, Scope, stack_steps
+from scg.ir.expr import ARGUMENT, Array, Expr, derived_from, topological_order
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import as_operand
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.loops import AT_STEP, CARRY, LOOP, STEP, Label, LoopResult, carry, step_number
+from scg.ir.ops.loops import AT_STEP, CARRY, LOOP, STEP, LoopId, LoopResult, carry, step_number
 from scg.ir.ops.markers import STOCHASTIC, STOP_GRADIENT, VALID_INDEX
 
 
@@ -20,7 +20,7 @@ def stop_gradient(expr: Array) -> Any:
     Draws inside it keep their dependence on the parameters, so every estimator has the same mean.
     """
     e = as_operand(expr)
-    declared = getattr(e, "owner", None)
+    declared = getattr(e, "context", None)
     if not isinstance(declared, Declarations):
         return e
     declared.check_visible(e, "`stop_gradient`")
@@ -72,8 +72,8 @@ class _Copy:
     """A loop that has ended runs again, on the draws of its first run. One that has not gets twins of its carries."""
 
     def __init__(self, declared: Declarations) -> None:
-        self.declared, self.open = declared, {frame.label: frame for frame in declared.scope}
-        self.labels: dict[Label, Label] = {}
+        self.declared, self.open = declared, {frame.loop_id: frame for frame in declared.scope}
+        self.loop_ids: dict[LoopId, LoopId] = {}
         self.frames: dict[Frame, Frame] = {}
 
     def of(self, root: Expr) -> Expr:
@@ -87,24 +87,25 @@ class _Copy:
         changed = flow.downstream([*params, *carries], lambda e, i: e not in kept)
 
         def inputs(e: Expr) -> Sequence[Expr]:
-            if e in kept or not (e in changed or e.op is LOOP or self.labels.keys() & e.loops):
+            if e in kept or not (e in changed or e.op is LOOP or self.loop_ids.keys() & e.loops):
                 return ()
             if isinstance(e.op, LoopResult):
                 self._copy_loop(e.args[0].attr)
             return e.args
 
         new: dict[Expr, Expr] = {}
-        for e in ordered([root], inputs):
+        for e in topological_order([root], inputs):
             with derived_from(e):
                 new[e] = self._kept(e) if e in kept else self._rebuilt(e, [new.get(arg, arg) for arg in e.args])
         for old, frame in self.frames.items():
             frame.loop, frame.active = new[old.loop], old.active if old.active is None else new[old.active]
         return new[root]
 
-    def _copy_loop(self, label: Label) -> None:
-        if label not in self.labels:
-            scope = self.declared.scopes[label]
-            copy = self.labels[label] = dataclasses.replace(label, parent=self.labels.get(label.parent, label.parent))  # type: ignore[arg-type]
+    def _copy_loop(self, loop_id: LoopId) -> None:
+        if loop_id not in self.loop_ids:
+            scope = self.declared.scopes[loop_id]
+            parent = loop_id.parent and self.loop_ids.get(loop_id.parent, loop_id.parent)
+            copy = self.loop_ids[loop_id] = dataclasses.replace(loop_id, parent=parent)
             self.frames[scope[-1]] = Frame(scope[-1].key, copy)
             self.declared.scopes[copy] = self._scope(scope)
 
@@ -113,23 +114,25 @@ class _Copy:
 
     def _kept(self, e: Expr) -> Expr:
         """Within the copy of a loop, its value at that step of the original."""
-        innermost = max((self.declared.scopes[label] for label in e.loops & self.labels.keys()), key=len, default=())
+        innermost = max(
+            (self.declared.scopes[loop_id] for loop_id in e.loops & self.loop_ids.keys()), key=len, default=()
+        )
         copied = tuple(frame for frame in innermost if frame in self.frames)
-        value = lift(e, copied)
+        value = stack_steps(e, copied)
         for frame in self._scope(copied):
-            value = AT_STEP.make(value, step_number(frame.label, self.declared))  # type: ignore[arg-type]
+            value = AT_STEP.make(value, step_number(frame.loop_id, self.declared))  # type: ignore[arg-type]
         return value
 
     def _rebuilt(self, e: Expr, args: list[Expr]) -> Expr:
-        label = e.attr[0] if e.op is STEP or e.op is CARRY else None
+        loop_id = e.attr[0] if e.op is STEP or e.op is CARRY else None
         if _is_param(self.declared, e):
             return STOP_GRADIENT.make(e)
-        if label in self.labels:
-            return e.op.make(attr=(self.labels[label], *e.attr[1:]), owner=e.owner)
-        if e.op is CARRY and label in self.open:
-            return self._twin(e, self.open[label])
+        if loop_id in self.loop_ids:
+            return e.op.make(attr=(self.loop_ids[loop_id], *e.attr[1:]), context=e.context)
+        if e.op is CARRY and loop_id in self.open:
+            return self._twin(e, self.open[loop_id])
         if e.op is LOOP:
-            return LOOP.make(*args, attr=self.labels[e.attr])
+            return LOOP.make(*args, attr=self.loop_ids[e.attr])
         if e.op is VALID_INDEX:
             return VALID_INDEX.make(*args, attr=(e.attr[0], self._scope(e.attr[1])))
         return e.with_args(args)

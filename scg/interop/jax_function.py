@@ -20,13 +20,13 @@ from scg.backends.jax.sealed import Sealed, alike
 from scg.backends.jax.tracing import Lanes, prepared, trace
 from scg.backends.native import Native
 from scg.compiler.estimation.running_state import AVERAGES
-from scg.compiler.estimation.zero_probabilities import is_slope
+from scg.compiler.estimation.zero_probabilities import exceeds_rounding
 from scg.errors import BiasError, GraphError
 from scg.ir.expr import ARGUMENT, BITS, Expr, argument
 from scg.ir.ops.noise import CALL, SEED
 from scg.ir.regions import region
-from scg.runtime.growth import GrowingCompiler, has_open_loops
-from scg.runtime.programs import Compiler
+from scg.runtime.growth import GrowingPrograms, has_open_loops
+from scg.runtime.programs import Programs
 from scg.runtime.signature import Signature, Values, check_dicts, checked_seed
 
 Arrays = dict[Hashable, Array]
@@ -36,9 +36,9 @@ _HITS = ("edge hits",)
 _BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
 
 
-def jax_function(compiler: Compiler, signature: Signature) -> "JaxFunction":
+def jax_function(programs: Programs, signature: Signature) -> "JaxFunction":
     with compiling():
-        return JaxFunction(compiler, signature)
+        return JaxFunction(programs, signature)
 
 
 class JaxFunction:
@@ -47,18 +47,18 @@ class JaxFunction:
     It cannot raise once compiled, so where the surrogate would, all of its results are NaN.
     """
 
-    def __init__(self, compiler: Compiler, signature: Signature) -> None:
-        results, self._signature = compiler.results, signature
+    def __init__(self, programs: Programs, signature: Signature) -> None:
+        results, self._signature = programs.results, signature
         self._wrt = [param.name for param in signature.wrt]
         growing = (
-            functools.partial(_checked_gradient, GrowingCompiler(results, Native)) if has_open_loops(results) else None
+            functools.partial(_checked_gradient, GrowingPrograms(results, Native)) if has_open_loops(results) else None
         )
         self._gradient, self._has_slope = _Program(results.gradient_results(None), growing), None
-        if results.edges and not (results.structure.owner.black_boxes or growing):  # else the status has the answer
-            hits = argument(results.structure.owner, _HITS, (), results.dtype)
+        if results.edges and not (results.graph.context.black_boxes or growing):  # else the status has the answer
+            hits = argument(results.graph.context, _HITS, (), results.dtype)
             slopes = results.average([], results.edge_masses(results.edges))[1]
-            self._has_slope = _Program([is_slope(slope, hits) for slope in slopes]) if slopes else None
-        self.averages = compiler.current_averages().get(AVERAGES, np.zeros(0, results.dtype))
+            self._has_slope = _Program([exceeds_rounding(slope, hits) for slope in slopes]) if slopes else None
+        self.averages = programs.current_averages().get(AVERAGES, np.zeros(0, results.dtype))
         self._defaults = {name: on_device(value) for name, value in signature.defaults.items()}
         self._sealed = functools.cache(lambda narrow: Sealed(functools.partial(self._compute, narrow)))
 
@@ -119,12 +119,12 @@ class JaxFunction:
         return [x.astype(dtype) for x in found]
 
 
-def _checked_gradient(compiler: Compiler, arguments: Arguments) -> list[np.ndarray]:
+def _checked_gradient(programs: Programs, arguments: Arguments) -> list[np.ndarray]:
     """Its status counts probabilities of 0 only if one has a slope."""
-    status, *results = compiler.gradient_program(arguments)
+    status, *results = programs.gradient_program(arguments)
     if status[2] and not status[1]:
         with contextlib.suppress(BiasError):
-            compiler.check_edges(arguments, status[2])
+            programs.check_edges(arguments, status[2])
             status[2] = 0
     return [status, *results]
 

@@ -25,18 +25,18 @@ UNNAMED = "an unnamed node"
 deriving_from: ContextVar["Expr | None"] = ContextVar("deriving_from", default=None)
 
 
-class Owner:
+class Context:
     """What the expressions of one graph share: their float type, and the table that makes equal ones one."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
-        self.table: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+        self.interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"table": None}
+        return vars(self) | {"interned": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, table=WeakValueDictionary())
+        vars(self).update(state, interned=WeakValueDictionary())
 
     @property
     def scope(self) -> tuple[Any, ...]:
@@ -52,7 +52,7 @@ class Owner:
         return UNNAMED
 
 
-NO_OWNER = Owner(FLOAT64)  # of constants
+NO_CONTEXT = Context(FLOAT64)  # of constants
 
 
 class Expr(ArrayProtocol):
@@ -61,13 +61,13 @@ class Expr(ArrayProtocol):
     `==` builds a comparison, as in NumPy. Compare with `is`, or use sets and dicts.
     """
 
-    __slots__ = ("op", "args", "attr", "shape", "dtype", "owner", "loops", "origin", "__weakref__")
+    __slots__ = ("op", "args", "attr", "shape", "dtype", "context", "loops", "origin", "__weakref__")
     op: "Primitive"
     args: tuple["Expr", ...]
     attr: Any  # the operation's static argument
     shape: Shape
     dtype: np.dtype
-    owner: Owner
+    context: Context
     loops: frozenset[Any]  # the loops from whose steps it takes a value
     origin: "Site | Expr"  # the user's line, or the user's expression that this derives from
 
@@ -125,26 +125,26 @@ class Primitive:
     def label(self, e: Expr) -> str:
         return self.name
 
-    def make(self, *args: Expr, attr: Any = None, owner: Owner = NO_OWNER) -> Expr:
+    def make(self, *args: Expr, attr: Any = None, context: Context = NO_CONTEXT) -> Expr:
         for arg in args:
-            if arg.owner is not owner and arg.owner is not NO_OWNER:
-                if owner is not NO_OWNER:
+            if arg.context is not context and arg.context is not NO_CONTEXT:
+                if context is not NO_CONTEXT:
                     raise GraphError(f"{arg!r} is a node of another graph. Declare it again in this one.")
-                owner = arg.owner
+                context = arg.context
         key = self.key(args, attr)
-        e = owner.table.get(key)
+        e = context.interned.get(key)
         if e is not None:
             return e
         e = Expr()
-        e.op, e.args, e.attr, e.owner = self, args, attr, owner
+        e.op, e.args, e.attr, e.context = self, args, attr, context
         e.shape, e.dtype = self.infer(args, attr)
-        if owner is NO_OWNER and self.folds and all(arg.op is CONSTANT for arg in args):
+        if context is NO_CONTEXT and self.folds and all(arg.op is CONSTANT for arg in args):
             with np.errstate(all="ignore"):
                 return constant(self.evaluate(e, *map(value_of, args)), e.dtype)
         e.loops = self.free_loops(args, attr)
         source = deriving_from.get()
         e.origin = caller() if source is None else source
-        owner.table[key] = e
+        context.interned[key] = e
         return e
 
     def key(self, args: Sequence[Expr], attr: Any) -> Hashable:
@@ -258,8 +258,8 @@ class _Argument(Primitive):
 ARGUMENT = _Argument("argument")
 
 
-def argument(owner: Owner, name: Hashable, shape: Shape, dtype: np.dtype, known: Interval = REAL) -> Expr:
-    return ARGUMENT.make(attr=(name, shape, dtype, known), owner=owner)
+def argument(context: Context, name: Hashable, shape: Shape, dtype: np.dtype, known: Interval = REAL) -> Expr:
+    return ARGUMENT.make(attr=(name, shape, dtype, known), context=context)
 
 
 @contextmanager
@@ -272,7 +272,7 @@ def derived_from(e: Expr | None) -> Iterator[None]:
         deriving_from.reset(token)
 
 
-def ordered(roots: Sequence[Expr], inputs: Callable[[Expr], Sequence[Expr]] | None = None) -> list[Expr]:
+def topological_order(roots: Sequence[Expr], inputs: Callable[[Expr], Sequence[Expr]] | None = None) -> list[Expr]:
     """The roots and all that they are made from, each after its inputs. Never recurses."""
     order: list[Expr] = []
     seen: set[Expr] = set()
@@ -298,7 +298,7 @@ def rewrite(
     """The roots, rebuilt from the leaves up by `rule(old, new_args)`, with some expressions replaced."""
     new = dict(replaced or {})
     with derived_from(None):
-        for e in ordered(roots, lambda e: () if e in new else e.args):
+        for e in topological_order(roots, lambda e: () if e in new else e.args):
             if e not in new:
                 deriving_from.set(e.source)
                 args = [new[arg] for arg in e.args]

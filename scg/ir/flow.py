@@ -4,12 +4,12 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
-from scg.ir.expr import Expr, ordered
+from scg.ir.expr import Expr, topological_order
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.loops import CARRY, LOOP, Label, LoopResult, carry_triple
+from scg.ir.ops.loops import CARRY, LOOP, LoopId, LoopResult, carry_parts
 from scg.ir.ops.markers import STOCHASTIC
 
-Edge = Callable[[Expr, int], bool]
+EdgeFilter = Callable[[Expr, int], bool]
 IsLeaf = Callable[[Expr], bool]
 
 
@@ -26,9 +26,9 @@ class Flow:
 
     def __init__(self, roots: Sequence[Expr], is_leaf: IsLeaf | None = None) -> None:
         """What `is_leaf` holds for is taken to have no inputs."""
-        self.order = ordered(roots, is_leaf and (lambda e: () if is_leaf(e) else e.args))
+        self.order = topological_order(roots, is_leaf and (lambda e: () if is_leaf(e) else e.args))
         self.leaves = set(filter(is_leaf, self.order)) if is_leaf else set()
-        self.loops: dict[Label, Expr] = {e.attr: e for e in self.order if e.op is LOOP}
+        self.loops: dict[LoopId, Expr] = {e.attr: e for e in self.order if e.op is LOOP}
         self.edges: dict[Expr, Sequence[tuple[int, Expr]]] = {}
         self.users: dict[Expr, list[tuple[int, Expr]]] = {e: [] for e in self.order}
         for e in self.order:
@@ -43,12 +43,12 @@ class Flow:
     def _edges(self, e: Expr) -> Sequence[tuple[int, Expr]]:
         if e.op is CARRY:
             loop = self.loops.get(e.attr[0])
-            return () if loop is None else tuple(enumerate(carry_triple(loop, e.attr[1])[1:]))
+            return () if loop is None else tuple(enumerate(carry_parts(loop, e.attr[1])[1:]))
         if isinstance(e.op, LoopResult):
             return ((1, e.args[1]),)
         return () if e.op is LOOP else tuple(enumerate(e.args))
 
-    def upstream(self, starts: Iterable[Expr], along: Edge | None = None) -> set[Expr]:
+    def upstream(self, starts: Iterable[Expr], along: EdgeFilter | None = None) -> set[Expr]:
         """The starts, and all that reaches them by edges for which `along(user, i)` holds."""
         found = set(starts)
         pending = list(found)
@@ -60,7 +60,7 @@ class Flow:
                     pending.append(source)
         return found
 
-    def downstream(self, starts: Iterable[Expr], along: Edge | None = None) -> set[Expr]:
+    def downstream(self, starts: Iterable[Expr], along: EdgeFilter | None = None) -> set[Expr]:
         """The starts, and all that they reach."""
         found = {e for e in starts if e in self.users}
         pending = list(found)
@@ -75,7 +75,7 @@ class Flow:
         """The draws and black boxes, and all that they reach."""
         return self.downstream(e for e in self.order if e.op is STOCHASTIC or e.op is BLACKBOX)
 
-    def settle(self, visit: Callable[[Expr], Iterable[Expr]], backward: bool = False) -> None:
+    def run_to_fixed_point(self, visit: Callable[[Expr], Iterable[Expr]], backward: bool = False) -> None:
         """Visits everything in order, and again whatever `visit` returns, until it returns nothing new."""
         order = self.order[::-1] if backward else self.order
         position = {e: k for k, e in enumerate(order)}
@@ -102,5 +102,5 @@ class Flow:
                     arriving[other] = arriving[other] | leaving if arriving[other] else leaving
                     yield other
 
-        self.settle(visit, backward)
+        self.run_to_fixed_point(visit, backward)
         return arriving

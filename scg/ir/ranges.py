@@ -60,7 +60,7 @@ def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr,
         ranges[e] = found
         return [user for _, user in flow.users[e]]
 
-    flow.settle(visit)
+    flow.run_to_fixed_point(visit)
     return ranges
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from scg.ir.expr import Expr, ordered
-from scg.ir.ops.loops import CARRY, LOOP, Label, Loop, LoopResult, carry_triple
+from scg.ir.expr import Expr, topological_order
+from scg.ir.ops.loops import CARRY, LOOP, Loop, LoopId, LoopResult, carry_parts
 
 
 @dataclass(eq=False)
@@ -18,19 +18,19 @@ class LoopRun:
 
     def __init__(self, loop: Expr, results: Sequence[Expr]) -> None:
         self.loop, self.results = loop, results
-        self.label: Label = loop.attr
-        self.step, self.count, self.go = Loop.of(loop)[:3]
+        self.loop_id: LoopId = loop.attr
+        self.step, self.count, self.proceed = Loop.of(loop)[:3]
         enclosing = frozenset().union(*(result.loops for result in results))
 
         def outside(e: Expr) -> bool:
             return e.loops <= enclosing
 
-        roots = [self.go, *(result.args[1] for result in results)]
-        live = _live(roots, outside, {self.label: loop}, self.label)
-        positions = sorted(e.attr[1] for e in live if e.op is CARRY and e.attr[0] is self.label)
-        self.triples = [carry_triple(loop, position) for position in positions]
+        roots = [self.proceed, *(result.args[1] for result in results)]
+        live = _live(roots, outside, {self.loop_id: loop}, self.loop_id)
+        positions = sorted(e.attr[1] for e in live if e.op is CARRY and e.attr[0] is self.loop_id)
+        self.triples = [carry_parts(loop, position) for position in positions]
         self.roots = roots + [update for _, _, update in self.triples]
-        self.body = _arrange(self.roots, live, outside, enclosing | {self.label})
+        self.body = _arrange(self.roots, live, outside, enclosing | {self.loop_id})
         self.inputs = [self.count, *(init for _, init, _ in self.triples), *self.body.captures]
 
 
@@ -41,7 +41,7 @@ def region(roots: Sequence[Expr], given: Collection[Expr] = ()) -> Region:
 
 
 def _live(
-    roots: Sequence[Expr], outside: Callable[[Expr], bool], loops: dict[Label, Expr], own: Label | None
+    roots: Sequence[Expr], outside: Callable[[Expr], bool], loops: dict[LoopId, Expr], own: LoopId | None
 ) -> list[Expr]:
     """All that the roots need, inner loops' bodies included."""
 
@@ -53,14 +53,14 @@ def _live(
             loops[loop.attr] = loop
             return (*loop.args[1:3], y)
         if e.op is CARRY and e.attr[0] in loops:
-            return carry_triple(loops[e.attr[0]], e.attr[1])[2 if e.attr[0] is own else 1 :]
+            return carry_parts(loops[e.attr[0]], e.attr[1])[2 if e.attr[0] is own else 1 :]
         return e.args
 
-    return ordered(roots, inputs)
+    return topological_order(roots, inputs)
 
 
 def _arrange(
-    roots: Sequence[Expr], live: Sequence[Expr], outside: Callable[[Expr], bool], level: frozenset[Label]
+    roots: Sequence[Expr], live: Sequence[Expr], outside: Callable[[Expr], bool], level: frozenset[LoopId]
 ) -> Region:
     results: dict[Expr, list[Expr]] = {}
     for e in live:
@@ -76,7 +76,7 @@ def _arrange(
         return e.args[:1] if isinstance(e.op, LoopResult) else e.args
 
     arranged = Region([], [])
-    for e in ordered(roots, inputs):
+    for e in topological_order(roots, inputs):
         if e.op is LOOP:
             arranged.items.append(runs[e])
         elif outside(e):

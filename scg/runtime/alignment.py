@@ -12,7 +12,7 @@ from typing import NamedTuple
 from scg._utils.labels import AxisLabels, Labels
 from scg.errors import GraphError, Site
 from scg.graph.declarations import Input, Node, Param, Stochastic
-from scg.graph.frozen import Structure, members
+from scg.graph.frozen import FrozenGraph, members
 from scg.ir.expr import CONSTANT, Expr, value_of
 from scg.ir.ops.linalg import CHOLESKY, SOLVE
 from scg.ir.ops.loops import AT_STEP, CARRY, STACK
@@ -46,9 +46,9 @@ def _refusal(ours: AxisLabels, theirs: AxisLabels, what: str, other: str, site: 
     )
 
 
-def axis_name(axis: int, owner: object) -> str:
+def axis_name(axis: int, context: object) -> str:
     """As pandas calls it."""
-    return f"{('the index', 'the columns')[axis] if axis < 2 else f'axis {axis}'} of {owner}"
+    return f"{('the index', 'the columns')[axis] if axis < 2 else f'axis {axis}'} of {context}"
 
 
 class Alignment:
@@ -57,23 +57,23 @@ class Alignment:
     A set of sources is an integer, with a bit for each.
     """
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, graph: FrozenGraph) -> None:
         self.sources: list[Source] = []
-        self._flow = structure.flow
+        self._flow = graph.flow
         self._along: dict[Expr, dict[int, int]] = defaultdict(dict)  # the sources on each axis of an expression
         self._steps: dict[object, int] = defaultdict(int)  # those that each loop steps through
         self._meetings: dict[int, Expr] = {}  # each set of sources that share an axis, and where they first do
         self._by_position = 0  # the sources whose order matters: to a slice, a look-up, a loop or a bare constant
-        nodes = {node.expr: node for node in structure.nodes.values() if isinstance(node, Input | Stochastic)}
+        nodes = {node.expr: node for node in graph.nodes.values() if isinstance(node, Input | Stochastic)}
         for e in self._flow.order:
             if e in nodes:
                 self._add_sources(e, nodes[e], [getattr(nodes[e], "labels", {})])
             elif e.op is CONSTANT and e.size > 1 and ((value := value_of(e)) != value.flat[0]).any():
-                self._add_sources(e, None, structure.owner.constant_labels.of(value))
-        for e, labels in structure.owner.constant_labels.paired:
+                self._add_sources(e, None, graph.context.constant_labels.of(value))
+        for e, labels in graph.context.constant_labels.paired:
             if e in self._flow.users:
                 self._add_sources(e, None, [{axis % e.ndim: x for axis, x in labels.items()}])
-        self._flow.settle(self._visit)
+        self._flow.run_to_fixed_point(self._visit)
         self._partners = [0] * len(self.sources)
         for bits in self._meetings:
             for k in self._indices(bits):

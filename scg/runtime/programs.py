@@ -12,13 +12,13 @@ from scg.backends.base import Arguments, Backend, Program, compiling
 from scg.compiler.estimation.loss import Loss
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.running_state import AVERAGES
-from scg.compiler.estimation.zero_probabilities import Edge, is_slope
+from scg.compiler.estimation.zero_probabilities import ZeroProbability, exceeds_rounding
 from scg.compiler.outputs import Given, Results
 from scg.compiler.transforms.replications import repeated
 from scg.errors import BiasError, NumericalError
 from scg.graph.declarations import Input, Node, Param
 from scg.ir.expr import Expr
-from scg.runtime.distributed.program import Spread
+from scg.runtime.distributed.program import DistributedProgram
 from scg.runtime.failures.rerun import Rerun
 
 Built = TypeVar("Built")
@@ -27,15 +27,15 @@ Built = TypeVar("Built")
 class _Compiled(Generic[Built]):
     """A cached property. That of `functools` has a lock of its own in Python 3.11, which deadlocks with ours."""
 
-    def __init__(self, build: Callable[["Compiler"], Built]) -> None:
+    def __init__(self, build: Callable[["Programs"], Built]) -> None:
         self.build = build
 
-    def __get__(self, compiler: "Compiler", owner: type) -> Built:
-        built = vars(compiler)[self.build.__name__] = compiler.once(self, partial(self.build, compiler))
+    def __get__(self, programs: "Programs", owner: type) -> Built:
+        built = vars(programs)[self.build.__name__] = programs.once(self, partial(self.build, programs))
         return built
 
 
-class Compiler:
+class Programs:
     """Each program is built when it is first needed. Its first result is the status."""
 
     def __init__(self, results: Results, backend: Backend, executor: Executor | None = None) -> None:
@@ -44,7 +44,7 @@ class Compiler:
         self._built: dict[Hashable, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Compiler(self.results.unplanned(), self.backend)) | {"averages": self.averages}
+        return vars(Programs(self.results.unplanned(), self.backend)) | {"averages": self.averages}
 
     def once(self, key: Hashable, build: Callable[[], Built]) -> Built:
         if key not in self._built:
@@ -91,8 +91,10 @@ class Compiler:
     def _program(self, build: Callable[[int | None], list[Expr]], derivative: int | None) -> Program:
         if self.executor is None:
             return self.backend(build(None))
-        defaults: Arguments = {x.name: x.value for x in self.results.structure.nodes.values() if isinstance(x, Input)}
-        return Spread(self.executor, self.backend, self.results.tiling(derivative), build, defaults, derivative is None)
+        defaults: Arguments = {x.name: x.value for x in self.results.graph.nodes.values() if isinstance(x, Input)}
+        return DistributedProgram(
+            self.executor, self.backend, self.results.tiling(derivative), build, defaults, derivative is None
+        )
 
     def current_averages(self) -> Arguments:
         """As an argument, if the programs take one."""
@@ -113,7 +115,7 @@ class Compiler:
 
     def explain(self, arguments: Arguments, derivative: int) -> NumericalError:
         """For a call that gave the value, the gradient or the Hessian's product: derivative 0, 1 or 2."""
-        costs = [self.results.structure.lifted[cost].sum() for cost in self.results.costs]
+        costs = [self.results.graph.lifted[cost].sum() for cost in self.results.costs]
         subjects = [f"The {cost}" for cost in self.results.costs] + [
             "The sum of the costs, over all enumerated outcomes," if self.plan.marginals else "The sum of the costs"
         ]
@@ -135,14 +137,15 @@ class Compiler:
 
         def sloped(program: Program) -> Param | None:
             return next(
-                (p for p, g in zip(itertools.cycle(self.results.wrt), program(arguments)) if is_slope(g, hits)), None
+                (p for p, g in zip(itertools.cycle(self.results.wrt), program(arguments)) if exceeds_rounding(g, hits)),
+                None,
             )
 
         param = sloped(self._edge_program)
         if param is not None:
             culprit = next((e for e in self.results.edges if sloped(self._slopes([e]))), self.results.edges[0]).culprit
             raise BiasError(
-                f"The gradient in {param.name!r} would be biased. In {culprit.owner.describe(culprit)}, an outcome "
+                f"The gradient in {param.name!r} would be biased. In {culprit.context.describe(culprit)}, an outcome "
                 f"has probability exactly 0, yet that probability changes with {param.name!r}: no sample can show "
                 "what the outcome costs. Start inside the domain, or make the logits themselves the parameters.",
                 culprit.site,
@@ -153,5 +156,5 @@ class Compiler:
         return self._slopes(self.results.edges)
 
     @compiling()
-    def _slopes(self, edges: Sequence[Edge]) -> Program:
+    def _slopes(self, edges: Sequence[ZeroProbability]) -> Program:
         return self.backend(self.results.average([], self.results.edge_masses(edges))[1])

@@ -11,7 +11,7 @@ from scg._utils.arrays import clean, conform
 from scg._utils.labels import Labels, labels_of, place
 from scg.errors import GraphError
 from scg.graph.declarations import Input, Node, Param, Stochastic
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
 from scg.runtime.alignment import Alignment, axis_name, check_same
 
@@ -52,15 +52,15 @@ def labels_by_name(*dicts: Values) -> dict[str, Labels]:
 
 
 class Signature:
-    def __init__(self, structure: Structure, wrt: Iterable[str] | None = None) -> None:
-        self.structure = structure
-        self.wrt = structure.params if wrt is None else self.select(wrt, Param)
-        leaves = [node for node in structure.nodes.values() if isinstance(node, Input)]
-        self.computed = tuple(node for node in structure.nodes.values() if not isinstance(node, Input))
+    def __init__(self, graph: FrozenGraph, wrt: Iterable[str] | None = None) -> None:
+        self.graph = graph
+        self.wrt = graph.params if wrt is None else self.select(wrt, Param)
+        leaves = [node for node in graph.nodes.values() if isinstance(node, Input)]
+        self.computed = tuple(node for node in graph.nodes.values() if not isinstance(node, Input))
         self.defaults: Arguments = {node.name: node.value for node in leaves}
         self.params, self.inputs = ({n.name: n.value for n in leaves if type(n) is kind} for kind in (Param, Input))
         self.labels = {node.name: node.labels for node in leaves if node.labels}
-        if self.labels or structure.owner.constant_labels:
+        if self.labels or graph.context.constant_labels:
             self._alignment.check({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class Signature:
 
     @functools.cached_property
     def _alignment(self) -> Alignment:
-        return Alignment(self.structure)
+        return Alignment(self.graph)
 
     def check_labels(self, given: Mapping[str, Labels], drawn: Collection[str] = ()) -> None:
         """Refuses values whose labels contradict the declared ones, or those of what they are paired with.
@@ -145,7 +145,7 @@ class Signature:
             node = self.node(name, Stochastic)
             if any(frame.loop.attr.horizon for frame in node.scope):
                 raise GraphError(f"`given` cannot fix the {node}, as its loop has no length. Give the loop one.")
-            shape = self.structure.lifted[node].shape
+            shape = self.graph.lifted[node].shape
             what, discrete = f"The value given for {name!r}", node.distribution.discrete
             value, labels = clean(value, what), labels_of(value)
             if len(faults := np.argwhere(value != (np.rint(value) if discrete else value))):
@@ -176,10 +176,10 @@ class Signature:
         def fits(node: Node | None) -> bool:
             return type(node) is kind if exactly else isinstance(node, kind)
 
-        node: Any = self.structure.nodes.get(name) if isinstance(name, str) else None
+        node: Any = self.graph.nodes.get(name) if isinstance(name, str) else None
         if fits(node):
             return node
-        known = [other.name for other in self.structure.nodes.values() if fits(other)]
+        known = [other.name for other in self.graph.nodes.values() if fits(other)]
         what = "node" if kind is Node else kind.kind if issubclass(kind, Input) else f"{kind.kind} node"
         found = f"there is only the {node}" if node else f"it has {known[:10]}{' and more' * (len(known) > 10)}"
         raise GraphError(f"The graph has no {what} named {name!r}: {found}.")

@@ -51,7 +51,7 @@ class Feed:
         self._order, self._block = np.empty(0, int), -1  # a block of the endless order of the rows, and its number
 
     def _table(self, name: str, values: Any) -> Table:
-        node, what = self.signature.structure.nodes.get(name), f"`data[{name!r}]`"
+        node, what = self.signature.graph.nodes.get(name), f"`data[{name!r}]`"
         if type(node) is not Input or node.value.ndim == 0:
             raise GraphError(f"{what} needs an input of that name, whose first axis is the batch.")
         return Table(values, node.value, what)

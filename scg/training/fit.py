@@ -69,7 +69,7 @@ def fit(
         with _within_memory(s, optimizer, copies_params=callback is not None):
             feed, keeper = Feed(s.signature, data, inputs, params), None
             if path is not None:
-                keeper = Keeper(path, identity(s.compiler.results, optimizer, feed.digest()), every)
+                keeper = Keeper(path, identity(s.programs.results, optimizer, feed.digest()), every)
                 stack.enter_context(keeper.claimed())
             run = _Run(s, optimizer, clip_norm, params, feed, keeper, keeper.resumed(steps) if keeper else None)
         if run.first == steps > 0:
@@ -81,7 +81,7 @@ def fit(
 def _within_memory(s: Surrogate, optimizer: Optimizer, copies_params: bool) -> Iterator[None]:
     """Refuses a run that cannot fit before it allocates, and one that finds too much in use when it does."""
     params, available = s.signature.wrt, limits.memory()
-    needed = memory_needed(s.compiler, optimizer) + copies_params * sum(p.value.nbytes for p in params)
+    needed = memory_needed(s.programs, optimizer) + copies_params * sum(p.value.nbytes for p in params)
     largest = max(params, key=lambda p: p.value.size, default=None)
     refusal = GraphError(
         f"`fit` does not fit in the {available / 2**30:,.1f} GiB of memory here. Besides the data and what else is in "
@@ -114,7 +114,7 @@ class _Run:
         arguments = s.signature.arguments(params, None)
         values = {name: np.asarray(arguments[name], like.dtype) for name, like in s.signature.params.items()}
         self.seed, self.history = stream_of(s.next_seed()), array.array("d")
-        initial = initial_variables(s.compiler, optimizer, values)
+        initial = initial_variables(s.programs, optimizer, values)
         if saved is not None:
             self.seed, values = saved.seed, saved.params
             self.history.frombytes(saved.history.tobytes())
@@ -125,7 +125,7 @@ class _Run:
         # A trained parameter's entry only holds its place in the order.
         self.params = {name: current[name] if name in current else np.array(x, order="C") for name, x in values.items()}
         sets = [previous, current] if self.first % 2 else [current, previous]
-        self.steps = Steps(s.compiler, optimizer, clip_norm, self.seed, sets, {**self.params, **feed.arrays})
+        self.steps = Steps(s.programs, optimizer, clip_norm, self.seed, sets, {**self.params, **feed.arrays})
         feed.choose_rows(self.seed, self.first)  # an order of the rows that does not fit in memory shows now
         self.proved = -1  # the last step whose gradient was found
         self.last_good: int | None = None  # the step before, if this one's gradient failed
@@ -176,7 +176,7 @@ class _Run:
         return {name: variables.get(name, x) for name, x in self.params.items()}
 
     def _finish(self, step: int) -> None:
-        self.steps.compiler.averages = self.steps.before(step).get(AVERAGES)
+        self.steps.programs.averages = self.steps.before(step).get(AVERAGES)
         self._save(step)
 
     def _save(self, step: int) -> None:

@@ -8,15 +8,15 @@ import numpy as np
 
 from scg.compiler.outputs import Results
 from scg.graph.declarations import Node, Param, Stochastic
-from scg.ir.expr import CONSTANT, FLOAT32, Expr, ordered, value_of
-from scg.ir.ops.loops import Label
+from scg.ir.expr import CONSTANT, FLOAT32, Expr, topological_order, value_of
+from scg.ir.ops.loops import LoopId
 from scg.pickling import source_digest
 from scg.training.optimizers import Optimizer
 
 
 def identity(results: Results, optimizer: Optimizer, data: dict[str, str]) -> dict[str, Any]:
     """As JSON. Later releases compare with it, so the form of `nodes` and `run` is part of the format."""
-    nodes = results.structure.nodes.values()
+    nodes = results.graph.nodes.values()
     run = {
         "optimiser": type(optimizer).__name__,
         "`wrt`": sorted(param.name for param in results.wrt),
@@ -55,11 +55,9 @@ def _outline(node: Node) -> str:
 def _formulas(results: Results) -> dict[str, str]:
     """A digest of how each draw and cost is computed. Default values have no part in it."""
     digests: dict[Expr, str] = {}
-    structure = results.structure
-    roots = {
-        node.name: structure.lifted[node] for node in structure.nodes.values() if node.kind in ("stochastic", "cost")
-    }
-    for e in ordered(list(roots.values())):
+    graph = results.graph
+    roots = {node.name: graph.lifted[node] for node in graph.nodes.values() if node.kind in ("stochastic", "cost")}
+    for e in topological_order(list(roots.values())):
         text = repr((e.op.name, e.shape, e.dtype.name, _plain(e.attr), [digests[arg] for arg in e.args]))
         digests[e] = hashlib.sha256(text.encode() + _numbers(e)).hexdigest()[:16]
     return {name: digests[e] for name, e in roots.items()}
@@ -75,4 +73,4 @@ def _plain(attr: Any) -> Any:
     """Without what differs between processes."""
     if isinstance(attr, tuple):
         return [_plain(x) for x in attr]
-    return attr.length if isinstance(attr, Label) else attr if isinstance(attr, str | int | float | range) else None
+    return attr.length if isinstance(attr, LoopId) else attr if isinstance(attr, str | int | float | range) else None

@@ -11,10 +11,10 @@ import numpy as np
 from scg.backends.base import Binding
 from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.outputs import Results
-from scg.ir.expr import BITS, FLOAT64, Array, Expr, Owner, argument, constant
+from scg.ir.expr import BITS, FLOAT64, Array, Context, Expr, argument, constant
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.noise import CALL, SEED
-from scg.runtime.programs import Compiler
+from scg.runtime.programs import Programs
 from scg.training.optimizers import Optimizer, overflow_error, overflowed
 from scg.training.safeguards import Escape, clipped, clipped_at_any_scale
 
@@ -24,10 +24,10 @@ Variables = dict[Any, np.ndarray]
 _RATE, _CLIP, _OBSERVED = ("rate",), ("clip",), ("observed",)
 
 
-def initial_variables(compiler: Compiler, optimizer: Optimizer, values: Mapping[str, np.ndarray]) -> Variables:
+def initial_variables(programs: Programs, optimizer: Optimizer, values: Mapping[str, np.ndarray]) -> Variables:
     """They may share memory with the values, and with each other."""
-    variables: Variables = dict(compiler.current_averages())
-    for param in compiler.results.wrt:
+    variables: Variables = dict(programs.current_averages())
+    for param in programs.results.wrt:
         value = variables[param.name] = values[param.name]
         zeros = np.broadcast_to(value.dtype.type(0), value.shape)
         if param.constraint.binds:
@@ -37,10 +37,10 @@ def initial_variables(compiler: Compiler, optimizer: Optimizer, values: Mapping[
     return variables
 
 
-def memory_needed(compiler: Compiler, optimizer: Optimizer) -> int:
+def memory_needed(programs: Programs, optimizer: Optimizer) -> int:
     """The bytes of the default values, of the gradient and of both sets of the variables."""
     return sum(
-        p.value.nbytes * (2 + 2 * (1 + optimizer.moments + 2 * p.constraint.binds)) for p in compiler.results.wrt
+        p.value.nbytes * (2 + 2 * (1 + optimizer.moments + 2 * p.constraint.binds)) for p in programs.results.wrt
     )
 
 
@@ -49,7 +49,7 @@ class Steps:
 
     def __init__(
         self,
-        compiler: Compiler,
+        programs: Programs,
         optimizer: Optimizer,
         clip_norm: float | None,
         seed: int,
@@ -57,12 +57,12 @@ class Steps:
         others: Variables,
     ) -> None:
         """It takes over the two `sets`: those of the even steps, and of the odd ones."""
-        self.compiler, params = compiler, compiler.results.wrt
+        self.programs, params = programs, programs.results.wrt
         self._sets = sets
         variables = sets[0]
         self._call, self._rate = np.zeros((), BITS), np.zeros(())
         self._status, self._faults, self._strides = (
-            np.zeros(shape, compiler.results.dtype) for shape in (3 + len(compiler.results.stopping), (), ())
+            np.zeros(shape, programs.results.dtype) for shape in (3 + len(programs.results.stopping), (), ())
         )
         slopes: Variables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
         slopes |= {_OBSERVED: np.zeros_like(variables[AVERAGES])} if AVERAGES in variables else {}
@@ -75,7 +75,7 @@ class Steps:
         self._arguments = [{**others, **fixed, **slopes, **own} for own in self._sets]
 
         self._rule, self._clips = dataclasses.replace(optimizer, learning_rate=0.0), clip_norm is not None
-        self._gradients = compiler.gradient_program.bind(
+        self._gradients = programs.gradient_program.bind(
             [Binding(x, [self._status, *slopes.values()]) for x in self._arguments]
         )
         self._escapes = [("escape", param.name) for param in params if param.constraint.binds]
@@ -84,12 +84,12 @@ class Steps:
         self._guarded_updates: list[Callable[[], None]] = []  # compiled if they are ever needed
 
     def _bound_updates(self, guarded: bool) -> list[Callable[[], None]]:
-        compiler, left_out = self.compiler, set(() if guarded else self._escapes)
+        programs, left_out = self.programs, set(() if guarded else self._escapes)
         keys = [key for key in self._sets[0] if key not in left_out]
-        update = compiler.once(
+        update = programs.once(
             (self._rule, self._clips, guarded),
-            lambda: compiler.backend(
-                _update(compiler.results, self._rule, self._clips, guarded, self._arguments[0], keys)
+            lambda: programs.backend(
+                _update(programs.results, self._rule, self._clips, guarded, self._arguments[0], keys)
             ),
         )
         counts = [self._faults, self._strides][: 1 + guarded]
@@ -107,7 +107,7 @@ class Steps:
         self._gradients[step % 2]()
         cost, trouble, edge_hits, *_ = self._status.tolist()
         if trouble or edge_hits:
-            self.compiler.examine(self._arguments[step % 2], self._status, 1)
+            self.programs.examine(self._arguments[step % 2], self._status, 1)
         return cost
 
     def update(self, step: int, rate: float) -> None:
@@ -144,8 +144,8 @@ def _update(
     A fault is an element that overflowed or, unless `guarded`, anything that needs a safeguard.
     """
     params, dtype = results.wrt, results.dtype
-    owner = Owner(dtype)
-    old = {key: argument(owner, key, x.shape, x.dtype) for key, x in arrays.items()}
+    context = Context(dtype)
+    old = {key: argument(context, key, x.shape, x.dtype) for key, x in arrays.items()}
     gradients = [p.constraint.pull_back(old[p.name], old["gradient", p.name]) for p in params]
     faults = strides = constant(0, dtype)
     if clips and params and guarded:

@@ -12,9 +12,9 @@ from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.outputs import Results
 from scg.distributions.base import family
 from scg.estimators.enumeration import TABULATED
-from scg.graph.declarations import lift
+from scg.graph.declarations import stack_steps
 from scg.ir.ops.noise import CALL, SEED
-from scg.runtime.programs import Compiler
+from scg.runtime.programs import Programs
 from scg.uncertainty.exactness import Exactness
 from scg.uncertainty.moments import ENOUGH_HITS, Moments
 from scg.uncertainty.rare import Terms
@@ -35,8 +35,8 @@ class Columns:
         ends = list(itertools.accumulate((param.expr.size for param in results.wrt), initial=1))
         self.spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
         self.layout = [(param.name, span, param.expr.shape) for param, span in zip(results.wrt, self.spans[1:])]
-        self.work = _CALL_OVERHEAD + ends[-1] + results.samples * work_per_sample(results.structure)  # of a repeat
-        most = _BLOCK_OF_CALLS if calls_python_per_sample(results.structure) else _BLOCK_WORK // self.work
+        self.work = _CALL_OVERHEAD + ends[-1] + results.samples * work_per_sample(results.graph)  # of a repeat
+        most = _BLOCK_OF_CALLS if calls_python_per_sample(results.graph) else _BLOCK_WORK // self.work
         self.block = max(most, 1)  # of repeats
 
     def by_name(self, row: np.ndarray) -> dict[str, np.ndarray]:
@@ -44,7 +44,7 @@ class Columns:
 
     @cached_property
     def terms(self) -> Terms:
-        return Terms(self.results.structure, self.results.plan.terms, self.results.wrt, self.backend)
+        return Terms(self.results.graph, self.results.plan.terms, self.results.wrt, self.backend)
 
     def saturation(self, arguments: Arguments) -> Saturation:
         return Saturation(self._saturating, arguments)
@@ -89,25 +89,25 @@ class Columns:
             return 0.0
         log_chances, *draws = self._outcomes({**arguments, SEED: 0, CALL: 0})
         firsts = np.unique(np.hstack([x.reshape(_SURVEY, -1) for x in draws]), return_index=True, axis=0)[1]
-        chances = np.exp(log_chances[firsts], dtype=float)
-        return chances.min() if chances.sum() > 1 - 16 * np.finfo(self.results.dtype).eps else 0.0
+        probabilities = np.exp(log_chances[firsts], dtype=float)
+        return probabilities.min() if probabilities.sum() > 1 - 16 * np.finfo(self.results.dtype).eps else 0.0
 
     @cached_property
     def _outcomes(self) -> Program | None:
-        results, structure = self.results, self.results.structure
-        nodes = [node for node in structure.stochastic if node.expr in results.checks.needed]
+        results, graph = self.results, self.results.graph
+        nodes = [node for node in graph.stochastic if node.expr in results.checks.needed]
         noiseless = all(results.plan.choices[node].estimator.name in _WITHOUT_OWN_NOISE for node in nodes)
-        few = all(family(node.distribution) in TABULATED for node in nodes) and block_size(structure) >= _SURVEY
-        if not (nodes and noiseless and few) or structure.owner.black_boxes or results.scheme.name != "iid":
+        few = all(family(node.distribution) in TABULATED for node in nodes) and block_size(graph) >= _SURVEY
+        if not (nodes and noiseless and few) or graph.context.black_boxes or results.scheme.name != "iid":
             return None
-        log_chance = total([lift(node.log_prob, node.scope) for node in nodes], results.dtype)
-        return Reference(rows_of(structure, [log_chance, *(structure.lifted[node] for node in nodes)], _SURVEY))
+        log_chance = total([stack_steps(node.log_prob, node.scope) for node in nodes], results.dtype)
+        return Reference(rows_of(graph, [log_chance, *(graph.lifted[node] for node in nodes)], _SURVEY))
 
     @cached_property
     def _exactness(self) -> Exactness:
         """Of the same estimators on a few independent samples."""
         results = self.results
-        few = Results(results.structure, results.costs, results.wrt, min(results.samples, 2), "iid", 1)
+        few = Results(results.graph, results.costs, results.wrt, min(results.samples, 2), "iid", 1)
         few.plan, few.loss = results.plan, results.loss
         with compiling():
             (cost,), gradients = few.average([few.total_cost], few.objectives)
@@ -129,5 +129,5 @@ class Columns:
         return np.repeat(by_result, [span.stop - span.start for span in self.spans])
 
 
-def columns_of(compiler: Compiler) -> Columns:
-    return compiler.once(Columns, lambda: Columns(compiler.results, compiler.backend))
+def columns_of(programs: Programs) -> Columns:
+    return programs.once(Columns, lambda: Columns(programs.results, programs.backend))

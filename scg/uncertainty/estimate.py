@@ -12,7 +12,7 @@ import numpy as np
 from scg.display.progress import Progress
 from scg.display.table import Table, Tabular
 from scg.errors import caller
-from scg.runtime.replicator import Repeater
+from scg.runtime.replicator import Replicator
 from scg.runtime.signature import checked_count, checked_positive
 from scg.uncertainty.doubts import columns_of
 from scg.uncertainty.moments import ENOUGH_HITS, Moments, yardsticks
@@ -63,13 +63,13 @@ def _rms(x: np.ndarray) -> float:
 
 
 def estimate(
-    repeater: Repeater, repeats: int, rtol: float | None, atol: float | None, max_repeats: int | None
+    replicator: Replicator, repeats: int, rtol: float | None, atol: float | None, max_repeats: int | None
 ) -> Estimate:
     repeats = checked_count(repeats, "repeats", 2)
     if max_repeats is not None:
         repeats = min(repeats, checked_count(max_repeats, "max_repeats", 2))
     with Progress(repeats, "repeat") as progress:
-        run = Repeats(repeater, progress)
+        run = Repeats(replicator, progress)
         if rtol is None and atol is None:
             run.extend(repeats)
             reached, doubts = None, run.doubts()
@@ -82,7 +82,7 @@ def estimate(
     if doubts:
         warnings.warn_explicit(" ".join(doubts), UserWarning, *caller())
     mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
-    shares = {str(site): share for site, share in repeater.reached_length().items()}
+    shares = {str(site): share for site, share in replicator.reached_length().items()}
     return Estimate(
         by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, doubts, shares
     )
@@ -91,9 +91,9 @@ def estimate(
 class Repeats:
     """The moments of the repeats so far."""
 
-    def __init__(self, repeater: Repeater, progress: Progress | None = None) -> None:
-        self.repeater, self.arguments, self.progress = repeater, repeater.arguments, progress
-        self.columns, self.moments = columns_of(repeater.compiler), Moments()
+    def __init__(self, replicator: Replicator, progress: Progress | None = None) -> None:
+        self.replicator, self.arguments, self.progress = replicator, replicator.arguments, progress
+        self.columns, self.moments = columns_of(replicator.programs), Moments()
 
     @property
     def samples(self) -> int:
@@ -113,7 +113,7 @@ class Repeats:
             if self.progress and self.moments.count:
                 self.progress.total = count
                 self.progress.show(self.moments.count)
-            self.moments.draw(self.repeater, min(count - self.moments.count, self.columns.block))
+            self.moments.draw(self.replicator, min(count - self.moments.count, self.columns.block))
 
     def doubtful(self, suspect: np.ndarray, steady: np.ndarray) -> np.ndarray:
         """The columns whose variance rests on too few repeats or on none, unless they are exact."""

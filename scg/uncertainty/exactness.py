@@ -82,7 +82,7 @@ class Exactness(Reference):
             if right.any():
                 product[(args[0] != 0).astype(e.dtype) @ right.astype(e.dtype) > 0] = np.nan
             return product
-        if e.op in (ew.multiply, ew.weigh, ew.expect):
+        if e.op in (ew.multiply, ew.absorbing_mul, ew.outcome_mul):
             return np.where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
         if isinstance(e.op, ew.Elementwise) and e.op is not REPEAT:
             spoilt = functools.reduce(operator.or_, map(unknown, range(len(args))))

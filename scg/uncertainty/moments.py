@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from scg.compiler.transforms.replications import Sums, pooled
-from scg.runtime.replicator import Repeater, sums_of
+from scg.runtime.replicator import Replicator, sums_of
 
 ENOUGH_HITS = 25  # with which a normal interval holds, even for a rare event
 _SMALL = 0.1  # Below this share of its parameter's largest, an element is not held to its own size.
@@ -25,9 +25,9 @@ class Moments:
     def add(self, rows: np.ndarray) -> None:
         self._add_sums(len(rows), sums_of(rows))
 
-    def draw(self, repeater: Repeater, count: int) -> None:
+    def draw(self, replicator: Replicator, count: int) -> None:
         """Adds at most so many of its rows."""
-        self._add_sums(*repeater.sums(count))
+        self._add_sums(*replicator.sums(count))
 
     @np.errstate(over="ignore", under="ignore", invalid="ignore")
     def _add_sums(self, count: int, sums: Sums) -> None:

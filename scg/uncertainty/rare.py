@@ -8,7 +8,7 @@ import numpy as np
 from scg.backends.base import Arguments, Backend, Program
 from scg.compiler.analysis.terms import Term, unstacked
 from scg.graph.declarations import Param
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import logaddexp, power
@@ -35,7 +35,7 @@ class Terms:
 
     def __init__(
         self,
-        structure: Structure,
+        graph: FrozenGraph,
         terms: Sequence[Term],
         wrt: Sequence[Param],
         backend: Backend,
@@ -52,7 +52,7 @@ class Terms:
             np.repeat(np.array([t.value in which for t in self.terms], bool), self.sizes)
             for which in (reached, switched)
         )
-        self.structure, self.backend, self.block = structure, backend, min(block_size(structure), _LARGEST_BLOCK)
+        self.graph, self.backend, self.block = graph, backend, min(block_size(graph), _LARGEST_BLOCK)
 
     @cached_property
     def program(self) -> Program:
@@ -68,15 +68,15 @@ class Terms:
 
     def describe(self, column: int) -> str:
         e = self.terms[int(np.searchsorted(self.sizes.cumsum(), column, "right"))].expr
-        return f"A term of the costs, in {self.structure.owner.describe(e)} at {e.site},"
+        return f"A term of the costs, in {self.graph.context.describe(e)} at {e.site},"
 
     def _rows(self, count: int) -> list[Expr]:
-        return rows_of(self.structure, [concatenate(self.columns, 0)], count)
+        return rows_of(self.graph, [concatenate(self.columns, 0)], count)
 
 
 def _may_switch(e: Expr) -> bool:
     is_exponential = e.op in (logaddexp, LOGSUMEXP) or (e.op is power and scalar_of(e.args[1]) is None)
-    return is_event(e) or e.op in SATURATING or is_exponential or (e.op is STOCHASTIC and e.owner.is_discrete(e))
+    return is_event(e) or e.op in SATURATING or is_exponential or (e.op is STOCHASTIC and e.context.is_discrete(e))
 
 
 def _watched(term: Term) -> Expr:

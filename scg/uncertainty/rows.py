@@ -7,7 +7,7 @@ from scg.compiler.estimation.counterfactuals import work
 from scg.compiler.estimation.loss import drawn
 from scg.compiler.transforms.sampling import Sampling
 from scg.compiler.transforms.tiles import Tiling, tile_size
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr, rewrite
 from scg.ir.ops.host import BLACKBOX
 
@@ -15,27 +15,27 @@ _BLACK_BOX_SLOWDOWN = 200  # a guess, as nothing is known of one
 _BLOCK_WORK, _LARGEST_BLOCK, _BLOCK_OF_CALLS = 2**21, 2**14, 16
 
 
-def slowdown(structure: Structure) -> int:
-    return _BLACK_BOX_SLOWDOWN if structure.owner.black_boxes else 1
+def slowdown(graph: FrozenGraph) -> int:
+    return _BLACK_BOX_SLOWDOWN if graph.context.black_boxes else 1
 
 
-def work_per_sample(structure: Structure) -> int:
+def work_per_sample(graph: FrozenGraph) -> int:
     """Roughly, in elements."""
-    return 1 + work(structure.random) * slowdown(structure)
+    return 1 + work(graph.random) * slowdown(graph)
 
 
-def calls_python_per_sample(structure: Structure) -> bool:
+def calls_python_per_sample(graph: FrozenGraph) -> bool:
     """Then a sample may take any time at all."""
-    return any(e.op is BLACKBOX and not e.attr[0].vectorized for e in structure.random)
+    return any(e.op is BLACKBOX and not e.attr[0].vectorized for e in graph.random)
 
 
-def block_size(structure: Structure) -> int:
+def block_size(graph: FrozenGraph) -> int:
     """So many samples take milliseconds."""
-    largest = _BLOCK_OF_CALLS if calls_python_per_sample(structure) else _LARGEST_BLOCK
-    return min(max(_BLOCK_WORK // work_per_sample(structure), 1), largest)
+    largest = _BLOCK_OF_CALLS if calls_python_per_sample(graph) else _LARGEST_BLOCK
+    return min(max(_BLOCK_WORK // work_per_sample(graph), 1), largest)
 
 
-def rows_of(structure: Structure, values: Sequence[Expr], count: int) -> list[Expr]:
+def rows_of(graph: FrozenGraph, values: Sequence[Expr], count: int) -> list[Expr]:
     """Their values in so many independent samples, on a leading axis."""
-    tiling = Tiling(structure, count, tile_size(structure, 0), Sampling(), is_part=False)
-    return tiling.collect(rewrite(values, functools.partial(drawn, flowing=())))
+    tiling = Tiling(graph, count, tile_size(graph, 0), Sampling(), is_part=False)
+    return tiling.collect(rewrite(values, functools.partial(drawn, pathwise=())))

@@ -12,12 +12,12 @@ import numpy as np
 from scg.backends.base import Arguments, Backend, Program
 from scg.compiler.outputs import Results
 from scg.distributions.discrete import Bernoulli, Classes
-from scg.graph.declarations import Stochastic, lift
+from scg.graph.declarations import Stochastic, stack_steps
 from scg.ir.expr import Expr, derived_from
 from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special as sp
-from scg.ir.ops.markers import NAMED, VOUCHED, VOUCHED_FROM
+from scg.ir.ops.markers import FORMULA, FORMULA_INPUT, NAMED
 from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import LOGSUMEXP
 from scg.uncertainty.moments import usual_hits
@@ -40,8 +40,8 @@ class Saturating:
     """The functions in the costs and the densities that may level off, and whose arguments are random."""
 
     def __init__(self, results: Results, backend: Backend) -> None:
-        structure, plan = results.structure, results.plan
-        flow, held, random = structure.flow, {node.expr for node in plan.held}, structure.random
+        graph, plan = results.graph, results.plan
+        flow, held, random = graph.flow, {node.expr for node in plan.held}, graph.random
 
         def carries_slope(e: Expr, i: int) -> bool:
             return differentiable(e, i) and e not in held
@@ -49,8 +49,8 @@ class Saturating:
         densities = [node.log_density for node in plan.held if node.expr in results.checks.needed]
         scored = flow.upstream((e for e in densities if e in flow.edges), carries_slope)
         needed = scored | flow.upstream(plan.costs, carries_slope)
-        used = [e for e in flow.order if e in needed and e in random and e.loops <= structure.scopes.keys()]
-        pathwise = flow.downstream((node.expr for node in structure.stochastic if node.expr not in held), carries_slope)
+        used = [e for e in flow.order if e in needed and e in random and e.loops <= graph.scopes.keys()]
+        pathwise = flow.downstream((node.expr for node in graph.stochastic if node.expr not in held), carries_slope)
         moved = pathwise & results.loss.varying
 
         found = [(function, e) for e in used if (function := _within(e, random)) is not None]
@@ -63,12 +63,12 @@ class Saturating:
         self.differentiated.update(self.by_value)
 
         watched = [*(e.args[0] for e in self.by_argument), *self.by_value]
-        self.watched = [lift(e, structure.scope_of(e)).ravel() for e in watched]
-        self.structure, self.backend, self.block = structure, backend, min(block_size(structure), _LARGEST_BLOCK)
+        self.watched = [stack_steps(e, graph.scope_of(e)).ravel() for e in watched]
+        self.graph, self.backend, self.block = graph, backend, min(block_size(graph), _LARGEST_BLOCK)
 
     @cached_property
     def program(self) -> Program:
-        return self.backend(rows_of(self.structure, self.watched, self.block))
+        return self.backend(rows_of(self.graph, self.watched, self.block))
 
 
 def _within(e: Expr, random: set[Expr]) -> Expr | None:
@@ -103,7 +103,7 @@ def _may_be_a_step(e: Expr, moved: set[Expr]) -> bool:
 
 
 def _unmarked(e: Expr) -> Expr:
-    while e.op in (NAMED, VOUCHED, VOUCHED_FROM):
+    while e.op in (NAMED, FORMULA, FORMULA_INPUT):
         e = e.args[0]
     return e
 
@@ -127,7 +127,7 @@ class Saturation:
             if self.count >= samples:
                 e = tally.function.source
                 return (
-                    f"`{e.op.label(e)}`, in {self.saturating.structure.owner.describe(e)} at {e.site}, is so steep "
+                    f"`{e.op.label(e)}`, in {self.saturating.graph.context.describe(e)} at {e.site}, is so steep "
                     f"that few or none of {samples:,} samples land on its slope. The gradient and its error bars miss "
                     'that rare event. Soften it, or give the draws in it `estimator="score"`.'
                 )

@@ -23,7 +23,7 @@ from scg.backends.jax.elementwise import function_of
 from scg.backends.jax.operations import form_of
 from scg.backends.jax.siblings import ADD_ALL
 from scg.backends.reference import Reference
-from scg.ir.expr import ARGUMENT, FLOAT64, INT, Owner, Primitive, argument
+from scg.ir.expr import ARGUMENT, FLOAT64, INT, Context, Primitive, argument
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops import host, loops, noise, reductions, samples
 from tests.numpy_cases import numbers
@@ -46,8 +46,8 @@ def assert_as_reference(build, rtol=1e-10, **options):
 
 
 def assert_program_as_reference(function, *values, rtol=1e-12):
-    owner, arguments = Owner(FLOAT64), dict(enumerate(map(np.asarray, values)))
-    results = function(*(argument(owner, k, x.shape, x.dtype) for k, x in arguments.items()))
+    context, arguments = Context(FLOAT64), dict(enumerate(map(np.asarray, values)))
+    results = function(*(argument(context, k, x.shape, x.dtype) for k, x in arguments.items()))
     for e, found, expected in zip(results, Jax(results)(arguments), Reference(results)(arguments)):
         np.testing.assert_allclose(found, expected, rtol, rtol and 1e-300, err_msg=repr(e), strict=True)
         assert found.flags.writeable and found.flags.c_contiguous
@@ -166,8 +166,8 @@ def test_loops_whose_counts_are_known_only_at_run_time(room, monkeypatch):
     monkeypatch.setattr(tracing, "_CPU_ELEMENTS", room)
 
     def results(count):
-        row, k, back = (loops.step_number(loops.Label(7, reverse=r), count.owner) for r in (False, False, True))
-        x = loops.carry(back.attr[0], 0, (), INT, count.owner)
+        row, k, back = (loops.step_number(loops.LoopId(7, reverse=r), count.context) for r in (False, False, True))
+        x = loops.carry(back.attr[0], 0, (), INT, count.context)
         independent = loops.make_loop(k, count=row)
         stopping = loops.make_loop(back, [(x, count, 2 * x + back)], count=row, go=x < 30)
         inner = [loops.TOTAL.make(independent, k + 1), loops.stack(independent, k + 1), loops.stack(stopping, x)]

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import scg
 from scg.backends.native.pace import Pace
-from scg.ir.expr import ordered
+from scg.ir.expr import topological_order
 from scg.ir.ops.linalg import SOLVE
 from scg.ir.ops.loops import STACK
 from tests.support import BACKENDS, DTYPES, compiled, evaluate, slope
@@ -166,7 +166,7 @@ def test_the_choice_of_estimator_does_not_depend_on_the_dtype():
             arm = g.stochastic("arm", scg.Categorical(logits=t * g.stochastic("x", scg.Normal(0.0, 1.0))))
             g.cost("c", np.sin(arm * g.stochastic("y", scg.Gamma(2.0, 1.0))))
 
-        return compiled(build, np.ones(300), dtype).compiler.plan
+        return compiled(build, np.ones(300), dtype).programs.plan
 
     double, single = map(plan, DTYPES)
     assert double.marginals.plain_work == single.marginals.plain_work
@@ -188,7 +188,7 @@ def test_an_enumerated_class_has_its_matrix_solved_once(backend):
     s, direction = compiled(build, lower, backend=backend), rng.normal(size=lower.shape)
     slope = (mean(lower + 1e-5 * direction) - mean(lower - 1e-5 * direction)) / 2e-5
     assert np.sum(s.grad()["t"] * direction) == pytest.approx(slope, rel=1e-7)
-    solves = [e for e in ordered(s.compiler.results.gradient_results(None)) if e.op is SOLVE]
+    solves = [e for e in topological_order(s.programs.results.gradient_results(None)) if e.op is SOLVE]
     assert {e.args[0].size for e in solves} == {lower.size}
 
 
@@ -253,5 +253,5 @@ def test_a_reverse_loop_finds_cheap_values_again(backend):
     s = compiled(build, samples=1, backend=backend)
     assert s.grad()["t"] == pytest.approx(slope(cost, 0.3), rel=1e-7)
     assert s.hvp({"t": 1.0})["t"] == pytest.approx(slope(lambda t: slope(cost, t), 0.3), rel=1e-5)
-    stacks = (e for e in ordered(s.compiler.results.gradient_results(None)) if e.op is STACK)
+    stacks = (e for e in topological_order(s.programs.results.gradient_results(None)) if e.op is STACK)
     assert max(e.size for e in stacks) == 7 * len(start)  # and not all pairs

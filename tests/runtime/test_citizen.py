@@ -145,7 +145,7 @@ def test_a_dropped_surrogate_leaves_nothing_behind():
     def use():
         s = compiled(square, samples=10**5)
         scg.fit(s, 2)
-        return [weakref.ref(x) for x in (s.compiler.gradient_program, s.structure.owner)]
+        return [weakref.ref(x) for x in (s.programs.gradient_program, s.graph.context)]
 
     use()
     threads, remains = threading.active_count(), use()

@@ -177,7 +177,7 @@ def test_workers_free_a_program_with_its_surrogate(kind, request):
     pool = request.getfixturevalue(kind)
     kept, dropped = (compiled(lambda g, t: g.cost("c", t), executor=pool) for _ in range(2))
     assert kept.value() == dropped.value()
-    ours, theirs = (s.compiler.value_program.workers.token for s in (kept, dropped))
+    ours, theirs = (s.programs.value_program.workers.token for s in (kept, dropped))
     assert {ours, theirs} <= held()
     gc.disable()  # a user's loop does not wait for the collector
     try:

@@ -81,7 +81,7 @@ def test_moments_of_blocks_with_a_large_offset():
 @pytest.mark.parametrize(("size", "samples", "repeats"), [(1, 1, 37), (3, 2500, 5), (70_000, 2, 3)])
 def test_the_moments_are_those_of_the_rows(size, samples, repeats, backend):
     s = compiled(wave, np.linspace(1, 2, size), samples=samples, backend=backend)
-    rows = s.repeater(seed=1).rows(repeats)
+    rows = s.replicator(seed=1).rows(repeats)
     with warnings.catch_warnings(action="ignore"):
         result = s.estimate(seed=1, repeats=repeats)
     np.testing.assert_allclose([result.cost, *result.grad["t"]], rows.mean(0), 1e-9, 1e-12)

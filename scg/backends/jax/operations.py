@@ -17,7 +17,7 @@ from scg.backends.native import special_math
 from scg.backends.native.draws import block_formula
 from scg.backends.native.operations import traced
 from scg.ir.decompose.formulas import Formula
-from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, ordered, value_of
+from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, topological_order, value_of
 from scg.ir.ops import special
 from scg.ir.ops.elementwise import CAST, Elementwise
 from scg.ir.ops.routines import REPEAT, Routine
@@ -58,7 +58,7 @@ def literal(x: np.ndarray) -> Array:
 def _replay(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
     """A traced function of scalars, on arrays."""
     values: dict[Expr, Array] = {}
-    for e in ordered(results):
+    for e in topological_order(results):
         if e.op is ARGUMENT or e.op is CONSTANT:
             values[e] = args[e.attr[0]] if e.op is ARGUMENT else jnp.asarray(value_of(e))
         else:

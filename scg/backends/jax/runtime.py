@@ -14,8 +14,8 @@ import numpy as np
 from scg.backends.base import check_memory
 from scg.backends.jax.siblings import Item, inputs, outputs
 from scg.backends.jax.tracing import Lanes, is_data, prepared, settings, trace
-from scg.backends.reference import Reference, Values
-from scg.ir.expr import ARGUMENT, CONSTANT, Expr, ordered, value_of
+from scg.backends.reference import Environment, Reference
+from scg.ir.expr import ARGUMENT, CONSTANT, Expr, topological_order, value_of
 from scg.ir.ops.host import BLACKBOX, OPEN_STATE
 from scg.ir.ops.loops import CARRY, LAST, STEP
 from scg.ir.ops.shapes import Rearrangement
@@ -46,7 +46,7 @@ class _Compiled:
             needs: Any = self.run.memory_analysis()
             check_memory(needs.temp_size_in_bytes + 2 * needs.output_size_in_bytes, made)  # results are copied
 
-    def __call__(self, values: Values) -> None:
+    def __call__(self, values: Environment) -> None:
         try:
             with jax.enable_x64(True), jax.disable_jit(False):
                 results = self.run(*(values[e] for e in self.inputs))
@@ -67,7 +67,7 @@ class Jax(Reference):
 
     def _check_memory(self) -> None:
         """Only for an array that is too large by itself. XLA's own count follows."""
-        stored = [*self.results, *(e for e in ordered(self.results) if not isinstance(e.op, Rearrangement))]
+        stored = [*self.results, *(e for e in topological_order(self.results) if not isinstance(e.op, Rearrangement))]
         check_memory(max((e.nbytes for e in stored if e.op not in (ARGUMENT, CONSTANT)), default=0), stored)
 
     def _plan(self, block: Region, roots: Sequence[Expr], fetched: list[Expr]) -> None:
@@ -81,10 +81,10 @@ class Jax(Reference):
             wanted.update(e for item in group for e in inputs(item))
             for run in (item for item in group if by_user and isinstance(item, LoopRun)):
                 ys = [result.args[1] for result in run.results if result.op is not LAST]
-                self._plan(run.body, [update for _, _, update in run.triples], [run.go, *ys])
+                self._plan(run.body, [update for _, _, update in run.triples], [run.proceed, *ys])
         self._plans[block] = backwards[::-1], fetched
 
-    def _run(self, block: Region, values: Values) -> None:
+    def _run(self, block: Region, values: Environment) -> None:
         if block is self.program:
             values.update(self._constants)
         plan, fetched = self._plans[block]

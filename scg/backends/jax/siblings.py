@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from scg.backends.jax.operations import literal
-from scg.ir.expr import BOOL, CONSTANT, Expr, Primitive, ordered, rewrite, value_of
+from scg.ir.expr import BOOL, CONSTANT, Expr, Primitive, rewrite, topological_order, value_of
 from scg.ir.ops.elementwise import add, bitwise_or
 from scg.ir.ops.noise import NOISE
 from scg.ir.regions import LoopRun
@@ -38,7 +38,7 @@ def join_sums(roots: Sequence[Expr]) -> list[Expr]:
         is_sum = e.op is add or (e.op is bitwise_or and e.dtype == BOOL)
         return is_sum and e.args[0].shape == e.args[1].shape
 
-    everything = ordered(roots)
+    everything = topological_order(roots)
     readers = Counter([*roots, *(arg for e in everything for arg in e.args)])
     partial = {
         x for e in filter(adds, everything) for x in e.args if adds(x) and readers[x] == 1 and x.loops == e.loops

@@ -112,9 +112,9 @@ class _Loop:
     """Steps that do not depend on one another, such as tiles of samples, run `width` at a time."""
 
     def __init__(self, run: LoopRun, outer: dict[Expr, Array], lanes: Lanes) -> None:
-        self.run, self.outer, self.lanes, self.length = run, outer, lanes, run.label.length
+        self.run, self.outer, self.lanes, self.length = run, outer, lanes, run.loop_id.length
         self.gathered = [result for result in run.results if result.op is not LAST]
-        self.stops, self.width = not scalar_of(run.go), 1
+        self.stops, self.width = not scalar_of(run.proceed), 1
         if self.length and not run.triples and not self.stops:
             room = _CPU_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_ELEMENTS
             widest = max(room // max(lanes.size * _elements(run.body.items), 1), 1)
@@ -148,13 +148,13 @@ class _Loop:
         return values, [jnp.ones((), INT) if e.op is STEPS else values[e.args[1]] for e in self.gathered]
 
     def _one_step(self, state: _State) -> _State:
-        step = self.most - 1 - state.done if self.run.label.reverse else state.done
+        step = self.most - 1 - state.done if self.run.loop_id.reverse else state.done
         values, ys = self._body(step, state.carries, self.lanes)
-        carries, go = [values[update] for _, _, update in self.run.triples], values[self.run.go]
+        carries, proceed = [values[update] for _, _, update in self.run.triples], values[self.run.proceed]
         active = state.going & (step < self.count)
         if self.masked:
-            carries, go = [jnp.where(active, *pair) for pair in zip(carries, state.carries)], go | ~active
-        going = state.going & go if self.stops else state.going
+            carries, proceed = [jnp.where(active, *pair) for pair in zip(carries, state.carries)], proceed | ~active
+        going = state.going & proceed if self.stops else state.going
         return _State(state.done + 1, going, carries, self._gather(state, step, active[None], [y[None] for y in ys]))
 
     def _many_steps(self, state: _State) -> _State:

@@ -11,7 +11,7 @@ from scg.backends.native.llvm import Function, Index, Module, literal, ramp
 from scg.backends.native.memory import PARAMS, View
 from scg.backends.native.operations import Operations, traced
 from scg.backends.native.steps import Emission, Step
-from scg.ir.expr import BITS, Expr, constant, ordered, rewrite
+from scg.ir.expr import BITS, Expr, constant, rewrite, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.lookup import positions
@@ -34,17 +34,17 @@ def block_formula(kind: str, dtype: np.dtype) -> list[Expr]:
 
 def drawn_ahead(results: Sequence[Expr]) -> Sequence[Expr]:
     """Makes a long loop's few numbers for all steps at once, with the lanes running over the steps."""
-    order, tables = ordered(results), {}
+    order, tables = topological_order(results), {}
     steps = {e.attr: e.args[0] for e in order if e.op is LOOP and runs_in_full(e)}
     for e in (e for e in order if e.op is NOISE and len(e.loops) == 1 and scalar_of(e.args[1]) == 0):
-        (label,), (kind, stream, shape, dtype) = e.loops, e.attr
-        if label not in steps or not (0 < e.size <= _FEW_AHEAD and _LONG_LOOP <= label.length <= _MOST_AHEAD):
+        (loop_id,), (kind, stream, shape, dtype) = e.loops, e.attr
+        if loop_id not in steps or not (0 < e.size <= _FEW_AHEAD and _LONG_LOOP <= loop_id.length <= _MOST_AHEAD):
             continue
-        parts = ordered(e.args[:1], lambda x: x.args if x.loops else ())
-        if all(x is steps[label] or not x.loops or isinstance(x.op, ew.Elementwise) for x in parts):
-            (keys,) = rewrite(e.args[:1], replaced={steps[label]: positions(label.length, -1)})
+        parts = topological_order(e.args[:1], lambda x: x.args if x.loops else ())
+        if all(x is steps[loop_id] or not x.loops or isinstance(x.op, ew.Elementwise) for x in parts):
+            (keys,) = rewrite(e.args[:1], replaced={steps[loop_id]: positions(loop_id.length, -1)})
             numbers = variates(kind, dtype, cast(positions(e.size, -2), BITS), constant(stream, BITS), keys)[0]
-            tables[e] = reshape(AT_STEP.make(numbers.T, steps[label]), shape)
+            tables[e] = reshape(AT_STEP.make(numbers.T, steps[loop_id]), shape)
     return rewrite(results, replaced=tables) if tables and len(tables) <= _MOST_TABLES else results
 
 

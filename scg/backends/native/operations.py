@@ -17,12 +17,12 @@ from scg.ir.expr import (
     CONSTANT,
     FLOAT64,
     INT,
+    Context,
     Expr,
-    Owner,
     Primitive,
     argument,
     constant,
-    ordered,
+    topological_order,
     value_of,
 )
 from scg.ir.ops import elementwise as ew
@@ -66,8 +66,8 @@ def cycles(e: Expr) -> int:
 @functools.cache
 def traced(function: Callable[..., Any], dtype: np.dtype, *dtypes: np.dtype) -> list[Expr]:
     """The function's results for scalar arguments, which are numbered. `dtype` is that of its floats."""
-    owner = Owner(dtype)
-    results = function(*(argument(owner, k, (), t) for k, t in enumerate(dtypes)))
+    context = Context(dtype)
+    results = function(*(argument(context, k, (), t) for k, t in enumerate(dtypes)))
     results = results if isinstance(results, list | tuple) else [results]
     return simplify([x if isinstance(x, Expr) else constant(x, np.result_type(x)) for x in results])
 
@@ -99,7 +99,7 @@ class Operations(Lanes):
             return self._composed(e, args)
         if op in _SPECIAL or isinstance(op, Routine):
             body = op.body if isinstance(op, Routine) else _SPECIAL[op]
-            body = special_math.COARSE.get(body, body) if e.owner.dtype != FLOAT64 else body
+            body = special_math.COARSE.get(body, body) if e.context.dtype != FLOAT64 else body
             name = f.module.shared(_out_of_line, body, FLOAT64, self.count, len(args))
             result = self._call(name, FLOAT64, [self.convert(x, dtype, FLOAT64) for x in args])
             return self.convert(result, FLOAT64, dtype)
@@ -110,7 +110,7 @@ class Operations(Lanes):
     def replay(self, results: Sequence[Expr], args: Sequence[str]) -> list[str]:
         """Emits a traced function in line. What it shares with earlier ones is not computed again."""
         values: dict[Expr, str] = {}
-        for e in ordered(results):
+        for e in topological_order(results):
             if e.op is ARGUMENT or e.op is CONSTANT:
                 values[e] = args[e.attr[0]] if e.op is ARGUMENT else self.number(value_of(e).item(), e.dtype)
             else:

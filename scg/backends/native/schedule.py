@@ -108,15 +108,17 @@ class Scheduler:
         return SparseProduct(a, b, c, e in self.stores.direct and self.stores.direct[e].add, places.target)
 
     def _loop(self, run: LoopRun) -> Step:
-        label, outer, known = run.label, self.places, self.places.known
-        assert not label.parallel or all(result.op is STACK for result in run.results), "threads would race"
+        loop_id, outer, known = run.loop_id, self.places, self.places.known
+        assert not loop_id.parallel or all(result.op is STACK for result in run.results), "threads would race"
         outer.shared.has_fixed_work &= runs_in_full(run.loop)
-        area = Area("%local") if label.parallel else Area(within=Buffer(0, self.area))
+        area = Area("%local") if loop_id.parallel else Area(within=Buffer(0, self.area))
         step, now, then, taken = Buffer(8, area), *(Buffer(8, self.area) for _ in range(3))
         area.pinned.append(step)
         captures = [e for e in run.body.captures if scalar_of(e) is None]
-        steps = label.length // 2 if label.parallel else label.length  # What is copied before it keeps threads waiting.
-        inner = Places(outer.shared, area, outer.may_split and not label.parallel, outer, captures, steps)
+        steps = (
+            loop_id.length // 2 if loop_id.parallel else loop_id.length
+        )  # What is copied before it keeps threads waiting.
+        inner = Places(outer.shared, area, outer.may_split and not loop_id.parallel, outer, captures, steps)
         inner.known[run.step] = counter(step)
 
         def place(result: Expr, order: Sequence[int]) -> View:
@@ -137,18 +139,18 @@ class Scheduler:
                 has_one_order = result in self.stores.wanted or (result.op is STACK and result.ndim == 2)
                 target = place(result, [0]) if has_one_order else partial(place, result)
                 stores.append(Store(result.args[1], target, add=result.op is not STACK))
-        go = None if scalar_of(run.go) else View.new(self.area, BOOL, ())
-        stores += [] if go is None else [Store(run.go, go)]
+        proceed = None if scalar_of(run.proceed) else View.new(self.area, BOOL, ())
+        stores += [] if proceed is None else [Store(run.proceed, proceed)]
 
         body = Scheduler(inner).schedule(run.body, stores)
         for store in stores:  # one that is empty has no place yet
             store.laid_out(range(store.value.ndim))
         if area.within is None:
             outer.shared.local_size = max(outer.shared.local_size, area.size)
-            return SharedLoop(body, step, label.length)
+            return SharedLoop(body, step, loop_id.length)
         area.within.size = area.size
         stacks = (result for result in run.results if result.op is STACK)
         zero_filled = [known[result] for result in stacks if result.attr and not runs_in_full(run.loop)]
         return SerialLoop(
-            body, step, label.length, label.reverse, outer.view(run.count), go, now, then, taken, zero_filled
+            body, step, loop_id.length, loop_id.reverse, outer.view(run.count), proceed, now, then, taken, zero_filled
         )

@@ -168,7 +168,7 @@ class SerialLoop(Step):
     length: int
     reverse: bool
     count: View
-    go: View | None
+    proceed: View | None
     now: Buffer
     then: Buffer
     taken: Buffer
@@ -199,8 +199,8 @@ class SerialLoop(Step):
             self.body.emit(f, out)
             set_(self.now, parity)
             f.do(f"store i64 {following}, ptr {taken}")
-            if self.go is not None:
-                f.jump(end, f.fresh(f"icmp eq i8 {f.fresh(f'load i8, ptr {self.go.address(f)}')}, 0"))
+            if self.proceed is not None:
+                f.jump(end, f.fresh(f"icmp eq i8 {f.fresh(f'load i8, ptr {self.proceed.address(f)}')}, 0"))
         steps = f.fresh(f"load i64, ptr {taken}")
         set_(self.taken, steps)
         for stack in self.zero_filled:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.ir.expr import BOOL, CONSTANT, Expr, ordered, value_of
+from scg.ir.expr import BOOL, CONSTANT, Expr, topological_order, value_of
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import NAMED
 
@@ -29,7 +29,7 @@ def tests_in(condition: Expr) -> list[Expr]:
     def parts(e: Expr) -> tuple[Expr, ...]:
         return e.args if e.op in _CONNECTIVES and e.dtype == BOOL else ()
 
-    return [e for e in ordered([condition], parts) if not parts(e)]
+    return [e for e in topological_order([condition], parts) if not parts(e)]
 
 
 def branches_agree(test: Expr, first: Expr, second: Expr) -> bool:

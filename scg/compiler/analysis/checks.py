@@ -6,8 +6,8 @@ from collections.abc import Collection, Container, Sequence
 
 import numpy as np
 
-from scg.graph.declarations import Param, Scope, Stochastic, lift
-from scg.graph.frozen import Structure
+from scg.graph.declarations import Param, Scope, Stochastic, stack_steps
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, INT, Array, Expr, constant
 from scg.ir.interval import REAL, Interval
 from scg.ir.ops.elementwise import cast, where
@@ -23,17 +23,17 @@ def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: 
     return VIOLATION.make(failed, value, attr=(domain, what, id(culprit)))
 
 
-def _is_certain(index: Expr, valid: Interval, structure: Structure, given: Collection[Expr]) -> bool:
+def _is_certain(index: Expr, valid: Interval, graph: FrozenGraph, given: Collection[Expr]) -> bool:
     """Whether ranges prove an index valid. They know nothing of given values, or of the NaN in a cast."""
-    if given or not structure.ranges[index].within(valid):
+    if given or not graph.ranges[index].within(valid):
         return False
-    parts = structure.flow.upstream([index], lambda e, i: e.op is not STOCHASTIC and e.dtype != BOOL)
+    parts = graph.flow.upstream([index], lambda e, i: e.op is not STOCHASTIC and e.dtype != BOOL)
     return all(e.op is STOCHASTIC or not e.is_float for e in parts)
 
 
-def stopping_scopes(structure: Structure) -> list[Scope]:
+def stopping_scopes(graph: FrozenGraph) -> list[Scope]:
     """Those of the loops with `until`."""
-    return [scope for scope in structure.scopes.values() if scope[-1].active is not None]
+    return [scope for scope in graph.scopes.values() if scope[-1].active is not None]
 
 
 def takes_steps(scope: Scope, least: Array) -> Expr:
@@ -48,19 +48,19 @@ def takes_steps(scope: Scope, least: Array) -> Expr:
 class Checks:
     """The requirements on all that some roots need."""
 
-    def __init__(self, structure: Structure, roots: Sequence[Expr], given: Collection[Expr] = ()) -> None:
-        self.needed = structure.flow.upstream([*roots, *structure.tokens], lambda e, i: e not in given)
-        baselines = [node.given_baseline for node in structure.stochastic if node.expr in self.needed]
-        checked = self.needed | structure.flow.upstream(
+    def __init__(self, graph: FrozenGraph, roots: Sequence[Expr], given: Collection[Expr] = ()) -> None:
+        self.needed = graph.flow.upstream([*roots, *graph.tokens], lambda e, i: e not in given)
+        baselines = [node.given_baseline for node in graph.stochastic if node.expr in self.needed]
+        checked = self.needed | graph.flow.upstream(
             (b for b in baselines if b is not None), lambda e, i: e not in given
         )
         self.culprits: dict[int, Expr] = {}
-        self._tokens = structure.tokens
+        self._tokens = graph.tokens
         self._requirers: dict[Expr, list[Expr]] = {}  # for each flag, what has that requirement
         self.indices: list[Expr] = []  # NaN where an index is out of range, else zero
-        nodes = {node.expr: node for node in structure.nodes.values() if node.expr not in given}
+        nodes = {node.expr: node for node in graph.nodes.values() if node.expr not in given}
         flags: dict[tuple[Expr, Interval, Scope], Expr] = {}
-        for e in structure.flow.order:
+        for e in graph.flow.order:
             node = nodes.get(e) if e in checked else None
             scope = node.scope if node else ()
             wanted: list[tuple[Expr, Interval, str]] = []
@@ -70,21 +70,23 @@ class Checks:
                 wanted.append((e, node.constraint.interval, "By its constraint, the value"))
             elif e.op is VALID_INDEX and e in checked:
                 valid, scope = e.attr
-                wanted += [] if _is_certain(e.args[0], valid, structure, given) else [(e.args[0], valid, "An index")]
+                wanted += [] if _is_certain(e.args[0], valid, graph, given) else [(e.args[0], valid, "An index")]
             for value, domain, what in wanted:
                 if (value, domain, scope) not in flags:
                     self.culprits[id(e)] = e
                     failed = _violation(value, domain, what, scope, e)
-                    flags[value, domain, scope] = lift(failed.sum(), scope).sum() > 0  # a count, which slabs can share
-                    self.indices += [lift(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
+                    flags[value, domain, scope] = (
+                        stack_steps(failed.sum(), scope).sum() > 0
+                    )  # a count, which slabs can share
+                    self.indices += [stack_steps(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
                 self._requirers.setdefault(flags[value, domain, scope], []).append(e)
         # For each loop with `until`, whether it takes all its steps. With no length, it has then run out of room.
         self.cut_short: list[Expr] = []
         self.overruns: set[Expr] = set()
-        for scope in stopping_scopes(structure):
-            loop, label = scope[-1].loop, scope[-1].loop.attr
-            flag = takes_steps(scope, label.length) if scope[-1].active in checked else constant(False, BOOL)
-            if label.horizon and scope[-1].active in checked:
+        for scope in stopping_scopes(graph):
+            loop, loop_id = scope[-1].loop, scope[-1].loop.attr
+            flag = takes_steps(scope, loop_id.length) if scope[-1].active in checked else constant(False, BOOL)
+            if loop_id.horizon and scope[-1].active in checked:
                 self.culprits[id(loop)] = loop
                 flag = VIOLATION.make(flag, flag, attr=(NEVER, "A loop with no length ran out of room", id(loop)))
                 self._requirers[flag] = [loop]

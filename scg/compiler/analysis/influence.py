@@ -11,7 +11,7 @@ from scg.graph.declarations import Stochastic
 from scg.graph.frozen import members
 from scg.ir.expr import Expr, Shape
 from scg.ir.flow import Flow
-from scg.ir.ops.loops import AT_STEP, CARRY, STACK, Label
+from scg.ir.ops.loops import AT_STEP, CARRY, STACK, LoopId
 from scg.ir.ops.reductions import CUMSUM, SUM, cumsum
 from scg.ir.ops.running import ACCUMULATE
 from scg.ir.ops.shapes import ASSEMBLE, SLICE, concatenate, full, reshape, take_range, transpose, with_size
@@ -29,17 +29,17 @@ class Link(NamedTuple):
 
 
 # The part of a term that an element reaches. An axis with no link is mixed, so the empty set is all of it.
-Region = frozenset[Link]
+Pairing = frozenset[Link]
 # The terms reached, as bits, by region. A term is in several regions only if they do not overlap.
-Reach = dict[Region, int]
+DownstreamTerms = dict[Pairing, int]
 
 
-def separate_axes(reach: Reach) -> set[Any]:
+def separate_axes(reach: DownstreamTerms) -> set[Any]:
     """The axes that no term mixes."""
     return set.intersection(*({link.axis for link in region} for region in reach))
 
 
-def _disjoint(a: Region, b: Region) -> bool:
+def _disjoint(a: Pairing, b: Pairing) -> bool:
     def apart(x: Link, y: Link) -> bool:
         if x[:2] != y[:2] or x.later or abs(x.shift - y.shift) > _FARTHEST:
             return False
@@ -48,7 +48,7 @@ def _disjoint(a: Region, b: Region) -> bool:
     return any(apart(x, y) or apart(y, x) for x in a for y in b)
 
 
-def _include(reach: Reach, region: Region, terms: int) -> bool:
+def _include(reach: DownstreamTerms, region: Pairing, terms: int) -> bool:
     """Adds a region of some terms, growing any that it overlaps to cover both. True if that changed anything."""
     changed = False
     pending = [(region, terms)]
@@ -69,11 +69,11 @@ def _include(reach: Reach, region: Region, terms: int) -> bool:
     return changed
 
 
-def _inside(e: Expr, label: Label) -> bool:
+def _inside(e: Expr, loop_id: LoopId) -> bool:
     for own in e.loops:
-        while own is not None and own is not label:
+        while own is not None and own is not loop_id:
             own = own.parent
-        if own is label:
+        if own is loop_id:
             return True
     return False
 
@@ -84,7 +84,7 @@ def _shifts(e: Expr, i: int) -> dict[int, int]:
     return {a: sign * r.start for a, r in enumerate(window, e.ndim - len(window)) if r.step == 1 and len(r) > 1}
 
 
-def _before(e: Expr, i: int, source: Expr, region: Region) -> list[Region]:
+def _before(e: Expr, i: int, source: Expr, region: Pairing) -> list[Pairing]:
     """What the elements of an input reach, given what those of the result do."""
     if not region:
         return [region]
@@ -98,7 +98,7 @@ def _before(e: Expr, i: int, source: Expr, region: Region) -> list[Region]:
     running = e.attr[0] % e.ndim if e.op in (CUMSUM, ACCUMULATE) and not e.attr[1] else None
     links, delayed = [], []
     for link in region:
-        axis = renamed.get(link.axis, link.axis if isinstance(link.axis, Label) else None)
+        axis = renamed.get(link.axis, link.axis if isinstance(link.axis, LoopId) else None)
         if link.axis == running:
             delayed = [link, link._replace(later=True)]
         elif isinstance(axis, int) or (axis is not None and _inside(source, axis)):
@@ -112,7 +112,7 @@ class Influence:
         """It is found for the `random` expressions: by default, all that differ between samples."""
         self.terms, flow = terms, flow or Flow(terms)
         random = flow.random() if random is None else random
-        self.reach: dict[Expr, Reach] = {}
+        self.reach: dict[Expr, DownstreamTerms] = {}
         for k, term in enumerate(terms):
             own = frozenset(Link(a, a, False) for a in range(term.ndim))
             _include(self.reach.setdefault(term, {}), own, 1 << k)
@@ -126,31 +126,31 @@ class Influence:
                             if _include(target, earlier, bits):
                                 yield source
 
-        flow.settle(visit, backward=True)
+        flow.run_to_fixed_point(visit, backward=True)
         self._sums: dict[tuple[Any, ...], Expr] = {}
 
-    def regions(self, node: Stochastic, pool: bool) -> Reach:
+    def regions(self, node: Stochastic, pool: bool) -> DownstreamTerms:
         """As links from the axes of the node's stacked log-probability: its loops' steps, then its elements.
 
         `pool` is for a node whose own log-probability is a cost, as in an ELBO. Training makes such terms
         cancel, so leaving some of them out adds variance. If terms that mix some of the node's elements have
         at least as many elements themselves, those elements then share their credit in all terms.
         """
-        steps = {frame.label: k for k, frame in enumerate(node.scope)}
+        steps = {frame.loop_id: k for k, frame in enumerate(node.scope)}
         sizes = {a: size for a, size in enumerate(node.log_prob.shape) if size != 1}
         reach = self.reach.get(node.expr, {})
         pooled = {a for region, bits in reach.items() if pool for a in self._outweighed(sizes, region, bits)}
         axes: dict[Any, int] = {**steps, **{a: len(steps) + a for a in sizes if a not in pooled}}
-        result: Reach = {}
+        result: DownstreamTerms = {}
         for region, bits in reach.items():
             links = (link._replace(axis=axes[link.axis]) for link in region if link.axis in axes)
             _include(result, frozenset(links), bits)
         return result
 
-    def lockstep(self, node: Stochastic, value: Expr) -> dict[int, dict[int, int]]:
+    def plate_axes(self, node: Stochastic, value: Expr) -> dict[int, dict[int, int]]:
         """For each term that a value of the node reaches, by number: the axes along which each element reaches
         its own index alone, as {axis of the stacked log-probability: axis of the term}."""
-        steps: dict[Any, int] = {frame.label: k for k, frame in enumerate(node.scope)}
+        steps: dict[Any, int] = {frame.loop_id: k for k, frame in enumerate(node.scope)}
         found: dict[int, dict[int, int]] = {}
         for region, bits in self.reach.get(value, {}).items():
             same = (link[:2] for link in region if not link.later and not link.shift)
@@ -160,7 +160,7 @@ class Influence:
                 found[k] = dict(links.items() & found.get(k, links).items())
         return dict(sorted(found.items()))
 
-    def _outweighed(self, sizes: dict[int, int], region: Region, bits: int) -> set[int]:
+    def _outweighed(self, sizes: dict[int, int], region: Pairing, bits: int) -> set[int]:
         """The axes that the region mixes, if its terms have at least as many elements as they do."""
         mixed = sizes.keys() - {link.axis for link in region}
         linked = {link.term_axis for link in region}
@@ -168,7 +168,7 @@ class Influence:
         needed = math.prod(sizes[a] for a in mixed)
         return mixed if any(count >= needed for count in itertools.accumulate(counts)) else set()
 
-    def cost_to_go(self, reach: Reach, shape: Shape) -> Expr | None:
+    def cost_to_go(self, reach: DownstreamTerms, shape: Shape) -> Expr | None:
         """Q̂, which broadcasts against the node's stacked log-probability. None if it influences no cost."""
         total = None
         for region, bits in reach.items():

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from scg.compiler.analysis.boundaries import branches_agree, tests_in
 from scg.compiler.analysis.matrices import Matrices
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
@@ -13,7 +13,7 @@ from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.linalg import CHOLESKY, DET, DET_SIGN, LOG_DET, SOLVE
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import CARRY
-from scg.ir.ops.markers import NAMED, STOCHASTIC, VOUCHED
+from scg.ir.ops.markers import FORMULA, NAMED, STOCHASTIC
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import MAX, MIN
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, scalar_of
@@ -26,17 +26,17 @@ _TOTAL |= {ew.maximum, ew.minimum, ew.exp, ew.tanh, ew.sin, ew.cos, ew.sigmoid, 
 
 
 class Jumps:
-    def __init__(self, structure: Structure) -> None:
-        flow, self.ranges = structure.flow, structure.ranges
+    def __init__(self, graph: FrozenGraph) -> None:
+        flow, self.ranges = graph.flow, graph.ranges
         sources = [e for e in flow.order if e.op is BLACKBOX or (e.is_float and any(x.op is NOISE for x in e.args))]
         sources += [e for e in flow.order if e.op is NOISE]
-        sources += [node.expr for node in structure.stochastic if not node.distribution.discrete]
-        discrete = {node.expr for node in structure.stochastic if node.distribution.discrete}
+        sources += [node.expr for node in graph.stochastic if not node.distribution.discrete]
+        discrete = {node.expr for node in graph.stochastic if node.distribution.discrete}
         self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
         self.matrices = Matrices(self.ranges, self.continuous)
         # A comparison also flips where a side turns NaN.
         partial = (e for e in self.continuous if self._may_leave_domain(e))
-        guards = {e for e in flow.order if e.op is ew.where and e.args[0] in structure.random}
+        guards = {e for e in flow.order if e.op is ew.where and e.args[0] in graph.random}
         self.may_be_nan = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC and e not in guards)
         partial = (e for e in self.continuous if not _is_total(e))
         self.nan_may_move = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC)
@@ -48,7 +48,7 @@ class Jumps:
             args = e.args
         if e.op is ew.not_equal and e.args[0] is e.args[1] and e.args[0] not in self.nan_may_move:
             args = ()  # `isnan` of missing data, as in `np.nansum(data - x)`
-        if e.op is VOUCHED and _is_sorted(e.args[0]) and e in self.may_be_nan:
+        if e.op is FORMULA and _is_sorted(e.args[0]) and e in self.may_be_nan:
             args = e.args  # NaN goes last, and the others move up
         if e.op is CHOLESKY and self.matrices.may_touch_singularity(e.args[0], self._keeps_sign):
             args = e.args  # a column changes its sign there
@@ -94,7 +94,7 @@ class Jumps:
                 one_sided or any(self.ranges[x].excludes_zero for x in e.args) or all(map(self._keeps_sign, e.args))
             )
         else:
-            bends = e.op in (MAX, MIN) or (e.op is VOUCHED and e.attr < 2)
+            bends = e.op in (MAX, MIN) or (e.op is FORMULA and e.attr < 2)
         return list(e.args) if bends else []
 
     def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:

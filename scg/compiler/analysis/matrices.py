@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from scg.ir.expr import CONSTANT, Expr, ordered, value_of
+from scg.ir.expr import CONSTANT, Expr, topological_order, value_of
 from scg.ir.interval import NONNEGATIVE, POSITIVE, Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.linalg import CHOLESKY, SOLVE
@@ -92,7 +92,7 @@ class Matrices:
                 return len(signed) == 2 and e.args[0].shape[-1] < a.shape[-1] + 2
             return len(signed) == 2 if e.op is ew.multiply else bool(signed) and e.op in _FOLDING
 
-        return any(map(folds, ordered([a], parts)))
+        return any(map(folds, topological_order([a], parts)))
 
     def _is_jitter(self, a: Expr) -> bool:
         """A diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.ir.expr import BOOL, CONSTANT, FLOAT64, Expr, Owner, argument, constant, ordered, rewrite, value_of
+from scg.ir.expr import BOOL, CONSTANT, FLOAT64, Context, Expr, argument, constant, rewrite, topological_order, value_of
 from scg.ir.flow import Flow
 from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
@@ -34,7 +34,7 @@ _FOLDING = (ew.absolute, ew.sin, ew.cos, ew.tan, ew.versine, ew.mod, ew.power)
 _COMBINING = (SUM, CUMSUM, MATMUL, LOGSUMEXP, MAX, MIN, SCATTER)
 
 
-class Step(Enum):
+class StepKind(Enum):
     FOUND = 1
     CANCELS = 2  # the cases meet
     NO_BOUNDARY = 3  # the switch has one outcome, but for single points
@@ -95,13 +95,13 @@ class Surroundings(NamedTuple):
     def users(self, e: Expr) -> list[Expr]:
         return [user for _, user in self.flow.users[e] if user in self.watched]
 
-    def step_of(self, switch: Expr) -> Step:
+    def step_of(self, switch: Expr) -> StepKind:
         """What seems a step element by element may still cancel in a sum or a look-up."""
         with np.errstate(all="ignore"):
-            found = _ElementwiseProbe(self, switch).step() if _is_elementwise(switch) else Step.FOUND
+            found = _ElementwiseProbe(self, switch).step() if _is_elementwise(switch) else StepKind.FOUND
             is_coupled = sum(arg in self.moving for arg in switch.args) > 1  # as in `x == x.max()`
             for follows, most in ((_is_cheap, _NEAR), (_is_computed, _FAR)):
-                if found is Step.FOUND or (found is Step.NO_BOUNDARY and is_coupled and most == _NEAR):
+                if found is StepKind.FOUND or (found is StepKind.NO_BOUNDARY and is_coupled and most == _NEAR):
                     found = _ArrayProbe(self, switch, follows, most).step(found)
             return found
 
@@ -112,21 +112,21 @@ class _Probe:
     A step cancels only at an operation that can make it do so. At any other it may just be masked in the trials.
     """
 
-    def __init__(self, graph: Surroundings, switch: Expr, follows: Callable[[Expr], bool], most: int) -> None:
-        self.rng, self.rounding = np.random.default_rng(0), 8 * float(np.finfo(switch.owner.dtype).eps)
+    def __init__(self, surroundings: Surroundings, switch: Expr, follows: Callable[[Expr], bool], most: int) -> None:
+        self.rng, self.rounding = np.random.default_rng(0), 8 * float(np.finfo(switch.context.dtype).eps)
 
         def is_opened(e: Expr) -> bool:
-            return follows(e) and (e.dtype != BOOL or e in graph.changing)  # A mask from data may hold anything.
+            return follows(e) and (e.dtype != BOOL or e in surroundings.changing)  # A mask from data may hold anything.
 
-        after = _nearest([switch], lambda e: filter(follows, graph.users(e)), most)
-        roots = sorted(after, key=graph.flow.position.__getitem__)
+        after = _nearest([switch], lambda e: filter(follows, surroundings.users(e)), most)
+        roots = sorted(after, key=surroundings.flow.position.__getitem__)
         inner = _nearest(roots, lambda e: filter(is_opened, e.args), len(roots) + most)
-        order = ordered(roots, lambda e: e.args if e in inner else ())
-        leaves, owner = [e for e in order if e not in inner], Owner(FLOAT64)
+        order = topological_order(roots, lambda e: e.args if e in inner else ())
+        leaves, context = [e for e in order if e not in inner], Context(FLOAT64)
 
         def widened(k: int, e: Expr) -> Expr:
             dtype = FLOAT64 if e.is_float else e.dtype
-            return constant(value_of(e), dtype) if e.op is CONSTANT else argument(owner, k, e.shape, dtype)
+            return constant(value_of(e), dtype) if e.op is CONSTANT else argument(context, k, e.shape, dtype)
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
             if isinstance(e.op, Marker):
@@ -134,12 +134,17 @@ class _Probe:
             return ew.cast(args[0], FLOAT64) if e.op is ew.CAST and e.is_float else e.op.make(*args, attr=e.attr)
 
         copy = dict(zip(order, rewrite(order, rule, {e: widened(k, e) for k, e in enumerate(leaves)})))
-        self.switch, self.costs = copy[switch], {e: copy[e] for e in roots if e in graph.costs}
-        self.sinks = {copy[e] for e in roots if e in graph.densities or not after.issuperset(graph.users(e))}
-        self.ranges = {copy[e]: graph.ranges[e] for e in leaves if e.op is not CONSTANT}
-        self.rising = {copy[e] for e in leaves if e in graph.rising}
-        self.moving = [copy[e] for e in leaves if e.is_float and e in graph.moving]
-        self.before, self.order = ordered([self.switch]), ordered([*self.sinks, *self.costs.values(), self.switch])
+        self.switch, self.costs = copy[switch], {e: copy[e] for e in roots if e in surroundings.costs}
+        self.sinks = {
+            copy[e] for e in roots if e in surroundings.densities or not after.issuperset(surroundings.users(e))
+        }
+        self.ranges = {copy[e]: surroundings.ranges[e] for e in leaves if e.op is not CONSTANT}
+        self.rising = {copy[e] for e in leaves if e in surroundings.rising}
+        self.moving = [copy[e] for e in leaves if e.is_float and e in surroundings.moving]
+        self.before, self.order = (
+            topological_order([self.switch]),
+            topological_order([*self.sinks, *self.costs.values(), self.switch]),
+        )
         self.passed: set[Expr] = set()  # what has stepped in some trial, or has made a step cancel
         self.masked: set[Expr] = set()  # what has done neither in some trial, though an argument stepped
 
@@ -178,7 +183,7 @@ class _Probe:
         if not e.is_float:
             return False
         if e.op is ew.multiply and sum(stepping) == 1:  # by a factor that vanishes on the boundary
-            return not set(self.moving).isdisjoint(ordered([e.args[stepping[0]]]))
+            return not set(self.moving).isdisjoint(topological_order([e.args[stepping[0]]]))
         selects = (e.op is ew.where and stepping[0]) or (e.op is GATHER and stepping[1])
         return selects or sum(stepping) > 1 or e.op in _FOLDING or e.op in _COMBINING
 
@@ -194,15 +199,15 @@ class _Probe:
 class _ElementwiseProbe(_Probe):
     """Searches many lines at once. Each is a row, which stands for one element of the arrays."""
 
-    def __init__(self, graph: Surroundings, switch: Expr) -> None:
-        super().__init__(graph, switch, _is_elementwise, _ELEMENTWISE)
+    def __init__(self, surroundings: Surroundings, switch: Expr) -> None:
+        super().__init__(surroundings, switch, _is_elementwise, _ELEMENTWISE)
 
     def apply(self, e: Expr, args: list[Any]) -> Any:
         return args[0] if e.op is BROADCAST else super().apply(e, args)
 
-    def step(self) -> Step:
+    def step(self) -> StepKind:
         if any(e.size == 0 for e in self.order):
-            return Step.NO_BOUNDARY
+            return StepKind.NO_BOUNDARY
         start = self._constants()
         # Each line has the scale of one of its own constants, or an ordinary one.
         sizes = [np.broadcast_to(3.0 * np.abs(x), (_LINES, 1)) for x in start.values()]
@@ -213,7 +218,7 @@ class _ElementwiseProbe(_Probe):
         end = {leaf: self.random(leaf, scale.shape, scale) for leaf in self.moving}
         shares, crosses = self._boundaries(start, end)
         if not crosses.any():
-            return Step.NO_BOUNDARY
+            return StepKind.NO_BOUNDARY
         sides = {e: x + 0 * shares for e, x in self.evaluate(self.order, self.between(start, end, shares)).items()}
         around = self.evaluate(self.order, start | {leaf: self._around(leaf, sides[leaf][:, :1]) for leaf in end})
         stepping: dict[Expr, np.ndarray] = {}  # on which lines
@@ -232,7 +237,7 @@ class _ElementwiseProbe(_Probe):
                 stepping |= {e: lines} if lines.any() else {}
                 (self.passed if may_cancel or lines.any() else self.masked).update([e] * any(arriving))
         sinks = {*self.sinks, *self.costs.values()}
-        return Step.FOUND if stepping.keys() & sinks or self.may_be_masked(sinks) else Step.CANCELS
+        return StepKind.FOUND if stepping.keys() & sinks or self.may_be_masked(sinks) else StepKind.CANCELS
 
     def _constants(self) -> Values:
         """One element of each for each line. Half of the lines seek out distinct values, as a mask's few ones."""
@@ -288,12 +293,12 @@ class _ElementwiseProbe(_Probe):
 class _ArrayProbe(_Probe):
     """Searches one line at a time, on whole arrays. A sum dilutes a step, so it is judged by what went into it."""
 
-    def step(self, otherwise: Step) -> Step:
+    def step(self, otherwise: StepKind) -> StepKind:
         by_loops: dict[frozenset[Any], list[Expr]] = {}
         for cost, copy in self.costs.items():
             by_loops.setdefault(cost.loops, []).append(copy.sum())
         self.sinks |= {sum(parts[1:], parts[0]) for parts in by_loops.values()}
-        self.order = ordered([*self.sinks, self.switch])
+        self.order = topological_order([*self.sinks, self.switch])
         tables = (np.abs(value_of(e)).max() for e in self.before if e.op is CONSTANT and e.size and e.is_float)
         scales, trials = [1, 0.3, 3, 0.03, 30, *(x for x in tables if 1 < x < 1e30)], 0
         enough = min(_ENOUGH_TRIALS, math.ceil(_ENOUGH_WORK / sum(e.size for e in self.before)))
@@ -302,11 +307,11 @@ class _ArrayProbe(_Probe):
             if (shares := self._boundary(start, end)) is not None:
                 stepping = self._stepping(start, end, *shares)
                 if not self.sinks.isdisjoint(stepping):
-                    return Step.FOUND
+                    return StepKind.FOUND
                 trials += bool(stepping)
                 if trials >= enough and not self.may_be_masked(self.sinks):
-                    return Step.CANCELS
-        return Step.FOUND if trials else otherwise
+                    return StepKind.CANCELS
+        return StepKind.FOUND if trials else otherwise
 
     def _random_array(self, leaf: Expr, scale: float) -> np.ndarray:
         x = self.random(leaf, leaf.shape, scale)

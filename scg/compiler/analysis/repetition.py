@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from scg.errors import GraphError
 from scg.graph.declarations import Cost
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import STACK
@@ -17,36 +17,36 @@ _KEEPING_FACTORS = (NAMED, CONTINUOUS, SUM, RESHAPE, TRANSPOSE, SLICE, STACK, ew
 _MOST_FACTORS = 8  # with which one expression is visited
 
 
-def refuse_repeated_log_probs(structure: Structure, costs: Sequence[Cost]) -> None:
+def refuse_repeated_log_probs(graph: FrozenGraph, costs: Sequence[Cost]) -> None:
     """With any factor but 1, such as one over the number of rows, the user has meant it."""
-    own = {node.log_prob: f"The log-probability of the {node}" for node in structure.stochastic}
-    own |= {e: "A `kl`" for e in structure.flow.order if e.op is LOG_DENSITY and e.attr == "kl"}
-    holders = structure.flow.downstream(own)
+    own = {node.log_prob: f"The log-probability of the {node}" for node in graph.stochastic}
+    own |= {e: "A `kl`" for e in graph.flow.order if e.op is LOG_DENSITY and e.attr == "kl"}
+    holders = graph.flow.downstream(own)
     for cost in costs:
         pending: list[tuple[Expr, float, Expr | None]] = [(cost.expr, 1.0, None)]  # with the sum that repeats it
         seen: dict[tuple[Expr, bool], set[float]] = {}
         while pending:
-            e, factor, repeater = pending.pop()
-            factors = seen.setdefault((e, repeater is None), set())
+            e, factor, replicator = pending.pop()
+            factors = seen.setdefault((e, replicator is None), set())
             if e not in holders or factor in factors or len(factors) >= _MOST_FACTORS:
                 continue
             factors.add(factor)
-            if e in own and repeater is not None and math.isclose(factor, 1):
-                copies = _count(repeater) // min(_count(arg) for arg in repeater.args if arg in holders)
+            if e in own and replicator is not None and math.isclose(factor, 1):
+                copies = _count(replicator) // min(_count(arg) for arg in replicator.args if arg in holders)
                 raise GraphError(
                     f"{own[e]} counts {copies:,} times in the {cost}, as a sum broadcasts it against a larger "
                     "addend. For an ELBO, sum the likelihood first, as in `q.log_prob(z) - likelihood.sum()`, or give "
                     "each term a cost of its own. If you mean each copy, write `np.broadcast_to` on it.",
-                    repeater.site,
+                    replicator.site,
                 )
             for part, scale in _addends(e):
                 repeats = e.op in (ew.add, ew.subtract) and _count(part) < _count(e)
-                pending.append((part, factor * abs(scale), e if repeats and repeater is None else repeater))
+                pending.append((part, factor * abs(scale), e if repeats and replicator is None else replicator))
 
 
 def _count(e: Expr) -> int:
     """Its elements, at all steps of its loops."""
-    return e.size * math.prod(label.length for label in e.loops)
+    return e.size * math.prod(loop_id.length for loop_id in e.loops)
 
 
 def _addends(e: Expr) -> Iterator[tuple[Expr, float]]:

@@ -11,19 +11,19 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from scg.compiler.analysis.jumps import Jumps
-from scg.compiler.analysis.probes import Step
+from scg.compiler.analysis.probes import StepKind
 from scg.compiler.analysis.staircases import Staircases, passes_slope
 from scg.errors import BiasError
 from scg.estimators import ESTIMATORS, Estimator
 from scg.graph.declarations import Cost, Param, Stochastic
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.loops import AT_STEP, CARRY, LAST, STACK, carry_triple, runs_in_full
-from scg.ir.ops.markers import CONTINUOUS, NAMED, STOCHASTIC, VOUCHED, VOUCHED_FROM
+from scg.ir.ops.loops import AT_STEP, CARRY, LAST, STACK, carry_parts, runs_in_full
+from scg.ir.ops.markers import CONTINUOUS, FORMULA, FORMULA_INPUT, NAMED, STOCHASTIC
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import CUMSUM, SUM
 from scg.ir.ops.shapes import Rearrangement, scalar_of
@@ -48,18 +48,18 @@ class _Exposure(Enum):
     LINEAR = 1  # so that an infinity here is one there, and an error of its own
     ANY = 2
     PERIODIC = 3  # through a sine or cosine, to which a whole turn makes no difference
-    VOUCHED = 4  # within one of our own continuous formulas
+    FORMULA = 4  # within one of our own continuous formulas
     TRUSTED = 5  # through `assume_continuous`
 
 
-_SKIPPED = (_Exposure.TRUSTED, _Exposure.VOUCHED)
+_SKIPPED = (_Exposure.TRUSTED, _Exposure.FORMULA)
 
 
 def _exposure_of_argument(e: Expr, i: int, how: _Exposure, order: int) -> _Exposure:
     if how is _Exposure.TRUSTED or (e.op is CONTINUOUS and e.attr >= order):
         return _Exposure.TRUSTED
-    if e.op is VOUCHED or (how is _Exposure.VOUCHED and e.op is not VOUCHED_FROM):
-        return _Exposure.VOUCHED
+    if e.op is FORMULA or (how is _Exposure.FORMULA and e.op is not FORMULA_INPUT):
+        return _Exposure.FORMULA
     if how is _Exposure.LINEAR and e.op is ew.exclude and i == 0:
         return _Exposure.TRUSTED
     if how is _Exposure.LINEAR and (e.op is CARRY or e.op.is_linear(e, i)):
@@ -79,26 +79,26 @@ class _Mark(NamedTuple):
 
 
 class Smoothness:
-    def __init__(self, structure: Structure, costs: Sequence[Cost], order: int) -> None:
-        self.structure, self.flow, self.order = structure, structure.flow, order
-        self.nodes = {node.expr: node for node in structure.stochastic}
-        self.log_probs = {node.log_prob: node for node in structure.stochastic}
-        self.jumps = Jumps(structure)
-        movers = [*(param.expr for param in structure.params), *self.nodes]
+    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], order: int) -> None:
+        self.graph, self.flow, self.order = graph, graph.flow, order
+        self.nodes = {node.expr: node for node in graph.stochastic}
+        self.log_probs = {node.log_prob: node for node in graph.stochastic}
+        self.jumps = Jumps(graph)
+        movers = [*(param.expr for param in graph.params), *self.nodes]
         self.moving = self.flow.downstream(movers, differentiable)
         self.marks: dict[Expr, _Mark] = {}
         self.exposed: set[tuple[Expr, _Exposure]] = set()
         self.pending: list[tuple[Expr, _Exposure, Stochastic | None]] = []
-        self.pending += [(structure.lifted[cost], _Exposure.LINEAR, None) for cost in costs]
+        self.pending += [(graph.lifted[cost], _Exposure.LINEAR, None) for cost in costs]
         self._costs, self._staircases = costs, cache(self._find_staircases)
         while self.pending:
             self._examine(*self.pending.pop())
-        self.choices = {node: self._choose(node) for node in structure.stochastic}
+        self.choices = {node: self._choose(node) for node in graph.stochastic}
 
     def refusal(self, wrt: Sequence[Param]) -> BiasError | None:
         """Why the gradient in these parameters would be biased, if it would."""
         reached = {e for e, _ in self.exposed}
-        for node in self.structure.stochastic:
+        for node in self.graph.stochastic:
             if node.estimator is not None and node.expr in reached:
                 why = node.estimator.refusal(node.distribution)
                 if why or node.estimator.order < self.order:
@@ -110,10 +110,10 @@ class Smoothness:
         biased = (self._refuse(param) for param in wrt if param.expr in self.marks)
         return next(biased, None) or self._refuse_staircase(wrt)
 
-    def step_of(self, switch: Expr, wrt: Sequence[Param]) -> Step:
+    def step_of(self, switch: Expr, wrt: Sequence[Param]) -> StepKind:
         """What a comparison, a rounding or the like does to the costs as these parameters move it."""
         if not self.jumps.switches(switch):  # A continuous draw reaches it, so its cases meet, or it is refused.
-            return Step.CANCELS
+            return StepKind.CANCELS
         return self._staircases(tuple(wrt), switch not in self._watched).step_of(switch)
 
     def _find_staircases(self, wrt: tuple[Param, ...], past_promises: bool) -> Staircases:
@@ -121,7 +121,7 @@ class Smoothness:
         # A use that the search for jumps looked past still matters.
         skipped = (x for e in watched if e.op in (ew.where, ew.multiply) for x in e.args)
         past = self.flow.upstream(skipped, lambda x, i: x.dtype == BOOL or x.op in (ew.CAST, ew.multiply))
-        return Staircases(self.structure, self._costs, wrt, watched | past)
+        return Staircases(self.graph, self._costs, wrt, watched | past)
 
     @cached_property
     def _watched(self) -> set[Expr]:
@@ -130,20 +130,20 @@ class Smoothness:
     @cached_property
     def written(self) -> set[Expr]:
         """What the costs are made of, but for the insides of our own continuous formulas."""
-        inside = {e for e, how in self.exposed if how is _Exposure.VOUCHED}
-        return set(self.flow.order) - (inside - {e for e, how in self.exposed if how is not _Exposure.VOUCHED})
+        inside = {e for e, how in self.exposed if how is _Exposure.FORMULA}
+        return set(self.flow.order) - (inside - {e for e, how in self.exposed if how is not _Exposure.FORMULA})
 
     def _refuse_staircase(self, wrt: Sequence[Param]) -> BiasError | None:
         moving = self.flow.downstream((param.expr for param in wrt), passes_slope)
         moved = (e for e in self.flow.order if e in self._watched and not moving.isdisjoint(e.args))
-        step = next((e for e in moved if self.step_of(e, wrt) is Step.FOUND), None)
+        step = next((e for e in moved if self.step_of(e, wrt) is StepKind.FOUND), None)
         if step is None:
             return None
         sources = self.flow.upstream(step.args, passes_slope)
         name = next(param.name for param in wrt if param.expr in sources)
         return BiasError(
             f"The objective is a staircase in {name!r}, which reaches {self._kind(step)} in "
-            f"{self.structure.owner.describe(step)} with no continuous draw to smooth it. The slope between the steps "
+            f"{self.graph.context.describe(step)} with no continuous draw to smooth it. The slope between the steps "
             "leaves them out, and can lead away from the optimum. Add noise: make the decision a draw, such as "
             "`scg.Bernoulli(logits=(t - x) / temperature)` for `t > x`. Or, if that slope is what you want, hold the "
             "decision with `scg.stop_gradient`, as in `scg.stop_gradient(t) > x`. If the result has no step after "
@@ -207,14 +207,14 @@ class Smoothness:
             if node is not None and self._absorbs(node):
                 self.pending.append((node.log_prob, _Exposure.ANY, node))
             elif e.op is LAST and e.args[0].attr.length and runs_in_full(e.args[0]):  # never the initial value itself
-                pending.append((carry_triple(e.args[0], e.args[1].attr[1])[2], e))
+                pending.append((carry_parts(e.args[0], e.args[1].attr[1])[2], e))
             else:
                 pending += [(source, e) for i, source in self.flow.edges[e] if differentiable(e, i)]
 
     def _absorbs(self, node: Stochastic) -> bool:
         """A relaxation does too: its bias is the user's choice."""
         estimator = self._choose(node).estimator
-        return estimator.biased or not estimator.flows
+        return estimator.biased or not estimator.pathwise
 
     def _choose(self, node: Stochastic) -> Choice:
         if node.estimator is not None:
@@ -243,7 +243,7 @@ class Smoothness:
                 forced = forced or self.nodes.get(via)
             via = self.marks[via].via
         route = " → ".join(path if len(path) < 9 else [*path[:4], "…", *path[-4:]])
-        place = self.structure.owner.describe(jump)
+        place = self.graph.context.describe(jump)
         if forced is not None:
             remedy = f'Remove estimator="pathwise" from {forced.name!r}, so that it can be scored.'
         elif density_of is not None and jump.site == density_of.site:

@@ -10,9 +10,9 @@ from functools import cache
 import numpy as np
 
 from scg.compiler.analysis.boundaries import branches_agree
-from scg.compiler.analysis.probes import Step, Surroundings
+from scg.compiler.analysis.probes import StepKind, Surroundings
 from scg.graph.declarations import Cost, Input, Param
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
@@ -28,42 +28,42 @@ def passes_slope(e: Expr, i: int) -> bool:
 
 
 class Staircases:
-    def __init__(self, structure: Structure, costs: Sequence[Cost], wrt: Sequence[Param], watched: set[Expr]) -> None:
+    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], wrt: Sequence[Param], watched: set[Expr]) -> None:
         """A step matters in the `watched` expressions."""
-        flow, params, self.structure = structure.flow, [param.expr for param in wrt], structure
+        flow, params, self.graph = graph.flow, [param.expr for param in wrt], graph
         own = {cost.expr for cost in costs}
-        stacks = flow.upstream((structure.lifted[cost] for cost in costs), lambda e, i: e not in own and i == 1) - own
-        inputs = (node for node in structure.nodes.values() if isinstance(node, Input) and node.value.ndim == 1)
-        self.graph = Surroundings(
+        stacks = flow.upstream((graph.lifted[cost] for cost in costs), lambda e, i: e not in own and i == 1) - own
+        inputs = (node for node in graph.nodes.values() if isinstance(node, Input) and node.value.ndim == 1)
+        self.surroundings = Surroundings(
             flow,
-            structure.ranges,
+            graph.ranges,
             moving=flow.downstream(params, passes_slope),
             changing=flow.downstream(params, lambda e, i: e.op not in (STOCHASTIC, STOP_GRADIENT)),
             watched=watched - stacks,
             costs=own,
-            densities={node.log_density for node in structure.stochastic},
+            densities={node.log_density for node in graph.stochastic},
             rising={node.expr for node in inputs if type(node) is Input and (np.diff(1.0 * node.value) > 0).all()},
         )
         self.step_of = cache(self._step_of)
 
-    def _step_of(self, switch: Expr) -> Step:
-        users = self.graph.users(switch)
+    def _step_of(self, switch: Expr) -> StepKind:
+        users = self.surroundings.users(switch)
         guards = {user for user in users if self._guards_a_pole(switch, user)}
         if guards.issuperset(users) or self._ends_an_iteration(switch):
-            return Step.NO_BOUNDARY
+            return StepKind.NO_BOUNDARY
         if all(pair is not None and branches_agree(switch, *pair) for pair in self._cases(users)):
-            return Step.CANCELS
-        return self.graph._replace(watched=self.graph.watched - guards if guards else self.graph.watched).step_of(
-            switch
-        )
+            return StepKind.CANCELS
+        return self.surroundings._replace(
+            watched=self.surroundings.watched - guards if guards else self.surroundings.watched
+        ).step_of(switch)
 
     def _cases(self, users: Collection[Expr]) -> Iterator[tuple[Expr, Expr] | None]:
         """For each use of a test, the two values that it chooses between, if it does just that."""
         for user in users:
             if user.op is ew.where and user.dtype != BOOL:
                 yield user.args[1], user.args[2]
-            elif user.op is ew.CAST and user not in self.graph.densities:
-                for product in self.graph.users(user):
+            elif user.op is ew.CAST and user not in self.surroundings.densities:
+                for product in self.surroundings.users(user):
                     other = product.args[product.args[0] is user] if product.op is ew.multiply else user
                     yield None if other is user else (other, constant(0, other.dtype))
             else:
@@ -73,7 +73,7 @@ class Staircases:
         """As in `where(x > 0, log(x), 0)`, or `y / where(abs(x) > 1e-9, x, 1)`. A pole is no staircase."""
         if user.op is not ew.where or test.op not in (ew.less, ew.less_equal) or not _is_below(test, _TINY):
             return False
-        flow = self.structure.flow
+        flow = self.graph.flow
         tested = flow.upstream(test.args, lambda e, i: e.op in (ew.absolute, ew.sqrt, NAMED))
         branches = flow.upstream(user.args[1:], lambda e, i: isinstance(e.op, ew.Elementwise) and e not in tested)
         uses = [(x, i) for e in tested for i, x in flow.users[e] if x in branches]
@@ -83,12 +83,12 @@ class Staircases:
 
     def _ends_an_iteration(self, test: Expr) -> bool:
         """Whether it compares the size of an error with a tolerance, in the `until` of a loop that only computes."""
-        flow = self.structure.flow
+        flow = self.graph.flow
         if test.op not in (ew.less, ew.less_equal) or not test.loops:
             return False
         decided = flow.downstream([test], lambda e, i: not e.is_float)
-        frames = {scope[-1] for scope in self.structure.scopes.values() if scope[-1].active in decided}
-        simulates = any(not frames.isdisjoint(x.scope) for x in (*self.structure.costs, *self.structure.stochastic))
+        frames = {scope[-1] for scope in self.graph.scopes.values() if scope[-1].active in decided}
+        simulates = any(not frames.isdisjoint(x.scope) for x in (*self.graph.costs, *self.graph.stochastic))
         is_given = any(not x.args and x.op is not CARRY and scalar_of(x) is None for x in test.args)
         sizes = flow.upstream(test.args, lambda e, i: not _is_size(e) and e.op not in (ew.add, ew.subtract))
         return (

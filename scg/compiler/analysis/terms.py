@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from scg.ir.expr import INT, Expr, ordered
+from scg.ir.expr import INT, Expr, topological_order
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.loops import LAST, STACK, carry_triple, stack
+from scg.ir.ops.loops import LAST, STACK, carry_parts, stack
 from scg.ir.ops.markers import CONTINUOUS, LOG_DENSITY, NAMED
 from scg.ir.ops.reductions import CUMSUM, MATMUL, SUM
 from scg.ir.ops.shapes import ASSEMBLE, BROADCAST, RESHAPE, SLICE, TRANSPOSE, broadcast, full, scalar_of
@@ -28,7 +28,7 @@ class Term:
 
     @cached_property
     def value(self) -> Expr:
-        return self.expr if scalar_of(self.weight) == 1 else ew.weigh(self.weight, self.expr)
+        return self.expr if scalar_of(self.weight) == 1 else ew.absorbing_mul(self.weight, self.expr)
 
 
 def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = False) -> list[Term]:
@@ -37,7 +37,7 @@ def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = Fal
     With `steps_only`, costs are split only as far as it takes to tell the steps of loops apart.
     """
     splitter = _Splitter(random, open_stacks=not steps_only)
-    order = ordered(costs, lambda e: [part for _, part in splitter.parts(e)])
+    order = topological_order(costs, lambda e: [part for _, part in splitter.parts(e)])
     # Splitting pays only where it separates random addends or undoes a sum. So `5 + x` stays whole.
     pays: set[Expr] = set()
     for e in order:
@@ -101,7 +101,7 @@ class _Splitter:
             return () if x in self.random else x.args[1:] if x.op is STACK or x.op is LAST else x.args
 
         if e not in self.random:
-            for x in ordered([e], inputs):
+            for x in topological_order([e], inputs):
                 self.random.setdefault(x, any(self.random[arg] for arg in inputs(x)))
         return self.random[e]
 
@@ -167,7 +167,7 @@ def _is_sum(e: Expr) -> bool:
 
 def _running_total(loop: Expr, variable: Expr) -> Expr | None:
     """For a carry that only ever has things added to it: its start, plus the sum of what was added."""
-    _, init, update = carry_triple(loop, variable.attr[1])
+    _, init, update = carry_parts(loop, variable.attr[1])
     active = None
     if update.op is ew.where and update.args[2] is variable:
         active, update = update.args[:2]

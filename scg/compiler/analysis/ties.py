@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.compiler.analysis.probes import Step
+from scg.compiler.analysis.probes import StepKind
 from scg.frontend.ufuncs import signbit
-from scg.ir.expr import BOOL, CONSTANT, Expr, constant, ordered, value_of
+from scg.ir.expr import BOOL, CONSTANT, Expr, constant, topological_order, value_of
 from scg.ir.flow import Flow, differentiable
 from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.markers import HOLD, OFFSET, Marker
+from scg.ir.ops.markers import DETACH, OFFSET, Marker
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import MAX, MIN, SUM
 from scg.ir.ops.running import ACCUMULATE
@@ -66,13 +66,13 @@ class Ties:
         objective: Sequence[Expr],
         wrt: Collection[Expr],
         written: Collection[Expr],
-        step_of: Callable[[Expr], Step],
+        step_of: Callable[[Expr], StepKind],
         order: int,
     ) -> None:
         """Only what derives from the expressions that the user has `written` is looked at."""
         self.flow, self.order, self._step_of, self._written = flow, order, step_of, written
         self.moving = flow.downstream(wrt, differentiable)
-        reached = flow.upstream(objective, lambda e, i: e.op is not HOLD and e.op is not OFFSET)
+        reached = flow.upstream(objective, lambda e, i: e.op is not DETACH and e.op is not OFFSET)
         sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
         self.hypotenuses = {e for e in sites if e.op is ew.hypot and e in self.moving and order > 1}
         # These let position decide a tie, as a stable sort does: where one is beside them, and for curvature.
@@ -121,7 +121,7 @@ class Ties:
     def _cases_meet(self, switch: Switch) -> bool:
         """Otherwise another side would change the value."""
         test = switch.test.source
-        return switch.site.op in KINKS or (test in self._written and self._step_of(test) is Step.CANCELS)
+        return switch.site.op in KINKS or (test in self._written and self._step_of(test) is StepKind.CANCELS)
 
     def _is_special_case(self, switch: Switch, side: int) -> bool:
         """As `t == 0`, or `abs(t) > 0`. In `x == x.max()`, both sides move and stay equal."""
@@ -132,7 +132,7 @@ class Ties:
 
     def _guards_a_division(self, switch: Switch) -> bool:
         """Whether a divisor is made from what the test reads, so that the general case may be 0 / 0 there."""
-        tested = (x for side in switch.sides for x in ordered([side], terms_of_size) if x in self.moving)
+        tested = (x for side in switch.sides for x in topological_order([side], terms_of_size) if x in self.moving)
         nearby = self.flow.downstream(
             tested, lambda e, i: passes_tangent(e) and differentiable(e, i) and e.op is not ew.exp
         )
@@ -143,7 +143,7 @@ class Ties:
         moving = [side for side in switch.sides if side in self.moving]
         if len(moving) > 1 or not self._guards_a_division(switch):
             return moving
-        return [e for e in ordered(moving, terms_of_size) if not terms_of_size(e)]
+        return [e for e in topological_order(moving, terms_of_size) if not terms_of_size(e)]
 
     def _never_ties(self, switch: Switch) -> bool:
         return any(e in self._without_atoms or abs(scalar_of(e) or 0) > 1e30 for e in switch.sides)
@@ -224,7 +224,7 @@ def tests_under(decision: Expr) -> list[Expr]:
     def parts(e: Expr) -> Sequence[Expr]:
         return e.args if isinstance(e.op, ew.Elementwise) and not any(arg.is_float for arg in e.args) else ()
 
-    return [e for e in ordered([decision], parts) if not parts(e)]
+    return [e for e in topological_order([decision], parts) if not parts(e)]
 
 
 def _exclude_each_other(earlier: Switch, later: Switch) -> bool:

@@ -10,64 +10,66 @@ from typing import NamedTuple
 import numpy as np
 
 from scg.compiler.analysis.influence import Influence, spread_over
-from scg.compiler.estimation.counterfactuals import Branches, entry, work
+from scg.compiler.estimation.counterfactuals import Counterfactuals, entry, work
 from scg.compiler.transforms.batch import changed_loops
 from scg.estimators.enumeration import outcome_count
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import Expr, constant, ordered, rewrite
+from scg.ir.expr import Expr, constant, rewrite, topological_order
 from scg.ir.flow import Flow
-from scg.ir.ops.elementwise import expect, where
-from scg.ir.ops.loops import AT_STEP, LAST, LOOP, Label, Loop, carry, carry_triple, make_loop, stack, step_number
-from scg.ir.ops.markers import PIN, stand_in
+from scg.ir.ops.elementwise import outcome_mul, where
+from scg.ir.ops.loops import AT_STEP, LAST, LOOP, Loop, LoopId, carry, carry_parts, make_loop, stack, step_number
+from scg.ir.ops.markers import PIN, placeholder
 from scg.ir.ops.shapes import broadcast, move_axis, pad_batched
 
 
 class Weighted(NamedTuple):
     """A term's mean is the sum of chances × costs over some leading axes."""
 
-    chances: Expr
+    probabilities: Expr
     costs: Expr
     axes: int
 
 
 class Chain:
-    def __init__(self, node: Stochastic, branches: Branches) -> None:
-        self.node, self.loop, self.is_leaf = node, node.scope[0].loop, branches.is_leaf
-        self.carries, self.step = branches.carries, Loop.of(self.loop).step
-        self.work = work(branches.flow.downstream(self.carries, lambda e, i: e is not node.expr) & branches.affected)
+    def __init__(self, node: Stochastic, counterfactuals: Counterfactuals) -> None:
+        self.node, self.loop, self.is_leaf = node, node.scope[0].loop, counterfactuals.is_leaf
+        self.carries, self.step = counterfactuals.carries, Loop.of(self.loop).step
+        self.work = work(
+            counterfactuals.flow.downstream(self.carries, lambda e, i: e is not node.expr) & counterfactuals.affected
+        )
         self.work += self.loop.attr.length * node.log_prob.size * (outcome_count(node.distribution) or 0)
 
     @classmethod
-    def found(cls, node: Stochastic, branches: Branches) -> "Chain | None":
-        if len(node.scope) != 1 or node.scope[0].active is not None or not branches.carries:
+    def found(cls, node: Stochastic, counterfactuals: Counterfactuals) -> "Chain | None":
+        if len(node.scope) != 1 or node.scope[0].active is not None or not counterfactuals.carries:
             return None
         loop = node.scope[0].loop
-        if not loop.attr.length or branches.flow.loops.get(loop.attr) is not loop:
+        if not loop.attr.length or counterfactuals.flow.loops.get(loop.attr) is not loop:
             return None
-        if changed_loops(branches.flow, branches.carries) != {loop.attr}:
+        if changed_loops(counterfactuals.flow, counterfactuals.carries) != {loop.attr}:
             return None
-        updates = [carry_triple(loop, e.attr[1])[2] for e in branches.carries]
-        parts = ordered(updates, lambda e: e.args if e.loops and e is not node.expr else ())
+        updates = [carry_parts(loop, e.attr[1])[2] for e in counterfactuals.carries]
+        parts = topological_order(updates, lambda e: e.args if e.loops and e is not node.expr else ())
         fixed = all(e is node.expr or not e.loops or (e.args and e.op is not LOOP) for e in parts)
-        return cls(node, branches) if fixed else None
+        return cls(node, counterfactuals) if fixed else None
 
-    def sums(self, terms: Sequence[Expr], values: Expr, chances: Expr) -> dict[Expr, Weighted]:
+    def sums(self, terms: Sequence[Expr], values: Expr, probabilities: Expr) -> dict[Expr, Weighted]:
         """For the terms in which each element sees one element's pair of outcomes, or its last outcome."""
         node = self.node
-        *pair, last = (stand_in(node.expr.shape, node.expr.dtype, node.expr.owner) for _ in range(3))
+        *pair, last = (placeholder(node.expr.shape, node.expr.dtype, node.expr.context) for _ in range(3))
         previous, current = (PIN.make(x, self.step) for x in pair)
-        moves, *cut = self._cut([stack(self.loop, move_axis(chances, 0, -1)), *terms], previous, current, last)
+        moves, *cut = self._cut([stack(self.loop, move_axis(probabilities, 0, -1)), *terms], previous, current, last)
 
         flow = Flow([moves, *cut], self.is_leaf)
         reach = flow.downstream([previous, current, last])
         influence = Influence([moves, *cut], flow, reach)
-        links = {x: influence.lockstep(node, x) for x in (previous, current, last)}
+        links = {x: influence.plate_axes(node, x) for x in (previous, current, last)}
         depends = {x: flow.downstream([x]) for x in links}
         if moves in depends[previous] and links[previous][0] != {a: a for a in node.axes}:
             return {}
 
         def over(e: Expr, source: Expr) -> Expr:
-            return Branches([e], source, self.is_leaf).each(len(values), lambda k: entry(values, k))[0]
+            return Counterfactuals([e], source, self.is_leaf).each(len(values), lambda k: entry(values, k))[0]
 
         pairs, final = self._forward(over(moves, previous), len(values))
         found = {}
@@ -88,8 +90,8 @@ class Chain:
         """The roots with the carries written in terms of outcomes, so that no step depends on another's draw."""
         replaced = {self.loop: self.loop, self.node.expr: current}
         for variable in self.carries:
-            _, init, update = carry_triple(self.loop, variable.attr[1])
-            outside = {e: e for e in ordered([update], lambda e: e.args if e.loops else ()) if not e.loops}
+            _, init, update = carry_parts(self.loop, variable.attr[1])
+            outside = {e: e for e in topological_order([update], lambda e: e.args if e.loops else ()) if not e.loops}
             before, final = (rewrite([update], None, outside | {self.node.expr: x})[0] for x in (previous, last))
             replaced |= {variable: where(self.step == 0, init, before), LAST.make(self.loop, variable): final}
         return rewrite(roots, None, {e: e for e in Flow(roots, self.is_leaf).leaves} | replaced)
@@ -99,11 +101,11 @@ class Chain:
 
         `moves` is (previous, step, ..., current). The first step ignores the outcome before it.
         """
-        owner, elements = self.loop.owner, self.node.log_prob.shape
+        context, elements = self.loop.context, self.node.log_prob.shape
         moves = broadcast(move_axis(moves, -1, 1), (count, count, *moves.shape[1:-1]))
-        label = Label(self.loop.attr.length)
-        step, before = step_number(label, owner), carry(label, 0, (count, *elements), moves.dtype, owner)
+        loop_id = LoopId(self.loop.attr.length)
+        step, before = step_number(loop_id, context), carry(loop_id, 0, (count, *elements), moves.dtype, context)
         start = broadcast(pad_batched(constant(np.arange(count) == 0, moves.dtype), len(elements)), before.shape)
-        after = expect(before[:, None], AT_STEP.make(move_axis(moves, 2, 0), step)).sum(0)
+        after = outcome_mul(before[:, None], AT_STEP.make(move_axis(moves, 2, 0), step)).sum(0)
         loop = make_loop(step, [(before, start, after)])
-        return expect(move_axis(stack(loop, before), 0, 1)[:, None], moves), LAST.make(loop, before)
+        return outcome_mul(move_axis(stack(loop, before), 0, 1)[:, None], moves), LAST.make(loop, before)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from scg.compiler.transforms.batch import changed_loops, for_each_value
 from scg.errors import GraphError
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import INT, Expr, argument, ordered, rewrite
+from scg.ir.expr import INT, Expr, argument, rewrite, topological_order
 from scg.ir.flow import Flow, IsLeaf
 from scg.ir.ops.elementwise import CAST, exclude
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.lookup import gather, positions
-from scg.ir.ops.loops import CARRY, LOOP, Label, make_loop, stack, step_number
+from scg.ir.ops.loops import CARRY, LOOP, LoopId, make_loop, stack, step_number
 from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.shapes import Rearrangement, broadcast, reshape
@@ -27,7 +27,7 @@ def work(expressions: Iterable[Expr]) -> int:
             return 0  # Casts too, so that no choice depends on the graph's dtype.
         return e.size * (1 + e.args[0].shape[-1] // 16 if e.op is MATMUL else 1)
 
-    return sum(own(e) * math.prod(label.planned_length for label in e.loops) for e in expressions)
+    return sum(own(e) * math.prod(loop_id.planned_length for loop_id in e.loops) for e in expressions)
 
 
 def check_limit(node: Stochastic, evaluations: int, each: int, limit: int) -> None:
@@ -64,7 +64,7 @@ class Ancestry:
 
     def _both(self, e: Expr) -> tuple[int, int]:
         known = self._known
-        for x in () if e in known else ordered([e], lambda x: () if x in known else x.args):
+        for x in () if e in known else topological_order([e], lambda x: () if x in known else x.args):
             if x not in known:
                 own = self.bits.get(x.attr, 1) if x.op is STOCHASTIC else int(x.op is BLACKBOX)
                 every = near = own
@@ -73,14 +73,14 @@ class Ancestry:
                 known[x] = every, own if own > 1 else near
         return known[e]
 
-    def branches(self, roots: Sequence[Expr], node: Stochastic) -> "Branches":
+    def counterfactuals(self, roots: Sequence[Expr], node: Stochastic) -> "Counterfactuals":
         bit = self.bits[node.name]
-        return Branches(
+        return Counterfactuals(
             roots, node.expr, lambda e: not e.loops and e.op is not LOOP and not self(e) & bit, self.declared
         )
 
 
-class Branches:
+class Counterfactuals:
     """Some roots, as a function of one expression in them."""
 
     def __init__(self, roots: Sequence[Expr], source: Expr, is_leaf: IsLeaf, declared: Container[Expr] = ()) -> None:
@@ -99,7 +99,7 @@ class Branches:
     def _substituted(self, value: Expr, within_support: bool) -> list[Expr]:
         """A loop stays as it is unless a carry that the roots need changes, or it is made from one that does."""
         rerun = changed_loops(self.flow, self.carries)
-        kept = [*self.flow.leaves, *(loop for label, loop in self.flow.loops.items() if label not in rerun)]
+        kept = [*self.flow.leaves, *(loop for loop_id, loop in self.flow.loops.items() if loop_id not in rerun)]
         replaced = {e: e for e in kept} | {self.source: broadcast(value, self.source.shape)}
 
         def without_support(e: Expr, args: list[Expr]) -> Expr:
@@ -118,12 +118,12 @@ class Branches:
 
         With `summarise`, only what it makes of some branches' roots is kept, and they run a few at a time.
         """
-        owner = self.source.owner
-        index = argument(owner, object(), (), INT)
+        context = self.source.context
+        index = argument(context, object(), (), INT)
         roots = self._substituted(value_at(index), within_support)
         chunks = 1 if summarise is None else min(math.ceil(count * self.work / CHUNK_WORK), count)
         size = math.ceil(count / max(chunks, 1))
-        step = step_number(Label(math.ceil(count / size)), owner)
+        step = step_number(LoopId(math.ceil(count / size)), context)
         indices = positions(size, -1) if size == count else (step * size + positions(size, -1)).clip(max=count - 1)
         results = for_each_value(roots, index, indices, self.is_leaf)
         if summarise is None:

@@ -8,19 +8,19 @@ import numpy as np
 from scg.compiler.analysis.influence import Influence, separate_axes
 from scg.compiler.analysis.terms import split_terms
 from scg.compiler.estimation.plan import Plan
-from scg.compiler.estimation.running_state import Baselines, mean_of_others
+from scg.compiler.estimation.running_state import Baselines, leave_one_out_mean
 from scg.compiler.estimation.sample_site import Credit
 from scg.compiler.estimation.vimco import ImportanceBounds
-from scg.compiler.rewrites.stabilise import cancelled
+from scg.compiler.rewrites.stabilise import stabilised
 from scg.compiler.transforms.differentiate import is_zero, vjp
 from scg.estimators import ESTIMATORS, Estimator
 from scg.estimators.baselines import Learned
-from scg.graph.declarations import Param, Stochastic, lift
-from scg.graph.frozen import Structure
-from scg.ir.expr import Expr, constant, derived_from, ordered
+from scg.graph.declarations import Param, Stochastic, stack_steps
+from scg.graph.frozen import FrozenGraph
+from scg.ir.expr import Expr, constant, derived_from, topological_order
 from scg.ir.flow import differentiable
 from scg.ir.ops.elementwise import log1p, where
-from scg.ir.ops.markers import CONTINUOUS, LOG_DENSITY, NAMED, STOCHASTIC, STOP_GRADIENT, VOUCHED, VOUCHED_FROM, hold
+from scg.ir.ops.markers import CONTINUOUS, FORMULA, FORMULA_INPUT, LOG_DENSITY, NAMED, STOCHASTIC, STOP_GRADIENT, detach
 from scg.ir.ops.shapes import reshape, sum_to
 
 _SCORE = ESTIMATORS["score"]
@@ -32,31 +32,31 @@ def total(parts: Sequence[Expr], dtype: np.dtype) -> Expr:
     return sum(sums[1:], sums[0]) if sums else constant(0, dtype)
 
 
-def drawn(e: Expr, args: list[Expr], flowing: Collection[str], rounding: Collection[Expr] = ()) -> Expr:
+def drawn(e: Expr, args: list[Expr], pathwise: Collection[str], rounding: Collection[Expr] = ()) -> Expr:
     """A rewrite rule: a pathwise node becomes a square, and any other a draw that is held constant.
 
     The `rounding` logarithms get no slope at −∞.
     """
-    if e.source in rounding and e.op is e.source.op and (log := cancelled(e.with_args(args))).op is e.op:
+    if e.source in rounding and e.op is e.source.op and (log := stabilised(e.with_args(args))).op is e.op:
         (x,) = log.args
-        return log.with_args([where(x == (-1 if e.op is log1p else 0), hold(x), x)])
+        return log.with_args([where(x == (-1 if e.op is log1p else 0), detach(x), x)])
     if e.op is STOP_GRADIENT:
-        return hold(args[0])
+        return detach(args[0])
     if e.op is STOCHASTIC:
-        return args[0] if e.attr in flowing else cancelled(hold(args[0]))
-    return args[0] if e.op in (NAMED, LOG_DENSITY, CONTINUOUS, VOUCHED, VOUCHED_FROM) else cancelled(e.with_args(args))
+        return args[0] if e.attr in pathwise else stabilised(detach(args[0]))
+    return (
+        args[0] if e.op in (NAMED, LOG_DENSITY, CONTINUOUS, FORMULA, FORMULA_INPUT) else stabilised(e.with_args(args))
+    )
 
 
 class Loss:
     """The nodes' terms of L. With the plan's costs, they have the gradient of the expected cost."""
 
-    def __init__(self, plan: Plan, wrt: Sequence[Param], has_others: bool) -> None:
-        self.plan, structure = plan, plan.structure
+    def __init__(self, plan: Plan, wrt: Sequence[Param], can_leave_one_out: bool) -> None:
+        self.plan, graph = plan, plan.graph
         held = {node.expr for node in plan.held}
-        self.varying = structure.flow.downstream(
-            (p.expr for p in wrt), lambda e, i: differentiable(e, i) and e not in held
-        )
-        self.baselines = Baselines(structure.owner, has_others)
+        self.varying = graph.flow.downstream((p.expr for p in wrt), lambda e, i: differentiable(e, i) and e not in held)
+        self.baselines = Baselines(graph.context, can_leave_one_out)
         self.failures: list[Expr] = []  # of requirements, at the other values that estimators try
         self.overruns: list[tuple[Expr, Expr]] = []  # a loop's own flag in `Checks.overruns`, and that at such values
         self.unseen: list[tuple[Stochastic, Expr, Expr]] = []  # chances and costs of such values
@@ -75,8 +75,10 @@ class Loss:
         return self.plan.choices[node].estimator if self.plan.order == 1 else _SCORE
 
     def varies(self, e: Expr) -> bool:
-        known = self.plan.structure.flow.users
-        parts = ordered([e], lambda x: () if x in known else [a for i, a in enumerate(x.args) if differentiable(x, i)])
+        known = self.plan.graph.flow.users
+        parts = topological_order(
+            [e], lambda x: () if x in known else [a for i, a in enumerate(x.args) if differentiable(x, i)]
+        )
         return not self.varying.isdisjoint(parts)
 
     def own_weight(self, node: Stochastic) -> Expr | None:
@@ -96,7 +98,7 @@ class Loss:
         self.failures += credit.failures
         self.terms += [term] if isinstance(term, Expr) else []
         if own is not None:  # The cost's own derivative, weight · ∇log p, has mean zero. This cancels it.
-            self.terms.append(-hold(own) * _score(node))
+            self.terms.append(-detach(own) * _score(node))
 
     def _credit(self, node: Stochastic) -> Credit | None:
         scored = self.estimator(node) is _SCORE
@@ -126,7 +128,7 @@ class Loss:
 
     @cached_property
     def _whole(self) -> Influence:
-        return Influence([term.value for term in split_terms(self.plan.costs, self.plan.structure.random, True)])
+        return Influence([term.value for term in split_terms(self.plan.costs, self.plan.graph.random, True)])
 
     @cached_property
     def _bounds(self) -> ImportanceBounds:
@@ -146,23 +148,23 @@ class Loss:
 
         for credit, score in zip(credits, scores):
             for baseline in (credit.baseline, self.own_weight(credit.declared)):
-                terms += [] if baseline is None else [-hold(baseline) * (score + 0.5 * score * score)]
-        centre = self.baselines.has_others and any(credit.baseline is not None for credit in credits)
+                terms += [] if baseline is None else [-detach(baseline) * (score + 0.5 * score * score)]
+        centre = self.baselines.can_leave_one_out and any(credit.baseline is not None for credit in credits)
         for cost, summed, squares in zip(costs, per_cost(scores), per_cost([x * x for x in scores])):
             if not is_zero(summed):
                 terms.append(cost * (summed + 0.5 * summed * summed))
-                terms += [-0.5 * hold(mean_of_others(cost)) * (summed * summed - squares)] if centre else []
+                terms += [-0.5 * detach(leave_one_out_mean(cost)) * (summed * summed - squares)] if centre else []
         return terms
 
 
 def _score(node: Stochastic) -> Expr:
     """Zero, with the derivatives of the node's log-probability."""
-    log_p = lift(node.log_density, node.scope)
-    return log_p - hold(log_p)
+    log_p = stack_steps(node.log_density, node.scope)
+    return log_p - detach(log_p)
 
 
-def critic_params(structure: Structure) -> set[Param]:
+def critic_params(graph: FrozenGraph) -> set[Param]:
     """The parameters that no cost or distribution uses."""
-    users = [structure.lifted[node] for node in (*structure.costs, *structure.stochastic)]
-    used = structure.flow.upstream(users, lambda e, i: e.op is not STOP_GRADIENT)
-    return {param for param in structure.params if param.expr not in used}
+    users = [graph.lifted[node] for node in (*graph.costs, *graph.stochastic)]
+    used = graph.flow.upstream(users, lambda e, i: e.op is not STOP_GRADIENT)
+    return {param for param in graph.params if param.expr not in used}

@@ -16,14 +16,14 @@ from scg.compiler.analysis.influence import Influence, spread_over
 from scg.compiler.analysis.smoothness import Choice
 from scg.compiler.analysis.terms import Term
 from scg.compiler.estimation.chains import Chain, Weighted
-from scg.compiler.estimation.counterfactuals import Ancestry, Branches, check_limit, entry, work
+from scg.compiler.estimation.counterfactuals import Ancestry, Counterfactuals, check_limit, entry, work
 from scg.estimators import ESTIMATORS, Enumerate
 from scg.estimators.enumeration import outcome_count, outcomes
-from scg.graph.declarations import Stochastic, lift
+from scg.graph.declarations import Stochastic, stack_steps
 from scg.graph.frozen import members
 from scg.ir.expr import BOOL, Expr, derived_from
 from scg.ir.flow import Flow
-from scg.ir.ops.elementwise import expect, where
+from scg.ir.ops.elementwise import outcome_mul, where
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.samples import PerSample
@@ -56,7 +56,7 @@ class Marginals:
         self.choices, self.ancestry, self.samples = dict(choices), ancestry, samples
         # A sum would not show whether each outcome's loop had room enough.
         self._ending_open_loops = functools.reduce(operator.or_, map(ancestry, overruns), 0)
-        self.held = [node for node, choice in choices.items() if not choice.estimator.flows]
+        self.held = [node for node, choice in choices.items() if not choice.estimator.pathwise]
         self.sums: list[tuple[Stochastic, Weighted]] = []
         self.summed_out: list[Stochastic] = []  # of all their terms
         self.chains: list[Stochastic] = []  # that the forward algorithm sums
@@ -90,14 +90,14 @@ class Marginals:
         return sum(self.ancestry.bits[node.name] for node in self.held if node.estimator is not None)
 
     def _eliminate(self, node: Stochastic, terms: list[Term]) -> list[Term]:
-        branches = self.ancestry.branches([term.value for term in terms], node)
-        self._patience -= len(branches.flow.order)
-        reached = [term for term in terms if term.value in branches.affected]
+        counterfactuals = self.ancestry.counterfactuals([term.value for term in terms], node)
+        self._patience -= len(counterfactuals.flow.order)
+        reached = [term for term in terms if term.value in counterfactuals.affected]
         if not reached:
             return terms
         count = outcome_count(node.distribution) or 0
-        chain = Chain.found(node, branches)
-        added = count * branches.work + (count * chain.work if chain else 0)
+        chain = Chain.found(node, counterfactuals)
+        added = count * counterfactuals.work + (count * chain.work if chain else 0)
         # With nothing else random in them, the sums run once for all samples.
         alone = all(self.ancestry(term.value) == self.ancestry.bits[node.name] for term in reached)
         share = added / self.samples if alone else added
@@ -105,13 +105,15 @@ class Marginals:
             obstacle: str | None = "it reaches a loop with no length"
         elif node.estimator is None:
             obstacle = (
-                self._obstacle(node, branches, reached, share) if added <= limits.BRANCHES_HELD / 8 else _TOO_COSTLY
+                self._obstacle(node, counterfactuals, reached, share)
+                if added <= limits.BRANCHES_HELD / 8
+                else _TOO_COSTLY
             )
         else:
             check_limit(node, count, added // count, limits.BRANCHES_HELD)
-            nested = branches.work > _MOST_GROWTH * self.plain_work + _CALL_OVERHEAD
+            nested = counterfactuals.work > _MOST_GROWTH * self.plain_work + _CALL_OVERHEAD
             obstacle = "too many nodes are summed out together" if nested else None
-        sums = {} if obstacle else self._exact_sums(node, branches, reached, chain)
+        sums = {} if obstacle else self._exact_sums(node, counterfactuals, reached, chain)
         if node.estimator is None and not obstacle and len(sums) < len(reached):
             sums, obstacle = {}, "its elements are coupled, or " * bool(node.axes) + "it leads to a scored node"
         self._record(node, obstacle, len(sums), len(reached), chain is not None)
@@ -123,9 +125,11 @@ class Marginals:
         self.sums += [(node, weighted) for weighted in sums.values()]
         return [term for term in terms if term not in sums] + self._merged(list(sums.values()))
 
-    def _obstacle(self, node: Stochastic, branches: Branches, reached: Sequence[Term], added: float) -> str | None:
+    def _obstacle(
+        self, node: Stochastic, counterfactuals: Counterfactuals, reached: Sequence[Term], added: float
+    ) -> str | None:
         """Why the default does not enumerate the node, as far as that shows without trying."""
-        if branches.has_black_box:
+        if counterfactuals.has_black_box:
             return "enumerating it would repeat a black box"
         near = every = 0
         for term in reached:
@@ -145,21 +149,21 @@ class Marginals:
         return None if affordable or negligible else _TOO_COSTLY
 
     def _exact_sums(
-        self, node: Stochastic, branches: Branches, reached: Sequence[Term], chain: Chain | None
+        self, node: Stochastic, counterfactuals: Counterfactuals, reached: Sequence[Term], chain: Chain | None
     ) -> dict[Term, Weighted]:
-        values, chances = outcomes(node.distribution, node.expr)
+        values, probabilities = outcomes(node.distribution, node.expr)
         if chain is not None:
-            found = chain.sums([term.value for term in reached], values, chances)
+            found = chain.sums([term.value for term in reached], values, probabilities)
         else:
-            influence = Influence(branches.roots, branches.flow, branches.affected)
-            links = {branches.roots[k]: found for k, found in influence.lockstep(node, node.expr).items()}
+            influence = Influence(counterfactuals.roots, counterfactuals.flow, counterfactuals.affected)
+            links = {counterfactuals.roots[k]: found for k, found in influence.plate_axes(node, node.expr).items()}
             whole = [term.value for term in reached if links[term.value].keys() == node.axes.keys()]
-            apart = self.ancestry.branches(whole, node)
-            stacked = _stacked_chances(chances, node)
+            apart = self.ancestry.counterfactuals(whole, node)
+            stacked = _stacked_chances(probabilities, node)
             results = apart.each(len(values), lambda k: entry(values, k))
             found = {e: Weighted(spread_over(stacked, links[e], e.ndim, 1), new, 1) for e, new in zip(whole, results)}
         # A held draw that depends on the node needs the sampled term for its own gradient.
-        flow, copies = branches.copies_in([e for weighted in found.values() for e in weighted[:2]])
+        flow, copies = counterfactuals.copies_in([e for weighted in found.values() for e in weighted[:2]])
         spoilt = flow.downstream(
             e for e in copies if (e.attr in self.ancestry.bits if e.op is STOCHASTIC else e.attr[0].state)
         )
@@ -168,8 +172,8 @@ class Marginals:
     def _merged(self, sums: Sequence[Weighted]) -> list[Term]:
         """Terms that are alike to all earlier nodes become one, so that a chain of n nodes takes n steps."""
         groups: dict[object, Expr] = {}
-        for k, (chances, costs, axes) in enumerate(sums):
-            mean = expect(chances, costs).sum(tuple(range(axes)))
+        for k, (probabilities, costs, axes) in enumerate(sums):
+            mean = outcome_mul(probabilities, costs).sum(tuple(range(axes)))
             key = (self.ancestry.nearest(mean), mean.shape) if mean.size == 1 or len(sums) > 8 else k
             groups[key] = groups[key] + mean if key in groups else mean
         return [Term(e, full(e.shape, 1, e.dtype)) for e in groups.values()]
@@ -186,10 +190,10 @@ class Marginals:
         )
 
 
-def _stacked_chances(chances: Expr, node: Stochastic) -> Expr:
+def _stacked_chances(probabilities: Expr, node: Stochastic) -> Expr:
     """Outcomes first, then steps. After `until` a term is the same for all outcomes, and one stands for them."""
-    stacked = move_axis(lift(chances, node.scope), len(node.scope), 0)
+    stacked = move_axis(stack_steps(probabilities, node.scope), len(node.scope), 0)
     if all(frame.active is None for frame in node.scope):
         return stacked
-    taken = lift(full((1,) * node.log_prob.ndim, True, BOOL), node.scope)
-    return where(taken, stacked, positions(len(chances), -stacked.ndim) == 0)
+    taken = stack_steps(full((1,) * node.log_prob.ndim, True, BOOL), node.scope)
+    return where(taken, stacked, positions(len(probabilities), -stacked.ndim) == 0)

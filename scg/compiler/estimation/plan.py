@@ -14,8 +14,8 @@ from scg.compiler.analysis.terms import Term, split_terms, unstacked
 from scg.compiler.estimation.counterfactuals import Ancestry
 from scg.compiler.estimation.marginals import Marginals, is_candidate
 from scg.distributions.base import family
-from scg.graph.declarations import Cost, Stochastic, lift
-from scg.graph.frozen import Structure
+from scg.graph.declarations import Cost, Stochastic, stack_steps
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr, derived_from
 from scg.ir.ops.elementwise import as_expr, cast
 from scg.ir.ops.markers import LOG_DENSITY
@@ -25,25 +25,25 @@ from scg.ir.ops.shapes import broadcast, reshape
 class Plan:
     """The same whatever the gradient is taken in."""
 
-    def __init__(self, structure: Structure, costs: Sequence[Cost], checks: Checks, samples: int, order: int) -> None:
-        self.structure, self.checks, self.order = structure, checks, order
-        refuse_repeated_log_probs(structure, costs)
-        self.costs = [structure.lifted[cost] for cost in costs]
-        self.smoothness = Smoothness(structure, costs, order)
+    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], checks: Checks, samples: int, order: int) -> None:
+        self.graph, self.checks, self.order = graph, checks, order
+        refuse_repeated_log_probs(graph, costs)
+        self.costs = [graph.lifted[cost] for cost in costs]
+        self.smoothness = Smoothness(graph, costs, order)
         self.choices = dict(self.smoothness.choices)
-        self.held = [node for node, choice in self.choices.items() if not choice.estimator.flows]
-        self.ancestry = Ancestry(self.held, structure.flow.users)
+        self.held = [node for node, choice in self.choices.items() if not choice.estimator.pathwise]
+        self.ancestry = Ancestry(self.held, graph.flow.users)
         self.marginals: Marginals | None = None
         if any(map(is_candidate, self.held)):
             marginals = Marginals(self._split, self.choices, self.ancestry, checks.indices, checks.overruns, samples)
             self.choices, self.marginals = marginals.choices, marginals if marginals.sums else None
         self.analytic: list[Stochastic] = []  # whose entropy stands in for their own log-probability
-        if any(self._has_free_entropy(node) for node in structure.stochastic):
+        if any(self._has_free_entropy(node) for node in graph.stochastic):
             self._use_entropies()
 
     @cached_property
     def _split(self) -> list[Term]:
-        return split_terms(self.costs, self.structure.random)
+        return split_terms(self.costs, self.graph.random)
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -82,7 +82,7 @@ class Plan:
         for term in self.terms:
             by_expr.setdefault((unstacked(term.expr), term.expr.size), []).append(term)
         found = {}
-        for node in self.structure.stochastic:
+        for node in self.graph.stochastic:
             masks = {frame.active for frame in node.scope}
             terms = by_expr.get((node.log_prob, math.prod(node.stacked_shape)), ())
             found[node] = [term for term in terms if term.factors <= masks]
@@ -90,7 +90,7 @@ class Plan:
 
     def _has_free_entropy(self, node: Stochastic) -> bool:
         estimator, pays = self.choices[node].estimator, vars(family(node.distribution)).get("entropy_pays")
-        gains = pays == "always" or (pays == "unless pathwise" and not estimator.flows)
+        gains = pays == "always" or (pays == "unless pathwise" and not estimator.pathwise)
         return (
             gains and node.estimator is None and estimator.name != "enumerate" and node.log_prob in self.checks.needed
         )
@@ -105,7 +105,7 @@ class Plan:
             if terms and self._has_free_entropy(node) and not in_an_elbo & self.ancestry.bits.get(node.name, 0):
                 with derived_from(node.expr):
                     entropy = cast(as_expr(node.distribution.entropy()), node.log_prob.dtype)
-                    mean = lift(-broadcast(entropy, node.log_prob.shape), node.scope)
+                    mean = stack_steps(-broadcast(entropy, node.log_prob.shape), node.scope)
                 replaced |= {term: dataclasses.replace(term, expr=reshape(mean, term.expr.shape)) for term in terms}
                 self.analytic.append(node)
         self.terms = [replaced.get(term, term) for term in self.terms]

@@ -6,28 +6,32 @@ from typing import Any
 import numpy as np
 
 from scg.estimators.baselines import Learned, MovingAverage
-from scg.graph.declarations import Stochastic, lift
-from scg.ir.expr import Expr, Owner, argument, constant
-from scg.ir.ops.elementwise import minimum, weigh, where
+from scg.graph.declarations import Stochastic, stack_steps
+from scg.ir.expr import Context, Expr, argument, constant
+from scg.ir.ops.elementwise import absorbing_mul, minimum, where
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.loops import FIRST_HORIZON
-from scg.ir.ops.markers import hold
-from scg.ir.ops.samples import OTHERS
+from scg.ir.ops.markers import detach
+from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 from scg.ir.ops.shapes import concatenate, full, pad_rank, reshape, scalar_of, take_range
 
 AVERAGES = ("averages",)  # the name of the argument that holds all moving averages
 
 
-def mean_of_others(x: Expr, active: Expr | None = None) -> Expr:
+def leave_one_out_mean(x: Expr, active: Expr | None = None) -> Expr:
     """Over the independent samples of the tile that have come this far."""
     active = constant(1, x.dtype) if active is None else active
-    share = 1 / OTHERS.make(active, owner=x.owner)
-    return OTHERS.make(x) * share if scalar_of(active) == 1 else weigh(OTHERS.make(active * x), share)
+    share = 1 / LEAVE_ONE_OUT_SUM.make(active, context=x.context)
+    return (
+        LEAVE_ONE_OUT_SUM.make(x) * share
+        if scalar_of(active) == 1
+        else absorbing_mul(LEAVE_ONE_OUT_SUM.make(active * x), share)
+    )
 
 
 class Baselines:
-    def __init__(self, owner: Owner, has_others: bool) -> None:
-        self.owner, self.has_others = owner, has_others
+    def __init__(self, context: Context, can_leave_one_out: bool) -> None:
+        self.context, self.can_leave_one_out = context, can_leave_one_out
         self.used: dict[Stochastic, Any] = {}
         self.critic_errors: list[Expr] = []
         self._observed: list[Expr] = []  # what a call adds to the decaying sums
@@ -37,23 +41,23 @@ class Baselines:
     def of(self, node: Stochastic, cost: Expr, is_centred: bool = False) -> Expr | None:
         baseline = node.baseline
         if isinstance(baseline, str) and baseline == "auto":
-            baseline = None if is_centred else "leave_one_out" if self.has_others else MovingAverage()
+            baseline = None if is_centred else "leave_one_out" if self.can_leave_one_out else MovingAverage()
         self.used[node] = baseline
         if baseline is None:
             return None
         stops = any(frame.active is not None for frame in node.scope)
-        active = lift(constant(1, self.owner.dtype), node.scope if stops else ())
+        active = stack_steps(constant(1, self.context.dtype), node.scope if stops else ())
         active = reshape(active, active.shape + (1,) * (cost.ndim - active.ndim))
         if isinstance(baseline, str):
-            return mean_of_others(cost, active)
+            return leave_one_out_mean(cost, active)
         if isinstance(baseline, MovingAverage):  # a ratio of two decaying sums: of Q̂, and of the weight behind it
             weighted, weight = (self._decaying_sum(node, x, baseline.decay) for x in (active * cost, active))
             return where(weight > 0, weighted / weight, 0.0)
         assert node.given_baseline is not None
-        given = lift(pad_rank(node.given_baseline, node.log_prob.ndim), node.scope)
+        given = stack_steps(pad_rank(node.given_baseline, node.log_prob.ndim), node.scope)
         if not isinstance(baseline, Learned):
             return given
-        self.critic_errors.append(active * np.square(given - hold(cost) / baseline.scale))
+        self.critic_errors.append(active * np.square(given - detach(cost) / baseline.scale))
         return baseline.scale * given
 
     def _decaying_sum(self, node: Stochastic, observed: Expr, decay: float) -> Expr:
@@ -63,7 +67,7 @@ class Baselines:
             observed = take_range(observed, axis, range(min(size, FIRST_HORIZON)))
         self._observed.append(observed)
         self._decays.append(decay)
-        past = argument(self.owner, object(), observed.shape, observed.dtype)
+        past = argument(self.context, object(), observed.shape, observed.dtype)
         self._past.append(past)
         for axis, size in longer.items():
             past = gather(past, minimum(positions(size, axis - past.ndim), past.shape[axis] - 1), axis)
@@ -90,4 +94,4 @@ class Baselines:
 
     @cached_property
     def _sums(self) -> Expr:
-        return argument(self.owner, AVERAGES, (self.size,), self.owner.dtype)
+        return argument(self.context, AVERAGES, (self.size,), self.context.dtype)

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scg import limits
-from scg.compiler.analysis.influence import Influence, Reach, aligned
-from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Branches, check_limit, entry
+from scg.compiler.analysis.influence import DownstreamTerms, Influence, aligned
+from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals, check_limit, entry
 from scg.compiler.transforms.differentiate import vjp
 from scg.errors import BiasError
-from scg.graph.declarations import Stochastic, at_steps, lift
+from scg.graph.declarations import Stochastic, at_steps, stack_steps
 from scg.ir.expr import INT, Array, Expr, constant
 from scg.ir.flow import Flow, differentiable
-from scg.ir.ops.elementwise import as_expr, cast, exclude, expect, weigh, where
+from scg.ir.ops.elementwise import absorbing_mul, as_expr, cast, exclude, outcome_mul, where
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.loops import Loop
-from scg.ir.ops.markers import PIN, STOCHASTIC, hold, stand_in
+from scg.ir.ops.markers import PIN, STOCHASTIC, detach, placeholder
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.shapes import broadcast, full, move_axis, pad_rank, reshape, transpose
 from scg.ir.ranges import find_ranges
@@ -35,7 +35,9 @@ class Credit:
     Costs cover all steps. Combine costs with costs, and join the two kinds with `term`.
     """
 
-    def __init__(self, loss: "Loss", node: Stochastic, influence: Influence, reach: Reach, cost: Expr) -> None:
+    def __init__(
+        self, loss: "Loss", node: Stochastic, influence: Influence, reach: DownstreamTerms, cost: Expr
+    ) -> None:
         self._loss, self.declared, self.influence, self.reach = loss, node, influence, reach
         self.distribution: Any = node.distribution
         self.value: Expr = node.expr
@@ -59,10 +61,10 @@ class Credit:
 
     def term(self, weight: Array, cost: Array, factor: Array = None) -> Expr:
         """Σ weight · factor · cost, of which only the weight is differentiated."""
-        weight = self._floats(weight) if factor is None else weigh(hold(self._floats(factor)), weight)
+        weight = self._floats(weight) if factor is None else absorbing_mul(detach(self._floats(factor)), weight)
         has_events = max(weight.ndim, np.ndim(cost) - len(self.declared.scope)) > self.log_prob.ndim
         weight = broadcast(weight, (self.value if has_events else self.log_prob).shape)
-        return (lift(weight, self.declared.scope) * hold(self._floats(cost))).sum()
+        return (stack_steps(weight, self.declared.scope) * detach(self._floats(cost))).sum()
 
     def centred(self, cost: Expr) -> Expr:
         """Less the node's baseline. Only for a weight whose derivative has mean zero. Call it at most once."""
@@ -83,26 +85,26 @@ class Credit:
             self._changes(
                 points, terms, [a for a in self.declared.axes if a not in together and (a < steps or not jointly)]
             )
-            for together, terms in self._by_lockstep_axes(self._terms).items()
+            for together, terms in self._by_plate_axes(self._terms).items()
         ]
         total = sum(changes[1:], changes[0])
         return total if several else total[0]
 
     # --- for the library's estimators
 
-    def expectation(self, chances: Expr, changes: Expr) -> Expr:
+    def expectation(self, probabilities: Expr, changes: Expr) -> Expr:
         """`term` for outcomes on a leading axis, some of which may be impossible and cost anything."""
         node = self.declared
-        some_impossible = lift((chances == 0).any(), node.scope).any()
-        if chances.ndim > node.log_prob.ndim:
-            chances = move_axis(lift(chances, node.scope), len(node.scope), 0)
+        some_impossible = stack_steps((probabilities == 0).any(), node.scope).any()
+        if probabilities.ndim > node.log_prob.ndim:
+            probabilities = move_axis(stack_steps(probabilities, node.scope), len(node.scope), 0)
         else:
-            chances = lift(chances, node.scope)
+            probabilities = stack_steps(probabilities, node.scope)
         # What follows an impossible outcome need not meet its requirements. Its cost is then unknown.
         known = functools.reduce(lambda cost, failed: where(failed, np.nan, cost), self.failures, changes)
         self.failures = [failed & ~some_impossible for failed in self.failures]
-        self._loss.unseen.append((node, chances, known))
-        return expect(chances, hold(changes)).sum()
+        self._loss.unseen.append((node, probabilities, known))
+        return outcome_mul(probabilities, detach(changes)).sum()
 
     def relaxed(self, point: Expr) -> tuple[Array, Array]:
         """Q̂ with all elements at a point between outcomes, and its derivative in each of them.
@@ -113,18 +115,22 @@ class Credit:
         if not terms:
             return 0.0, 0.0
         shape = node.stacked_shape + self.distribution.event_shape
-        nudge = stand_in(shape, self._dtype, point.owner)
+        nudge = placeholder(shape, self._dtype, point.context)
         roots = [self.influence.terms[k] for k in terms]
-        branches = self._loss.plan.ancestry.branches(roots, node)
-        moved = branches.each(1, lambda k: PIN.make(point + at_steps(nudge, node.scope), k), within_support=False)
-        self._refuse_state(branches, moved)
+        counterfactuals = self._loss.plan.ancestry.counterfactuals(roots, node)
+        moved = counterfactuals.each(
+            1, lambda k: PIN.make(point + at_steps(nudge, node.scope), k), within_support=False
+        )
+        self._refuse_state(counterfactuals, moved)
         bits = sum(1 << k for k in terms)
         reach = {region: found & bits for region, found in self.reach.items() if found & bits}
         cost = self.influence.cost_to_go(reach, node.stacked_shape)
         for new, old, links in zip(moved, roots, terms.values()):
             cost = cost + aligned(new[0] - old, links, node.stacked_ndim)
         (slope,) = vjp(moved, [full(e.shape, 1, e.dtype) for e in moved], [nudge])
-        return cost, where(lift(point * (1 - point), node.scope) == 0, 0.0, slope)  # it may be infinite at a mask
+        return cost, where(
+            stack_steps(point * (1 - point), node.scope) == 0, 0.0, slope
+        )  # it may be infinite at a mask
 
     def check_work(self, points: int) -> None:
         """Refuses, before any of them is built, more points than `change` would take."""
@@ -139,13 +145,13 @@ class Credit:
     @cached_property
     def _terms(self) -> dict[int, dict[int, int]]:
         """For each term that the node reaches, by number, the axes on which each element meets its own."""
-        return self.influence.lockstep(self.declared, self.value)
+        return self.influence.plate_axes(self.declared, self.value)
 
     def _floats(self, x: Array) -> Expr:
         return cast(as_expr(x), self._dtype)
 
     @staticmethod
-    def _by_lockstep_axes(terms: dict[int, dict[int, int]]) -> dict[frozenset[int], dict[int, dict[int, int]]]:
+    def _by_plate_axes(terms: dict[int, dict[int, int]]) -> dict[frozenset[int], dict[int, dict[int, int]]]:
         groups: dict[Any, Any] = {}
         for k, links in terms.items():
             groups.setdefault(frozenset(links), {})[k] = links
@@ -171,28 +177,28 @@ class Credit:
 
         roots = [self.influence.terms[k] for k in terms]
         checks = [check for check in plan.checks.violations if plan.ancestry(check) & plan.ancestry.bits[node.name]]
-        branches = plan.ancestry.branches([*roots, *checks], node)
+        counterfactuals = plan.ancestry.counterfactuals([*roots, *checks], node)
         count = len(points) * turns
-        check_limit(node, count, branches.work, limits.BRANCHES_WORK)
+        check_limit(node, count, counterfactuals.work, limits.BRANCHES_WORK)
 
         def summarise(results: list[Expr]) -> list[Expr]:
-            self._refuse_state(branches, results)
+            self._refuse_state(counterfactuals, results)
             parts = [
                 aligned(new - old, {0: 0} | {a + 1: b + 1 for a, b in links.items()}, ndim + 1)
                 for new, old, links in zip(results, roots, terms.values())
             ]
             return [sum(parts[1:], parts[0]), *results[len(roots) :]]
 
-        changes, *failures = branches.each(count, value_at, summarise)
+        changes, *failures = counterfactuals.each(count, value_at, summarise)
         self.failures += [e.any() for e in failures]
         self._loss.overruns += [(old, new.any()) for old, new in zip(checks, failures) if old in plan.checks.overruns]
-        self._loss.work += min(count * branches.work, max(branches.work, CHUNK_WORK)) + changes.size
+        self._loss.work += min(count * counterfactuals.work, max(counterfactuals.work, CHUNK_WORK)) + changes.size
         rest = [a for a in range(ndim) if a not in in_turn]
         changes = reshape(changes, (len(points), *sizes, *(changes.shape[a + 1] for a in rest)))
         return transpose(changes, [0, *(1 + np.argsort([*in_turn, *rest])).tolist()])
 
-    def _refuse_state(self, branches: Branches, results: Sequence[Expr]) -> None:
-        for e in branches.copies_in(results)[1]:
+    def _refuse_state(self, counterfactuals: Counterfactuals, results: Sequence[Expr]) -> None:
+        for e in counterfactuals.copies_in(results)[1]:
             if e.op is BLACKBOX and e.attr[0].state:
                 raise BiasError(
                     f"The estimator of the {self.declared} evaluates the costs again, but a black box with `state=` "

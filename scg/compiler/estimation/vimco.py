@@ -8,8 +8,8 @@ from functools import partial, reduce
 
 import numpy as np
 
-from scg.compiler.analysis.influence import Influence, Reach, aligned
-from scg.compiler.estimation.counterfactuals import Branches, entry
+from scg.compiler.analysis.influence import DownstreamTerms, Influence, aligned
+from scg.compiler.estimation.counterfactuals import Counterfactuals, entry
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import Array, Expr
 from scg.ir.ops.elementwise import where
@@ -54,12 +54,12 @@ class ImportanceBounds:
         self.bounds = [(k, *pair) for k, pair in found.items() if pair is not None]
         self.weights = Influence([weights for _, _, weights in self.bounds])
 
-    def advantages(self, node: Stochastic, reach: Reach) -> tuple[Reach, list[Expr]]:
+    def advantages(self, node: Stochastic, reach: DownstreamTerms) -> tuple[DownstreamTerms, list[Expr]]:
         """What is left of the node's reach, and the terms taken out of it, each less its baseline."""
         if node.expr not in self.weights.reach:
             return reach, []
-        term_links, advantages = self.influence.lockstep(node, node.expr), []
-        for number, links in self.weights.lockstep(node, node.expr).items():
+        term_links, advantages = self.influence.plate_axes(node, node.expr), []
+        for number, links in self.weights.plate_axes(node, node.expr).items():
             k, bound, weights = self.bounds[number]
             term = self.influence.terms[k]
             draws = [a for a, b in links.items() if b == bound.attr[0] % weights.ndim]
@@ -74,5 +74,7 @@ class ImportanceBounds:
     def _without_each(self, term: Expr, bound: Expr) -> Expr:
         (axis,) = bound.attr
         others = reshape(move_axis(_leaving_each_out(bound.args[0], axis), axis, 0), (count(bound), *bound.shape))
-        branches = Branches([term], bound, lambda e: e is bound or not (e.loops or e.op is LOOP or self.is_random(e)))
-        return branches.each(len(others), partial(entry, others))[0]
+        counterfactuals = Counterfactuals(
+            [term], bound, lambda e: e is bound or not (e.loops or e.op is LOOP or self.is_random(e))
+        )
+        return counterfactuals.each(len(others), partial(entry, others))[0]

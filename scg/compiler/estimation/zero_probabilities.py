@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.graph.declarations import Scope, Stochastic, lift
-from scg.graph.frozen import Structure
-from scg.ir.expr import Array, Expr, ordered
+from scg.graph.declarations import Scope, Stochastic, stack_steps
+from scg.graph.frozen import FrozenGraph
+from scg.ir.expr import Array, Expr, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import AT_STEP, CARRY
@@ -22,30 +22,32 @@ _ABSORBING = (ew.exp, ew.sigmoid, ew.softplus, ew.logaddexp, LOGSUMEXP)  # these
 _EXACT = 1e14  # a gain that lifts any slope above the tolerance for rounding
 
 
-class Edge(NamedTuple):
+class ZeroProbability(NamedTuple):
     hits: Expr  # where the probability is 0, stacked over the steps
     mass: Expr  # a multiple of the probability at those places, and a constant 0 elsewhere
     culprit: Expr
 
 
-def is_slope(gradient: Array, hits: Array) -> Array:
+def exceeds_rounding(gradient: Array, hits: Array) -> Array:
     """Whether a gradient of the mass exceeds that of probabilities which merely rounded to 0."""
     return ~np.all(np.abs(gradient) <= 100 * np.finfo(gradient.dtype).eps * hits)
 
 
-def find_edges(structure: Structure, scored: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]) -> list[Edge]:
+def find_zero_probabilities(
+    graph: FrozenGraph, scored: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]
+) -> list[ZeroProbability]:
     found: list[tuple[Array, Array, Scope, Expr]] = [
         (p, True, node.scope, node.expr) for node in scored for p in node.distribution.edges() if _moves(p, varying)
     ]
-    for e in structure.flow.order:  # entropies and divergences
-        if e.op is ew.expect and e in needed and _moves(e.args[0], varying):
-            found.append((e.args[0], ~np.isfinite(e.args[1]), structure.scope_of(e), e))
-    for e in _absorbed_logs(structure, needed):
+    for e in graph.flow.order:  # entropies and divergences
+        if e.op is ew.outcome_mul and e in needed and _moves(e.args[0], varying):
+            found.append((e.args[0], ~np.isfinite(e.args[1]), graph.scope_of(e), e))
+    for e in _absorbed_logs(graph, needed):
         if _moves(e.args[0], varying):
             p = e.args[0] if e.op is ew.log else 1 + e.args[0]
-            found.append((p, _is_used(e, structure), structure.scope_of(e), e))
+            found.append((p, _is_used(e, graph), graph.scope_of(e), e))
 
-    edges: dict[Expr, Edge] = {}
+    edges: dict[Expr, ZeroProbability] = {}
     for p, matters, scope, culprit in found:
         factors = [x for x in _factors(p) if x in varying or x is p]
         if all(x.op in (ew.exp, ew.sigmoid, ew.softplus) for x in factors):
@@ -55,26 +57,28 @@ def find_edges(structure: Structure, scored: Sequence[Stochastic], needed: set[E
         # Only a difference, such as 1 − p, rounds to 0 while it still has a slope of the size of the rounding.
         gain = 1.0 if _may_round_to_zero(factors) else _EXACT
         hits = (p == 0) & matters
-        edges.setdefault(hits, Edge(lift(hits, scope), lift(ew.where(hits, gain * p, 0.0), scope), culprit))
+        edges.setdefault(
+            hits, ZeroProbability(stack_steps(hits, scope), stack_steps(ew.where(hits, gain * p, 0.0), scope), culprit)
+        )
     return list(edges.values())
 
 
-def rounding_logs(structure: Structure, needed: set[Expr]) -> set[Expr]:
+def rounding_logs(graph: FrozenGraph, needed: set[Expr]) -> set[Expr]:
     """The logarithms among the edges whose argument may round to 0, as 1 − p does, and keep a slope of that size.
 
     The chain rule would refuse them. Their slope is taken as 0, and the edge's own test tells rounding from a real one.
     """
-    return {e for e in _absorbed_logs(structure, needed) if e.op is ew.log1p or _may_round_to_zero(_factors(e.args[0]))}
+    return {e for e in _absorbed_logs(graph, needed) if e.op is ew.log1p or _may_round_to_zero(_factors(e.args[0]))}
 
 
 def _may_round_to_zero(factors: Sequence[Expr]) -> bool:
     return any(x.op in (ew.add, ew.subtract) for x in factors)
 
 
-def unseen_edge(node: Stochastic, chances: Expr, costs: Expr) -> Edge:
+def unseen_outcomes(node: Stochastic, probabilities: Expr, costs: Expr) -> ZeroProbability:
     """A sum over outcomes has the slope of an impossible one, unless that outcome's cost is not finite."""
-    hits = (chances == 0) & ~np.isfinite(costs)
-    return Edge(hits, ew.where(hits, _EXACT * chances, 0.0), node.expr)
+    hits = (probabilities == 0) & ~np.isfinite(costs)
+    return ZeroProbability(hits, ew.where(hits, _EXACT * probabilities, 0.0), node.expr)
 
 
 def _moves(p: Array, varying: set[Expr]) -> bool:
@@ -90,12 +94,12 @@ def _factors(p: Expr) -> list[Expr]:
             return e.args
         return e.args[:1] if e.op in (NAMED, STOCHASTIC, CHECKED, GATHER, AT_STEP, ew.CAST, ew.divide) else ()
 
-    return [e for e in ordered([p], inner) if not inner(e)]
+    return [e for e in topological_order([p], inner) if not inner(e)]
 
 
-def _absorbed_logs(structure: Structure, needed: set[Expr]) -> Iterator[Expr]:
+def _absorbed_logs(graph: FrozenGraph, needed: set[Expr]) -> Iterator[Expr]:
     """The logarithms whose −∞ would give a finite value: logits, and the terms of a `logsumexp`."""
-    flow = structure.flow
+    flow = graph.flow
     starts = (arg for e in flow.order if e.op in _ABSORBING and e in needed for arg in e.args)
 
     def passes(e: Expr, i: int) -> bool:
@@ -105,11 +109,11 @@ def _absorbed_logs(structure: Structure, needed: set[Expr]) -> Iterator[Expr]:
     return (e for e in flow.order if e in reached and e.op in (ew.log, ew.log1p))
 
 
-def _is_used(log: Expr, structure: Structure) -> Array:
+def _is_used(log: Expr, graph: FrozenGraph) -> Array:
     """False where the logarithm's only user masks it."""
-    (i, user), *others = structure.flow.users[log]
+    (i, user), *others = graph.flow.users[log]
     if others or user.loops != log.loops or not i:
         return True
     if user.op is ew.where:
         return user.args[0] if i == 1 else ~user.args[0]
-    return user.args[0] != 0 if user.op is ew.weigh else True
+    return user.args[0] != 0 if user.op is ew.absorbing_mul else True

@@ -5,7 +5,7 @@ Enumeration makes many: each element of a node takes the same outcome, and so lo
 
 from collections.abc import Collection, Sequence
 
-from scg.ir.expr import CONSTANT, NO_OWNER, Expr, Shape, rewrite, value_of
+from scg.ir.expr import CONSTANT, NO_CONTEXT, Expr, Shape, rewrite, value_of
 from scg.ir.ops.elementwise import Elementwise
 from scg.ir.ops.linalg import CHOLESKY, DET, DET_SIGN, LOG_DET, SOLVE
 from scg.ir.ops.lookup import GATHER
@@ -48,7 +48,7 @@ def without_copies(e: Expr) -> Expr | None:
         return None
     if isinstance(e.op, Elementwise) or (isinstance(e.op, Marker) and len(e.args) == 1):
         return e.with_args([x.args[0] if x.op is BROADCAST else x for x in e.args])
-    if e.op is ASSEMBLE and e.owner is NO_OWNER:  # It would fold into a constant, stored in full.
+    if e.op is ASSEMBLE and e.context is NO_CONTEXT:  # It would fold into a constant, stored in full.
         return None
     if e.op not in _ALIKE or (e.op is STACK and e.args[0].attr.parallel):
         return None

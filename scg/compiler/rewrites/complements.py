@@ -17,7 +17,7 @@ from scg.ir.ops import special as sp
 from scg.ir.ops.elementwise import promote, sigmoid, where
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import AT_STEP, STACK, runs_in_full
-from scg.ir.ops.markers import CHECKED, HOLD
+from scg.ir.ops.markers import CHECKED, DETACH
 from scg.ir.ops.scales import ATOM
 from scg.ir.ops.shapes import ASSEMBLE, BROADCAST, Rearrangement, broadcast, is_concatenation, scalar_of
 from scg.ir.ops.tails import TAILS
@@ -51,7 +51,7 @@ def _inside(x: Expr) -> Expr | None:
     if x.op is STACK:
         return x.args[1] if runs_in_full(x.args[0]) else None
     moves = isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE
-    wraps = moves or x.op in (HOLD, CHECKED, ATOM, GATHER, AT_STEP, ew.CAST)
+    wraps = moves or x.op in (DETACH, CHECKED, ATOM, GATHER, AT_STEP, ew.CAST)
     return x.args[0] if wraps and x.args[0].is_float else None
 
 
@@ -241,7 +241,7 @@ def _either(condition: Expr, x: Expr, y: Expr) -> Expr:
 
 
 def _difference(x: Expr, y: Expr) -> Array:
-    if y.op is HOLD and y.args[0] is x:  # an exact 0 that is there for its slope
+    if y.op is DETACH and y.args[0] is x:  # an exact 0 that is there for its slope
         return None
     first = _span(x)
     if not first.is_whole or unwrapped(first.p)[0].op is ew.exp:

@@ -12,7 +12,7 @@ from scg.ir.expr import Array, Expr, constant, value_of
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special as sp
 from scg.ir.ops.elementwise import promote, softplus, where
-from scg.ir.ops.markers import hold
+from scg.ir.ops.markers import detach
 from scg.ir.ops.reductions import MAX, SUM
 from scg.ir.ops.shapes import BROADCAST, broadcast, scalar_of
 from scg.ir.ops.tails import TAILS, log_betainc, log_gammainc, log_gammaincc, log_rise, log_stdtr
@@ -28,7 +28,7 @@ class Factored(NamedTuple):
 
     @property
     def value(self) -> Array:
-        return np.exp(self.log) if self.rest is None else ew.weigh(self.rest, np.exp(self.log))
+        return np.exp(self.log) if self.rest is None else ew.absorbing_mul(self.rest, np.exp(self.log))
 
 
 _LOGS: dict[object, Callable[..., Array]] = {
@@ -96,7 +96,7 @@ def _of_product(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
 
 def _of_power(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
     found = factored(x.args[0], depth)
-    return Factored(ew.weigh(x.args[1], found.log)) if found and found.rest is None else None
+    return Factored(ew.absorbing_mul(x.args[1], found.log)) if found and found.rest is None else None
 
 
 def _of_negative(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
@@ -130,7 +130,7 @@ def _of_sum(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
     parts = [factored(arg, depth) for arg in x.args] if x.op is ew.add and is_drawn_in_logs(x) else [None]
     if not all(parts):
         return None
-    peak = hold(np.maximum(*(part.log for part in parts)))  # type: ignore[union-attr]
+    peak = detach(np.maximum(*(part.log for part in parts)))  # type: ignore[union-attr]
     return Factored(peak, sum(Factored(part.log - peak, part.rest).value for part in parts))  # type: ignore[union-attr]
 
 
@@ -139,7 +139,7 @@ def _of_total(x: Expr, depth: int, must_be_positive: bool) -> Factored | None:
     if found is None:
         return None
     logs = broadcast(found.log, x.args[0].shape)
-    peak = hold(MAX.over(logs, x.attr))
+    peak = detach(MAX.over(logs, x.attr))
     return Factored(peak, SUM.over(Factored(logs - peak, found.rest).value, x.attr))
 
 
@@ -166,7 +166,7 @@ def _of_one_minus_square(x: Expr) -> Factored | None:
 
 _RULES: dict[object, Callable[[Expr, int, bool], Factored | None]] = {
     ew.multiply: _of_product,
-    ew.weigh: _of_product,
+    ew.absorbing_mul: _of_product,
     ew.divide: _of_product,
     ew.power: _of_power,
     ew.negative: _of_negative,

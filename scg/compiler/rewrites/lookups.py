@@ -28,7 +28,7 @@ class _Row(NamedTuple):
     pays: bool  # whether looking it up is less work than computing it
 
 
-def tabulated(roots: Sequence[Expr], samples: int) -> list[Expr]:
+def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
     flow = Flow(roots)
     if not any(e.op is GATHER for e in flow.order):
         return list(roots)
@@ -45,7 +45,7 @@ def tabulated(roots: Sequence[Expr], samples: int) -> list[Expr]:
             index = ew.minimum(ew.maximum(reshape(args[1], ()), 0), size - 1)
             if first is not None and e.size == 1 and size:  # an entry of a row
                 return _look_up(first.table.ravel(), first.index_ * size + index, e)
-            uses = (samples if e in random else 1) * math.prod(label.length for label in e.loops)
+            uses = (samples if e in random else 1) * math.prod(loop_id.length for loop_id in e.loops)
             if is_shared(e.args[0]) and 0 < 2 * size <= uses:
                 rows[e] = _Row(reshape(move_axis(args[0], e.attr, 0), (size, *e.shape)), index, False)
         elif (row := _of_rows(e, args, [rows.get(x) for x in e.args if not is_shared(x)], rows)) is not None:

@@ -16,7 +16,7 @@ from scg.ir.expr import CONSTANT, FLOAT32, FLOAT64, INT, Array, Expr, constant
 from scg.ir.interval import UNIT, Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.elementwise import cast, where
-from scg.ir.ops.markers import CHECKED, HOLD, IMAGE, PREIMAGE, UNDOING, VIOLATION, hold
+from scg.ir.ops.markers import CHECKED, DETACH, IMAGE, PREIMAGE, UNDOING, VIOLATION, detach
 from scg.ir.ops.scales import ATOM, PRESUMED, WATCHED
 from scg.ir.ops.shapes import broadcast, scalar_of
 from scg.ir.ops.special import gammaln, log1mexp, log_gamma_density
@@ -25,7 +25,7 @@ _TESTS = (ew.less, ew.less_equal, ew.equal, ew.not_equal, VIOLATION)
 _TINY = 1e-20  # A concentration below this counts only by its logarithm.
 
 
-def cancelled(e: Expr) -> Expr:
+def stabilised(e: Expr) -> Expr:
     """e or a more exact form of it, for arguments that are cancelled already."""
     rule = _RULES.get(e.op)
     better = rule(e) if rule and (e.is_float or e.op in _TESTS) else None
@@ -45,7 +45,7 @@ def _power(e: Expr) -> Array:
     found = None if (scalar_of(power) or 0.5) % 1 == 0 or scalar_of(power) == 0 else factored(e.args[0])
     if found is None:
         return None
-    known = np.exp(ew.weigh(power, found.log))
+    known = np.exp(ew.absorbing_mul(power, found.log))
     return known if found.rest is None else known * found.rest**power
 
 
@@ -76,7 +76,7 @@ def _sum(e: Expr) -> Array:
 def _before_rounding(e: Expr) -> Array:
     """A difference or a comparison of a count's draw, which float32 holds only up to 2²⁴."""
     sources = [x.args[0] if x.op is ew.CAST and x.dtype == FLOAT32 else x for x in e.args]
-    drawn = [x.op is HOLD and x.dtype == FLOAT64 and x is not arg for x, arg in zip(sources, e.args)]
+    drawn = [x.op is DETACH and x.dtype == FLOAT64 and x is not arg for x, arg in zip(sources, e.args)]
     exact = [is_drawn or x.dtype == INT or x.op is CONSTANT for x, is_drawn in zip(sources, drawn)]
     return e.with_args([cast(x, FLOAT64) for x in sources]) if any(drawn) and all(exact) else None
 
@@ -147,7 +147,7 @@ def _round_trip(e: Expr) -> Array:
 
 def _hold(e: Expr) -> Array:
     (x,) = e.args
-    return hold(x.args[0]) if _is_narrowed(x) else None
+    return detach(x.args[0]) if _is_narrowed(x) else None
 
 
 def _undone(result: Expr) -> Array:
@@ -157,7 +157,7 @@ def _undone(result: Expr) -> Array:
     x, a = result.args
     if result.op is ew.subtract and scalar_of(a) == 0:
         return x
-    held = x.op is HOLD
+    held = x.op is DETACH
     x = x.args[0] if held else x
     x = x.args[0] if x.op is ATOM else x
     x = x.args[0] if x.op is ew.within else x
@@ -167,8 +167,8 @@ def _undone(result: Expr) -> Array:
         return result
     t = x.args[x.args[0] is a]
     if not held or a.op is CONSTANT:
-        return hold(t) if held else t
-    return hold(t) + (hold(a) - a) if result.op is ew.subtract else hold(t) * (hold(a) / a)
+        return detach(t) if held else t
+    return detach(t) + (detach(a) - a) if result.op is ew.subtract else detach(t) * (detach(a) / a)
 
 
 def _preimage(e: Expr) -> Expr:
@@ -194,7 +194,7 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     **dict.fromkeys((PRESUMED, WATCHED), lambda e: e.args[0]),
     ew.arctanh: _arctanh,
     ew.CAST: _round_trip,
-    HOLD: _hold,
+    DETACH: _hold,
     UNDOING: lambda e: _undone(e.args[0]),
     PREIMAGE: _preimage,
 }

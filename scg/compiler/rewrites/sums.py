@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from scg.ir.decompose.iterate import at, iterate
-from scg.ir.expr import FLOAT32, FLOAT64, Expr, Primitive, ordered
+from scg.ir.expr import FLOAT32, FLOAT64, Expr, Primitive, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.lookup import SCATTER
@@ -73,7 +73,7 @@ def _holds_scatter(e: Expr) -> bool:
     def addends(x: Expr) -> Sequence[Expr]:
         return x.args if x.op in (ew.add, ew.subtract, ew.negative, RESHAPE, TRANSPOSE) else ()
 
-    return any(x.op is SCATTER for x in ordered(e.args, addends))
+    return any(x.op is SCATTER for x in topological_order(e.args, addends))
 
 
 def _total(e: Expr) -> Expr | None:
@@ -123,7 +123,7 @@ def _running_sums(x: Expr, axis: int, reverse: bool, exclusive: bool) -> tuple[E
         after = before + cast(at(x, axis, step), wide)
         return after, cast(before if exclusive else after, x.dtype)
 
-    return iterate(x.owner, x.shape[axis], axis, full(with_size(x.shape, axis, 1), 0, wide), add, reverse)
+    return iterate(x.context, x.shape[axis], axis, full(with_size(x.shape, axis, 1), 0, wide), add, reverse)
 
 
 def _thin_product(e: Expr) -> Expr | None:

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from scg.compiler.analysis.ties import KINKS, Switch, Ties, passes_tangent, terms_of_size, tests_under
-from scg.ir.expr import BOOL, INT, Array, Expr, Primitive, constant, ordered, rewrite
+from scg.ir.expr import BOOL, INT, Array, Expr, Primitive, constant, rewrite, topological_order
 from scg.ir.flow import differentiable
 from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.elementwise import Elementwise, cast, weigh, where
+from scg.ir.ops.elementwise import Elementwise, absorbing_mul, cast, where
 from scg.ir.ops.lookup import GATHER, positions
 from scg.ir.ops.markers import Marker
 from scg.ir.ops.reductions import MAX
@@ -116,7 +116,7 @@ class _TieBreaker:
     def _tangent(self, e: Expr) -> Expr:
         known = {i: self.tangents[x] for i, x in enumerate(e.args) if x in self.tangents and differentiable(e, i)}
         if isinstance(e.op, Elementwise):
-            terms = [weigh(cast(t, e.dtype), e.op.slope(e, i)) for i, t in known.items()]
+            terms = [absorbing_mul(cast(t, e.dtype), e.op.partial_derivative(e, i)) for i, t in known.items()]
             return sum(terms[1:], terms[0]) if terms else constant(0, e.dtype)
         if isinstance(e.op, Marker):
             return known.get(0, constant(0, e.dtype))
@@ -126,7 +126,7 @@ class _TieBreaker:
         return e.with_args([part if x.is_float else x for part, x in zip(parts, e.args)])
 
     def _tangent_of_tangent(self, tangent: Expr) -> Expr:
-        for e in ordered([tangent], lambda e: e.args if e not in self.tangents and passes_tangent(e) else ()):
+        for e in topological_order([tangent], lambda e: e.args if e not in self.tangents and passes_tangent(e) else ()):
             if e not in self.tangents and e.is_float and passes_tangent(e) and self.tangents.keys() & e.args:
                 self.tangents[e] = self._tangent(e)
         return self.tangents.get(tangent, constant(0, tangent.dtype))

@@ -11,7 +11,7 @@ from scg.ir.expr import Expr, rewrite
 from scg.ir.flow import Flow, IsLeaf
 from scg.ir.ops.linalg import SOLVE
 from scg.ir.ops.lookup import positions
-from scg.ir.ops.loops import AT_STEP, CARRY, LOOP, STEP, Label, Loop, carry, make_loop, stack, step_number
+from scg.ir.ops.loops import AT_STEP, CARRY, LOOP, STEP, Loop, LoopId, carry, make_loop, stack, step_number
 from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.samples import PerSample
 from scg.ir.ops.shapes import broadcast, full
@@ -21,24 +21,24 @@ Spread = Callable[[Expr, list[Expr], list[bool]], Expr]
 
 def _rule(
     batched: Collection[Expr],
-    copied: Iterable[Label],
+    copied: Iterable[LoopId],
     count: int,
     spread: Spread,
     any_goes: Callable[[Expr], Expr] = np.any,
 ) -> Callable[[Expr, list[Expr]], Expr]:
     """A rewrite rule. The `copied` loops get new labels, as one label must stand for one loop."""
-    labels = {label: dataclasses.replace(label) for label in copied}
+    labels = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
 
     def rule(e: Expr, args: list[Expr]) -> Expr:
         if e.op is STEP and e.attr[0] in labels:
-            return step_number(labels[e.attr[0]], e.owner)
+            return step_number(labels[e.attr[0]], e.context)
         if e.op is CARRY and e.attr[0] in labels:
             shape = (count, *e.shape) if e in batched else e.shape
-            return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.owner)
+            return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.context)
         if e.op is LOOP and e.attr in labels:
-            step, steps, go, *rest = args
+            step, steps, proceed, *rest = args
             triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
-            return make_loop(step, triples, steps, any_goes(go) if Loop.of(e).go in batched else go)
+            return make_loop(step, triples, steps, any_goes(proceed) if Loop.of(e).proceed in batched else proceed)
         flags = [arg in batched for arg in e.args]
         if isinstance(e.op, PerSample):
             return spread(e, args, flags)
@@ -62,13 +62,13 @@ class Batcher:
         return [results[root] for root in self.roots]
 
     def _rewritten(self, roots: Sequence[Expr], first: Expr, count: int, shared: bool) -> list[Expr]:
-        def any_goes(go: Expr) -> Expr:
+        def any_goes(proceed: Expr) -> Expr:
             if self.watched is not None:
                 numbers = first + positions(count, -1)
-                go = go & (self.watched[0] <= numbers) & (numbers < self.watched[1])
-            return go.any()
+                proceed = proceed & (self.watched[0] <= numbers) & (numbers < self.watched[1])
+            return proceed.any()
 
-        spread = partial(self.sampling.spread, first=first, count=count)
+        spread = partial(self.sampling.for_samples, first=first, count=count)
         batch = _rule(self.batched, self.flow.loops, count, spread, any_goes)
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
@@ -95,7 +95,7 @@ def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: I
         """A black box is called for one value after another."""
         if not any(flags):
             return e.with_args(args)
-        step = step_number(Label(count), e.owner)
+        step = step_number(LoopId(count), e.context)
         return stack(make_loop(step), e.with_args([AT_STEP.make(x, step) if f else x for x, f in zip(args, flags)]))
 
     rule = _rule(batched, changed_loops(flow, [source]), count, in_turn)
@@ -103,15 +103,15 @@ def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: I
     return [new if root in batched else new[None] for root, new in zip(roots, results)]
 
 
-def changed_loops(flow: Flow, sources: Collection[Expr]) -> set[Label]:
+def changed_loops(flow: Flow, sources: Collection[Expr]) -> set[LoopId]:
     """Those that would not be the same expression with other sources: in full, or as parts of such loops."""
-    labels: set[Label] = set()
+    labels: set[LoopId] = set()
     while flow.loops:
         changed = set(sources)
         for e in flow.order:
             if e not in flow.leaves and (not changed.isdisjoint(e.args) or not labels.isdisjoint(e.loops)):
                 changed.add(e)
-        found = {label for label, loop in flow.loops.items() if loop in changed}
+        found = {loop_id for loop_id, loop in flow.loops.items() if loop in changed}
         if found == labels:
             break
         labels = found

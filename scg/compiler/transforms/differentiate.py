@@ -15,10 +15,10 @@ from autograd import make_vjp
 from autograd.extend import Box, VSpace, defvjp_argnums, primitive
 
 from scg.compiler.transforms.singularities import ChainRule, Cotangent
-from scg.ir.expr import BOOL, Expr, derived_from, deriving_from, ordered, rewrite
+from scg.ir.expr import BOOL, Expr, derived_from, deriving_from, rewrite, topological_order
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.loops import AT_STEP, LAST, LOOP, STACK, STEPS, TOTAL, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.loops import AT_STEP, LAST, LOOP, STACK, STEPS, TOTAL, LoopId, carry, make_loop, stack, step_number
 from scg.ir.ops.markers import PIN, Marker
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, full, scalar_of
 from scg.ir.regions import LoopRun, region
@@ -151,12 +151,12 @@ class Backward:
         captures: Sequence[Expr],
     ) -> list[Cotangent]:
         """The cotangents of the initial carries, of the sliced sequences and of the captured values."""
-        owner, positions = run.loop.owner, itertools.count()
-        label = Label(run.label.length, reverse=not run.label.reverse, backward=True)
-        step = step_number(label, owner)
+        context, positions = run.loop.context, itertools.count()
+        loop_id = LoopId(run.loop_id.length, reverse=not run.loop_id.reverse, backward=True)
+        step = step_number(loop_id, context)
         variables = [triple[0] for triple in triples]
         adjoints = [
-            Cotangent(*(carry(label, next(positions), e.shape, t, owner) for t in (e.dtype, BOOL)[: 1 + has_mask]))
+            Cotangent(*(carry(loop_id, next(positions), e.shape, t, context) for t in (e.dtype, BOOL)[: 1 + has_mask]))
             for e, has_mask in ((e, e in self.rule.tracked) for e in variables)
         ]
         outputs, seeds = [update for _, _, update in triples], list(adjoints)
@@ -174,7 +174,7 @@ class Backward:
             start = arriving.get(LAST.make(run.loop, variable), _zero(variable))
             carried.append((adjoint.value, start.value, update.value))
             carried += [] if adjoint.used is None else [(adjoint.used, _mask(start), _mask(update))]
-        count = run.count if scalar_of(run.go) else STEPS.make(run.loop, run.step)
+        count = run.count if scalar_of(run.proceed) else STEPS.make(run.loop, run.step)
         loop = make_loop(step, carried, count)
         per_slice, per_capture = found[len(triples) : len(triples) + len(slices)], found[len(triples) + len(slices) :]
         return [
@@ -189,26 +189,26 @@ def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
 
     So only a little arithmetic is done twice, and never a draw or a black box.
     """
-    level = {run.label}.union(*(result.loops for result in run.results))
+    level = {run.loop_id}.union(*(result.loops for result in run.results))
 
     def is_forward(e: Expr) -> bool:
         rereads = e.op is AT_STEP or (isinstance(e.op, Rearrangement | Marker) and e.op is not ASSEMBLE)
-        return run.label in e.loops and e.loops <= level and e.op is not LOOP and not rereads
+        return run.loop_id in e.loops and e.loops <= level and e.op is not LOOP and not rereads
 
     def reached(is_leaf: Callable[[Expr], bool]) -> list[Expr]:
-        return ordered(roots, lambda e: e.args if run.label in e.loops and not is_leaf(e) else ())
+        return topological_order(roots, lambda e: e.args if run.loop_id in e.loops and not is_leaf(e) else ())
 
-    redone = _redone(run.label, list(filter(is_forward, reached(is_forward))), is_forward)
+    redone = _redone(run.loop_id, list(filter(is_forward, reached(is_forward))), is_forward)
     replaced = {}
     for e in reached(lambda e: is_forward(e) and e not in redone):
-        if run.label not in e.loops:
+        if run.loop_id not in e.loops:
             replaced[e] = e
         elif is_forward(e) and e not in redone:
             replaced[e] = step if e is run.step else AT_STEP.make(stack(run.loop, e, zero_filled=False), step)
     return rewrite(roots, replaced=replaced)
 
 
-def _redone(label: Label, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
+def _redone(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
     """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say.
 
     A comparison or an index is never among them, as a back end may round the same formula otherwise a second time.
@@ -219,9 +219,9 @@ def _redone(label: Label, needed: Sequence[Expr], is_forward: Callable[[Expr], b
         return e.op in _CHEAP and e.is_float
 
     def inputs(e: Expr) -> Sequence[Expr]:
-        return e.args if label in e.loops and (is_cheap(e) or not is_forward(e)) else ()
+        return e.args if loop_id in e.loops and (is_cheap(e) or not is_forward(e)) else ()
 
-    for e in ordered(needed, inputs):
+    for e in topological_order(needed, inputs):
         cost = sum(costs[x] for x in inputs(e) if 4 * x.size > e.size or not is_forward(e))
         if is_forward(e):
             cost = cost + 1 if is_cheap(e) and cost < _MOST_REDONE else math.inf

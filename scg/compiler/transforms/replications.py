@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, argument, ordered, rewrite
+from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, argument, rewrite, topological_order
 from scg.ir.ops.elementwise import cast, where
 from scg.ir.ops.lookup import positions
-from scg.ir.ops.loops import LAST, LOOP, TOTAL, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.loops import LAST, LOOP, TOTAL, LoopId, carry, make_loop, stack, step_number
 from scg.ir.ops.noise import CALL
 from scg.ir.ops.shapes import concatenate, full
 
@@ -61,20 +61,20 @@ def repeated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
 
     The sums take several times the memory of a row. So rows are gathered in blocks, and each is summed in one pass.
     """
-    owner, row = status.owner, concatenate([status[:1], *(e.ravel() for e in gradients)], 0)
-    shards = _shards(ordered([status, *gradients]), row.size)
-    shard = step_number(Label(shards, parallel=True), owner) if shards > 1 else 0
-    label = Label(MOST_REPEATS // shards // _BLOCK)
-    block, place = step_number(label, owner), step_number(Label(_BLOCK), owner)
+    context, row = status.context, concatenate([status[:1], *(e.ravel() for e in gradients)], 0)
+    shards = _shards(topological_order([status, *gradients]), row.size)
+    shard = step_number(LoopId(shards, parallel=True), context) if shards > 1 else 0
+    loop_id = LoopId(MOST_REPEATS // shards // _BLOCK)
+    block, place = step_number(loop_id, context), step_number(LoopId(_BLOCK), context)
 
     def repeats_of(shard: Array) -> Expr:
-        return (argument(owner, REPEATS, (), INT) + (shards - 1) - shard) // shards
+        return (argument(context, REPEATS, (), INT) + (shards - 1) - shard) // shards
 
-    call, number = argument(owner, CALL, (), BITS), (block * _BLOCK + place) * shards + shard
+    call, number = argument(context, CALL, (), BITS), (block * _BLOCK + place) * shards + shard
     status, row = rewrite([status, row], replaced={call: call + cast(number, BITS)})
     filled = np.minimum(repeats_of(shard) - block * _BLOCK, _BLOCK)
     inner = make_loop(place, count=filled)
-    rows, earlier = stack(inner, row, zero_filled=False), carry(label, 0, row.shape, row.dtype, owner)
+    rows, earlier = stack(inner, row, zero_filled=False), carry(loop_id, 0, row.shape, row.dtype, context)
     centre = where(block == 0, rows[0], earlier)
     deviations = cast(where(positions(_BLOCK, -2) < filled, rows - centre, 0.0), FLOAT64)
     counted = concatenate([cast((status[1:2] != 0) | (status[2:3] != 0), FLOAT64), cast(status[3:], FLOAT64)], 0)

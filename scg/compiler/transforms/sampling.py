@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from scg.ir.expr import BITS, FLOAT64, Array, Expr, constant, ordered
+from scg.ir.expr import BITS, FLOAT64, Array, Expr, constant, topological_order
 from scg.ir.ops.elementwise import cast, where
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.loops import STEP
 from scg.ir.ops.noise import NOISE, below_one, call_key, fraction, mix
 from scg.ir.ops.reductions import SUM
-from scg.ir.ops.samples import OTHERS
+from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 from scg.ir.ops.shapes import broadcast, concatenate, full, reshape
 
 _MOST_DIMENSIONS = 21_201  # for which SciPy has direction numbers
@@ -24,12 +24,12 @@ class Sampling:
     """Independent samples."""
 
     name = "iid"
-    least_with_others = 2  # samples, for each to have one that is independent of it
+    min_for_leave_one_out = 2  # samples, for each to have one that is independent of it
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         """A per-sample operation for `count` samples, from number `first`, which is even."""
         op: Array = e.op
-        return op.spread(e, args, batched, first, count)
+        return op.for_samples(e, args, batched, first, count)
 
 
 class _InPairs(Sampling):
@@ -41,16 +41,16 @@ class _InPairs(Sampling):
     def others(self, x: Expr) -> Expr:
         raise NotImplementedError
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         shape = ((count + 1) // 2, 2, *e.shape)
         result = self.noise(e, args[0], first // 2, shape[0]) if e.op is NOISE and e.size else None
-        if e.op is OTHERS:
+        if e.op is LEAVE_ONE_OUT_SUM:
             padded = broadcast(args[0], (count, *e.shape))
             if count % 2:
                 padded = concatenate([padded, full((1, *e.shape), 0, e.dtype)], 0)
             result = broadcast(self.others(reshape(padded, shape)), shape)
         if result is None:
-            return super().spread(e, args, batched, first, count)
+            return super().for_samples(e, args, batched, first, count)
         return reshape(result, (2 * shape[0], *e.shape))[:count]
 
 
@@ -61,7 +61,7 @@ def _narrowed(u: Expr, dtype: np.dtype) -> Array:
 class Antithetic(_InPairs):
     """The second sample of each pair has the mirror image of the first's noise."""
 
-    name, least_with_others = "antithetic", 3
+    name, min_for_leave_one_out = "antithetic", 3
 
     def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr:
         kind, stream, _, dtype = e.attr
@@ -102,13 +102,13 @@ class Sobol(_InPairs):
     half is the other's baseline.
     """
 
-    name, least_with_others = "sobol", 2
+    name, min_for_leave_one_out = "sobol", 2
 
     def __init__(self, noises: Sequence[Expr], samples: int, replicates: int) -> None:
         self.replicates, self.starts, used = replicates, {}, 0
         for e in noises:
-            size = e.size * math.prod(label.length for label in e.loops)
-            if size and used + size <= _MOST_DIMENSIONS and not any(label.horizon for label in e.loops):
+            size = e.size * math.prod(loop_id.length for loop_id in e.loops)
+            if size and used + size <= _MOST_DIMENSIONS and not any(loop_id.horizon for loop_id in e.loops):
                 self.starts[e.attr[1]], used = used, used + size
         self.columns = _generator_columns(used, (samples // replicates + 1).bit_length()) if used else ()
 
@@ -117,7 +117,7 @@ class Sobol(_InPairs):
         if stream not in self.starts:
             return None
         step: Array = 0
-        for number in (x for x in ordered([key]) if x.op is STEP):
+        for number in (x for x in topological_order([key]) if x.op is STEP):
             step = step * number.attr[0].length + number
         dimension = self.starts[stream] + step * e.size + positions(e.size, -1)
         pair, member = first_pair + positions(pairs, -3), positions(2, -2)
@@ -125,7 +125,7 @@ class Sobol(_InPairs):
         x: Array = constant(0, BITS)
         for j, column in enumerate(self.columns):
             x = x ^ where((point >> j) & 1, gather(constant(column, BITS), dimension, 0), 0)
-        shift = mix(mix(call_key(e.owner), 2 * dimension + replicate), 0)
+        shift = mix(mix(call_key(e.context), 2 * dimension + replicate), 0)
         x = ((x ^ (x * 0x3D20ADEA)) + shift) * (mix(shift, 0) | 1)
         for factor in (0x05526C56, 0x53A22864):
             x = x ^ (x * factor)

@@ -74,7 +74,10 @@ class ChainRule:
         self.tracked = (flow.downstream(self.singular | self.stepping, differentiable) & live) - always_used
 
         # These may get an infinite cotangent where their slope is zero. None passes a square.
-        sources = [*self.singular, *(e for e in live if e.op is ew.chain or (e.op is ew.weigh and e.args[0] in live))]
+        sources = [
+            *self.singular,
+            *(e for e in live if e.op is ew.chain or (e.op is ew.absorbing_mul and e.args[0] in live)),
+        ]
         passing = {e for e in live if not _is_square(e)} - products
         near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e) or _is_extreme(e)}) & products
         self.exposed = upstream_of_arguments(sources, passing | near) - (products - near)
@@ -93,17 +96,17 @@ class ChainRule:
             return where(spoilt, np.nan, e.op.vjp(e, i, where(is_finite, g.value, 0.0), e in self.masked))
         # Where a divisor is 0, its own slope says whether it moves.
         is_singular = (e, i) in self.steps or (e in self.singular and (e.op is not ew.divide or i == 1))
-        slope = e.op.slope(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
+        slope = e.op.partial_derivative(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
         if not isinstance(slope, Expr) or slope.dtype == BOOL:
             return e.op.vjp(e, i, g.value, e in self.masked or e.op is ew.chain)
         if not is_singular:
             return sum_to(ew.chain(g.value, slope), e.args[i].shape)
-        product = ew.weigh(slope, g.value) if absorbs else g.value * slope
+        product = ew.absorbing_mul(slope, g.value) if absorbs else g.value * slope
         if (e.op is ew.power or (e.op is ew.divide and i)) and (e, i) not in self.steps:
-            product = where(np.isfinite(e.args[0]), product, ew.weigh(g.value, slope))
+            product = where(np.isfinite(e.args[0]), product, ew.absorbing_mul(g.value, slope))
         product = where((g.value == 0) & np.isnan(e), 0.0, product)  # A NaN that is used spoils the value itself.
         if g.used is not None:  # A weight that is 0 here may still have a slope, which second derivatives need.
-            product = where(g.used, product, ew.expect(g.value, slope))
+            product = where(g.used, product, ew.outcome_mul(g.value, slope))
         return sum_to(product, e.args[i].shape)
 
     def _used(self, e: Expr, i: int, used: Expr | None) -> Expr | None:
@@ -112,7 +115,7 @@ class ChainRule:
             return None
         used = broadcast(ew.as_expr(True), e.shape) if used is None else used
         if isinstance(e.op, Elementwise):
-            used = used & cast(ew.as_expr(e.op.slope(e, i)), BOOL) if ignores else used
+            used = used & cast(ew.as_expr(e.op.partial_derivative(e, i)), BOOL) if ignores else used
             return used if arg.shape == e.shape else sum_to(cast(used, e.dtype), arg.shape) > 0
         if isinstance(e.op, Marker):
             return used
@@ -156,7 +159,7 @@ def _hidden_steps(flow: Flow, live: set[Expr]) -> tuple[set[tuple[Expr, int]], s
     found = [
         (e, i)
         for e in absorbed
-        for i, arg in enumerate(e.args if e.op in (ew.multiply, ew.weigh, ew.divide, ew.power) else ())
+        for i, arg in enumerate(e.args if e.op in (ew.multiply, ew.absorbing_mul, ew.divide, ew.power) else ())
         if arg in noisy and arg is not e.args[1 - i] and (e.op, i) != (ew.divide, 1)
         if (e.op, i) in ((ew.divide, 0), (ew.power, 1)) or e.args[1 - i] in unbounded
     ]
@@ -183,7 +186,7 @@ def _may_be_infinite(e: Expr) -> bool:
     if e.op is CONSTANT:
         return e.is_float and bool(np.isinf(value_of(e)).any())
     if e.op is ARGUMENT:
-        return e.is_float and getattr(getattr(e.owner, "nodes", {}).get(e.attr[0]), "kind", None) == "input"
+        return e.is_float and getattr(getattr(e.context, "nodes", {}).get(e.attr[0]), "kind", None) == "input"
     return isinstance(e.op, Elementwise) and e.op is not ew.sqrt and e.op.is_ever_singular(e)
 
 

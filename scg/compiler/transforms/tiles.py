@@ -16,10 +16,10 @@ from scg.compiler.transforms.batch import Batcher
 from scg.compiler.transforms.differentiate import Backward, is_zero, vjp
 from scg.compiler.transforms.sampling import Sampling
 from scg.compiler.transforms.singularities import Cotangent
-from scg.graph.frozen import Structure
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import FLOAT64, INT, Expr, argument, constant
 from scg.ir.ops.elementwise import cast
-from scg.ir.ops.loops import TOTAL, Label, make_loop, stack, step_number
+from scg.ir.ops.loops import TOTAL, LoopId, make_loop, stack, step_number
 from scg.ir.ops.reductions import SUM
 from scg.ir.ops.samples import sum_samples
 from scg.ir.ops.shapes import broadcast, concatenate, reshape
@@ -38,11 +38,10 @@ def part_arguments(first: int, watched: range | None = None) -> dict[Hashable, A
     return {_FIRST: first, _WATCHED: np.array((watched.start, watched.stop) if watched else (0, limits.SAMPLES))}
 
 
-def tile_size(structure: Structure, extra: int) -> int:
+def tile_size(graph: FrozenGraph, extra: int) -> int:
     """`extra` is the elements that estimators add to each sample."""
     per_sample = extra + sum(
-        e.size * math.prod(frame.label.length for frame in structure.scope_of(e) if frame.label)
-        for e in structure.random
+        e.size * math.prod(frame.loop_id.length for frame in graph.scope_of(e) if frame.loop_id) for e in graph.random
     )
     if per_sample * _USUAL > _MOST_ELEMENTS:
         return max(_MOST_ELEMENTS // per_sample // _SMALLEST, 1) * _SMALLEST
@@ -68,10 +67,10 @@ class Objective(NamedTuple):
 
 
 class Tiling:
-    def __init__(self, structure: Structure, samples: int, size: int, sampling: Sampling, is_part: bool) -> None:
-        self.owner, self.samples, self.size, self.sampling = structure.owner, samples, size, sampling
-        self.first = argument(self.owner, _FIRST, (), INT) if is_part else constant(0, INT)
-        self.watched = argument(self.owner, _WATCHED, (2,), INT) if is_part and self.owner.black_boxes else None
+    def __init__(self, graph: FrozenGraph, samples: int, size: int, sampling: Sampling, is_part: bool) -> None:
+        self.context, self.samples, self.size, self.sampling = graph.context, samples, size, sampling
+        self.first = argument(self.context, _FIRST, (), INT) if is_part else constant(0, INT)
+        self.watched = argument(self.context, _WATCHED, (2,), INT) if is_part and self.context.black_boxes else None
         self.tiles, self.rest = divmod(samples, size)
         if self.tiles and 0 < self.rest < size // 2:  # a small last group would have a poor baseline
             self.tiles, self.rest = self.tiles - 1, self.rest + size
@@ -129,7 +128,7 @@ class Tiling:
 
         pieces = []
         if self.tiles:
-            step = step_number(Label(self.tiles, parallel=True), self.owner)
+            step = step_number(LoopId(self.tiles, parallel=True), self.context)
             stacks = (stack(make_loop(step), e) for e in rows(self.first + step * self.size, self.size))
             pieces.append([reshape(e, (self.tiles * e.shape[1], *e.shape[2:])) for e in stacks])
         if self.rest:
@@ -142,12 +141,12 @@ class _TileLoops:
     """An outer loop over shards, which threads may share out, and an inner one over each shard's tiles."""
 
     def __init__(self, tiling: Tiling, result_size: int) -> None:
-        self.owner = tiling.owner
+        self.context = tiling.context
         tiles = max(tiling.tiles, 1)
         shards = min(tiles, _MOST_SHARDS, max(_MOST_SHARD_ELEMENTS // max(result_size, 1), 2))
         length = -(-tiles // shards)
-        shard = step_number(Label(-(-tiles // length), parallel=True), self.owner)
-        step = step_number(Label(length), self.owner)
+        shard = step_number(LoopId(-(-tiles // length), parallel=True), self.context)
+        step = step_number(LoopId(length), self.context)
         self.outer = make_loop(shard)
         self.inner = make_loop(step, count=np.minimum(tiles - shard * length, length))
         self.first = tiling.first + (shard * length + step) * tiling.size
@@ -164,7 +163,7 @@ class _TileLoops:
         if not losses:
             return [], []
         run = LoopRun(self.outer, [stack(self.outer, TOTAL.make(self.inner, e)) for e in losses])
-        shared = [e for e in run.body.captures if e.is_float and e.owner is self.owner]
+        shared = [e for e in run.body.captures if e.is_float and e.context is self.context]
         cotangents = backward.run(losses, _ones(losses), shared)
         pairs = [(e, g.summed(self.sum)) for e, g in zip(shared, cotangents) if not g.is_zero]
         return [e for e, _ in pairs], [g for _, g in pairs]

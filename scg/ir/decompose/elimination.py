@@ -19,7 +19,7 @@ def check_square(a: Expr) -> None:
     """Before a constant of one matrix's size is made, with its copies. The call would need more still."""
     n = a.shape[-1]
     if shortage := limits.shortage(3 * FLOAT64.itemsize * n * n):
-        raise GraphError(f"The algebra on matrices of {n:,} rows in {a.owner.describe(a)} {shortage}")
+        raise GraphError(f"The algebra on matrices of {n:,} rows in {a.context.describe(a)} {shortage}")
 
 
 def identity(a: Expr) -> Expr:
@@ -35,7 +35,7 @@ def cholesky(a: Expr) -> Expr:
         column = where(positions(n, -2) >= k, column * (1 / np.sqrt(at(column, -2, k))), 0.0)
         return rest - column * column.mT, column
 
-    factor = iterate(a.owner, n, -1, a, remove_column)[1]
+    factor = iterate(a.context, n, -1, a, remove_column)[1]
     return where(np.isnan(factor[..., -1:, -1:]), np.nan, factor)  # a failure anywhere reaches the last entry
 
 
@@ -55,7 +55,7 @@ def substitute(a: Expr, b: Expr, lower: bool) -> Expr:
         unknown = at(rest, -2, k) / at(column, -2, k)
         return rest - column * unknown, unknown
 
-    return iterate(b.owner, n, -2, b, remove_unknown, reverse=not lower)[1]
+    return iterate(b.context, n, -2, b, remove_unknown, reverse=not lower)[1]
 
 
 def _gauss_jordan(a: Expr, b: Expr | None, for_zero: Array) -> tuple[Expr, Expr]:
@@ -77,7 +77,7 @@ def _gauss_jordan(a: Expr, b: Expr | None, for_zero: Array) -> tuple[Expr, Expr]
         return where(rows == k, pivot_row, cleared), where(at(best, -2, k), pivot, -pivot)
 
     system = a if b is None else concatenate([broadcast(a, b.shape[:-1] + (n,)), b], b.ndim - 1)
-    solved, pivots = iterate(system.owner, n, -2, system, clear_column)
+    solved, pivots = iterate(system.context, n, -2, system, clear_column)
     return solved[..., n:], pivots
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from scg.ir.expr import FLOAT64, Array, Expr
 from scg.ir.ops.elementwise import cast, promote
-from scg.ir.ops.markers import UNDOING, VOUCHED, VOUCHED_FROM
+from scg.ir.ops.markers import FORMULA, FORMULA_INPUT, UNDOING
 
 Formula = Callable[..., Any]
 
@@ -24,8 +24,8 @@ def continuous(formula: Formula, order: int = 1) -> Formula:
     @functools.wraps(formula)
     @quiet
     def vouched(*args: Any, **options: Any) -> Any:
-        result = formula(*(VOUCHED_FROM.make(x) if isinstance(x, Expr) else x for x in args), **options)
-        return VOUCHED.make(result, attr=order) if isinstance(result, Expr) else result
+        result = formula(*(FORMULA_INPUT.make(x) if isinstance(x, Expr) else x for x in args), **options)
+        return FORMULA.make(result, attr=order) if isinstance(result, Expr) else result
 
     return vouched
 
@@ -35,14 +35,14 @@ def smooth(formula: Formula) -> Formula:
     return continuous(formula, order=2)
 
 
-def wide(x: Array) -> Any:
+def upcast(x: Array) -> Any:
     """In float64, for a formula whose terms cancel by more than float32 would survive."""
     return cast(x, FLOAT64)
 
 
-def narrow(x: Array) -> Any:
+def downcast(x: Array) -> Any:
     """Back in the graph's own float type."""
-    return cast(x, x.owner.dtype) if isinstance(x, Expr) and x.is_float else x
+    return cast(x, x.context.dtype) if isinstance(x, Expr) and x.is_float else x
 
 
 def in_float64(formula: Formula) -> Formula:
@@ -53,7 +53,7 @@ def in_float64(formula: Formula) -> Formula:
     def widened(*args: Array) -> Any:
         nodes = [x for x in args if isinstance(x, Expr)]
         dtype = promote(nodes, "f")[0].dtype if nodes else np.result_type(*args, 1.0)
-        return cast(formula(*map(wide, args)), dtype)[()]
+        return cast(formula(*map(upcast, args)), dtype)[()]
 
     return widened
 

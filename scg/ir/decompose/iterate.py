@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from scg.ir.expr import Expr, Owner
-from scg.ir.ops.loops import AT_STEP, LAST, Label, carry, make_loop, stack, step_number
+from scg.ir.expr import Context, Expr
+from scg.ir.ops.loops import AT_STEP, LAST, LoopId, carry, make_loop, stack, step_number
 from scg.ir.ops.shapes import broadcast, move_axis, reshape, with_size
 
 
@@ -13,7 +13,7 @@ def at(x: Expr, axis: int, step: Expr) -> Expr:
 
 
 def iterate(
-    owner: Owner,
+    context: Context,
     length: int,
     axis: int,
     start: Expr,
@@ -21,8 +21,8 @@ def iterate(
     reverse: bool = False,
 ) -> tuple[Expr, Expr]:
     """Runs `body(step, state) -> (state, y)`. Returns the last state, and the ys joined on their axis of size one."""
-    label = Label(length, reverse=reverse)
-    step, state = step_number(label, owner), carry(label, 0, start.shape, start.dtype, owner)
+    loop_id = LoopId(length, reverse=reverse)
+    step, state = step_number(loop_id, context), carry(loop_id, 0, start.shape, start.dtype, context)
     update, y = body(step, state)
     loop = make_loop(step, [(state, start, broadcast(update, start.shape))])
     cut = y.ndim + axis

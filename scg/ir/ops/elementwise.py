@@ -10,7 +10,7 @@ from autograd import make_vjp
 from scipy import special
 
 from scg._utils.arrays import as_array
-from scg.ir.expr import BOOL, CONSTANT, INT, NO_OWNER, Array, Expr, Primitive, Type, constant, value_of
+from scg.ir.expr import BOOL, CONSTANT, INT, NO_CONTEXT, Array, Expr, Primitive, Type, constant, value_of
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.ops.shapes import aligned_axes, broadcast_shapes, pad_batched, scalar_of, sum_to
 from scg.ir.protocol import HANDLERS
@@ -24,17 +24,17 @@ def promote(operands: Sequence[Array], least: str = "b") -> list[Expr]:
 
     Constants take the dtype of the nodes beside them, so float32 holds throughout.
     """
-    dtype, owner, kinds = BOOL, NO_OWNER, least
+    dtype, context, kinds = BOOL, NO_CONTEXT, least
     operands = [x if isinstance(x, Expr) else as_operand(x) for x in operands]
     for x in operands:
         kinds += x.dtype.kind
         if isinstance(x, Expr):
-            if x.owner is not NO_OWNER:
-                owner = x.owner
+            if x.context is not NO_CONTEXT:
+                context = x.context
             if x.dtype.kind in "fu" and x.dtype.itemsize > dtype.itemsize:
                 dtype = x.dtype
     if dtype == BOOL:
-        dtype = owner.dtype if "f" in kinds else INT if "i" in kinds else BOOL
+        dtype = context.dtype if "f" in kinds else INT if "i" in kinds else BOOL
     return [cast(x, dtype) if isinstance(x, Expr) else constant(x, dtype) for x in operands]
 
 
@@ -106,7 +106,7 @@ class Elementwise(Primitive):
     def masks(self, e: Expr, i: int) -> bool:
         return i in self.masked
 
-    def slope(self, e: Expr, i: int) -> Array:
+    def partial_derivative(self, e: Expr, i: int) -> Array:
         """The partial derivative in argument i: an expression, or a number."""
         return self.partials[i](e, *e.args)  # type: ignore[index, misc]
 
@@ -132,15 +132,15 @@ class Elementwise(Primitive):
         return self.jump_rule is not None and self.partials is not None and self.name not in ("mod", "fmod", "wrap")
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        partial = self.slope(e, i)
+        partial = self.partial_derivative(e, i)
         if not isinstance(partial, Expr):
             g = g if partial == 1 else -g if partial == -1 else g * partial
         elif partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
             g = where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
         elif self.is_extreme:  # the loser gets nothing, even of an infinite slope
-            g = weigh(partial, g)
+            g = absorbing_mul(partial, g)
         else:
-            g = expect(g, partial) if masked else g * partial
+            g = outcome_mul(g, partial) if masked else g * partial
         return sum_to(g, e.args[i].shape)
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
@@ -176,7 +176,7 @@ class _Cast(Elementwise):
     def differentiable(self, e: Expr, i: int) -> bool:
         return e.is_float and e.args[0].is_float
 
-    def slope(self, e: Expr, i: int) -> Array:
+    def partial_derivative(self, e: Expr, i: int) -> Array:
         return 1
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
@@ -251,7 +251,7 @@ def _power_range(x: Interval, p: Interval) -> Interval:
 def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
     n = scalar_of(p)
     if n is None:
-        return weigh(p, x ** (p - 1))
+        return absorbing_mul(p, x ** (p - 1))
     return constant(n, y.dtype) if n in (0, 1) else 2 * x if n == 2 else n * x ** (n - 1)
 
 
@@ -279,11 +279,11 @@ def _share(first: Expr, second: Expr) -> Expr:
     return where(first > second, 1.0, 0.5 * cast(first == second, first.dtype))
 
 
-def _weigh(weight: Any, x: Any) -> Any:
+def _absorbing_mul(weight: Any, x: Any) -> Any:
     return np.where(weight == 0, weight, weight * x)
 
 
-def _lower_weigh(weight: Expr, x: Expr) -> Expr:
+def _lower_absorbing_mul(weight: Expr, x: Expr) -> Expr:
     known = scalar_of(weight)
     plain = bool(known) or (x.op is CONSTANT and np.isfinite(value_of(x)).all())
     return weight * x if plain else where(weight == 0, 0.0, weight * x)
@@ -330,16 +330,17 @@ subtract = Elementwise("subtract", np.subtract, [_ONE, _MINUS_ONE], lambda x, y:
 negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated, least="i", linear=(0,))
 multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, least="b", linear=(0, 1))
 # A product in which a weight of zero wins over NaN and infinity.
-weigh = Elementwise("weigh", _weigh, _PRODUCT, Interval.times, linear=(0, 1), masks=(1,), lower=_lower_weigh)
+absorbing_mul = Elementwise("weigh", _absorbing_mul, _PRODUCT,
+                            Interval.times, linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
 # The same for a weight that is a probability: an excluded outcome stays excluded, and adds no slope.
-expect = Elementwise("expect", _weigh, [_unless_excluded, _PRODUCT[1]],
-                     Interval.times, linear=(0, 1), masks=(1,), lower=_lower_weigh)
+outcome_mul = Elementwise("expect", _absorbing_mul, [_unless_excluded, _PRODUCT[1]],
+                     Interval.times, linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
 # A cotangent times a slope, of which either wins if it is zero.
 chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times, masks=(1,), lower=_chain)
 divide = Elementwise("divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)],
                      lambda x, y: x.times(y.inverse()), linear=(0,), poles=lambda e, _: e.args[1:],
                      regular=lambda x, y: y.excludes_zero)
-power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: weigh(y, np.log(x))], _power_range,
+power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: absorbing_mul(y, np.log(x))], _power_range,
                     poles=lambda e, range_of: () if range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1],
                     regular=_power_is_regular)
 absolute = Elementwise("abs", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude, least="i")

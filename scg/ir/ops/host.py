@@ -17,7 +17,7 @@ from scg.ir.ops.samples import PerSample
 from scg.ir.ops.shapes import broadcast
 
 
-class State(threading.local):
+class BlackBoxState(threading.local):
     """The objects that one factory made for the tile of samples in progress."""
 
     def __init__(self, factory: Callable[[], Any]) -> None:
@@ -25,7 +25,7 @@ class State(threading.local):
         self.objects: list[Any] = []
 
     def __reduce__(self) -> Any:
-        return State, (self.factory,)
+        return BlackBoxState, (self.factory,)
 
 
 class Ledger(NamedTuple):
@@ -62,7 +62,7 @@ class _OpenState(PerSample):
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return attr[1], FLOAT64
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         return self.make(*args, first, attr=(e.attr[0], (count,)))
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
@@ -71,13 +71,13 @@ class _OpenState(PerSample):
             with _ledger() as ledger:
                 state.objects = [state.factory() if x else None for x in _is_computed(ledger, values[-1], e.size)]
         except Exception as error:
-            error.add_note(f"Raised in `state=` of a black box of {e.owner.describe(e)}.\n  at {e.site}")
+            error.add_note(f"Raised in `state=` of a black box of {e.context.describe(e)}.\n  at {e.site}")
             raise
         return np.zeros(e.shape)
 
 
 @dataclass(frozen=True, eq=False)
-class Box:
+class BlackBox:
     """One call in the graph. Never equal to another, so calls are never merged."""
 
     function: Callable[..., Any]
@@ -87,7 +87,7 @@ class Box:
     number: int  # among the graph's, and the stream of its random numbers
     takes_rng: bool
     vectorized: bool
-    state: State | None
+    state: BlackBoxState | None
 
     @property
     def spans(self) -> list[range]:
@@ -112,7 +112,7 @@ class _BlackBox(PerSample):
     def differentiable(self, e: Expr, i: int) -> bool:
         return False
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         rows = (broadcast(new, (count, *old.shape)) for new, old in zip(args, e.args))
         return self.make(*rows, first, attr=(e.attr[0], (count,)))
 
@@ -133,7 +133,7 @@ class _BlackBox(PerSample):
         return packed
 
     def _call(self, e: Expr, active: Any, keys: Any, nodes: list[Any], first: Any) -> np.ndarray:
-        box: Box = e.attr[0]
+        box: BlackBox = e.attr[0]
         packed, samples = np.zeros(e.shape), np.flatnonzero(active)
         nodes = [np.array(node) for node in nodes]  # the function may keep or change what it is given
         columns = [packed[:, span.start : span.stop] for span in box.spans]
@@ -158,10 +158,10 @@ class _BlackBox(PerSample):
         return packed
 
     def _where(self, e: Expr) -> str:
-        return f"{self.label(e)} of {e.owner.describe(e)}."
+        return f"{self.label(e)} of {e.context.describe(e)}."
 
     def _checked(self, e: Expr, returned: Any, lead: Shape) -> list[Any]:
-        box: Box = e.attr[0]
+        box: BlackBox = e.attr[0]
         results = returned if box.returns_tuple else [returned]
         flat = []
         try:

@@ -11,7 +11,7 @@ from scg.ir.decompose import elimination
 from scg.ir.decompose.elimination import identity
 from scg.ir.expr import BOOL, FLOAT64, Array, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
-from scg.ir.ops.elementwise import RangeOf, cast, weigh, where
+from scg.ir.ops.elementwise import RangeOf, absorbing_mul, cast, where
 from scg.ir.ops.reductions import matmul
 from scg.ir.ops.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
 
@@ -209,7 +209,7 @@ class _Determinant(_OnMatrices):
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         (a,), g = e.args, g[..., None, None]
         slope = COFACTORS.make(a) if self is DET else solve(a.mT, identity(a))
-        return weigh(g, slope) if masked else g * slope
+        return absorbing_mul(g, slope) if masked else g * slope
 
     def poles(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
         return e.args if self is DET_SIGN else ()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.ir.expr import BOOL, INT, Expr, Owner, Primitive, Shape, Type, constant
+from scg.ir.expr import BOOL, INT, Context, Expr, Primitive, Shape, Type, constant
 from scg.ir.interval import Interval
 from scg.ir.ops.shapes import move_axis
 
@@ -19,11 +19,11 @@ FIRST_HORIZON = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Label:
+class LoopId:
     """The identity that ties a loop to its variables."""
 
     length: int
-    parent: "Label | None" = None  # the loop in whose body the user wrote this one
+    parent: "LoopId | None" = None  # the loop in whose body the user wrote this one
     reverse: bool = False
     parallel: bool = False  # the steps are independent, and their results only stacked
     backward: bool = False  # it passes cotangents back through another loop
@@ -53,12 +53,12 @@ class _Variable(Primitive):
 STEP, CARRY = _Variable("step"), _Variable("carry")
 
 
-def step_number(label: Label, owner: Owner) -> Expr:
-    return STEP.make(attr=(label, None, (), INT), owner=owner)
+def step_number(loop_id: LoopId, context: Context) -> Expr:
+    return STEP.make(attr=(loop_id, None, (), INT), context=context)
 
 
-def carry(label: Label, position: int, shape: Shape, dtype: np.dtype, owner: Owner) -> Expr:
-    return CARRY.make(attr=(label, position, shape, dtype), owner=owner)
+def carry(loop_id: LoopId, position: int, shape: Shape, dtype: np.dtype, context: Context) -> Expr:
+    return CARRY.make(attr=(loop_id, position, shape, dtype), context=context)
 
 
 class _Bound(Primitive):
@@ -83,34 +83,34 @@ LOOP = _Loop("scan")
 class Loop(NamedTuple):
     step: Expr
     count_: Expr  # how many steps to take at most
-    go: Expr  # the loop ends after a step in which this is false
+    proceed: Expr  # the loop ends after a step in which this is false
     carries: tuple[Expr, ...]
     inits: tuple[Expr, ...]
     updates: tuple[Expr, ...]
 
     @classmethod
     def of(cls, e: Expr) -> "Loop":
-        step, count, go, *rest = e.args
-        return cls(step, count, go, tuple(rest[0::3]), tuple(rest[1::3]), tuple(rest[2::3]))
+        step, count, proceed, *rest = e.args
+        return cls(step, count, proceed, tuple(rest[0::3]), tuple(rest[1::3]), tuple(rest[2::3]))
 
 
-def carry_triple(loop: Expr, position: int) -> tuple[Expr, ...]:
+def carry_parts(loop: Expr, position: int) -> tuple[Expr, ...]:
     """A carry's variable, its initial value and its update."""
     return loop.args[3 + 3 * position : 6 + 3 * position]
 
 
 def make_loop(
-    step: Expr, triples: Sequence[Sequence[Expr]] = (), count: Expr | None = None, go: Expr | None = None
+    step: Expr, triples: Sequence[Sequence[Expr]] = (), count: Expr | None = None, proceed: Expr | None = None
 ) -> Expr:
-    label = step.attr[0]
-    count = constant(label.length, INT) if count is None else count
-    go = constant(True, BOOL) if go is None else go
-    return LOOP.make(step, count, go, *(e for triple in triples for e in triple), attr=label)
+    loop_id = step.attr[0]
+    count = constant(loop_id.length, INT) if count is None else count
+    proceed = constant(True, BOOL) if proceed is None else proceed
+    return LOOP.make(step, count, proceed, *(e for triple in triples for e in triple), attr=loop_id)
 
 
 def runs_in_full(loop: Expr) -> bool:
-    _, count, go = loop.args[:3]
-    return count is constant(loop.attr.length, INT) and go is constant(True, BOOL)
+    _, count, proceed = loop.args[:3]
+    return count is constant(loop.attr.length, INT) and proceed is constant(True, BOOL)
 
 
 class LoopResult(_Bound):

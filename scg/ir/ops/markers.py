@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.ir.expr import Expr, Owner, Primitive, Shape, Type
+from scg.ir.expr import Context, Expr, Primitive, Shape, Type
 from scg.ir.interval import Interval
 from scg.ir.ops.elementwise import where
 from scg.ir.ops.shapes import aligned_axes, broadcast, full, pad_batched
@@ -63,7 +63,7 @@ class _Stochastic(_Named):
         return ranges[0].meet(Interval(ranges[1].low, ranges[2].high)) if len(ranges) > 1 else ranges[0]
 
 
-class _Hold(Marker):
+class _Detach(Marker):
     def differentiable(self, e: Expr, i: int) -> bool:
         return False
 
@@ -106,11 +106,11 @@ class _Violation(Marker):
 
 
 NAMED, STOCHASTIC = _Named("named"), _Stochastic("stochastic")
-HOLD = _Hold("hold")  # constant to differentiation
-STOP_GRADIENT = _Hold("stop_gradient")  # of a parameter, by the user
-OFFSET = _Hold("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
+DETACH = _Detach("hold")  # constant to differentiation
+STOP_GRADIENT = _Detach("stop_gradient")  # of a parameter, by the user
+OFFSET = _Detach("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
 CONTINUOUS = Marker("assume_continuous")
-VOUCHED, VOUCHED_FROM = Marker("continuous"), Marker("continuous")  # see `scg.ir.decompose.formulas.continuous`
+FORMULA, FORMULA_INPUT = Marker("continuous"), Marker("continuous")  # see `scg.ir.decompose.formulas.continuous`
 LOG_DENSITY = Marker("log_prob")  # one term: its parts cancel, so splitting it would add variance
 UNDOING = Marker("standardise")  # a difference or quotient that may undo a sampler's sum or product
 # A linear map, and its inverse, of the second argument. attr identifies the map.
@@ -119,10 +119,10 @@ PIN = Marker("pin")  # depends on its second argument in name only
 CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("index"), _Violation("violation")
 
 
-def hold(x: Expr) -> Expr:
-    return HOLD.make(x)
+def detach(x: Expr) -> Expr:
+    return DETACH.make(x)
 
 
-def stand_in(shape: Shape, dtype: np.dtype, owner: Owner) -> Expr:
+def placeholder(shape: Shape, dtype: np.dtype, context: Context) -> Expr:
     """Zeros that equal no other expression, so that a pass can replace them or differentiate in them."""
-    return NAMED.make(full(shape, 0, dtype), attr=object(), owner=owner)
+    return NAMED.make(full(shape, 0, dtype), attr=object(), context=context)

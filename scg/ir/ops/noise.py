@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, Owner, Shape, Type, argument, constant
+from scg.ir.expr import BITS, FLOAT64, INT, Array, Context, Expr, Shape, Type, argument, constant
 from scg.ir.interval import REAL, Interval
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.samples import PerSample
@@ -72,7 +72,7 @@ class _Noise(PerSample):
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return attr[2], attr[3]
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         kind, stream, shape, dtype = e.attr
         return self.make(args[0], first * e.size, attr=(kind, stream, (count, *shape), dtype))
 
@@ -106,8 +106,8 @@ def further_uniform(u: Array, number: Array) -> Array:
     return fraction(mix(seed, word) >> 12)
 
 
-def call_key(owner: Owner) -> Expr:
-    seed, call = (argument(owner, name, (), BITS) for name in (SEED, CALL))
+def call_key(context: Context) -> Expr:
+    seed, call = (argument(context, name, (), BITS) for name in (SEED, CALL))
     return mix(mix(constant(0, BITS), seed), call)
 
 
@@ -135,4 +135,4 @@ class Noise:
     def _draw(self, kind: str, shape: Shape, dtype: np.dtype | None) -> Expr:
         self._requests += 1
         stream = stream_of(self._name, self._requests)
-        return NOISE.make(self._key, attr=(kind, stream, tuple(shape), np.dtype(dtype or self._key.owner.dtype)))
+        return NOISE.make(self._key, attr=(kind, stream, tuple(shape), np.dtype(dtype or self._key.context.dtype)))

@@ -10,7 +10,7 @@ from scipy import special
 from scg.errors import GraphError
 from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.interval import REAL, Interval
-from scg.ir.ops.elementwise import cast, expect, weigh, where
+from scg.ir.ops.elementwise import absorbing_mul, cast, outcome_mul, where
 from scg.ir.ops.markers import OFFSET
 from scg.ir.ops.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
 
@@ -74,8 +74,8 @@ class _LogSumExp(Reduction):
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         terms = self._shifted(e)[1]
-        shares = weigh(terms, 1 / SUM.over(terms, e.attr))  # zero in a row that is all −∞
-        return expect(g, shares) if masked else g * shares
+        shares = absorbing_mul(terms, 1 / SUM.over(terms, e.attr))  # zero in a row that is all −∞
+        return outcome_mul(g, shares) if masked else g * shares
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return ranges[0].plus(Interval.closed(0.0, math.log(max(count(e), 1))))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.ir.decompose.formulas import Formula, in_float64, wide
+from scg.ir.decompose.formulas import Formula, in_float64, upcast
 from scg.ir.expr import BOOL, FLOAT64, Array, Expr, constant
 from scg.ir.ops.elementwise import Elementwise
 
@@ -26,7 +26,7 @@ class Routine(Elementwise):
 
 
 def _repeat_on_arrays(step: Step, going: Any, *state: Any) -> np.ndarray:
-    going, *rest = np.broadcast_arrays(going, *map(wide, state))
+    going, *rest = np.broadcast_arrays(going, *map(upcast, state))
     result, places = np.array(rest[0], order="C"), np.arange(going.size).reshape(going.shape)
     while (places := places[going]).size:
         going, *rest = np.broadcast_arrays(*step(*(x[going] for x in rest)))
@@ -47,7 +47,7 @@ def repeat(step: Step, going: Array, *state: Array) -> Any:
     if not any(isinstance(x, Expr) for x in (going, *state)):
         return _repeat_on_arrays(step, going, *state)
     going = going if isinstance(going, Expr) else constant(going, BOOL)
-    return REPEAT.make(going, *(wide(x) if isinstance(x, Expr) else constant(x, FLOAT64) for x in state), attr=step)
+    return REPEAT.make(going, *(upcast(x) if isinstance(x, Expr) else constant(x, FLOAT64) for x in state), attr=step)
 
 
 def only_where(condition: Array, function: Formula, otherwise: Array, *args: Array) -> Any:

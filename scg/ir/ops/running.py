@@ -11,7 +11,7 @@ import numpy as np
 from scg.ir.decompose.iterate import at, iterate
 from scg.ir.expr import Expr, Primitive
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.ops.elementwise import Elementwise, weigh, where
+from scg.ir.ops.elementwise import Elementwise, absorbing_mul, where
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.shapes import broadcast, concatenate, full, take_range, with_size
 
@@ -63,7 +63,7 @@ class _Accumulate(_Running):
             y = where(t == 0, before, op.make(before, at(x, axis, t)))
             return y, y
 
-        return iterate(e.owner, x.shape[axis], axis, take_range(x, axis, range(1)), combine)[1]
+        return iterate(e.context, x.shape[axis], axis, take_range(x, axis, range(1)), combine)[1]
 
 
 class _Recurrence(_Running):
@@ -74,13 +74,13 @@ class _Recurrence(_Running):
         result, y = np.empty(e.shape, e.dtype), e.dtype.type(0)
         a, b, rows = (np.moveaxis(x, axis, 0)[:: -1 if reverse else 1] for x in (*values, result))
         for t in range(len(rows)):
-            y = rows[t] = weigh.function(y, a[t]) + b[t]
+            y = rows[t] = absorbing_mul.function(y, a[t]) + b[t]
         return result
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         axis, reverse = e.attr
         total = self.make(delayed(e.args[0], axis, not reverse, 0), g, attr=(axis, not reverse))
-        return total if i else weigh(total, delayed(e, axis, reverse, 0))
+        return total if i else absorbing_mul(total, delayed(e, axis, reverse, 0))
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
         shape = args[batched.index(True)].shape
@@ -90,11 +90,11 @@ class _Recurrence(_Running):
         (a, b), (axis, reverse) = e.args, e.attr
 
         def advance(t: Expr, before: Expr) -> tuple[Expr, Expr]:
-            y = weigh(before, at(a, axis, t)) + at(b, axis, t)
+            y = absorbing_mul(before, at(a, axis, t)) + at(b, axis, t)
             return y, y
 
         start = full(with_size(e.shape, axis, 1), 0, e.dtype)
-        return iterate(e.owner, e.shape[axis], axis, start, advance, reverse)[1]
+        return iterate(e.context, e.shape[axis], axis, start, advance, reverse)[1]
 
 
 ACCUMULATE, RECURRENCE = _Accumulate("accumulate"), _Recurrence("accumulate")

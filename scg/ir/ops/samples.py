@@ -14,7 +14,7 @@ class PerSample(Primitive):
 
     folds = False
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         """The operation for `count` samples, the first of which has the number `first`."""
         raise NotImplementedError(self.name)
 
@@ -25,19 +25,19 @@ class _Row(PerSample):
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape[1:], args[0].dtype
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         return gather(args[0], pad_batched(first + positions(count, -1), e.ndim), 0)
 
 
-class _Others(PerSample):
+class _LeaveOneOutSum(PerSample):
     """The sum over the other samples of the tile."""
 
-    def spread(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
+    def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         (x,) = args
         return SUM.over(x, [0]) - x if batched[0] else broadcast(x * (count - 1), (count, *e.shape))
 
 
-ROW, OTHERS = _Row("row"), _Others("others")
+ROW, LEAVE_ONE_OUT_SUM = _Row("row"), _LeaveOneOutSum("others")
 
 
 def sum_samples(x: Expr) -> Expr:

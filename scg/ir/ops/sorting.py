@@ -7,7 +7,7 @@ import numpy as np
 
 from scg.ir.expr import INT, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
-from scg.ir.ops.elementwise import RangeOf, cast, minimum, weigh, where
+from scg.ir.ops.elementwise import RangeOf, absorbing_mul, cast, minimum, where
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.markers import Marker
 
@@ -43,7 +43,7 @@ _BETWEEN = _Between("interpolation")
 
 def between(low: Expr, high: Expr, share: Expr) -> Expr:
     """For a share from 0 to 1. At 0 it is `low`, even if `high` is not finite."""
-    return _BETWEEN.make(low + weigh(share, high - low), low, high)
+    return _BETWEEN.make(low + absorbing_mul(share, high - low), low, high)
 
 
 class _Argsort(Primitive):

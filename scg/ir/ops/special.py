@@ -10,7 +10,7 @@ from scipy import special
 from scg.ir.decompose.formulas import Formula, differences, in_float64, polynomial, smooth
 from scg.ir.expr import Array
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.ops.elementwise import Elementwise, rising, unless_within, weigh, where
+from scg.ir.ops.elementwise import Elementwise, absorbing_mul, rising, unless_within, where
 from scg.ir.ops.routines import only_where
 from scg.ir.protocol import HANDLERS
 
@@ -54,7 +54,7 @@ def _gamma_density_near_mode(a: Array, x: Array, log_x: Array) -> Array:
 
 @in_float64
 def _log_gamma_density(a: Array, x: Array, log_x: Array) -> Array:
-    plain = weigh(a - 1, log_x) - x - gammaln(a)
+    plain = absorbing_mul(a - 1, log_x) - x - gammaln(a)
     return where(x == np.inf, -np.inf, only_where(a > 100, _gamma_density_near_mode, plain, a, x, log_x))
 
 
@@ -88,7 +88,7 @@ def _trigamma_rise(_: Array, x: Array, step: Array) -> Array:
 def _hazard_slope(y: Array, x: Array) -> Array:
     """Far to the left, x + y would cancel."""
     r = 1 / (x * x)
-    return where(x < -100, polynomial(r, [-1, 1, -6, 50, -518]), weigh(-y, x + y))
+    return where(x < -100, polynomial(r, [-1, 1, -6, 50, -518]), absorbing_mul(-y, x + y))
 
 
 def _normal_hazard(x: Array) -> Array:
@@ -166,7 +166,7 @@ def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> l
         @in_float64
         def of_inverse(y: Array, *args: Array) -> Array:
             at = (*args[:-1], y)
-            return sign / density(*at) if k == last else weigh(-slope(k, *at), 1 / density(*at))
+            return sign / density(*at) if k == last else absorbing_mul(-slope(k, *at), 1 / density(*at))
 
         return of_inverse if inverse else of_tail
 

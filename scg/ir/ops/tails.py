@@ -10,7 +10,7 @@ from scipy import special
 from scg.ir.decompose.formulas import Formula, in_float64
 from scg.ir.expr import Array
 from scg.ir.interval import NONNEGATIVE, UNIT
-from scg.ir.ops.elementwise import Elementwise, weigh, where
+from scg.ir.ops.elementwise import Elementwise, absorbing_mul, where
 from scg.ir.ops.markers import Marker
 from scg.ir.ops.special import (
     beta_density,
@@ -102,7 +102,7 @@ def _in_shape(k: int, own: Formula, other: Formula) -> Formula:
     def partial(y: Array, *args: Array) -> Array:
         is_smaller = y < _LOG_HALF
         slope = shape_differences(lambda *x: where(is_smaller, own(*x), other(*x)), args, k)
-        return where(is_smaller | (args[k] == 0), slope, weigh(-np.exp(other(*args) - y), slope))
+        return where(is_smaller | (args[k] == 0), slope, absorbing_mul(-np.exp(other(*args) - y), slope))
 
     return partial
 
@@ -142,7 +142,7 @@ def _log_beta_in_shape(k: int) -> Formula:
 def _student_in_df(y: Array, df: Array, t: Array) -> Array:
     smaller = where(t < 0, t, -t)
     slope = log_student_df_slope(log_stdtr, df, smaller)
-    return where(t < 0, slope, weigh(-np.exp(log_stdtr(df, smaller) - y), slope))
+    return where(t < 0, slope, absorbing_mul(-np.exp(log_stdtr(df, smaller) - y), slope))
 
 
 def _log_rise(u: Array) -> Array:

@@ -17,7 +17,7 @@ import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program, check_memory, compiling
 from scg.compiler.transforms.tiles import Tiling, part_arguments
-from scg.ir.expr import ARGUMENT, Expr, ordered
+from scg.ir.expr import ARGUMENT, Expr, topological_order
 from scg.ir.ops.host import LEDGER, Ledger
 from scg.ir.ops.noise import CALL
 from scg.pickling import boxes_in, user_code
@@ -41,7 +41,7 @@ class _Job:
     def __init__(self, backend: Backend, results: dict[int, list[Expr]], defaults: Arguments) -> None:
         self.backend, self.results, self.defaults = backend, results, defaults
         self.programs: dict[int, Program] = {}  # like the results, by the number of samples
-        self.boxes = boxes_in(ordered([e for some in results.values() for e in some]))
+        self.boxes = boxes_in(topological_order([e for some in results.values() for e in some]))
         self.user_code = user_code(self.boxes)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class _Job:
         return self.programs[count]
 
 
-class Spread(Program):
+class DistributedProgram(Program):
     """`build` gives the results for that many samples, as `part_arguments` places them.
 
     They are means over the samples. With `by_sample`, all but the first have the samples on a leading axis.
@@ -100,7 +100,7 @@ class Spread(Program):
         self.samples, self.parts, self.by_sample = tiling.samples, tiling.parts(min(fitting, _MOST_PARTS)), by_sample
         self.block = math.ceil(min(fitting, _MOST_PIECES) / len(self.parts))  # calls
         self.job = _Job(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
-        operations = ordered([e for results in self.job.results.values() for e in results])
+        operations = topological_order([e for results in self.job.results.values() for e in results])
         self.read = {e.attr[0] for e in operations if e.op is ARGUMENT}
         self.result_bytes = sum(e.nbytes for part in self.parts for e in self.job.results[len(part)])
         self.workers = Workers(executor, self.job)

@@ -22,7 +22,7 @@ class Blame(NamedTuple):
     entry: Entry | None = None
 
     def __str__(self) -> str:
-        return f" It starts in {self.expr.owner.describe(self.expr)}: {self.what}."
+        return f" It starts in {self.expr.context.describe(self.expr)}: {self.what}."
 
 
 class Origins:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from scg.backends.base import Arguments
-from scg.backends.reference import Reference, Values
+from scg.backends.reference import Environment, Reference
 from scg.errors import Entry, NumericalError
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr
 from scg.ir.ops.elementwise import Elementwise, exclude, unknown_slope, where
@@ -34,7 +34,7 @@ class TooSlow(Exception):
 
 
 def _operations(block: Region) -> int:
-    return sum(x.label.length * _operations(x.body) if isinstance(x, LoopRun) else 1 for x in block.items)
+    return sum(x.loop_id.length * _operations(x.body) if isinstance(x, LoopRun) else 1 for x in block.items)
 
 
 def _has_state(block: Region) -> bool:
@@ -107,7 +107,7 @@ class Diagnosis(Reference):
             self.numbers[e] = self._trace(e, args, value)
         return value
 
-    def forget(self, e: Expr, values: Values) -> None:
+    def forget(self, e: Expr, values: Environment) -> None:
         super().forget(e, values)
         self.numbers.pop(e, None)
 
@@ -117,7 +117,7 @@ class Diagnosis(Reference):
         place, entry = self._place(e.args[1], index, self.steps, False)
         blame = None if entry else self._blame(e.args[1], values, index)
         return NumericalError(
-            f"{message}, in {culprit.owner.describe(culprit)}{place}.{blame or ''}",
+            f"{message}, in {culprit.context.describe(culprit)}{place}.{blame or ''}",
             culprit.site,
             blame.entry if blame else entry,
         )
@@ -215,12 +215,12 @@ class Diagnosis(Reference):
 
     # --- loops
 
-    def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Values) -> None:
+    def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Environment) -> None:
         for target, numbers in [(target, self._numbers(source, values[source])) for source, target in moves]:
             self.numbers.pop(target, None)
             self.numbers |= {} if numbers is None else {target: numbers}
 
-    def gather(self, result: Expr, rows: Any, y: Any, outer: Values) -> None:
+    def gather(self, result: Expr, rows: Any, y: Any, outer: Environment) -> None:
         if (numbers := self._numbers(result.args[1], y)) is not None:
             if result not in self.numbers:
                 self.numbers[result] = np.zeros(result.shape, np.int64)
@@ -229,14 +229,14 @@ class Diagnosis(Reference):
             self.numbers[result][rows] = np.where(is_worse, numbers, before)
         super().gather(result, rows, y, outer)
 
-    def _run_step(self, run: LoopRun, step: int, values: Values) -> None:
+    def _run_step(self, run: LoopRun, step: int, values: Environment) -> None:
         self.steps[run.step] = step
         self.looped += len(run.body.items)
         if self.looped > _MOST_LOOPED:
             raise TooSlow
         super()._run_step(run, step, values)
 
-    def _run_loop(self, run: LoopRun, outer: Values) -> None:
+    def _run_loop(self, run: LoopRun, outer: Environment) -> None:
         for result in run.results:
             self.numbers.pop(result, None)
         repeats = np.prod([step.attr[0].length for step in self.steps], dtype=float)
@@ -251,12 +251,12 @@ class Diagnosis(Reference):
 class _FastLoop:
     """One run of a long loop. The origins in its results are found on demand, by replaying single steps."""
 
-    def __init__(self, diagnosis: Diagnosis, run: LoopRun, outer: Values) -> None:
+    def __init__(self, diagnosis: Diagnosis, run: LoopRun, outer: Environment) -> None:
         self.diagnosis, self.run, self.probe = diagnosis, run, diagnosis.probe(run)
         self.outer, self.steps = {e: outer[e] for e in run.inputs}, dict(diagnosis.steps)
         self.numbers = {e: x for e in run.inputs if (x := diagnosis._numbers(e, outer[e])) is not None}
 
-    def finish(self, outer: Values) -> None:
+    def finish(self, outer: Environment) -> None:
         found = self.probe(self.outer)
         if found.violation != NO_STEP:
             self._replay(found.violation)
@@ -288,7 +288,7 @@ class _FastLoop:
                     return blame
         return Blame(self.run.loop, "a value in the loop is not finite")
 
-    def _replay(self, step: int) -> Values:
+    def _replay(self, step: int) -> Environment:
         found = self.probe(self.outer, step)
         for e, value in found.carries.items():
             self._defer(e, e, value, found.onsets.get(e, NO_STEP))

@@ -45,17 +45,19 @@ class Probe:
     def __init__(self, run: LoopRun) -> None:
         from scg.backends.native import Native  # slow to import
 
-        owner, label = run.loop.owner, replace(run.label, parallel=False)
+        context, loop_id = run.loop.context, replace(run.loop_id, parallel=False)
         self.run, self.inputs = run, list(dict.fromkeys(e for e in run.inputs if e.op is not CONSTANT))
-        step, stop = step_number(label, owner), argument(owner, _STOP, (), INT)
-        new = {e: argument(owner, ("outer", k), e.shape, e.dtype) for k, e in enumerate(self.inputs)} | {run.step: step}
-        new |= {e: carry(label, k, e.shape, e.dtype, owner) for k, (e, _, _) in enumerate(run.triples)}
+        step, stop = step_number(loop_id, context), argument(context, _STOP, (), INT)
+        new = {e: argument(context, ("outer", k), e.shape, e.dtype) for k, e in enumerate(self.inputs)} | {
+            run.step: step
+        }
+        new |= {e: carry(loop_id, k, e.shape, e.dtype, context) for k, (e, _, _) in enumerate(run.triples)}
         roots = [run.count, _violated(run.body), *run.roots, *(init for _, init, _ in run.triples)]
         new |= zip(roots, rewrite(roots, replaced=new))
         triples = [[new[e] for e in triple] for triple in run.triples]
 
         def added(init: Expr, update: Any) -> list[Expr]:
-            variable = carry(label, len(triples), init.shape, init.dtype, owner)
+            variable = carry(loop_id, len(triples), init.shape, init.dtype, context)
             triples.append([variable, init, update(variable)])
             return triples[-1]
 
@@ -66,7 +68,7 @@ class Probe:
             return added(full(y.shape, 0, y.dtype), lambda so_far: so_far + y)
 
         def onset(variable: Expr, _: Expr, update: Expr) -> Expr:
-            is_early = (stop == NO_STEP) | (step > stop if label.reverse else step < stop)
+            is_early = (stop == NO_STEP) | (step > stop if loop_id.reverse else step < stop)
             worsens = is_early & (_severity(update) > _severity(variable))
             return added(constant(NO_STEP, INT), lambda last: where(worsens, step, last))[0]
 
@@ -74,7 +76,7 @@ class Probe:
         watched |= {e: total(new[e.args[1]]) for e in run.results if e.op is TOTAL and e.is_float}
         violation = added(constant(NO_STEP, INT), lambda first: where((first < 0) & new[roots[1]], step, first))[0]
         kept = [violation, *(copy_at_stop(new[e]) for e, _, _ in run.triples), *(onset(*x) for x in watched.values())]
-        loop, self.watched = make_loop(step, triples, new[run.count], new[run.go]), list(watched)
+        loop, self.watched = make_loop(step, triples, new[run.count], new[run.proceed]), list(watched)
         results = [e.with_args([loop, new[e.args[1]]]) for e in run.results]
         self.program = Native([*results, *(LAST.make(loop, e) for e in kept)])
 

@@ -16,7 +16,7 @@ from scg.compiler.outputs import Results
 from scg.compiler.transforms.tiles import Objective, part_arguments
 from scg.errors import GraphError, NumericalError
 from scg.graph.declarations import Input
-from scg.ir.expr import Expr, ordered
+from scg.ir.expr import Expr, topological_order
 from scg.ir.ops.host import BLACKBOX
 from scg.runtime.failures.blame import holding, index_of
 from scg.runtime.failures.diagnosis import Diagnosis, TooSlow
@@ -41,10 +41,12 @@ class Rerun:
         self.results, self.arguments, self.checks, self.fixed = copy.copy(results), arguments, checks, fixed
         self.values, self.subjects, self.objectives = values, subjects, objectives
         self.results.as_written = True
-        self.leaves = [node for node in results.structure.nodes.values() if isinstance(node, Input)]
+        self.leaves = [node for node in results.graph.nodes.values() if isinstance(node, Input)]
         self.program = functools.cache(self._program)
-        operations = ordered(values)
-        self.group = max(_MOST_ELEMENTS // max(max(e.size for e in operations), 1), results.scheme.least_with_others)
+        operations = topological_order(values)
+        self.group = max(
+            _MOST_ELEMENTS // max(max(e.size for e in operations), 1), results.scheme.min_for_leave_one_out
+        )
         self.group += self.group % 2  # samples come in pairs
         if any(e.op is BLACKBOX and e.attr[0].vectorized and e.attr[0].takes_rng for e in operations):
             self.group = results.samples  # its random numbers depend on the tile
@@ -76,7 +78,7 @@ class Rerun:
         """Runs of whole tiles; or those of a tile's samples that may be diagnosed together."""
         parts = self.results.tiling(int(bool(self.objectives)), len(samples)).parts(_MOST_PARTS)
         if len(parts) == 1:
-            starts = range(0, max(len(samples) - self.results.scheme.least_with_others + 1, 1), self.group)
+            starts = range(0, max(len(samples) - self.results.scheme.min_for_leave_one_out + 1, 1), self.group)
             parts = [range(*span) for span in zip(starts, [*starts[1:], len(samples)])]
         return [samples[part.start : part.stop] for part in parts]
 

@@ -8,10 +8,10 @@ import numpy as np
 from scg.backends.native.slabs.axes import Cut
 from scg.backends.native.slabs.choice import Plan
 from scg.backends.native.slabs.jobs import Form, Item, Job, results_of
-from scg.ir.expr import BOOL, INT, Expr, Shape, constant, derived_from, deriving_from, ordered
+from scg.ir.expr import BOOL, INT, Expr, Shape, constant, derived_from, deriving_from, topological_order
 from scg.ir.ops.elementwise import CAST, cast, where
 from scg.ir.ops.lookup import SCATTER
-from scg.ir.ops.loops import AT_STEP, Label, carry, make_loop, stack, step_number
+from scg.ir.ops.loops import AT_STEP, LoopId, carry, make_loop, stack, step_number
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import SUM
 from scg.ir.ops.shapes import concatenate, move_axis, reshape, resized, take_range, with_size
@@ -33,7 +33,7 @@ class _Round:
 
     def __init__(self, plan: Plan) -> None:
         self.size, self.rows, self.count = plan.size, plan.rows, math.ceil(plan.size / plan.rows)
-        self.step = step_number(Label(self.count, parallel=True), plan.owner)
+        self.step = step_number(LoopId(self.count, parallel=True), plan.context)
         self.loop, self.overlap = make_loop(self.step), self.count * self.rows - self.size
         self.start = np.minimum(self.step * self.rows, self.size - self.rows) if self.overlap else self.step * self.rows
 
@@ -113,7 +113,7 @@ class _Builder:
         def is_view(x: Expr) -> bool:
             return x not in self.wholes and self.jobs[x].is_view
 
-        for x in ordered([e], lambda x: x.args if is_view(x) else ()) if e not in self.wholes else ():
+        for x in topological_order([e], lambda x: x.args if is_view(x) else ()) if e not in self.wholes else ():
             if is_view(x):
                 self.wholes[x] = x.with_args([self.wholes[arg] for arg in x.args])
             elif x not in self.wholes:
@@ -151,14 +151,14 @@ class _Builder:
             args = [operand(x, job.needs[item][i] if job else None) for i, x in enumerate(item.args)]
             made[item] = self.rounds[job].operation(item, job, args) if job else item.with_args(args)
             return
-        label, owner = dataclasses.replace(item.label), item.loop.owner
-        made[item.step] = step_number(label, owner)
+        loop_id, context = dataclasses.replace(item.loop_id), item.loop.context
+        made[item.step] = step_number(loop_id, context)
         for k, (x, _, _) in enumerate(item.triples):
-            made[x] = carry(label, k, self.rounds[job].shape(x, job.forms[x]) if job else x.shape, x.dtype, owner)
+            made[x] = carry(loop_id, k, self.rounds[job].shape(x, job.forms[x]) if job else x.shape, x.dtype, context)
         for inner in item.body.items:
             if isinstance(inner, LoopRun) or inner.args:
                 self._rebuild(inner, job, made)
         triples = [[operand(x, job.forms[triple[0]] if job else None) for x in triple] for triple in item.triples]
-        loop = make_loop(made[item.step], triples, operand(item.count, None), operand(item.go, None))
+        loop = make_loop(made[item.step], triples, operand(item.count, None), operand(item.proceed, None))
         for e in item.results:
             made[e] = e.op.make(loop, operand(e.args[1], job.needs[e][1] if job else None), attr=e.attr)

@@ -11,7 +11,7 @@ from scg.backends.native.slabs.axes import Cut, LongAxis
 from scg.backends.native.slabs.costs import TO_COPY, TO_JOIN, TO_KEEP, RoundCosts, operations, work
 from scg.backends.native.slabs.jobs import Job, find_jobs, is_tiled, viewed
 from scg.backends.native.slabs.rounds import Rounds, in_rounds
-from scg.ir.expr import NO_OWNER, Expr, Owner
+from scg.ir.expr import NO_CONTEXT, Context, Expr
 from scg.ir.flow import Flow
 from scg.ir.ops.loops import STACK
 from scg.ir.regions import Region
@@ -26,7 +26,7 @@ _NEARLY_BEST = 1.04
 class Plan(NamedTuple):
     region: Region
     roots: Sequence[Expr]
-    owner: Owner
+    context: Context
     size: int  # of the axis
     rows: int  # of a slab
     jobs: dict[Expr, Job]
@@ -77,8 +77,10 @@ class Chooser:
                 break
             gains = {k: x.usual - x.time(rows) for k, x in costs.items()}
             if min(gains.values()) > 0:
-                owner = next((e.owner for e in axis.cuts if e.owner is not NO_OWNER), NO_OWNER)
-                return Plan(self.region, self.roots, owner, axis.size, rows, jobs, rounds.numbers, sum(gains.values()))
+                context = next((e.context for e in axis.cuts if e.context is not NO_CONTEXT), NO_CONTEXT)
+                return Plan(
+                    self.region, self.roots, context, axis.size, rows, jobs, rounds.numbers, sum(gains.values())
+                )
             jobs = {e: job for e, job in jobs.items() if job.is_view or gains[rounds.numbers[job]] > 0}
         return None
 

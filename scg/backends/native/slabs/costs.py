@@ -53,13 +53,13 @@ def operations(item: Item, times: int = 1) -> Iterator[tuple[Expr, int]]:
     """Those that take time, with how often each runs."""
     if not isinstance(item, Expr):
         for inner in item.body.items:
-            yield from operations(inner, times * item.label.length)
+            yield from operations(inner, times * item.loop_id.length)
     elif item.args and item.op not in VIEWS:
         yield item, times
 
 
 def _over(e: Expr, form: Form, target: Target) -> Pass:
-    lanes = target.lanes(e.dtype if e.is_float else e.owner.dtype)
+    lanes = target.lanes(e.dtype if e.is_float else e.context.dtype)
     return Pass(e.shape, lanes, form.axis if isinstance(form, Cut) else None)
 
 

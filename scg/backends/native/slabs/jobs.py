@@ -43,7 +43,7 @@ def results_of(item: Item) -> Sequence[Expr]:
 
 def is_tiled(item: Item) -> bool:
     """Whether threads share out a loop in it already."""
-    return isinstance(item, LoopRun) and (item.label.parallel or any(map(is_tiled, item.body.items)))
+    return isinstance(item, LoopRun) and (item.loop_id.parallel or any(map(is_tiled, item.body.items)))
 
 
 def viewed(e: Expr, form: Form, jobs: dict[Expr, Job]) -> tuple[Expr, Form]:
@@ -76,12 +76,12 @@ def _loop_job(run: LoopRun, axis: LongAxis) -> Job | None:
     job, wanted = Job(run), list[tuple[Expr, Form]]()
     for item in _unnested(run):
         if isinstance(item, LoopRun):
-            wanted += [(item.count, None), (item.go, None)]
+            wanted += [(item.count, None), (item.proceed, None)]
             wanted += [(x, axis.cuts.get(variable)) for variable, *ends in item.triples for x in ends]
         elif not is_compiled(item):
             return None
         else:
-            job.forms[item], job.needs[item] = _of_shares(item, job.forms, run.label.backward) or _rule(item, axis)
+            job.forms[item], job.needs[item] = _of_shares(item, job.forms, run.loop_id.backward) or _rule(item, axis)
             wanted += [(x, need) for x, need in zip(item.args, job.needs[item]) if x.op is not LOOP]
     if any(job.forms.get(x) not in (None, need) for x, need in wanted) or not any(job.forms.values()):
         return None
