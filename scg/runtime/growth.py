@@ -4,26 +4,33 @@ A draw depends on its step alone, and the tiles and estimators are those of the 
 not depend on the horizon that it ran with.
 """
 
+import math
 import operator
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from scg import limits
-from scg.backends.base import Arguments, Backend, Program, compiling
+from scg.backends.base import Arguments, Backend, Program
 from scg.compiler.outputs import Given, Results
 from scg.compiler.transforms.tiles import part_arguments
 from scg.errors import GraphError, NumericalError
 from scg.graph.declarations import Node
 from scg.graph.horizons import with_horizons
 from scg.ir.ops.loops import FIRST_HORIZON
+from scg.ir.ops.noise import CALL
 from scg.runtime.programs import Programs
 
 _HORIZONS = FIRST_HORIZON << np.arange((limits.OPEN_STEPS // FIRST_HORIZON).bit_length())
 _FULL = np.append(_HORIZONS[:-1] * 4 // 5, _HORIZONS[-1])  # from which the next horizon is better
 _SURVEYED = 256  # samples at a time, so that a loop that never ends is refused after so many
+_MOST_PATIENCE = 128  # calls. A try of the first horizon that fails costs about two.
+_MOST_SPARE = 4  # A room of up to so many times the need is not worth compiling another.
+
+Horizons = dict[Hashable, int]  # by `Label.horizon`
 
 
 def has_open_loops(results: Results) -> bool:
@@ -34,12 +41,31 @@ def programs_for(results: Results, backend: Backend, executor: Executor | None) 
     return (GrowingPrograms if has_open_loops(results) else Programs)(results, backend, executor)
 
 
+class _Room(NamedTuple):
+    """The graph with these horizons. A loop that is not among them has the first."""
+
+    horizons: Horizons
+    programs: Programs
+
+
+def _steps(horizons: Horizons) -> int:
+    """As a multiple of the first room's, if the loops nest."""
+    return math.prod(horizon // FIRST_HORIZON for horizon in horizons.values())
+
+
 class GrowingPrograms(Programs):
-    """Its plan and its loss are those of the first horizon. Its programs are those of the longest so far."""
+    """Its plan and its loss are those of the first horizon. Its programs are those of the room that a call needs.
+
+    A call takes time in proportion to its room. So now and then one starts from the first horizon again, less and
+    less often while that proves too short.
+    """
 
     def __init__(self, results: Results, backend: Backend, executor: Executor | None = None) -> None:
         super().__init__(results, backend, executor)
-        self.longest, self.horizons = Programs(results, backend, executor), dict[Hashable, int]()
+        self.first = self.usual = _Room({}, Programs(results, backend, executor))
+        self._rooms: dict[Programs, _Room] = {}  # those that have run
+        self._patience = self._calls_left = 0  # in the usual room, between two tries of the first
+        self._thread = threading.local()  # Its `room` holds this thread's last call, which may need explaining.
         for name in ("value_program", "gradient_program", "loss_program", "curvature_program"):
             setattr(self, name, _Growing(self, operator.attrgetter(name)))
 
@@ -53,40 +79,74 @@ class GrowingPrograms(Programs):
     @property
     def sums_program(self) -> Program:
         """A repeat that runs out of room counts as one that needs a closer look."""
-        return self.longest.sums_program
+        return self.usual.programs.sums_program
 
     def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:
         return _Trimmed(self, nodes, given)
 
+    @property
+    def _last(self) -> Programs:
+        return getattr(self._thread, "room", self.usual).programs
+
     def explain(self, arguments: Arguments, derivative: int) -> NumericalError:
-        return self.longest.explain(arguments, derivative)
+        return self._last.explain(arguments, derivative)
 
     def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: Given) -> NumericalError:
-        return self.longest.explain_sample(arguments, *_counterparts(self.longest.results, nodes, given))
+        return self._last.explain_sample(arguments, *_counterparts(self._last.results, nodes, given))
 
     def check_edges(self, arguments: Arguments, hits: float) -> None:
-        self.longest.check_edges(arguments, hits)
+        self._last.check_edges(arguments, hits)
 
-    def grow(self, short: Programs, arguments: Arguments, shares: np.ndarray, given: Given) -> None:
-        """After a call of one of `short`'s programs, in which these shares of the samples took all steps of a loop."""
-        needed = self._needed(arguments, given, shares > 0)
-        with compiling():
-            if self.longest is not short:  # another thread has been here
-                return
-            for frame, horizon in zip(short.results.stopping, needed):
-                if horizon:
-                    loop_id = frame.loop.attr
-                    horizon = max(horizon, 2 * loop_id.length, self.horizons.get(loop_id.horizon, 0))
-                    if horizon > limits.OPEN_STEPS:
-                        raise GraphError(
-                            f"A sample has not stopped after {limits.OPEN_STEPS:,} steps of this loop, which is the "
-                            "limit. Check that `until` comes to hold, or give the model's horizon as `length=`.",
-                            frame.loop.site,
-                        )
-                    self.horizons[loop_id.horizon] = horizon
-            self.longest = Programs(self._with_horizons(self.horizons), self.backend, self.executor)
+    def run(
+        self, program_of: Callable[[Programs], Program], calls: Iterable[Arguments], given: Given
+    ) -> list[list[np.ndarray]]:
+        """The results of each call. The room only grows meanwhile, so the last one holds them all."""
+        start = room = self.usual if self._calls_left > 0 else self.first
+        found = []
+        for arguments in calls:
+            while True:
+                results = program_of(room.programs)(arguments)
+                self._rooms[room.programs] = room
+                shares = results[0][3:] * [bool(frame.loop.attr.horizon) for frame in self.results.stopping]
+                if not shares.any():
+                    break
+                room = self._room_for(self._grown(room, self._needed(arguments, given, shares > 0)))
+            found.append(results)
+        self.usual = self._thread.room = room
+        if start is not self.first:
+            self._calls_left -= 1
+        elif room is self.first:
+            self._patience = max(self._patience - 1, 0)
+        else:
+            self._patience = self._calls_left = min(4 * self._patience + 2, _MOST_PATIENCE)
+        return found
 
-    def _with_horizons(self, horizons: dict[Hashable, int]) -> Results:
+    def _grown(self, short: _Room, needed: list[int]) -> Horizons:
+        horizons = dict(short.horizons)
+        for frame, horizon in zip(short.programs.results.stopping, needed):
+            if horizon:
+                loop_id = frame.loop.attr
+                horizons[loop_id.horizon] = max(horizon, 2 * loop_id.length, horizons.get(loop_id.horizon, 0))
+                if horizons[loop_id.horizon] > limits.OPEN_STEPS:
+                    raise GraphError(
+                        f"A sample has not stopped after {limits.OPEN_STEPS:,} steps of this loop, which is the "
+                        "limit. Check that `until` comes to hold, or give the model's horizon as `length=`.",
+                        frame.loop.site,
+                    )
+        return horizons
+
+    def _room_for(self, needed: Horizons) -> _Room:
+        """The smallest that has run and suits, or else a new one."""
+        for room in sorted(self._rooms.copy().values(), key=lambda room: _steps(room.horizons)):
+            is_enough = all(room.horizons.get(key, 0) >= horizon for key, horizon in needed.items())
+            if is_enough and _steps(room.horizons) <= _MOST_SPARE * _steps(needed):
+                return room
+        return self.once(
+            frozenset(needed.items()),
+            lambda: _Room(needed, Programs(self._with_horizons(needed), self.backend, self.executor)),
+        )
+
+    def _with_horizons(self, horizons: Horizons) -> Results:
         return self.results.on(with_horizons(self.results.graph, horizons))
 
     def _needed(self, arguments: Arguments, given: Given, reached: np.ndarray) -> list[int]:
@@ -121,24 +181,22 @@ class _Growing(Program):
         self.programs, self.program_of, self.given = programs, program_of, given
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
-        while True:
-            longest = self.programs.longest
-            results = self.program_of(longest)(arguments)
-            shares = results[0][3:] * [bool(frame.loop.attr.horizon) for frame in longest.results.stopping]
-            if not shares.any():
-                return results
-            self.programs.grow(longest, arguments, shares, self.given)
+        return self.programs.run(self.program_of, [arguments], self.given)[0]
+
+    def repeat(self, arguments: Arguments, calls: range) -> list[np.ndarray]:
+        rows = self.programs.run(self.program_of, ({**arguments, CALL: call} for call in calls), self.given)
+        return [np.array(column) for column in zip(*rows)]
 
 
-class _Trimmed(_Growing):
+class _Trimmed(Program):
     """The samples of nodes within such a loop have as many steps as the longest run took."""
 
     def __init__(self, programs: GrowingPrograms, nodes: tuple[Node, ...], given: Given) -> None:
-        super().__init__(programs, lambda c: c.sample_program(*_counterparts(c.results, nodes, given)), given)
-        self.nodes = nodes
+        self.whole = _Growing(programs, lambda c: c.sample_program(*_counterparts(c.results, nodes, given)), given)
+        self.programs, self.nodes = programs, nodes
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
-        status, *rows = super().__call__(arguments)
+        status, *rows = self.whole(arguments)
         taken = zip(self.programs.results.open_scopes(self.nodes), rows[len(self.nodes) :])
         steps = {scope[-1]: slice(int(mask.sum(-1).max(initial=0))) for scope, mask in taken}
         windows = ((slice(None), *(steps.get(frame, slice(None)) for frame in node.scope)) for node in self.nodes)

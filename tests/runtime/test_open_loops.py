@@ -57,6 +57,33 @@ def test_a_seeded_call_does_not_depend_on_the_calls_before(samples):
     assert grown.grad(seed=1)["t"] == pytest.approx(fresh.grad(seed=1)["t"], rel=1e-9)
 
 
+def test_short_calls_after_a_long_one_go_back_to_a_short_horizon():
+    s, fresh = (compiled(arrivals, 1.0, samples=8) for _ in range(2))
+
+    def horizon(rate, calls):
+        for _ in range(calls):
+            s.value({"t": rate})
+        return s.programs.usual.programs.results.stopping[0].loop.attr.length
+
+    assert horizon(2000.0, 1) == 8192 and horizon(1.0, 3) == 64
+    assert horizon(2000.0, 1) == 8192 and horizon(50.0, 20) == 256
+    for seed, rate in enumerate([1.0, 50.0, 2000.0, 50.0, 1.0]):
+        assert s.value({"t": rate}, seed=seed) == fresh.value({"t": rate}, seed=seed)
+
+
+def test_long_calls_seldom_try_a_short_horizon():
+    steps = []
+
+    def build(g, t):
+        def step(k, _):
+            return k + scg.blackbox(lambda k: steps.append(k) or np.ones_like(k), k, vectorized=True), None
+
+        g.cost("c", t * g.scan(step, 0.0, until=lambda k: k >= 70)[0])
+
+    s = compiled(build, 1.0, samples=1)
+    assert all(s.value() == 70 for _ in range(200)) and len(steps) < 1.1 * 200 * 70
+
+
 def test_every_way_to_call_it_agrees():
     s = compiled(arrivals, 40.0, samples=16)
     cost, gradient = s.value_and_grad(seed=3)

@@ -13,6 +13,7 @@ import pytest
 
 import scg
 from tests.models_to_fit import DATA, bits, model, train
+from tests import released_runs
 from tests.support import DTYPES, compiled
 
 ROOT = Path(__file__).parents[2]
@@ -205,6 +206,16 @@ def test_format_version_1_opens_and_resumes(path):
     )
     result = train(model(), 300, checkpoint=path)
     assert result.history[:10].tolist() == stored["history"].tolist() and result.params["scale"] < params["scale"]
+
+
+@pytest.mark.parametrize("name", released_runs.RUNS)
+def test_a_run_that_an_earlier_release_began_ends_as_a_whole_one(name, path):
+    shutil.copy(ROOT / f"tests/data/format_1/{name}.npz", path)
+    resumed, whole = released_runs.train(name, 15, path), released_runs.train(name, 15)
+    assert resumed.resumed_at == released_runs.WRITTEN
+    np.testing.assert_allclose(resumed.history, whole.history, rtol=1e-5)
+    for key, value in whole.params.items():
+        np.testing.assert_allclose(resumed.params[key], value, rtol=1e-5)
 
 
 def test_a_second_run_on_the_path_is_refused(path, tmp_path):

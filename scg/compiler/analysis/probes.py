@@ -26,7 +26,8 @@ from scg.ir.ops.shapes import BROADCAST
 Values = dict[Expr, Any]
 
 _ELEMENTWISE, _NEAR, _FAR = 64, 32, 512  # operations that each kind of probe follows from a switch, each way
-_LINES, _GRID, _ZOOMS = 256, 17, 22
+_LINES, _GRID, _ZOOMS, _AROUND = 256, 17, 22, 8
+TINY = 1e-6  # A guard up to this stands for 0.
 _GUARD = 1e-4  # A step of this share of a formula's own variation counts as none, as that of softplus's guard does.
 _TRIALS, _ENOUGH_TRIALS, _ENOUGH_WORK = 32, 4, 2**19
 # These can give one result for two values of their argument; or for two arrays.
@@ -231,7 +232,7 @@ class _ElementwiseProbe(_Probe):
                     factor = e.args[arriving[0]]
                     lines &= self._is_step(sides[factor] * [0, 1], around[factor] if may_cancel else 0.0)
                 elif may_cancel:
-                    lines &= self._is_step(sides[e], around[e])
+                    lines &= self._is_step(sides[e], np.where(self._adds_a_charge(e, around), 0.0, around[e]))
                 elif e is not self.switch and e.op not in (ew.add, ew.subtract):
                     lines &= self._is_step(sides[e], 0.0)
                 stepping |= {e: lines} if lines.any() else {}
@@ -279,8 +280,17 @@ class _ElementwiseProbe(_Probe):
 
     def _around(self, leaf: Expr, x: np.ndarray) -> np.ndarray:
         (low, _), (high, _) = self.ranges[leaf]
-        reach = self.rng.uniform(0.5, 1, 8) * np.linspace(-1, 1, 8)  # In equal shares, leaves may stay on the boundary.
+        # In equal shares, leaves may stay on the boundary.
+        reach = self.rng.uniform(0.5, 1, _AROUND) * np.linspace(-1, 1, _AROUND)
         return np.clip(x + np.maximum(np.abs(x), 1) * reach, low, high)
+
+    def _adds_a_charge(self, e: Expr, around: Values) -> Any:
+        """On which lines two cases differ by a fixed amount. Neither then approximates the other, however steep."""
+        if e.op is not ew.where:
+            return False
+        gap = np.broadcast_to(np.abs(around[e.args[1]] - around[e.args[2]]), (_LINES, _AROUND))
+        least = gap.min(1, keepdims=True)
+        return (least > TINY) & (np.ptp(gap, axis=1, keepdims=True) < TINY * least)
 
     def _is_step(self, sides: np.ndarray, around: Any) -> np.ndarray:
         """A NaN is none: where it matters, the call fails."""
@@ -348,7 +358,7 @@ class _ArrayProbe(_Probe):
                 return {}
             slopes = ((further - right) / 16, (left - earlier) / 16) if e.is_float else (0 * left, 0 * left)
             step, drift = _largest(right - left - sum(slopes) / 2), 2 * _largest(slopes[0] - slopes[1])
-            may_cancel = any(arriving) and self.may_cancel(e, arriving)
+            may_cancel = any(arriving) and self.may_cancel(e, arriving) and not self._only_masks(e, steps, *points[:2])
             if may_cancel:  # Tables may have been rounded to the graph's type.
                 inward = max((steps[arg] for arg in e.args if arg in steps and arg.is_float), default=0)
                 is_sum = e.op in _COMBINING or (e.op in (ew.add, ew.subtract) and e.size == 1)
@@ -361,6 +371,15 @@ class _ArrayProbe(_Probe):
             steps |= {e: step} if step > drift else {}
             (self.passed if may_cancel or step > drift else self.masked).update([e] * any(arriving))
         return steps
+
+    def _only_masks(self, e: Expr, steps: dict[Expr, float], left: Values, right: Values) -> bool:
+        """As the maximum or the product of many indicators does: it seldom shows the step of one, but may."""
+        if e.op in (MAX, MIN):  # Steps that all go one way cannot cancel.
+            change = right[e.args[0]].astype(float) - left[e.args[0]]
+            return min(_largest(change[change > 0]), _largest(change[change < 0])) <= _GUARD * steps[e.args[0]]
+        factors = [arg for arg in e.args if arg not in steps] if e.op is ew.multiply else []
+        sloping = ordered(factors, lambda x: [arg for i, arg in enumerate(x.args) if x.op.differentiable(x, i)])
+        return bool(factors) and set(self.moving).isdisjoint(sloping)
 
 
 def _largest(x: np.ndarray) -> float:

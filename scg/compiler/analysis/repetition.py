@@ -7,41 +7,64 @@ from scg.errors import GraphError
 from scg.graph.declarations import Cost
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
+from scg.ir.flow import Flow
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.loops import STACK
-from scg.ir.ops.markers import CONTINUOUS, LOG_DENSITY, NAMED
+from scg.ir.ops.loops import CARRY, LAST, STACK
+from scg.ir.ops.markers import CONTINUOUS, LOG_DENSITY, NAMED, STOP_GRADIENT
 from scg.ir.ops.reductions import SUM
 from scg.ir.ops.shapes import RESHAPE, SLICE, TRANSPOSE, scalar_of
 
-_KEEPING_FACTORS = (NAMED, CONTINUOUS, SUM, RESHAPE, TRANSPOSE, SLICE, STACK, ew.negative, ew.CAST)
+_KEEPING_FACTORS = (NAMED, CONTINUOUS, SUM, RESHAPE, TRANSPOSE, SLICE, STACK, LAST, ew.negative, ew.CAST)
 _MOST_FACTORS = 8  # with which one expression is visited
 
 
 def refuse_repeated_log_probs(graph: FrozenGraph, costs: Sequence[Cost]) -> None:
     """With any factor but 1, such as one over the number of rows, the user has meant it."""
-    own = {node.log_prob: f"The log-probability of the {node}" for node in graph.stochastic}
-    own |= {e: "A `kl`" for e in graph.flow.order if e.op is LOG_DENSITY and e.attr == "kl"}
-    holders = graph.flow.downstream(own)
+    flow = graph.flow
+    forms = _forms(flow)
+    log_probs = {forms.get(node.log_prob): f"The log-probability of the {node}" for node in graph.stochastic}
+    own = {e: log_probs[form] for e, form in forms.items() if form in log_probs}
+    own |= {e: "A `kl`" for e in flow.order if e.op is LOG_DENSITY and e.attr == "kl"}
+    holders = flow.downstream(own)
     for cost in costs:
         pending: list[tuple[Expr, float, Expr | None]] = [(cost.expr, 1.0, None)]  # with the sum that repeats it
         seen: dict[tuple[Expr, bool], set[float]] = {}
         while pending:
-            e, factor, replicator = pending.pop()
-            factors = seen.setdefault((e, replicator is None), set())
+            e, factor, repeater = pending.pop()
+            factors = seen.setdefault((e, repeater is None), set())
             if e not in holders or factor in factors or len(factors) >= _MOST_FACTORS:
                 continue
             factors.add(factor)
-            if e in own and replicator is not None and math.isclose(factor, 1):
-                copies = _count(replicator) // min(_count(arg) for arg in replicator.args if arg in holders)
+            if e in own and repeater is not None and math.isclose(factor, 1):
+                copies = _count(repeater) // min(_count(arg) for arg in repeater.args if arg in holders)
                 raise GraphError(
                     f"{own[e]} counts {copies:,} times in the {cost}, as a sum broadcasts it against a larger "
                     "addend. For an ELBO, sum the likelihood first, as in `q.log_prob(z) - likelihood.sum()`, or give "
                     "each term a cost of its own. If you mean each copy, write `np.broadcast_to` on it.",
-                    replicator.site,
+                    repeater.site,
                 )
-            for part, scale in _addends(e):
-                repeats = e.op in (ew.add, ew.subtract) and _count(part) < _count(e)
-                pending.append((part, factor * abs(scale), e if repeats and replicator is None else replicator))
+            for part, scale in _addends(e, flow):
+                repeats = e.op in (ew.add, ew.subtract) and _is_broadcast(part, e)
+                pending.append((part, factor * abs(scale), e if repeats and repeater is None else repeater))
+
+
+def _forms(flow: Flow) -> dict[Expr, int]:
+    """A number for each expression. Those that differ only in names and in `stop_gradient` share one."""
+    forms: dict[Expr, int] = {}
+    numbers: dict[object, int] = {}
+    for e in flow.order:
+        if e.op is NAMED or e.op is STOP_GRADIENT:
+            forms[e] = forms[e.args[0]]
+        else:
+            form = (e.op, e.attr, *(forms[arg] for arg in e.args)) if e.args else e
+            forms[e] = numbers.setdefault(form, len(numbers))
+    return forms
+
+
+def _is_broadcast(part: Expr, total: Expr) -> bool:
+    """To add something to a carry is to ask for it at each step."""
+    accumulates = any(arg.op is CARRY for arg in total.args)
+    return part.size < total.size if accumulates else _count(part) < _count(total)
 
 
 def _count(e: Expr) -> int:
@@ -49,10 +72,12 @@ def _count(e: Expr) -> int:
     return e.size * math.prod(loop_id.length for loop_id in e.loops)
 
 
-def _addends(e: Expr) -> Iterator[tuple[Expr, float]]:
+def _addends(e: Expr, flow: Flow) -> Iterator[tuple[Expr, float]]:
     """The arguments that e sums, each with its factor, if that is a plain number."""
     if e.op in (ew.add, ew.subtract):
         yield from ((arg, 1.0) for arg in e.args)
+    elif e.op is CARRY:
+        yield from ((source, 1.0) for _, source in flow.edges[e])
     elif e.op in _KEEPING_FACTORS:
         yield e.args[-1], 1.0
     elif e.op is ew.where:

@@ -10,17 +10,17 @@ from functools import cache
 import numpy as np
 
 from scg.compiler.analysis.boundaries import branches_agree
-from scg.compiler.analysis.probes import StepKind, Surroundings
-from scg.graph.declarations import Cost, Input, Param
+from scg.compiler.analysis.probes import TINY, StepKind, Surroundings
+from scg.graph.declarations import Cost, Frame, Input, Param
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.loops import CARRY
-from scg.ir.ops.markers import NAMED, STOCHASTIC, STOP_GRADIENT
+from scg.ir.ops.loops import CARRY, LAST
+from scg.ir.ops.markers import FORMULA, FORMULA_INPUT, NAMED, STOCHASTIC, STOP_GRADIENT
 from scg.ir.ops.shapes import scalar_of
 
-_TINY, _TOLERANCE = 1e-6, 1e-3  # A guard up to the first stands for 0. An error up to the second ends an iteration.
+_TOLERANCE = 1e-3  # An error up to this ends an iteration.
 
 
 def passes_slope(e: Expr, i: int) -> bool:
@@ -33,13 +33,15 @@ class Staircases:
         flow, params, self.graph = graph.flow, [param.expr for param in wrt], graph
         own = {cost.expr for cost in costs}
         stacks = flow.upstream((graph.lifted[cost] for cost in costs), lambda e, i: e not in own and i == 1) - own
+        # Our own continuous formulas make no step, but pass on one that enters them.
+        formulas = flow.upstream((e for e in watched if e.op is FORMULA), lambda e, i: e.op is not FORMULA_INPUT)
         inputs = (node for node in graph.nodes.values() if isinstance(node, Input) and node.value.ndim == 1)
         self.surroundings = Surroundings(
             flow,
             graph.ranges,
             moving=flow.downstream(params, passes_slope),
             changing=flow.downstream(params, lambda e, i: e.op not in (STOCHASTIC, STOP_GRADIENT)),
-            watched=watched - stacks,
+            watched=(watched | formulas) - stacks,
             costs=own,
             densities={node.log_density for node in graph.stochastic},
             rising={node.expr for node in inputs if type(node) is Input and (np.diff(1.0 * node.value) > 0).all()},
@@ -71,7 +73,7 @@ class Staircases:
 
     def _guards_a_pole(self, test: Expr, user: Expr) -> bool:
         """As in `where(x > 0, log(x), 0)`, or `y / where(abs(x) > 1e-9, x, 1)`. A pole is no staircase."""
-        if user.op is not ew.where or test.op not in (ew.less, ew.less_equal) or not _is_below(test, _TINY):
+        if user.op is not ew.where or test.op not in (ew.less, ew.less_equal) or not _is_below(test, TINY):
             return False
         flow = self.graph.flow
         tested = flow.upstream(test.args, lambda e, i: e.op in (ew.absolute, ew.sqrt, NAMED))
@@ -89,11 +91,26 @@ class Staircases:
         decided = flow.downstream([test], lambda e, i: not e.is_float)
         frames = {scope[-1] for scope in self.graph.scopes.values() if scope[-1].active in decided}
         simulates = any(not frames.isdisjoint(x.scope) for x in (*self.graph.costs, *self.graph.stochastic))
+        simulates = simulates or any(map(self._counts_its_steps, frames))
         is_given = any(not x.args and x.op is not CARRY and scalar_of(x) is None for x in test.args)
         sizes = flow.upstream(test.args, lambda e, i: not _is_size(e) and e.op not in (ew.add, ew.subtract))
         return (
             bool(frames) and not simulates and (is_given or _is_below(test, _TOLERANCE)) and any(map(_is_size, sizes))
         )
+
+    def _counts_its_steps(self, frame: Frame) -> bool:
+        """Whether a result that matters gains a fixed amount at each step, as a clock does, and so never converges."""
+        flow = self.graph.flow
+        for carry in (e.args[1] for e in self.graph.watched if e.op is LAST and e.args[0] is frame.loop):
+            updates = flow.upstream([carry], _passes_update)
+            sums = (e for e in updates if e.op in (ew.add, ew.subtract) and any(arg is carry for arg in e.args))
+            if any(frame.label not in arg.loops for e in sums for arg in e.args):
+                return True
+        return False
+
+
+def _passes_update(e: Expr, i: int) -> bool:
+    return i == 1 if e.op is CARRY else e.op in (ew.where, ew.CAST, NAMED)
 
 
 def _is_below(test: Expr, most: float) -> bool:
