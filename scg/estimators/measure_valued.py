@@ -12,6 +12,7 @@ import numpy as np
 
 from scg.distributions.base import Distribution, family
 from scg.distributions.counts import Poisson
+from scg.distributions.degenerate import structural_zeros
 from scg.distributions.gamma import Gamma
 from scg.distributions.location_scale import Normal
 from scg.distributions.positive import Exponential, Weibull
@@ -66,8 +67,9 @@ def _gamma(node: "Credit", d: Gamma) -> Array:
 
 def _weibull(node: "Credit", d: Weibull) -> Array:
     """The concentration has no such pair. It takes its score, with the cost at `scale` as a baseline."""
-    k, e = d.concentration, d.to_exponential(node.value)
-    score = (1 + k * np.log(node.value / d.scale) * (1 - e)) / k
+    k, e, constant = d.concentration, d.to_exponential(node.value), structural_zeros(d.scale)
+    e = e if constant is None else np.where(constant, 1.0, e)  # Any value serves there, as no point differs.
+    score = (1 + np.log(e) * (1 - e)) / k
     by_scale = _by(node, d.scale, d.of_exponential(e + _exponential(node)), k / d.scale)
     return by_scale + _by(node, k, d.scale, -score)
 

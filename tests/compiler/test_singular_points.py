@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import scg
-from tests.support import compiled, slope
+from tests.support import assert_mean, assert_unbiased, compiled, gradients, slope
 
 # Few samples fit one tile, and many run in a loop over tiles, whose backward pass has two stages.
 SETTINGS = [("native", 4), ("native", 5000), ("autograd", 4), ("autograd", 5000)]
@@ -68,6 +68,11 @@ STRUCTURAL = {
     "entry not looked up": lambda t, one, _: scg.take(np.cbrt(t - 0.7 + MASK), np.astype(one * np.ones(1), int)),
     "column not selected": lambda t, one, _: (np.cbrt(t - 0.7 + MASK) * one) @ np.eye(3)[:, 1:],
     "loser of a maximum": lambda t, one, _: np.maximum(np.cbrt(t - 0.7 + MASK) * one, 0.5),
+    "NaN in an untaken branch": lambda t, one, _: np.where(np.sqrt(t * MASK - 1) > 0, np.sqrt(t * MASK - 1), 0) * one,
+    "tail of a running product": lambda t, one, _: np.cumprod(np.sqrt(t * (1.5 - MASK)) * one)[:2],
+    "singular tail of a running product": lambda t, one, _: np.cumprod(np.cbrt(t + 1.3 - MASK) * one)[:2],
+    "entropy of a mask": lambda t, one, _: special.xlogy(MASK * np.exp(t), MASK * np.exp(t)) * one,
+    "root of high powers of a mask": lambda t, one, _: np.sqrt((t * MASK) ** 4 + (t * MASK) ** 6) * one,
     "masked after a loop": masked_in_a_carry,
 }
 
@@ -81,12 +86,76 @@ def test_a_structural_zero_wins(name, backend, samples):
     assert gradient(cost, 0.7, backend, samples) == pytest.approx(truth, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["root of a mask", "masked logit over a temperature", "Matérn kernel", "zero weight"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "root of a mask",
+        "masked logit over a temperature",
+        "Matérn kernel",
+        "zero weight",
+        "tail of a running product",
+        "entropy of a mask",
+        "root of high powers of a mask",
+    ],
+)
 def test_a_structural_zero_wins_in_second_derivatives(name):
     cost = STRUCTURAL[name]
     with np.errstate(all="ignore"):
         truth = slope(lambda at: slope(lambda t: np.sum(cost(t, 1.0, plain_scan)), at), 0.7)
     assert gradient(cost, 0.7, "native", 4, order=2) == pytest.approx(truth, rel=1e-5)
+
+
+@pytest.mark.parametrize("backend, samples", SETTINGS)
+def test_the_curvature_of_a_clamped_root_times_noise(backend, samples):
+    def build(g, t):
+        g.cost("c", np.sqrt(np.maximum(t, 0)) * t * g.stochastic("x", scg.Normal(1.0, 1e-9)))
+
+    hessian = compiled(build, np.array([-1.0, 1.0]), backend=backend, samples=samples).hessian()["t"]["t"]
+    np.testing.assert_allclose(hessian, [[0, 0], [0, 0.75]])
+
+
+def test_the_curvature_of_a_power_law_of_data_with_a_zero():
+    s = compiled(lambda g, t: g.cost("c", (t[0] * MASK[:2]) ** t[1]), np.ones(2))
+    np.testing.assert_allclose(s.hessian()["t"]["t"], [[0, 1], [1, 0]])
+
+
+def test_a_root_of_a_fourth_power_is_refused_its_curvature_at_zero():
+    with pytest.raises(scg.NumericalError):
+        gradient(lambda t, one, _: np.sqrt(t**4) * one, 0.0, "native", 4, order=2)
+
+
+# Each is a step in x where z is 0, and continuous where z is ½.
+STEPS = {
+    "root of a precision": lambda x, z: special.expit(x * np.sqrt(1 / z)),
+    "exponential of a logarithm": lambda x, z: special.expit(x * np.exp(-np.log(z))),
+    "noisy divisor": lambda x, z: np.tanh(x / (np.exp(0.1 * x) * z)),
+    "Hill exponent": lambda x, z: 1 / (1 + np.exp(-x) ** (1 / z)),
+    "quantile": lambda x, z: special.expit(x * special.ndtri(0.5 * z)),
+    "xlogy": lambda x, z: special.expit(special.xlogy(x, z)),
+    "xlogy of a clamped draw": lambda x, z: special.expit(special.xlogy(np.maximum(x, 0), z)),
+    "clamped exponent": lambda x, z: z ** np.maximum(x, 0),
+    "interpolation": lambda x, z: np.interp(x / z, [0.0, 1.0], [0.0, 1.0]),
+    "sort": lambda x, z: np.sort(np.stack([x / z, 0 * x, 0 * x + 1], -1), -1)[..., 1],
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_that_an_infinite_factor_makes_is_refused(name):
+    def build(g, t):
+        g.cost("c", STEPS[name](g.stochastic("x", scg.Normal(t, 1.0)), g.input("z", 0.5)))
+
+    s, grid = compiled(build, samples=4096, backend="autograd"), np.linspace(-9, 9, 18001)
+    with pytest.raises(scg.NumericalError):
+        s.grad(inputs={"z": 0.0})
+    truth = np.trapezoid(STEPS[name](0.3 + grid, 0.5) * grid * stats.norm.pdf(grid), grid)
+    assert_mean(gradients(s, 20), truth)
+
+
+def test_a_zero_base_under_an_exponent_that_is_never_zero_is_no_step():
+    def build(g, t):
+        g.cost("c", g.input("data", MASK[:2]) ** g.stochastic("x", scg.HalfNormal(t)))
+
+    assert compiled(build).grad()["t"] == 0
 
 
 def test_a_weight_of_zero_keeps_its_mixed_derivative():
@@ -126,3 +195,13 @@ def test_a_norm_has_the_slope_of_a_kink_at_zero_and_no_curvature(norm):
     assert np.array_equal(compiled(lambda g, t: g.cost("c", norm(t)), np.zeros(2)).grad()["t"], [0, 0])
     with pytest.raises(scg.NumericalError):
         compiled(lambda g, t: g.cost("c", norm(t) ** 2), np.zeros(2)).hessian()
+
+
+def test_a_cholesky_factor_from_a_rectangular_mask():
+    mask = np.array([[1.0, 1, 0, 1], [0, 1, 1, 1]])
+
+    def build(g, t):
+        rows = g.stochastic("w", scg.Normal(t, 1.0), shape=mask.shape) * mask + 1
+        g.cost("c", np.linalg.cholesky(rows @ rows.T) ** 2)  # whose sum is the trace
+
+    assert_unbiased(build, lambda t: mask.sum() * (t + 1) ** 2, repeats=20, backend="autograd")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scg
-from tests.support import BACKENDS, DTYPES, compiled
+from tests.support import BACKENDS, DTYPES, compiled, slope
 
 
 def relu(x):
@@ -36,6 +36,8 @@ SMOOTH = {
     "abs of a square": (lambda x: np.abs(-x * x), 0, 2),
     "halves of a square": (lambda x: relu(x) ** 2 + np.minimum(x, 0) ** 2, 0, 2),
     "huber": (huber, 0, 1),
+    "abs of a formula with an untaken branch": (lambda x: np.abs(np.sinc(x) * x) ** 2, 0, 2),
+    "series in a band": (lambda x: np.where(np.abs(x) < 1e-6, 1 + x / 2 + x * x / 6, np.expm1(x) / x), 1 / 2, 1 / 3),
     "needless special case": (lambda x: np.where(x == 0, 0.0, x + x * x), 1, 2),
 }
 
@@ -69,6 +71,34 @@ def test_after_a_product_and_within_a_loop(name, dtype):
     np.testing.assert_allclose(compiled(build, np.zeros(2), dtype).grad()["t"], truth, rtol=1e-6)
 
 
+DATA = np.array([[1.0, 2.0], [-1.0, 1.0], [0.5, -3.0]])
+
+
+def ramp(x):
+    return np.where(x > 0, x, 0)
+
+
+# Each with a derivative's order, and its value where both elements are 0.
+OF_A_PAIR = {
+    "two products": (lambda t: ramp(DATA @ t) - ramp(-DATA @ t), 1, DATA.sum(0)),
+    "two sums": (lambda t: ramp((DATA * t).sum(1)) - ramp((-DATA * t).sum(1)), 1, DATA.sum(0)),
+    "two squared products": (lambda t: relu(DATA @ t) ** 2 + relu(-DATA @ t) ** 2, 2, 2 * DATA.T @ DATA),
+    "argmax and max": (lambda t: t[np.argmax(t)] + np.log(np.exp(t - t.max()).sum()), 1, [0.5, 0.5]),
+    "sort and maximum": (lambda t: np.sort(t)[0] + np.maximum(t[0], t[1]), 1, [1, 1]),
+    "max and where": (lambda t: t.max() + np.where(t[0] < t[1], t[0], t[1]), 1, [1, 1]),
+    "min and where": (lambda t: t.min() + np.where(t[0] < t[1], t[1], t[0]), 1, [1, 1]),
+    "max of a negation": (lambda t: t.max() * -(-t).max(), 2, [[0, 1], [1, 0]]),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", OF_A_PAIR)
+def test_switches_that_only_a_reduction_relates(name, backend):
+    function, order, truth = OF_A_PAIR[name]
+    s = compiled(lambda g, t: g.cost("c", function(t)), np.zeros(2), backend=backend)
+    np.testing.assert_allclose(s.grad()["t"] if order == 1 else s.hessian()["t"]["t"], truth, atol=1e-12)
+
+
 def test_the_report_shows_where_ties_are_broken():
     assert "ties are broken" in str(compiled(lambda g, t: g.cost("c", SMOOTH["elu"][0](t))))
     assert "ties" not in str(compiled(lambda g, t: g.cost("c", relu(t))))
@@ -92,6 +122,14 @@ SPECIAL_CASES = [
     lambda x: np.where(np.abs(x) > 0, np.expm1(x) / x, 1.0),
     lambda x: np.expm1(x) / (x + (x == 0)) + (x == 0),
     safely_divided,
+    lambda x: np.where(x**2 > 0, np.expm1(x) / x, 1.0),
+    lambda x: np.where(x, np.expm1(x) / x, 1.0),
+    lambda x: np.nan_to_num(np.expm1(x) / x, nan=1.0),
+    lambda x: np.where(x > 0, np.expm1(x) / x, np.where(x < 0, np.expm1(x) / x, 1.0)),
+    lambda x: np.where(np.all(x[..., None] * np.ones(2) == 0, -1), 1.0, np.expm1(x) / x),
+    lambda x: np.where((x == 0)[..., None], 1.0, (np.expm1(x) / x)[..., None]),
+    lambda x: np.where(np.abs(x) < 1e-8, 1.0, np.expm1(x) / x),
+    lambda x: np.where(np.isclose(x, 0), 1.0, np.expm1(x) / x),
 ]
 
 
@@ -106,8 +144,64 @@ def test_a_special_case_at_the_parameter_is_refused_there_alone(function):
     np.testing.assert_allclose(slopes, np.array([1, -1]) * 2 / np.e)
 
 
+def equal_rates(t):
+    return np.where(t[0] == t[1], np.exp(-t[0]), (np.exp(-t[0]) - np.exp(-t[1])) / (t[1] - t[0]))
+
+
+def rodrigues(t):
+    angle = np.linalg.norm(t)
+    return np.sin(angle) * t / np.where(angle > 0, angle, 1)
+
+
+@pytest.mark.parametrize("function", [equal_rates, rodrigues])
+def test_a_special_case_of_two_parameters(function):
+    with pytest.raises(scg.NumericalError, match="special.case"):
+        derivative(function, 1, np.zeros(2))
+    at = np.array([1.0, 0.5])
+    truth = [slope(lambda h, move=move: function(at + h * move).sum(), 0.0) for move in np.eye(2)]
+    np.testing.assert_allclose(derivative(function, 1, at), truth)
+
+
+def test_a_special_case_gives_no_curvature():
+    with pytest.raises(scg.NumericalError, match="special.case"):
+        derivative(lambda t: np.where(t == 0, 1, np.sin(t) / t), 2)
+
+
+def test_a_named_constant_leaves_a_special_case_one():
+    def build(g, t):
+        x = t - g.deterministic("centre", 1.0)
+        g.cost("c", np.where(x == g.deterministic("zero", 0.0), 1.0, np.expm1(x) / x))
+
+    with pytest.raises(scg.NumericalError, match="special.case"):
+        compiled(build, 1.0).grad()
+    assert compiled(build, 2.0).grad()["t"] == pytest.approx(1)
+
+
 @pytest.mark.parametrize(
-    "function, at, slope",
+    "function",
+    [
+        lambda x: np.sign(x) * np.sqrt(x * x),
+        lambda x: np.where(x > 0, 1, -1) * (x**2) ** 0.5,
+        lambda x: np.copysign(np.hypot(0.6 * x, 0.8 * x), x),
+    ],
+)
+def test_a_signed_root_is_refused_where_it_passes_through_zero(function):
+    with pytest.raises(scg.NumericalError, match="special.case"):
+        derivative(function, 1)
+    assert derivative(lambda t: function(t * np.array([0.0, 1.0])), 1, at=-2.0) == pytest.approx(1)
+    assert derivative(lambda t: function(np.array([[0.0], [1.0]]) @ t), 1, at=np.ones(1)) == pytest.approx(1)
+
+
+def test_a_safe_logarithm_of_masked_data():
+    def cost(t):
+        x = t * np.array([1.0, 0.0])
+        return np.where(x > 0, np.log(x), 0)
+
+    assert (derivative(cost, 1, 0.5), derivative(cost, 2, 0.5)) == (2, -4)
+
+
+@pytest.mark.parametrize(
+    "function, at, expected",
     [
         (np.abs, 0.0, 0),
         (relu, 0.0, 0.5),
@@ -119,8 +213,8 @@ def test_a_special_case_at_the_parameter_is_refused_there_alone(function):
         (lambda x: np.where(np.abs(x) < 1, np.abs(x), 1), 0.0, 0),
     ],
 )
-def test_a_kink_keeps_its_convention(function, at, slope):
-    assert derivative(function, 1, at) == slope
+def test_a_kink_keeps_its_convention(function, at, expected):
+    assert derivative(function, 1, at) == expected
 
 
 def test_a_guard_keeps_its_value_at_a_tie():

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import scg
-from tests.support import DTYPES, assert_unbiased, compiled
+from tests.support import DTYPES, assert_mean, assert_unbiased, compiled
 
 MASK = np.array([0.0, 1.0])
 # Each is made from a spread, and has the constant that it draws when that is 0.
@@ -60,6 +60,18 @@ def test_a_constant_element_adds_nothing_to_the_gradient(name, estimator):
         return compiled(build, 0.8, samples=64, backend="autograd").grad()["t"]
 
     assert gradient(MASK) == pytest.approx(gradient(np.ones(2))) != 0
+
+
+def test_a_constant_element_adds_nothing_to_a_measure_valued_derivative():
+    def build(g, t):
+        g.cost("c", g.stochastic("x", scg.Weibull(MASK * t, 1 + t), estimator="measure_valued"))
+
+    assert_unbiased(build, lambda t: t * special.gamma(1 + 1 / (1 + t)), 1.3)
+
+
+def test_a_constant_element_adds_nothing_to_the_curvature():
+    s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Gamma(MASK * t * t, 1))), 1.3, samples=1024)
+    assert_mean([s.hvp({"t": 1.0})["t"] for _ in range(20)], 2)
 
 
 def test_a_dirichlet_with_an_absent_class():
@@ -121,6 +133,7 @@ REFUSED = {  # at t = 0
     "a shift there": lambda g, t: scored(
         g, scg.TransformedDistribution(scg.Normal(0, t * t), scg.AffineTransform(t, 1))
     ),
+    "a moving scale of a pair": lambda g, t: g.stochastic("x", scg.Weibull(t, 2), estimator="measure_valued"),
     "a moving concentration": lambda g, t: g.stochastic("x", scg.Gamma(t, 1)),
     "a moving share": lambda g, t: g.stochastic("x", scg.Dirichlet(scg.array([t, 1])))[0],
     "a moving count": lambda g, t: g.stochastic("x", scg.NegativeBinomial(t, probs=0.5)),

@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 import scg
-from tests.models_to_fit import DATA, bits, model, train
 from tests import released_runs
+from tests.models_to_fit import DATA, bits, model, train
 from tests.support import DTYPES, compiled
 
 ROOT = Path(__file__).parents[2]

@@ -378,7 +378,9 @@ class _ArrayProbe(_Probe):
             change = right[e.args[0]].astype(float) - left[e.args[0]]
             return min(_largest(change[change > 0]), _largest(change[change < 0])) <= _GUARD * steps[e.args[0]]
         factors = [arg for arg in e.args if arg not in steps] if e.op is ew.multiply else []
-        sloping = ordered(factors, lambda x: [arg for i, arg in enumerate(x.args) if x.op.differentiable(x, i)])
+        sloping = topological_order(
+            factors, lambda x: [arg for i, arg in enumerate(x.args) if x.op.differentiable(x, i)]
+        )
         return bool(factors) and set(self.moving).isdisjoint(sloping)
 
 

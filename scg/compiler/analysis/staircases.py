@@ -101,10 +101,10 @@ class Staircases:
     def _counts_its_steps(self, frame: Frame) -> bool:
         """Whether a result that matters gains a fixed amount at each step, as a clock does, and so never converges."""
         flow = self.graph.flow
-        for carry in (e.args[1] for e in self.graph.watched if e.op is LAST and e.args[0] is frame.loop):
+        for carry in (e.args[1] for e in self.surroundings.watched if e.op is LAST and e.args[0] is frame.loop):
             updates = flow.upstream([carry], _passes_update)
             sums = (e for e in updates if e.op in (ew.add, ew.subtract) and any(arg is carry for arg in e.args))
-            if any(frame.label not in arg.loops for e in sums for arg in e.args):
+            if any(frame.loop_id not in arg.loops for e in sums for arg in e.args):
                 return True
         return False
 

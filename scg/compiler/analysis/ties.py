@@ -6,7 +6,7 @@ so is any sum of the symmetric ones. Nested or mixed, they can miss the slope of
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,14 +14,14 @@ import numpy as np
 
 from scg.compiler.analysis.probes import StepKind
 from scg.frontend.ufuncs import signbit
-from scg.ir.expr import BOOL, CONSTANT, Expr, constant, topological_order, value_of
+from scg.ir.expr import BOOL, CONSTANT, Expr, Primitive, constant, topological_order, value_of
 from scg.ir.flow import Flow, differentiable
 from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.markers import DETACH, OFFSET, Marker
 from scg.ir.ops.noise import NOISE
-from scg.ir.ops.reductions import MAX, MIN, SUM
+from scg.ir.ops.reductions import MATMUL, MAX, MIN, SUM
 from scg.ir.ops.running import ACCUMULATE
 from scg.ir.ops.shapes import RESHAPE, Rearrangement, scalar_of
 from scg.ir.ops.sorting import ARGSORT
@@ -29,6 +29,7 @@ from scg.ir.ranges import find_ranges, may_be_singular
 
 KINKS = (ew.absolute, ew.maximum, ew.minimum)
 _ORDERS = (ew.less, ew.less_equal, signbit)
+_TINY = Interval.open(0.0, 1.1e-5)
 _MOST_PAIRED = 12  # In a larger group, no pair is looked at, and all count as able to tie together.
 
 
@@ -37,10 +38,11 @@ class Switch(NamedTuple):
 
     site: Expr  # a kink, `sign`, `where`, or a decision's cast to a float
     test: Expr  # the comparison, or the site itself
+    size: Expr | None = None  # what a test such as `abs(t) < 1e-8` holds small, if it stands for `abs(t) == 0`
 
     @property
     def sides(self) -> tuple[Expr, Expr]:
-        first, *others = self.test.args
+        first, *others = self.test.args if self.size is None else [self.size]
         if others and others[0] is first and first.op is ew.divide:  # `isnan` of 0 / 0
             first, others = first.args[1], []
         return first, others[0] if others else constant(0, first.dtype)
@@ -54,7 +56,8 @@ def passes_tangent(e: Expr) -> bool:
 def terms_of_size(e: Expr) -> Sequence[Expr]:
     """For a step of a norm or a square, what must all be 0 for it to be."""
     is_square = e.op is ew.multiply and e.args[0] is e.args[1]
-    if is_square or e.op in (ew.sqrt, ew.absolute) or (e.op is ew.power and (scalar_of(e.args[1]) or 0) > 0):
+    is_power = e.op is ew.power and (scalar_of(e.args[1]) or 0) > 0
+    if is_square or is_power or e.op in (ew.sqrt, ew.absolute) or (e.op is ew.subtract and scalar_of(e.args[1]) == 0):
         return e.args[:1]
     return e.args if e.op in (SUM, RESHAPE, ew.add) and all(map(terms_of_size, e.args)) else ()
 
@@ -75,22 +78,20 @@ class Ties:
         reached = flow.upstream(objective, lambda e, i: e.op is not DETACH and e.op is not OFFSET)
         sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
         self.hypotenuses = {e for e in sites if e.op is ew.hypot and e in self.moving and order > 1}
-        # These let position decide a tie, as a stable sort does: where one is beside them, and for curvature.
-        rows = (e.args[0] for e in flow.order if e.op is ARGSORT)
-        sorted_too = flow.upstream(rows, lambda e, i: isinstance(e.op, Rearrangement | Marker))
-        extremes = (e for e in reached & self.moving if _is_extreme(e))
-        self.by_position = {e for e in extremes if order > 1 or e.args[0] in sorted_too}
         self._found = [x for e in sites for x in _switches(e) if not self.moving.isdisjoint(x.sides)]
         self._found = [x for x in self._found if not self._never_ties(x)]
+        self.twins = self._twins()
 
         self.fixed_sides: dict[Expr, int] = {}  # kinks that take their first or second side, as 1 or −1
         # Tests that hold at single points, or fail there; each with the parts whose moving would end that.
         self.points: dict[Switch, list[Expr]] = {}
         crossing: list[Switch] = []
-        for switch in self._found:
+        for switch in map(self._narrowed, self._found):
             first, second = map(self._ranges.__getitem__, switch.sides)
             side = 1 if first.low >= second.high else -1 if first.high <= second.low else 0
-            if switch.site.op in KINKS and side:
+            if switch.size is not None:
+                self.points[switch] = self._vanishing_parts(switch)
+            elif switch.site.op in KINKS and side:
                 self.fixed_sides[switch.site] = side
             elif switch.site.op in KINKS or (not side and switch.test.op in (*_ORDERS, ew.sign)):
                 crossing.append(switch)
@@ -98,6 +99,66 @@ class Ties:
                 self.points[switch] = self._vanishing_parts(switch)
         # These all take the side that one small move would give.
         self.coupled = set(filter(self._cases_meet, self._coupled(crossing)))
+        # A root has the slope 0 at its kink, whichever side a sign takes. So these are refused there.
+        self.signed_roots = {e: (x, root) for x in crossing for e, root in self._signed_roots(x.site)}
+        self._rank_extremes(objective, crossing)
+        # Between them, `t > 0` and `t < 0` leave a single point. One of the two must take it in.
+        unpaired: set[tuple[Primitive, Expr, Expr]] = set()
+        for switch in (x for x in crossing if x not in self.coupled and x.test.op in _ORDERS):
+            if (switch.test.op, *switch.sides[::-1]) in unpaired and self._guards_a_division(switch):
+                self.points[switch] = self._vanishing_parts(switch)
+            else:
+                unpaired.add((switch.test.op, *switch.sides))
+
+    def _twins(self) -> set[Expr]:
+        """Sums or products of one shape and from one source, as `X @ t` and `-X @ t`, which may well tie together."""
+
+        def only_input(e: Expr) -> Expr | None:
+            inputs = [arg for i, arg in enumerate(e.args) if self._passes(e, i)]
+            return inputs[0] if len(inputs) == 1 else None
+
+        sides = (side for x in self._found for side in x.sides if side in self.moving)
+        kinds: dict[Hashable, set[Expr]] = {}
+        for e in self.flow.upstream(sides, lambda e, i: passes_tangent(e) and self._passes(e, i)):
+            if e.op in (SUM, MATMUL) and (source := only_input(e)) is not None:
+                while passes_tangent(source) and (earlier := only_input(source)) is not None:
+                    source = earlier
+                kinds.setdefault((e.op, e.shape, source), set()).add(e)
+        return {e for kind in kinds.values() if len(kind) > 1 for e in kind}
+
+    def is_followed(self, e: Expr) -> bool:
+        """Whether the small move passes through it. Otherwise one starts there."""
+        return passes_tangent(e) or e in self.twins
+
+    def _rank_extremes(self, objective: Sequence[Expr], crossing: Sequence[Switch]) -> None:
+        """Whatever else ranks the elements of an array must agree with its maximum on which of them wins a tie."""
+        flow = self.flow
+        sloped = flow.upstream(objective, lambda e, i: differentiable(e, i) and e.op is not OFFSET) & self.moving
+        extremes = set(filter(_is_extreme, sloped))
+        in_sort = self._arrays(e.args[0] for e in flow.order if e.op is ARGSORT)
+        places = (e for e in flow.order if e.op is MIN and not e.is_float)  # `argmax` takes the least that holds one.
+        found = flow.upstream(places, lambda e, i: not e.is_float or e.op is RESHAPE)
+        in_argmax = self._arrays(e.args[0] for e in found if e.op is MAX)
+        in_extreme = self._arrays(e.args[0] for e in extremes)
+
+        def compares(switch: Switch, arrays: set[Expr]) -> bool:
+            """Two elements of one of them."""
+            first, second = switch.sides
+            return bool(arrays and self._arrays([first]) & self._arrays([second]) & arrays & self.moving)
+
+        ranking = [x for x in crossing if compares(x, in_sort if x.site.op in KINKS else in_sort | in_extreme)]
+        self.coupled.update(filter(self._cases_meet, ranking))
+        in_switch = self._arrays(side for x in ranking for side in x.sides)
+        self.first_wins = {e for e in extremes if e.op is MAX and e.args[0] in in_argmax - in_sort}
+        # These have a single winner, which position decides, as in a stable sort. Half a slope would miss curvature.
+        self.by_position = {e for e in extremes if self.order > 1 or e.args[0] in in_sort | in_switch} | self.first_wins
+        # In these the small move decides first, so that they agree with the other switches.
+        rivals = self.by_position if len(extremes) > 1 or self.coupled else set()
+        self.by_move = {e for e in rivals if e.op is not ACCUMULATE and e.args[0] not in in_sort | in_argmax}
+
+    def _arrays(self, views: Iterable[Expr]) -> set[Expr]:
+        """With those whose elements they only rearrange."""
+        return self.flow.upstream(views, lambda e, i: isinstance(e.op, Rearrangement | Marker))
 
     @cached_property
     def _ranges(self) -> dict[Expr, Interval]:
@@ -110,13 +171,30 @@ class Ties:
         arguments = (e.args[e.op is ew.divide] for e in may_be_singular(self.flow, self.flow.order))
         return self.flow.upstream(arguments, lambda e, i: passes_tangent(e) and e.is_float)
 
-    def upstream(self, switches: Collection[Switch]) -> set[Expr]:
-        """The moving expressions from which the switches' sides are made by local operations."""
+    def upstream(self, switches: Collection[Switch], others: Iterable[Expr] = ()) -> set[Expr]:
+        """The moving expressions from which the switches' sides, and any others, are made by local operations."""
         sides = (e for x in switches for e in (*x.sides, *self.points.get(x, ())) if e in self.moving)
-        return self.flow.upstream(sides, lambda e, i: passes_tangent(e) and self._passes(e, i))
+        return self.flow.upstream([*sides, *others], lambda e, i: self.is_followed(e) and self._passes(e, i))
 
     def _passes(self, e: Expr, i: int) -> bool:
         return e.args[i] in self.moving and differentiable(e, i)
+
+    def _signed_roots(self, site: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """As `sign(t) * sqrt(t * t)`, or `where(t < 0, -root, root)`."""
+
+        def roots(e: Expr) -> list[Expr]:
+            factors = topological_order(
+                [e], lambda x: x.args if x.op in (ew.multiply, ew.negative, ew.absolute) else ()
+            )
+            return [x for x in factors if _is_root(x) and x in self.moving]
+
+        choice = site.args[0] if site.op is ew.CAST else site
+        branches = choice.args[1:] if choice.op is ew.where else ()
+        if site.op is ew.sign or (branches and all(map(scalar_of, branches))):
+            products = ((i, e) for i, e in self.flow.users[site] if e.op is ew.multiply)
+            yield from ((e, root) for i, e in products for root in roots(e.args[1 - i]))
+        elif branches:
+            yield from ((site, root) for root in set(roots(branches[0])).intersection(roots(branches[1])))
 
     def _cases_meet(self, switch: Switch) -> bool:
         """Otherwise another side would change the value."""
@@ -130,12 +208,27 @@ class Ties:
         changes = switch.test.op not in _ORDERS or side == (1 if switch.test.op is ew.less_equal else -1)
         return changes and (not self.moving.issuperset(switch.sides) or self._guards_a_division(switch))
 
+    def _narrowed(self, switch: Switch) -> Switch:
+        """A tiny band around 0 stands for that point, if what it puts in place of a quotient is no series."""
+        if switch.site.op is not ew.where or switch.test.op not in (ew.less, ew.less_equal):
+            return switch
+        for size, width in (switch.sides, switch.sides[::-1]):
+            if terms_of_size(size) and self._ranges[width].within(_TINY):
+                point = switch._replace(size=size)
+                is_flat = not self._made_from(point, through_exp=True).issuperset(switch.site.args[1:])
+                return point if is_flat and self._guards_a_division(point) else switch
+        return switch
+
+    def _made_from(self, switch: Switch, through_exp: bool) -> set[Expr]:
+        """What the test reads, and what local operations make of that."""
+        tested = (x for side in switch.sides for x in topological_order([side], terms_of_size) if x in self.moving)
+        return self.flow.downstream(
+            tested, lambda e, i: passes_tangent(e) and differentiable(e, i) and (through_exp or e.op is not ew.exp)
+        )
+
     def _guards_a_division(self, switch: Switch) -> bool:
         """Whether a divisor is made from what the test reads, so that the general case may be 0 / 0 there."""
-        tested = (x for side in switch.sides for x in topological_order([side], terms_of_size) if x in self.moving)
-        nearby = self.flow.downstream(
-            tested, lambda e, i: passes_tangent(e) and differentiable(e, i) and e.op is not ew.exp
-        )
+        nearby = self._made_from(switch, through_exp=False)
         return any(user.op is ew.divide and i for e in nearby for i, user in self.flow.users[e])
 
     def _vanishing_parts(self, switch: Switch) -> list[Expr]:
@@ -191,7 +284,7 @@ class Ties:
             parents.update((leader(e), leader(first)) for e in others if leader(e) is not leader(first))
             return first
 
-        for e in filter(passes_tangent, self.upstream(switches)):
+        for e in filter(self.is_followed, self.upstream(switches)):
             join(e, *(arg for i, arg in enumerate(e.args) if self._passes(e, i)))
         members = [join(*(side for side in x.sides if side in self.moving)) for x in switches]
         groups: dict[Expr, list[Switch]] = {}
@@ -210,19 +303,26 @@ def _is_extreme(e: Expr) -> bool:
     return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr[2] in KINKS)
 
 
+def _is_root(e: Expr) -> bool:
+    return e.op in (ew.sqrt, ew.hypot) or (e.op is ew.power and 0 < (scalar_of(e.args[1]) or 0) < 1)
+
+
 def _switches(e: Expr) -> Iterator[Switch]:
     if e.op in KINKS or e.op is ew.sign:
         yield Switch(e, e)
+    elif e.op is ew.where and any(np.isnan(scalar_of(branch) or 0) for branch in e.args[1:]):
+        return  # A requirement, such as that a matrix is triangular, has no other case.
     elif e.op is ew.where or (e.op is ew.CAST and not e.args[0].is_float):
         tests = (x for x in tests_under(e.args[0]) if x.op in (*_ORDERS, ew.equal, ew.not_equal, ew.CAST))
         yield from (Switch(e, x) for x in tests if x.dtype == BOOL and x.args[0].is_float)
 
 
 def tests_under(decision: Expr) -> list[Expr]:
-    """What a boolean or an integer is made from, element by element, with no float between."""
+    """What a boolean or an integer is made from, with no float between. A boolean looks past `any` and `all` too."""
 
     def parts(e: Expr) -> Sequence[Expr]:
-        return e.args if isinstance(e.op, ew.Elementwise) and not any(arg.is_float for arg in e.args) else ()
+        combines = isinstance(e.op, ew.Elementwise) or (decision.dtype == BOOL and (e.op is SUM or passes_tangent(e)))
+        return e.args if combines and not any(arg.is_float for arg in e.args) else ()
 
     return [e for e in topological_order([decision], parts) if not parts(e)]
 

@@ -15,12 +15,12 @@ from scg.ir.expr import BOOL, INT, Array, Expr, Primitive, constant, rewrite, to
 from scg.ir.flow import differentiable
 from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.elementwise import Elementwise, absorbing_mul, cast, where
+from scg.ir.ops.elementwise import Elementwise, cast, where
 from scg.ir.ops.lookup import GATHER, positions
 from scg.ir.ops.markers import Marker
-from scg.ir.ops.reductions import MAX
+from scg.ir.ops.reductions import MATMUL, MAX, SUM
 from scg.ir.ops.running import ACCUMULATE, delayed
-from scg.ir.ops.shapes import BROADCAST, Rearrangement, broadcast, full, scalar_of
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, Rearrangement, broadcast, full, scalar_of
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and no two of them agree
 
@@ -53,12 +53,19 @@ _SIDED: dict[Primitive, Elementwise] = dict(zip(KINKS, (SIDED_ABSOLUTE, SIDED_MA
 
 
 def break_ties(roots: Sequence[Expr], ties: Ties) -> list[Expr]:
-    is_plain = not (ties.coupled or ties.points or ties.fixed_sides or ties.hypotenuses or ties.by_position)
-    return list(roots) if is_plain else rewrite(roots, _TieBreaker(ties).rule)
+    changed = ties.coupled, ties.points, ties.fixed_sides, ties.hypotenuses, ties.by_position, ties.signed_roots
+    return rewrite(roots, _TieBreaker(ties).rule) if any(changed) else list(roots)
 
 
-def _with_one_winner(e: Expr) -> Expr:
-    """A maximum or minimum in which all but one of the tied elements lose: the last of them is the greatest."""
+def _with_leaders(e: Expr, tangent: Expr) -> Expr:
+    """A maximum or minimum in which the tied elements lose that the move leaves behind."""
+    (x,), far = e.args, -np.inf if e.op is MAX else np.inf
+    best = e.with_args([where(x == e, tangent, far)])
+    return e.with_args([where((x == e) & (tangent < best if e.op is MAX else tangent > best), far, x)])
+
+
+def _with_one_winner(e: Expr, first_wins: bool) -> Expr:
+    """A maximum or minimum in which all but one of the tied elements lose: by default, the last is the greatest."""
     (x,) = e.args
     if e.op is ACCUMULATE:  # Here the earliest stays ahead.
         axis, _, op = e.attr
@@ -67,6 +74,7 @@ def _with_one_winner(e: Expr) -> Expr:
     place, far = constant(0, INT), -1 if e.op is MAX else x.size
     for axis in e.attr:
         place = place * x.shape[axis] + positions(x.shape[axis], axis)
+    place = x.size - 1 - place if first_wins else place
     loses = (x == e) & (place != e.with_args([where(x == e, place, far)]))
     return e.with_args([where(loses, -np.inf if e.op is MAX else np.inf, x)])
 
@@ -80,11 +88,14 @@ class _TieBreaker:
         self.ties, self.switches = ties, dict[Expr, list[Switch]]()
         for switch in sorted(ties.coupled | ties.points.keys(), key=lambda x: ties.flow.position[x.test]):
             self.switches.setdefault(switch.site, []).append(switch)
-        self.moved = ties.upstream(ties.coupled | ties.points.keys())
+        signs = [switch for switch, _ in ties.signed_roots.values()]
+        self.moved = ties.upstream([*ties.coupled, *ties.points, *signs], (e.args[0] for e in ties.by_move))
         # Unless some array is used twice, and rearranged, its elements never meet, and may all move alike.
         tests = {switch.test for switch in ties.coupled | ties.points.keys()}
         uses = ([x for _, x in ties.flow.users[e] if x in self.moved or x in tests] for e in self.moved)
-        self.elements_meet = any(len(users) > 1 and any(map(_rearranges, users)) for users in uses)
+        self.elements_meet = bool(ties.by_position or ties.twins) or any(
+            len(users) > 1 and any(map(_rearranges, users)) for users in uses
+        )
         self.signs = {x.site.args[0] for x in ties.coupled if x.site.op is ew.sign}
         self.new: dict[Expr, Expr] = {}
         self.tangents: dict[Expr, Expr] = {}  # of the new expressions
@@ -96,30 +107,40 @@ class _TieBreaker:
         elif e in self.ties.hypotenuses:  # which has no curvature at the origin, as a norm has none
             result = where(new == 0, np.sqrt(args[0] * args[0] + args[1] * args[1]), new)
         elif e in self.ties.by_position:
-            new = result = _with_one_winner(new)
+            leaders = _with_leaders(new, self.tangents[args[0]]) if e in self.ties.by_move else new
+            new = result = _with_one_winner(leaders, e in self.ties.first_wins)
         elif e in self.switches and e.op in KINKS:
             new = result = _SIDED[e.op](self._side(self.switches[e][0]), *args)
         elif e in self.switches and e.op is ew.sign and e not in self.ties.may_turn_nan:
             new = result = np.sign(where(args[0] == 0, self._side(self.switches[e][0]), args[0]))
         elif e in self.switches and e.op is not ew.sign:
             new, result = self._chosen(e, args)
+        if e in self.ties.signed_roots:
+            switch, root = self.ties.signed_roots[e]
+            first, second = self._sides(switch)
+            margin = first - second
+            is_lost = (margin == 0) & (self._side(switch) != 0) & (self.new[root] == 0)
+            result = ew.special_case(is_lost, margin, result)
         if e in self.moved:
-            self.tangents[result] = self._tangent(new) if passes_tangent(e) else self._direction(e)
+            self.tangents[result] = self._tangent(new) if self.ties.is_followed(e) else self._direction(e)
         self.new[e] = result
         return result
 
     def _direction(self, e: Expr) -> Expr:
-        """An arbitrary move, which no symmetry of the formula cancels."""
-        numbers = np.arange(e.size).reshape(e.shape) if self.elements_meet else 0
-        return constant(1 + (len(self.tangents) * math.sqrt(2) + numbers**1.5 * _GOLDEN) % 1, e.dtype)
+        """An arbitrary move, which no symmetry of the formula cancels. It rises along an array, as `sort` does."""
+        numbers = np.arange(e.size if self.elements_meet else 1)
+        moves = np.sort(1 + (len(self.tangents) * math.sqrt(2) + numbers**1.5 * _GOLDEN) % 1)
+        return constant(moves.reshape(e.shape if self.elements_meet else ()), e.dtype)
 
     def _tangent(self, e: Expr) -> Expr:
         known = {i: self.tangents[x] for i, x in enumerate(e.args) if x in self.tangents and differentiable(e, i)}
         if isinstance(e.op, Elementwise):
-            terms = [absorbing_mul(cast(t, e.dtype), e.op.partial_derivative(e, i)) for i, t in known.items()]
+            terms = [e.op.times_slope(e, i, cast(t, e.dtype), masked=True) for i, t in known.items()]
             return sum(terms[1:], terms[0]) if terms else constant(0, e.dtype)
         if isinstance(e.op, Marker):
             return known.get(0, constant(0, e.dtype))
+        if e.op is MATMUL:  # of which one operand moves
+            return e.with_args([broadcast(known[i], x.shape) if i in known else x for i, x in enumerate(e.args)])
         parts = [
             broadcast(known[i], x.shape) if i in known else full(x.shape, 0, x.dtype) for i, x in enumerate(e.args)
         ]
@@ -146,6 +167,9 @@ class _TieBreaker:
         meet = branches[0] == branches[1] if branches else constant(False, BOOL)
         crossed: dict[Expr, Expr] = {}
         general: dict[Expr, Expr] = {}
+        aligned = set(
+            topological_order([condition], lambda x: x.args if isinstance(x.op, Elementwise) and not x.is_float else ())
+        )
         tested = []
         for switch in self.switches[e]:
             test, (first, second) = self.new[switch.test], self._sides(switch)
@@ -156,7 +180,7 @@ class _TieBreaker:
             else:
                 side, moving = self._side(switch), first - second
                 crossed[test] = where((first == second) & (np.abs(side) > 0), side < 0, test)
-            tested.append(cast(moving, e.dtype))
+            tested.append(cast(moving if test in aligned else moving.sum(), e.dtype))
         beside, wanted = (_with_tests(condition, crossed | tests) for tests in ({}, general))
         if e in self.ties.may_turn_nan:
             beside = condition
@@ -179,7 +203,7 @@ class _TieBreaker:
                 x = self.new[e]
                 return leaf(x, np.abs(self.tangents.get(x, constant(0, x.dtype))) > least)
             inner = [broadcast(summed(term, leaf), term.shape) for term in terms]
-            return e.with_args(inner) if e.op.is_linear(e, 0) and e.op is not ew.multiply else inner[0]
+            return e.with_args(inner) if e.op in (SUM, RESHAPE, ew.add) else inner[0]
 
         size = next(side for side in switch.sides if side in self.ties.moving)
         return summed(size, lambda x, moves: cast(moves, x.dtype)) > 0, summed(

@@ -25,7 +25,8 @@ from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import CARRY
 from scg.ir.ops.markers import Marker
 from scg.ir.ops.noise import NOISE
-from scg.ir.ops.reductions import LOGSUMEXP, MATMUL, MAX, MIN
+from scg.ir.ops.reductions import LOGSUMEXP, MATMUL, MAX, MIN, cumsum
+from scg.ir.ops.running import ACCUMULATE, RECURRENCE
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, broadcast, reshape, scalar_of, sum_to, transpose
 from scg.ir.ranges import find_ranges, may_be_singular
 
@@ -65,11 +66,14 @@ class ChainRule:
         self.masked = flow.upstream((arg for _, arg in ignorable), differentiable) - products
         self.masked |= flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
         # Saturation hides an infinity that comes from a constant, an input or a pole. An overflow is left to fail.
-        infinite = flow.downstream((e for e in flow.order if _may_be_infinite(e)), lambda e, i: e.is_float)
+        unbounded = flow.downstream(
+            filter(_may_be_infinite, flow.order), lambda e, i: e.is_float and e.op is not MATMUL
+        )
+        infinite = flow.downstream(unbounded, lambda e, i: e.is_float)
         self.masked |= (upstream_of_arguments(saturating, live - products) - products) & infinite
 
         self.singular = _singular(flow, live)
-        self.steps, self.stepping, self.decided = _hidden_steps(flow, live)
+        self.steps, self.stepping, self.decided = _hidden_steps(flow, live, unbounded)
         always_used = flow.upstream(outputs, lambda e, i: differentiable(e, i) and not self._may_ignore(e, i))
         self.tracked = (flow.downstream(self.singular | self.stepping, differentiable) & live) - always_used
 
@@ -83,6 +87,9 @@ class ChainRule:
         self.exposed = upstream_of_arguments(sources, passing | near) - (products - near)
         # A cube root's argument passes through its singular point, so a slope of zero there need be no extremum.
         self.crossing = upstream_of_arguments([e for e in self.singular if e.op is ew.cbrt], live)
+        # Nor need it be one in the slope of a higher power, where it would hide the curvature of `sqrt(t ** 4)`.
+        slopes = flow.upstream((e.args[1] for e in live if e.op is ew.chain), lambda e, i: e.op is ew.multiply)
+        self.crossing |= {e for e in slopes if e.op is ew.power and (scalar_of(e.args[1]) or 0) > 2}
 
     def pull_back(self, e: Expr, i: int, g: Cotangent) -> Cotangent:
         """The cotangent of argument i."""
@@ -97,6 +104,8 @@ class ChainRule:
         # Where a divisor is 0, its own slope says whether it moves.
         is_singular = (e, i) in self.steps or (e in self.singular and (e.op is not ew.divide or i == 1))
         slope = e.op.partial_derivative(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
+        if (e, i) in self.steps and e.op is ew.power and i:  # so that the samples beside the step show it too
+            slope = e * np.log(e.args[0])
         if not isinstance(slope, Expr) or slope.dtype == BOOL:
             return e.op.vjp(e, i, g.value, e in self.masked or e.op is ew.chain)
         if not is_singular:
@@ -104,10 +113,10 @@ class ChainRule:
         product = ew.absorbing_mul(slope, g.value) if absorbs else g.value * slope
         if (e.op is ew.power or (e.op is ew.divide and i)) and (e, i) not in self.steps:
             product = where(np.isfinite(e.args[0]), product, ew.absorbing_mul(g.value, slope))
-        product = where((g.value == 0) & np.isnan(e), 0.0, product)  # A NaN that is used spoils the value itself.
-        if g.used is not None:  # A weight that is 0 here may still have a slope, which second derivatives need.
-            product = where(g.used, product, ew.outcome_mul(g.value, slope))
-        return sum_to(product, e.args[i].shape)
+        # A NaN that is used spoils the value itself, so it needs no mask.
+        matters = ~np.isnan(e) if g.used is None else g.used & ~np.isnan(e)
+        # Elsewhere a zero cotangent wins. It may still have a slope, which second derivatives need.
+        return sum_to(where(matters, product, ew.outcome_mul(g.value, slope)), e.args[i].shape)
 
     def _used(self, e: Expr, i: int, used: Expr | None) -> Expr | None:
         arg, ignores = e.args[i], self._may_ignore(e, i)
@@ -121,9 +130,11 @@ class ChainRule:
             return used
         if e.op is MATMUL and ignores:
             return _through_nonzero_entries(e, i, used)
-        if (e.op.linear and e.op is not MATMUL and e not in self.decided) or (
-            e.op in (MAX, MIN) and ignores
-        ):  # these pass on no negative share
+        if e.op in (ACCUMULATE, RECURRENCE):  # An element reaches only the results from its own on.
+            axis, reverse, *_ = e.attr
+            return cumsum(cast(used, e.dtype), axis, not reverse) > 0
+        only_adds = e.op.linear and e.op is not MATMUL and e not in self.decided
+        if only_adds or (e.op in (MAX, MIN) and ignores):  # These pass on no negative share.
             return e.op.vjp(e, i, cast(used, e.dtype), False) > 0
         kept = dict(sorted(e.op.axes(e, i).items()))
         others = [b for b in range(e.ndim) if b not in kept.values()]
@@ -145,7 +156,9 @@ def _singular(flow: Flow, live: set[Expr]) -> set[Expr]:
     return may_be_singular(flow, candidates)
 
 
-def _hidden_steps(flow: Flow, live: set[Expr]) -> tuple[set[tuple[Expr, int]], set[Expr], set[Expr]]:
+def _hidden_steps(
+    flow: Flow, live: set[Expr], unbounded: set[Expr]
+) -> tuple[set[tuple[Expr, int]], set[Expr], set[Expr]]:
     """A continuous draw over 0, or times ∞, steps from −∞ to ∞. That is silent where something makes it finite.
 
     Gives those operations, each with its argument; what the step passes through; and the selections that it decides.
@@ -155,10 +168,11 @@ def _hidden_steps(flow: Flow, live: set[Expr]) -> tuple[set[tuple[Expr, int]], s
     passing = {e for e in noisy if (_is_arithmetic(e) or _is_extreme(e) or e.op is ew.divide) and e.op is not MATMUL}
     absorbing = (e for e in noisy if e.op in (MAX, MIN, GATHER, ew.where) or _may_saturate(e))
     absorbed = flow.upstream((arg for e in absorbing for arg in e.args), lambda e, i: e in passing) & noisy
-    unbounded = flow.downstream(filter(_may_be_infinite, flow.order), lambda e, i: e.op is not MATMUL and e.is_float)
+    # A draw that is clamped can rest at the very point of the step, as the exponent of `0 ** maximum(x, 0)` does.
+    flattened = flow.downstream((e for e in noisy if _is_extreme(e) or e.op is ew.where), lambda e, i: e in passing)
     found = [
         (e, i)
-        for e in absorbed
+        for e in absorbed | {e for e in noisy if e.op is ew.power and e.args[1] in flattened}
         for i, arg in enumerate(e.args if e.op in (ew.multiply, ew.absorbing_mul, ew.divide, ew.power) else ())
         if arg in noisy and arg is not e.args[1 - i] and (e.op, i) != (ew.divide, 1)
         if (e.op, i) in ((ew.divide, 0), (ew.power, 1)) or e.args[1 - i] in unbounded
@@ -168,13 +182,27 @@ def _hidden_steps(flow: Flow, live: set[Expr]) -> tuple[set[tuple[Expr, int]], s
     def may_step(e: Expr, i: int) -> bool:
         own, other = ranges[e.args[i]], ranges[e.args[1 - i]]
         turning_point = 1 if (e.op, i) == (ew.power, 0) else 0
-        is_finite = ew.is_clear_of_zero(other) if e.op is ew.divide else math.isfinite(other.high[0] - other.low[0])
-        return own.low[0] < turning_point < own.high[0] and not (is_finite and (e.op, i) != (ew.power, 1))
+        if e.op is ew.divide or (e.op, i) == (ew.power, 1):
+            is_finite = ew.is_clear_of_zero(other) and (e.op is ew.divide or e.args[0] not in unbounded)
+        else:
+            is_finite = math.isfinite(other.high[0] - other.low[0])
+        rests = e.args[i] in flattened and own.contains(turning_point) and e.op is not ew.divide
+        return not is_finite and (rests or own.interior.contains(turning_point))
 
-    steps = {pair for pair in found if may_step(*pair)}
+    steps = {(e, i) for e, i in found if may_step(e, i) and not _is_guarded(flow, e)}
     stepping = flow.downstream((e for e, _ in steps), lambda e, i: e in passing)
-    tests = flow.downstream(stepping, lambda e, i: not e.is_float and not _tests_finiteness(e))
-    return steps, stepping, {e for e in stepping if e.op in (ew.where, GATHER) and e.args[e.op is GATHER] in tests}
+    copies = flow.downstream(stepping, lambda e, i: e.is_float and e not in live)
+    tests = (e for x in copies for _, e in flow.users[x] if not e.is_float and not _tests_finiteness(e))
+    decisions = flow.downstream(tests, lambda e, i: e not in live)
+    return steps, stepping, {e for e in stepping if e.op in (ew.where, GATHER) and e.args[e.op is GATHER] in decisions}
+
+
+def _is_guarded(flow: Flow, e: Expr) -> bool:
+    """Whether it is a quotient that is only used as in `where(y == 0, 0, x / y)`."""
+    tests = (user.args[0] if user.op is ew.where and i == 2 else user for i, user in flow.users[e])
+    return e.op is ew.divide and all(
+        x.op is ew.equal and x.args[0] is e.args[1] and scalar_of(x.args[1]) == 0 for x in tests
+    )
 
 
 def _tests_finiteness(e: Expr) -> bool:
@@ -211,7 +239,9 @@ def _is_square(e: Expr) -> bool:
 
 
 def _is_arithmetic(e: Expr) -> bool:
-    return e.op in (CARRY, ew.CAST, ew.absolute) or isinstance(e.op, Marker) or e.op.is_linear(e, len(e.args) - 1)
+    return (
+        e.op in (CARRY, GATHER, ew.CAST, ew.absolute) or isinstance(e.op, Marker) or e.op.is_linear(e, len(e.args) - 1)
+    )
 
 
 def _may_saturate(e: Expr) -> bool:

@@ -131,17 +131,19 @@ class Elementwise(Primitive):
         """Whether its slope is unbounded near its jumps, as that of the gamma function is. A remainder's is not."""
         return self.jump_rule is not None and self.partials is not None and self.name not in ("mod", "fmod", "wrap")
 
-    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+    def times_slope(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        """For a tangent or a cotangent. With `masked`, its zeros win over a slope that is not finite."""
         partial = self.partial_derivative(e, i)
         if not isinstance(partial, Expr):
-            g = g if partial == 1 else -g if partial == -1 else g * partial
-        elif partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
-            g = where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
-        elif self.is_extreme:  # the loser gets nothing, even of an infinite slope
-            g = absorbing_mul(partial, g)
-        else:
-            g = outcome_mul(g, partial) if masked else g * partial
-        return sum_to(g, e.args[i].shape)
+            return g if partial == 1 else -g if partial == -1 else g * partial
+        if partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
+            return where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
+        if self.is_extreme:  # the loser gets nothing, even of an infinite slope
+            return absorbing_mul(partial, g)
+        return outcome_mul(g, partial) if masked else g * partial
+
+    def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+        return sum_to(self.times_slope(e, i, g, masked), e.args[i].shape)
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
         return self.make(*[pad_batched(x, e.ndim) if b else x for x, b in zip(args, batched)], attr=e.attr)
@@ -336,7 +338,7 @@ absorbing_mul = Elementwise("weigh", _absorbing_mul, _PRODUCT,
 outcome_mul = Elementwise("expect", _absorbing_mul, [_unless_excluded, _PRODUCT[1]],
                      Interval.times, linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
 # A cotangent times a slope, of which either wins if it is zero.
-chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times, masks=(1,), lower=_chain)
+chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times, masks=(0, 1), lower=_chain)
 divide = Elementwise("divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)],
                      lambda x, y: x.times(y.inverse()), linear=(0,), poles=lambda e, _: e.args[1:],
                      regular=lambda x, y: y.excludes_zero)
