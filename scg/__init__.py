@@ -24,9 +24,11 @@ from scg.distributions.transformed import (
 from scg.distributions.truncated import TruncatedNormal
 from scg.distributions.von_mises import VonMises
 from scg.errors import BiasError, Error, GraphError, NumericalError
-from scg.estimators import Estimator
-from scg.estimators.baselines import Learned, MovingAverage
+from scg.estimators import Estimator, Pathwise, Score
+from scg.estimators.baselines import Baseline, Learned, MovingAverage
 from scg.estimators.relaxations import GumbelSoftmax, StraightThrough
+from scg.estimators.site import SampleSite
+from scg.estimators.sticking_the_landing import StickingTheLanding
 from scg.frontend.functions import array, assume_continuous, log_softmax, logsumexp, sigmoid, softmax, softplus
 from scg.frontend.indexing import one_hot, take
 from scg.graph.black_box import blackbox
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from scg.training.result import Fit
     from scg.uncertainty.estimate import Estimate
 
+__version__ = "0.1.0"
+
 _ON_FIRST_USE = {
     "load": "scg.training.checkpoint",
     "fit": "scg.training.fit",
@@ -60,6 +64,7 @@ _ON_FIRST_USE = {
 __all__ = [
     "Adam",
     "AffineTransform",
+    "Baseline",
     "Bernoulli",
     "Beta",
     "BiasError",
@@ -100,9 +105,13 @@ __all__ = [
     "NumericalError",
     "OneHotCategorical",
     "Pareto",
+    "Pathwise",
     "Poisson",
     "SGD",
+    "SampleSite",
+    "Score",
     "SigmoidTransform",
+    "StickingTheLanding",
     "StraightThrough",
     "StudentT",
     "Surrogate",

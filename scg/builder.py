@@ -13,7 +13,7 @@ from scg.distributions.base import Distribution, support_requirements
 from scg.distributions.constraints import parse_constraint
 from scg.errors import GraphError
 from scg.estimators import ESTIMATORS, Estimator
-from scg.estimators.baselines import Learned, MovingAverage
+from scg.estimators.baselines import Baseline, as_baseline
 from scg.graph.black_box import declaring_in
 from scg.graph.declarations import Cost, Declarations, Input, Node, Param, Stochastic
 from scg.graph.frozen import parents
@@ -222,13 +222,12 @@ class Graph(Portable):
             f"own, {dist.batch_shape + dist.event_shape}, must broadcast to it."
         )
 
-    def _baseline(self, baseline: Any, elements: Shape, what: str) -> Any:
-        if isinstance(baseline, Learned):
-            return Learned(self._baseline(self._expr(baseline.expr, what), elements, what), baseline.scale)
-        if isinstance(baseline, str) and baseline not in ("auto", "leave_one_out"):
-            raise GraphError(f'{what} is {baseline!r}, but the named ones are "auto" and "leave_one_out".')
-        if baseline is None or isinstance(baseline, str | MovingAverage):
-            return baseline
+    def _baseline(self, keyword: Any, elements: Shape, what: str) -> Baseline:
+        baseline = as_baseline(keyword, what)
+        return baseline if baseline.expr is None else baseline.with_expr(self._fitted(baseline.expr, elements, what))
+
+    def _fitted(self, baseline: Array, elements: Shape, what: str) -> Expr:
+        """Return a baseline in a shape that broadcasts against the node's elements."""
         given = cast(self._expr(baseline, what), self.dtype)
         if given.size == 1 or squeezed(given.shape) == squeezed(elements):
             return reshape(given, () if given.size == 1 else elements)

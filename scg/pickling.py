@@ -25,7 +25,6 @@ from scg._utils.variables.adoption import assign, differing
 from scg._utils.variables.digest import Digest
 from scg._utils.variables.snapshot import Snapshot, Variable
 from scg.errors import GraphError
-from scg.estimators import ESTIMATORS
 from scg.ir.expr import NO_CONTEXT, Context, Expr, Primitive
 from scg.ir.interval import Interval
 from scg.ir.ops.host import BLACKBOX, BlackBox
@@ -153,7 +152,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.exprs: list[Expr] = []
-        self.ids: dict[int, Any] = library_objects() | {id(x): (None, name) for name, x in ESTIMATORS.items()}
+        self.ids: dict[int, Any] = library_objects()
 
     def persistent_id(self, thing: Any) -> Any:
         if type(thing) is Expr and thing.context is not NO_CONTEXT and id(thing) not in self.ids:
@@ -185,8 +184,6 @@ class _Unpickler(pickle.Unpickler):
                 return self.exprs[key]
             case str():
                 return np.dtype(key)
-            case (None, name):
-                return ESTIMATORS[name]
         return getattr(importlib.import_module(key[0]), key[1])
 
 

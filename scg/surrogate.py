@@ -21,11 +21,13 @@ from scg.backends.base import Program
 from scg.backends.reference import Reference
 from scg.builder import Graph
 from scg.compiler.estimation.running_state import AVERAGES
-from scg.compiler.outputs import Results
+from scg.compiler.request import Request
+from scg.compiler.status import COST, ERROR, ZERO_PROBABILITIES
 from scg.compiler.transforms.sampling import SCHEMES
 from scg.errors import GraphError, NumericalError
+from scg.estimators import Pathwise
 from scg.graph.declarations import Cost, Node, Stochastic
-from scg.graph.frozen import FrozenGraph
+from scg.graph.frozen import FrozenGraph, freeze
 from scg.interop.traced_loss import traced_loss
 from scg.ir.ops.noise import CALL, SEED
 from scg.pickling import Portable, boxes_in, this_process, user_code
@@ -77,7 +79,7 @@ def surrogate(
     if sampling not in list(SCHEMES):
         raise GraphError(f"`sampling` must be one of {list(SCHEMES)}, not {sampling!r}.")
     executor = None if executor is None else as_executor(executor)
-    return Surrogate(FrozenGraph(graph.declared), samples, wrt, costs, seed, sampling, backend, executor)
+    return Surrogate(freeze(graph.declared), samples, wrt, costs, seed, sampling, backend, executor)
 
 
 class Surrogate(Portable):
@@ -104,12 +106,12 @@ class Surrogate(Portable):
         _LIVE.add(self)
         least = SCHEMES[sampling].min_for_leave_one_out
         for node in graph.stochastic:
-            if samples < least and isinstance(node.baseline, str) and node.baseline == "leave_one_out":
+            if samples < least and node.baseline.needs_other_samples:
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
         selected = graph.costs if costs is None else self.signature.select(costs, Cost)
         self.programs, self._second = (
             programs_for(
-                Results(graph, selected, self.signature.wrt, samples, sampling, order),
+                Request(graph, selected, self.signature.wrt, samples, sampling, order),
                 _BACKENDS[backend](),
                 executor,
             )
@@ -170,10 +172,10 @@ class Surrogate(Portable):
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """The mean total cost."""
         program, arguments = self.programs.value_program, self._arguments(params, inputs, seed)
-        cost, trouble, *_ = program(arguments)[0].tolist()
-        if trouble:
+        status = program(arguments)[0].tolist()
+        if status[ERROR]:
             raise self.signature.locate(self.programs.explain(arguments, 0), params, inputs)
-        return cost
+        return status[COST]
 
     @limits.within_memory()
     def estimate(
@@ -201,15 +203,13 @@ class Surrogate(Portable):
         self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1
     ) -> Any:
         """L(Θ, S), averaged over the samples. autograd can differentiate it in `params`, `order` times."""
-        if order not in (1, 2):
-            raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
+        programs = self._programs_of(order)
         if isbox(inputs) or (isinstance(inputs, Mapping) and any(map(isbox, inputs.values()))):
             raise GraphError("An input is not differentiated. Declare it with `g.param`.")
         check_dicts(getval(params), inputs)
         traced = {name: params[name] for name in params} if params is not None else {}
         plain = {name: getval(value) for name, value in traced.items()}
-        programs, arguments = self.programs if order == 1 else self._second, self._arguments(plain, inputs, seed)
-        arguments |= self.signature.direction({})
+        arguments = self._arguments(plain, inputs, seed) | self.signature.direction({})
         _, gradient, last = self._differentiate(programs, programs.loss_program, arguments)
         curvature = None if order == 1 else functools.partial(self._curvature, arguments, learn=False)
         return traced_loss(traced, last[()], gradient, curvature)
@@ -266,7 +266,7 @@ class Surrogate(Portable):
         arguments, fixed = self.signature.given(given, self.samples, params, inputs)
         arguments |= self._arguments(params, inputs, seed)
         status, *rows = self.programs.sample_program(nodes, fixed)(arguments)
-        if status[1]:
+        if status[ERROR]:
             raise self.signature.locate(self.programs.explain_sample(arguments, nodes, fixed), params, inputs)
         return {node.name: row for node, row in zip(nodes, rows)}
 
@@ -277,11 +277,41 @@ class Surrogate(Portable):
     def downstream(self, name: str) -> set[str]:
         """The selected costs that the node influences."""
         reached = self.graph.downstream.of(self.signature.node(name, Node))
-        return {node.name for node in set(reached).intersection(self.programs.results.costs)}
+        return {node.name for node in set(reached).intersection(self.programs.request.costs)}
 
     def estimator(self, name: str) -> str:
-        """The name of a stochastic node's estimator."""
-        return self.programs.plan.choices[self.signature.node(name, Stochastic)].estimator.name
+        """Return the name of a stochastic node's estimator.
+
+        It is "pathwise" for any true draw that is differentiated, whatever control variate is added.
+        """
+        estimator = self.programs.plan.choices[self.signature.node(name, Stochastic)].estimator
+        return Pathwise.name if estimator.pathwise and not estimator.has_own_draw else estimator.name
+
+    def stage(self, name: str, order: int = 1) -> str:
+        """Return the text of one stage of the compiler, for the gradient of this surrogate.
+
+        Args:
+            name: In order: "graph", "facts", "estimators", "marginalised", "plan", "loss", "outputs", "inlined",
+                "ties", "hoisted", "batched", "differentiated" or "packed". Then, for the native back end,
+                "simplified", "sharded", "schedule" or "llvm".
+            order: 2 shows the stage for second derivatives.
+
+        >>> g = scg.Graph()
+        >>> _ = g.cost("c", np.exp(g.param("t", 0.0)))
+        >>> print(scg.surrogate(g).stage("graph"))
+        t: f64[] = argument()
+        %1: f64[] = exp(t)
+        c: f64[] = named(%1)
+        return c
+        """
+        from scg.display.stages import stage_text
+
+        return stage_text(self._programs_of(order), name)
+
+    def _programs_of(self, order: int) -> Programs:
+        if order not in (1, 2):
+            raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
+        return self.programs if order == 1 else self._second
 
     def to_jax(self) -> Callable[..., Any]:
         """`value_and_grad` as a pure JAX function, for a jitted loop of your own."""
@@ -315,16 +345,16 @@ class Surrogate(Portable):
         learn: bool = True,
     ) -> tuple[float, Gradient, np.ndarray]:
         """The arguments keep the moving averages that they first get, so that a call can be repeated."""
-        averaged = programs.loss.baselines.size
+        averaged = programs.loss.state.size
         if averaged and AVERAGES not in arguments:
             arguments |= programs.current_averages()
         status, *results = program(arguments)
-        cost, trouble, edge_hits, *_ = status.tolist()
-        if trouble or edge_hits:
+        entries = status.tolist()
+        if entries[ERROR] or entries[ZERO_PROBABILITIES]:
             programs.examine(arguments, status, derivative)
         if averaged and learn and arguments[CALL]:
             programs.averages = results[len(self.wrt)]
-        return cost, dict(zip(self.wrt, results)), results[-1] if results else status
+        return entries[COST], dict(zip(self.wrt, results)), results[-1] if results else status
 
     def _curvature(self, arguments: Arguments, vector: Any, learn: bool = True) -> Gradient:
         arguments |= self.signature.direction(vector)

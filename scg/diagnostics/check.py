@@ -17,8 +17,7 @@ from scg.diagnostics.rounding import resolution
 from scg.diagnostics.trial import BENDS, FIRST_LOOK, Trial
 from scg.diagnostics.verdict import FAILED, INCONCLUSIVE, PASSED, Check, Finding
 from scg.errors import Error, GraphError, NumericalError
-from scg.estimators import Estimator
-from scg.graph.transform import with_stopped_params, with_true_draws
+from scg.graph.transform import with_default_estimators, with_stopped_params
 from scg.ir.expr import Expr
 from scg.runtime.signature import Values, checked_positive, checked_seed
 from scg.surrogate import Surrogate
@@ -72,11 +71,11 @@ class _Checker:
         self.surrogate, self.params, self.inputs, self.rng = surrogate, surrogate.complete_params(params), inputs, rng
         self.arguments = surrogate.signature.arguments(self.params, inputs)
         surrogate.grad(self.params, inputs, 0)  # raises what any call would
-        graph, results = surrogate.graph, surrogate.programs.results
-        own_draws = [x for x in graph.stochastic if x.estimator and type(x.estimator).draw is not Estimator.draw]
-        self.truth = with_stopped_params(with_true_draws(graph, own_draws), self.params)
-        self.costs = [cost for cost in self.truth.costs if cost.name in {x.name for x in results.costs}]
-        self.needed = self.truth.flow.upstream(self.truth.lifted[cost] for cost in self.costs)
+        graph, request = surrogate.graph, surrogate.programs.request
+        own_draws = [x for x in graph.stochastic if x.estimator and x.estimator.has_own_draw]
+        self.truth = with_stopped_params(with_default_estimators(graph, own_draws), self.params)
+        self.costs = [cost for cost in self.truth.costs if cost.name in {x.name for x in request.costs}]
+        self.needed = self.truth.flow.upstream(self.truth.stacked[cost] for cost in self.costs)
 
         # A round of one call can share its noise with the reference, and for pathwise nodes most of it cancels.
         block, columns = block_size(graph), columns_of(surrogate.programs)
@@ -88,7 +87,7 @@ class _Checker:
         if exact is not None and _is_finite(exact, self.params, inputs):
             self.reference: Enumerated | Sampled = exact
         elif self.paired:
-            self.reference = Sampled(self.truth, self.costs, surrogate.samples, results.scheme.name)
+            self.reference = Sampled(self.truth, self.costs, surrogate.samples, request.sampling)
         else:
             self.reference = Sampled(self.truth, self.costs, block, "iid")
         self.exact = self.reference is exact
@@ -253,7 +252,7 @@ class _Checker:
         if self.exact or not rounds:
             return None
         graph, programs = self.truth, self.surrogate.programs
-        terms = split_terms([graph.lifted[cost] for cost in self.costs], graph.random)
+        terms = split_terms([graph.stacked[cost] for cost in self.costs], graph.random)
         watched = Terms(graph, terms, self.surrogate.signature.wrt, programs.backend)
         failures = [(trial, finding) for trial, finding in zip(trials, findings) if finding.verdict == FAILED]
         return (

@@ -15,10 +15,10 @@ from scg.diagnostics.measure import measure, warm_up
 from scg.diagnostics.shapley import Salted, Share, shares
 from scg.errors import BiasError, Error, GraphError
 from scg.estimators import ESTIMATORS
-from scg.estimators.baselines import MovingAverage
+from scg.estimators.baselines import Automatic, LeaveOneOut, MovingAverage, NoBaseline
 from scg.graph.declarations import Stochastic
 from scg.graph.frozen import FrozenGraph
-from scg.graph.transform import Settings, relaxed, with_settings, with_true_draws
+from scg.graph.transform import Settings, with_default_estimators, with_settings
 from scg.ir.expr import topological_order
 from scg.runtime.signature import Values, checked_positive
 from scg.surrogate import Surrogate, surrogate
@@ -72,7 +72,7 @@ class _Comparer:
         with warnings.catch_warnings():  # Each variant would repeat what the first has said.
             warnings.filterwarnings("ignore", "The gradient in .* is zero")
             found = self._shares()
-            nodes = [node for node in self.graph.stochastic if node.expr in start.programs.results.checks.needed]
+            nodes = [node for node in self.graph.stochastic if node.expr in start.programs.plan.facts.checks.needed]
             nodes.sort(key=lambda node: -found[node.name].share if found else 0)
             current, winners, untried = rows[-1], {}, 0
             for node in nodes:
@@ -93,7 +93,7 @@ class _Comparer:
 
     def _start(self) -> tuple[list[Row], Surrogate, dict[str, dict[str, Any]]]:
         """The graph as declared; and, if that is biased or refused, with the choice left to the compiler."""
-        faulty, note = relaxed(self.graph), "biased"
+        faulty, note = [node for node in self.graph.stochastic if node.estimator and node.estimator.biased], "biased"
         try:
             measured: Measurement | None = self._measure(self.original)
         except BiasError as error:
@@ -105,7 +105,7 @@ class _Comparer:
         rows = [Row(None, "as declared", "", measured, note * bool(faulty))]
         if not faulty:
             return rows, self.original, {}
-        self.graph = with_true_draws(self.graph, faulty)
+        self.graph = with_default_estimators(self.graph, faulty)
         start = self._surrogate(self.graph)
         rows.append(Row(None, "the compiler's choice", "", self._measure(start)))
         return rows, start, {node.name: {"estimator": None} for node in faulty}
@@ -114,21 +114,21 @@ class _Comparer:
         """Each row, with its keywords unless it is what the node has already."""
         if time.monotonic() > self.deadline:
             return
-        own = _described(start, node.name)
+        own = _described(start, node)
         yield Row(node.name, *own, current.measured, "in use"), None
-        baselines = [None, MovingAverage(), *["leave_one_out"] * (self.original.samples > 1)]
+        baselines = [NoBaseline(), MovingAverage(), *[LeaveOneOut()] * (self.original.samples > 1)]
         for name, estimator in ESTIMATORS.items():
-            for baseline in baselines if estimator.uses_baseline else ["auto"]:
+            for baseline in baselines if estimator.uses_baseline else [Automatic()]:
                 setting = name, baseline_text(baseline) if estimator.uses_baseline else ""
                 if setting == own or estimator.refusal(node.distribution):
                     continue
-                keywords = {"estimator": name, "baseline": baseline}
+                keywords = {"estimator": name, "baseline": baseline.keyword}
                 try:
                     measured, note = self._try({node.name: keywords})
                 except Error as error:
                     yield Row(node.name, name, "", None, f"refused: {_first_sentence(error)}"), None
                     break
-                if isinstance(node.baseline, str) and node.baseline == baseline == "auto":
+                if node.baseline.is_default and baseline.is_default:
                     del keywords["baseline"]
                 yield Row(node.name, *setting, measured, note), keywords
 
@@ -136,7 +136,9 @@ class _Comparer:
         if time.monotonic() > self.deadline:
             return None, "out of time"
         s = self._changed(changes)
-        added = work(topological_order([*s.programs.plan.objective, *s.programs.loss.terms])) - self.plain_work
+        added = (
+            work(topological_order([*s.programs.plan.differentiated_costs, *s.programs.loss.terms])) - self.plain_work
+        )
         if added * s.samples * slowdown(self.graph) > _WORK_PER_SECOND * self.seconds / 50:
             return None, "too slow to try"
         return self._measure(s), ""
@@ -178,17 +180,18 @@ class _Comparer:
 
     def _surrogate(self, graph: FrozenGraph) -> Surrogate:
         s, seed = self.original, int(self.rng.integers(2**63))
-        return Surrogate(graph, s.samples, s.wrt, [x.name for x in s.programs.results.costs], seed, "iid", "native")
+        return Surrogate(graph, s.samples, s.wrt, [x.name for x in s.programs.request.costs], seed, "iid", "native")
 
     def _measure(self, s: Surrogate) -> Measurement:
         warm_up(s, self.params, self.inputs)
         return measure(s, self.params, self.inputs, self.seconds / 30, self.counted)
 
 
-def _described(s: Surrogate, name: str) -> tuple[str, str]:
-    """A node's estimator and baseline."""
-    node, used = s.graph.nodes[name], s.programs.loss.baselines.used
-    return s.estimator(name), baseline_text(used[node]) if node in used else ""
+def _described(s: Surrogate, node: Stochastic) -> tuple[str, str]:
+    """Return the names of a node's estimator and baseline."""
+    contribution = s.programs.loss.contributions.get(node)
+    centring = contribution and contribution.centring
+    return s.programs.plan.choices[node].estimator.name, baseline_text(centring.baseline) if centring else ""
 
 
 def _beats(row: Row, other: Row) -> bool:

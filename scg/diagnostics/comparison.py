@@ -10,8 +10,7 @@ from scg._utils.extras import require
 from scg._utils.files import FilePath
 from scg.diagnostics.shapley import Share
 from scg.display.table import Table, Tabular
-from scg.estimators.baselines import Learned, MovingAverage
-from scg.ir.expr import Expr
+from scg.estimators.baselines import Baseline
 
 _MOST_BARS, _MOST_SHARES, _LONGEST_LABEL = 30, 20, 48
 _PLAIN, _DECLARED, _BEST = "#8fa3b8", "#3b4a5a", "#1b9e77"
@@ -44,14 +43,16 @@ class Row(NamedTuple):
         return setting if self.node is None else f"{self.node}: {setting}"
 
 
-def _source(value: Any) -> str:
-    return f"scg.MovingAverage({value.decay:g})" if isinstance(value, MovingAverage) else repr(value)
+def _source(keyword: Any) -> str:
+    """Return the code for a value of `estimator=` or `baseline=`."""
+    return f"scg.{keyword!r}" if isinstance(keyword, Baseline) else repr(keyword)
 
 
-def baseline_text(baseline: Any) -> str:
-    if isinstance(baseline, Learned | Expr):
+def baseline_text(baseline: Baseline) -> str:
+    """Return a baseline's name in the table."""
+    if baseline.expr is not None:
         return "your own"
-    return "no baseline" if baseline is None else _source(baseline).strip("'").removeprefix("scg.")
+    return _source(baseline.keyword).strip("'").removeprefix("scg.") if baseline.subtracts else "no baseline"
 
 
 @dataclass(repr=False, eq=False)

@@ -8,7 +8,7 @@ import numpy as np
 from scg.diagnostics.differences import Direction
 from scg.diagnostics.references import is_users_own
 from scg.distributions.constraints import Constraint
-from scg.estimators import ESTIMATORS
+from scg.estimators import Score
 from scg.graph.declarations import Param
 from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import Settings, with_settings
@@ -19,8 +19,7 @@ from scg.uncertainty.estimate import element
 
 FEW_ELEMENTS = 8  # A parameter with no more is checked in each.
 _SUSPECTS, _SUSPICIOUS = 2, 4  # how many elements of a parameter at most, and from how many standard errors
-_SCORE = {"estimator": ESTIMATORS["score"], "baseline": "auto"}
-_SEEING_ALL_OUTCOMES = ("enumerate", "measure_valued")
+_SCORE = {"estimator": Score(), "baseline": "auto"}
 
 
 class Pilot(NamedTuple):
@@ -60,7 +59,7 @@ def promises(graph: FrozenGraph) -> list[Expr]:
 def other_estimators(s: Surrogate, truth: FrozenGraph) -> Iterator[Surrogate]:
     """Of the same gradient, without what rests on a user's word. They point to elements, but do not judge them."""
     own = [node.name for node in truth.stochastic if is_users_own(node.distribution)]
-    chosen = [x.name for x in s.graph.stochastic if x.estimator and x.estimator not in ESTIMATORS.values()]
+    chosen = [x.name for x in s.graph.stochastic if x.estimator and (x.estimator.biased or is_users_own(x.estimator))]
     pathwise = [node.name for node, choice in s.programs.plan.choices.items() if choice.estimator.pathwise]
     candidates: list[Settings] = [
         {name: {"estimator": None, "baseline": "auto"} for name in chosen},
@@ -68,7 +67,7 @@ def other_estimators(s: Surrogate, truth: FrozenGraph) -> Iterator[Surrogate]:
         {name: _SCORE if name in pathwise else _SCORE | {"baseline": None} for name in own},
         dict.fromkeys(pathwise if promises(truth) else (), _SCORE),
     ]
-    costs = [cost.name for cost in s.programs.results.costs]
+    costs = [cost.name for cost in s.programs.request.costs]
     for settings in filter(None, candidates):
         yield Surrogate(with_settings(truth, settings), max(s.samples, 16), s.wrt, costs, 0, "iid", "native")
 
@@ -78,11 +77,11 @@ def without_sums(s: Surrogate) -> Surrogate | None:
     summed = [
         node.name
         for node, choice in s.programs.plan.choices.items()
-        if choice.estimator.name in _SEEING_ALL_OUTCOMES and s.graph.context.is_discrete(node.expr)
+        if choice.estimator.marginalises or choice.estimator.sees_impossible_outcomes(node.distribution)
     ]
     if not summed:
         return None
-    graph, costs = with_settings(s.graph, dict.fromkeys(summed, _SCORE)), s.programs.results.costs
+    graph, costs = with_settings(s.graph, dict.fromkeys(summed, _SCORE)), s.programs.request.costs
     return Surrogate(graph, max(s.samples, 16), s.wrt, [cost.name for cost in costs], 0, "iid", "native")
 
 

@@ -17,7 +17,7 @@ _WARM_UP, _TIMED = 30, 200  # calls
 
 def warm_up(s: Surrogate, params: Values, inputs: Values) -> None:
     """Compiles, and fills the moving averages."""
-    for _ in range(_WARM_UP if s.programs.loss.baselines.size else 1):
+    for _ in range(_WARM_UP if s.programs.loss.state.size else 1):
         s.grad(params, inputs)
 
 
@@ -45,7 +45,7 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
     saturation = columns.saturation(replicator.arguments)
     if saturation.doubt(2 * moments.count * s.samples):
         return Measurement(variance, stderr, duration, doubtful=True, blind=True)
-    if variance <= (8 * np.finfo(columns.results.dtype).eps) ** 2 * np.square(rows[0]).sum():
+    if variance <= (8 * np.finfo(columns.request.dtype).eps) ** 2 * np.square(rows[0]).sum():
         exact = columns.exact(wanted, 2 * moments.count, saturation)[wanted].all()
         return Measurement(0.0, 0.0, duration, not exact)
     # The variance over its standard error, squared, is how many pairs it rests on.

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from scg.compiler.estimation.loss import total
+from scg.compiler.analysis.terms import total
 from scg.distributions.base import Distribution
+from scg.estimators import Estimator
 from scg.estimators.enumeration import outcome_count
 from scg.graph.declarations import Cost, Stochastic, stack_steps
 from scg.graph.frozen import FrozenGraph
@@ -21,12 +22,12 @@ from scg.uncertainty.rows import block_size
 _MOST_OUTCOMES, _MOST_BLOCKS = 2**16, 16
 
 
-def is_users_own(distribution: Distribution) -> bool:
-    return not type(distribution).__module__.startswith("scg.")
+def is_users_own(thing: Distribution | Estimator) -> bool:
+    return not type(thing).__module__.startswith("scg.")
 
 
 def total_cost(graph: FrozenGraph, costs: Sequence[Cost]) -> Expr:
-    return total([cast(graph.lifted[cost], FLOAT64) for cost in costs], FLOAT64)
+    return total([cast(graph.stacked[cost], FLOAT64) for cost in costs], FLOAT64)
 
 
 class Sampled:
@@ -79,7 +80,7 @@ def _count(node: Stochastic) -> int:
 
 def enumerated(graph: FrozenGraph, costs: Sequence[Cost]) -> Enumerated | None:
     """None unless all that is random is discrete, and has few joint outcomes."""
-    needed = graph.flow.upstream([*(graph.lifted[cost] for cost in costs), *graph.tokens])
+    needed = graph.flow.upstream([*(graph.stacked[cost] for cost in costs), *graph.tokens])
     nodes = [node for node in graph.stochastic if node.expr in needed]
     if not all(map(_count, nodes)) or any(
         e.op is BLACKBOX and (e.attr[0].takes_rng or e.attr[0].state) for e in needed

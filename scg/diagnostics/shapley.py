@@ -12,7 +12,7 @@ import numpy as np
 
 from scg.graph.declarations import Input
 from scg.graph.frozen import FrozenGraph
-from scg.graph.transform import unused_name, with_arguments, with_nodes, with_settings
+from scg.graph.transform import transformed, unused_name, with_nodes, with_settings
 from scg.ir.expr import INT, Expr, argument, topological_order
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.markers import STOCHASTIC
@@ -47,7 +47,7 @@ class Salted:
             changed[e] = (*e.args[:2], mix(e.args[2], salts[k]), *e.args[3:])
         keys = {node.name: {"key": mix(node.key, salts[k])} for k, node in enumerate(nodes)}  # of estimators' noise
         declared = Input(self.name, salts, (), np.zeros(salts.shape, INT))
-        self.graph = with_nodes(with_arguments(with_settings(graph, keys), changed), declared)
+        self.graph = with_nodes(transformed(with_settings(graph, keys), changed), declared)
 
 
 def shares(

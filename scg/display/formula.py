@@ -26,6 +26,7 @@ class Notation(NamedTuple):
     score: str
     enumerated: str
     other: str
+    control: str  # a control variate that reads no cost
     summed: str
 
 
@@ -43,6 +44,7 @@ PLAIN = Notation(
     score="log p({draw})·{cost}",
     enumerated="Σ p({draw})·{cost}",
     other="{estimator}({draw}; {cost})",
+    control="{estimator}({draw})",
     summed="E[{costs}], summed exactly over {nodes}",
 )
 
@@ -66,6 +68,7 @@ MATHML = Notation(
     score=f"<mi>log</mi>{_THIN}<mi>p</mi>{_fenced('{draw}')}{_THIN}{{cost}}",
     enumerated=f"<mo>∑</mo><mi>p</mi>{_fenced('{draw}')}{_THIN}{{cost}}",
     other="{estimator}" + _fenced("{draw}<mo>;</mo>{cost}"),
+    control="{estimator}" + _fenced("{draw}"),
     summed='<msub><mi mathvariant="normal">E</mi><mrow>{nodes}</mrow></msub>' + _fenced("{costs}", "[]"),
 )
 
@@ -94,15 +97,18 @@ LATEX = Notation(
     score=r"\log p({draw})\,{cost}",
     enumerated=r"\sum p({draw})\,{cost}",
     other="{estimator}({draw}; {cost})",
+    control="{estimator}({draw})",
     summed=r"\mathrm{{E}}_{{{nodes}}}[{costs}]",
 )
 
 
 def term(notation: Notation, how: Treatment, draw: str, cost: str, baseline: str) -> str:
     """A node's own term of L, from parts that are already in the notation."""
-    if how.estimator == "score":
+    if how.notation == "score":
         return notation.score.format(draw=draw, cost=notation.centred.format(cost, baseline) if how.baseline else cost)
-    template = notation.enumerated if how.estimator == "enumerate" else notation.other
+    if not how.reads_cost:
+        return notation.control.format(estimator=notation.name(how.estimator), draw=draw)
+    template = notation.enumerated if how.notation == "expectation" else notation.other
     costs = notation.comma.join([cost, baseline] if how.baseline else [cost])
     return template.format(estimator=notation.name(how.estimator), draw=draw, cost=costs)
 

@@ -78,8 +78,7 @@ class _Terms:
         parents = [tail for tail in self.tails[draw] if tail.kind != "baseline"]
         if how.pathwise:
             self._add(Mark("noise", ["ε"], boxes=draw.boxes), heads=[draw])
-            return
-        for parent in parents:
+        for parent in () if how.pathwise else parents:
             self.arrows[Arrow(parent, draw)] = False
             if not how.is_drawn:
                 del self.arrows[Arrow(parent, draw)]
@@ -94,9 +93,9 @@ class _Terms:
             text = term(PLAIN, how, given, "Q̂", "b")
             own = Mark("term", [text], _estimator(how), draw.boxes, varies=True, warns=how.biased)
             self._add(own, [*parents, draw], [self.loss])
-            notes = ["cost-to-go" if nodes[0].scope else "sum of costs"]
-            cost = Mark("credit", [PLAIN.cost.format(name)], notes, draw.boxes)
-            self._add(cost, self._reached(nodes), [own])
+            if how.reads_cost:
+                notes = ["cost-to-go" if nodes[0].scope else "sum of costs"]
+                self._add(Mark("credit", [PLAIN.cost.format(name)], notes, draw.boxes), self._reached(nodes), [own])
             if how.baseline:
                 self._subtract_baseline(draw, name, own)
 

@@ -32,11 +32,11 @@ class Outline:
         frames = [scope[-1] for scope in graph.scopes.values()]
         self._untils = {frame.active: frame for frame in frames if frame.active is not None}
         given = {
-            node: NAMED.make(node.given_baseline, attr=("baseline", node.name), context=graph.context)
+            node: NAMED.make(node.baseline.expr, attr=("baseline", node.name), context=graph.context)
             for node in with_baseline
-            if node.given_baseline is not None and node.given_baseline.op is not CONSTANT
+            if node.baseline.expr is not None and node.baseline.expr.op is not CONSTANT
         }
-        self._flow = Flow([*graph.lifted.values(), *graph.tokens, *given.values(), *(f.loop for f in frames)])
+        self._flow = Flow([*graph.stacked.values(), *graph.tokens, *given.values(), *(f.loop for f in frames)])
         self.marks = {node: _named(node) for node in graph.nodes.values()}
         self.baselines = {node: _baseline(node) for node in given}
         self._anchors = self._find_anchors({given[node]: mark for node, mark in self.baselines.items()})

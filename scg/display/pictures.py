@@ -16,7 +16,7 @@ from scg.display.outline import Outline
 from scg.display.summary import readable
 from scg.errors import GraphError
 from scg.graph.declarations import Cost, Declarations, Node, Stochastic
-from scg.graph.frozen import FrozenGraph
+from scg.graph.frozen import FrozenGraph, freeze
 from scg.runtime.programs import Programs
 from scg.runtime.signature import Signature
 
@@ -60,7 +60,7 @@ class Picture:
 
 
 def graph_picture(declared: Declarations, path: FilePath | None = None, highlight: str | None = None) -> Picture:
-    graph = FrozenGraph(declared)
+    graph = freeze(declared)
     return _picture(readable(_outline(graph, graph.costs, graph.stochastic, highlight).diagram), path)
 
 

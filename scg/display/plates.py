@@ -39,7 +39,7 @@ def _independent_axes(graph: FrozenGraph, costs: Sequence[Cost]) -> Iterator[Axi
     arrays = [node for node in graph.stochastic if node.log_prob.size > 1]
     if not arrays:
         return
-    influence = Influence([t.value for t in split_terms([graph.lifted[cost] for cost in costs], graph.random)])
+    influence = Influence([t.value for t in split_terms([graph.stacked[cost] for cost in costs], graph.random)])
     for node in arrays:
         reach, steps = influence.regions(node, pool=False), len(node.scope)
         shared = {link.axis for region in reach for link in region if link.later or link.shift}

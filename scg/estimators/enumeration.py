@@ -1,27 +1,24 @@
 """Exact sums over a finite support.
 
-`scg.compiler.estimation.marginals` sums the node out of every cost term in which its elements stand alone. This is for
+The compiler first sums the node out of each cost term in which its elements are conditionally independent. This is for
 the terms that remain: one element at a time takes each outcome, with the others as sampled.
 """
-
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from scg.distributions.base import Distribution, family
 from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
 from scg.estimators.base import Estimator
+from scg.estimators.site import SampleSite
 from scg.ir.expr import Array, Expr, constant
 from scg.ir.ops.elementwise import as_expr, cast
 from scg.ir.ops.shapes import broadcast, pad_batched
-
-if TYPE_CHECKING:
-    from scg.compiler.estimation.sample_site import Credit
 
 TABULATED = (Bernoulli, Categorical, OneHotCategorical)  # their probabilities do not pass through a logarithm
 
 
 def _whole_numbers(distribution: Distribution) -> range | None:
+    """Return a scalar distribution's outcomes, if its bounds are finite and plain numbers."""
     low, high = distribution.bounds()
     if not distribution.discrete or distribution.event_shape or isinstance(low, Expr) or isinstance(high, Expr):
         return None
@@ -30,7 +27,7 @@ def _whole_numbers(distribution: Distribution) -> range | None:
 
 
 def outcome_count(distribution: Distribution) -> int | None:
-    """None unless the support is finite, and known now."""
+    """Return the number of outcomes, or None unless the support is finite and known when the graph is declared."""
     if isinstance(distribution, OneHotCategorical):
         return distribution.classes
     numbers = _whole_numbers(distribution)
@@ -38,7 +35,7 @@ def outcome_count(distribution: Distribution) -> int | None:
 
 
 def outcomes(distribution: Array, value: Expr) -> tuple[Expr, Expr]:
-    """On a leading axis: each outcome, ready to broadcast against the node, and its chance in each element."""
+    """Return the outcomes, which broadcast against the node, and their probabilities. Both have a leading axis."""
     kind, elements = family(distribution), value.shape[: value.ndim - len(distribution.event_shape)]
     table = np.eye(distribution.classes) if distribution.event_shape else np.array(_whole_numbers(distribution))
     values = pad_batched(constant(table, value.dtype), value.ndim)
@@ -52,8 +49,8 @@ def outcomes(distribution: Array, value: Expr) -> tuple[Expr, Expr]:
     return values, broadcast(probabilities, (len(table), *elements))
 
 
-def local_expectation(node: "Credit") -> Array:
-    """Σ over the outcomes of chance × the cost with one element at that outcome (Titsias and Lázaro-Gredilla 2015)."""
+def local_expectation(node: SampleSite) -> Array:
+    """Return Σ probability × the cost with one element at each outcome (Titsias and Lázaro-Gredilla 2015)."""
     distribution = node.distribution
     if family(distribution) is Bernoulli:  # the outcome that was drawn needs no second evaluation
         odds, drawn = distribution.odds, node.value
@@ -63,8 +60,10 @@ def local_expectation(node: "Credit") -> Array:
 
 
 class Enumerate(Estimator):
-    name, order = "enumerate", 2
-    uses_baseline = False
+    """Sums over a node's outcomes (Rao-Blackwellisation). It is `estimator="enumerate"`."""
+
+    name, order, notation = "enumerate", 2, "expectation"
+    marginalises, uses_baseline = True, False
 
     def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
         return family(distribution) in TABULATED
@@ -72,6 +71,6 @@ class Enumerate(Estimator):
     def refusal(self, distribution: Distribution) -> str | None:
         return None if outcome_count(distribution) else f"{distribution} has no fixed, finite list of outcomes"
 
-    def loss(self, node: "Credit") -> Array:
+    def loss(self, node: SampleSite) -> Array:
         node.check_work(outcome_count(node.distribution) or 0)
         return local_expectation(node)

@@ -6,7 +6,7 @@ Mohamed et al. 2019). The cost is only evaluated, so it may jump or be a black b
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,19 +18,17 @@ from scg.distributions.location_scale import Normal
 from scg.distributions.positive import Exponential, Weibull
 from scg.estimators.base import Estimator
 from scg.estimators.enumeration import TABULATED, local_expectation
+from scg.estimators.site import SampleSite
 from scg.ir.decompose.formulas import quiet
 from scg.ir.expr import Array
 from scg.ir.ops.shapes import broadcast
 
-if TYPE_CHECKING:
-    from scg.compiler.estimation.sample_site import Credit
 
-
-def _exponential(node: "Credit") -> Array:
+def _exponential(node: SampleSite) -> Array:
     return -np.log(node.uniform())
 
 
-def _normal(node: "Credit", d: Normal) -> Array:
+def _normal(node: SampleSite, d: Normal) -> Array:
     """Two Rayleigh tails for `loc`. For `scale`, a two-sided Maxwell, and the normal that it gives times a uniform."""
     rayleigh, z = np.sqrt(2 * _exponential(node)), node.normal()
     maxwell = np.where(z < 0, -1.0, 1.0) * np.sqrt(z * z + rayleigh * rayleigh)
@@ -44,28 +42,28 @@ def _normal(node: "Credit", d: Normal) -> Array:
     return by_loc + difference(d.scale, 1 / d.scale, maxwell, maxwell * node.uniform())
 
 
-def _by(node: "Credit", argument: Array, point: Array, factor: Array = 1.0) -> Array:
+def _by(node: SampleSite, argument: Array, point: Array, factor: Array = 1.0) -> Array:
     """For a derivative of factor × (the cost at the point − the cost at the draw)."""
     return node.term(argument, node.change(point), factor) if node.moves(argument) else 0.0
 
 
-def _poisson(node: "Credit", d: Poisson) -> Array:
+def _poisson(node: SampleSite, d: Poisson) -> Array:
     """One more event, which a rate of 0 makes impossible."""
     return node.expectation(broadcast(d.rate, node.value.shape), node.change(node.value + 1))
 
 
-def _by_rate(node: "Credit", concentration: Array, rate: Array) -> Array:
+def _by_rate(node: SampleSite, concentration: Array, rate: Array) -> Array:
     return _by(node, rate, node.value + _exponential(node) / rate, -concentration / rate)
 
 
-def _gamma(node: "Credit", d: Gamma) -> Array:
+def _gamma(node: SampleSite, d: Gamma) -> Array:
     """More concentration adds jumps y at the rate exp(−y) / y. They are drawn from Gamma(½), and weighted."""
     jump = 0.5 * np.square(node.normal())
     by_concentration = _by(node, d.concentration, node.value + jump / d.rate, np.sqrt(math.pi / jump))
     return by_concentration + _by_rate(node, d.concentration, d.rate)
 
 
-def _weibull(node: "Credit", d: Weibull) -> Array:
+def _weibull(node: SampleSite, d: Weibull) -> Array:
     """The concentration has no such pair. It takes its score, with the cost at `scale` as a baseline."""
     k, e, constant = d.concentration, d.to_exponential(node.value), structural_zeros(d.scale)
     e = e if constant is None else np.where(constant, 1.0, e)  # Any value serves there, as no point differs.
@@ -74,7 +72,7 @@ def _weibull(node: "Credit", d: Weibull) -> Array:
     return by_scale + _by(node, k, d.scale, -score)
 
 
-_LOSSES: dict[type, Callable[["Credit", Any], Array]] = {
+_LOSSES: dict[type, Callable[[SampleSite, Any], Array]] = {
     Normal: _normal,
     Poisson: _poisson,
     Exponential: lambda node, d: _by_rate(node, 1.0, d.rate),
@@ -92,5 +90,5 @@ class MeasureValued(Estimator):
         return distribution.discrete
 
     @quiet
-    def loss(self, node: "Credit") -> Array:
+    def loss(self, node: SampleSite) -> Array:
         return _LOSSES[family(node.distribution)](node, node.distribution)

@@ -5,6 +5,11 @@ from scg.estimators.base import Estimator
 
 
 class Pathwise(Estimator):
+    """The pathwise (reparameterisation) estimator, which differentiates the draw. It is `estimator="pathwise"`.
+
+    It adds no term to L. A subclass may add a control variate, by defining `loss`.
+    """
+
     name, pathwise, order = "pathwise", True, 2
     uses_baseline = False
 

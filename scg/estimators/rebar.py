@@ -4,33 +4,30 @@ z are the perturbed logits whose winner is the draw. They are sampled given the 
 have one value here, and differ in their derivatives alone: one relaxed evaluation serves both.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from scipy import special
 
 from scg.distributions.discrete import Bernoulli, OneHotCategorical
 from scg.estimators.base import Estimator
+from scg.estimators.site import SampleSite
 from scg.frontend.functions import sigmoid, softmax, softplus
 from scg.ir.expr import Array
 from scg.ir.ops.elementwise import absorbing_mul
 from scg.ir.ops.markers import detach
 
-if TYPE_CHECKING:
-    from scg.compiler.estimation.sample_site import Credit
-
 _TEMPERATURE = 0.5
 
 
-def _coin(node: "Credit", d: Bernoulli) -> tuple[Array, Array]:
-    """The relaxed draw, and something whose derivative is that of it through z less that through z̃."""
+def _coin(node: SampleSite, d: Bernoulli) -> tuple[Array, Array]:
+    """Return a Bernoulli's relaxed draw, and a weight whose derivative is the draw's through z less that through z̃."""
     heads = node.value > 0
     z = softplus(special.logit(node.uniform()) - np.where(heads, d.odds.log_q, d.odds.log_p)) * (2 * node.value - 1)
     relaxed = detach(sigmoid(z / _TEMPERATURE))
     return relaxed, absorbing_mul(relaxed * (1 - relaxed), d.odds.logit - z) / _TEMPERATURE
 
 
-def _classes(node: "Credit", d: OneHotCategorical) -> tuple[Array, Array]:
+def _classes(node: SampleSite, d: OneHotCategorical) -> tuple[Array, Array]:
+    """Return the same as `_coin`, for a one-hot categorical draw."""
     log_waits = np.log(-np.log(node.uniform()))  # the class that waits least wins
     winner = (node.value * log_waits).sum(-1, keepdims=True)
     z = -np.where(node.value > 0, winner, np.logaddexp(winner, log_waits - d.logits))
@@ -40,9 +37,11 @@ def _classes(node: "Credit", d: OneHotCategorical) -> tuple[Array, Array]:
 
 
 class Rebar(Estimator):
+    """The score function, with the cost of a concrete (Gumbel-softmax) relaxation as its control variate."""
+
     name, families = "rebar", (Bernoulli, OneHotCategorical)
 
-    def loss(self, node: "Credit") -> Array:
+    def loss(self, node: SampleSite) -> Array:
         d = node.distribution
         relaxed, motion = _classes(node, d) if d.event_shape else _coin(node, d)
         cost, slope = node.relaxed(relaxed)

@@ -1,4 +1,4 @@
-"""Estimators that are biased by design: they differentiate a smooth stand-in for a discrete draw."""
+"""Estimators that are biased by design: they differentiate a smooth substitute for a discrete draw."""
 
 from dataclasses import dataclass
 
@@ -17,28 +17,39 @@ from scg.ir.ops.noise import Noise
 
 
 class Relaxation(Estimator):
+    """An estimator that differentiates a smooth substitute for a discrete draw, and so is biased."""
+
     biased, pathwise, order, families = True, True, 2, (Bernoulli, OneHotCategorical)
+    uses_baseline = False
     hard = True  # whether the draw's value is the discrete one
 
 
-def _with_slope_of(value: Array, smooth: Array) -> Array:
+def _with_derivative_of(value: Array, smooth: Array) -> Array:
+    """Return `value`, with the derivative of `smooth`."""
     return detach(as_expr(value, "f")) + (smooth - detach(smooth)) if isinstance(smooth, Expr) else value
 
 
 class StraightThrough(Relaxation):
-    """The discrete draw, with the derivative of its probabilities."""
+    """The straight-through estimator: the discrete draw, with the derivative of its probabilities. It is biased.
+
+    It is for `Bernoulli` and `OneHotCategorical` nodes, as `estimator=scg.StraightThrough()`.
+    """
 
     name = "straight_through"
 
     def draw(self, distribution: Distribution, noise: Noise, shape: Shape) -> Array:
-        return _with_slope_of(distribution.draw(noise, shape), distribution.mean)
+        return _with_derivative_of(distribution.draw(noise, shape), distribution.mean)
 
 
 @dataclass(eq=False)
 class GumbelSoftmax(Relaxation):
-    """The concrete relaxation (Jang et al. 2017, Maddison et al. 2017). The temperature may be a node.
+    """The concrete relaxation, softmax((logits + Gumbel noise) / temperature).
 
-    With `hard=True`, the value is the discrete draw, and only the derivative is the relaxed one.
+    It is for `Bernoulli` and `OneHotCategorical` nodes, and is biased (Jang et al. 2017, Maddison et al. 2017).
+
+    Args:
+        temperature: A positive number or node. A lower one has less bias and more variance.
+        hard: Whether the value is the discrete draw, so that only the derivative is the relaxed one.
     """
 
     temperature: Array
@@ -54,4 +65,4 @@ class GumbelSoftmax(Relaxation):
         soft = softmax(scaled) if classes else sigmoid(scaled)
         if not self.hard:
             return soft
-        return _with_slope_of(np.argmax(z, -1)[..., None] == np.arange(*classes) if classes else z > 0, soft)
+        return _with_derivative_of(np.argmax(z, -1)[..., None] == np.arange(*classes) if classes else z > 0, soft)

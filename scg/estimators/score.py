@@ -1,16 +1,17 @@
 """The score-function estimator, or REINFORCE."""
 
-from typing import TYPE_CHECKING
-
 from scg.estimators.base import Estimator
+from scg.estimators.site import SampleSite
 from scg.ir.expr import Array
-
-if TYPE_CHECKING:
-    from scg.compiler.estimation.sample_site import Credit
 
 
 class Score(Estimator):
-    name, order = "score", 2
+    """The score-function (REINFORCE) estimator, log p(w | DEPS) · (Q̂ − b). It is `estimator="score"`.
 
-    def loss(self, node: "Credit") -> Array:
-        return node.term(node.log_prob, node.centred(node.cost))
+    It needs no derivative of the costs, so they may jump or be black boxes. The support must not move.
+    """
+
+    name, order, notation = "score", 2, "score"
+
+    def loss(self, node: SampleSite) -> Array:
+        return node.term(node.log_prob, node.advantage)

@@ -44,7 +44,7 @@ def blackbox(
     if not callable(fn) or not (state is None or callable(state)):
         raise GraphError("`blackbox` takes a function first, and as `state=` a function that makes the state.")
     # What holds no node is passed as it is, so the user's own list or dict stays that object.
-    leaves, graph = flatten(args, lambda x: x is not args and not _holds_node(x))
+    leaves, structure = flatten(args, lambda x: x is not args and not _holds_node(x))
     slots = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Expr)]
     nodes = [leaves[k] for k in slots]
     leaves = [_frozen(x) if isinstance(x, np.ndarray) else None if isinstance(x, Expr) else x for x in leaves]
@@ -58,7 +58,7 @@ def blackbox(
         filled = leaves.copy()
         for slot, value in zip(slots, values):
             filled[slot] = value
-        return graph.unflatten(filled)
+        return structure.unflatten(filled)
 
     examples = like if isinstance(like, tuple) else () if like is None else (like,)
     examples = tuple(x if isinstance(x, Expr) else as_array(x, "`like`") for x in examples)

@@ -13,7 +13,7 @@ from scg.distributions.base import Distribution, Requirement
 from scg.distributions.constraints import Constraint
 from scg.errors import GraphError, Site, caller
 from scg.estimators import Estimator
-from scg.estimators.baselines import Learned
+from scg.estimators.baselines import Baseline
 from scg.ir.expr import UNNAMED, Context, Expr, Shape, topological_order
 from scg.ir.ops.elementwise import where
 from scg.ir.ops.host import BlackBoxState
@@ -33,8 +33,8 @@ class Frame:
     tokens: dict[BlackBoxState, Expr] = field(default_factory=dict)  # of the latest black box with each state
     triples: list[list[Expr]] = field(default_factory=list)  # the carries: variable, init, update
     token_carries: dict[BlackBoxState, list[Expr]] = field(default_factory=dict)
-    # For `stop_gradient`: each carry's twin with the parameters held, and the results that await a check.
-    held_carries: dict[Expr, list[Expr]] = field(default_factory=dict)
+    # For `stop_gradient`: each carry's twin in which the parameters are constants, and the results that await a check.
+    twin_carries: dict[Expr, list[Expr]] = field(default_factory=dict)
     stopped: list[tuple[Expr, Site]] = field(default_factory=list)
     loop: Expr = field(init=False)  # once the body is traced
 
@@ -43,14 +43,14 @@ Scope = tuple[Frame, ...]  # loops, outermost first
 
 
 def stack_steps(e: Expr, scope: Scope) -> Expr:
-    """The values of e at all steps, on leading axes; zero at steps after `until`."""
+    """Return the values of e at all steps of these loops, on leading axes. They are zero after `until`."""
     for frame in reversed(scope):
         e = stack(frame.loop, e if frame.active is None else where(frame.active, e, False))
     return e
 
 
 def at_steps(stacked: Expr, scope: Scope) -> Expr:
-    """The reverse of `stack_steps`: within the loops, the entry for the current steps."""
+    """Undo `stack_steps`: within the loops, return the entry for the current steps."""
     for frame in scope:
         stacked = AT_STEP.make(stacked, Loop.of(frame.loop).step)
     return stacked
@@ -58,22 +58,28 @@ def at_steps(stacked: Expr, scope: Scope) -> Expr:
 
 @dataclass(eq=False)
 class Node:
+    """A named expression, with the loops that it was declared in. This class itself is a deterministic node."""
+
     kind: ClassVar[str] = "deterministic"
     name: str
     expr: Expr
     scope: Scope
-    site: Site = field(default_factory=caller, init=False)
+    site: Site = field(default_factory=caller, kw_only=True)
 
     def __str__(self) -> str:
         return f"{self.kind} node {self.name!r}"
 
 
 class Cost(Node):
+    """A node whose sum is part of the objective."""
+
     kind = "cost"
 
 
 @dataclass(eq=False)
 class Input(Node):
+    """A value that each call supplies, with its default."""
+
     kind = "input"
     value: np.ndarray
     labels: Labels = field(default_factory=dict, kw_only=True)  # of the default value
@@ -84,12 +90,16 @@ class Input(Node):
 
 @dataclass(eq=False)
 class Param(Input):
+    """An input that the objective can be differentiated in: a member of Θ."""
+
     kind = "param"
     constraint: Constraint
 
 
 @dataclass(eq=False)
 class Stochastic(Node):
+    """A draw from a distribution. Its estimator is None if the compiler is to choose."""
+
     kind = "stochastic"
     distribution: Distribution
     log_prob: Expr
@@ -97,11 +107,11 @@ class Stochastic(Node):
     requirements: Sequence[Requirement]
     key: Expr  # of its noise
     estimator: Estimator | None
-    baseline: Any
+    baseline: Baseline
 
     @cached_property
     def stacked_shape(self) -> Shape:
-        """That of its log-probability at all steps of its loops."""
+        """The shape of its log-probability at all steps of its loops."""
         return (*(frame.loop.attr.length for frame in self.scope), *self.log_prob.shape)
 
     @property
@@ -113,14 +123,10 @@ class Stochastic(Node):
         """The size of each stacked axis that has several elements."""
         return {a: size for a, size in enumerate(self.stacked_shape) if size != 1}
 
-    @property
-    def given_baseline(self) -> Expr | None:
-        """The user's own expression in the baseline, if there is one."""
-        given = self.baseline.expr if isinstance(self.baseline, Learned) else self.baseline
-        return given if isinstance(given, Expr) else None
-
 
 class Declarations(Context):
+    """The mutable record of a graph while the user declares it. It is also the context of the graph's expressions."""
+
     def __init__(self, dtype: np.dtype) -> None:
         super().__init__(dtype)
         self.nodes: dict[str, Node] = {}
@@ -135,6 +141,7 @@ class Declarations(Context):
         return tuple(self.frames[1:])
 
     def add(self, node: Node) -> Expr:
+        """Record a node, and return its expression."""
         limits.check(
             len(self.nodes) + 1, limits.NAMED_NODES, f"With the {node}, the graph has {{}} named nodes", FEWER_NODES
         )
@@ -142,6 +149,7 @@ class Declarations(Context):
         return node.expr
 
     def check_visible(self, e: Expr, what: str) -> None:
+        """Refuse an expression of another graph, or from the body of a loop that has ended."""
         if isinstance(e.context, Declarations) and e.context is not self:
             raise GraphError(f"{what} uses a node of another graph. Declare that node again in this one.")
         limits.check(e.size, limits.ELEMENTS, f"{what} has {{}} elements")
@@ -156,7 +164,7 @@ class Declarations(Context):
         return isinstance(node, Stochastic) and node.distribution.discrete and getattr(node.estimator, "hard", True)
 
     def describe(self, e: Expr) -> str:
-        """The first named node that the user built from e."""
+        """Return the first named node that the user built from e, in words."""
         source, seen = e.source, set()
 
         def inputs(x: Expr) -> Sequence[Expr]:
@@ -166,7 +174,7 @@ class Declarations(Context):
             roots = [node.expr]
             if isinstance(node, Stochastic):
                 roots += [node.log_prob, *(r.value for r in node.requirements)]
-                roots += [] if node.given_baseline is None else [node.given_baseline]
+                roots += [] if node.baseline.expr is None else [node.baseline.expr]
             seen.update(topological_order(roots, inputs))
             if source in seen:
                 return str(node)

@@ -1,6 +1,7 @@
 """A finished graph, and which named nodes reach which."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,62 +11,84 @@ from scg.graph.declarations import FEWER_NODES, Cost, Declarations, Input, Node,
 from scg.ir.expr import Expr, topological_order
 from scg.ir.flow import Flow
 from scg.ir.interval import Interval
+from scg.ir.ops.loops import LoopId
 from scg.ir.ranges import find_ranges
 
 Item = TypeVar("Item")
 
 
 def members(bits: int, items: Sequence[Item]) -> Iterator[Item]:
-    """The items whose bits are set."""
+    """Yield the items whose bits are set."""
     while bits:
         lowest = bits & -bits
         yield items[lowest.bit_length() - 1]
         bits ^= lowest
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class FrozenGraph:
-    """A snapshot of the declarations: what is declared later does not reach it."""
+    """A graph as a value: what is declared later does not reach it. `scg.graph.transform` makes changed copies."""
 
-    def __init__(self, declared: Declarations) -> None:
-        if declared.scope:
-            raise GraphError("The graph is in the middle of a loop's step. Finish declaring it first.")
-        self.context = declared
-        self.nodes = dict(declared.nodes)
-        self.scopes = dict(declared.scopes)
-        self.tokens = list(declared.frames[0].tokens.values())  # needing these runs every call with state
-        self.params = [node for node in self.nodes.values() if isinstance(node, Param)]
-        self.stochastic = [node for node in self.nodes.values() if isinstance(node, Stochastic)]
-        self.costs = [node for node in self.nodes.values() if isinstance(node, Cost)]
-        self.lifted = {node: stack_steps(node.expr, node.scope) for node in self.nodes.values()}
-        if len(declared.interned) > limits.OPERATIONS:  # which also holds those of other surrogates' programs
-            operations = topological_order([node.expr for node in self.nodes.values()])
-            what = f"Up to the {list(self.nodes.values())[-1]}, the graph has {{}} operations"
-            limits.check(len(operations), limits.OPERATIONS, what, FEWER_NODES)
+    context: Declarations  # of its expressions, which also names the user's nodes in errors
+    nodes: Mapping[str, Node]
+    scopes: Mapping[LoopId, Scope]  # for each loop, the loops around it and then itself
+    tokens: Sequence[Expr]  # A program that needs these runs each black box that has state.
+    has_black_boxes: bool
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not hasattr(FrozenGraph, name)}  # no caches
+        return {x.name: getattr(self, x.name) for x in fields(self)}  # without the caches
+
+    @cached_property
+    def params(self) -> list[Param]:
+        return [node for node in self.nodes.values() if isinstance(node, Param)]
+
+    @cached_property
+    def stochastic(self) -> list[Stochastic]:
+        return [node for node in self.nodes.values() if isinstance(node, Stochastic)]
+
+    @cached_property
+    def costs(self) -> list[Cost]:
+        return [node for node in self.nodes.values() if isinstance(node, Cost)]
+
+    @cached_property
+    def stopping_scopes(self) -> list[Scope]:
+        """The scopes whose innermost loop has `until`."""
+        return [scope for scope in self.scopes.values() if scope[-1].active is not None]
+
+    @cached_property
+    def stopping_loops(self) -> list[Expr]:
+        """The loops with `until`."""
+        return [scope[-1].loop for scope in self.stopping_scopes]
+
+    @cached_property
+    def stacked(self) -> dict[Node, Expr]:
+        """Each node's values at all steps of its loops."""
+        return {node: stack_steps(node.expr, node.scope) for node in self.nodes.values()}
 
     @cached_property
     def flow(self) -> Flow:
-        roots = [*self.lifted.values(), *self.tokens]
+        """The data-flow graph of all nodes, log-probabilities and baselines."""
+        roots = [*self.stacked.values(), *self.tokens]
         for node in self.stochastic:
-            roots += [node.log_prob] if node.given_baseline is None else [node.log_prob, node.given_baseline]
+            roots += [node.log_prob] if node.baseline.expr is None else [node.log_prob, node.baseline.expr]
         return Flow(roots)
 
     @cached_property
     def ranges(self) -> dict[Expr, Interval]:
+        """Where each expression's values can lie."""
         return find_ranges(self.flow)
 
     @cached_property
     def random(self) -> set[Expr]:
-        """What differs between samples."""
+        """The expressions that differ between samples."""
         return self.flow.random()
 
     def scope_of(self, e: Expr) -> Scope:
+        """Return the loops in whose steps e has a value."""
         return max((self.scopes[loop_id] for loop_id in e.loops), key=len, default=())
 
     def nearest(self, sources: Sequence[Node]) -> "NodeSets":
-        """Which of the sources reach each node without passing another of them."""
+        """Find which of the sources reach each node without passing another of them."""
         own = {node.expr: 1 << k for k, node in enumerate(sources)}
         bits = self.flow.gather_bits(own, lambda e: e not in own)
         for cost in self.costs:  # which `until` switches off
@@ -75,16 +98,18 @@ class FrozenGraph:
 
     @cached_property
     def deps(self) -> "NodeSets":
+        """DEPS: the inputs, parameters and draws that reach each node by deterministic paths."""
         return self.nearest([node for node in self.nodes.values() if isinstance(node, Input | Stochastic)])
 
     @cached_property
     def downstream(self) -> "NodeSets":
-        own = {self.lifted[node]: 1 << k for k, node in enumerate(self.costs)}
+        """The costs that each node influences."""
+        own = {self.stacked[node]: 1 << k for k, node in enumerate(self.costs)}
         return NodeSets(self.costs, self.flow.gather_bits(own, lambda e: True, backward=True))
 
 
 class NodeSets:
-    """For each node, a set of nodes. Held as bits, so that long chains cost next to nothing."""
+    """A set of nodes for each node. The sets are bit masks, so that long chains cost next to nothing."""
 
     def __init__(self, nodes: Sequence[Node], bits: dict[Expr, int]) -> None:
         self.nodes, self.bits = nodes, bits
@@ -96,9 +121,22 @@ class NodeSets:
         return self.bits[node.expr].bit_count()
 
 
+def freeze(declared: Declarations) -> FrozenGraph:
+    """Return the graph as it is now."""
+    if declared.scope:
+        raise GraphError("The graph is in the middle of a loop's step. Finish declaring it first.")
+    nodes = dict(declared.nodes)
+    if len(declared.interned) > limits.OPERATIONS:  # which also holds those of other surrogates' programs
+        operations = topological_order([node.expr for node in nodes.values()])
+        what = f"Up to the {list(nodes.values())[-1]}, the graph has {{}} operations"
+        limits.check(len(operations), limits.OPERATIONS, what, FEWER_NODES)
+    tokens = list(declared.frames[0].tokens.values())
+    return FrozenGraph(declared, nodes, dict(declared.scopes), tokens, bool(declared.black_boxes))
+
+
 def parents(declared: Declarations) -> dict[Node, list[Node]]:
-    """The named nodes that reach each named node through unnamed expressions alone."""
-    graph = FrozenGraph(declared)
+    """Return the named nodes that reach each named node through unnamed expressions alone."""
+    graph = freeze(declared)
     nodes = list(graph.nodes.values())
     reach = graph.nearest(nodes)
     return {node: list(reach.of(node)) for node in nodes}

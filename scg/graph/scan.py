@@ -11,7 +11,7 @@ from scg import limits
 from scg._utils.arrays import flatten
 from scg.errors import GraphError
 from scg.graph.declarations import Declarations, Frame, Node
-from scg.graph.stop_gradient import check_stopped, close_held_carries
+from scg.graph.stop_gradient import check_stopped, close_twin_carries
 from scg.ir.expr import BOOL, Array, Expr, topological_order
 from scg.ir.ops.elementwise import cast, promote, where
 from scg.ir.ops.host import BLACKBOX
@@ -24,8 +24,8 @@ ToExpr = Callable[[Array, str], Expr]
 
 def _flatten(tree: Any, to_expr: ToExpr, what: str) -> tuple[list[Expr], Any]:
     """Tuples and dicts are structure. A list is an array, as it is to NumPy."""
-    leaves, graph = flatten(tree, lambda x: isinstance(x, list))
-    return [to_expr(leaf, what) for leaf in leaves], graph
+    leaves, structure = flatten(tree, lambda x: isinstance(x, list))
+    return [to_expr(leaf, what) for leaf in leaves], structure
 
 
 def _length(xs: list[Expr], length: Any) -> int:
@@ -100,9 +100,9 @@ def trace_scan(
                 "A loop with no `length` has no `ys`, as shapes are static. Return `carry, None`, and keep what you "
                 "need in the carry, or declare it as a cost or a node within the step."
             )
-        updates, graph = _flatten(returned[0], to_expr, "a loop's carry")
-        if graph != carry_structure:
-            raise GraphError(f"A loop's carry starts as {carry_structure}, but the step returns {graph}.")
+        updates, structure = _flatten(returned[0], to_expr, "a loop's carry")
+        if structure != carry_structure:
+            raise GraphError(f"A loop's carry starts as {carry_structure}, but the step returns {structure}.")
         return updates, *_flatten(returned[1], to_expr, "a loop's `y`")
 
     # A carry that starts as `0` and becomes a float array is traced again, with the wider type.
@@ -133,7 +133,7 @@ def trace_scan(
         triple.append(while_active(broadcast(cast(update, variable.dtype), variable.shape), variable))
     for state, triple in frame.token_carries.items():
         triple.append(frame.tokens[state])
-    close_held_carries(declared, frame)
+    close_twin_carries(declared, frame)
     # Within a loop that has stopped, one with no length would run on, and might never end.
     outer_actives = (x.active for x in declared.scope if loop_id.horizon and x.active is not None)
     frame.loop = make_loop(number, frame.triples, proceed=functools.reduce(operator.and_, outer_actives, frame.active))

@@ -32,11 +32,11 @@ def stop_gradient(expr: Array) -> Any:
     return result
 
 
-def close_held_carries(declared: Declarations, frame: Frame) -> None:
+def close_twin_carries(declared: Declarations, frame: Frame) -> None:
     """Gives the twins of a loop's carries their updates, once the step has returned its own."""
     declared.frames.append(frame)
     try:
-        while unfinished := [(x, twin) for x, twin in frame.held_carries.items() if len(twin) < 3]:
+        while unfinished := [(x, twin) for x, twin in frame.twin_carries.items() if len(twin) < 3]:
             for variable, twin in unfinished:
                 twin.append(_Copy(declared).of(frame.triples[variable.attr[1]][2]))
     finally:
@@ -138,11 +138,11 @@ class _Copy:
         return e.with_args(args)
 
     def _twin(self, variable: Expr, frame: Frame) -> Expr:
-        if any(twin[0] is variable for twin in frame.held_carries.values()):
+        if any(twin[0] is variable for twin in frame.twin_carries.values()):
             return variable
-        if variable not in frame.held_carries:
+        if variable not in frame.twin_carries:
             init = _Copy(self.declared).of(frame.triples[variable.attr[1]][1])
             twin = carry(variable.attr[0], len(frame.triples), variable.shape, variable.dtype, self.declared)
-            frame.held_carries[variable] = [twin, init]
-            frame.triples.append(frame.held_carries[variable])
-        return frame.held_carries[variable][0]
+            frame.twin_carries[variable] = [twin, init]
+            frame.triples.append(frame.twin_carries[variable])
+        return frame.twin_carries[variable][0]

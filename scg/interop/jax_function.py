@@ -21,6 +21,7 @@ from scg.backends.jax.tracing import Lanes, prepared, trace
 from scg.backends.native import Native
 from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.estimation.zero_probabilities import exceeds_rounding
+from scg.compiler.status import COST, ERROR, ZERO_PROBABILITIES
 from scg.errors import BiasError, GraphError
 from scg.ir.expr import ARGUMENT, BITS, Expr, argument
 from scg.ir.ops.noise import CALL, SEED
@@ -32,7 +33,7 @@ from scg.runtime.signature import Signature, Values, check_dicts, checked_seed
 Arrays = dict[Hashable, Array]
 Gradient = dict[str, Array]
 
-_HITS = ("edge hits",)
+_ZEROS = ("zero probabilities",)
 _BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
 
 
@@ -48,17 +49,17 @@ class JaxFunction:
     """
 
     def __init__(self, programs: Programs, signature: Signature) -> None:
-        results, self._signature = programs.results, signature
-        self._wrt = [param.name for param in signature.wrt]
-        growing = (
-            functools.partial(_checked_gradient, GrowingPrograms(results, Native)) if has_open_loops(results) else None
-        )
-        self._gradient, self._has_slope = _Program(results.gradient_results(None), growing), None
-        if results.edges and not (results.graph.context.black_boxes or growing):  # else the status has the answer
-            hits = argument(results.graph.context, _HITS, (), results.dtype)
-            slopes = results.average([], results.edge_masses(results.edges))[1]
-            self._has_slope = _Program([exceeds_rounding(slope, hits) for slope in slopes]) if slopes else None
-        self.averages = programs.current_averages().get(AVERAGES, np.zeros(0, results.dtype))
+        calls, request, self._signature = programs.calls, programs.request, signature
+        self._wrt, zeros = [param.name for param in signature.wrt], programs.loss.zero_probabilities
+        on_host = None
+        if has_open_loops(request):
+            on_host = functools.partial(_checked_gradient, GrowingPrograms(calls, Native))
+        self._gradient, self._has_slope = _Program(calls.gradient(), on_host), None
+        if zeros and not (request.graph.has_black_boxes or on_host):  # Otherwise the status has the answer.
+            count = argument(request.graph.context, _ZEROS, (), request.dtype)
+            slopes = calls.zero_probability_slopes(zeros)
+            self._has_slope = _Program([exceeds_rounding(slope, count) for slope in slopes]) if slopes else None
+        self.averages = programs.current_averages().get(AVERAGES, np.zeros(0, request.dtype))
         self._defaults = {name: on_device(value) for name, value in signature.defaults.items()}
         self._sealed = functools.cache(lambda narrow: Sealed(functools.partial(self._compute, narrow)))
 
@@ -104,15 +105,16 @@ class JaxFunction:
         words = seed.astype(BITS)
         arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
         arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
-        (cost, trouble, hits, *_), *results = self._gradient(arguments, lanes)
-        biased = hits != 0
+        status, *results = self._gradient(arguments, lanes)
+        cost, error, zeros = status[COST], status[ERROR], status[ZERO_PROBABILITIES]
+        biased = zeros != 0
         if has_slope := self._has_slope:
             biased &= lax.cond(
                 lanes.largest(biased) > 0,
-                lambda: jnp.stack(has_slope(arguments | {_HITS: hits}, lanes)).any(),
+                lambda: jnp.stack(has_slope(arguments | {_ZEROS: zeros}, lanes)).any(),
                 lambda: jnp.array(False),
             )
-        failed = (trouble != 0) | biased | (seed < 0).any()
+        failed = (error != 0) | biased | (seed < 0).any()
         gradient, updated = results[: len(self._wrt)], results[-1] if averages.size else averages
         dtype = np.float32 if narrow else self.averages.dtype
         found = [jnp.where(failed, jnp.nan, x) for x in (cost, *gradient)] + [jnp.where(failed, averages, updated)]
@@ -122,10 +124,10 @@ class JaxFunction:
 def _checked_gradient(programs: Programs, arguments: Arguments) -> list[np.ndarray]:
     """Its status counts probabilities of 0 only if one has a slope."""
     status, *results = programs.gradient_program(arguments)
-    if status[2] and not status[1]:
+    if status[ZERO_PROBABILITIES] and not status[ERROR]:
         with contextlib.suppress(BiasError):
-            programs.check_edges(arguments, status[2])
-            status[2] = 0
+            programs.check_zero_probabilities(arguments, status[ZERO_PROBABILITIES])
+            status[ZERO_PROBABILITIES] = 0
     return [status, *results]
 
 

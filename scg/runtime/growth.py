@@ -15,11 +15,13 @@ import numpy as np
 
 from scg import limits
 from scg.backends.base import Arguments, Backend, Program
-from scg.compiler.outputs import Given, Results
+from scg.compiler.calls import Calls, Given, open_scopes
+from scg.compiler.request import Request
+from scg.compiler.status import CUT_SHORT
 from scg.compiler.transforms.tiles import part_arguments
 from scg.errors import GraphError, NumericalError
 from scg.graph.declarations import Node
-from scg.graph.horizons import with_horizons
+from scg.graph.transform import with_horizons
 from scg.ir.ops.loops import FIRST_HORIZON
 from scg.ir.ops.noise import CALL
 from scg.runtime.programs import Programs
@@ -30,26 +32,26 @@ _SURVEYED = 256  # samples at a time, so that a loop that never ends is refused 
 _MOST_PATIENCE = 128  # calls. A try of the first horizon that fails costs about two.
 _MOST_SPARE = 4  # A room of up to so many times the need is not worth compiling another.
 
-Horizons = dict[Hashable, int]  # by `Label.horizon`
+Horizons = dict[Hashable, int]  # by `LoopId.horizon`
 
 
-def has_open_loops(results: Results) -> bool:
-    return any(frame.loop.attr.horizon for frame in results.stopping)
+def has_open_loops(request: Request) -> bool:
+    return any(loop.attr.horizon for loop in request.graph.stopping_loops)
 
 
-def programs_for(results: Results, backend: Backend, executor: Executor | None) -> Programs:
-    return (GrowingPrograms if has_open_loops(results) else Programs)(results, backend, executor)
+def programs_for(request: Request, backend: Backend, executor: Executor | None) -> Programs:
+    return (GrowingPrograms if has_open_loops(request) else Programs)(Calls(request), backend, executor)
 
 
 class _Room(NamedTuple):
-    """The graph with these horizons. A loop that is not among them has the first."""
+    """The programs of the graph with these horizons. A loop that is not among them has the first horizon."""
 
     horizons: Horizons
     programs: Programs
 
 
 def _steps(horizons: Horizons) -> int:
-    """As a multiple of the first room's, if the loops nest."""
+    """Return the steps that these horizons allow if the loops nest, as a multiple of those at the first horizon."""
     return math.prod(horizon // FIRST_HORIZON for horizon in horizons.values())
 
 
@@ -60,21 +62,15 @@ class GrowingPrograms(Programs):
     less often while that proves too short.
     """
 
-    def __init__(self, results: Results, backend: Backend, executor: Executor | None = None) -> None:
-        super().__init__(results, backend, executor)
-        self.first = self.usual = _Room({}, Programs(results, backend, executor))
+    def __init__(self, calls: Calls, backend: Backend, executor: Executor | None = None) -> None:
+        super().__init__(calls, backend, executor)
+        self.first = self.usual = _Room({}, Programs(calls, backend, executor))
+        self._keys = [loop.attr.horizon for loop in self.request.graph.stopping_loops]  # None for a given length
         self._rooms: dict[Programs, _Room] = {}  # those that have run
         self._patience = self._calls_left = 0  # in the usual room, between two tries of the first
         self._thread = threading.local()  # Its `room` holds this thread's last call, which may need explaining.
         for name in ("value_program", "gradient_program", "loss_program", "curvature_program"):
             setattr(self, name, _Growing(self, operator.attrgetter(name)))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"results": self.results.unplanned(), "backend": self.backend, "averages": self.averages}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        GrowingPrograms.__init__(self, state["results"], state["backend"])
-        self.averages = state["averages"]
 
     @property
     def sums_program(self) -> Program:
@@ -92,22 +88,22 @@ class GrowingPrograms(Programs):
         return self._last.explain(arguments, derivative)
 
     def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: Given) -> NumericalError:
-        return self._last.explain_sample(arguments, *_counterparts(self._last.results, nodes, given))
+        return self._last.explain_sample(arguments, *_counterparts(self._last.request, nodes, given))
 
-    def check_edges(self, arguments: Arguments, hits: float) -> None:
-        self._last.check_edges(arguments, hits)
+    def check_zero_probabilities(self, arguments: Arguments, count: float) -> None:
+        self._last.check_zero_probabilities(arguments, count)
 
     def run(
         self, program_of: Callable[[Programs], Program], calls: Iterable[Arguments], given: Given
     ) -> list[list[np.ndarray]]:
-        """The results of each call. The room only grows meanwhile, so the last one holds them all."""
+        """Return the results of each call. The room only grows meanwhile, so the last one holds them all."""
         start = room = self.usual if self._calls_left > 0 else self.first
         found = []
         for arguments in calls:
             while True:
                 results = program_of(room.programs)(arguments)
                 self._rooms[room.programs] = room
-                shares = results[0][3:] * [bool(frame.loop.attr.horizon) for frame in self.results.stopping]
+                shares = results[0][CUT_SHORT] * list(map(bool, self._keys))
                 if not shares.any():
                     break
                 room = self._room_for(self._grown(room, self._needed(arguments, given, shares > 0)))
@@ -122,21 +118,22 @@ class GrowingPrograms(Programs):
         return found
 
     def _grown(self, short: _Room, needed: list[int]) -> Horizons:
+        """Return the horizons to try next: at least twice as long for each loop that was too short."""
         horizons = dict(short.horizons)
-        for frame, horizon in zip(short.programs.results.stopping, needed):
+        for loop, horizon in zip(short.programs.request.graph.stopping_loops, needed):
             if horizon:
-                loop_id = frame.loop.attr
+                loop_id = loop.attr
                 horizons[loop_id.horizon] = max(horizon, 2 * loop_id.length, horizons.get(loop_id.horizon, 0))
                 if horizons[loop_id.horizon] > limits.OPEN_STEPS:
                     raise GraphError(
                         f"A sample has not stopped after {limits.OPEN_STEPS:,} steps of this loop, which is the "
                         "limit. Check that `until` comes to hold, or give the model's horizon as `length=`.",
-                        frame.loop.site,
+                        loop.site,
                     )
         return horizons
 
     def _room_for(self, needed: Horizons) -> _Room:
-        """The smallest that has run and suits, or else a new one."""
+        """Return the smallest room that has run and suits, or else a new one."""
         for room in sorted(self._rooms.copy().values(), key=lambda room: _steps(room.horizons)):
             is_enough = all(room.horizons.get(key, 0) >= horizon for key, horizon in needed.items())
             if is_enough and _steps(room.horizons) <= _MOST_SPARE * _steps(needed):
@@ -146,20 +143,18 @@ class GrowingPrograms(Programs):
             lambda: _Room(needed, Programs(self._with_horizons(needed), self.backend, self.executor)),
         )
 
-    def _with_horizons(self, horizons: Horizons) -> Results:
-        return self.results.on(with_horizons(self.results.graph, horizons))
+    def _with_horizons(self, horizons: Horizons) -> Calls:
+        return self.calls.on(with_horizons(self.request.graph, horizons))
 
     def _needed(self, arguments: Arguments, given: Given, reached: np.ndarray) -> list[int]:
         """For each loop that was too short, the horizon that this call needs, from a run of the loops alone."""
-        samples = self.results.samples
+        samples = self.request.samples
         count = min(samples, _SURVEYED)
 
         def survey() -> Program:
-            keys = (frame.loop.attr.horizon for frame in self.results.stopping)
-            results = self._with_horizons(dict.fromkeys(filter(None, keys), limits.OPEN_STEPS))
-            return self.backend(
-                results.step_counts(_FULL, _counterparts(results, (), given)[1], count, reached.tolist())
-            )
+            calls = self._with_horizons(dict.fromkeys(filter(None, self._keys), limits.OPEN_STEPS))
+            own_given = _counterparts(calls.request, (), given)[1]
+            return self.backend(calls.step_counts(_FULL, own_given, count, reached.tolist()))
 
         program = self.once(("survey", given, reached.tobytes()), survey)
         full = np.zeros((np.count_nonzero(reached), len(_FULL)), bool)
@@ -171,12 +166,15 @@ class GrowingPrograms(Programs):
         return [next(found) if flag else 0 for flag in reached]
 
 
-def _counterparts(results: Results, nodes: tuple[Node, ...], given: Given) -> tuple[tuple[Node, ...], Given]:
-    by_name: dict[str, Any] = results.graph.nodes
+def _counterparts(request: Request, nodes: tuple[Node, ...], given: Given) -> tuple[tuple[Node, ...], Given]:
+    """Return the nodes of the same names in the request's graph."""
+    by_name: Any = request.graph.nodes
     return tuple(by_name[node.name] for node in nodes), tuple((by_name[node.name], each) for node, each in given)
 
 
 class _Growing(Program):
+    """A program that moves to a larger room when a call needs one."""
+
     def __init__(self, programs: GrowingPrograms, program_of: Callable[[Programs], Program], given: Given = ()) -> None:
         self.programs, self.program_of, self.given = programs, program_of, given
 
@@ -192,12 +190,12 @@ class _Trimmed(Program):
     """The samples of nodes within such a loop have as many steps as the longest run took."""
 
     def __init__(self, programs: GrowingPrograms, nodes: tuple[Node, ...], given: Given) -> None:
-        self.whole = _Growing(programs, lambda c: c.sample_program(*_counterparts(c.results, nodes, given)), given)
+        self.whole = _Growing(programs, lambda c: c.sample_program(*_counterparts(c.request, nodes, given)), given)
         self.programs, self.nodes = programs, nodes
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
         status, *rows = self.whole(arguments)
-        taken = zip(self.programs.results.open_scopes(self.nodes), rows[len(self.nodes) :])
+        taken = zip(open_scopes(self.nodes), rows[len(self.nodes) :])
         steps = {scope[-1]: slice(int(mask.sum(-1).max(initial=0))) for scope, mask in taken}
         windows = ((slice(None), *(steps.get(frame, slice(None)) for frame in node.scope)) for node in self.nodes)
         return [status, *(np.ascontiguousarray(x[window]) for x, window in zip(rows, windows))]

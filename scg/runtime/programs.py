@@ -1,4 +1,4 @@
-"""The programs that a surrogate's calls run, and those that explain a call that went wrong."""
+"""The compiled programs that a surrogate's calls run, each built when it is first needed."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -9,17 +9,19 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program, compiling
+from scg.compiler.calls import Calls, Given
 from scg.compiler.estimation.loss import Loss
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.estimation.zero_probabilities import ZeroProbability, exceeds_rounding
-from scg.compiler.outputs import Given, Results
-from scg.compiler.transforms.replications import repeated
+from scg.compiler.request import Request
+from scg.compiler.status import ERROR, ZERO_PROBABILITIES
+from scg.compiler.transforms.replications import replicated
 from scg.errors import BiasError, NumericalError
 from scg.graph.declarations import Input, Node, Param
 from scg.ir.expr import Expr
 from scg.runtime.distributed.program import DistributedProgram
-from scg.runtime.failures.rerun import Rerun
+from scg.runtime.failures.rerun import explain_call, explain_sample
 
 Built = TypeVar("Built")
 
@@ -36,17 +38,19 @@ class _Compiled(Generic[Built]):
 
 
 class Programs:
-    """Each program is built when it is first needed. Its first result is the status."""
+    """One request's programs on one back end, and the state that its calls share. See `Calls` for their results."""
 
-    def __init__(self, results: Results, backend: Backend, executor: Executor | None = None) -> None:
-        self.results, self.backend, self.executor = results, backend, executor
-        self.averages: np.ndarray | None = None  # the moving averages, once a call has observed something
+    def __init__(self, calls: Calls, backend: Backend, executor: Executor | None = None) -> None:
+        self.calls, self.request, self.backend, self.executor = calls, calls.request, backend, executor
+        self.averages: np.ndarray | None = None  # the running state, once a call has observed something
         self._built: dict[Hashable, Any] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(Programs(self.results.unplanned(), self.backend)) | {"averages": self.averages}
+    def __reduce__(self) -> Any:
+        """A copy compiles anew, and has no executor."""
+        return _restored, (type(self), self.request, self.backend, self.averages)
 
     def once(self, key: Hashable, build: Callable[[], Built]) -> Built:
+        """Return what `build` gave when this key was first asked for. One thread builds at a time."""
         if key not in self._built:
             with compiling():
                 if key not in self._built:
@@ -55,95 +59,78 @@ class Programs:
 
     @_Compiled
     def plan(self) -> Plan:
-        return self.results.plan
+        return self.calls.stages.plan.value
 
     @_Compiled
     def loss(self) -> Loss:
-        return self.results.loss
+        return self.calls.stages.loss.value
 
     @_Compiled
     def value_program(self) -> Program:
-        return self._program(self.results.value_results, 0)
+        return self._program(self.calls.value, 0)
 
     @_Compiled
     def gradient_program(self) -> Program:
-        return self._program(self.results.gradient_results, 1)
+        return self._program(self.calls.gradient, 1)
 
     @_Compiled
     def loss_program(self) -> Program:
-        return self._program(partial(self.results.gradient_results, with_loss=True), 1)
+        return self._program(partial(self.calls.gradient, with_loss=True), 1)
 
     @_Compiled
     def curvature_program(self) -> Program:
-        return self._program(partial(self.results.gradient_results, derivative=2), 2)
+        return self._program(partial(self.calls.gradient, derivative=2), 2)
 
     @_Compiled
     def sums_program(self) -> Program:
-        """See `repeated`. A gradient that is not finite shows in its sums."""
-        status, *gradients = self.results.gradient_results(None, finite=False)
-        return self.backend(repeated(status, gradients[: len(self.results.wrt)]))
+        """See `replicated`. A gradient that is not finite shows in its sums."""
+        status, *gradients = self.calls.gradient(finite=False)
+        return self.backend(replicated(status, gradients[: len(self.request.wrt)]))
 
     def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:
-        return self.once(
-            (nodes, given), lambda: self._program(partial(self.results.sample_results, nodes, given), None)
-        )
+        return self.once((nodes, given), lambda: self._program(partial(self.calls.sample, nodes, given), None))
 
     def _program(self, build: Callable[[int | None], list[Expr]], derivative: int | None) -> Program:
         if self.executor is None:
             return self.backend(build(None))
-        defaults: Arguments = {x.name: x.value for x in self.results.graph.nodes.values() if isinstance(x, Input)}
+        defaults: Arguments = {x.name: x.value for x in self.request.graph.nodes.values() if isinstance(x, Input)}
         return DistributedProgram(
-            self.executor, self.backend, self.results.tiling(derivative), build, defaults, derivative is None
+            self.executor, self.backend, self.calls.tiling(derivative), build, defaults, derivative is None
         )
 
     def current_averages(self) -> Arguments:
-        """As an argument, if the programs take one."""
-        size = self.loss.baselines.size
-        return (
-            {AVERAGES: np.zeros(size, self.results.dtype) if self.averages is None else self.averages} if size else {}
-        )
-
-    def examine(self, arguments: Arguments, status: np.ndarray, derivative: int) -> None:
-        """Raises if the status shows that the results cannot be trusted."""
-        _, trouble, edge_hits, *_ = status.tolist()
-        if trouble:
-            raise self.explain(arguments, derivative)
-        if edge_hits:
-            self.check_edges(arguments, edge_hits)
+        """Return the running state as an argument, if the programs take one."""
+        size = self.loss.state.size
+        if not size:
+            return {}
+        return {AVERAGES: np.zeros(size, self.request.dtype) if self.averages is None else self.averages}
 
     # --- after a call that went wrong
 
+    def examine(self, arguments: Arguments, status: np.ndarray, derivative: int) -> None:
+        """Raise if the status shows that the results cannot be trusted."""
+        if status[ERROR]:
+            raise self.explain(arguments, derivative)
+        if status[ZERO_PROBABILITIES]:
+            self.check_zero_probabilities(arguments, float(status[ZERO_PROBABILITIES]))
+
     def explain(self, arguments: Arguments, derivative: int) -> NumericalError:
-        """For a call that gave the value, the gradient or the Hessian's product: derivative 0, 1 or 2."""
-        costs = [self.results.graph.lifted[cost].sum() for cost in self.results.costs]
-        subjects = [f"The {cost}" for cost in self.results.costs] + [
-            "The sum of the costs, over all enumerated outcomes," if self.plan.marginals else "The sum of the costs"
-        ]
-        objectives = () if not derivative else self.results.objectives if derivative == 1 else self.results.curvatures
-        subjects += [
-            f"The {('gradient', 'second derivative')[derivative - 1]} in {p.name!r}"
-            for p in self.results.wrt
-            if derivative
-        ]
-        values = [self.results.checks.failed() | self.results.failed(derivative > 0), *costs, self.results.total_cost]
-        return Rerun(self.results, arguments, self.results.checks, values, subjects, objectives).error()
+        """Return the error of a failed call for the value (0), the gradient (1) or a Hessian-vector product (2)."""
+        return explain_call(self.calls, arguments, derivative)
 
     def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: Given) -> NumericalError:
-        _, checks, fixed = self.results.sampled(nodes, given)
-        return Rerun(self.results, arguments, checks, [checks.failed()], fixed=fixed).error()
+        return explain_sample(self.calls, arguments, nodes, given)
 
-    def check_edges(self, arguments: Arguments, hits: float) -> None:
-        """Raises if one of the probabilities that were exactly 0 has a slope."""
+    def check_zero_probabilities(self, arguments: Arguments, count: float) -> None:
+        """Raise if one of the probabilities that were exactly 0 has a derivative."""
 
-        def sloped(program: Program) -> Param | None:
-            return next(
-                (p for p, g in zip(itertools.cycle(self.results.wrt), program(arguments)) if exceeds_rounding(g, hits)),
-                None,
-            )
+        def moved_by(program: Program) -> Param | None:
+            slopes = zip(itertools.cycle(self.request.wrt), program(arguments))
+            return next((param for param, slope in slopes if exceeds_rounding(slope, count)), None)
 
-        param = sloped(self._edge_program)
+        param, zeros = moved_by(self._slopes_program), self.loss.zero_probabilities
         if param is not None:
-            culprit = next((e for e in self.results.edges if sloped(self._slopes([e]))), self.results.edges[0]).culprit
+            culprit = next((x for x in zeros if moved_by(self._slopes([x]))), zeros[0]).culprit
             raise BiasError(
                 f"The gradient in {param.name!r} would be biased. In {culprit.context.describe(culprit)}, an outcome "
                 f"has probability exactly 0, yet that probability changes with {param.name!r}: no sample can show "
@@ -152,9 +139,15 @@ class Programs:
             )
 
     @_Compiled
-    def _edge_program(self) -> Program:
-        return self._slopes(self.results.edges)
+    def _slopes_program(self) -> Program:
+        return self._slopes(self.loss.zero_probabilities)
 
     @compiling()
-    def _slopes(self, edges: Sequence[ZeroProbability]) -> Program:
-        return self.backend(self.results.average([], self.results.edge_masses(edges))[1])
+    def _slopes(self, zeros: Sequence[ZeroProbability]) -> Program:
+        return self.backend(self.calls.zero_probability_slopes(zeros))
+
+
+def _restored(cls: type[Programs], request: Request, backend: Backend, averages: np.ndarray | None) -> Programs:
+    programs = cls(Calls(request), backend)
+    programs.averages = averages
+    return programs

@@ -9,6 +9,8 @@ import numpy as np
 
 from scg._utils.arrays import clean, conform
 from scg._utils.labels import Labels, labels_of, place
+from scg.compiler.calls import GIVEN
+from scg.compiler.outputs import ALONG
 from scg.errors import GraphError
 from scg.graph.declarations import Input, Node, Param, Stochastic
 from scg.graph.frozen import FrozenGraph
@@ -114,27 +116,27 @@ class Signature:
         return arguments
 
     def direction(self, vector: Any) -> Arguments:
-        """The arguments ("along", name) of a Hessian's product."""
+        """The arguments (ALONG, name) of a Hessian's product."""
         direction = self._no_direction.copy()
         for name, value in vector.items():
-            like = direction.get(("along", name))
+            like = direction.get((ALONG, name))
             if like is None:
                 raise GraphError(f"The vector has the {self.node(name, Param)}, which `wrt=` leaves out.")
             if type(value) is np.ndarray and value.dtype is like.dtype and value.shape == like.shape:
-                direction["along", name] = value
+                direction[ALONG, name] = value
             else:
-                direction["along", name] = conform(value, like.shape, like.dtype, f"The vector's {name!r}")
+                direction[ALONG, name] = conform(value, like.shape, like.dtype, f"The vector's {name!r}")
                 self.check_labels({name: labels_of(value)})
         return direction
 
     @functools.cached_property
     def _no_direction(self) -> Arguments:
-        return {("along", param.name): np.zeros_like(param.value) for param in self.wrt}
+        return {(ALONG, param.name): np.zeros_like(param.value) for param in self.wrt}
 
     def given(
         self, given: Values, samples: int, *others: Values
     ) -> tuple[Arguments, tuple[tuple[Stochastic, bool], ...]]:
-        """The arguments ("given", name); and their nodes, with whether each sample has a value of its own.
+        """The arguments (GIVEN, name); and their nodes, with whether each sample has a value of its own.
 
         `others` are the call's parameters and inputs, which matter for their labels.
         """
@@ -145,7 +147,7 @@ class Signature:
             node = self.node(name, Stochastic)
             if any(frame.loop.attr.horizon for frame in node.scope):
                 raise GraphError(f"`given` cannot fix the {node}, as its loop has no length. Give the loop one.")
-            shape = self.graph.lifted[node].shape
+            shape = self.graph.stacked[node].shape
             what, discrete = f"The value given for {name!r}", node.distribution.discrete
             value, labels = clean(value, what), labels_of(value)
             if len(faults := np.argwhere(value != (np.rint(value) if discrete else value))):
@@ -153,7 +155,7 @@ class Signature:
                 found = f", but holds {value[index]} in {place(index, labels)}" if index else ""
                 raise GraphError(f"{what} must hold {'whole numbers' if discrete else 'no NaN'}{found}.")
             per_sample = value.ndim > len(shape)
-            arguments["given", name] = conform(value, (samples,) * per_sample + shape, node.expr.dtype, what)
+            arguments[GIVEN, name] = conform(value, (samples,) * per_sample + shape, node.expr.dtype, what)
             fixed.append((node, per_sample))
             leading = value.ndim - node.expr.ndim  # the axes of samples and steps
             labelled[name] = {axis - leading: x for axis, x in labels.items() if axis >= leading}

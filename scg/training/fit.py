@@ -69,7 +69,7 @@ def fit(
         with _within_memory(s, optimizer, copies_params=callback is not None):
             feed, keeper = Feed(s.signature, data, inputs, params), None
             if path is not None:
-                keeper = Keeper(path, identity(s.programs.results, optimizer, feed.digest()), every)
+                keeper = Keeper(path, identity(s.programs.request, optimizer, feed.digest()), every)
                 stack.enter_context(keeper.claimed())
             run = _Run(s, optimizer, clip_norm, params, feed, keeper, keeper.resumed(steps) if keeper else None)
         if run.first == steps > 0:

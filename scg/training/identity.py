@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.compiler.outputs import Results
+from scg.compiler.request import Request
 from scg.graph.declarations import Node, Param, Stochastic
 from scg.ir.expr import CONSTANT, FLOAT32, Expr, topological_order, value_of
 from scg.ir.ops.loops import LoopId
@@ -14,17 +14,17 @@ from scg.pickling import source_digest
 from scg.training.optimizers import Optimizer
 
 
-def identity(results: Results, optimizer: Optimizer, data: dict[str, str]) -> dict[str, Any]:
+def identity(request: Request, optimizer: Optimizer, data: dict[str, str]) -> dict[str, Any]:
     """As JSON. Later releases compare with it, so the form of `nodes` and `run` is part of the format."""
-    nodes = results.graph.nodes.values()
+    nodes = request.graph.nodes.values()
     run = {
         "optimiser": type(optimizer).__name__,
-        "`wrt`": sorted(param.name for param in results.wrt),
-        "`costs`": sorted(cost.name for cost in results.costs),
+        "`wrt`": sorted(param.name for param in request.wrt),
+        "`costs`": sorted(cost.name for cost in request.costs),
         "`data`": data,
     }
     outlines = {node.name: _outline(node) for node in nodes if node.kind != "deterministic"}
-    return {"nodes": outlines, "run": run, "source": source_digest(), "formulas": _formulas(results)}
+    return {"nodes": outlines, "run": run, "source": source_digest(), "formulas": _formulas(request)}
 
 
 def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
@@ -52,11 +52,11 @@ def _outline(node: Node) -> str:
     return f"{node.kind} ({', '.join(details)})"
 
 
-def _formulas(results: Results) -> dict[str, str]:
+def _formulas(request: Request) -> dict[str, str]:
     """A digest of how each draw and cost is computed. Default values have no part in it."""
     digests: dict[Expr, str] = {}
-    graph = results.graph
-    roots = {node.name: graph.lifted[node] for node in graph.nodes.values() if node.kind in ("stochastic", "cost")}
+    graph = request.graph
+    roots = {node.name: graph.stacked[node] for node in graph.nodes.values() if node.kind in ("stochastic", "cost")}
     for e in topological_order(list(roots.values())):
         text = repr((e.op.name, e.shape, e.dtype.name, _plain(e.attr), [digests[arg] for arg in e.args]))
         digests[e] = hashlib.sha256(text.encode() + _numbers(e)).hexdigest()[:16]

@@ -10,7 +10,8 @@ import numpy as np
 
 from scg.backends.base import Binding
 from scg.compiler.estimation.running_state import AVERAGES
-from scg.compiler.outputs import Results
+from scg.compiler.request import Request
+from scg.compiler.status import COST, ERROR, ZERO_PROBABILITIES, status_size
 from scg.ir.expr import BITS, FLOAT64, Array, Context, Expr, argument, constant
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.noise import CALL, SEED
@@ -27,7 +28,7 @@ _RATE, _CLIP, _OBSERVED = ("rate",), ("clip",), ("observed",)
 def initial_variables(programs: Programs, optimizer: Optimizer, values: Mapping[str, np.ndarray]) -> Variables:
     """They may share memory with the values, and with each other."""
     variables: Variables = dict(programs.current_averages())
-    for param in programs.results.wrt:
+    for param in programs.request.wrt:
         value = variables[param.name] = values[param.name]
         zeros = np.broadcast_to(value.dtype.type(0), value.shape)
         if param.constraint.binds:
@@ -40,7 +41,7 @@ def initial_variables(programs: Programs, optimizer: Optimizer, values: Mapping[
 def memory_needed(programs: Programs, optimizer: Optimizer) -> int:
     """The bytes of the default values, of the gradient and of both sets of the variables."""
     return sum(
-        p.value.nbytes * (2 + 2 * (1 + optimizer.moments + 2 * p.constraint.binds)) for p in programs.results.wrt
+        p.value.nbytes * (2 + 2 * (1 + optimizer.moments + 2 * p.constraint.binds)) for p in programs.request.wrt
     )
 
 
@@ -57,13 +58,13 @@ class Steps:
         others: Variables,
     ) -> None:
         """It takes over the two `sets`: those of the even steps, and of the odd ones."""
-        self.programs, params = programs, programs.results.wrt
+        self.programs, params = programs, programs.request.wrt
         self._sets = sets
         variables = sets[0]
         self._call, self._rate = np.zeros((), BITS), np.zeros(())
-        self._status, self._faults, self._strides = (
-            np.zeros(shape, programs.results.dtype) for shape in (3 + len(programs.results.stopping), (), ())
-        )
+        dtype = programs.request.dtype
+        self._status = np.zeros(status_size(len(programs.request.graph.stopping_loops)), dtype)
+        self._faults, self._strides = np.zeros((), dtype), np.zeros((), dtype)
         slopes: Variables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
         slopes |= {_OBSERVED: np.zeros_like(variables[AVERAGES])} if AVERAGES in variables else {}
         fixed = {
@@ -89,7 +90,7 @@ class Steps:
         update = programs.once(
             (self._rule, self._clips, guarded),
             lambda: programs.backend(
-                _update(programs.results, self._rule, self._clips, guarded, self._arguments[0], keys)
+                _update(programs.request, self._rule, self._clips, guarded, self._arguments[0], keys)
             ),
         )
         counts = [self._faults, self._strides][: 1 + guarded]
@@ -105,10 +106,10 @@ class Steps:
         """Also finds the gradient."""
         self._call[()] = step + 1
         self._gradients[step % 2]()
-        cost, trouble, edge_hits, *_ = self._status.tolist()
-        if trouble or edge_hits:
+        status = self._status.tolist()
+        if status[ERROR] or status[ZERO_PROBABILITIES]:
             self.programs.examine(self._arguments[step % 2], self._status, 1)
-        return cost
+        return status[COST]
 
     def update(self, step: int, rate: float) -> None:
         """By the quick update. If that finds a fault, or during an escape, by the one with all safeguards."""
@@ -132,7 +133,7 @@ class Steps:
 
 
 def _update(
-    results: Results,
+    request: Request,
     rule: Optimizer,
     clips: bool,
     guarded: bool,
@@ -143,7 +144,7 @@ def _update(
 
     A fault is an element that overflowed or, unless `guarded`, anything that needs a safeguard.
     """
-    params, dtype = results.wrt, results.dtype
+    params, dtype = request.wrt, request.dtype
     context = Context(dtype)
     old = {key: argument(context, key, x.shape, x.dtype) for key, x in arrays.items()}
     gradients = [p.constraint.pull_back(old[p.name], old["gradient", p.name]) for p in params]

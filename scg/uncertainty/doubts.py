@@ -1,15 +1,18 @@
 """Decides which error bars of a gradient program to believe."""
 
 import itertools
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from scg.backends.base import Arguments, Backend, Program, compiling
+from scg.backends.base import Arguments, Program, compiling
 from scg.backends.reference import Reference
-from scg.compiler.estimation.loss import total
+from scg.compiler import outputs
+from scg.compiler.analysis.terms import total
 from scg.compiler.estimation.running_state import AVERAGES
-from scg.compiler.outputs import Results
+from scg.compiler.transforms.sampling import Sampling
+from scg.compiler.transforms.tiles import Tiling
 from scg.distributions.base import family
 from scg.estimators.enumeration import TABULATED
 from scg.graph.declarations import stack_steps
@@ -24,19 +27,20 @@ from scg.uncertainty.saturation import Saturating, Saturation
 _CALL_OVERHEAD = 1_000  # as elements
 _BLOCK_WORK, _BLOCK_OF_CALLS = 2**30, 10  # for blocks of repeats; `rows` sizes those of samples
 _SURVEY = 1024  # samples, in which to meet all outcomes
-_WITHOUT_OWN_NOISE = ("score", "enumerate", "measure_valued")  # on a node with a table of outcomes
 
 
 class Columns:
     """A repeat as one row: the cost, then each parameter's gradient. Holds what is the same in all calls."""
 
-    def __init__(self, results: Results, backend: Backend) -> None:
-        self.results, self.backend = results, backend
-        ends = list(itertools.accumulate((param.expr.size for param in results.wrt), initial=1))
+    def __init__(self, programs: Programs) -> None:
+        request = programs.request
+        self.request, self.calls, self.backend = request, programs.calls, programs.backend
+        self.plan, self.loss = programs.plan, programs.loss
+        ends = list(itertools.accumulate((param.expr.size for param in request.wrt), initial=1))
         self.spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
-        self.layout = [(param.name, span, param.expr.shape) for param, span in zip(results.wrt, self.spans[1:])]
-        self.work = _CALL_OVERHEAD + ends[-1] + results.samples * work_per_sample(results.graph)  # of a repeat
-        most = _BLOCK_OF_CALLS if calls_python_per_sample(results.graph) else _BLOCK_WORK // self.work
+        self.layout = [(param.name, span, param.expr.shape) for param, span in zip(request.wrt, self.spans[1:])]
+        self.work = _CALL_OVERHEAD + ends[-1] + request.samples * work_per_sample(request.graph)  # of a repeat
+        most = _BLOCK_OF_CALLS if calls_python_per_sample(request.graph) else _BLOCK_WORK // self.work
         self.block = max(most, 1)  # of repeats
 
     def by_name(self, row: np.ndarray) -> dict[str, np.ndarray]:
@@ -44,7 +48,7 @@ class Columns:
 
     @cached_property
     def terms(self) -> Terms:
-        return Terms(self.results.graph, self.results.plan.terms, self.results.wrt, self.backend)
+        return Terms(self.request.graph, self.plan.terms, self.request.wrt, self.backend)
 
     def saturation(self, arguments: Arguments) -> Saturation:
         return Saturation(self._saturating, arguments)
@@ -57,13 +61,13 @@ class Columns:
         if not (steady > smooth).any():
             return steady
         exact = steady & (smooth | self.fixed(arguments))
-        if (steady > exact).any() and self._least_chance(arguments) * repeats * self.results.samples > ENOUGH_HITS:
+        if (steady > exact).any() and self._least_chance(arguments) * repeats * self.request.samples > ENOUGH_HITS:
             return steady
         return exact
 
     def fixed(self, arguments: Arguments) -> np.ndarray:
         """The columns that no draw reaches, or only through a factor of zero."""
-        averages = np.ones(self.results.loss.baselines.size)
+        averages = np.ones(self.loss.state.size)
         return np.concatenate([x.ravel() for x in self._exactness.fixed({**arguments, AVERAGES: averages})])
 
     def doubts(self, moments: Moments, doubtful: np.ndarray, steady: np.ndarray, every: bool) -> list[str]:
@@ -90,28 +94,29 @@ class Columns:
         log_chances, *draws = self._outcomes({**arguments, SEED: 0, CALL: 0})
         firsts = np.unique(np.hstack([x.reshape(_SURVEY, -1) for x in draws]), return_index=True, axis=0)[1]
         probabilities = np.exp(log_chances[firsts], dtype=float)
-        return probabilities.min() if probabilities.sum() > 1 - 16 * np.finfo(self.results.dtype).eps else 0.0
+        return probabilities.min() if probabilities.sum() > 1 - 16 * np.finfo(self.request.dtype).eps else 0.0
 
     @cached_property
     def _outcomes(self) -> Program | None:
-        results, graph = self.results, self.results.graph
-        nodes = [node for node in graph.stochastic if node.expr in results.checks.needed]
-        noiseless = all(results.plan.choices[node].estimator.name in _WITHOUT_OWN_NOISE for node in nodes)
+        request, graph = self.request, self.request.graph
+        nodes = [node for node in graph.stochastic if node.expr in self.plan.facts.checks.needed]
+        noiseless = set(nodes) <= set(self.plan.detached)
+        noiseless &= not any(x.has_own_noise for x in self.loss.contributions.values())
         few = all(family(node.distribution) in TABULATED for node in nodes) and block_size(graph) >= _SURVEY
-        if not (nodes and noiseless and few) or graph.context.black_boxes or results.scheme.name != "iid":
+        if not (nodes and noiseless and few) or graph.has_black_boxes or request.sampling != "iid":
             return None
-        log_chance = total([stack_steps(node.log_prob, node.scope) for node in nodes], results.dtype)
-        return Reference(rows_of(graph, [log_chance, *(graph.lifted[node] for node in nodes)], _SURVEY))
+        log_chance = total([stack_steps(node.log_prob, node.scope) for node in nodes], request.dtype)
+        return Reference(rows_of(graph, [log_chance, *(graph.stacked[node] for node in nodes)], _SURVEY))
 
     @cached_property
     def _exactness(self) -> Exactness:
         """Of the same estimators on a few independent samples."""
-        results = self.results
-        few = Results(results.graph, results.costs, results.wrt, min(results.samples, 2), "iid", 1)
-        few.plan, few.loss = results.plan, results.loss
+        count = min(self.request.samples, 2)
+        tiling = Tiling(self.request.graph, count, count, Sampling())
         with compiling():
-            (cost,), gradients = few.average([few.total_cost], few.objectives)
-        return Exactness([cost, *few.in_order(gradients, few.objectives)])
+            program = self.calls.means({"cost": outputs.total_cost(self.plan)}, outputs.objectives(self.loss))
+            averages = self.calls.averages(replace(program, tiling=tiling, hoists_for=count))
+        return Exactness([averages.means["cost"], *outputs.gradients_by_param(averages, self.request)])
 
     @cached_property
     def _smooth(self) -> np.ndarray:
@@ -123,11 +128,11 @@ class Columns:
 
     @cached_property
     def _saturating(self) -> Saturating:
-        return Saturating(self.results, self.backend)
+        return Saturating(self.loss, self.backend)
 
     def _by_column(self, by_result: list[bool]) -> np.ndarray:
         return np.repeat(by_result, [span.stop - span.start for span in self.spans])
 
 
 def columns_of(programs: Programs) -> Columns:
-    return programs.once(Columns, lambda: Columns(programs.results, programs.backend))
+    return programs.once(Columns, lambda: Columns(programs))

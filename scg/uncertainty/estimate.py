@@ -97,7 +97,7 @@ class Repeats:
 
     @property
     def samples(self) -> int:
-        return self.moments.count * self.columns.results.samples
+        return self.moments.count * self.columns.request.samples
 
     @cached_property
     def watch(self) -> Watch:
@@ -123,7 +123,7 @@ class Repeats:
         """Those that hold whatever the tolerance."""
         found = self._doubts_of_the_results()
         hidden = self.saturation.doubt(self.samples)
-        terms = self.columns.results.plan.terms
+        terms = self.columns.plan.terms
         has_parts = len(terms) > 1 or any(term.value.size > 1 for term in terms)  # A lone term shows in the cost.
         if has_parts and not (found or hidden):
             hidden = self.watch.gross_doubt(self.samples, self.moments.stderr.item(0))
@@ -134,7 +134,7 @@ class Repeats:
         suspect = ~moments.has_hits(moments.usual_hits)
         if not suspect.any():
             return []
-        steady = moments.is_steady(columns.results.dtype)
+        steady = moments.is_steady(columns.request.dtype)
         if not columns.doubts(moments, suspect | steady, steady, every=False):  # Proving some exact takes longer.
             return []
         return columns.doubts(moments, self.doubtful(suspect, steady), steady, every=False)
@@ -146,7 +146,7 @@ def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float
     while True:
         run.extend(count)
         means, errors = ([x[span] for span in columns.spans[1:]] for x in (moments.mean, moments.stderr))
-        all_steady = moments.is_steady(columns.results.dtype)
+        all_steady = moments.is_steady(columns.request.dtype)
         doubtful, steady, hidden = run.doubtful(~moments.has_hits(ENOUGH_HITS), all_steady), all_steady[1:], None
         doubtful[0] = False  # the tolerances are the gradient's
         allowed = atol + rtol * np.concatenate([[], *yardsticks(means, errors)])

@@ -1,10 +1,9 @@
 """Samples expressions of a graph as they stand, with no estimator's rewrite."""
 
-import functools
 from collections.abc import Sequence
 
 from scg.compiler.estimation.counterfactuals import work
-from scg.compiler.estimation.loss import drawn
+from scg.compiler.transforms.per_sample import inlined
 from scg.compiler.transforms.sampling import Sampling
 from scg.compiler.transforms.tiles import Tiling, tile_size
 from scg.graph.frozen import FrozenGraph
@@ -16,7 +15,7 @@ _BLOCK_WORK, _LARGEST_BLOCK, _BLOCK_OF_CALLS = 2**21, 2**14, 16
 
 
 def slowdown(graph: FrozenGraph) -> int:
-    return _BLACK_BOX_SLOWDOWN if graph.context.black_boxes else 1
+    return _BLACK_BOX_SLOWDOWN if graph.has_black_boxes else 1
 
 
 def work_per_sample(graph: FrozenGraph) -> int:
@@ -37,5 +36,5 @@ def block_size(graph: FrozenGraph) -> int:
 
 def rows_of(graph: FrozenGraph, values: Sequence[Expr], count: int) -> list[Expr]:
     """Their values in so many independent samples, on a leading axis."""
-    tiling = Tiling(graph, count, tile_size(graph, 0), Sampling(), is_part=False)
-    return tiling.collect(rewrite(values, functools.partial(drawn, pathwise=())))
+    tiling = Tiling(graph, count, tile_size(graph, 0), Sampling())
+    return tiling.collect(rewrite(values, inlined))

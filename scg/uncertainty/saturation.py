@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program
-from scg.compiler.outputs import Results
+from scg.compiler.estimation.loss import Loss
 from scg.distributions.discrete import Bernoulli, Classes
 from scg.graph.declarations import Stochastic, stack_steps
 from scg.ir.expr import Expr, derived_from
@@ -39,26 +39,26 @@ def is_distribution_function(e: Expr) -> bool:
 class Saturating:
     """The functions in the costs and the densities that may level off, and whose arguments are random."""
 
-    def __init__(self, results: Results, backend: Backend) -> None:
-        graph, plan = results.graph, results.plan
-        flow, held, random = graph.flow, {node.expr for node in plan.held}, graph.random
+    def __init__(self, loss: Loss, backend: Backend) -> None:
+        graph, plan = loss.plan.request.graph, loss.plan
+        flow, detached, random = graph.flow, {node.expr for node in plan.detached}, graph.random
 
         def carries_slope(e: Expr, i: int) -> bool:
-            return differentiable(e, i) and e not in held
+            return differentiable(e, i) and e not in detached
 
-        densities = [node.log_density for node in plan.held if node.expr in results.checks.needed]
+        densities = [node.log_density for node in plan.detached if node.expr in plan.facts.checks.needed]
         scored = flow.upstream((e for e in densities if e in flow.edges), carries_slope)
-        needed = scored | flow.upstream(plan.costs, carries_slope)
+        needed = scored | flow.upstream(plan.request.stacked_costs, carries_slope)
         used = [e for e in flow.order if e in needed and e in random and e.loops <= graph.scopes.keys()]
-        pathwise = flow.downstream((node.expr for node in graph.stochastic if node.expr not in held), carries_slope)
-        moved = pathwise & results.loss.varying
+        pathwise = flow.downstream((node.expr for node in graph.stochastic if node.expr not in detached), carries_slope)
+        moved = pathwise & loss.varying
 
         found = [(function, e) for e in used if (function := _within(e, random)) is not None]
-        found += [(e, e.args[0]) for node in plan.held for e in _chances(node, random) if e.args[0] in scored]
+        found += [(e, e.args[0]) for node in plan.detached for e in _chances(node, random) if e.args[0] in scored]
         self.by_argument = list(dict.fromkeys(function for function, _ in found))
         # A ramp in a cost is only a kink. In a density, its slope is a probability, and that is a step.
         self.differentiated = {f for f, e in found if e in moved and (e in scored or f.op is not ew.softplus)}
-        continuous = moved - flow.downstream(held)  # A held draw may rightly split the values.
+        continuous = moved - flow.downstream(detached)  # A detached draw may rightly split the values.
         self.by_value = [e for e in used if e in continuous and _may_be_a_step(e, moved)]
         self.differentiated.update(self.by_value)
 

@@ -184,7 +184,7 @@ def test_a_program_compiles_for_arm(dtype):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-    code = Code(scg.surrogate(g, samples=3000).programs.results.gradient_results(None), arm)
+    code = Code(scg.surrogate(g, samples=3000).programs.calls.gradient(), arm)
     assert code.threaded
     parsed, machine = arm.prepare(code.module)
     parsed.verify()

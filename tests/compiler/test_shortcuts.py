@@ -188,7 +188,7 @@ def test_an_enumerated_class_has_its_matrix_solved_once(backend):
     s, direction = compiled(build, lower, backend=backend), rng.normal(size=lower.shape)
     slope = (mean(lower + 1e-5 * direction) - mean(lower - 1e-5 * direction)) / 2e-5
     assert np.sum(s.grad()["t"] * direction) == pytest.approx(slope, rel=1e-7)
-    solves = [e for e in topological_order(s.programs.results.gradient_results(None)) if e.op is SOLVE]
+    solves = [e for e in topological_order(s.programs.calls.gradient()) if e.op is SOLVE]
     assert {e.args[0].size for e in solves} == {lower.size}
 
 
@@ -253,5 +253,5 @@ def test_a_reverse_loop_finds_cheap_values_again(backend):
     s = compiled(build, samples=1, backend=backend)
     assert s.grad()["t"] == pytest.approx(slope(cost, 0.3), rel=1e-7)
     assert s.hvp({"t": 1.0})["t"] == pytest.approx(slope(lambda t: slope(cost, t), 0.3), rel=1e-5)
-    stacks = (e for e in topological_order(s.programs.results.gradient_results(None)) if e.op is STACK)
+    stacks = (e for e in topological_order(s.programs.calls.gradient()) if e.op is STACK)
     assert max(e.size for e in stacks) == 7 * len(start)  # and not all pairs

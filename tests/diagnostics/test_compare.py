@@ -10,7 +10,7 @@ import pytest
 import scg
 from scg.diagnostics import measure
 from scg.diagnostics.shapley import Salted, shares
-from scg.graph.frozen import FrozenGraph
+from scg.graph.frozen import freeze
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +105,7 @@ def test_huge_evaluations_are_not_tried(monkeypatch):
 
 
 def assert_shares(g, truth):
-    salted = Salted(FrozenGraph(g.declared))
+    salted = Salted(freeze(g.declared))
     s = scg.Surrogate(salted.graph, 2, None, None, 0, "iid", "native")
     found = shares(lambda x: s.grad(None, {salted.name: x}, 0)["t"], salted.sources, np.random.default_rng(0), 600)
     assert sum(x.share for x in found.values()) == pytest.approx(1)

@@ -63,7 +63,7 @@ def test_short_calls_after_a_long_one_go_back_to_a_short_horizon():
     def horizon(rate, calls):
         for _ in range(calls):
             s.value({"t": rate})
-        return s.programs.usual.programs.results.stopping[0].loop.attr.length
+        return s.programs.usual.programs.request.graph.stopping_loops[0].attr.length
 
     assert horizon(2000.0, 1) == 8192 and horizon(1.0, 3) == 64
     assert horizon(2000.0, 1) == 8192 and horizon(50.0, 20) == 256

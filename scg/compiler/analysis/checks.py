@@ -31,11 +31,6 @@ def _is_certain(index: Expr, valid: Interval, graph: FrozenGraph, given: Collect
     return all(e.op is STOCHASTIC or not e.is_float for e in parts)
 
 
-def stopping_scopes(graph: FrozenGraph) -> list[Scope]:
-    """Those of the loops with `until`."""
-    return [scope for scope in graph.scopes.values() if scope[-1].active is not None]
-
-
 def takes_steps(scope: Scope, least: Array) -> Expr:
     """Whether any run of the innermost loop takes at least so many steps. It needs no stack."""
     *outer, frame = scope
@@ -50,7 +45,7 @@ class Checks:
 
     def __init__(self, graph: FrozenGraph, roots: Sequence[Expr], given: Collection[Expr] = ()) -> None:
         self.needed = graph.flow.upstream([*roots, *graph.tokens], lambda e, i: e not in given)
-        baselines = [node.given_baseline for node in graph.stochastic if node.expr in self.needed]
+        baselines = [node.baseline.expr for node in graph.stochastic if node.expr in self.needed]
         checked = self.needed | graph.flow.upstream(
             (b for b in baselines if b is not None), lambda e, i: e not in given
         )
@@ -83,7 +78,7 @@ class Checks:
         # For each loop with `until`, whether it takes all its steps. With no length, it has then run out of room.
         self.cut_short: list[Expr] = []
         self.overruns: set[Expr] = set()
-        for scope in stopping_scopes(graph):
+        for scope in graph.stopping_scopes:
             loop, loop_id = scope[-1].loop, scope[-1].loop.attr
             flag = takes_steps(scope, loop_id.length) if scope[-1].active in checked else constant(False, BOOL)
             if loop_id.horizon and scope[-1].active in checked:

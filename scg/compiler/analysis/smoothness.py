@@ -1,8 +1,8 @@
-"""Chooses each stochastic node's estimator, and finds the graphs whose gradient would be biased.
+"""Finds the draws and parameters that reach a jump, and so the graphs whose gradient would be biased.
 
-A jump in a continuous draw marks its arguments: no derivative may arrive there. The mark travels upstream
-until a stochastic node absorbs it by not being pathwise. If it reaches a parameter, the gradient is refused.
-For second derivatives a kink is a jump too.
+A jump in a continuous draw taints its arguments: no derivative may arrive there. The taint travels upstream until a
+stochastic node stops it, by not being pathwise. If it reaches a parameter, the gradient is refused. For second
+derivatives a kink is a jump too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,6 @@ from scg.compiler.analysis.jumps import Jumps
 from scg.compiler.analysis.probes import StepKind
 from scg.compiler.analysis.staircases import Staircases, passes_slope
 from scg.errors import BiasError
-from scg.estimators import ESTIMATORS, Estimator
 from scg.graph.declarations import Cost, Param, Stochastic
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr
@@ -37,12 +36,7 @@ _JUMP_REWRITE = (
 _BLACK_BOX_REWRITE = "for `blackbox(f, t + x)` with x ~ Normal(0, 1), write `blackbox(f, y)` with y ~ Normal(t, 1)"
 
 
-class Choice(NamedTuple):
-    estimator: Estimator
-    reason: str
-
-
-class _Exposure(Enum):
+class _Use(Enum):
     """How an expression reaches a cost or a log-density."""
 
     LINEAR = 1  # so that an infinity here is one there, and an error of its own
@@ -52,33 +46,38 @@ class _Exposure(Enum):
     TRUSTED = 5  # through `assume_continuous`
 
 
-_SKIPPED = (_Exposure.TRUSTED, _Exposure.FORMULA)
+_SKIPPED = (_Use.TRUSTED, _Use.FORMULA)
 
 
-def _exposure_of_argument(e: Expr, i: int, how: _Exposure, order: int) -> _Exposure:
-    if how is _Exposure.TRUSTED or (e.op is CONTINUOUS and e.attr >= order):
-        return _Exposure.TRUSTED
-    if e.op is FORMULA or (how is _Exposure.FORMULA and e.op is not FORMULA_INPUT):
-        return _Exposure.FORMULA
-    if how is _Exposure.LINEAR and e.op is ew.exclude and i == 0:
-        return _Exposure.TRUSTED
-    if how is _Exposure.LINEAR and (e.op is CARRY or e.op.is_linear(e, i)):
+def _use_of_argument(e: Expr, i: int, how: _Use, order: int) -> _Use:
+    """Return how argument i is used, given how e is."""
+    if how is _Use.TRUSTED or (e.op is CONTINUOUS and e.attr >= order):
+        return _Use.TRUSTED
+    if e.op is FORMULA or (how is _Use.FORMULA and e.op is not FORMULA_INPUT):
+        return _Use.FORMULA
+    if how is _Use.LINEAR and e.op is ew.exclude and i == 0:
+        return _Use.TRUSTED
+    if how is _Use.LINEAR and (e.op is CARRY or e.op.is_linear(e, i)):
         return how
     if e.op in (ew.sin, ew.cos, ew.versine):
-        return _Exposure.PERIODIC
+        return _Use.PERIODIC
     whole_multiple = e.op is ew.multiply and (scalar_of(e.args[1 - i]) or 0.5) % 1 == 0
     keeps_angles = e.op in _KEEPING_ANGLES or isinstance(e.op, Rearrangement) or whole_multiple
     keeps_angles |= e.op is ew.CAST and e.is_float
-    return how if how is _Exposure.PERIODIC and keeps_angles else _Exposure.ANY
+    return how if how is _Use.PERIODIC and keeps_angles else _Use.ANY
 
 
-class _Mark(NamedTuple):
+class _Taint(NamedTuple):
+    """Why no derivative may arrive at an expression."""
+
     jump: Expr
-    via: Expr | None  # the marked expression that passed the mark on
-    density_of: Stochastic | None  # the scored node in whose log-density the jump is
+    via: Expr | None  # the tainted expression that passed the taint on
+    density_of: Stochastic | None  # the score-function node in whose log-density the jump is
 
 
 class Smoothness:
+    """Walks upstream from the costs, and taints all that can move a sample across a jump."""
+
     def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], order: int) -> None:
         self.graph, self.flow, self.order = graph, graph.flow, order
         self.nodes = {node.expr: node for node in graph.stochastic}
@@ -86,18 +85,28 @@ class Smoothness:
         self.jumps = Jumps(graph)
         movers = [*(param.expr for param in graph.params), *self.nodes]
         self.moving = self.flow.downstream(movers, differentiable)
-        self.marks: dict[Expr, _Mark] = {}
-        self.exposed: set[tuple[Expr, _Exposure]] = set()
-        self.pending: list[tuple[Expr, _Exposure, Stochastic | None]] = []
-        self.pending += [(graph.lifted[cost], _Exposure.LINEAR, None) for cost in costs]
+        self.taints: dict[Expr, _Taint] = {}
+        self.uses: set[tuple[Expr, _Use]] = set()
+        self.pending: list[tuple[Expr, _Use, Stochastic | None]] = []
+        self.pending += [(graph.stacked[cost], _Use.LINEAR, None) for cost in costs]
         self._costs, self._staircases = costs, cache(self._find_staircases)
         while self.pending:
             self._examine(*self.pending.pop())
-        self.choices = {node: self._choose(node) for node in graph.stochastic}
+
+    def obstacle(self, node: Stochastic) -> str | None:
+        """Return why a pathwise derivative of the node would be wrong, or None if it would be right."""
+        if not node.distribution.pathwise:
+            return "it is discrete" if node.distribution.discrete else "its draw has no derivative"
+        if node.expr not in self.taints:
+            return None
+        jump = self.taints[node.expr].jump
+        if self._drawn_by.get(jump) is node:
+            return f"its draw holds {self._kind(jump)}"
+        return f"it reaches {self._kind(jump)} at {jump.site}"
 
     def refusal(self, wrt: Sequence[Param]) -> BiasError | None:
-        """Why the gradient in these parameters would be biased, if it would."""
-        reached = {e for e, _ in self.exposed}
+        """Return why the gradient in these parameters would be biased, or None."""
+        reached = {e for e, _ in self.uses}
         for node in self.graph.stochastic:
             if node.estimator is not None and node.expr in reached:
                 why = node.estimator.refusal(node.distribution)
@@ -107,11 +116,11 @@ class Smoothness:
                         f"{why or 'it gives first derivatives only'}. Leave the choice to the compiler.",
                         node.site,
                     )
-        biased = (self._refuse(param) for param in wrt if param.expr in self.marks)
+        biased = (self._refuse(param) for param in wrt if param.expr in self.taints)
         return next(biased, None) or self._refuse_staircase(wrt)
 
     def step_of(self, switch: Expr, wrt: Sequence[Param]) -> StepKind:
-        """What a comparison, a rounding or the like does to the costs as these parameters move it."""
+        """Return what a comparison, a rounding or the like does to the costs as these parameters move it."""
         if not self.jumps.switches(switch):  # A continuous draw reaches it, so its cases meet, or it is refused.
             return StepKind.CANCELS
         return self._staircases(tuple(wrt), switch not in self._watched).step_of(switch)
@@ -125,13 +134,13 @@ class Smoothness:
 
     @cached_property
     def _watched(self) -> set[Expr]:
-        return {e for e, how in self.exposed if how not in _SKIPPED}
+        return {e for e, how in self.uses if how not in _SKIPPED}
 
     @cached_property
     def written(self) -> set[Expr]:
         """What the costs are made of, but for the insides of our own continuous formulas."""
-        inside = {e for e, how in self.exposed if how is _Exposure.FORMULA}
-        return set(self.flow.order) - (inside - {e for e, how in self.exposed if how is not _Exposure.FORMULA})
+        inside = {e for e, how in self.uses if how is _Use.FORMULA}
+        return set(self.flow.order) - (inside - {e for e, how in self.uses if how is not _Use.FORMULA})
 
     def _refuse_staircase(self, wrt: Sequence[Param]) -> BiasError | None:
         moving = self.flow.downstream((param.expr for param in wrt), passes_slope)
@@ -151,42 +160,43 @@ class Smoothness:
             step.site,
         )
 
-    def _examine(self, e: Expr, how: _Exposure, within: Stochastic | None) -> None:
+    def _examine(self, e: Expr, how: _Use, within: Stochastic | None) -> None:
+        """Visit an expression that the costs use in this way, or the log-density of the node `within` does."""
         owner = self.log_probs.get(e)
         if owner is not None and owner is not within:  # a node's own draw is always within its support
             self.pending.append((owner.log_density, how, within))
             return
-        if (e, how) in self.exposed:
+        if (e, how) in self.uses:
             return
-        self.exposed.add((e, how))
+        self.uses.add((e, how))
         if e.op is STOCHASTIC:
             node = self.nodes[e]
-            if self._absorbs(node):
-                self.pending.append((node.log_prob, _Exposure.ANY, node))
+            if self._stops_taint(node):
+                self.pending.append((node.log_prob, _Use.ANY, node))
             else:
-                self.pending.append((e.args[0], how if how is _Exposure.PERIODIC else _Exposure.ANY, None))
+                self.pending.append((e.args[0], how if how is _Use.PERIODIC else _Use.ANY, None))
             return
         if e.op is BLACKBOX:
-            self._mark(e.args, e, within)
-        elif how not in _SKIPPED and not (how is _Exposure.PERIODIC and e.op is ew.wrap):
+            self._taint(e.args, e, within)
+        elif how not in _SKIPPED and not (how is _Use.PERIODIC and e.op is ew.wrap):
             kinks = self.jumps.kinks(e) if self.order > 1 else ()
-            self._mark_jump([*self.jumps.steps(e), *self.jumps.poles(e), *kinks], e, within)
+            self._taint_jump([*self.jumps.steps(e), *self.jumps.poles(e), *kinks], e, within)
         for i, source in self.flow.edges[e]:
-            onward = _exposure_of_argument(e, i, how, self.order)
+            onward = _use_of_argument(e, i, how, self.order)
             parts = [source] if onward in _SKIPPED or self.order > 1 else self.jumps.what_matters(e, i, source)
             self.pending += [(part, onward, within) for part in parts]
 
-    def _mark_jump(self, args: Sequence[Expr], jump: Expr, within: Stochastic | None) -> None:
-        """A jump within a sampler makes its node scored, unless it is a jump in the noise alone."""
+    def _taint_jump(self, args: Sequence[Expr], jump: Expr, within: Stochastic | None) -> None:
+        """Taint a jump's arguments. One within a sampler taints the draw instead, unless it is in the noise alone."""
         node = self._drawn_by.get(jump) if args else None
         if node is None or node.estimator is not None:
-            self._mark(args, jump, within)
+            self._taint(args, jump, within)
         elif not self.moving.isdisjoint(args):
-            self._mark([node.expr], jump, within)
+            self._taint([node.expr], jump, within)
 
     @cached_property
     def _drawn_by(self) -> dict[Expr, Stochastic]:
-        """What lies between each node's noise and its draw."""
+        """The node of each expression that lies between a node's noise and its draw."""
         noises = (e for e in self.flow.order if e.op is NOISE)
         within = self.flow.downstream(noises, lambda e, i: e.op is not STOCHASTIC)
         return {
@@ -196,38 +206,27 @@ class Smoothness:
             if e in within
         }
 
-    def _mark(self, args: Iterable[Expr], jump: Expr, within: Stochastic | None) -> None:
+    def _taint(self, args: Iterable[Expr], jump: Expr, within: Stochastic | None) -> None:
+        """Taint these expressions, and all whose derivative would reach them."""
         pending: list[tuple[Expr, Expr | None]] = [(arg, None) for arg in args if arg.is_float]
         while pending:
             e, via = pending.pop()
-            if e in self.marks:
+            if e in self.taints:
                 continue
-            self.marks[e] = _Mark(jump, via, within)
+            self.taints[e] = _Taint(jump, via, within)
             node = self.nodes.get(e)
-            if node is not None and self._absorbs(node):
-                self.pending.append((node.log_prob, _Exposure.ANY, node))
+            if node is not None and self._stops_taint(node):
+                self.pending.append((node.log_prob, _Use.ANY, node))
             elif e.op is LAST and e.args[0].attr.length and runs_in_full(e.args[0]):  # never the initial value itself
                 pending.append((carry_parts(e.args[0], e.args[1].attr[1])[2], e))
             else:
                 pending += [(source, e) for i, source in self.flow.edges[e] if differentiable(e, i)]
 
-    def _absorbs(self, node: Stochastic) -> bool:
-        """A relaxation does too: its bias is the user's choice."""
-        estimator = self._choose(node).estimator
-        return estimator.biased or not estimator.pathwise
-
-    def _choose(self, node: Stochastic) -> Choice:
+    def _stops_taint(self, node: Stochastic) -> bool:
+        """Whether jumps may follow the node. They may after a relaxation too, whose bias is the user's choice."""
         if node.estimator is not None:
-            return Choice(node.estimator, "as asked")
-        score = ESTIMATORS["score"]
-        if not node.distribution.pathwise:
-            return Choice(score, "it is discrete" if node.distribution.discrete else "its draw has no derivative")
-        if node.expr in self.marks:
-            jump = self.marks[node.expr].jump
-            if self._drawn_by.get(jump) is node:
-                return Choice(score, f"its draw holds {self._kind(jump)}")
-            return Choice(score, f"it reaches {self._kind(jump)} at {jump.site}")
-        return Choice(ESTIMATORS["pathwise"], "no jump follows it")
+            return node.estimator.biased or not node.estimator.pathwise
+        return not node.distribution.pathwise or node.expr in self.taints
 
     def _kind(self, jump: Expr) -> str:
         if jump.op is BLACKBOX or jump.dtype == BOOL:
@@ -235,19 +234,19 @@ class Smoothness:
         return f"a {'kink' if self.order > 1 and self.jumps.kinks(jump) else 'jump'} (`{jump.op.label(jump)}`)"
 
     def _refuse(self, param: Param) -> BiasError:
-        jump, via, density_of = self.marks[param.expr]
+        jump, via, density_of = self.taints[param.expr]
         path, forced = [param.name], self._drawn_by.get(jump)
         while via is not None:
             if via.op is NAMED or via.op is STOCHASTIC:
                 path.append(via.attr)
                 forced = forced or self.nodes.get(via)
-            via = self.marks[via].via
+            via = self.taints[via].via
         route = " → ".join(path if len(path) < 9 else [*path[:4], "…", *path[-4:]])
         place = self.graph.context.describe(jump)
         if forced is not None:
             remedy = f'Remove estimator="pathwise" from {forced.name!r}, so that it can be scored.'
         elif density_of is not None and jump.site == density_of.site:
-            why = self._choose(density_of).reason
+            why = "as asked" if density_of.estimator else self.obstacle(density_of)
             place = f"the log-density of {density_of.name!r}, which is not pathwise ({why}) and whose support moves"
             remedy = "Let it be pathwise, with no jump after it, or use a distribution with a fixed support."
         else:

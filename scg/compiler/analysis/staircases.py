@@ -32,7 +32,7 @@ class Staircases:
         """A step matters in the `watched` expressions."""
         flow, params, self.graph = graph.flow, [param.expr for param in wrt], graph
         own = {cost.expr for cost in costs}
-        stacks = flow.upstream((graph.lifted[cost] for cost in costs), lambda e, i: e not in own and i == 1) - own
+        stacks = flow.upstream((graph.stacked[cost] for cost in costs), lambda e, i: e not in own and i == 1) - own
         # Our own continuous formulas make no step, but pass on one that enters them.
         formulas = flow.upstream((e for e in watched if e.op is FORMULA), lambda e, i: e.op is not FORMULA_INPUT)
         inputs = (node for node in graph.nodes.values() if isinstance(node, Input) and node.value.ndim == 1)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from scg.ir.expr import INT, Expr, topological_order
+from scg.ir.expr import INT, Expr, constant, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import LAST, STACK, carry_parts, stack
 from scg.ir.ops.markers import CONTINUOUS, LOG_DENSITY, NAMED
@@ -29,6 +29,12 @@ class Term:
     @cached_property
     def value(self) -> Expr:
         return self.expr if scalar_of(self.weight) == 1 else ew.absorbing_mul(self.weight, self.expr)
+
+
+def total(parts: Sequence[Expr], dtype: np.dtype) -> Expr:
+    """Return the sum of all elements of all parts."""
+    sums = [part.sum() for part in parts]
+    return sum(sums[1:], sums[0]) if sums else constant(0, dtype)
 
 
 def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = False) -> list[Term]:

@@ -158,7 +158,9 @@ class Ties:
 
     def _arrays(self, views: Iterable[Expr]) -> set[Expr]:
         """With those whose elements they only rearrange."""
-        return self.flow.upstream(views, lambda e, i: isinstance(e.op, Rearrangement | Marker))
+        return self.flow.upstream(
+            filter(self.flow.edges.__contains__, views), lambda e, i: isinstance(e.op, Rearrangement | Marker)
+        )
 
     @cached_property
     def _ranges(self) -> dict[Expr, Interval]:

@@ -1,23 +1,24 @@
-"""Sums discrete nodes out of the cost terms, last node first. That is variable elimination.
+"""Sums discrete nodes out of the cost terms (Rao-Blackwellisation), last node first. That is variable elimination.
 
-A node can be summed out of a term if each element of the term depends on one element of the node, and no
-other draw that is held constant lies between them. Then K evaluations serve all N elements.
+A node can be summed out of a term if each element of the term depends on one element of the node, and no other
+detached draw lies between them. Then K evaluations serve all N elements.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
 from scg import limits
 from scg.compiler.analysis.influence import Influence, spread_over
-from scg.compiler.analysis.smoothness import Choice
 from scg.compiler.analysis.terms import Term
 from scg.compiler.estimation.chains import Chain, Weighted
-from scg.compiler.estimation.counterfactuals import Ancestry, Counterfactuals, check_limit, entry, work
-from scg.estimators import ESTIMATORS, Enumerate
+from scg.compiler.estimation.counterfactuals import Counterfactuals, check_limit, entry, work
+from scg.compiler.estimation.plan import Choice, Marginals, Plan
+from scg.estimators import Enumerate, Score
 from scg.estimators.enumeration import outcome_count, outcomes
 from scg.graph.declarations import Stochastic, stack_steps
 from scg.graph.frozen import members
@@ -36,49 +37,57 @@ _CALL_OVERHEAD = 10_000  # as elements
 _MOST_GROWTH = 64  # of a term under nested sums that were asked for; beyond it, the others stay sampled
 
 
-def is_candidate(node: Stochastic) -> bool:
-    """A baseline of the user's own says that they mean the node to be scored."""
-    undecided = node.estimator is None and isinstance(node.baseline, str) and node.baseline == "auto"
-    wanted = undecided or isinstance(node.estimator, Enumerate)
+def marginalise(plan: Plan) -> Plan:
+    """Sum out the nodes whose estimator asks for it, and those others for which it is cheap."""
+    if not any(map(_is_candidate, plan.detached)):
+        return plan
+    elimination = _Elimination(plan)
+    marginals = elimination.run()
+    plan = replace(plan, choices=elimination.choices)
+    return replace(plan, rewritten_terms=marginals.terms, marginals=marginals) if marginals.sums else plan
+
+
+def _is_candidate(node: Stochastic) -> bool:
+    """A baseline of the user's own says that they mean the node to use the score function."""
+    wanted = node.baseline.is_default if node.estimator is None else node.estimator.marginalises
     return wanted and 0 not in node.stacked_shape and outcome_count(node.distribution) is not None
 
 
-class Marginals:
-    def __init__(
-        self,
-        terms: Sequence[Term],
-        choices: dict[Stochastic, Choice],
-        ancestry: Ancestry,
-        index_checks: Sequence[Expr],
-        overruns: Collection[Expr],
-        samples: int,
-    ) -> None:
-        self.choices, self.ancestry, self.samples = dict(choices), ancestry, samples
-        # A sum would not show whether each outcome's loop had room enough.
-        self._ending_open_loops = functools.reduce(operator.or_, map(ancestry, overruns), 0)
-        self.held = [node for node, choice in choices.items() if not choice.estimator.pathwise]
-        self.sums: list[tuple[Stochastic, Weighted]] = []
-        self.summed_out: list[Stochastic] = []  # of all their terms
-        self.chains: list[Stochastic] = []  # that the forward algorithm sums
-        self.work = 0  # that the sums add to a sample
+class _Elimination:
+    """Bucket elimination: each term waits in the bucket of the last candidate that it depends on."""
 
-        flow = Flow([term.value for term in terms])
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.choices, self.samples = plan, dict(plan.choices), plan.request.samples
+        self.ancestry, self.detached = plan.ancestry, plan.detached
+        # A sum would not show whether each outcome's loop had room enough.
+        self._ending_open_loops = functools.reduce(operator.or_, map(self.ancestry, plan.facts.checks.overruns), 0)
+        self.sums: list[tuple[Stochastic, Weighted]] = []
+        self.summed_out: list[Stochastic] = []
+        self.chains: list[Stochastic] = []
+        self.work = 0
+
+        flow = Flow([term.value for term in plan.terms])
         per_sample = flow.downstream(e for e in flow.order if isinstance(e.op, PerSample))
-        self.plain_work = work(per_sample) + work(e for e in flow.order if e.args and e not in per_sample) / samples
+        shared = (e for e in flow.order if e.args and e not in per_sample)
+        self.plain_work = work(per_sample) + work(shared) / self.samples
         self._patience = 50 * len(flow.order) + 10_000  # visits; keeps the default's compile time linear
-        self._candidates = sum(ancestry.bits[node.name] for node in self.held if is_candidate(node))
-        self._buckets: dict[int, list[Term]] = {}  # by the last candidate that they depend on
+        self._candidates = sum(self.ancestry.bits[node.name] for node in self.detached if _is_candidate(node))
+        self._buckets: dict[int, list[Term]] = {}
+
+    def run(self) -> Marginals:
         # Each outcome that is summed over must give valid indices, as a draw must. These are NaN if not.
-        guards = {Term(e, full(e.shape, 1, e.dtype)): None for e in index_checks}
-        self._file([*terms, *guards], self._candidates)
-        for node in reversed(self.held):
-            bit = ancestry.bits[node.name]
+        guards = {Term(e, full(e.shape, 1, e.dtype)): None for e in self.plan.facts.checks.indices}
+        self._file([*self.plan.terms, *guards], self._candidates)
+        for node in reversed(self.detached):
+            bit = self.ancestry.bits[node.name]
             if bit in self._buckets:
                 with derived_from(node.expr):
                     self._file(self._eliminate(node, self._buckets.pop(bit)), self._candidates & (bit - 1))
-        self.terms = [term for term in self._buckets.get(0, []) if term not in guards] if self.sums else list(terms)
+        terms = [term for term in self._buckets.get(0, []) if term not in guards]
+        return Marginals(terms, self.sums, self.summed_out, self.chains, self.work)
 
     def _file(self, terms: Sequence[Term], remaining: int) -> None:
+        """Put each term in the bucket of the last of the `remaining` candidates that it depends on."""
         if self._patience < 0:
             remaining &= self._asked_for
         for term in terms:
@@ -87,9 +96,10 @@ class Marginals:
 
     @cached_property
     def _asked_for(self) -> int:
-        return sum(self.ancestry.bits[node.name] for node in self.held if node.estimator is not None)
+        return sum(self.ancestry.bits[node.name] for node in self.detached if node.estimator is not None)
 
     def _eliminate(self, node: Stochastic, terms: list[Term]) -> list[Term]:
+        """Return a bucket's terms, with the node summed out of those for which that is possible and worthwhile."""
         counterfactuals = self.ancestry.counterfactuals([term.value for term in terms], node)
         self._patience -= len(counterfactuals.flow.order)
         reached = [term for term in terms if term.value in counterfactuals.affected]
@@ -128,7 +138,7 @@ class Marginals:
     def _obstacle(
         self, node: Stochastic, counterfactuals: Counterfactuals, reached: Sequence[Term], added: float
     ) -> str | None:
-        """Why the default does not enumerate the node, as far as that shows without trying."""
+        """Return why the default does not enumerate the node, as far as that shows without trying."""
         if counterfactuals.has_black_box:
             return "enumerating it would repeat a black box"
         near = every = 0
@@ -138,7 +148,7 @@ class Marginals:
         bit = self.ancestry.bits[node.name]
         waiting = near & self._candidates & (bit - 1)
         together = added * math.prod(
-            outcome_count(x.distribution) or 1 for x in islice(members(waiting >> 1, self.held), 40)
+            outcome_count(x.distribution) or 1 for x in islice(members(waiting >> 1, self.detached), 40)
         )
         is_exact = not every & ~(self._candidates & (2 * bit - 1))
         allowance = _EXACT if is_exact else _WITH_OTHER_NOISE
@@ -151,6 +161,7 @@ class Marginals:
     def _exact_sums(
         self, node: Stochastic, counterfactuals: Counterfactuals, reached: Sequence[Term], chain: Chain | None
     ) -> dict[Term, Weighted]:
+        """Return the sum over the node's outcomes, for each term that allows one."""
         values, probabilities = outcomes(node.distribution, node.expr)
         if chain is not None:
             found = chain.sums([term.value for term in reached], values, probabilities)
@@ -159,10 +170,10 @@ class Marginals:
             links = {counterfactuals.roots[k]: found for k, found in influence.plate_axes(node, node.expr).items()}
             whole = [term.value for term in reached if links[term.value].keys() == node.axes.keys()]
             apart = self.ancestry.counterfactuals(whole, node)
-            stacked = _stacked_chances(probabilities, node)
+            stacked = _stacked_probabilities(probabilities, node)
             results = apart.each(len(values), lambda k: entry(values, k))
             found = {e: Weighted(spread_over(stacked, links[e], e.ndim, 1), new, 1) for e, new in zip(whole, results)}
-        # A held draw that depends on the node needs the sampled term for its own gradient.
+        # A detached draw that depends on the node needs the sampled term for its own gradient.
         flow, copies = counterfactuals.copies_in([e for weighted in found.values() for e in weighted[:2]])
         spoilt = flow.downstream(
             e for e in copies if (e.attr in self.ancestry.bits if e.op is STOCHASTIC else e.attr[0].state)
@@ -170,7 +181,7 @@ class Marginals:
         return {t: found[t.value] for t in reached if t.value in found and spoilt.isdisjoint(found[t.value][:2])}
 
     def _merged(self, sums: Sequence[Weighted]) -> list[Term]:
-        """Terms that are alike to all earlier nodes become one, so that a chain of n nodes takes n steps."""
+        """Merge the terms that depend on the same earlier nodes, so that a chain of n nodes takes n steps."""
         groups: dict[object, Expr] = {}
         for k, (probabilities, costs, axes) in enumerate(sums):
             mean = outcome_mul(probabilities, costs).sum(tuple(range(axes)))
@@ -179,19 +190,20 @@ class Marginals:
         return [Term(e, full(e.shape, 1, e.dtype)) for e in groups.values()]
 
     def _record(self, node: Stochastic, obstacle: str | None, summed: int, reached: int, chain: bool) -> None:
+        """Note the node's estimator, now that it is summed out of `summed` of the terms that it `reached`."""
         if node.estimator is None and obstacle:
-            self.choices[node] = Choice(ESTIMATORS["score"], f"it is discrete, and {obstacle}")
+            self.choices[node] = Choice(Score(), f"it is discrete, and {obstacle}")
             return
         how = "summed out by the forward algorithm" if chain else "summed out exactly"
         if summed < reached:
             how = (f"{how} where it can be, else " if summed else "") + "one element at a time, with the rest sampled"
         self.choices[node] = Choice(
-            ESTIMATORS["enumerate"], f"{'as asked' if node.estimator else 'it is cheap'}: {how}"
+            node.estimator or Enumerate(), f"{'as asked' if node.estimator else 'it is cheap'}: {how}"
         )
 
 
-def _stacked_chances(probabilities: Expr, node: Stochastic) -> Expr:
-    """Outcomes first, then steps. After `until` a term is the same for all outcomes, and one stands for them."""
+def _stacked_probabilities(probabilities: Expr, node: Stochastic) -> Expr:
+    """Return them by outcome, then by step. After `until` all outcomes cost the same, so the first stands for all."""
     stacked = move_axis(stack_steps(probabilities, node.scope), len(node.scope), 0)
     if all(frame.active is None for frame in node.scope):
         return stacked

@@ -1,112 +1,112 @@
-"""Decides how each node is estimated, and rewrites the costs where an expectation can be had exactly."""
+"""The plan: each stochastic node's estimator, and the cost terms that the estimators are applied to."""
 
-import dataclasses
-import functools
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from scg.compiler.analysis.checks import Checks
-from scg.compiler.analysis.repetition import refuse_repeated_log_probs
-from scg.compiler.analysis.smoothness import Smoothness
-from scg.compiler.analysis.terms import Term, split_terms, unstacked
+from scg.compiler.analysis.facts import Facts
+from scg.compiler.analysis.terms import Term, unstacked
+from scg.compiler.estimation.chains import Weighted
 from scg.compiler.estimation.counterfactuals import Ancestry
-from scg.compiler.estimation.marginals import Marginals, is_candidate
-from scg.distributions.base import family
-from scg.graph.declarations import Cost, Stochastic, stack_steps
-from scg.graph.frozen import FrozenGraph
-from scg.ir.expr import Expr, derived_from
-from scg.ir.ops.elementwise import as_expr, cast
-from scg.ir.ops.markers import LOG_DENSITY
-from scg.ir.ops.shapes import broadcast, reshape
+from scg.compiler.request import Request
+from scg.compiler.transforms.sampling import Sampling
+from scg.estimators import Estimator, Pathwise, Score
+from scg.graph.declarations import Stochastic
+from scg.ir.expr import Expr
+from scg.ir.ops.noise import NOISE
 
 
+class Choice(NamedTuple):
+    """A node's estimator, with the reason that `print(s)` gives."""
+
+    estimator: Estimator
+    reason: str
+
+
+class Marginals(NamedTuple):
+    """What marginalisation has made of the cost terms."""
+
+    terms: Sequence[Term] = ()  # all of them, summed or not
+    sums: Sequence[tuple[Stochastic, Weighted]] = ()  # each sum over a node's outcomes, last node first
+    summed_out: Sequence[Stochastic] = ()  # of all their terms, so that they need no draw
+    chains: Sequence[Stochastic] = ()  # that the forward algorithm sums
+    work: int = 0  # the elements that the sums add to a sample
+
+
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """The same whatever the gradient is taken in."""
+    """How the expected cost is estimated. It is the same whichever parameters the gradient is taken in."""
 
-    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], checks: Checks, samples: int, order: int) -> None:
-        self.graph, self.checks, self.order = graph, checks, order
-        refuse_repeated_log_probs(graph, costs)
-        self.costs = [graph.lifted[cost] for cost in costs]
-        self.smoothness = Smoothness(graph, costs, order)
-        self.choices = dict(self.smoothness.choices)
-        self.held = [node for node, choice in self.choices.items() if not choice.estimator.pathwise]
-        self.ancestry = Ancestry(self.held, graph.flow.users)
-        self.marginals: Marginals | None = None
-        if any(map(is_candidate, self.held)):
-            marginals = Marginals(self._split, self.choices, self.ancestry, checks.indices, checks.overruns, samples)
-            self.choices, self.marginals = marginals.choices, marginals if marginals.sums else None
-        self.analytic: list[Stochastic] = []  # whose entropy stands in for their own log-probability
-        if any(self._has_free_entropy(node) for node in graph.stochastic):
-            self._use_entropies()
-
-    @cached_property
-    def _split(self) -> list[Term]:
-        return split_terms(self.costs, self.graph.random)
-
-    @cached_property
-    def terms(self) -> list[Term]:
-        """Their sum has the mean of the costs'."""
-        return self.marginals.terms if self.marginals else self._split
+    facts: Facts
+    choices: Mapping[Stochastic, Choice]
+    detached: Sequence[Stochastic]  # the nodes that are not pathwise: no derivative passes their draws
+    ancestry: Ancestry  # which of those each expression depends on
+    rewritten_terms: Sequence[Term] | None = None  # None while the costs are as declared
+    marginals: Marginals = Marginals()
+    analytic: Sequence[Stochastic] = ()  # whose entropy stands in for their own log-probability
 
     @property
-    def values(self) -> list[Expr]:
-        """The costs to report."""
-        return [term.value for term in self.marginals.terms] if self.marginals else self.costs
-
-    @property
-    def objective(self) -> list[Expr]:
-        """The costs to differentiate."""
-        return [term.value for term in self.terms] if self.is_rewritten else self.costs
-
-    @property
-    def work(self) -> int:
-        """The elements that exact sums add to a sample."""
-        return self.marginals.work if self.marginals else 0
-
-    def may_use_other_samples(self, node: Stochastic) -> bool:
-        """For second derivatives, any baseline brings in leave-one-out on the products of two scores."""
-        if self.order > 1:
-            return node.baseline is not None
-        return isinstance(node.baseline, str) and self.choices[node].estimator.uses_baseline
+    def request(self) -> Request:
+        return self.facts.request
 
     @property
     def is_rewritten(self) -> bool:
-        return bool(self.marginals or self.analytic)
+        return self.rewritten_terms is not None
+
+    @property
+    def terms(self) -> Sequence[Term]:
+        """Terms whose sum has the same mean as that of the costs."""
+        return self.facts.terms if self.rewritten_terms is None else self.rewritten_terms
+
+    @property
+    def reported_costs(self) -> list[Expr]:
+        """What `value` averages. It is exact over the nodes that are summed out."""
+        return [term.value for term in self.marginals.terms] if self.marginals.sums else self.request.stacked_costs
+
+    @property
+    def differentiated_costs(self) -> list[Expr]:
+        """The Σ c of L."""
+        return [term.value for term in self.terms] if self.is_rewritten else self.request.stacked_costs
 
     @cached_property
     def own_terms(self) -> dict[Stochastic, list[Term]]:
-        """Those that are a node's own log-probability, with a weight that its draw cannot change."""
+        """For each node, the terms that are its own log-probability, with a weight that its draw cannot change."""
         by_expr: dict[tuple[Expr, int], list[Term]] = {}  # by size too: a loop around a term repeats it
         for term in self.terms:
             by_expr.setdefault((unstacked(term.expr), term.expr.size), []).append(term)
         found = {}
-        for node in self.graph.stochastic:
+        for node in self.choices:
             masks = {frame.active for frame in node.scope}
             terms = by_expr.get((node.log_prob, math.prod(node.stacked_shape)), ())
             found[node] = [term for term in terms if term.factors <= masks]
         return found
 
-    def _has_free_entropy(self, node: Stochastic) -> bool:
-        estimator, pays = self.choices[node].estimator, vars(family(node.distribution)).get("entropy_pays")
-        gains = pays == "always" or (pays == "unless pathwise" and not estimator.pathwise)
-        return (
-            gains and node.estimator is None and estimator.name != "enumerate" and node.log_prob in self.checks.needed
-        )
+    @cached_property
+    def sampling(self) -> Sampling:
+        """How the samples of a call relate. A value and its gradient share it, so that one seed gives one noise."""
+        request = self.request
+        noises = [e for e in request.graph.flow.order if e.op is NOISE]
+        return request.scheme(noises, request.samples, any(map(self._may_compare_samples, self.choices)))
 
-    def _use_entropies(self) -> None:
-        """Not for a scored node in an ELBO: there the sampled log q cancels most of log p, which is worth more."""
-        own = {term for terms in self.own_terms.values() for term in terms}
-        densities = [term.value for term in self.terms if term not in own and unstacked(term.expr).op is LOG_DENSITY]
-        in_an_elbo = functools.reduce(operator.or_, map(self.ancestry, densities), 0)
-        replaced: dict[Term, Term] = {}
-        for node, terms in self.own_terms.items():
-            if terms and self._has_free_entropy(node) and not in_an_elbo & self.ancestry.bits.get(node.name, 0):
-                with derived_from(node.expr):
-                    entropy = cast(as_expr(node.distribution.entropy()), node.log_prob.dtype)
-                    mean = stack_steps(-broadcast(entropy, node.log_prob.shape), node.scope)
-                replaced |= {term: dataclasses.replace(term, expr=reshape(mean, term.expr.shape)) for term in terms}
-                self.analytic.append(node)
-        self.terms = [replaced.get(term, term) for term in self.terms]
-        del self.own_terms
+    def _may_compare_samples(self, node: Stochastic) -> bool:
+        """For second derivatives, any baseline brings in leave-one-out on the products of two scores."""
+        estimator, baseline = self.choices[node].estimator, node.baseline
+        if self.request.order > 1:
+            return baseline.subtracts and not estimator.pathwise
+        return baseline.compares_draws and estimator.uses_baseline
+
+
+def select_estimators(facts: Facts) -> Plan:
+    """Give each node the estimator that the user asked for. Else it is pathwise if it can be, or else the score."""
+    graph, choices = facts.request.graph, {}
+    for node in graph.stochastic:
+        if node.estimator is not None:
+            choices[node] = Choice(node.estimator, "as asked")
+        elif obstacle := facts.smoothness.obstacle(node):
+            choices[node] = Choice(Score(), obstacle)
+        else:
+            choices[node] = Choice(Pathwise(), "no jump follows it")
+    detached = [node for node, choice in choices.items() if not choice.estimator.pathwise]
+    return Plan(facts, choices, detached, Ancestry(detached, graph.flow.users))

@@ -1,97 +1,72 @@
-"""Emits what is subtracted from Q̂."""
+"""State that outlives a call: the decaying sums behind moving averages."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from scg.estimators.baselines import Learned, MovingAverage
-from scg.graph.declarations import Stochastic, stack_steps
-from scg.ir.expr import Context, Expr, argument, constant
-from scg.ir.ops.elementwise import absorbing_mul, minimum, where
+from scg.graph.declarations import Scope
+from scg.ir.expr import Context, Expr, argument
+from scg.ir.ops.elementwise import minimum
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.loops import FIRST_HORIZON
-from scg.ir.ops.markers import detach
-from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
-from scg.ir.ops.shapes import concatenate, full, pad_rank, reshape, scalar_of, take_range
+from scg.ir.ops.shapes import concatenate, full, reshape, take_range
 
-AVERAGES = ("averages",)  # the name of the argument that holds all moving averages
+AVERAGES = ("averages",)  # the name of the argument that holds all decaying sums
 
 
-def leave_one_out_mean(x: Expr, active: Expr | None = None) -> Expr:
-    """Over the independent samples of the tile that have come this far."""
-    active = constant(1, x.dtype) if active is None else active
-    share = 1 / LEAVE_ONE_OUT_SUM.make(active, context=x.context)
-    return (
-        LEAVE_ONE_OUT_SUM.make(x) * share
-        if scalar_of(active) == 1
-        else absorbing_mul(LEAVE_ONE_OUT_SUM.make(active * x), share)
-    )
+class DecayingSum(NamedTuple):
+    """After each call it becomes decay · itself + (1 − decay) · the mean of `observed` over the samples."""
+
+    observed: Expr
+    decay: float
+    past: Expr  # a placeholder for its value before the call
 
 
-class Baselines:
-    def __init__(self, context: Context, can_leave_one_out: bool) -> None:
-        self.context, self.can_leave_one_out = context, can_leave_one_out
-        self.used: dict[Stochastic, Any] = {}
-        self.critic_errors: list[Expr] = []
-        self._observed: list[Expr] = []  # what a call adds to the decaying sums
-        self._decays: list[float] = []
-        self._past: list[Expr] = []  # stand-ins, until the size of all sums together is known
+def decaying_sum(observed: Expr, decay: float, scope: Scope, context: Context) -> tuple[DecayingSum, Expr]:
+    """Return a new sum of an array that is stacked over a scope's steps, and its value before the call.
 
-    def of(self, node: Stochastic, cost: Expr, is_centred: bool = False) -> Expr | None:
-        baseline = node.baseline
-        if isinstance(baseline, str) and baseline == "auto":
-            baseline = None if is_centred else "leave_one_out" if self.can_leave_one_out else MovingAverage()
-        self.used[node] = baseline
-        if baseline is None:
-            return None
-        stops = any(frame.active is not None for frame in node.scope)
-        active = stack_steps(constant(1, self.context.dtype), node.scope if stops else ())
-        active = reshape(active, active.shape + (1,) * (cost.ndim - active.ndim))
-        if isinstance(baseline, str):
-            return leave_one_out_mean(cost, active)
-        if isinstance(baseline, MovingAverage):  # a ratio of two decaying sums: of Q̂, and of the weight behind it
-            weighted, weight = (self._decaying_sum(node, x, baseline.decay) for x in (active * cost, active))
-            return where(weight > 0, weighted / weight, 0.0)
-        assert node.given_baseline is not None
-        given = stack_steps(pad_rank(node.given_baseline, node.log_prob.ndim), node.scope)
-        if not isinstance(baseline, Learned):
-            return given
-        self.critic_errors.append(active * np.square(given - detach(cost) / baseline.scale))
-        return baseline.scale * given
+    In a loop with no length, the steps past the first horizon share the sum of the last step within it. So the size of
+    the state does not change as the loop grows.
+    """
+    longer = {a: observed.shape[a] for a, frame in enumerate(scope) if frame.loop.attr.horizon}
+    for axis, size in longer.items():
+        observed = take_range(observed, axis, range(min(size, FIRST_HORIZON)))
+    value = past = argument(context, object(), observed.shape, observed.dtype)
+    for axis, size in longer.items():
+        value = gather(value, minimum(positions(size, axis - value.ndim), value.shape[axis] - 1), axis)
+    return DecayingSum(observed, decay, past), value
 
-    def _decaying_sum(self, node: Stochastic, observed: Expr, decay: float) -> Expr:
-        """In a loop with no length, the steps past the first horizon share the average of the last one within it."""
-        longer = {a: observed.shape[a] for a, frame in enumerate(node.scope) if frame.loop.attr.horizon}
-        for axis, size in longer.items():
-            observed = take_range(observed, axis, range(min(size, FIRST_HORIZON)))
-        self._observed.append(observed)
-        self._decays.append(decay)
-        past = argument(self.context, object(), observed.shape, observed.dtype)
-        self._past.append(past)
-        for axis, size in longer.items():
-            past = gather(past, minimum(positions(size, axis - past.ndim), past.shape[axis] - 1), axis)
-        return past
 
-    # --- once all nodes have theirs: the sums are one argument and one result of the program
+@dataclass(frozen=True, eq=False)
+class RunningState:
+    """All decaying sums, as one vector that a program takes and returns. Checkpoints store it in this order."""
+
+    context: Context
+    sums: Sequence[DecayingSum]
 
     @cached_property
     def size(self) -> int:
-        return sum(e.size for e in self._observed)
+        return sum(x.observed.size for x in self.sums)
 
     @property
     def observed(self) -> Expr:
-        return concatenate([e.ravel() for e in self._observed], 0)
+        """What one sample adds."""
+        return concatenate([x.observed.ravel() for x in self.sums], 0)
 
     @property
-    def stand_ins(self) -> dict[Expr, Expr]:
-        ends = np.cumsum([e.size for e in self._past]).tolist()
-        return {e: reshape(self._sums[end - e.size : end], e.shape) for e, end in zip(self._past, ends)}
+    def placeholders(self) -> dict[Expr, Expr]:
+        """The part of the vector that each sum's placeholder stands for."""
+        ends = np.cumsum([x.past.size for x in self.sums]).tolist()
+        return {x.past: reshape(self._vector[end - x.past.size : end], x.past.shape) for x, end in zip(self.sums, ends)}
 
     def updated(self, mean_observed: Expr) -> Expr:
-        decay = concatenate([full((e.size,), x, e.dtype) for x, e in zip(self._decays, self._observed)], 0)
-        return decay * self._sums + (1 - decay) * mean_observed
+        """Return the vector for the next call."""
+        decay = concatenate([full((x.observed.size,), x.decay, x.observed.dtype) for x in self.sums], 0)
+        return decay * self._vector + (1 - decay) * mean_observed
 
-    @cached_property
-    def _sums(self) -> Expr:
+    @property
+    def _vector(self) -> Expr:
         return argument(self.context, AVERAGES, (self.size,), self.context.dtype)

@@ -1,227 +1,215 @@
-"""One stochastic node as its estimator sees it."""
+"""Runs one node's estimator and baseline, and collects what they ask for."""
 
-import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from scg import limits
-from scg.compiler.analysis.influence import DownstreamTerms, Influence, aligned
-from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals, check_limit, entry
-from scg.compiler.transforms.differentiate import vjp
-from scg.errors import BiasError
-from scg.graph.declarations import Stochastic, at_steps, stack_steps
-from scg.ir.expr import INT, Array, Expr, constant
-from scg.ir.flow import Flow, differentiable
-from scg.ir.ops.elementwise import absorbing_mul, as_expr, cast, exclude, outcome_mul, where
+from scg.compiler.estimation.contribution import Centring, Contribution
+from scg.compiler.estimation.downstream import DownstreamCost, DownstreamCosts
+from scg.compiler.estimation.plan import Plan
+from scg.compiler.estimation.reevaluation import Reevaluator
+from scg.compiler.estimation.running_state import DecayingSum, decaying_sum
+from scg.errors import GraphError
+from scg.estimators.site import SampleSite
+from scg.graph.declarations import Stochastic, stack_steps
+from scg.ir.expr import Array, Expr, constant, rewrite, topological_order
+from scg.ir.flow import differentiable
+from scg.ir.ops.elementwise import absorbing_mul, as_expr, cast, where
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.lookup import positions
-from scg.ir.ops.loops import Loop
-from scg.ir.ops.markers import PIN, STOCHASTIC, detach, placeholder
+from scg.ir.ops.loops import CARRY, LoopResult
+from scg.ir.ops.markers import STOCHASTIC, detach
 from scg.ir.ops.noise import Noise
-from scg.ir.ops.shapes import broadcast, full, move_axis, pad_rank, reshape, transpose
-from scg.ir.ranges import find_ranges
-
-if TYPE_CHECKING:
-    from scg.compiler.estimation.loss import Loss
+from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
+from scg.ir.ops.shapes import broadcast, pad_rank, reshape, scalar_of
 
 
-class Credit:
-    """`value`, `log_prob`, the distribution and the noise belong to one step of the node's loops.
+def contribution(costs: DownstreamCosts, node: Stochastic, varying: Collection[Expr]) -> Contribution | None:
+    """Return what the node adds to L, or None for nothing. `varying` holds the expressions that the gradient passes."""
+    plan = costs.plan
+    estimator, order, moves = plan.choices[node].estimator, plan.request.order, node.log_density in varying
+    if 0 in node.stacked_shape:
+        return None
+    if estimator.pathwise:
+        site = _Site(costs, node, varying)
+        term = estimator.loss(site) if moves and order == 1 and node.expr in plan.facts.checks.needed else None
+        return site.finished([term]) if isinstance(term, Expr) else None
+    if not ((moves or node.baseline.is_trained) and costs.reaches_a_cost(node)):
+        return None
+    site = _Site(costs, node, varying)
+    if order > 1 or not moves:
+        _ = site.advantage  # Second derivatives need the baseline, and a critic learns in any case.
+        return site.finished([], stack_steps(as_expr(estimator.log_weight(site)), node.scope) if moves else None)
+    term = estimator.loss(site)
+    terms = [term] if isinstance(term, Expr) else []
+    if (weight := site.log_prob_weight) is not None:
+        # The cost's own derivative, weight · ∇log p, has mean zero. This cancels it.
+        terms.append(-detach(weight) * zero_with_slope_of(stack_steps(node.log_density, node.scope)))
+    return site.finished(terms)
 
-    Costs cover all steps. Combine costs with costs, and join the two kinds with `term`.
-    """
 
-    def __init__(
-        self, loss: "Loss", node: Stochastic, influence: Influence, reach: DownstreamTerms, cost: Expr
-    ) -> None:
-        self._loss, self.declared, self.influence, self.reach = loss, node, influence, reach
+def zero_with_slope_of(e: Expr) -> Expr:
+    """Return zero, with all the derivatives of e."""
+    return e - detach(e)
+
+
+def log_prob_weight(plan: Plan, node: Stochastic) -> Expr | None:
+    """Return the coefficient of the node's own log-probability in the costs, or None."""
+    weights = [reshape(term.weight, node.stacked_shape) for term in plan.own_terms[node]]
+    return sum(weights[1:], weights[0]) if weights else None
+
+
+def leave_one_out_mean(x: Expr, active: Expr | None = None) -> Expr:
+    """Return the mean of x over the tile's other independent samples, of those that are `active`."""
+    active = constant(1, x.dtype) if active is None else active
+    share = 1 / LEAVE_ONE_OUT_SUM.make(active, context=x.context)
+    if scalar_of(active) == 1:
+        return LEAVE_ONE_OUT_SUM.make(x) * share
+    return absorbing_mul(LEAVE_ONE_OUT_SUM.make(active * x), share)
+
+
+class _Site(SampleSite):
+    """The compiler's side of `SampleSite`, which documents the public members. It lives for one estimator's run."""
+
+    def __init__(self, costs: DownstreamCosts, node: Stochastic, varying: Collection[Expr]) -> None:
+        self._costs, self._plan, self._node, self._varying = costs, costs.plan, node, varying
         self.distribution: Any = node.distribution
-        self.value: Expr = node.expr
-        self.log_prob: Expr = node.log_density
-        self.cost = cost  # Q̂ of each element
-        self.baseline: Expr | None = None  # what `centred` has subtracted
-        self.has_draw_baselines = self.is_centred = False  # whether some, and all, of `cost` has VIMCO's already
-        self.failures: list[Expr] = []  # of requirements, at the other values that `change` has tried
-        self._dtype = node.log_prob.dtype
+        self.value, self.log_prob = node.expr, node.log_density
+        self._downstream: DownstreamCost | None = None
+        self._centring: Centring | None = None
+        self._sums: list[DecayingSum] = []
+        self._auxiliary: list[Expr] = []
+        self._noise: Noise | None = None
+        self._reevaluator = Reevaluator(costs, node)
+
+    def finished(self, terms: list[Expr], log_weight: Expr | None = None) -> Contribution:
+        """Return the terms, with all that was asked for on the way."""
+        reevaluation, has_own_noise = self._reevaluator.summary(), self._noise is not None
+        downstream = self._downstream or (None if self._plan.choices[self._node].estimator.pathwise else self._plain)
+        return Contribution(
+            terms, log_weight, downstream, self._centring, reevaluation, self._sums, self._auxiliary, has_own_noise
+        )
+
+    # --- at one step
 
     def uniform(self) -> Expr:
-        """Fresh noise, shaped like the value."""
-        return self._noise.uniform(self.value.shape)
+        return self._fresh_noise().uniform(self.value.shape)
 
     def normal(self) -> Expr:
-        return self._noise.normal(self.value.shape)
+        return self._fresh_noise().normal(self.value.shape)
+
+    def _fresh_noise(self) -> Noise:
+        self._noise = self._noise or Noise((self._node.name, "estimator"), self._node.key)
+        return self._noise
 
     def moves(self, argument: Array) -> bool:
-        """Whether any gradient is wanted through an argument of the distribution."""
-        return isinstance(argument, Expr) and self._loss.varies(argument)
+        declared = self._plan.request.graph.flow.users
 
-    def term(self, weight: Array, cost: Array, factor: Array = None) -> Expr:
-        """Σ weight · factor · cost, of which only the weight is differentiated."""
-        weight = self._floats(weight) if factor is None else absorbing_mul(detach(self._floats(factor)), weight)
-        has_events = max(weight.ndim, np.ndim(cost) - len(self.declared.scope)) > self.log_prob.ndim
-        weight = broadcast(weight, (self.value if has_events else self.log_prob).shape)
-        return (stack_steps(weight, self.declared.scope) * detach(self._floats(cost))).sum()
+        def inputs(e: Expr) -> list[Expr]:
+            return [] if e in declared else [arg for i, arg in enumerate(e.args) if differentiable(e, i)]
+
+        return isinstance(argument, Expr) and any(e in self._varying for e in topological_order([argument], inputs))
+
+    # --- at all steps
+
+    @cached_property
+    def _plain(self) -> DownstreamCost:
+        return self._costs.plain(self._node)
+
+    @property
+    def cost(self) -> Expr:
+        self._downstream = self._downstream or self._plain
+        return self._plain.cost
+
+    @cached_property
+    def advantage(self) -> Expr:
+        self._downstream = self._costs.for_a_score(self._node)
+        return self._less_baseline(self._downstream.cost, self._downstream.needs_baseline)
 
     def centred(self, cost: Expr) -> Expr:
-        """Less the node's baseline. Only for a weight whose derivative has mean zero. Call it at most once."""
-        self.baseline = self._loss.baselines.of(self.declared, cost, self.is_centred)
-        return cost if self.baseline is None else cost - self.baseline
+        return self.advantage if cost is self._plain.cost else self._less_baseline(cost, True)
+
+    def _less_baseline(self, cost: Expr, is_needed: bool) -> Expr:
+        baseline = self._node.baseline.resolved(self, is_needed)
+        subtracted = baseline.value(self, cost)
+        self._centring = Centring(baseline, None if subtracted is None else self._floats(subtracted))
+        return cost if subtracted is None else cost - subtracted
+
+    @property
+    def score(self) -> Expr:
+        random = self._plan.request.graph.random
+
+        def is_history(e: Expr) -> bool:  # A carry mixes parameters with earlier draws, and is fixed as a whole.
+            return e.op in (STOCHASTIC, BLACKBOX, CARRY) or isinstance(e.op, LoopResult)
+
+        parts = topological_order([self.log_prob], lambda e: () if is_history(e) else e.args)
+        fixed = {e: detach(e) if e in random else e for e in parts if is_history(e)}
+        return zero_with_slope_of(self.stacked(rewrite([self.log_prob], replaced=fixed)[0]))
+
+    @property
+    def log_prob_weight(self) -> Expr | None:
+        return log_prob_weight(self._plan, self._node)
+
+    @property
+    def active(self) -> Expr:
+        return self._active(self._node.stacked_ndim)
+
+    def _active(self, ndim: int) -> Expr:
+        scope = self._node.scope
+        stops = any(frame.active is not None for frame in scope)
+        active = stack_steps(constant(1, self.log_prob.dtype), scope if stops else ())
+        return reshape(active, active.shape + (1,) * (ndim - active.ndim))
+
+    def stacked(self, x: Array) -> Expr:
+        return stack_steps(pad_rank(self._floats(x), self.log_prob.ndim), self._node.scope)
 
     def change(self, point: Array, jointly: bool = False) -> Expr:
-        """For each element, how Q̂ would change if that element alone had its value from `point`.
-
-        With `jointly`, all elements of a step move at once, which takes one evaluation. A point with an extra
-        leading axis is several, and the result then has that axis too.
-        """
-        point = cast(self._floats(point), self.value.dtype)
-        several = point.ndim > self.value.ndim
-        points = point if several else pad_rank(point, self.value.ndim)[None]
-        steps = len(self.declared.scope)
-        changes = [
-            self._changes(
-                points, terms, [a for a in self.declared.axes if a not in together and (a < steps or not jointly)]
-            )
-            for together, terms in self._by_plate_axes(self._terms).items()
-        ]
-        total = sum(changes[1:], changes[0])
-        return total if several else total[0]
-
-    # --- for the library's estimators
-
-    def expectation(self, probabilities: Expr, changes: Expr) -> Expr:
-        """`term` for outcomes on a leading axis, some of which may be impossible and cost anything."""
-        node = self.declared
-        some_impossible = stack_steps((probabilities == 0).any(), node.scope).any()
-        if probabilities.ndim > node.log_prob.ndim:
-            probabilities = move_axis(stack_steps(probabilities, node.scope), len(node.scope), 0)
-        else:
-            probabilities = stack_steps(probabilities, node.scope)
-        # What follows an impossible outcome need not meet its requirements. Its cost is then unknown.
-        known = functools.reduce(lambda cost, failed: where(failed, np.nan, cost), self.failures, changes)
-        self.failures = [failed & ~some_impossible for failed in self.failures]
-        self._loss.unseen.append((node, probabilities, known))
-        return outcome_mul(probabilities, detach(changes)).sum()
+        return self._reevaluator.change(cast(self._floats(point), self.value.dtype), jointly)
 
     def relaxed(self, point: Expr) -> tuple[Array, Array]:
-        """Q̂ with all elements at a point between outcomes, and its derivative in each of them.
-
-        It has only the terms that are continuous in the node.
-        """
-        node, terms = self.declared, self._continuous_terms()
-        if not terms:
-            return 0.0, 0.0
-        shape = node.stacked_shape + self.distribution.event_shape
-        nudge = placeholder(shape, self._dtype, point.context)
-        roots = [self.influence.terms[k] for k in terms]
-        counterfactuals = self._loss.plan.ancestry.counterfactuals(roots, node)
-        moved = counterfactuals.each(
-            1, lambda k: PIN.make(point + at_steps(nudge, node.scope), k), within_support=False
-        )
-        self._refuse_state(counterfactuals, moved)
-        bits = sum(1 << k for k in terms)
-        reach = {region: found & bits for region, found in self.reach.items() if found & bits}
-        cost = self.influence.cost_to_go(reach, node.stacked_shape)
-        for new, old, links in zip(moved, roots, terms.values()):
-            cost = cost + aligned(new[0] - old, links, node.stacked_ndim)
-        (slope,) = vjp(moved, [full(e.shape, 1, e.dtype) for e in moved], [nudge])
-        return cost, where(
-            stack_steps(point * (1 - point), node.scope) == 0, 0.0, slope
-        )  # it may be infinite at a mask
+        return self._reevaluator.relaxed(point)
 
     def check_work(self, points: int) -> None:
-        """Refuses, before any of them is built, more points than `change` would take."""
-        check_limit(self.declared, points, math.prod(self.declared.stacked_shape), limits.BRANCHES_HELD)
+        self._reevaluator.check_work(points)
 
-    # --- the parts
+    # --- terms of L
 
-    @cached_property
-    def _noise(self) -> Noise:
-        return Noise((self.declared.name, "estimator"), self.declared.key)
+    def term(self, weight: Array, cost: Array, factor: Array = None) -> Expr:
+        scope = self._node.scope
+        weight = self._floats(weight) if factor is None else absorbing_mul(detach(self._floats(factor)), weight)
+        has_events = max(weight.ndim, np.ndim(cost) - len(scope)) > self.log_prob.ndim
+        weight = broadcast(weight, (self.value if has_events else self.log_prob).shape)
+        return (stack_steps(weight, scope) * detach(self._floats(cost))).sum()
 
-    @cached_property
-    def _terms(self) -> dict[int, dict[int, int]]:
-        """For each term that the node reaches, by number, the axes on which each element meets its own."""
-        return self.influence.plate_axes(self.declared, self.value)
+    def expectation(self, probabilities: Expr, changes: Expr) -> Expr:
+        return self._reevaluator.expectation(probabilities, changes)
+
+    # --- other samples, earlier calls and training
+
+    @property
+    def can_leave_one_out(self) -> bool:
+        return self._plan.sampling.can_leave_one_out
+
+    def leave_one_out_mean(self, x: Expr) -> Expr:
+        if not self.can_leave_one_out:
+            raise GraphError(
+                f"The {self._node} has no independent samples to compare with. Draw more samples, or test "
+                '`node.can_leave_one_out`. With sampling="sobol", its baseline must also set `compares_draws`.',
+                self._node.site,
+            )
+        return leave_one_out_mean(x, self._active(x.ndim))
+
+    def running_mean(self, x: Expr, decay: float) -> Expr:
+        # A ratio of two decaying sums: of x, and of the weight behind it.
+        active, context = self._active(x.ndim), self._plan.request.graph.context
+        of_x, weighted = decaying_sum(active * x, decay, self._node.scope, context)
+        of_weight, weight = decaying_sum(active, decay, self._node.scope, context)
+        self._sums += [of_x, of_weight]
+        return where(weight > 0, weighted / weight, 0.0)
+
+    def train(self, error: Expr) -> None:
+        self._auxiliary.append(self._active(error.ndim) * error)
 
     def _floats(self, x: Array) -> Expr:
-        return cast(as_expr(x), self._dtype)
-
-    @staticmethod
-    def _by_plate_axes(terms: dict[int, dict[int, int]]) -> dict[frozenset[int], dict[int, dict[int, int]]]:
-        groups: dict[Any, Any] = {}
-        for k, links in terms.items():
-            groups.setdefault(frozenset(links), {})[k] = links
-        return groups
-
-    def _changes(self, points: Expr, terms: dict[int, dict[int, int]], in_turn: Sequence[int]) -> Expr:
-        """Along the axes `in_turn`, one element moves at a time. Along the others, all do."""
-        node, plan = self.declared, self._loss.plan
-        sizes, ndim = [node.axes[a] for a in in_turn], node.stacked_ndim
-        turns, place = math.prod(sizes), constant(0, INT)
-        for a in in_turn:
-            along = Loop.of(node.scope[a].loop).step if a < len(node.scope) else positions(node.axes[a], a - ndim)
-            place = place * node.axes[a] + along
-        place = reshape(place, place.shape + (1,) * len(self.distribution.event_shape))
-
-        def value_at(k: Expr) -> Expr:
-            point = entry(points, k // turns) if len(points) > 1 else points[0]
-            return (
-                where(place == k % turns, point, self.value)
-                if in_turn
-                else PIN.make(broadcast(point, self.value.shape), k)
-            )
-
-        roots = [self.influence.terms[k] for k in terms]
-        checks = [check for check in plan.checks.violations if plan.ancestry(check) & plan.ancestry.bits[node.name]]
-        counterfactuals = plan.ancestry.counterfactuals([*roots, *checks], node)
-        count = len(points) * turns
-        check_limit(node, count, counterfactuals.work, limits.BRANCHES_WORK)
-
-        def summarise(results: list[Expr]) -> list[Expr]:
-            self._refuse_state(counterfactuals, results)
-            parts = [
-                aligned(new - old, {0: 0} | {a + 1: b + 1 for a, b in links.items()}, ndim + 1)
-                for new, old, links in zip(results, roots, terms.values())
-            ]
-            return [sum(parts[1:], parts[0]), *results[len(roots) :]]
-
-        changes, *failures = counterfactuals.each(count, value_at, summarise)
-        self.failures += [e.any() for e in failures]
-        self._loss.overruns += [(old, new.any()) for old, new in zip(checks, failures) if old in plan.checks.overruns]
-        self._loss.work += min(count * counterfactuals.work, max(counterfactuals.work, CHUNK_WORK)) + changes.size
-        rest = [a for a in range(ndim) if a not in in_turn]
-        changes = reshape(changes, (len(points), *sizes, *(changes.shape[a + 1] for a in rest)))
-        return transpose(changes, [0, *(1 + np.argsort([*in_turn, *rest])).tolist()])
-
-    def _refuse_state(self, counterfactuals: Counterfactuals, results: Sequence[Expr]) -> None:
-        for e in counterfactuals.copies_in(results)[1]:
-            if e.op is BLACKBOX and e.attr[0].state:
-                raise BiasError(
-                    f"The estimator of the {self.declared} evaluates the costs again, but a black box with `state=` "
-                    'cannot be rewound. Use estimator="score", or keep the state in the graph.',
-                    e.site,
-                )
-
-    def _continuous_terms(self) -> dict[int, dict[int, int]]:
-        flow = Flow([self.influence.terms[k] for k in self._terms])
-        range_of = find_ranges(flow).__getitem__
-
-        def along(e: Expr, i: int) -> bool:
-            return e.op is not exclude or i == 1
-
-        moved = flow.downstream([self.value], along)
-
-        def breaks(e: Expr) -> bool:
-            inputs = [i for i, source in flow.edges[e] if source in moved and along(e, i)]
-            if not inputs or e.op is STOCHASTIC:
-                return bool(inputs) and e.attr in self._loss.plan.ancestry.bits
-            poles = [x for x in e.op.poles(e, range_of) if not range_of(x).excludes_zero]
-            rough = not moved.isdisjoint([*e.op.jumps(e, range_of), *poles])
-            return rough or not all(differentiable(e, i) for i in inputs)
-
-        continuous = moved - flow.downstream(filter(breaks, moved), along)
-        return {k: links for k, links in self._terms.items() if self.influence.terms[k] in continuous}
+        return cast(as_expr(x), self.log_prob.dtype)

@@ -1,10 +1,11 @@
-"""Repeats a call within one program, and sums what its error bars need."""
+"""Replicates a call within one program, and sums what its error bars need."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from scg.compiler.status import COST, CUT_SHORT, ERROR, ZERO_PROBABILITIES
 from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, argument, rewrite, topological_order
 from scg.ir.ops.elementwise import cast, where
 from scg.ir.ops.lookup import positions
@@ -18,7 +19,7 @@ _SHARDS, _MOST_SUMS, _LIGHT = 16, 2**18, 64
 
 
 class Sums(NamedTuple):
-    """Of the first four powers of row − centre. They are float64.
+    """The sums of the first four powers of row − centre, in float64.
 
     The centre is one of the rows, or their mean. So an offset costs no digits, and a column that never changes has
     sums of exactly 0.
@@ -37,7 +38,7 @@ def power_sums(deviations: Array) -> list[Array]:
 
 
 def pooled(counts: Array, parts: Sums) -> Sums:
-    """About the mean of all, for parts of so many rows on a leading axis. The first must not be empty."""
+    """Combine parts of `counts` rows, on a leading axis, into sums about the mean of all. The first has some rows."""
     centres, first, second, third, fourth = parts
     mean = centres[0] + (first + counts * (centres - centres[0])).sum(0) / counts.sum()
     sums, shift = [counts, first, second, third, fourth], centres - mean
@@ -47,7 +48,7 @@ def pooled(counts: Array, parts: Sums) -> Sums:
 
 
 def _shards(operations: Sequence[Expr], width: int) -> int:
-    """Threads can share out the repeats, each with sums of its own, or the work within a repeat."""
+    """Return among how many shards to divide the replications. With 1, threads share the work within each instead."""
     if any(e.op is LOOP and e.attr.parallel for e in operations):
         return 1
     fitting = 1 << max(_MOST_SUMS // width, 1).bit_length() - 1
@@ -55,13 +56,15 @@ def _shards(operations: Sequence[Expr], width: int) -> int:
     return _SHARDS if fitting >= _SHARDS else fitting if is_light else 1
 
 
-def repeated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
-    """Over REPEATS calls from CALL on: how many need a closer look, followed by the sums of the status's shares;
-    and the `Sums` of the rows (cost, gradients).
+def replicated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
+    """Return a program that runs REPEATS replications of a call, from the number CALL on.
+
+    Its first result is how many had a suspect status, followed by the sums of their `CUT_SHORT` entries. The others
+    are the `Sums` of the rows (cost, gradients).
 
     The sums take several times the memory of a row. So rows are gathered in blocks, and each is summed in one pass.
     """
-    context, row = status.context, concatenate([status[:1], *(e.ravel() for e in gradients)], 0)
+    context, row = status.context, concatenate([status[COST, None], *(e.ravel() for e in gradients)], 0)
     shards = _shards(topological_order([status, *gradients]), row.size)
     shard = step_number(LoopId(shards, parallel=True), context) if shards > 1 else 0
     loop_id = LoopId(MOST_REPEATS // shards // _BLOCK)
@@ -77,7 +80,8 @@ def repeated(status: Expr, gradients: Sequence[Expr]) -> list[Expr]:
     rows, earlier = stack(inner, row, zero_filled=False), carry(loop_id, 0, row.shape, row.dtype, context)
     centre = where(block == 0, rows[0], earlier)
     deviations = cast(where(positions(_BLOCK, -2) < filled, rows - centre, 0.0), FLOAT64)
-    counted = concatenate([cast((status[1:2] != 0) | (status[2:3] != 0), FLOAT64), cast(status[3:], FLOAT64)], 0)
+    is_suspect = (status[ERROR, None] != 0) | (status[ZERO_PROBABILITIES, None] != 0)
+    counted = concatenate([cast(is_suspect, FLOAT64), cast(status[CUT_SHORT], FLOAT64)], 0)
 
     blocks = (repeats_of(shard) + (_BLOCK - 1)) // _BLOCK
     outer = make_loop(block, [(earlier, full(row.shape, 0, row.dtype), centre)], blocks)

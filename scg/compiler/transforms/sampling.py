@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy import special
@@ -25,9 +24,14 @@ class Sampling:
 
     name = "iid"
     min_for_leave_one_out = 2  # samples, for each to have one that is independent of it
+    needs_plan = False  # whether the noise itself depends on the arguments below
+
+    def __init__(self, noises: Sequence[Expr] = (), samples: int = 1, compares_samples: bool = True) -> None:
+        """It is for a graph with these noises. `compares_samples` says whether a baseline may use other samples."""
+        self.can_leave_one_out = samples >= self.min_for_leave_one_out
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
-        """A per-sample operation for `count` samples, from number `first`, which is even."""
+        """Return a per-sample operation for `count` samples, from number `first`, which is even."""
         op: Array = e.op
         return op.for_samples(e, args, batched, first, count)
 
@@ -38,7 +42,7 @@ class _InPairs(Sampling):
     def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr | None:
         raise NotImplementedError
 
-    def others(self, x: Expr) -> Expr:
+    def leave_one_out_sum(self, x: Expr) -> Expr:
         raise NotImplementedError
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
@@ -48,13 +52,13 @@ class _InPairs(Sampling):
             padded = broadcast(args[0], (count, *e.shape))
             if count % 2:
                 padded = concatenate([padded, full((1, *e.shape), 0, e.dtype)], 0)
-            result = broadcast(self.others(reshape(padded, shape)), shape)
+            result = broadcast(self.leave_one_out_sum(reshape(padded, shape)), shape)
         if result is None:
             return super().for_samples(e, args, batched, first, count)
         return reshape(result, (2 * shape[0], *e.shape))[:count]
 
 
-def _narrowed(u: Expr, dtype: np.dtype) -> Array:
+def _downcast(u: Expr, dtype: np.dtype) -> Array:
     return u if dtype == FLOAT64 else below_one(cast(u, dtype))
 
 
@@ -68,9 +72,9 @@ class Antithetic(_InPairs):
         drawn = dtype if kind == "normal" else FLOAT64  # in which 1 − u is exact
         x = NOISE.make(key, first_pair * e.size, attr=(kind, stream, (pairs, 1, e.size), drawn))
         is_first = positions(2, -2) == 0
-        return where(is_first, x, -x) if kind == "normal" else _narrowed(where(is_first, x, 1 - x), dtype)
+        return where(is_first, x, -x) if kind == "normal" else _downcast(where(is_first, x, 1 - x), dtype)
 
-    def others(self, x: Expr) -> Expr:
+    def leave_one_out_sum(self, x: Expr) -> Expr:
         return SUM.over(x, [0, 1]) - SUM.over(x, [1])
 
 
@@ -98,19 +102,21 @@ class Sobol(_InPairs):
     """Each element of each noise, at each step, has a dimension of its own. Those that do not fit are independent.
 
     Scrambling is Owen's, by a hash in which each digit depends on the earlier ones alone (Laine and Karras 2011,
-    with Vegdahl's constants). With two `replicates`, even and odd samples are scrambled independently, and each
+    with Vegdahl's constants). If samples are to be compared, even and odd ones are scrambled independently, and each
     half is the other's baseline.
     """
 
     name, min_for_leave_one_out = "sobol", 2
+    needs_plan = True
 
-    def __init__(self, noises: Sequence[Expr], samples: int, replicates: int) -> None:
-        self.replicates, self.starts, used = replicates, {}, 0
+    def __init__(self, noises: Sequence[Expr], samples: int, compares_samples: bool = True) -> None:
+        self.can_leave_one_out = compares_samples and samples >= self.min_for_leave_one_out
+        self.replicates, self.starts, used = 2 if compares_samples else 1, {}, 0
         for e in noises:
             size = e.size * math.prod(loop_id.length for loop_id in e.loops)
             if size and used + size <= _MOST_DIMENSIONS and not any(loop_id.horizon for loop_id in e.loops):
                 self.starts[e.attr[1]], used = used, used + size
-        self.columns = _generator_columns(used, (samples // replicates + 1).bit_length()) if used else ()
+        self.columns = _generator_columns(used, (samples // self.replicates + 1).bit_length()) if used else ()
 
     def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr | None:
         kind, stream, _, dtype = e.attr
@@ -130,10 +136,10 @@ class Sobol(_InPairs):
         for factor in (0x05526C56, 0x53A22864):
             x = x ^ (x * factor)
         u = broadcast(fraction(_reversed(x) >> 12), (pairs, 2, e.size))
-        return cast(special.ndtri(u), dtype) if kind == "normal" else _narrowed(u, dtype)
+        return cast(special.ndtri(u), dtype) if kind == "normal" else _downcast(u, dtype)
 
-    def others(self, x: Expr) -> Expr:
+    def leave_one_out_sum(self, x: Expr) -> Expr:
         return SUM.over(x, [0])[:, ::-1]
 
 
-SCHEMES: dict[str, Any] = {scheme.name: scheme for scheme in (Sampling, Antithetic, Sobol)}
+SCHEMES: dict[str, type[Sampling]] = {scheme.name: scheme for scheme in (Sampling, Antithetic, Sobol)}

@@ -1,0 +1,85 @@
+"""The order of the compiler's stages. Each is a function from one value to the next."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from scg.compiler.analysis.facts import Facts, analyse
+from scg.compiler.estimation.entropies import use_entropies
+from scg.compiler.estimation.loss import Loss, build_surrogate
+from scg.compiler.estimation.marginals import marginalise
+from scg.compiler.estimation.plan import Plan, select_estimators
+from scg.compiler.outputs import gradient_outputs
+from scg.compiler.request import Request
+from scg.compiler.sample_program import Averages, SampleProgram
+from scg.compiler.transforms.averaging import Batched, batch, differentiate
+from scg.compiler.transforms.per_sample import hoist, inline_draws, resolve_ties
+from scg.ir.expr import Expr
+
+Value = TypeVar("Value")
+Next = TypeVar("Next")
+
+
+def lower(request: Request) -> "Stages":
+    """Return the stages from a graph to the expressions of its gradient, which a back end then compiles.
+
+    A stage runs when its value is first needed. So `value` works on a graph whose gradient is refused.
+    """
+    graph = Stage(lambda _: request)
+    # The estimator: these stages keep the mean of the gradient, and choose its variance.
+    facts = graph.then(analyse)
+    estimators = facts.then(select_estimators)
+    marginalised = estimators.then(marginalise)
+    plan = marginalised.then(use_entropies)
+    loss = plan.then(build_surrogate)
+    # The program: these keep each sample's value. Other kinds of call enter here, with outputs of their own.
+    outputs = loss.then(gradient_outputs)
+    inlined = outputs.then(inline_draws)
+    ties = inlined.then(resolve_ties)
+    hoisted = ties.then(hoist)
+    batched = hoisted.then(batch)
+    differentiated = batched.then(differentiate)
+    packed = differentiated.then(lambda averages: averages.program.pack(averages))
+    return Stages(
+        graph, facts, estimators, marginalised, plan, loss,
+        outputs, inlined, ties, hoisted, batched, differentiated, packed
+    )  # fmt: skip
+
+
+class Stage(Generic[Value]):
+    """A value that a step computes from the stage before, once."""
+
+    def __init__(self, step: Callable[[Any], Value], previous: "Stage[Any] | None" = None) -> None:
+        self._step, self._previous = step, previous
+        self._computed: list[Value] = []
+
+    def then(self, step: Callable[[Value], Next]) -> "Stage[Next]":
+        return Stage(step, self)
+
+    @property
+    def value(self) -> Value:
+        if not self._computed:
+            self._computed.append(self._step(self._previous and self._previous.value))
+        return self._computed[0]
+
+    def given(self, earlier: "Stage[Next]", value: Next) -> Value:
+        """Return what this stage would be if an earlier one had another value. Nothing is kept."""
+        assert self._previous is not None
+        return self._step(value if self._previous is earlier else self._previous.given(earlier, value))
+
+
+class Stages(NamedTuple):
+    """The stages in order, under the names that `Surrogate.stage` takes."""
+
+    graph: Stage[Request]
+    facts: Stage[Facts]
+    estimators: Stage[Plan]
+    marginalised: Stage[Plan]
+    plan: Stage[Plan]
+    loss: Stage[Loss]
+    outputs: Stage[SampleProgram]
+    inlined: Stage[SampleProgram]
+    ties: Stage[SampleProgram]
+    hoisted: Stage[SampleProgram]
+    batched: Stage[Batched]
+    differentiated: Stage[Averages]
+    packed: Stage[list[Expr]]

@@ -1,0 +1,96 @@
+"""The text of each stage of the compiler, for `Surrogate.stage`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from scg.backends.base import compiling
+from scg.compiler.analysis.facts import Facts
+from scg.compiler.estimation.loss import Loss
+from scg.compiler.estimation.plan import Plan
+from scg.compiler.pipeline import Stages
+from scg.compiler.request import Request
+from scg.compiler.sample_program import Averages, SampleProgram
+from scg.compiler.transforms.averaging import Batched
+from scg.display.text import visible
+from scg.errors import GraphError
+from scg.graph.declarations import Node
+from scg.ir.expr import Expr
+from scg.ir.printer import print_program
+from scg.runtime.programs import Programs
+
+NATIVE_STAGES = ("simplified", "sharded", "schedule", "llvm")
+STAGES = (*Stages._fields, *NATIVE_STAGES)
+
+
+@compiling()
+def stage_text(programs: Programs, name: str) -> str:
+    """Return what the stage has found or decided, as comments, and then its program."""
+    value = stage_value(programs, name)
+    if isinstance(value, str):
+        return value
+    results = results_of(value)
+    return "\n".join([*(f"# {visible(line)}" for line in _comments(value)), *[print_program(results)] * bool(results)])
+
+
+def stage_value(programs: Programs, name: str) -> Any:
+    if name not in STAGES:
+        raise GraphError(f"There is no stage {name!r}. In order, they are: {', '.join(STAGES)}.")
+    if name not in NATIVE_STAGES:
+        return getattr(programs.calls.stages, name).value
+    from scg.backends.native import lowering_stages  # slow to import
+
+    return lowering_stages(programs.calls.stages.packed.value)[name]()
+
+
+def results_of(value: Any) -> dict[str, Expr]:
+    """Return the expressions that a stage's value stands for, by name."""
+    match value:
+        case Request(graph=graph):
+            return {cost.name: graph.stacked[cost] for cost in value.costs}
+        case Plan(is_rewritten=True):
+            return _numbered("term", value.differentiated_costs)
+        case Facts() | Plan():
+            return {}
+        case Loss():
+            costs = _numbered("cost", value.plan.differentiated_costs)
+            auxiliary = _numbered("auxiliary", (e for x in value.contributions.values() for e in x.auxiliary))
+            return costs | _numbered("term", value.terms) | auxiliary
+        case SampleProgram():
+            parts = {name: objective.parts for name, objective in value.objectives.items() if objective.wrt}
+            return dict(value.values) | {k: e for name in parts for k, e in _numbered(name, parts[name]).items()}
+        case Batched():
+            return {name: value.mean(e) for name, e in results_of(value.program).items()}
+        case Averages():
+            gradients = ((name, *pair) for name, own in value.gradients.items() for pair in own.items())
+            return dict(value.means) | {f"gradient of {name} in {param.attr.name}": g for name, param, g in gradients}
+    return _numbered("result", value)
+
+
+def _numbered(name: str, values: Iterable[Expr]) -> dict[str, Expr]:
+    return {f"{name} {k}": e for k, e in enumerate(values)}
+
+
+def _comments(value: Any) -> Iterator[str]:
+    match value:
+        case Facts():
+            graph, smoothness = value.request.graph, value.smoothness
+            for node in graph.stochastic:
+                obstacle = smoothness.obstacle(node)
+                yield f"{node.name}: " + (f"cannot be pathwise, as {obstacle}" if obstacle else "can be pathwise")
+            tainted = [param for param in graph.params if param.expr in smoothness.taints]
+            yield f"parameters that reach a jump: {_names(tainted)}"
+            yield f"cost terms: {len(value.terms)}; requirements that each call checks: {len(value.checks.violations)}"
+        case Plan():
+            yield from (f"{node.name}: {x.estimator.name} ({x.reason})" for node, x in value.choices.items())
+            if value.analytic:
+                yield f"entropies stand in for the log-probabilities of: {_names(value.analytic)}"
+            yield "the costs become these terms:" if value.is_rewritten else "the costs stay as declared"
+        case Loss():
+            yield f"L is the sum of the costs and the terms. Nodes with terms: {_names(value.contributions)}"
+        case Batched(program=SampleProgram(tiling=tiling)):
+            in_tiles = f"{tiling.tiles} tiles of {tiling.size}, and " * bool(tiling.tiles)
+            yield f"samples: {in_tiles}{tiling.rest} outside any loop"
+
+
+def _names(nodes: Iterable[Node]) -> str:
+    return ", ".join(node.name for node in nodes) or "none"

@@ -1,0 +1,102 @@
+"""What the compiler hands to an estimator or a baseline: one stochastic node, and the costs that follow it."""
+
+from typing import Any, Protocol
+
+from scg.ir.expr import Array, Expr
+
+
+class SampleSite(Protocol):
+    """One stochastic node, as `Estimator.loss` and `Baseline.value` see it.
+
+    Its arrays are of two kinds. The draw, its distribution and fresh noise belong to one step of the node's loops.
+    Costs cover all steps, on leading axes. Outside loops the two kinds are the same. Within them, combine costs with
+    costs, and join the two kinds with `term` or `stacked`.
+    """
+
+    distribution: Any
+    value: Expr  # the draw
+    log_prob: Expr  # of each element of the draw
+
+    # --- at one step
+
+    def uniform(self) -> Expr:
+        """Return fresh noise on (0, 1), shaped like the draw."""
+
+    def normal(self) -> Expr:
+        """Return fresh standard normal noise, shaped like the draw."""
+
+    def moves(self, argument: Array) -> bool:
+        """Whether any gradient is wanted through an argument of the distribution."""
+
+    # --- at all steps
+
+    @property
+    def cost(self) -> Expr:
+        """Q̂ of each element: the sum of the costs that it can influence."""
+
+    @property
+    def advantage(self) -> Expr:
+        """Q̂ less the node's baseline, and less what else the compiler finds to be independent of each element."""
+
+    @property
+    def score(self) -> Expr:
+        """Zero, with the derivative of each element's log-probability in the parameters alone: all draws stay fixed."""
+
+    @property
+    def log_prob_weight(self) -> Expr | None:
+        """The coefficient of each element's own log-probability in the costs, as in an ELBO. None if there is none."""
+
+    @property
+    def active(self) -> Expr:
+        """1 at the steps that a sample takes, and 0 after `until` has stopped it. It broadcasts against `cost`."""
+
+    def stacked(self, x: Array) -> Expr:
+        """Return the values at all steps of an array that broadcasts against one step's `log_prob`."""
+
+    def centred(self, cost: Expr) -> Expr:
+        """Return a cost less the node's baseline. Call it once, and only for a weight whose derivative has mean 0."""
+
+    def change(self, point: Array, jointly: bool = False) -> Expr:
+        """Return, for each element, how Q̂ would change if that element alone took its value from `point`.
+
+        All other noise stays the same (common random numbers). With `jointly`, all elements of a step move at once,
+        which takes one evaluation. A point with an extra leading axis is several, and the result has that axis too.
+        """
+
+    def relaxed(self, point: Expr) -> tuple[Array, Array]:
+        """Return Q̂ with all elements at a point between their outcomes, and its derivative in each element.
+
+        Both cover only the cost terms that are continuous in the node.
+        """
+
+    def check_work(self, points: int) -> None:
+        """Refuse more points than `change` would take, before any of them is built."""
+
+    # --- terms of L
+
+    def term(self, weight: Array, cost: Array, factor: Array = None) -> Expr:
+        """Return Σ weight · factor · cost over the elements and steps. Only the weight is differentiated."""
+
+    def expectation(self, probabilities: Expr, changes: Expr) -> Expr:
+        """Return `term` for outcomes on a leading axis, some of which may be impossible and so cost anything."""
+
+    # --- other samples, earlier calls and training
+
+    @property
+    def can_leave_one_out(self) -> bool:
+        """Whether a call has the independent samples that `leave_one_out_mean` needs."""
+
+    def leave_one_out_mean(self, x: Expr) -> Expr:
+        """Return the mean of a cost-shaped array over the other samples of the tile that took each step."""
+
+    def running_mean(self, x: Expr, decay: float) -> Expr:
+        """Return the mean of a cost-shaped array over earlier calls, or 0 before any.
+
+        Each call's weight shrinks by `decay` with each later call. A checkpoint keeps this state.
+        """
+
+    def train(self, error: Expr) -> None:
+        """Add an auxiliary objective: the sum of a cost-shaped array over the steps taken.
+
+        Its gradient goes to the parameters that no cost or distribution uses, such as a critic's.
+        """
