@@ -159,6 +159,6 @@ def _operations(work: Sequence[Expr]) -> list[str]:
 
     Beside floats, the work on indices and masks is a detail.
     """
-    steps = [e.op.name for e in [e for e in work if e.is_float] or work]
+    steps = [e.op.display_name for e in [e for e in work if e.is_float] or work]
     signs = " ".join(list(dict.fromkeys(_SIGNS[step] for step in steps if step in _SIGNS))[:4])
     return [signs] * bool(signs) + first_few(dict.fromkeys(step for step in steps if step not in _SIGNS), most=2)

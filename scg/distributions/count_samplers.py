@@ -73,5 +73,5 @@ def _binomial(n: Array, yes: Array, no: Array, u: Array) -> Array:
     return where(yes > no, n - k, k) + 0 * p
 
 
-poisson_draw = Routine("Poisson", _poisson, None, NONNEGATIVE)
-binomial_draw = Routine("Binomial", _binomial, None, NONNEGATIVE)
+poisson_draw = Routine("poisson_draw", _poisson, None, NONNEGATIVE, label="Poisson")
+binomial_draw = Routine("binomial_draw", _binomial, None, NONNEGATIVE, label="Binomial")

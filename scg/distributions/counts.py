@@ -210,7 +210,7 @@ def _waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
 
 
 WAITING_LOG_MASS = Elementwise(
-    "log_prob",
+    "waiting_log_mass",
     _waiting_log_mass,
     [
         lambda _, k, r, log_p, log_q: log_p + digamma_rise(k + 1, r - 1),
@@ -218,6 +218,7 @@ WAITING_LOG_MASS = Elementwise(
         lambda _, k, r, log_p, log_q: k,
         lambda _, k, r, log_p, log_q: r,
     ],
+    label="log_prob",
     masks=(2,),
     lower=_waiting_log_mass,
 )

@@ -80,10 +80,18 @@ def _coin_log_mass(value: Array, logit: Array) -> Array:
 
 # Primitives, as their formulas have steps at a logit of 0 that cancel, and that derivatives would miss.
 _SURPRISE = Elementwise(
-    "log_prob", _surprise, [lambda _, v, x: 1, lambda _, v, x: -sigmoid(x) * sigmoid(-x)], lower=_surprise
+    "surprise",
+    _surprise,
+    [lambda _, v, x: 1, lambda _, v, x: -sigmoid(x) * sigmoid(-x)],
+    label="log_prob",
+    lower=_surprise,
 )
 _COIN_LOG_MASS = Elementwise(
-    "log_prob", _coin_log_mass, [lambda _, v, x: x, lambda _, v, x: _SURPRISE(v, x)], lower=_coin_log_mass
+    "coin_log_mass",
+    _coin_log_mass,
+    [lambda _, v, x: x, lambda _, v, x: _SURPRISE(v, x)],
+    label="log_prob",
+    lower=_coin_log_mass,
 )
 
 

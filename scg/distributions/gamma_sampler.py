@@ -100,5 +100,5 @@ def _slope_partial(k: int) -> Formula:
     return lambda _, a, log_x: differences(_SLOPE, (a, log_x), k, 4e-3 if k else 2e-3 * a)
 
 
-_SLOPE: Routine = Routine("Gamma", _slope, [_slope_partial(k) for k in range(2)])
-LOG_GAMMA = _Sampler("Gamma", _log_gamma, [lambda log_x, a, *_: _SLOPE(a, log_x), None, None])
+_SLOPE: Routine = Routine("log_gamma_slope", _slope, [_slope_partial(k) for k in range(2)], label="Gamma")
+LOG_GAMMA = _Sampler("log_gamma", _log_gamma, [lambda log_x, a, *_: _SLOPE(a, log_x), None, None], label="Gamma")

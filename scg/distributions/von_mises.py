@@ -47,7 +47,13 @@ def _log_normaliser(kappa: Array) -> Array:
     return np.log(2 * math.pi * special.i0e(kappa))
 
 
-_LOG_NORMALISER = Elementwise("log_prob", _log_normaliser, [lambda _, kappa: -_spread(kappa)], lower=_log_normaliser)
+_LOG_NORMALISER = Elementwise(
+    "von_mises_log_normaliser",
+    _log_normaliser,
+    [lambda _, kappa: -_spread(kappa)],
+    label="log_prob",
+    lower=_log_normaliser,
+)
 
 
 def _slope(kappa: Array, angle: Array, spread: Array) -> Array:
@@ -64,8 +70,14 @@ def _slope_partial(k: int) -> Formula:
     return partial
 
 
-_SLOPE: Routine = Routine("VonMises", _slope, [_slope_partial(k) for k in range(3)])
-_ANGLE = Routine("VonMises", _angle, [lambda angle, kappa, _: _SLOPE(kappa, angle, _spread(kappa)), None], ONE_TURN)
+_SLOPE: Routine = Routine("von_mises_slope", _slope, [_slope_partial(k) for k in range(3)], label="VonMises")
+_ANGLE = Routine(
+    "von_mises_angle",
+    _angle,
+    [lambda angle, kappa, _: _SLOPE(kappa, angle, _spread(kappa)), None],
+    ONE_TURN,
+    label="VonMises",
+)
 
 
 class VonMises(Distribution):

@@ -173,8 +173,8 @@ def _fmod_slope(result: Array, x: Array, y: Array) -> Array:
 
 signbit = ew.Elementwise("signbit", np.signbit, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0))
 # These have no native form, and run as their NumPy functions. Each needs a name to be pickled by.
-_exponent = ew.Elementwise("frexp", lambda x: np.frexp(x)[1].astype(INT), result=INT)
-_bit_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))
+_exponent = ew.Elementwise("frexp_exponent", lambda x: np.frexp(x)[1].astype(INT), label="frexp", result=INT)
+_bitwise_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))
 _spacing = ew.Elementwise("spacing", np.spacing)
 _nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None])
 _fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], least="i", jumps=lambda e, _: e.args)
@@ -204,7 +204,7 @@ HANDLERS.update(
         np.isposinf: lambda x: x == np.inf,
         np.isneginf: lambda x: x == -np.inf,
         np.square: promoting("i", lambda x: x * x),
-        np.bitwise_count: _on_integers(_bit_count),
+        np.bitwise_count: _on_integers(_bitwise_count),
         np.logaddexp2: promoting("f", lambda x, y: np.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2)),
         np.allclose: lambda a, b, **options: _isclose(a, b, **options).all(),
         np.fix: np.trunc,

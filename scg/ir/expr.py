@@ -111,19 +111,20 @@ class Expr(ArrayProtocol):
 class Primitive:
     """An operation, with all that the compiler knows of it. The defaults claim nothing."""
 
-    name: str
     linear = False  # in each float argument, with the others held
     calls_lapack = False
     folds = True  # whether constant arguments give a constant
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, label: str | None = None) -> None:
+        self.name = name  # unique, and the same as its name in Python; printed programs show it
+        self.display_name = label or name  # what users call the function that it is part of
 
     def __repr__(self) -> str:
         return self.name
 
     def label(self, e: Expr) -> str:
-        return self.name
+        """Return what error messages call the expression."""
+        return self.display_name
 
     def make(self, *args: Expr, attr: Any = None, context: Context = NO_CONTEXT) -> Expr:
         for arg in args:

@@ -69,7 +69,7 @@ def test_each_primitive_has_a_form_or_is_known_to_run_on_the_host():
             return op.lowering is not None
         return type(op).lower is not Primitive.lower and type(op).__module__ != "scg.ir.ops.linalg"
 
-    left = {op.name for op in PRIMITIVES if not (form_of(op) or is_lowered(op) or op in structure)}
+    left = {op.display_name for op in PRIMITIVES if not (form_of(op) or is_lowered(op) or op in structure)}
     assert left == {*on_the_host.split(), *native_only.split()}
 
 

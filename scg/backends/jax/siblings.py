@@ -20,7 +20,7 @@ Item = Expr | LoopRun
 
 _FEWEST = 32  # operations that repay stacking their arguments
 
-ADD_ALL = Primitive("add")  # any number of arguments, of one shape. On booleans it is `or`.
+ADD_ALL = Primitive("add_all")  # any number of arguments, of one shape. On booleans it is `or`.
 
 
 def inputs(item: Item) -> Sequence[Expr]:

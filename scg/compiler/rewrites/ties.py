@@ -37,10 +37,11 @@ def _sided(kink: Elementwise, *partials: Array) -> Elementwise:
         return kink.range_rule(*ranges)  # type: ignore[operator]
 
     return Elementwise(
-        kink.name + " with a side",
+        f"sided_{kink.name}",
         lambda _, *args: kink.function(*args),
         [None, *partials],
         interval,
+        label=f"{kink.display_name} with a side",
         masks=[i + 1 for i in kink.masked],
         lower=lambda _, *args: kink(*args),
     )

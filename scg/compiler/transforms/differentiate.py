@@ -36,7 +36,7 @@ def _add(x: Expr, y: Expr) -> Expr:
     """The cotangents of x[0], x[1], ... go into one array, rather than each into zeros of its own."""
     if is_zero(x) or is_zero(y):
         return y if is_zero(x) else x
-    rest, last = x.args if x.op.name == "add" and x.args[0].shape == x.args[1].shape else (None, x)
+    rest, last = x.args if x.op is ew.add and x.args[0].shape == x.args[1].shape else (None, x)
     if last.op is y.op is ASSEMBLE and last.attr[0] == y.attr[0] and len(last.args) < _MOST_PIECES:
         merged = ASSEMBLE.make(*last.args, *y.args, attr=(y.attr[0], last.attr[1] + y.attr[1]))
         return merged if rest is None else rest + merged

@@ -63,6 +63,7 @@ class Elementwise(Primitive):
         partials: Sequence[Callable[..., Any] | None] | None = None,
         interval: Callable[..., Interval] | Interval = REAL,
         *,
+        label: str | None = None,
         domain: Interval = REAL,
         partial_domain: bool = False,
         least: str = "f",
@@ -74,7 +75,7 @@ class Elementwise(Primitive):
         regular: Callable[..., bool] | None = None,
         lower: Callable[..., Expr] | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, label)
         self.function, self.partials, self.range_rule = function, partials, interval
         self.domain = domain  # of the first argument; outside it, the result is NaN
         self.partial_domain = partial_domain  # whether other arguments can make it NaN too
@@ -124,7 +125,7 @@ class Elementwise(Primitive):
 
     @property
     def is_extreme(self) -> bool:
-        return self.name.startswith(("maximum", "minimum"))
+        return self.display_name.startswith(("maximum", "minimum"))
 
     @property
     def has_poles(self) -> bool:
@@ -191,7 +192,7 @@ class _Cast(Elementwise):
         return () if e.is_float else e.args
 
 
-CAST = _Cast("astype", np.astype)
+CAST = _Cast("cast", np.astype, label="astype")
 
 
 def cast(x: Array, dtype: np.dtype) -> Any:
@@ -216,9 +217,10 @@ def _stock(function: Callable[..., Any]) -> list[Callable[..., Any]]:
     return [lambda y, x: make_vjp(function)(x)[0](1.0)]
 
 
-def rising(ufunc: np.ufunc, partial: Any = None, domain: Interval = REAL, **rules: Any) -> Elementwise:
+def rising(ufunc: np.ufunc, partial: Any = None, domain: Interval = REAL, name: str = "", **rules: Any) -> Elementwise:
     partials = [partial] if partial else _stock(getattr(anp, ufunc.__name__))
-    return Elementwise(ufunc.__name__, ufunc, partials, lambda x: x.meet(domain).through(ufunc), domain=domain, **rules)
+    rules |= {"label": ufunc.__name__, "domain": domain}
+    return Elementwise(name or ufunc.__name__, ufunc, partials, lambda x: x.meet(domain).through(ufunc), **rules)
 
 
 def _smooth(ufunc: np.ufunc, interval: Interval, **rules: Any) -> Elementwise:
@@ -332,11 +334,11 @@ subtract = Elementwise("subtract", np.subtract, [_ONE, _MINUS_ONE], lambda x, y:
 negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated, least="i", linear=(0,))
 multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, least="b", linear=(0, 1))
 # A product in which a weight of zero wins over NaN and infinity.
-absorbing_mul = Elementwise("weigh", _absorbing_mul, _PRODUCT,
-                            Interval.times, linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
+absorbing_mul = Elementwise("absorbing_mul", _absorbing_mul, _PRODUCT,
+                            Interval.times, label="weigh", linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
 # The same for a weight that is a probability: an excluded outcome stays excluded, and adds no slope.
-outcome_mul = Elementwise("expect", _absorbing_mul, [_unless_excluded, _PRODUCT[1]],
-                     Interval.times, linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
+outcome_mul = Elementwise("outcome_mul", _absorbing_mul, [_unless_excluded, _PRODUCT[1]],
+                          Interval.times, label="expect", linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
 # A cotangent times a slope, of which either wins if it is zero.
 chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times, masks=(0, 1), lower=_chain)
 divide = Elementwise("divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)],
@@ -345,7 +347,7 @@ divide = Elementwise("divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y
 power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: absorbing_mul(y, np.log(x))], _power_range,
                     poles=lambda e, range_of: () if range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1],
                     regular=_power_is_regular)
-absolute = Elementwise("abs", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude, least="i")
+absolute = Elementwise("absolute", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude, label="abs", least="i")
 maximum = Elementwise("maximum", np.maximum, [lambda z, x, y: _share(x, y), lambda z, x, y: _share(y, x)],
                       lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)), least="b", masks=(0, 1))
 minimum = Elementwise("minimum", np.minimum, [lambda z, x, y: _share(y, x), lambda z, x, y: _share(x, y)],
@@ -353,13 +355,14 @@ minimum = Elementwise("minimum", np.minimum, [lambda z, x, y: _share(y, x), lamb
 where: Elementwise = _Select("where", np.where, [None, lambda z, c, x, y: c, lambda z, c, x, y: ~c],
                 lambda c, x, y: x.hull(y), linear=(1, 2), masks=(1, 2))
 # A log-density that is −∞ where the condition holds: outside the support.
-exclude = _Select("log_prob", lambda outside, x: np.where(outside, -np.inf, x), [None, lambda z, c, x: ~c],
-                  linear=(1,), masks=(1,), lower=lambda outside, x: where(outside, -np.inf, x))
+exclude = _Select("exclude", lambda outside, x: np.where(outside, -np.inf, x), [None, lambda z, c, x: ~c],
+                  label="log_prob", linear=(1,), masks=(1,), lower=lambda outside, x: where(outside, -np.inf, x))
 # The last argument. Where the condition holds, it is a special case whose slope in the second argument is unknown.
 special_case = _Select("special_case", lambda at, x, y: np.broadcast_arrays(at, x, y)[2],
                        [None, lambda z, at, x, y: unknown_slope(at, x), _ONE], lambda at, x, y: y,
                        masks=(1,), regular=lambda *_: False, lower=lambda at, x, y: y)
-unknown_slope: Elementwise = _Select("special_case", _nan_if, [None, lambda z, at, x: z], masks=(1,), lower=_nan_if)
+unknown_slope: Elementwise = _Select("unknown_slope", _nan_if, [None, lambda z, at, x: z],
+                                     label="special_case", masks=(1,), lower=_nan_if)
 
 exp = rising(np.exp, lambda y, x: y)
 expm1 = rising(np.expm1, lambda y, x: np.exp(x))
@@ -386,7 +389,7 @@ arctan2 = Elementwise("arctan2", np.arctan2,
 mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y: y.hull(Interval.closed(0, 0)),
                   least="i", jumps=lambda e, _: e.args)
 
-sigmoid: Elementwise = rising(special.expit, lambda y, x: y * sigmoid(-x),
+sigmoid: Elementwise = rising(special.expit, lambda y, x: y * sigmoid(-x), name="sigmoid",
                   lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
 softplus: Elementwise = Elementwise(
     "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),

@@ -178,4 +178,4 @@ class _BlackBox(PerSample):
         return flat
 
 
-OPEN_STATE, BLACKBOX = _OpenState("state"), _BlackBox("blackbox")
+OPEN_STATE, BLACKBOX = _OpenState("open_state", "state"), _BlackBox("blackbox")

@@ -194,7 +194,7 @@ class _Determinant(_OnMatrices):
     """A number for each matrix, which follows from its pivots."""
 
     def __init__(self, name: str, function: Callable[..., Any], from_pivots: Callable[[Expr], Any]) -> None:
-        super().__init__(name)
+        super().__init__(name, "det" if name == "det" else "slogdet")
         self.function, self.from_pivots = function, from_pivots
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
@@ -244,7 +244,7 @@ class _Cofactors(_OnMatrices):
         return elimination.cofactors(e.args[0]) if e.shape[-1] <= _SMALL_SQUARE else None
 
 
-CHOLESKY, COFACTORS = _Cholesky("cholesky"), _Cofactors("det")
+CHOLESKY, COFACTORS = _Cholesky("cholesky"), _Cofactors("cofactors", "det")
 DET = _Determinant("det", np.linalg.det, lambda pivots: pivots.prod(-1))
-LOG_DET = _Determinant("slogdet", lambda a: np.linalg.slogdet(a)[1], lambda pivots: np.log(np.abs(pivots)).sum(-1))
-DET_SIGN = _Determinant("slogdet", lambda a: np.linalg.slogdet(a)[0], lambda pivots: np.sign(pivots).prod(-1))
+LOG_DET = _Determinant("log_det", lambda a: np.linalg.slogdet(a)[1], lambda pivots: np.log(np.abs(pivots)).sum(-1))
+DET_SIGN = _Determinant("det_sign", lambda a: np.linalg.slogdet(a)[0], lambda pivots: np.sign(pivots).prod(-1))

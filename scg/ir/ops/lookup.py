@@ -94,7 +94,7 @@ class _Scatter(Primitive):
         return reshape(sum_to(hits, (*e.shape[:axis], 1, *e.shape[axis:])), e.shape)
 
 
-GATHER, SCATTER = _Gather("take"), _Scatter("scatter")
+GATHER, SCATTER = _Gather("gather", "take"), _Scatter("scatter")
 
 
 def gather(table: Expr, index: Expr, axis: int) -> Expr:

@@ -77,7 +77,7 @@ class _Loop(_Bound):
         return (), INT
 
 
-LOOP = _Loop("scan")
+LOOP = _Loop("loop", "scan")
 
 
 class Loop(NamedTuple):
@@ -154,7 +154,8 @@ class _Total(LoopResult):
 
 
 # The second argument of LAST is a carry's variable; that of STEPS is the step number.
-LAST, STACK, TOTAL, STEPS = LoopResult("scan"), _Stack("scan"), _Total("scan"), LoopResult("scan")
+LAST, STEPS = LoopResult("last", "scan"), LoopResult("steps", "scan")
+STACK, TOTAL = _Stack("stack", "scan"), _Total("total", "scan")
 
 
 def stack(loop: Expr, y: Expr, zero_filled: bool = True) -> Expr:
@@ -182,4 +183,4 @@ class _AtStep(Primitive):
         return ranges[0]
 
 
-AT_STEP = _AtStep("xs")
+AT_STEP = _AtStep("at_step", "xs")

@@ -106,17 +106,18 @@ class _Violation(Marker):
 
 
 NAMED, STOCHASTIC = _Named("named"), _Stochastic("stochastic")
-DETACH = _Detach("hold")  # constant to differentiation
+DETACH = _Detach("detach", "hold")  # constant to differentiation
 STOP_GRADIENT = _Detach("stop_gradient")  # of a parameter, by the user
 OFFSET = _Detach("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
-CONTINUOUS = Marker("assume_continuous")
-FORMULA, FORMULA_INPUT = Marker("continuous"), Marker("continuous")  # see `scg.ir.decompose.formulas.continuous`
-LOG_DENSITY = Marker("log_prob")  # one term: its parts cancel, so splitting it would add variance
-UNDOING = Marker("standardise")  # a difference or quotient that may undo a sampler's sum or product
+CONTINUOUS = Marker("continuous", "assume_continuous")
+# See `scg.ir.decompose.formulas.continuous`.
+FORMULA, FORMULA_INPUT = Marker("formula", "continuous"), Marker("formula_input", "continuous")
+LOG_DENSITY = Marker("log_density", "log_prob")  # one term: its parts cancel, so splitting it would add variance
+UNDOING = Marker("undoing", "standardise")  # a difference or quotient that may undo a sampler's sum or product
 # A linear map, and its inverse, of the second argument. attr identifies the map.
-IMAGE, PREIMAGE = Marker("product"), Marker("solve")
+IMAGE, PREIMAGE = Marker("image", "product"), Marker("preimage", "solve")
 PIN = Marker("pin")  # depends on its second argument in name only
-CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("index"), _Violation("violation")
+CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("valid_index", "index"), _Violation("violation")
 
 
 def detach(x: Expr) -> Expr:

@@ -35,7 +35,7 @@ class _Accumulate(_Running):
     """y[0] = x[0] and y[t] = op(y[t − 1], x[t]). attr ends with op."""
 
     def label(self, e: Expr) -> str:
-        return f"{e.attr[2].name}.accumulate"
+        return f"{e.attr[2].display_name}.accumulate"
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         return e.attr[2].function.accumulate(values[0], e.attr[0])
@@ -97,7 +97,7 @@ class _Recurrence(_Running):
         return iterate(e.context, e.shape[axis], axis, start, advance, reverse)[1]
 
 
-ACCUMULATE, RECURRENCE = _Accumulate("accumulate"), _Recurrence("accumulate")
+ACCUMULATE, RECURRENCE = _Accumulate("accumulate"), _Recurrence("recurrence", "accumulate")
 
 
 def accumulate(op: Elementwise, x: Expr, axis: int) -> Expr:

@@ -37,7 +37,7 @@ class _LeaveOneOutSum(PerSample):
         return SUM.over(x, [0]) - x if batched[0] else broadcast(x * (count - 1), (count, *e.shape))
 
 
-ROW, LEAVE_ONE_OUT_SUM = _Row("row"), _LeaveOneOutSum("others")
+ROW, LEAVE_ONE_OUT_SUM = _Row("row"), _LeaveOneOutSum("leave_one_out_sum", "others")
 
 
 def sum_samples(x: Expr) -> Expr:

@@ -25,7 +25,7 @@ class _Atom(Marker):
         return Interval.closed(ranges[0].low[0], ranges[0].high[0])
 
 
-PRESUMED, ATOM = _Presumed("positive"), _Atom("atom")
+PRESUMED, ATOM = _Presumed("presumed", "positive"), _Atom("atom")
 WATCHED = Marker("watched")  # its second argument is there for the guard on probabilities of 0
 
 

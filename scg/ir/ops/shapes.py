@@ -175,7 +175,7 @@ def is_concatenation(e: Expr) -> bool:
 
 
 RESHAPE, TRANSPOSE, BROADCAST = _Reshape("reshape"), _Transpose("transpose"), _Broadcast("broadcast")
-SLICE, ASSEMBLE = _Slice("slice"), _Assemble("concatenate")
+SLICE, ASSEMBLE = _Slice("slice"), _Assemble("assemble", "concatenate")
 
 
 def reshape(x: Expr, shape: Shape) -> Expr:

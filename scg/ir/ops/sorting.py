@@ -38,7 +38,7 @@ class _Between(Marker):
         return ranges[1].hull(ranges[2])
 
 
-_BETWEEN = _Between("interpolation")
+_BETWEEN = _Between("between", "interpolation")
 
 
 def between(low: Expr, high: Expr, share: Expr) -> Expr:

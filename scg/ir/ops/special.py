@@ -126,8 +126,9 @@ def _positive_if_so(*ranges: Interval) -> Interval:
     return POSITIVE if all(x.within(POSITIVE) for x in ranges) else REAL
 
 
-def _scipy(ufunc: np.ufunc, partials: Sequence[Any], interval: Any = REAL, **rules: Any) -> Elementwise:
-    HANDLERS[ufunc] = op = Elementwise(ufunc.__name__, in_float64(ufunc), partials, interval, **rules)
+def _scipy(ufunc: np.ufunc, partials: Sequence[Any], interval: Any = REAL, name: str = "", **rules: Any) -> Elementwise:
+    op = Elementwise(name or ufunc.__name__, in_float64(ufunc), partials, interval, label=ufunc.__name__, **rules)
+    HANDLERS[ufunc] = op
     return op
 
 
@@ -255,9 +256,10 @@ _BELOW_ZERO = NONNEGATIVE.negated()
 log1mexp = Elementwise("log1mexp", _log1mexp, [lambda y, x: -1 / np.expm1(-x)], _BELOW_ZERO, domain=_BELOW_ZERO,
                        lower=_log1mexp)
 # log(1 + z²), also where z² would overflow. As primitives, their derivatives need not pass through the cases.
-_SQUARE_SLOPE = Elementwise("log_prob", _log1p_square_slope, [lambda y, z: 2 / (1 + z * z) - y * y],
-                            lower=_log1p_square_slope)
-log1p_square = Elementwise("log_prob", _log1p_square, [lambda y, z: _SQUARE_SLOPE(z)], NONNEGATIVE, lower=_log1p_square)
+_LOG1P_SQUARE_SLOPE = Elementwise("log1p_square_slope", _log1p_square_slope, [lambda y, z: 2 / (1 + z * z) - y * y],
+                                  label="log_prob", lower=_log1p_square_slope)
+log1p_square = Elementwise("log1p_square", _log1p_square, [lambda y, z: _LOG1P_SQUARE_SLOPE(z)], NONNEGATIVE,
+                           label="log_prob", lower=_log1p_square)
 exprel = rising(special.exprel, _exprel_slope)
 
 erf = rising(special.erf, lambda y, x: _ERF_SLOPE * np.exp(-x * x))
@@ -266,18 +268,19 @@ erfcx = _scipy(special.erfcx, [_erfcx_slope], POSITIVE)
 erfinv = rising(special.erfinv, lambda y, x: np.exp(y * y) / _ERF_SLOPE, Interval.closed(-1.0, 1.0))
 ndtr = rising(special.ndtr, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 ndtri = rising(special.ndtri, lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y), UNIT)
-_hazard = Elementwise("log_ndtr", _normal_hazard, [_hazard_slope], POSITIVE, lower=_normal_hazard)
+_hazard = Elementwise("hazard", _normal_hazard, [_hazard_slope], POSITIVE, label="log_ndtr", lower=_normal_hazard)
 log_ndtr = rising(special.log_ndtr, lambda y, x: _hazard(x))
 ndtri_exp = rising(special.ndtri_exp, lambda y, x: 1 / _hazard(y), _BELOW_ZERO)
 
 gammaln: Elementwise = _scipy(special.gammaln, [lambda y, x: digamma(x)], jumps=unless_within(NONNEGATIVE))
-digamma: Elementwise = _scipy(special.psi, [lambda y, x: trigamma(x)], jumps=unless_within(NONNEGATIVE))
+digamma: Elementwise = _scipy(special.psi, [lambda y, x: trigamma(x)], name="digamma",
+                              jumps=unless_within(NONNEGATIVE))
 trigamma: Elementwise = Elementwise("trigamma", in_float64(lambda x: special.zeta(2, x)),
                                     [lambda y, x: -2 * zeta(3, x)])
 zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)])
 # ψ(x + step) − ψ(x), also where the step is far smaller than x.
-digamma_rise = Elementwise("digamma", _digamma_rise, [_trigamma_rise, lambda y, x, step: trigamma(x + step)],
-                           lower=_digamma_rise)
+digamma_rise = Elementwise("digamma_rise", _digamma_rise, [_trigamma_rise, lambda y, x, step: trigamma(x + step)],
+                           label="digamma", lower=_digamma_rise)
 gamma = _scipy(special.gamma, [lambda y, x: y * digamma(x)], _positive_if_so, jumps=unless_within(NONNEGATIVE))
 betaln = _scipy(special.betaln, [lambda y, a, b: -digamma_rise(a, b), lambda y, a, b: -digamma_rise(b, a)],
                 jumps=unless_within(NONNEGATIVE))
@@ -286,18 +289,20 @@ beta = _scipy(special.beta, [lambda y, a, b: -y * digamma_rise(a, b), lambda y, 
 binom = _scipy(special.binom, [lambda y, n, k: y * digamma_rise(n - k + 1, k),
                                lambda y, n, k: y * (digamma(n - k + 1) - digamma(k + 1))],
                jumps=unless_within(NONNEGATIVE))
-_SHAPE_SCORE = Elementwise("log_prob", _shape_score, [lambda y, a, *_: -trigamma(a), None, lambda *_: 1],
-                           lower=_shape_score)
+_SHAPE_SCORE = Elementwise("shape_score", _shape_score, [lambda y, a, *_: -trigamma(a), None, lambda *_: 1],
+                           label="log_prob", lower=_shape_score)
 # (a − 1) log x − x − log Γ(a). The logarithm is an argument of its own, as x may have underflowed.
 log_gamma_density: Elementwise = Elementwise(
-    "log_prob", _log_gamma_density, [lambda y, a, x, log_x: _SHAPE_SCORE(a, x, log_x), lambda y, a, x, log_x: -1,
-                                     lambda y, a, x, log_x: a - 1],
-    linear=(2,), masks=(2,), lower=_log_gamma_density)
+    "log_gamma_density", _log_gamma_density,
+    [lambda y, a, x, log_x: _SHAPE_SCORE(a, x, log_x), lambda y, a, x, log_x: -1, lambda y, a, x, log_x: a - 1],
+    label="log_prob", linear=(2,), masks=(2,), lower=_log_gamma_density)
 
 # The log-density of Student's t at 0.
-_PEAK_SLOPE = Elementwise("log_prob", _student_peak_slope, [lambda y, df: _student_peak_curvature(df)],
-                          lower=_student_peak_slope)
-log_student_peak = Elementwise("log_prob", _log_student_peak, [lambda y, df: _PEAK_SLOPE(df)], lower=_log_student_peak)
+_STUDENT_PEAK_SLOPE = Elementwise(
+    "student_peak_slope", _student_peak_slope, [lambda y, df: _student_peak_curvature(df)],
+    label="log_prob", lower=_student_peak_slope)
+log_student_peak = Elementwise("log_student_peak", _log_student_peak, [lambda y, df: _STUDENT_PEAK_SLOPE(df)],
+                               label="log_prob", lower=_log_student_peak)
 
 gammainc, gammaincc, gammaincinv, gammainccinv = _tails(
     (special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv),

@@ -32,7 +32,7 @@ class _Spectrum(Primitive):
         return np.where(kept[..., 0], np.linalg.eigvalsh(a) if e.attr else np.linalg.svdvals(a), np.nan)
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        return _COTANGENT.make(e.args[0], g, attr=e.attr)
+        return _SPECTRUM_VJP.make(e.args[0], g, attr=e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return {a: a for a in range(e.ndim - 1)}
@@ -41,7 +41,7 @@ class _Spectrum(Primitive):
         return REAL if e.attr else NONNEGATIVE
 
 
-class _Cotangent(Primitive):
+class _SpectrumVjp(Primitive):
     """The matrix, rebuilt with the cotangents in place of its spectrum."""
 
     calls_lapack = True
@@ -64,4 +64,4 @@ class _Cotangent(Primitive):
         )
 
 
-SPECTRUM, _COTANGENT = _Spectrum("spectrum"), _Cotangent("spectrum")
+SPECTRUM, _SPECTRUM_VJP = _Spectrum("spectrum"), _SpectrumVjp("spectrum_vjp", "spectrum")

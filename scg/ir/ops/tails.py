@@ -25,7 +25,7 @@ from scg.ir.ops.special import (
 )
 
 # A probability. The other arguments are its logarithm, its complement and the logarithm of that, each exact.
-TAILS = Marker("cdf")
+TAILS = Marker("tails", "cdf")
 
 _FAR = 1e-250  # Below this, a tail is taken from its continued fraction, which then needs few terms.
 _TERMS = 60
@@ -160,9 +160,9 @@ log_gammaincc: Elementwise = _gamma_tail(special.gammaincc, special.gammainc, _f
                                          _in_shape(0, lambda *x: log_gammaincc(*x), log_gammainc))
 # These two are of (a, b, x, 1 − x). The other tail is that of (b, a, 1 − x, x).
 beta_tail: Elementwise = Elementwise(
-    "betainc", in_float64(_beta_tail),
+    "beta_tail", in_float64(_beta_tail),
     [_beta_in_shape(0), _beta_in_shape(1), _in_nearer_end(1, False), _in_nearer_end(-1, False)],
-    UNIT, partial_domain=True)
+    UNIT, label="betainc", partial_domain=True)
 log_betainc: Elementwise = Elementwise(
     "log_betainc",
     _log_tail(_beta_tail, _swapped(_beta_tail), _far_beta),

@@ -57,4 +57,4 @@ def _other_axes(ndim: int, axis: int) -> dict[int, int]:
     return {a: a for a in range(ndim) if a - ndim != axis}
 
 
-WINDOWS, OVERLAP_ADD = _Windows("sliding_window_view"), _OverlapAdd("sliding_window_view")
+WINDOWS, OVERLAP_ADD = _Windows("windows", "sliding_window_view"), _OverlapAdd("overlap_add", "sliding_window_view")

@@ -190,7 +190,7 @@ class Diagnosis(Reference):
             if e.op is CHECKED:
                 what = complaint(e.attr[1], e.attr[0], f"{operands[0][k]:g}")
                 place, entry = self._place(e, index, steps, False)
-            elif e.op is exclude or e.op.name == exclude.name and results[k] == -np.inf:
+            elif e.op is exclude or e.op.display_name == exclude.display_name and results[k] == -np.inf:
                 what = "`log_prob` was given a value outside the distribution's support"
                 place, entry = self._place(e, index, steps, True)
             elif e.op is unknown_slope:
@@ -204,7 +204,7 @@ class Diagnosis(Reference):
                 listed = f"({', '.join(f'{x[k]:g}' for x in operands)})" if operands else ""
                 what = f"{e.op.label(e)}{listed} gives {results[k]:g}"
                 if e.source.op is not e.op and isinstance(e.source.op, Elementwise):
-                    what = f"in the derivative of `{e.source.op.name}`, {what}"
+                    what = f"in the derivative of `{e.source.op.display_name}`, {what}"
             if not entry and earlier[k] and (cause := self.origins[earlier[k]]).entry:
                 name, index = cause.entry
                 words, entry = holding(name, self.arguments[name], index)
