@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -111,6 +111,7 @@ class Expr(ArrayProtocol):
 class Primitive:
     """An operation, with all that the compiler knows of it. The defaults claim nothing."""
 
+    attr_type: Any = None  # the NamedTuple into which `make` turns the attribute, if that has several fields
     linear = False  # in each float argument, with the others held
     calls_lapack = False
     folds = True  # whether constant arguments give a constant
@@ -136,6 +137,8 @@ class Primitive:
         e = context.interned.get(key)
         if e is not None:
             return e
+        if self.attr_type is not None and type(attr) is not self.attr_type:
+            attr = self.attr_type._make(attr)
         e = Expr()
         e.op, e.args, e.attr, e.context = self, args, attr, context
         e.shape, e.dtype = self.infer(args, attr)
@@ -213,11 +216,18 @@ class Primitive:
 _NO_LOOPS: frozenset[Any] = frozenset()
 
 
+class ConstantAttr(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+    data: bytes
+
+
 class _Constant(Primitive):
+    attr_type = ConstantAttr
     folds = False
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return attr[0], attr[1]
+        return attr.shape, attr.dtype
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         return value_of(e)
@@ -241,19 +251,27 @@ def value_of(e: Expr) -> np.ndarray:
     return np.ndarray(shape, dtype, data)
 
 
+class ArgumentAttr(NamedTuple):
+    name: Hashable
+    shape: Shape
+    dtype: np.dtype
+    interval: Interval  # where its values are known to lie
+
+
 class _Argument(Primitive):
     """A value that each call supplies: a parameter, an input, the seed."""
 
+    attr_type = ArgumentAttr
     folds = False
 
     def label(self, e: Expr) -> str:
-        return repr(e.attr[0])
+        return repr(e.attr.name)
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return attr[1], attr[2]
+        return attr.shape, attr.dtype
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        return e.attr[3]
+        return e.attr.interval
 
 
 ARGUMENT = _Argument("argument")

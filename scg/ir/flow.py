@@ -42,8 +42,8 @@ class Flow:
 
     def _edges(self, e: Expr) -> Sequence[tuple[int, Expr]]:
         if e.op is CARRY:
-            loop = self.loops.get(e.attr[0])
-            return () if loop is None else tuple(enumerate(carry_parts(loop, e.attr[1])[1:]))
+            loop = self.loops.get(e.attr.loop_id)
+            return () if loop is None else tuple(enumerate(carry_parts(loop, e.attr.position)[1:]))
         if isinstance(e.op, LoopResult):
             return ((1, e.args[1]),)
         return () if e.op is LOOP else tuple(enumerate(e.args))

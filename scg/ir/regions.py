@@ -27,7 +27,7 @@ class LoopRun:
 
         roots = [self.proceed, *(result.args[1] for result in results)]
         live = _live(roots, outside, {self.loop_id: loop}, self.loop_id)
-        positions = sorted(e.attr[1] for e in live if e.op is CARRY and e.attr[0] is self.loop_id)
+        positions = sorted(e.attr.position for e in live if e.op is CARRY and e.attr.loop_id is self.loop_id)
         self.triples = [carry_parts(loop, position) for position in positions]
         self.roots = roots + [update for _, _, update in self.triples]
         self.body = _arrange(self.roots, live, outside, enclosing | {self.loop_id})
@@ -52,8 +52,8 @@ def _live(
             loop, y = e.args
             loops[loop.attr] = loop
             return (*loop.args[1:3], y)
-        if e.op is CARRY and e.attr[0] in loops:
-            return carry_parts(loops[e.attr[0]], e.attr[1])[2 if e.attr[0] is own else 1 :]
+        if e.op is CARRY and e.attr.loop_id in loops:
+            return carry_parts(loops[e.attr.loop_id], e.attr.position)[2 if e.attr.loop_id is own else 1 :]
         return e.args
 
     return topological_order(roots, inputs)

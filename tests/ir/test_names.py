@@ -1,7 +1,12 @@
 """A printed program names each primitive and each field of its attribute."""
 
+import pickle
 from collections import Counter
 
+import numpy as np
+
+import scg
+from scg.ir.ops.reductions import CUMSUM
 from tests.ir.primitives import PRIMITIVES
 
 
@@ -15,3 +20,11 @@ def test_a_name_is_that_of_the_primitives_variable():
 
     odd = {op.name for op, variables in PRIMITIVES.items() if not any(matches(op.name, x) for x in variables)}
     assert odd <= {"copysign"}  # the name of an LLVM intrinsic
+
+
+def test_an_attribute_has_named_fields_even_if_it_is_given_as_a_plain_tuple():
+    x = scg.Graph().input("x", np.ones(3))
+    e = CUMSUM.make(x, attr=(-1, False, True))
+    assert e.attr._asdict() == {"axis": -1, "reverse": False, "exclusive": True}
+    assert CUMSUM.make(x, attr=e.attr) is e
+    assert pickle.loads(pickle.dumps(e)).attr.exclusive

@@ -300,7 +300,7 @@ class Ties:
 
 
 def _is_extreme(e: Expr) -> bool:
-    return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr[2] in KINKS)
+    return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr.op in KINKS)
 
 
 def _is_root(e: Expr) -> bool:

@@ -32,7 +32,7 @@ def broadcast_late(roots: Sequence[Expr]) -> list[Expr]:
     def rule(old: Expr, args: list[Expr]) -> Expr:
         e = old.with_args(args)
         # By its bytes, which tell −0 from 0. Most constants differ within their first few.
-        if e.op is CONSTANT and e.size > 1 and e.attr[2].startswith(memoryview(e.attr[2])[e.dtype.itemsize :]):
+        if e.op is CONSTANT and e.size > 1 and e.attr.data.startswith(memoryview(e.attr.data)[e.dtype.itemsize :]):
             return full(e.shape, value_of(e).flat[0], e.dtype)
         if e.op is BROADCAST:
             return broadcast(e.args[0], e.shape)

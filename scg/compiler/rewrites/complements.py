@@ -39,7 +39,7 @@ def unwrapped(x: Expr) -> tuple[Expr, Rewrap]:
         y = broadcast(y if isinstance(y, Expr) else constant(y, x.dtype), x.shape)
         for layer in reversed(layers):
             if layer.op is CHECKED:
-                y = y if _RANGES.get(x.op, REAL).within(layer.attr[0]) else where(np.isnan(layer), np.nan, y)
+                y = y if _RANGES.get(x.op, REAL).within(layer.attr.domain) else where(np.isnan(layer), np.nan, y)
             elif layer.op not in (ew.CAST, ATOM):
                 y = layer.with_args([y if arg is _inside(layer) else arg for arg in layer.args])
         return y

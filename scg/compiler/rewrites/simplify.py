@@ -163,7 +163,7 @@ def _gather(e: Expr) -> Array:
 
 
 def _scatter(e: Expr) -> Array:
-    (values, index), axis = e.args, e.attr[0]
+    (values, index), axis = e.args, e.attr.axis
     index = unbroadcast(index)
     shape = np.broadcast_shapes(with_size(e.shape, axis, 1), index.shape)
     if index is not e.args[1] or shape != values.shape:
@@ -177,7 +177,7 @@ def _listed(x: Expr) -> tuple[Expr, Expr] | None:
     e = x.args[0] if x.op is RESHAPE else x
     if e.op is not SCATTER or e.size < _FEW_ROWS * e.args[0].size:
         return None
-    (values, index), axis = e.args, e.attr[0] % e.ndim
+    (values, index), axis = e.args, e.attr.axis % e.ndim
     before, after = ([a for a in axes if e.shape[a] > 1] for axes in (range(axis), range(axis + 1, e.ndim)))
     if any(index.shape[a] > 1 for a in before + after):
         return None
@@ -188,7 +188,7 @@ def _listed(x: Expr) -> tuple[Expr, Expr] | None:
 
 def _pieces(x: Expr) -> Sequence[Expr]:
     """So that the rows of many lookups are each copied once."""
-    return x.args if x.op is ASSEMBLE and len(x.attr[0]) == 2 and is_concatenation(x) else [x]
+    return x.args if x.op is ASSEMBLE and len(x.attr.shape) == 2 and is_concatenation(x) else [x]
 
 
 def _sum_of_scatters(e: Expr) -> Expr | None:

@@ -109,7 +109,7 @@ def _checked(e: Expr) -> Array:
 
 def _violation(e: Expr) -> Array:
     failed, x = e.args
-    for end, log in _rounded_ends(x, e.attr[0]):
+    for end, log in _rounded_ends(x, e.attr.domain):
         failed = failed & ~((x == end) & np.isfinite(log))
     return e.with_args([failed, x])
 

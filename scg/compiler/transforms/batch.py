@@ -30,11 +30,11 @@ def _rule(
     labels = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
 
     def rule(e: Expr, args: list[Expr]) -> Expr:
-        if e.op is STEP and e.attr[0] in labels:
-            return step_number(labels[e.attr[0]], e.context)
-        if e.op is CARRY and e.attr[0] in labels:
+        if e.op is STEP and e.attr.loop_id in labels:
+            return step_number(labels[e.attr.loop_id], e.context)
+        if e.op is CARRY and e.attr.loop_id in labels:
             shape = (count, *e.shape) if e in batched else e.shape
-            return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.context)
+            return carry(labels[e.attr.loop_id], e.attr.position, shape, e.dtype, e.context)
         if e.op is LOOP and e.attr in labels:
             step, steps, proceed, *rest = args
             triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]

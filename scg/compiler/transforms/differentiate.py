@@ -37,8 +37,8 @@ def _add(x: Expr, y: Expr) -> Expr:
     if is_zero(x) or is_zero(y):
         return y if is_zero(x) else x
     rest, last = x.args if x.op is ew.add and x.args[0].shape == x.args[1].shape else (None, x)
-    if last.op is y.op is ASSEMBLE and last.attr[0] == y.attr[0] and len(last.args) < _MOST_PIECES:
-        merged = ASSEMBLE.make(*last.args, *y.args, attr=(y.attr[0], last.attr[1] + y.attr[1]))
+    if last.op is y.op is ASSEMBLE and last.attr.shape == y.attr.shape and len(last.args) < _MOST_PIECES:
+        merged = ASSEMBLE.make(*last.args, *y.args, attr=(y.attr.shape, last.attr.windows + y.attr.windows))
         return merged if rest is None else rest + merged
     return x + y
 

@@ -131,8 +131,7 @@ class ChainRule:
         if e.op is MATMUL and ignores:
             return _through_nonzero_entries(e, i, used)
         if e.op in (ACCUMULATE, RECURRENCE):  # An element reaches only the results from its own on.
-            axis, reverse, *_ = e.attr
-            return cumsum(cast(used, e.dtype), axis, not reverse) > 0
+            return cumsum(cast(used, e.dtype), e.attr.axis, not e.attr.reverse) > 0
         only_adds = e.op.linear and e.op is not MATMUL and e not in self.decided
         if only_adds or (e.op in (MAX, MIN) and ignores):  # These pass on no negative share.
             return e.op.vjp(e, i, cast(used, e.dtype), False) > 0
@@ -214,7 +213,7 @@ def _may_be_infinite(e: Expr) -> bool:
     if e.op is CONSTANT:
         return e.is_float and bool(np.isinf(value_of(e)).any())
     if e.op is ARGUMENT:
-        return e.is_float and getattr(getattr(e.context, "nodes", {}).get(e.attr[0]), "kind", None) == "input"
+        return e.is_float and getattr(getattr(e.context, "nodes", {}).get(e.attr.name), "kind", None) == "input"
     return isinstance(e.op, Elementwise) and e.op is not ew.sqrt and e.op.is_ever_singular(e)
 
 

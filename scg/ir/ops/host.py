@@ -56,17 +56,24 @@ def _is_computed(ledger: Ledger | None, first: Any, count: int) -> Any:
     return (ledger.samples.start <= numbers) & (numbers < ledger.samples.stop)
 
 
+class OpenStateAttr(NamedTuple):
+    state: BlackBoxState
+    batch_shape: Shape  # () until batching makes it (samples,)
+
+
 class _OpenState(PerSample):
     """Makes a tile's objects. Its result is a token, on which the first call with them depends."""
 
+    attr_type = OpenStateAttr
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return attr[1], FLOAT64
+        return attr.batch_shape, FLOAT64
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
-        return self.make(*args, first, attr=(e.attr[0], (count,)))
+        return self.make(*args, first, attr=(e.attr.state, (count,)))
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        state = e.attr[0]
+        state = e.attr.state
         try:
             with _ledger() as ledger:
                 state.objects = [state.factory() if x else None for x in _is_computed(ledger, values[-1], e.size)]
@@ -96,25 +103,32 @@ class BlackBox:
         return [range(*span) for span in itertools.pairwise(ends)]
 
 
+class BlackBoxAttr(NamedTuple):
+    box: BlackBox
+    batch_shape: Shape  # () until batching makes it (samples,)
+
+
 class _BlackBox(PerSample):
     """Gives one float64 row: a token for the next call with the same state, then the flattened results.
 
     The arguments are the token, whether the sample is active, the key, the nodes passed, and once batched
-    the first sample's number. attr is (the box, the leading shape).
+    the first sample's number.
     """
 
+    attr_type = BlackBoxAttr
+
     def label(self, e: Expr) -> str:
-        return f"blackbox({getattr(e.attr[0].function, '__name__', '...')})"
+        return f"blackbox({getattr(e.attr.box.function, '__name__', '...')})"
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return (*attr[1], 1 + sum(map(len, attr[0].spans))), FLOAT64
+        return (*attr.batch_shape, 1 + sum(map(len, attr.box.spans))), FLOAT64
 
     def differentiable(self, e: Expr, i: int) -> bool:
         return False
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         rows = (broadcast(new, (count, *old.shape)) for new, old in zip(args, e.args))
-        return self.make(*rows, first, attr=(e.attr[0], (count,)))
+        return self.make(*rows, first, attr=(e.attr.box, (count,)))
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         _, active, keys, *nodes, first = values
@@ -125,7 +139,7 @@ class _BlackBox(PerSample):
             packed = self._call(e, computed, keys, nodes, first)
         assert ledger is not None
         for row in np.flatnonzero(computed if ledger.samples else active).tolist():
-            key = e.attr[0].number, int(keys[0]), int(first) + row
+            key = e.attr.box.number, int(keys[0]), int(first) + row
             if ledger.samples:  # several, if an estimator evaluates the costs again
                 ledger.entries.setdefault(key, []).append(packed[row].copy())
             else:
@@ -133,7 +147,7 @@ class _BlackBox(PerSample):
         return packed
 
     def _call(self, e: Expr, active: Any, keys: Any, nodes: list[Any], first: Any) -> np.ndarray:
-        box: BlackBox = e.attr[0]
+        box: BlackBox = e.attr.box
         packed, samples = np.zeros(e.shape), np.flatnonzero(active)
         nodes = [np.array(node) for node in nodes]  # the function may keep or change what it is given
         columns = [packed[:, span.start : span.stop] for span in box.spans]
@@ -161,7 +175,7 @@ class _BlackBox(PerSample):
         return f"{self.label(e)} of {e.context.describe(e)}."
 
     def _checked(self, e: Expr, returned: Any, lead: Shape) -> list[Any]:
-        box: BlackBox = e.attr[0]
+        box: BlackBox = e.attr.box
         results = returned if box.returns_tuple else [returned]
         flat = []
         try:

@@ -1,12 +1,12 @@
 """Indexing by a value that is known only at run time, and its transpose."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from scg import limits
-from scg.ir.expr import INT, Array, Expr, Primitive, Type, constant
+from scg.ir.expr import INT, Array, Expr, Primitive, Shape, Type, constant
 from scg.ir.interval import Interval
 from scg.ir.ops.elementwise import maximum, minimum, where
 from scg.ir.ops.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, with_size
@@ -53,16 +53,22 @@ class _Gather(Primitive):
         return ranges[0]
 
 
-class _Scatter(Primitive):
-    """Zeros, with values added at an index. attr is (the axis from the end, the result's shape)."""
+class ScatterAttr(NamedTuple):
+    axis: int  # counted from the end
+    shape: Shape  # of the result
 
+
+class _Scatter(Primitive):
+    """Zeros, with values added at an index."""
+
+    attr_type = ScatterAttr
     linear = True
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return attr[1], args[0].dtype
+        return attr.shape, args[0].dtype
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        axis = e.attr[0]
+        axis = e.attr.axis
         index = list(np.indices(e.shape, sparse=True))
         index[axis] = np.clip(values[1], 0, e.shape[axis] - 1)
         result = np.zeros(e.shape, e.dtype)
@@ -70,18 +76,18 @@ class _Scatter(Primitive):
         return result
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        return gather(g, e.args[1], e.attr[0])
+        return gather(g, e.args[1], e.attr.axis)
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
         samples = args[batched.index(True)].shape[:1]
         values = broadcast(args[0], samples + e.args[0].shape)
-        return self.make(values, pad_rank(args[1], values.ndim), attr=(e.attr[0], samples + e.shape))
+        return self.make(values, pad_rank(args[1], values.ndim), attr=(e.attr.axis, samples + e.shape))
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return ranges[0].times(Interval.closed(0, e.args[0].size))
 
     def lower(self, e: Expr) -> Expr | None:
-        (values, index), axis = e.args, e.attr[0]
+        (values, index), axis = e.args, e.attr.axis
         size = e.shape[axis]
         if size > _DENSE_SCATTER * (1 if e.size < values.size * size else 4):
             return None

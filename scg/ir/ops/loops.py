@@ -35,19 +35,27 @@ class LoopId:
         return FIRST_HORIZON if self.horizon else self.length
 
 
+class LoopVariableAttr(NamedTuple):
+    loop_id: LoopId
+    position: int | None  # among the loop's carries; None for the step number
+    shape: Shape
+    dtype: np.dtype
+
+
 class _Variable(Primitive):
     """attr is (the label, the carry's position or None for the step number, shape, dtype)."""
 
+    attr_type = LoopVariableAttr
     folds = False
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return attr[2], attr[3]
+        return attr.shape, attr.dtype
 
     def free_loops(self, args: Sequence[Expr], attr: Any) -> frozenset[Any]:
-        return frozenset(attr[:1])
+        return frozenset([attr.loop_id])
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        return Interval.closed(0, max(e.attr[0].length - 1, 0))
+        return Interval.closed(0, max(e.attr.loop_id.length - 1, 0))
 
 
 STEP, CARRY = _Variable("step"), _Variable("carry")
@@ -102,7 +110,7 @@ def carry_parts(loop: Expr, position: int) -> tuple[Expr, ...]:
 def make_loop(
     step: Expr, triples: Sequence[Sequence[Expr]] = (), count: Expr | None = None, proceed: Expr | None = None
 ) -> Expr:
-    loop_id = step.attr[0]
+    loop_id = step.attr.loop_id
     count = constant(loop_id.length, INT) if count is None else count
     proceed = constant(True, BOOL) if proceed is None else proceed
     return LOOP.make(step, count, proceed, *(e for triple in triples for e in triple), attr=loop_id)

@@ -1,7 +1,7 @@
 """Primitives that leave a value as it is, and tell the compiler something about it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,26 +68,45 @@ class _Detach(Marker):
         return False
 
 
+class CheckedAttr(NamedTuple):
+    domain: Interval
+    description: str  # of the value, as the start of an error message
+
+
 class _Checked(Marker):
     """A distribution's argument, made NaN outside its domain. attr is (the domain, a description).
 
     NaN rather than an error, so that an unused branch of `where` may hold anything.
     """
 
+    attr_type = CheckedAttr
     linear = False
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        return np.where(e.attr[0].contains(values[0]), values[0], np.nan)
+        return np.where(e.attr.domain.contains(values[0]), values[0], np.nan)
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        return ranges[0].meet(e.attr[0])
+        return ranges[0].meet(e.attr.domain)
 
     def lower(self, e: Expr) -> Expr | None:
-        return where(e.attr[0].contains(e.args[0]), e.args[0], np.nan)
+        return where(e.attr.domain.contains(e.args[0]), e.args[0], np.nan)
+
+
+class ValidIndexAttr(NamedTuple):
+    domain: Interval
+    scope: tuple[Any, ...]  # the loops in which the user wrote it
 
 
 class _ValidIndex(Marker):
     """An index that each call must find in range. attr is (the range, the loops that it was written in)."""
+
+    attr_type = ValidIndexAttr
+
+
+class ViolationAttr(NamedTuple):
+    domain: Interval
+    description: str
+    culprit: int  # the `id` of the expression to blame
 
 
 class _Violation(Marker):
@@ -95,6 +114,8 @@ class _Violation(Marker):
 
     attr is (the domain, a description, the id of the expression to blame).
     """
+
+    attr_type = ViolationAttr
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape, args[0].dtype

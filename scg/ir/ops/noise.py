@@ -7,7 +7,7 @@ It is written once, in NumPy: the reference runs it on arrays, and the native ba
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,14 +63,23 @@ def variates(kind: str, dtype: np.dtype, block: Array, stream: Array, key: Array
     return [z for pair in zip(uniforms[0::2], uniforms[1::2]) for z in box_muller(*pair)]
 
 
+class NoiseAttr(NamedTuple):
+    kind: str  # "uniform" or "normal"
+    stream: int
+    shape: Shape
+    dtype: np.dtype
+
+
 class _Noise(PerSample):
     """The arguments are the key and, once batched, the position of the first element in the stream.
 
     attr is (kind, stream, shape, dtype).
     """
 
+    attr_type = NoiseAttr
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return attr[2], attr[3]
+        return attr.shape, attr.dtype
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         kind, stream, shape, dtype = e.attr
@@ -86,7 +95,7 @@ class _Noise(PerSample):
         return np.stack(numbers, 1).ravel()[skip : skip + e.size].reshape(shape)
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        return Interval.open(0.0, 1.0) if e.attr[0] == "uniform" else REAL
+        return Interval.open(0.0, 1.0) if e.attr.kind == "uniform" else REAL
 
 
 NOISE = _Noise("noise")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -93,9 +93,16 @@ class _LogSumExp(Reduction):
 SUM, MAX, MIN, LOGSUMEXP = _Sum("sum"), _Extreme(np.max), _Extreme(np.min), _LogSumExp("logsumexp")
 
 
+class CumsumAttr(NamedTuple):
+    axis: int  # counted from the end
+    reverse: bool
+    exclusive: bool  # whether each sum leaves out its own element
+
+
 class _Cumsum(Primitive):
     """attr is (the axis from the end, whether it runs backwards, whether each element is left out)."""
 
+    attr_type = CumsumAttr
     linear = True
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
@@ -109,7 +116,7 @@ class _Cumsum(Primitive):
         return cumsum(g, axis, not reverse, exclusive)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
-        return {a: a for a in range(e.ndim) if a - e.ndim != e.attr[0]}
+        return {a: a for a in range(e.ndim) if a - e.ndim != e.attr.axis}
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         axis, _, exclusive = e.attr

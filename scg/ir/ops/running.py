@@ -4,7 +4,7 @@ No derivative divides, so a zero in a running product does no harm.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,20 +28,28 @@ class _Running(Primitive):
     """attr starts with the axis, from the end, and whether it runs backwards."""
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
-        return {a: a for a in range(e.ndim) if a - e.ndim != e.attr[0]}
+        return {a: a for a in range(e.ndim) if a - e.ndim != e.attr.axis}
+
+
+class AccumulateAttr(NamedTuple):
+    axis: int  # counted from the end
+    reverse: bool  # always False
+    op: Elementwise
 
 
 class _Accumulate(_Running):
     """y[0] = x[0] and y[t] = op(y[t − 1], x[t]). attr ends with op."""
 
+    attr_type = AccumulateAttr
+
     def label(self, e: Expr) -> str:
-        return f"{e.attr[2].display_name}.accumulate"
+        return f"{e.attr.op.display_name}.accumulate"
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        return e.attr[2].function.accumulate(values[0], e.attr[0])
+        return e.attr.op.function.accumulate(values[0], e.attr.axis)
 
     def masks(self, e: Expr, i: int) -> bool:
-        return bool(e.attr[2].masked)
+        return bool(e.attr.op.masked)
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         (x,), (axis, _, op) = e.args, e.attr
@@ -54,7 +62,7 @@ class _Accumulate(_Running):
         """The first range that holds x, and that op never leaves."""
         (x,) = ranges
         candidates = (x, POSITIVE.meet(UNIT), UNIT, POSITIVE, NONNEGATIVE)
-        return next((r for r in candidates if x.within(r) and e.attr[2].interval(e, r, x).within(r)), REAL)
+        return next((r for r in candidates if x.within(r) and e.attr.op.interval(e, r, x).within(r)), REAL)
 
     def lower(self, e: Expr) -> Expr | None:
         (x,), (axis, _, op) = e.args, e.attr
@@ -66,8 +74,15 @@ class _Accumulate(_Running):
         return iterate(e.context, x.shape[axis], axis, take_range(x, axis, range(1)), combine)[1]
 
 
+class RecurrenceAttr(NamedTuple):
+    axis: int  # counted from the end
+    reverse: bool
+
+
 class _Recurrence(_Running):
     """y[t] = a[t] · y[t − 1] + b[t], from zero, for a and b of one shape. Zero wins over any a."""
+
+    attr_type = RecurrenceAttr
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         axis, reverse = e.attr

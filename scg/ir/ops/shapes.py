@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -133,23 +133,30 @@ class _Slice(Rearrangement):
         return _whole_axes(e.attr, e.args[0].shape)
 
 
+class AssembleAttr(NamedTuple):
+    shape: Shape  # of the result's last axes
+    windows: tuple[Window, ...]  # one for each argument
+
+
 class _Assemble(Rearrangement):
     """Zeros, with each argument added into its window: concatenation, and the transpose of slicing.
 
     attr is (the shape of the last axes, the windows).
     """
 
+    attr_type = AssembleAttr
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return args[0].shape[: args[0].ndim - len(attr[0])] + attr[0], args[0].dtype
+        return args[0].shape[: args[0].ndim - len(attr.shape)] + attr.shape, args[0].dtype
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         result = np.zeros(e.shape, e.dtype)
-        for window, value in zip(e.attr[1], values):
+        for window, value in zip(e.attr.windows, values):
             result[_numpy_index(window)] += value
         return result
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        return take_window(g, e.attr[1][i])
+        return take_window(g, e.attr.windows[i])
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
         samples = args[batched.index(True)].shape[:1]
@@ -157,7 +164,7 @@ class _Assemble(Rearrangement):
         return self.make(*pieces, attr=e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
-        return _whole_axes(e.attr[1][i], e.shape)
+        return _whole_axes(e.attr.windows[i], e.shape)
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return reduce(Interval.hull, ranges) if is_concatenation(e) else Primitive.interval(self, e)
@@ -247,7 +254,7 @@ def resized(e: Expr, args: Sequence[Expr], sizes: dict[int, int]) -> Expr:
     if e.op is SLICE:
         return SLICE.make(*args, attr=fitted(e.attr))
     if e.op is ASSEMBLE:
-        return ASSEMBLE.make(*args, attr=(shape[-len(e.attr[0]) :], tuple(map(fitted, e.attr[1]))))
+        return ASSEMBLE.make(*args, attr=(shape[-len(e.attr.shape) :], tuple(map(fitted, e.attr.windows))))
     return e.with_args(args)
 
 

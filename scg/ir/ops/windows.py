@@ -1,7 +1,7 @@
 """Sliding windows along one axis, and their transpose. attr starts with that axis, counted from the end."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,9 +10,15 @@ from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.ops.shapes import Rearrangement, with_size
 
 
+class WindowsAttr(NamedTuple):
+    axis: int  # counted from the end
+    size: int  # of one window
+
+
 class _Windows(Rearrangement):
     """The axis counts the windows, and a new last axis runs within each. attr ends with their size."""
 
+    attr_type = WindowsAttr
     folds = False  # folded, it would be stored in full
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
@@ -20,18 +26,19 @@ class _Windows(Rearrangement):
         return (*with_size(x.shape, axis, x.shape[axis] - size + 1), size), x.dtype
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        return sliding_window_view(values[0], e.attr[1], e.attr[0])
+        return sliding_window_view(values[0], e.attr.size, e.attr.axis)
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         return OVERLAP_ADD.make(g, attr=e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
-        return _other_axes(e.args[0].ndim, e.attr[0])
+        return _other_axes(e.args[0].ndim, e.attr.axis)
 
 
 class _OverlapAdd(Primitive):
     """Zeros, with each window added where it came from."""
 
+    attr_type = WindowsAttr
     linear = True
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
@@ -50,7 +57,7 @@ class _OverlapAdd(Primitive):
         return WINDOWS.make(g, attr=e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
-        return _other_axes(e.ndim, e.attr[0])
+        return _other_axes(e.ndim, e.attr.axis)
 
 
 def _other_axes(ndim: int, axis: int) -> dict[int, int]:
