@@ -8,13 +8,14 @@ from scg.ir.expr import Expr, topological_order
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.loops import CARRY, LOOP, LoopId, LoopResult, carry_parts
 from scg.ir.ops.markers import STOCHASTIC
+from scg.ir.ops.samples import PerSample
 
 EdgeFilter = Callable[[Expr, int], bool]
 IsLeaf = Callable[[Expr], bool]
 
 
 def differentiable(e: Expr, i: int) -> bool:
-    return e.is_float if e.op is CARRY else e.op.differentiable(e, i)
+    return e.op.differentiable(e, i)
 
 
 class Flow:
@@ -74,6 +75,10 @@ class Flow:
     def random(self) -> set[Expr]:
         """The draws and black boxes, and all that they reach."""
         return self.downstream(e for e in self.order if e.op is STOCHASTIC or e.op is BLACKBOX)
+
+    def per_sample(self) -> set[Expr]:
+        """Return what differs between samples: noise, black boxes, rows of data, and all that they reach."""
+        return self.downstream(e for e in self.order if isinstance(e.op, PerSample))
 
     def run_to_fixed_point(self, visit: Callable[[Expr], Iterable[Expr]], backward: bool = False) -> None:
         """Visits everything in order, and again whatever `visit` returns, until it returns nothing new."""

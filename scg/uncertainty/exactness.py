@@ -13,9 +13,9 @@ from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.interval import REAL, Interval
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.host import BLACKBOX, OPEN_STATE
+from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.markers import OFFSET, Marker
-from scg.ir.ops.noise import CALL, NOISE, SEED
+from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import MATMUL, MAX, MIN
 from scg.ir.ops.routines import REPEAT
 from scg.ir.ranges import find_ranges
@@ -31,7 +31,7 @@ class Exactness(Reference):
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(results)
         self._roots, self._flow = results, Flow(results)
-        self._random = self._flow.downstream(e for e in self._flow.order if e.op in (NOISE, BLACKBOX, OPEN_STATE))
+        self._random = self._flow.per_sample()
 
     @functools.cached_property
     def smooth(self) -> list[bool]:

@@ -32,7 +32,7 @@ def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
     flow = Flow(roots)
     if not any(e.op is GATHER for e in flow.order):
         return list(roots)
-    random = flow.downstream(e for e in flow.order if isinstance(e.op, PerSample))
+    random = flow.per_sample()
     rows: dict[Expr, _Row] = {}
 
     def is_shared(e: Expr) -> bool:

@@ -51,7 +51,7 @@ class Batcher:
     def __init__(self, roots: Sequence[Expr], sampling: Sampling, watched: Expr | None = None) -> None:
         """Loops go on for the samples from `watched[0]` to before `watched[1]`; by default, for all."""
         self.roots, self.flow, self.sampling, self.watched = roots, Flow(roots), sampling, watched
-        self.batched = self.flow.downstream(e for e in self.flow.order if isinstance(e.op, PerSample))
+        self.batched = self.flow.per_sample()
 
     def tile(self, first: Expr, count: int) -> list[Expr]:
         """The roots for `count` samples, from number `first`. A root that they all share gains no axis."""

@@ -58,7 +58,17 @@ class _Variable(Primitive):
         return Interval.closed(0, max(e.attr.loop_id.length - 1, 0))
 
 
-STEP, CARRY = _Variable("step"), _Variable("carry")
+class _Carry(_Variable):
+    """A loop-carried variable. In a `Flow` it has two inputs, its initial value and its update, and equals either."""
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return e.is_float
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {a: a for a in range(e.ndim)}
+
+
+STEP, CARRY = _Variable("step"), _Carry("carry")
 
 
 def step_number(loop_id: LoopId, context: Context) -> Expr:
