@@ -30,11 +30,11 @@ def _rule(
     labels = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
 
     def rule(e: Expr, args: list[Expr]) -> Expr:
-        if e.op is STEP and e.attr[0] in labels:
-            return step_number(labels[e.attr[0]], e.context)
-        if e.op is CARRY and e.attr[0] in labels:
+        if e.op is STEP and e.attr.loop_id in labels:
+            return step_number(labels[e.attr.loop_id], e.context)
+        if e.op is CARRY and e.attr.loop_id in labels:
             shape = (count, *e.shape) if e in batched else e.shape
-            return carry(labels[e.attr[0]], e.attr[1], shape, e.dtype, e.context)
+            return carry(labels[e.attr.loop_id], e.attr.position, shape, e.dtype, e.context)
         if e.op is LOOP and e.attr in labels:
             step, steps, proceed, *rest = args
             triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
@@ -51,7 +51,7 @@ class Batcher:
     def __init__(self, roots: Sequence[Expr], sampling: Sampling, watched: Expr | None = None) -> None:
         """Loops go on for the samples from `watched[0]` to before `watched[1]`; by default, for all."""
         self.roots, self.flow, self.sampling, self.watched = roots, Flow(roots), sampling, watched
-        self.batched = self.flow.downstream(e for e in self.flow.order if isinstance(e.op, PerSample))
+        self.batched = self.flow.per_sample()
 
     def tile(self, first: Expr, count: int) -> list[Expr]:
         """The roots for `count` samples, from number `first`. A root that they all share gains no axis."""
