@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import scg
-from scg.backends.native.slabs import choice
+from scg.backends.native.sharding import planner
 
 BACKENDS = ("native", "autograd")
 DTYPES = (np.float64, np.float32)
@@ -28,11 +28,11 @@ def evaluate(function, *values, dtype=np.float64, backend="native"):
 def force_slabs(monkeypatch, seed):
     """Cuts every program that can be cut: along any axis, into any number of slabs, and in any of its rounds."""
     rng = random.Random(seed)
-    monkeypatch.setattr(choice, "_LEAST_WORK", 0)
-    monkeypatch.setattr(choice, "_LEAST_GAIN", 0)
-    monkeypatch.setattr(choice, "_SHORTEST", 3)
-    monkeypatch.setattr(choice, "_rows", lambda costs: max(-(-costs.size // rng.choice([2, 3, 4, 7])), 2))
-    monkeypatch.setattr(choice.RoundCosts, "time", lambda costs, _: costs.usual - rng.uniform(-0.1, 1))
+    monkeypatch.setattr(planner, "_LEAST_WORK", 0)
+    monkeypatch.setattr(planner, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(planner, "_SHORTEST", 3)
+    monkeypatch.setattr(planner, "_rows", lambda costs: max(-(-costs.size // rng.choice([2, 3, 4, 7])), 2))
+    monkeypatch.setattr(planner.RoundCosts, "time", lambda costs, _: costs.usual - rng.uniform(-0.1, 1))
 
 
 def slope(function, at):

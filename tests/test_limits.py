@@ -5,7 +5,7 @@ import pytest
 
 import scg
 from scg import limits
-from scg.backends.native.runtime import Native
+from scg.backends.native.runtime.program import Native
 from tests.runtime.test_citizen import in_another_process
 from tests.support import BACKENDS, compiled
 

@@ -15,8 +15,8 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from scg.backends.base import Arguments, compiling
 from scg.backends.jax.callback import callback
+from scg.backends.jax.opaque import Sealed, alike
 from scg.backends.jax.runtime import calls_user, on_device
-from scg.backends.jax.sealed import Sealed, alike
 from scg.backends.jax.tracing import Lanes, prepared, trace
 from scg.backends.native import Native
 from scg.compiler.estimation.running_state import AVERAGES

@@ -20,8 +20,8 @@ import scg
 from scg import limits
 from scg.backends.jax import Jax, tracing
 from scg.backends.jax.elementwise import function_of
+from scg.backends.jax.horizontal_fusion import ADD_ALL
 from scg.backends.jax.operations import form_of
-from scg.backends.jax.siblings import ADD_ALL
 from scg.backends.reference import Reference
 from scg.ir.expr import ARGUMENT, FLOAT64, INT, Context, Primitive, argument
 from scg.ir.ops import elementwise as ew

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import scg
-from scg.backends.native import products
+from scg.backends.native.kernels import gemm
 from scg.ir.ops.noise import philox
 from tests.support import BACKENDS, DTYPES, evaluate
 
@@ -158,7 +158,7 @@ def test_work_on_a_looked_up_row_moves_to_the_table(samples, monkeypatch):
 
 
 def test_large_products_go_to_blas(monkeypatch):
-    monkeypatch.setattr(products, "BLAS_FROM", 100)
+    monkeypatch.setattr(gemm, "BLAS_FROM", 100)
     a = np.arange(600.0).reshape(20, 30) % 7
     np.testing.assert_array_equal(evaluate(lambda a: (a + 1).T @ a[::-1], a), (a + 1).T @ a[::-1])
 

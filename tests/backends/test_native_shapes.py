@@ -13,8 +13,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import scg
-from scg.backends.native.code import Code
-from scg.backends.native.llvm import Target
+from scg.backends.native.codegen.llvm import Target
+from scg.backends.native.lowering import Code
 from tests.support import BACKENDS, DTYPES, force_slabs
 
 SEEDS = range(*map(int, os.environ.get("SCG_PROGRAMS", "0:36").split(":")))

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special, stats
 
 import scg
-from scg.backends.native.pace import Pace
+from scg.backends.native.runtime.autotuner import Pace
 from scg.ir.expr import topological_order
 from scg.ir.ops.linalg import SOLVE
 from scg.ir.ops.loops import STACK

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special as jsp
 
-from scg.backends.native import vector_math
+from scg.backends.native.codegen import vector_math
 from scg.ir.expr import BOOL, INT, Primitive
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special

@@ -13,9 +13,9 @@ from jax import Array, lax
 from scg.backends.jax import arrays, elementwise
 from scg.backends.jax.arrays import Form
 from scg.backends.jax.callback import callback
-from scg.backends.native import special_math
-from scg.backends.native.draws import block_formula
-from scg.backends.native.operations import traced
+from scg.backends.native.codegen.elementwise import traced
+from scg.backends.native.kernels.noise import block_formula
+from scg.ir.decompose import special_functions
 from scg.ir.decompose.formulas import Formula
 from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, topological_order, value_of
 from scg.ir.ops import special
@@ -26,8 +26,8 @@ from scg.ir.ops.shapes import scalar_of
 # JAX's own special functions lose digits in the tails and next to roots.
 _SPECIAL: dict[Primitive, Formula] = {
     getattr(special, name): formula
-    for name, formula in inspect.getmembers(special_math, inspect.isfunction)
-    if formula.__module__ == special_math.__name__ and hasattr(special, name)
+    for name, formula in inspect.getmembers(special_functions, inspect.isfunction)
+    if formula.__module__ == special_functions.__name__ and hasattr(special, name)
 }
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from scg.backends.base import check_memory
-from scg.backends.jax.siblings import Item, inputs, outputs
+from scg.backends.jax.horizontal_fusion import Item, inputs, outputs
 from scg.backends.jax.tracing import Lanes, is_data, prepared, settings, trace
 from scg.backends.reference import Environment, Reference
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr, topological_order, value_of

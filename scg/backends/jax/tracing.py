@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax._src.config import _check_vma
 
 from scg.backends.jax.arrays import PARALLEL_CUMSUM
+from scg.backends.jax.horizontal_fusion import ADD_ALL, Item, Values, join_sums, outputs, siblings
 from scg.backends.jax.operations import apply, draws
-from scg.backends.jax.siblings import ADD_ALL, Item, Values, join_sums, outputs, siblings
 from scg.compiler.rewrites.simplify import simplify
 from scg.ir.expr import CONSTANT, INT, Expr, rewrite
 from scg.ir.ops.loops import LAST, STACK, STEPS, runs_in_full

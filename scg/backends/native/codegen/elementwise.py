@@ -1,0 +1,216 @@
+"""The elementwise primitives on vectors: as instructions, as traced formulas, or through the C library."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from scg.backends.native.codegen import vector_math as vm
+from scg.backends.native.codegen.llvm import Function, Module, type_of
+from scg.backends.native.codegen.vectors import ARITHMETIC, Lanes
+from scg.compiler.rewrites.simplify import simplify
+from scg.ir.decompose import special_functions
+from scg.ir.expr import (
+    ARGUMENT,
+    BOOL,
+    CONSTANT,
+    FLOAT64,
+    INT,
+    Context,
+    Expr,
+    Primitive,
+    argument,
+    constant,
+    topological_order,
+    value_of,
+)
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops import special
+from scg.ir.ops.routines import REPEAT, Routine
+from scg.ir.ops.shapes import scalar_of
+
+_MOST_INLINED = 300  # math functions in one program; later ones are called, to keep compile time down
+
+_INTRINSICS = {op: op.name for op in (ew.sqrt, ew.floor, ew.ceil, ew.rint, ew.trunc, vm.fma, vm.with_sign)}
+_COMPOSED: dict[Primitive, Callable[..., Expr]] = {
+    op: getattr(vm, op.name)
+    for op in (
+        *(ew.exp, ew.expm1, ew.log, ew.log1p, ew.power, ew.hypot, ew.mod, ew.floor_divide),
+        *(ew.sin, ew.cos, ew.tan, ew.arcsin, ew.arccos, ew.arctan, ew.arctan2),
+        *(ew.sinh, ew.cosh, ew.tanh, ew.arcsinh, ew.arctanh),
+    )
+}
+_SPECIAL: dict[Primitive, Callable[..., Expr]] = {
+    getattr(special, name): getattr(special_functions, name)
+    for name in ("gammaln", "digamma", "trigamma", "erf", "erfc", "erfcx", "ndtr", "ndtri", "log_ndtr", "ndtri_exp")
+}
+_C_LIBRARY = (ew.arccosh, ew.cbrt, vm.lgamma)  # called once per lane
+_OTHERS = (ew.CAST, ew.where, ew.negative, ew.invert, ew.absolute, ew.maximum, ew.minimum, REPEAT)
+
+
+def is_native(e: Expr) -> bool:
+    if e.op in (ew.left_shift, ew.right_shift):
+        return scalar_of(e.args[1]) in range(64)
+    tables = ARITHMETIC, _OTHERS, _COMPOSED, _INTRINSICS, _C_LIBRARY, _SPECIAL
+    return isinstance(e.op, Routine) or any(e.op in table for table in tables)
+
+
+def cycles(e: Expr) -> int:
+    """Roughly, for one vector."""
+    if e.op in _C_LIBRARY or isinstance(e.op, Routine):
+        return 200
+    return 60 if e.op in _SPECIAL else 15 if e.op in _COMPOSED else 4 if e.op is ew.divide else 1
+
+
+@functools.cache
+def traced(function: Callable[..., Any], dtype: np.dtype, *dtypes: np.dtype) -> list[Expr]:
+    """The function's results for scalar arguments, which are numbered. `dtype` is that of its floats."""
+    context = Context(dtype)
+    results = function(*(argument(context, k, (), t) for k, t in enumerate(dtypes)))
+    results = results if isinstance(results, list | tuple) else [results]
+    return simplify([x if isinstance(x, Expr) else constant(x, np.result_type(x)) for x in results])
+
+
+class Operations(Lanes):
+    is_tame = False  # whether all numbers are known to be normal, small and within their functions' domains
+
+    def apply(self, e: Expr, args: Sequence[str]) -> str:
+        op, dtype, f = e.op, e.args[-1].dtype, self.f
+        if op in ARITHMETIC or op is ew.maximum or op is ew.minimum:
+            return self.binary(op, args[0], args[1], dtype)
+        if op is ew.where:
+            return self.select(args[0], args[1], args[2], dtype)
+        if op is ew.CAST:
+            return self.convert(args[0], dtype, e.dtype)
+        if op is ew.negative and e.is_float:
+            return f.pure(f"fneg {self.type(dtype)} {args[0]}")
+        if op is ew.negative:
+            return self.binary(ew.subtract, self.number(0, dtype), args[0], dtype)
+        if op is ew.invert:
+            return self.binary(ew.bitwise_xor, args[0], self.number(-1, dtype), dtype)
+        if op is ew.absolute and not e.is_float:
+            return self.binary(ew.maximum, args[0], self.binary(ew.subtract, self.number(0, INT), args[0], INT), INT)
+        if op is ew.absolute or op in _INTRINSICS:
+            return self.intrinsic(_INTRINSICS.get(op, "fabs"), dtype, *args)
+        if op in _C_LIBRARY:
+            return self._in_c(op.name, dtype, args)
+        if op in _COMPOSED:
+            return self._composed(e, args)
+        if op in _SPECIAL or isinstance(op, Routine):
+            body = op.body if isinstance(op, Routine) else _SPECIAL[op]
+            body = special_functions.COARSE.get(body, body) if e.context.dtype != FLOAT64 else body
+            name = f.module.shared(_out_of_line, body, FLOAT64, self.count, len(args))
+            result = self._call(name, FLOAT64, [self.convert(x, dtype, FLOAT64) for x in args])
+            return self.convert(result, FLOAT64, dtype)
+        if op is REPEAT:
+            return self._repeat(e, args)
+        return self._bit_field(op, args[0], dtype)
+
+    def replay(self, results: Sequence[Expr], args: Sequence[str]) -> list[str]:
+        """Emits a traced function in line. What it shares with earlier ones is not computed again."""
+        values: dict[Expr, str] = {}
+        for e in topological_order(results):
+            if e.op is ARGUMENT or e.op is CONSTANT:
+                values[e] = args[e.attr[0]] if e.op is ARGUMENT else self.number(value_of(e).item(), e.dtype)
+            else:
+                values[e] = self.apply(e, [values[arg] for arg in e.args])
+        return [values[e] for e in results]
+
+    def _repeat(self, e: Expr, args: Sequence[str]) -> str:
+        f, types = self.f, [self.type(arg.dtype) for arg in e.args]
+        slots = [f.variable(t, x) for t, x in zip(types, args)]
+        with f.repeat() as end:
+            going, *state = (f.fresh(f"load {t}, ptr {slot}") for t, slot in zip(types, slots))
+            f.jump(end, f.pure(f"xor i1 {self.any(going)}, true"))
+            again, result, *rest = self.replay(traced(e.attr, FLOAT64, *[FLOAT64] * len(state)), state)
+            kept = self.binary(ew.bitwise_and, going, again, BOOL), self.select(going, result, state[0], FLOAT64)
+            for t, x, slot in zip(types, (*kept, *rest), slots):
+                f.do(f"store {t} {x}, ptr {slot}")
+        return f.fresh(f"load {types[1]}, ptr {slots[1]}")
+
+    def _call(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
+        return self.f.pure(f"call {self.type(dtype)} {name}({', '.join(f'{self.type(dtype)} {x}' for x in args)})")
+
+    def _composed(self, e: Expr, args: Sequence[str]) -> str:
+        function, module, inner = _COMPOSED[e.op], self.f.module, e.args[0]
+        if e.op is ew.log1p and _is(inner, ew.exp, ew.negative, ew.absolute):
+            function = vm.log1p_of_fraction
+        elif e.op is ew.log and self.is_tame:
+            function = vm.log_of_normal
+        elif _is(e, ew.exp, ew.negative, ew.absolute):
+            function = vm.exp_of_negative
+        module.inlined += 1
+        if module.inlined > _MOST_INLINED and not self.is_tame:
+            return self._call(module.shared(_out_of_line, function, e.dtype, self.count, len(args)), e.dtype, args)
+        return self.inline(function, e.dtype, args)
+
+    def inline(self, function: Callable[..., Expr], dtype: np.dtype, args: Sequence[str]) -> str:
+        def emitted(formula: Callable[..., Any]) -> str:
+            return self.replay(traced(formula, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args)[0]
+
+        if function not in vm.EXCEPTIONS or self.is_tame:
+            return emitted(function)
+        f, t, result, exception = self.f, self.type(dtype), emitted(function), emitted(vm.EXCEPTIONS[function])
+        chosen = f.variable(t, result)
+        with f.when(self.any(exception)):
+            exact = self._in_c(function.__name__, dtype, args)
+            f.do(f"store {t} {self.select(exception, exact, result, dtype)}, ptr {chosen}")
+        return f.fresh(f"load {t}, ptr {chosen}")
+
+    def _in_c(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
+        name = name.replace("arc", "a").replace("power", "pow")
+        return self._call(self.f.module.shared(_lane_by_lane, name, dtype, self.count, len(args)), dtype, args)
+
+    def _bit_field(self, op: Primitive, x: str, dtype: np.dtype) -> str:
+        f, info, floats = self.f, np.finfo(dtype), self.type(dtype)
+        digits, bias, word = int(info.nmant), int(info.maxexp) - 1, f"i{8 * dtype.itemsize}"
+        words = word if self.count == 1 else f"<{self.count} x {word}>"
+
+        def on_bits(value: str, *steps: tuple[str, int]) -> str:
+            value = f.pure(f"bitcast {floats} {value} to {words}")
+            for name, operand in steps:
+                value = f.pure(f"{name} {words} {value}, {operand if self.count == 1 else f'splat ({word} {operand})'}")
+            return f.pure(f"bitcast {words} {value} to {floats}")
+
+        # Added to 2^digits, a small whole number lands in the low bits of the mantissa.
+        offset = self.number(2**digits + bias, dtype)
+        if op is vm.two_to:
+            return on_bits(self.binary(ew.add, x, offset, dtype), ("shl", digits))
+        if op is vm.exponent:
+            return self.binary(
+                ew.subtract, on_bits(x, ("lshr", digits), ("or", (bias + digits) << digits)), offset, dtype
+            )
+        assert op is vm.mantissa, op
+        return on_bits(x, ("and", 2**digits - 1), ("or", bias << digits))
+
+
+def _is(e: Expr, *ops: Primitive) -> bool:
+    """Whether e is these operations, each applied to the next."""
+    for op in ops:
+        if e.op is not op:
+            return False
+        e = e.args[0]
+    return True
+
+
+def _vector_function(module: Module, dtype: np.dtype, lanes: int, arity: int) -> tuple[Function, list[str]]:
+    t, args = type_of(dtype, lanes), [f"%x{k}" for k in range(arity)]
+    return module.function(", ".join(f"{t} {x}" for x in args), t), args
+
+
+def _out_of_line(module: Module, function: Callable[..., Expr], dtype: np.dtype, lanes: int, arity: int) -> Function:
+    f, args = _vector_function(module, dtype, lanes, arity)
+    f.give(Operations(f, lanes).inline(function, dtype, args))
+    return f
+
+
+def _lane_by_lane(module: Module, name: str, dtype: np.dtype, lanes: int, arity: int) -> Function:
+    f, args = _vector_function(module, dtype, lanes, arity)
+    vector = Lanes(f, lanes)
+    slots = [f.variable(vector.type(FLOAT64), vector.convert(x, dtype, FLOAT64)) for x in args]
+    with f.loop(0, lanes) as k:
+        operands = [("double", f.fresh(f"load double, ptr {f.advance(slot, k, 8)}")) for slot in slots]
+        f.do(f"store double {f.fresh(f.external('double', name, *operands))}, ptr {f.advance(slots[0], k, 8)}")
+    f.give(vector.convert(f.fresh(f"load {vector.type(FLOAT64)}, ptr {slots[0]}"), FLOAT64, dtype))
+    return f

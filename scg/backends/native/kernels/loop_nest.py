@@ -1,0 +1,131 @@
+"""One nest of loops that loads, computes, and stores or reduces."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg.backends.native.codegen.elementwise import cycles
+from scg.backends.native.codegen.llvm import Target
+from scg.backends.native.codegen.memory import View
+from scg.backends.native.kernels.loop_order import lanes_for, merged_axes, narrowest
+from scg.backends.native.kernels.statements import Step
+from scg.ir.expr import Expr, Primitive, Shape
+from scg.ir.ops import elementwise as ew
+
+_LONG_RUN = 32
+BAND = 16  # steps of an outer loop over which a vector of sums stays in registers
+STRIP, _STRIPS_FROM = 512, 1536  # steps of the innermost loop
+
+# An operand is an expression that the kernel computes, a scalar constant, or a view with the kernel's axes.
+Operand = Expr | View
+
+
+class Lookup(NamedTuple):
+    """An offset of `stride` times an index, which is first brought within `size`."""
+
+    index_: Operand
+    stride: int
+    size: int
+
+
+class Compute(NamedTuple):
+    expr: Expr
+    args: Sequence[Operand]
+    lookup: Lookup | None = None  # if set, the result is the one argument, loaded at this offset
+
+
+class Write(NamedTuple):
+    """With `combine`, into what is already there. Along an axis of stride 0, that is a reduction."""
+
+    value: Operand
+    target: View
+    combine: Primitive | None = None
+    lookup: Lookup | None = None
+    chunk_stride: int = 0  # if set, each chunk reduces into a part of its own
+    is_whole: bool = False  # whether it combines all in registers, so that what was there is ignored
+
+
+def neutral(combine: Primitive | None, dtype: np.dtype) -> Any:
+    if combine is ew.add:
+        return 0
+    lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
+    return lowest if combine is ew.maximum else highest
+
+
+def operands_of(computes: Sequence[Compute], writes: Sequence[Write]) -> list[Operand]:
+    lookups = [c.lookup for c in computes] + [w.lookup for w in writes]
+    return [
+        *(arg for item in computes for arg in item.args),
+        *(write.value for write in writes),
+        *(x.index_ for x in lookups if x),
+    ]
+
+
+@dataclass(eq=False)
+class Nest(Step):
+    shape: Shape
+    order: Sequence[int]  # of the axes, from the outermost loop
+    computes: Sequence[Compute]
+    writes: Sequence[Write]
+    target: Target
+
+    def __post_init__(self) -> None:
+        self.loads = [x for x in dict.fromkeys(operands_of(self.computes, self.writes)) if isinstance(x, View)]
+        self.loops = merged_axes(self.order, self.shape, (view.strides for view in self.views()))
+        if self.loops and self.loops[-1][0] >= _LONG_RUN:
+            self.loops[:-1] = sorted(self.loops[:-1], key=lambda loop: self.reduced_along(loop[1]))
+        dtype = self.dtype = narrowest([view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes])
+        self.lanes = lanes_for(self.loops[-1][0], dtype, self.target) if self.loops else 1
+        self.banded = self._banded()
+        while self.lanes > self.target.lanes(dtype) and self._registers_held() > self.target.registers // 2:
+            self.lanes //= 2
+        per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
+        per_vector += self.lanes * sum(bool(x.lookup) for items in (self.computes, self.writes) for x in items)
+        self.work = math.prod(self.shape) / min(self.lanes, self.target.lanes(dtype)) * per_vector + 10
+        # A long innermost loop is cut into strips, which go outermost. What the other loops reuse then stays cached.
+        self.in_strips = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
+        self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
+
+    def reduced_along(self, axis: int) -> int:
+        """The elements that each step of a loop over this axis updates again. They stay cached if it is innermost."""
+        targets = (write.target for write in self.writes if write.combine and not write.target.strides[axis])
+        return sum(math.prod(n for n, stride in zip(self.shape, target.strides) if stride) for target in targets)
+
+    def _banded(self) -> int | None:
+        """The depth of the loop that runs in bands, each inside the vectors' loop. None if that would not pay."""
+        axes = [axis for _, axis in self.loops]
+        strides = [write.target.strides for write in self.writes if write.combine and not write.lookup]
+        gains = {
+            depth: sum(not s[axis] for s in strides if s[axes[-1]])
+            for depth, axis in enumerate(axes[:-1])
+            if not any(s[axis] for s in strides if not s[axes[-1]])  # such a sum would leave its register
+        }
+        return max((d for d in gains if gains[d]), key=lambda d: (gains[d], self.loops[d][0]), default=None)
+
+    def is_held_in_band(self, write: Write) -> bool:
+        if self.banded is None or write.lookup or not write.combine:
+            return False
+        return bool(write.target.strides[self.loops[-1][1]]) and not write.target.strides[self.loops[self.banded][1]]
+
+    def writes_once(self, write: Write) -> bool:
+        """Whether a reduction stays in registers from its first term to its last."""
+        moves = [bool(write.target.strides[axis]) for _, axis in self.loops]
+        if write.lookup or not moves:
+            return not write.lookup
+        if moves[-1]:
+            reduced = [size for (size, _), moving in zip(self.loops, moves) if not moving]
+            return self.is_held_in_band(write) and len(reduced) == 1 and reduced[0] <= BAND
+        return moves == sorted(moves, reverse=True) and not self.in_strips
+
+    def _registers_held(self) -> int:
+        return sum(self.lanes // self.target.lanes(w.target.dtype) for w in self.writes if self.is_held_in_band(w))
+
+    @property
+    def outermost(self) -> tuple[int, int]:
+        return self.loops[-self.in_strips]
+
+    def views(self) -> Iterable[View]:
+        return [*self.loads, *(write.target for write in self.writes)]

@@ -1,0 +1,108 @@
+"""Chooses which axis a kernel's vectors run along, and how wide they are. Its results are then laid out to match.
+
+So the lanes hold samples where arrays are small, and elements where samples are few.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from scg.backends.native.codegen.llvm import VECTOR_BYTES, Target
+from scg.backends.native.codegen.memory import View
+from scg.ir.expr import FLOAT64, Shape
+
+_LOOP_CYCLES, _ACROSS_LANES_CYCLES = 3, 6  # per run of the innermost loop
+SHUFFLED_STRIDE = 4  # Up to this stride, a vector is picked out of whole ones.
+
+
+def narrowest(dtypes: Iterable[np.dtype]) -> np.dtype:
+    return min((dtype for dtype in dtypes if dtype.kind == "f"), key=lambda dtype: dtype.itemsize, default=FLOAT64)
+
+
+def lanes_for(run: int, dtype: np.dtype, target: Target) -> int:
+    """Several registers at a time hide latency, unless the run's last vector would then waste too much."""
+    lanes, register = VECTOR_BYTES // dtype.itemsize, target.lanes(dtype)
+    while lanes > register and (
+        lanes > run or math.ceil(run / lanes) * lanes > 1.15 * math.ceil(run / register) * register
+    ):
+        lanes //= 2
+    return min(lanes, 1 << (run - 1).bit_length())
+
+
+def access_cycles(stride: int, lanes: int) -> float:
+    """To load or store a vector."""
+    return 0.7 if stride in (0, 1) else stride + 1 if 0 < stride <= SHUFFLED_STRIDE else lanes
+
+
+def merged_axes(order: Sequence[int], shape: Shape, strides: Iterable[Shape]) -> list[tuple[int, int]]:
+    """Loops, as (size, axis), for axes in this order. Neighbours that are one run in every view become one."""
+    strides, loops = set(strides), []  # type: ignore[var-annotated]
+    for axis in order:
+        if loops and all(s[loops[-1][1]] == s[axis] * shape[axis] for s in strides):
+            loops[-1] = (loops[-1][0] * shape[axis], axis)
+        else:
+            loops.append((shape[axis], axis))
+    return loops
+
+
+def _rotated(axes: list[int], inner: int) -> list[int]:
+    """Ending in `inner`. Neighbours stay neighbours, so they can still merge into one loop or one matrix axis."""
+    cut = axes.index(inner) + 1
+    return axes[cut:] + axes[:cut]
+
+
+def best_order(
+    shape: Shape, lanes: int, fixed: Sequence[Shape], reduced: Sequence[set[int]], cycles: Callable[[int], float]
+) -> tuple[float, list[int]]:
+    """The cycles for an element, and the axes, outermost first.
+
+    `fixed` has the strides of the views, `reduced` the axes of each reduction, and `cycles` gives the cost of
+    one register's worth along an axis.
+    """
+    axes = sorted(range(len(shape)), key=lambda a: -sum(abs(s[a]) for s in fixed if all(s)))
+    if len(axes) < 2:
+        return 0, axes
+
+    def cost(inner: int) -> tuple[float, int]:
+        order, results = _rotated(axes, inner), []
+        for gone in reduced:
+            strides, stride = [0] * len(shape), 1
+            for a in reversed(order):
+                if a not in gone:
+                    strides[a], stride = stride, stride * shape[a]
+            results.append(tuple(strides))
+        run = merged_axes(order, shape, [*fixed, *results])[-1][0]
+        per_run = _LOOP_CYCLES + sum(_ACROSS_LANES_CYCLES for gone in reduced if inner in gone)
+        return (cycles(inner) * math.ceil(run / lanes) + per_run) / run, -shape[inner]
+
+    inner = min(reversed(axes), key=cost)
+    return cost(inner)[0], _rotated(axes, inner)
+
+
+def copying_order(source: View, target: View, lanes: int) -> tuple[float, list[int]]:
+    """The same for a copy, between views that have no axis of size one."""
+
+    def cycles(inner: int) -> float:
+        return access_cycles(source.strides[inner], lanes) + 1.5 * access_cycles(target.strides[inner], lanes)
+
+    return best_order(source.shape, lanes, [source.strides, target.strides], [], cycles)
+
+
+def order_for_reshape(view: View, shape: Shape, lanes: int) -> list[int]:
+    """That of the quickest copy which can then take the shape."""
+
+    def cycles(order: list[int]) -> float:
+        copy = View.dense(view.buffer, view.dtype, view.shape, order)
+        return copying_order(view.squeezed(), copy.squeezed(), lanes)[0] if copy.reshaped(shape) else math.inf
+
+    axes = list(range(len(view.shape)))
+    return min((_rotated(axes, inner) for inner in reversed(axes)), key=cycles)
+
+
+def default_order(shape: Shape) -> list[int]:
+    """For a buffer that is laid out before its kernels: if the last axis is short, the longest runs fastest."""
+    axes = list(range(len(shape)))
+    if axes and shape[-1] < 16:
+        return _rotated(axes, max(reversed(axes), key=shape.__getitem__))
+    return axes

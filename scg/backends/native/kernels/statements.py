@@ -1,0 +1,208 @@
+"""The steps of a native program, other than its kernels: fills, calls back to Python, and loops."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scg.backends.native.codegen.cpython import (
+    DISPATCH,
+    POLL_CYCLES,
+    STOP,
+    call_back,
+    poll,
+    poll_in_loop,
+    return_if_stopped,
+    slot,
+)
+from scg.backends.native.codegen.llvm import VECTOR_BYTES, Function, Index, Module
+from scg.backends.native.codegen.memory import PARAMS, Area, Buffer, View, counter
+from scg.backends.native.codegen.vectors import Lanes
+from scg.ir.expr import Expr
+
+_CALLS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's size
+_CLEARED_BYTES = 2**19  # by one thread at a time
+
+
+@dataclass
+class Emission:
+    """What steps need to know while they write their code."""
+
+    module: Module
+    threaded: bool  # whether work may be shared out here
+    host_calls: list["HostCall"]
+
+    def spread(self, f: Function, function: Function, chunks: int) -> None:
+        """Calls the function for each chunk. The chunks are the same with and without threads."""
+        if self.threaded and chunks > 1:
+            dispatch, *rest = (f.fresh(f"load ptr, ptr {slot(f, k)}") for k in range(DISPATCH, STOP))
+            f.call(dispatch, [*rest, "%main", function.name], [chunks])
+            return
+        with f.loop(0, chunks) as chunk:
+            f.call(function.name, ["%main", "%local"], [chunk])
+
+
+class Step:
+    work = 0.0  # in cycles, roughly
+    calls_back = False
+
+    def views(self) -> Iterable[View]:
+        raise NotImplementedError
+
+    def buffers(self) -> Iterable[Buffer]:
+        return (buffer for view in self.views() for buffer in view.buffers)
+
+    def emit(self, f: Function, out: Emission) -> None:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Block(Step):
+    area: Area
+    steps: list[Step] = field(default_factory=list)
+
+    def finish(self) -> None:
+        self.area.lay_out([list(step.buffers()) for step in self.steps])
+        self.work = sum(step.work for step in self.steps)
+        self.calls_back = any(step.calls_back for step in self.steps)
+
+    def views(self) -> Iterable[View]:
+        return (view for step in self.steps for view in step.views())
+
+    def emit(self, f: Function, out: Emission) -> None:
+        unpolled = 0.0
+        for start in range(0, len(self.steps), _CALLS_PER_FUNCTION):
+            part = f if len(self.steps) <= _CALLS_PER_FUNCTION else out.module.function(PARAMS)
+            for step in self.steps[start : start + _CALLS_PER_FUNCTION]:
+                with part.forgetting():
+                    step.emit(part, out)
+                    if (unpolled := unpolled + step.work) > POLL_CYCLES:
+                        poll(part)
+                        return_if_stopped(part)
+                        unpolled = 0.0
+            if part is not f:
+                out.spread(f, part, 1)
+                return_if_stopped(f)
+
+
+@dataclass(eq=False)
+class Fill(Step):
+    """Sets all from the view's first element to its last. Unless the value is zero, that must end its buffer."""
+
+    view: View
+    value: Any
+
+    def __post_init__(self) -> None:
+        last = sum((size - 1) * stride for size, stride in zip(self.view.shape, self.view.strides))
+        self.size = 0 if 0 in self.view.shape else (last + 1) * self.view.dtype.itemsize
+        self.work = self.size / 16
+
+    def views(self) -> Iterable[View]:
+        return [self.view]
+
+    def emit(self, f: Function, out: Emission) -> None:
+        view, dtype, size = self.view, self.view.dtype, self.size
+        if self.value == 0 and size > _CLEARED_BYTES:
+            g = out.module.function(PARAMS)
+            start = g.affine(("%chunk", _CLEARED_BYTES))
+            _clear(g, g.advance(view.address(g), start), g.least(g.affine((start, -1), plus=size), _CLEARED_BYTES))
+            return out.spread(f, g, -(-size // _CLEARED_BYTES))
+        if self.value == 0:
+            return _clear(f, view.address(f), size)
+        lanes = Lanes(f, VECTOR_BYTES // dtype.itemsize)
+        with f.loop(0, size, VECTOR_BYTES) as k:  # into the padding, too
+            lanes.store(lanes.number(self.value, dtype), f.advance(view.address(f), k), dtype)
+
+
+def _clear(f: Function, pointer: str, size: Index) -> None:
+    f.do(f.external("void", "llvm.memset.p0.i64", ("ptr", pointer), ("i8", "0"), ("i64", str(size)), ("i1", "false")))
+
+
+@dataclass(eq=False)
+class HostCall(Step):
+    """An operation with no native form runs as its NumPy function."""
+
+    expr: Expr
+    args: Sequence[View]
+    result: View
+    calls_back = True
+
+    def views(self) -> Iterable[View]:
+        return [*self.args, self.result]
+
+    def emit(self, f: Function, out: Emission) -> None:
+        out.host_calls.append(self)
+        call_back(f, len(out.host_calls) - 1)
+
+
+@dataclass(eq=False)
+class SharedLoop(Step):
+    """A loop of independent steps, which threads may share out. Each has the body's memory to itself."""
+
+    body: Block
+    step: Buffer
+    length: int
+
+    def __post_init__(self) -> None:
+        self.work, self.calls_back = self.body.work * self.length, self.body.calls_back
+
+    def views(self) -> Iterable[View]:
+        return self.body.views()
+
+    def emit(self, f: Function, out: Emission) -> None:
+        chunk = out.module.function(PARAMS)
+        return_if_stopped(chunk)
+        poll_in_loop(chunk, "%chunk", self.length, self.body.work)
+        chunk.do(f"store i64 %chunk, ptr {counter(self.step).address(chunk)}")
+        self.body.emit(chunk, Emission(out.module, False, out.host_calls))
+        # The user's Python is never called from two threads.
+        Emission(out.module, out.threaded and not self.calls_back, out.host_calls).spread(f, chunk, self.length)
+        return_if_stopped(f)
+
+
+@dataclass(eq=False)
+class SerialLoop(Step):
+    """Each carry has two rows. A step reads row `now` and writes row `then`, and the two swap."""
+
+    body: Block
+    step: Buffer
+    length: int
+    reverse: bool
+    count: View
+    proceed: View | None
+    now: Buffer
+    then: Buffer
+    taken: Buffer
+    zero_filled: Sequence[View]  # stacks whose rows for steps not taken must be zero
+
+    def __post_init__(self) -> None:
+        self.work, self.calls_back = self.body.work * self.length, self.body.calls_back
+
+    def views(self) -> Iterable[View]:
+        assert self.body.area.within is not None
+        own = map(counter, (self.now, self.then, self.taken, self.body.area.within))
+        return [*self.body.views(), self.count, *own, *self.zero_filled]
+
+    def emit(self, f: Function, out: Emission) -> None:
+        def set_(buffer: Buffer, value: Index) -> None:
+            f.do(f"store i64 {value}, ptr {counter(buffer).address(f)}")
+
+        count, taken = self.count.read(f), f.variable("i64", "0")
+        set_(self.now, 0)
+        with f.repeat() as end:
+            k = f.fresh(f"load i64, ptr {taken}")
+            f.jump(end, f.fresh(f"icmp sge i64 {k}, {count}"))
+            poll_in_loop(f, k, self.length, self.body.work)
+            following = f.affine((k, 1), plus=1)
+            parity = f.pure(f"and i64 {following}, 1")
+            set_(self.step, f.affine((following, -1), plus=count) if self.reverse else k)
+            set_(self.then, parity)
+            self.body.emit(f, out)
+            set_(self.now, parity)
+            f.do(f"store i64 {following}, ptr {taken}")
+            if self.proceed is not None:
+                f.jump(end, f.fresh(f"icmp eq i8 {f.fresh(f'load i8, ptr {self.proceed.address(f)}')}, 0"))
+        steps = f.fresh(f"load i64, ptr {taken}")
+        set_(self.taken, steps)
+        for stack in self.zero_filled:
+            row = stack.strides[0] * stack.dtype.itemsize
+            _clear(f, f.advance(stack.address(f), steps, row), f.affine((steps, -row), plus=self.length * row))

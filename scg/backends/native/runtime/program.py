@@ -1,0 +1,182 @@
+"""Compiles a program, and calls it."""
+
+import ctypes
+import time
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import numpy as np
+
+from scg import limits
+from scg.backends.base import Arguments, Binding, Program, check_memory
+from scg.backends.native.codegen.cpython import FIRST_ARRAY, MAILBOX, NO_REQUEST, REQUEST, STOP
+from scg.backends.native.codegen.llvm import VECTOR_BYTES, MachineCode, host
+from scg.backends.native.codegen.memory import View, counter
+from scg.backends.native.lowering import Code
+from scg.backends.native.runtime.autotuner import Pace
+from scg.backends.native.runtime.blas import one_thread, wants_one_thread
+from scg.backends.native.runtime.thread_pool import MAILBOX_WORDS, team
+from scg.ir.expr import CONSTANT, Expr, value_of
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.reductions import MATMUL
+
+_COPIED_BYTES = 8192  # Up to this size, copying an array is faster than asking for its address.
+_ENTRY = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+
+
+def _address(array: np.ndarray) -> int:
+    """`array.ctypes` takes several times as long as the buffer protocol, which needs something to write to."""
+    return (
+        ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        if array.flags.writeable and array.size
+        else array.ctypes.data
+    )
+
+
+class _Host:
+    """A call's memory as Python sees it. Native code calls this object for an operation that runs in NumPy."""
+
+    def __init__(self, code: Code, threads: int) -> None:
+        self.calls, self.locals = code.host_calls, code.header + code.size
+        self.is_threaded = code.threaded
+        raw = np.empty(self.locals + code.local_size * threads + VECTOR_BYTES, np.uint8)
+        self.memory = raw[-raw.ctypes.data % VECTOR_BYTES :]
+        self.slots = self.memory[: code.header].data.cast("q")
+        self.arrays: dict[int, np.ndarray] = {}  # by slot
+
+    def __call__(self) -> None:
+        if self.slots[REQUEST] != NO_REQUEST:
+            call = self.calls[self.slots[REQUEST]]
+            args, result = [self._array(view) for view in call.args], self._array(call.result)
+            with np.errstate(all="ignore"), self._room_for(call.expr):
+                if call.expr.op is MATMUL:
+                    np.matmul(args[0], args[1], out=result)
+                else:
+                    result[...] = call.expr.op.evaluate(call.expr, *args)
+
+    def _room_for(self, e: Expr) -> AbstractContextManager[None]:
+        if e.op is BLACKBOX and self.is_threaded:
+            return team().resting(self)
+        return one_thread() if wants_one_thread(e) else nullcontext()
+
+    def point(self, slot: int, array: np.ndarray) -> np.ndarray:
+        self.arrays[slot], self.slots[slot] = array, _address(array)
+        return array
+
+    def _array(self, view: View) -> np.ndarray:
+        if view.buffer.slot is None:
+            frame, start = view.buffer.locate()
+            memory, start = self.memory, start + self.locals * (frame == "%local")
+        else:
+            memory, start = self.arrays[view.buffer.slot], 0
+        if 0 in view.shape:
+            return np.empty(view.shape, view.dtype)
+        offset = view.offset + sum(int(self._array(counter(c))) * stride for c, stride in view.shifts)
+        size = view.dtype.itemsize
+        return np.ndarray(view.shape, view.dtype, memory, start + offset * size, [s * size for s in view.strides])
+
+
+class _Workspace:
+    """The memory of one call. It is kept for the next."""
+
+    def __init__(self, code: Code, machine_code: MachineCode, pace: Pace) -> None:
+        self.pace = pace if code.has_fixed_work else None
+        self.machine_code = machine_code  # which lives as long as anything can call it
+        self.team = team() if code.threaded else None
+        self.host = _Host(code, self.team.size if self.team else 1)
+        self.mailbox = np.zeros(MAILBOX_WORDS, np.int64)
+        self.unwatched = self.mailbox.ctypes.data  # by any helper
+        main, dispatch = self.host.memory.ctypes.data, self.team.dispatch if self.team else 0
+        header = id(self.host), dispatch, self.unwatched, main + self.host.locals, code.local_size
+        self.host.slots[:STOP] = np.array(header, np.longlong).data
+        self.run_alone = partial(_ENTRY(machine_code.addresses["entry"]), main)
+        self.results: list[tuple[int, Expr, np.ndarray | None]] = []
+        self.copied: list[tuple[Hashable, np.ndarray]] = []
+        self.borrowed: list[tuple[Hashable, int]] = []
+        for k, e in enumerate(code.arrays):
+            slot, staging = FIRST_ARRAY + k, None
+            if k >= code.results and e.op is CONSTANT:
+                self.host.point(slot, np.require(value_of(e), requirements="A"))
+                continue
+            if e.nbytes <= _COPIED_BYTES:
+                staging = self.host.point(slot, np.empty(e.shape, e.dtype))
+            if k < code.results:
+                self.results.append((slot, e, staging))
+            elif staging is None:
+                self.borrowed.append((e.attr[0], slot))
+            else:
+                self.copied.append((e.attr[0], staging))
+
+    def run(self) -> None:
+        if self.team is None:
+            return self.run_alone()
+        pace, start = self.pace, time.perf_counter()
+        try:
+            mailbox = self.team.hire(self.host) if pace is None or pace.wants_help else None
+            self.host.slots[MAILBOX] = mailbox or self.unwatched
+            self.run_alone()
+        finally:
+            self.team.dismiss(self.host)
+        if pace is not None:
+            pace.record(time.perf_counter() - start)
+
+
+class Native(Program):
+    def __init__(self, results: Sequence[Expr]) -> None:
+        self._code = Code(results, host())
+        self._machine_code = MachineCode(self._code.module, "entry")
+        del self._code.module
+        self._pace = Pace()
+        self._idle: list[_Workspace] = []
+
+    def __call__(self, arguments: Arguments) -> list[np.ndarray]:
+        if self._code.result_bytes > limits.SURELY_FITS:  # the user may have kept those of earlier calls
+            check_memory(self._code.result_bytes, self._code.arrays[: self._code.results])
+        try:
+            return self._call(arguments)
+        except MemoryError as error:
+            raise limits.ran_out(error) from error
+
+    def _call(self, arguments: Arguments) -> list[np.ndarray]:
+        try:
+            space = self._idle.pop()
+        except IndexError:
+            space = _Workspace(self._code, self._machine_code, self._pace)
+        point, arrays = space.host.point, space.host.arrays
+        for name, staging in space.copied:
+            staging[...] = arguments[name]
+        for name, slot in space.borrowed:
+            array = arguments[name]
+            point(slot, array if array.flags.c_contiguous and array.flags.aligned else array.copy())
+        for slot, e, small in space.results:
+            if small is None:
+                point(slot, np.empty(e.shape, e.dtype))
+        space.run()
+        results = [arrays.pop(slot) if small is None else small.copy() for slot, _, small in space.results]
+        for _, slot in space.borrowed:
+            del arrays[slot]
+        self._idle.append(space)
+        return results
+
+    @limits.within_memory()
+    def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
+        space = _Workspace(self._code, self._machine_code, self._pace)
+        return [self._bound(space, binding) for binding in bindings]
+
+    def _bound(self, space: _Workspace, binding: Binding) -> Callable[[], None]:
+        memory, code = space.host, self._code
+        memory.arrays = memory.arrays.copy()
+        for k, e in enumerate(code.arrays):
+            if k < code.results or e.op is not CONSTANT:
+                array = binding.results[k] if k < code.results else binding.arguments[e.attr[0]]
+                assert (array.shape, array.dtype) == (e.shape, e.dtype) and array.flags.c_contiguous, e
+                memory.point(FIRST_ARRAY + k, array)
+        slots = memory.slots[FIRST_ARRAY:].cast("B")
+        arrays, addresses = memory.arrays, slots.tobytes()
+
+        def call() -> None:
+            memory.arrays, slots[:] = arrays, addresses
+            space.run()
+
+        return call

@@ -1,0 +1,125 @@
+"""Where each value of a block lies, and the copies that give a step the layout that it needs."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scg.backends.native.codegen.llvm import Target
+from scg.backends.native.codegen.memory import Area, Buffer, View
+from scg.backends.native.kernels.fused import Kernel
+from scg.backends.native.kernels.loop_nest import Write, neutral
+from scg.backends.native.kernels.loop_order import copying_order, order_for_reshape
+from scg.backends.native.kernels.statements import Block, Fill
+from scg.backends.native.kernels.transpose import Turn
+from scg.backends.native.schedule.fusion import COMBINE, VIEWS, Store
+from scg.ir.expr import Expr, Shape
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
+from scg.ir.ops.windows import WINDOWS
+
+
+@dataclass
+class Shared:
+    """What all blocks of a program share."""
+
+    target: Target
+    outside: Callable[[Expr], View]  # the place of an argument or a constant
+    local_size: int = 0  # of the memory that each thread needs to itself
+    uses_blas: bool = False
+    has_fixed_work: bool = True  # whether every call takes the same steps
+    stored: list[Expr] = field(default_factory=list)  # the values that have memory of their own
+
+
+class Places:
+    """For a loop's body, `outer` is the block around it, from which it takes the `captures` for so many steps."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        area: Area,
+        may_split: bool,
+        outer: "Places | None" = None,
+        captures: Collection[Expr] = (),
+        steps: int = 1,
+    ) -> None:
+        self.shared, self.target, self.area, self.may_split = shared, shared.target, area, may_split
+        self.outer, self.captures, self.steps = outer, set(captures), steps
+        self.block = Block(area)
+        self.known: dict[Expr, View] = {e: outer.view(e) for e in captures} if outer else {}
+        self.fills: dict[Buffer, list[Fill]] = {}  # they go just before the first write to its buffer
+        self.reduced: set[Buffer] = set()  # that one reduction fills
+        self.totals: dict[Expr, Store] = {}  # sums that add straight into their loop's total
+        self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    def view(self, e: Expr) -> View:
+        chain = []
+        while e not in self.known and e.op in VIEWS:
+            chain.append(e)
+            e = e.args[0]
+        view = self.known.get(e) or self.shared.outside(e)
+        for e in reversed(chain):
+            if e.op is RESHAPE:
+                view = view.reshaped(e.shape) or self._reshaped_copy(view, e.shape)
+            elif e.op is TRANSPOSE:
+                view = view.picked(e.attr)
+            elif e.op is WINDOWS:
+                view = view.sliding(*e.attr)
+            elif e.op is BROADCAST:
+                view = view.broadcast(e.shape)
+            else:
+                view = view.window(e.attr) if e.op is SLICE else view.row(self.view(e.args[1]).buffer)
+            self.known[e] = view
+        return view
+
+    def new(self, e: Expr, order: Sequence[int] | None) -> View:
+        view = self.known[e] = View.new(self.area, e.dtype, e.shape, order)
+        if e.op in COMBINE:
+            self.fill(view, neutral(COMBINE[e.op], e.dtype))
+            self.reduced.add(view.buffer)
+        return view
+
+    def fill(self, view: View, value: Any = 0) -> None:
+        self.fills.setdefault(view.buffer, []).append(Fill(view, value))
+
+    def reuse(self, e: Expr) -> int:
+        """How many runs of this block one copy of the value would serve."""
+        return max(self.steps, 1) * self.outer.reuse(e) if self.outer and e in self.captures else 1
+
+    def copy(self, view: View, order: Sequence[int], of: Expr) -> View:
+        """The same values with the axes in this order in memory, made outside the loops that they stay the same in."""
+        if self.outer and of in self.captures:
+            return self.outer.copy(view, order, of)
+        once = view.with_axes((n if stride else 1 for n, stride in zip(view.shape, view.strides)), view.strides)
+        return self._dense(once, order).broadcast(view.shape)
+
+    def _reshaped_copy(self, view: View, shape: Shape) -> View:
+        copy = self._dense(view, order_for_reshape(view, shape, self.target.lanes(view.dtype))).reshaped(shape)
+        assert copy is not None
+        return copy
+
+    def _dense(self, view: View, order: Sequence[int]) -> View:
+        key = view, tuple(order)
+        if key not in self._copies:
+            copy = self._copies[key] = View.new(self.area, view.dtype, view.shape, order)
+            source, target = view.squeezed(), copy.squeezed()
+            if turn := Turn.found(source, target, self.target):
+                self.block.steps.append(turn)
+            else:
+                loops = copying_order(source, target, self.target.lanes(view.dtype))[1]
+                self.append(Kernel(source.shape, loops, [], [Write(source, target)], self.target))
+        return self._copies[key]
+
+    def append(self, kernel: Kernel) -> None:
+        steps = kernel.split(self.area) if self.may_split else [kernel]
+        for step in steps:
+            if isinstance(step, Kernel):
+                step.writes = [self._prepared(step, write) for write in step.writes]
+            self.block.steps.append(step)
+
+    def _prepared(self, kernel: Kernel, write: Write) -> Write:
+        """The first write to a buffer comes after its fill, unless it needs none."""
+        buffer = write.target.buffer
+        if buffer in self.reduced and kernel.writes_once(write):
+            del self.fills[buffer]
+            return write._replace(is_whole=True)
+        self.block.steps += self.fills.pop(buffer, [])
+        return write
