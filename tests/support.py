@@ -25,14 +25,14 @@ def evaluate(function, *values, dtype=np.float64, backend="native"):
     return scg.surrogate(g, samples=1, backend=backend).sample()["result"][0]
 
 
-def force_slabs(monkeypatch, seed):
-    """Cuts every program that can be cut: along any axis, into any number of slabs, and in any of its rounds."""
+def force_sharding(monkeypatch, seed):
+    """Shard every program that can be: along any axis, into any number of shards, and in any of its phases."""
     rng = random.Random(seed)
     monkeypatch.setattr(planner, "_LEAST_WORK", 0)
     monkeypatch.setattr(planner, "_LEAST_GAIN", 0)
     monkeypatch.setattr(planner, "_SHORTEST", 3)
     monkeypatch.setattr(planner, "_rows", lambda costs: max(-(-costs.size // rng.choice([2, 3, 4, 7])), 2))
-    monkeypatch.setattr(planner.RoundCosts, "time", lambda costs, _: costs.usual - rng.uniform(-0.1, 1))
+    monkeypatch.setattr(planner.PhaseCosts, "time", lambda costs, _: costs.unsharded - rng.uniform(-0.1, 1))
 
 
 def slope(function, at):

@@ -15,9 +15,9 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from scg.backends.base import Arguments, compiling
 from scg.backends.jax.callback import callback
-from scg.backends.jax.opaque import Sealed, alike
+from scg.backends.jax.opaque import OpaqueCall, vary_together
 from scg.backends.jax.runtime import calls_user, on_device
-from scg.backends.jax.tracing import Lanes, prepared, trace
+from scg.backends.jax.tracing import Vmaps, prepared, trace
 from scg.backends.native import Native
 from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.estimation.zero_probabilities import exceeds_rounding
@@ -60,7 +60,7 @@ class JaxFunction:
             self._has_slope = _Program([exceeds_rounding(slope, hits) for slope in slopes]) if slopes else None
         self.averages = programs.current_averages().get(AVERAGES, np.zeros(0, results.dtype))
         self._defaults = {name: on_device(value) for name, value in signature.defaults.items()}
-        self._sealed = functools.cache(lambda narrow: Sealed(functools.partial(self._compute, narrow)))
+        self._sealed = functools.cache(lambda narrow: OpaqueCall(functools.partial(self._compute, narrow)))
 
     def __call__(self, params: Values, seed: Any, inputs: Values = None) -> tuple[Array, Gradient]:
         return self.with_averages(self.averages, params, seed, inputs)[:2]
@@ -78,7 +78,7 @@ class JaxFunction:
         if jax.sharding.get_abstract_mesh().manual_axes:  # an eager `shard_map` cannot take this derivative rule
             function = jax.jit(function)
         averages = lax.stop_gradient(averages) if isinstance(averages, Array) else on_device(averages)
-        results = function(*alike([_seed(seed), averages, *arrays.values()]))
+        results = function(*vary_together([_seed(seed), averages, *arrays.values()]))
         if not in_jax and not x64:  # `jax.numpy` would refuse to keep an array of its own in float64
             results = [x.astype(np.float32) if isinstance(x, jax.core.Tracer) else np.array(x) for x in results]
         cost, *gradient, averages = results
@@ -100,7 +100,7 @@ class JaxFunction:
         arguments = self._signature.arguments(*dicts)
         return {name: kept[name] if name in kept else on_device(arguments[name]) for x in dicts for name in x}
 
-    def _compute(self, narrow: bool, lanes: Lanes, seed: Array, averages: Array, *leaves: Array) -> list[Array]:
+    def _compute(self, narrow: bool, lanes: Vmaps, seed: Array, averages: Array, *leaves: Array) -> list[Array]:
         words = seed.astype(BITS)
         arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
         arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
@@ -142,7 +142,7 @@ class _Program:
         self.native = on_host or (Native(results) if any(map(calls_user, self.items)) else None)
         self.context = contextvars.copy_context()
 
-    def __call__(self, arguments: Arrays, lanes: Lanes) -> list[Array]:
+    def __call__(self, arguments: Arrays, lanes: Vmaps) -> list[Array]:
         values = {e: arguments[e.attr[0]].astype(e.dtype) for e in self.leaves}
         if self.native:
             return callback(self._on_host, self.results, *values.values())
@@ -167,7 +167,7 @@ def _seed(seed: Any) -> Array:
     raise GraphError(f"A seed must be one JAX key or one integer, not {seed.dtype}{list(seed.shape)}. Use `jax.vmap`.")
 
 
-def _with_derivative(sealed: Sealed, names: Sequence[Hashable], wrt: Sequence[Hashable]) -> Any:
+def _with_derivative(sealed: OpaqueCall, names: Sequence[Hashable], wrt: Sequence[Hashable]) -> Any:
     """The cost's derivative is the estimate that comes with it. JAX's own, through the draws, would be biased."""
     function = jax.custom_vjp(lambda *args: sealed(*args))
 

@@ -21,7 +21,7 @@ from scg import limits
 from scg.backends.jax import Jax, tracing
 from scg.backends.jax.elementwise import function_of
 from scg.backends.jax.horizontal_fusion import ADD_ALL
-from scg.backends.jax.operations import form_of
+from scg.backends.jax.operations import lowering_rule
 from scg.backends.reference import Reference
 from scg.ir.expr import ARGUMENT, FLOAT64, INT, Context, Primitive, argument
 from scg.ir.ops import elementwise as ew
@@ -56,7 +56,7 @@ def assert_program_as_reference(function, *values, rtol=1e-12):
 # --- primitives
 
 
-def test_each_primitive_has_a_form_or_is_known_to_run_on_the_host():
+def test_each_primitive_has_a_lowering_rule_or_is_known_to_run_on_the_host():
     on_the_host = """log_betainc log_gammainc log_gammaincc log_stdtr
         beta betainc betaincc betainccinv betaincinv betaln binom bitwise_count det erfinv frexp gamma
         gammainc gammaincc gammainccinv gammaincinv i0 i1 spacing spectrum stdtr stdtrit zeta"""
@@ -69,7 +69,7 @@ def test_each_primitive_has_a_form_or_is_known_to_run_on_the_host():
             return op.lowering is not None
         return type(op).lower is not Primitive.lower and type(op).__module__ != "scg.ir.ops.linalg"
 
-    left = {op.name for op in PRIMITIVES if not (form_of(op) or is_lowered(op) or op in structure)}
+    left = {op.name for op in PRIMITIVES if not (lowering_rule(op) or is_lowered(op) or op in structure)}
     assert left == {*on_the_host.split(), *native_only.split()}
 
 

@@ -14,8 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import scg
 from scg.backends.native.codegen.llvm import Target
-from scg.backends.native.lowering import Code
-from tests.support import BACKENDS, DTYPES, force_slabs
+from scg.backends.native.lowering import LoweredProgram
+from tests.support import BACKENDS, DTYPES, force_sharding
 
 SEEDS = range(*map(int, os.environ.get("SCG_PROGRAMS", "0:36").split(":")))
 GEOMETRIES = [(32, 16), (64, 32), (16, 32)]  # a register's bytes, and their number: AVX2, AVX-512 and Arm
@@ -157,7 +157,7 @@ class Program:
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_agrees_with_the_reference(seed, monkeypatch):
     if seed % 4 > 1:
-        force_slabs(monkeypatch, seed)
+        force_sharding(monkeypatch, seed)
     dtype, (width, registers) = DTYPES[seed % 2], GEOMETRIES[seed % 3]
     monkeypatch.setattr(Target, "lanes", lambda _, dtype: width // dtype.itemsize)  # LLVM splits what is too wide
     monkeypatch.setattr(Target, "registers", registers)
@@ -184,7 +184,7 @@ def test_a_program_compiles_for_arm(dtype):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-    code = Code(scg.surrogate(g, samples=3000).programs.results.gradient_results(None), arm)
+    code = LoweredProgram(scg.surrogate(g, samples=3000).programs.results.gradient_results(None), arm)
     assert code.threaded
     parsed, machine = arm.prepare(code.module)
     parsed.verify()

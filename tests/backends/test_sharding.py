@@ -1,4 +1,4 @@
-"""Programs that the native back end cuts into slabs, at sizes where it does so by itself."""
+"""Programs that the native back end shards, at sizes where it does so by itself."""
 
 import tracemalloc
 
@@ -11,10 +11,10 @@ from threadpoolctl import threadpool_limits
 import scg
 from scg.backends.native import sharding
 from scg.backends.native.codegen.llvm import Target
-from scg.backends.native.sharding.rewrite import built
+from scg.backends.native.sharding.rewrite import apply_plan
 from tests.support import BACKENDS, DTYPES, compiled
 
-ROWS = 1009  # a prime, so that the last slab overlaps the one before
+ROWS = 1009  # a prime, so that the last shard overlaps the one before
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def plans(monkeypatch):
     """Those that were built. They depend on the width of a register, so that is the same on every machine."""
     made = []
     monkeypatch.setattr(Target, "lanes", lambda _, dtype: 32 // dtype.itemsize)
-    monkeypatch.setattr(sharding, "built", lambda plan: made.append(plan) or built(plan))
+    monkeypatch.setattr(sharding, "apply_plan", lambda plan: made.append(plan) or apply_plan(plan))
     return made
 
 
@@ -35,7 +35,7 @@ def network(g, w):
     g.cost("c", (g.stochastic("y", scg.Normal(hidden @ w.T, 1.0)) ** 2).mean())
 
 
-def in_two_rounds(g, w):
+def in_two_phases(g, w):
     """The backward pass needs a mean over all rows."""
     last, _ = g.scan(lambda h, _: (np.tanh(np.tanh(h @ w) @ w.T), None), g.input("x", numbers(ROWS, 33)), length=9)
     g.cost("c", np.log(np.exp(last).mean()))
@@ -58,8 +58,8 @@ def choices(g, w):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("build", [network, in_two_rounds, rollout, choices])
-def test_slabs_agree_with_the_reference(build, dtype, plans):
+@pytest.mark.parametrize("build", [network, in_two_phases, rollout, choices])
+def test_shards_agree_with_the_reference(build, dtype, plans):
     ours, theirs = (compiled(build, numbers(33, 41) / 6, dtype, samples=1, backend=backend) for backend in BACKENDS)
     for call in (lambda s: s.grad(seed=1), lambda s: s.hvp(s.params, seed=1)):
         found, expected = call(ours)["t"], call(theirs)["t"]
@@ -87,7 +87,7 @@ def test_samples_keep_their_rows_and_threads_change_no_bit(build, plans):
         np.testing.assert_equal(ours.sample(seed=1) | ours.grad(seed=1), found)
 
 
-def test_slabs_within_the_repeats_of_an_estimate(plans):
+def test_shards_within_the_repeats_of_an_estimate(plans):
     def build(g, w):
         noisy = g.stochastic("x", scg.Normal(g.input("mean", numbers(ROWS, 131)), 1.0))
         g.cost("c", np.tanh(np.tanh(noisy @ w) @ w).mean())
@@ -98,7 +98,7 @@ def test_slabs_within_the_repeats_of_an_estimate(plans):
     np.testing.assert_allclose(found.grad["t"], expected.grad["t"], atol=1e-14)
 
 
-def test_rows_that_two_slabs_hold_count_once_even_if_infinite(plans):
+def test_rows_that_two_shards_hold_count_once_even_if_infinite(plans):
     def reductions(x, w):
         chances = special.expit(np.tanh(x @ w) @ w.T)
         table = np.where(x > 3, -np.inf, np.log(chances))
@@ -115,7 +115,7 @@ def test_rows_that_two_slabs_hold_count_once_even_if_infinite(plans):
 
 @pytest.mark.parametrize("scaled", [lambda total, p: total * np.log(p), lambda total, p: -total / p])
 def test_a_sum_within_a_loop_meets_an_infinite_factor_whole(scaled, plans):
-    """A slab whose rows are all masked has a share of 0."""
+    """A shard whose rows are all masked has a partial sum of 0."""
     x, w, chances, g = numbers(ROWS, 33), numbers(33, 41) / 6, np.array([0.5, 0.0, 1.0]), scg.Graph()
 
     def step(h, p):
@@ -177,14 +177,14 @@ def test_the_layers_of_a_tall_batch_are_never_held_whole(plans):
     assert peak_bytes(s.grad) < len(x) * 64 * 8
 
 
-def test_slabs_do_not_store_a_large_table_that_fits_no_round(plans):
+def test_shards_do_not_store_a_large_table_that_fits_no_phase(plans):
     def build(g, x):
         g.cost("c", special.erf(np.sin(sliding_window_view(x, 1000) * numbers(1000))).sum())
 
     assert peak_bytes(compiled(build, numbers(20_000), samples=1).grad) < 40e6  # the table would take 150 MB
 
 
-def test_a_loop_that_needs_all_rows_in_each_step_is_cut_within(plans):
+def test_a_loop_that_needs_all_rows_in_each_step_is_sharded_within(plans):
     x, w, g = numbers(ROWS, 33), numbers(33, 41) / 6, scg.Graph()
     step = lambda h, _: (np.tanh(np.tanh((h - h.mean(0)) @ w) @ w.T), None)  # noqa: E731
     g.deterministic("last", g.scan(step, g.input("x", x), length=3)[0])

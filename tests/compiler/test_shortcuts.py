@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special, stats
 
 import scg
-from scg.backends.native.runtime.autotuner import Pace
+from scg.backends.native.runtime.autotuner import ThreadAutotuner
 from scg.ir.expr import topological_order
 from scg.ir.ops.linalg import SOLVE
 from scg.ir.ops.loops import STACK
@@ -23,14 +23,14 @@ def whole_numbers(*shape, density=1.0):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "inner", "columns", "turned"), [(101, 531, 203, False), (300, 67, 97, True)])
-def test_a_product_is_the_same_whether_or_not_zeros_are_skipped(rows, inner, columns, turned, dtype):
+def test_a_product_is_the_same_whether_or_not_zeros_are_skipped(rows, inner, columns, transposed, dtype):
     rng, g = np.random.default_rng(0), scg.Graph(dtype)
-    a, b = g.input("a", np.zeros((inner, rows) if turned else (rows, inner))), rng.normal(size=(inner, columns))
-    g.deterministic("c", (a.T if turned else a) @ g.input("b", b))
+    a, b = g.input("a", np.zeros((inner, rows) if transposed else (rows, inner))), rng.normal(size=(inner, columns))
+    g.deterministic("c", (a.T if transposed else a) @ g.input("b", b))
     s = scg.surrogate(g, 1)
 
     def product(a, b):
-        return s.sample(inputs={"a": a.T if turned else a, "b": b})["c"][0]
+        return s.sample(inputs={"a": a.T if transposed else a, "b": b})["c"][0]
 
     sparse = rng.normal(size=(rows, inner)) * (rng.random((rows, inner)) < 0.02)
     sparse[3], sparse[5, 7] = 0, np.nan
@@ -220,18 +220,18 @@ def test_a_long_loop_draws_the_same_ahead_of_time(samples, dtype):
             np.testing.assert_allclose(call(ours)[name], expected, 1e-5, 100 * np.finfo(dtype).eps, strict=True)
 
 
-def test_the_pace_follows_the_machine():
-    def time_taken(helped, alone):
+def test_the_autotuner_follows_the_machine():
+    def time_taken(threaded, alone):
         total = 0
         for _ in range(20_000):
-            total += (seconds := helped if pace.wants_help else alone)
-            pace.record(seconds)
-        return total / 20_000 / min(helped, alone)
+            total += (seconds := threaded if autotuner.use_threads else alone)
+            autotuner.record(seconds)
+        return total / 20_000 / min(threaded, alone)
 
-    pace = Pace()
+    autotuner = ThreadAutotuner()
     for times in [(1e-4, 2e-4), (3e-4, 2e-4), (1e-4, 1.5e-3), (1.2e-4, 1e-4)]:
         assert time_taken(*times) < 1.05, times
-    pace = Pace()
+    autotuner = ThreadAutotuner()
     assert time_taken(1.0, 16.0) == 1  # a long call is never put at risk
 
 

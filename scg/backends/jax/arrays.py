@@ -19,7 +19,7 @@ from scg.ir.ops.shapes import ASSEMBLE, BROADCAST, RESHAPE, SLICE, TRANSPOSE, Wi
 from scg.ir.ops.sorting import ARGSORT
 from scg.ir.ops.windows import OVERLAP_ADD, WINDOWS
 
-Form = Callable[..., Array]
+LoweringRule = Callable[..., Array]
 
 # `simplify` would make a loop of CUMSUM, whose steps a GPU takes one by one. It has no rule for this twin.
 PARALLEL_CUMSUM = type(CUMSUM)("cumsum")
@@ -87,7 +87,7 @@ def _overlap_add(e: Expr, windows: Array) -> Array:
 # --- combining them
 
 
-def _extreme(function: Form) -> Form:
+def _extreme(function: LoweringRule) -> LoweringRule:
     def reduce(e: Expr, x: Array) -> Array:
         found = function(x, e.attr, keepdims=True)
         # On the CPU, a long reduction skips NaN.
@@ -121,15 +121,15 @@ def _cholesky(e: Expr, a: Array) -> Array:
     return jnp.where(jnp.isnan(factor[..., -1:, -1:]), jnp.nan, factor)
 
 
-def _own(e: Expr, *values: Array) -> Array:
+def _by_numpy_function(e: Expr, *values: Array) -> Array:
     """For a primitive whose NumPy form works on JAX's arrays."""
     return e.op.evaluate(e, *values)
 
 
-FORMS: dict[Primitive, Form] = {
-    RESHAPE: _own,
-    TRANSPOSE: _own,
-    SLICE: _own,
+RULES: dict[Primitive, LoweringRule] = {
+    RESHAPE: _by_numpy_function,
+    TRANSPOSE: _by_numpy_function,
+    SLICE: _by_numpy_function,
     BROADCAST: lambda e, x: jnp.broadcast_to(x, e.shape),
     ASSEMBLE: _assemble,
     AT_STEP: lambda e, xs, step: lax.dynamic_index_in_dim(xs, step, keepdims=False, allow_negative_indices=False),

@@ -57,7 +57,7 @@ def join_sums(roots: Sequence[Expr]) -> list[Expr]:
     return rewrite(roots, join)
 
 
-def siblings(items: Sequence[Item]) -> list[list[Item]]:
+def fusion_groups(items: Sequence[Item]) -> list[list[Item]]:
     """The items in groups, each after all that it reads. A group's members differ only in their arguments' values."""
     depths: dict[Expr, int] = {}
     groups: dict[tuple[int, Hashable], list[Item]] = {}
@@ -82,7 +82,7 @@ def _pays(group: Sequence[Item]) -> bool:
     return len(group) >= _FEWEST or (isinstance(group[0], Expr) and group[0].op is NOISE)
 
 
-class Values(dict[Expr, Array]):
+class StackedValues(dict[Expr, Array]):
     """The values of a group stay in one stack, until something needs one of them alone."""
 
     def __init__(self, given: dict[Expr, Array]) -> None:

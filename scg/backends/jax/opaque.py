@@ -14,15 +14,15 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from scg.backends.jax.tracing import Lanes, settings
+from scg.backends.jax.tracing import Vmaps, settings
 
 Computation = Callable[..., list[jax.Array]]  # of the `Lanes` around it, then arrays
 
-_SEALED = Primitive("scg")
-_SEALED.multiple_results = True
+_OPAQUE = Primitive("scg")
+_OPAQUE.multiple_results = True
 
 
-class Sealed:
+class OpaqueCall:
     """A computation as a function of its arrays. JAX can `jit`, `vmap` and `scan` it, but not differentiate it."""
 
     def __init__(self, computation: Computation) -> None:
@@ -30,7 +30,7 @@ class Sealed:
         self.mapped = functools.cache(functools.partial(_mapped, computation))
 
     def __call__(self, *args: Any) -> list[jax.Array]:
-        return _SEALED.bind(*alike(args), sealed=self)
+        return _OPAQUE.bind(*vary_together(args), opaque=self)
 
 
 def _varying(types: Iterable[Any]) -> frozenset[Hashable]:
@@ -38,7 +38,7 @@ def _varying(types: Iterable[Any]) -> frozenset[Hashable]:
     return frozenset().union(*(x.manual_axis_type.varying for x in types))
 
 
-def alike(args: Sequence[Any]) -> list[Any]:
+def vary_together(args: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, each is marked as varying wherever one of them is. JAX then sums its cotangents there."""
     types = [jax.typeof(x) for x in args]
     axes = _varying(types)
@@ -51,39 +51,39 @@ def _local(types: Iterable[Any]) -> list[ShapedArray]:
     return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in types]
 
 
-def _mapped(computation: Computation, axes: tuple[int | None, ...], size: int) -> Sealed:
-    def mapped(lanes: Lanes, *args: jax.Array) -> list[jax.Array]:
-        lanes = lanes.widened(size)
-        return jax.vmap(functools.partial(computation, lanes), axes, axis_name=lanes.axes[-1])(*args)
+def _mapped(computation: Computation, axes: tuple[int | None, ...], size: int) -> OpaqueCall:
+    def mapped(vmaps: Vmaps, *args: jax.Array) -> list[jax.Array]:
+        vmaps = vmaps.nested(size)
+        return jax.vmap(functools.partial(computation, vmaps), axes, axis_name=vmaps.axes[-1])(*args)
 
-    return Sealed(mapped)
+    return OpaqueCall(mapped)
 
 
-@_SEALED.def_impl
-def _run(*args: jax.Array, sealed: Sealed) -> list[jax.Array]:
+@_OPAQUE.def_impl
+def _run(*args: jax.Array, opaque: OpaqueCall) -> list[jax.Array]:
     with settings():
-        return sealed.jitted(Lanes(), *args)
+        return opaque.jitted(Vmaps(), *args)
 
 
-@_SEALED.def_abstract_eval
-def _types(*args: ShapedArray, sealed: Sealed) -> list[ShapedArray]:
+@_OPAQUE.def_abstract_eval
+def _types(*args: ShapedArray, opaque: OpaqueCall) -> list[ShapedArray]:
     with settings():
-        results = sealed.jitted.eval_shape(Lanes(), *_local(args))
+        results = opaque.jitted.eval_shape(Vmaps(), *_local(args))
     varying = jax.sharding.ManualAxisType(varying=_varying(args))
     return [ShapedArray(x.shape, x.dtype, sharding=x.sharding, manual_axis_type=varying) for x in results]
 
 
-def _lower(context: mlir.LoweringRuleContext, *args: Any, sealed: Sealed) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *args: Any, opaque: OpaqueCall) -> Any:
     context = context.replace(avals_in=_local(context.avals_in), avals_out=_local(context.avals_out))
     with settings():
-        return mlir.lower_fun(functools.partial(sealed.jitted, Lanes()))(context, *args)
+        return mlir.lower_fun(functools.partial(opaque.jitted, Vmaps()))(context, *args)
 
 
-def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], sealed: Sealed) -> tuple[Any, list[int]]:
+def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], opaque: OpaqueCall) -> tuple[Any, list[int]]:
     size = next(x.shape[axis] for x, axis in zip(args, axes) if axis is not None)
-    results = sealed.mapped(tuple(axes), size)(*args)
+    results = opaque.mapped(tuple(axes), size)(*args)
     return results, [0] * len(results)
 
 
-mlir.register_lowering(_SEALED, _lower, cacheable=False)
-batching.primitive_batchers[_SEALED] = _batch
+mlir.register_lowering(_OPAQUE, _lower, cacheable=False)
+batching.primitive_batchers[_OPAQUE] = _batch

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from scg.backends.jax import arrays, elementwise
-from scg.backends.jax.arrays import Form
+from scg.backends.jax.arrays import LoweringRule
 from scg.backends.jax.callback import callback
-from scg.backends.native.codegen.elementwise import traced
-from scg.backends.native.kernels.noise import block_formula
+from scg.backends.native.codegen.elementwise import trace_formula
+from scg.backends.native.kernels.noise import noise_formula
 from scg.ir.decompose import special_functions
 from scg.ir.decompose.formulas import Formula
 from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, topological_order, value_of
@@ -32,15 +32,15 @@ _SPECIAL: dict[Primitive, Formula] = {
 
 
 def apply(e: Expr, args: Sequence[Array]) -> Array:
-    return (form_of(e.op) or _on_host)(e, *args)
+    return (lowering_rule(e.op) or _on_host)(e, *args)
 
 
-def form_of(op: Primitive) -> Form | None:
+def lowering_rule(op: Primitive) -> LoweringRule | None:
     if function := elementwise.function_of(op):
         return lambda e, *args: function(*args)
     if formula := op.body if isinstance(op, Routine) else _SPECIAL.get(op):
         return functools.partial(_in_float64, formula)
-    return _FORMS.get(op)
+    return _RULES.get(op)
 
 
 def _on_host(e: Expr, *args: Array) -> Array:
@@ -55,7 +55,7 @@ def literal(x: np.ndarray) -> Array:
     return lax.optimization_barrier(jnp.asarray(x)) if x.dtype.kind == "f" else jnp.asarray(x)
 
 
-def _replay(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
+def _trace_on_arrays(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
     """A traced function of scalars, on arrays."""
     values: dict[Expr, Array] = {}
     for e in topological_order(results):
@@ -67,11 +67,11 @@ def _replay(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
 
 
 def _on_floats(formula: Callable[..., Any], count: int) -> list[Expr]:
-    return traced(formula, FLOAT64, *[FLOAT64] * count)
+    return trace_formula(formula, FLOAT64, *[FLOAT64] * count)
 
 
 def _in_float64(formula: Formula, e: Expr, *args: Array) -> Array:
-    (result,) = _replay(_on_floats(formula, len(args)), [x.astype(FLOAT64) for x in args])
+    (result,) = _trace_on_arrays(_on_floats(formula, len(args)), [x.astype(FLOAT64) for x in args])
     return jnp.broadcast_to(result, jnp.broadcast_shapes(*(x.shape for x in args))).astype(e.dtype)
 
 
@@ -81,7 +81,7 @@ def _repeat(e: Expr, *args: Array) -> Array:
 
     def advance(before: list[Array]) -> list[Array]:
         going, *state = before
-        again, result, *rest = _replay(step, state)
+        again, result, *rest = _trace_on_arrays(step, state)
         return jnp.broadcast_arrays(going & again, jnp.where(going, result, state[0]), *rest)
 
     start = jnp.broadcast_arrays(*args)
@@ -92,16 +92,16 @@ def _repeat(e: Expr, *args: Array) -> Array:
 def draws(noises: Sequence[Expr], key: Array, start: Array) -> Array:
     """Noises that differ in their streams alone, on a leading axis."""
     kind, _, _, dtype = noises[0].attr
-    numbers = block_formula(kind, dtype)
+    numbers = noise_formula(kind, dtype)
 
     def draw(stream: Array) -> Array:
-        return arrays.noise(noises[0], start, lambda blocks: _replay(numbers, [blocks, stream, key]))
+        return arrays.noise(noises[0], start, lambda blocks: _trace_on_arrays(numbers, [blocks, stream, key]))
 
     return jax.vmap(draw)(jnp.asarray(np.array([e.attr[1] for e in noises], BITS)))
 
 
-_FORMS: dict[Primitive, Form] = {
-    **arrays.FORMS,
+_RULES: dict[Primitive, LoweringRule] = {
+    **arrays.RULES,
     CONSTANT: lambda e: literal(value_of(e)),
     CAST: lambda e, x: elementwise.cast(x, e.dtype),
     REPEAT: _repeat,

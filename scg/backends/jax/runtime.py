@@ -13,7 +13,7 @@ import numpy as np
 
 from scg.backends.base import check_memory
 from scg.backends.jax.horizontal_fusion import Item, inputs, outputs
-from scg.backends.jax.tracing import Lanes, is_data, prepared, settings, trace
+from scg.backends.jax.tracing import Vmaps, is_data, prepared, settings, trace
 from scg.backends.reference import Environment, Reference
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr, topological_order, value_of
 from scg.ir.ops.host import BLACKBOX, OPEN_STATE
@@ -37,7 +37,7 @@ class _Compiled:
         self.outputs = [e for e in made if e in wanted]
 
         def run(*args: jax.Array) -> list[jax.Array]:
-            values = trace([*literals, *items], dict(zip(self.inputs, args)), Lanes())
+            values = trace([*literals, *items], dict(zip(self.inputs, args)), Vmaps())
             return [values[e] for e in self.outputs]
 
         with settings():
@@ -60,8 +60,8 @@ class _Compiled:
 class Jax(Reference):
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(prepared(results))
-        self._plans: dict[Region, tuple[list[Item | _Compiled], list[Expr]]] = {}
-        self._plan(self.program, self.results, [])
+        self._partitions: dict[Region, tuple[list[Item | _Compiled], list[Expr]]] = {}
+        self._partition(self.program, self.results, [])
         constants = (e for e in self.program.items if isinstance(e, Expr) and e.op is CONSTANT)
         self._constants = {e: on_device(value_of(e)) if is_data(e) else value_of(e) for e in constants}
 
@@ -70,7 +70,7 @@ class Jax(Reference):
         stored = [*self.results, *(e for e in topological_order(self.results) if not isinstance(e.op, Rearrangement))]
         check_memory(max((e.nbytes for e in stored if e.op not in (ARGUMENT, CONSTANT)), default=0), stored)
 
-    def _plan(self, block: Region, roots: Sequence[Expr], fetched: list[Expr]) -> None:
+    def _partition(self, block: Region, roots: Sequence[Expr], fetched: list[Expr]) -> None:
         """`roots` are the region's results that may stay on the device, and `fetched` those that Python reads."""
         given = (ARGUMENT, CONSTANT, CARRY, STEP)
         items = [item for item in block.items if isinstance(item, LoopRun) or item.op not in given]
@@ -81,14 +81,14 @@ class Jax(Reference):
             wanted.update(e for item in group for e in inputs(item))
             for run in (item for item in group if by_user and isinstance(item, LoopRun)):
                 ys = [result.args[1] for result in run.results if result.op is not LAST]
-                self._plan(run.body, [update for _, _, update in run.triples], [run.proceed, *ys])
-        self._plans[block] = backwards[::-1], fetched
+                self._partition(run.body, [update for _, _, update in run.triples], [run.proceed, *ys])
+        self._partitions[block] = backwards[::-1], fetched
 
     def _run(self, block: Region, values: Environment) -> None:
         if block is self.program:
             values.update(self._constants)
-        plan, fetched = self._plans[block]
-        for item in plan:
+        partition, fetched = self._partitions[block]
+        for item in partition:
             if isinstance(item, _Compiled):
                 item(values)
             elif isinstance(item, LoopRun):

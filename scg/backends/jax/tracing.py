@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax._src.config import _check_vma
 
 from scg.backends.jax.arrays import PARALLEL_CUMSUM
-from scg.backends.jax.horizontal_fusion import ADD_ALL, Item, Values, join_sums, outputs, siblings
+from scg.backends.jax.horizontal_fusion import ADD_ALL, Item, StackedValues, fusion_groups, join_sums, outputs
 from scg.backends.jax.operations import apply, draws
 from scg.compiler.rewrites.simplify import simplify
 from scg.ir.expr import CONSTANT, INT, Expr, rewrite
@@ -53,39 +53,39 @@ def is_data(item: Item) -> bool:
     return isinstance(item, Expr) and item.op is CONSTANT and item.size > _LARGEST_LITERAL
 
 
-class Lanes(NamedTuple):
+class Vmaps(NamedTuple):
     """The `vmap`s around the code being traced: their axes' names, and how many lanes they have together."""
 
     axes: tuple[Hashable, ...] = ()
     size: int = 1
 
-    def widened(self, width: int) -> "Lanes":
-        return Lanes((*self.axes, ("scg", len(self.axes))), self.size * width)
+    def nested(self, width: int) -> "Vmaps":
+        return Vmaps((*self.axes, ("scg", len(self.axes))), self.size * width)
 
     def largest(self, x: Array) -> Array:
         """A loop whose test differed between lanes would copy all of its stacks at each step."""
         return lax.pmax(x.astype(INT), self.axes) if self.axes else x.astype(INT)
 
 
-def trace(items: Sequence[Item], given: dict[Expr, Array], lanes: Lanes) -> Values:
+def trace(items: Sequence[Item], given: dict[Expr, Array], vmaps: Vmaps) -> StackedValues:
     """The values of the items, `given` those of all else that they read."""
-    values = Values(given)
-    for group in siblings([item for item in items if item not in given]):
+    values = StackedValues(given)
+    for group in fusion_groups([item for item in items if item not in given]):
         first, members = group[0], [e for item in group for e in outputs(item)]
         if isinstance(first, LoopRun):
-            values.update(_Loop(first, {e: values[e] for e in first.inputs}, lanes).results())
+            values.update(_Loop(first, {e: values[e] for e in first.inputs}, vmaps).results())
         elif first.op is ADD_ALL:
             values[first] = values.stacked(first.args).sum(0).astype(first.dtype)
         elif first.op is NOISE:
             values.add_stack(members, draws(members, *(values[arg] for arg in first.args)))
         elif len(group) > 1:
-            values.add_stack(members, _all_at_once(members, values))
+            values.add_stack(members, _vmapped(members, values))
         else:
             values[first] = apply(first, [values[arg] for arg in first.args])
     return values
 
 
-def _all_at_once(members: Sequence[Expr], values: Values) -> Array:
+def _vmapped(members: Sequence[Expr], values: StackedValues) -> Array:
     columns = list(zip(*(e.args for e in members)))
     axes = [None if len(set(column)) == 1 else 0 for column in columns]
     args = [values[column[0]] if axis is None else values.stacked(column) for column, axis in zip(columns, axes)]
@@ -101,7 +101,7 @@ def _rows(mask: Array, like: Array) -> Array:
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
 
 
-class _State(NamedTuple):
+class _LoopState(NamedTuple):
     done: Array  # steps, counting those that only other lanes took
     going: Array
     carries: list[Array]
@@ -111,61 +111,63 @@ class _State(NamedTuple):
 class _Loop:
     """Steps that do not depend on one another, such as tiles of samples, run `width` at a time."""
 
-    def __init__(self, run: LoopRun, outer: dict[Expr, Array], lanes: Lanes) -> None:
-        self.run, self.outer, self.lanes, self.length = run, outer, lanes, run.loop_id.length
+    def __init__(self, run: LoopRun, outer: dict[Expr, Array], vmaps: Vmaps) -> None:
+        self.run, self.outer, self.vmaps, self.length = run, outer, vmaps, run.loop_id.length
         self.gathered = [result for result in run.results if result.op is not LAST]
         self.stops, self.width = not scalar_of(run.proceed), 1
         if self.length and not run.triples and not self.stops:
             room = _CPU_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_ELEMENTS
-            widest = max(room // max(lanes.size * _elements(run.body.items), 1), 1)
+            widest = max(room // max(vmaps.size * _elements(run.body.items), 1), 1)
             self.width = math.ceil(self.length / math.ceil(self.length / widest))
         self.rows = math.ceil(self.length / self.width) * self.width
         in_full = runs_in_full(run.loop)
         self.count = outer[run.count]
-        self.most = self.length if in_full else lanes.largest(self.count)
+        self.most = self.length if in_full else vmaps.largest(self.count)
         # Whether a step may be traced for a lane that does not take it.
-        self.masked = self.rows > self.length or not in_full and (self.width > 1 or bool(lanes.axes))
+        self.masked = self.rows > self.length or not in_full and (self.width > 1 or bool(vmaps.axes))
 
     def results(self) -> dict[Expr, Array]:
         shapes = [(self.rows, *e.shape[1:]) if e.op is STACK else e.shape for e in self.gathered]
         zeros = [jnp.zeros(shape, e.dtype) for shape, e in zip(shapes, self.gathered)]
         inits = [self.outer[init] for _, init, _ in self.run.triples]
-        state = _State(jnp.zeros((), INT), jnp.array(True), inits, zeros)
+        state = _LoopState(jnp.zeros((), INT), jnp.array(True), inits, zeros)
         if self.length:
             state = lax.while_loop(self._goes_on, self._one_step if self.width == 1 else self._many_steps, state)
         last = {variable: x for (variable, _, _), x in zip(self.run.triples, state.carries)}
         found = {e: x[: self.length] if e.op is STACK else x for e, x in zip(self.gathered, state.gathered)}
         return found | {e: last[e.args[1]] for e in self.run.results if e.op is LAST}
 
-    def _goes_on(self, state: _State) -> Array:
+    def _goes_on(self, state: _LoopState) -> Array:
         more = state.done < self.most
-        return more & (self.lanes.largest(state.going) > 0) if self.stops else more
+        return more & (self.vmaps.largest(state.going) > 0) if self.stops else more
 
-    def _body(self, step: Array, carries: Sequence[Array], lanes: Lanes) -> tuple[Values, list[Array]]:
+    def _body(self, step: Array, carries: Sequence[Array], vmaps: Vmaps) -> tuple[StackedValues, list[Array]]:
         """All values of a step, and what it adds to the gathered results."""
         variables = {variable: x for (variable, _, _), x in zip(self.run.triples, carries)} | {self.run.step: step}
-        values = trace(self.run.body.items, {e: self.outer[e] for e in self.run.body.captures} | variables, lanes)
+        values = trace(self.run.body.items, {e: self.outer[e] for e in self.run.body.captures} | variables, vmaps)
         return values, [jnp.ones((), INT) if e.op is STEPS else values[e.args[1]] for e in self.gathered]
 
-    def _one_step(self, state: _State) -> _State:
+    def _one_step(self, state: _LoopState) -> _LoopState:
         step = self.most - 1 - state.done if self.run.loop_id.reverse else state.done
-        values, ys = self._body(step, state.carries, self.lanes)
+        values, ys = self._body(step, state.carries, self.vmaps)
         carries, proceed = [values[update] for _, _, update in self.run.triples], values[self.run.proceed]
         active = state.going & (step < self.count)
         if self.masked:
             carries, proceed = [jnp.where(active, *pair) for pair in zip(carries, state.carries)], proceed | ~active
         going = state.going & proceed if self.stops else state.going
-        return _State(state.done + 1, going, carries, self._gather(state, step, active[None], [y[None] for y in ys]))
+        return _LoopState(
+            state.done + 1, going, carries, self._gather(state, step, active[None], [y[None] for y in ys])
+        )
 
-    def _many_steps(self, state: _State) -> _State:
-        steps, lanes = state.done + jnp.arange(self.width), self.lanes.widened(self.width)
-        ys = jax.vmap(lambda step: self._body(step, (), lanes)[1], axis_name=lanes.axes[-1])(
+    def _many_steps(self, state: _LoopState) -> _LoopState:
+        steps, vmaps = state.done + jnp.arange(self.width), self.vmaps.nested(self.width)
+        ys = jax.vmap(lambda step: self._body(step, (), vmaps)[1], axis_name=vmaps.axes[-1])(
             jnp.minimum(steps, self.length - 1)
         )
         gathered = self._gather(state, state.done, steps < self.count, ys)
         return state._replace(done=state.done + self.width, gathered=gathered)
 
-    def _gather(self, state: _State, first: Array, active: Array, ys: Sequence[Array]) -> list[Array]:
+    def _gather(self, state: _LoopState, first: Array, active: Array, ys: Sequence[Array]) -> list[Array]:
         """Takes in some steps from number `first`, which lie on a leading axis."""
         gathered = []
         for e, before, y in zip(self.gathered, state.gathered, ys):

@@ -21,16 +21,16 @@ def slot(f: Function, k: int) -> str:
 
 def entry(module: Module, body: Function) -> None:
     f = module.function("ptr %main", name="@entry")
-    _release(f)
+    _release_gil(f)
     f.do(f"store i64 0, ptr {slot(f, STOP)}")
     f.call(body.name, ["%main", f.fresh(f"load ptr, ptr {slot(f, LOCALS)}")], [0])
-    _acquire(f)
+    _acquire_gil(f)
 
 
 def return_if_stopped(f: Function) -> None:
     stop = f.fresh(f"load atomic i64, ptr {slot(f, STOP)} monotonic, align 8")
     with f.when(f.fresh(f"icmp ne i64 {stop}, 0")):
-        f.give("")
+        f.ret("")
 
 
 def call_back(f: Function, request: Index) -> None:
@@ -42,23 +42,23 @@ def poll(f: Function, local: str = "%local") -> None:
     f.call(f.module.shared(_poller), ["%main", local], [0])
 
 
-def poll_in_loop(f: Function, turn: Index, turns: int, cycles: float, step: int = 1) -> None:
+def poll_in_loop(f: Function, iteration: Index, iterations: int, cycles: float, step: int = 1) -> None:
     """For a loop whose turns take that many cycles each. A short one is left to the code around it.
 
     It may take a power of two of them at a time.
     """
-    if turns * cycles > POLL_CYCLES:
+    if iterations * cycles > POLL_CYCLES:
         mask = (1 << int(POLL_CYCLES / cycles).bit_length()) - 1 & -step
-        with f.when(f.fresh(f"icmp eq i64 {f.fresh(f'and i64 {turn}, {mask}')}, {mask}")):
+        with f.when(f.fresh(f"icmp eq i64 {f.fresh(f'and i64 {iteration}, {mask}')}, {mask}")):
             poll(f)
             return_if_stopped(f)
 
 
-def _release(f: Function) -> None:
+def _release_gil(f: Function) -> None:
     f.do(f"store ptr {f.fresh(f.external('ptr', 'PyEval_SaveThread'))}, ptr {slot(f, THREAD_STATE)}")
 
 
-def _acquire(f: Function) -> None:
+def _acquire_gil(f: Function) -> None:
     f.do(f.external("void", "PyEval_RestoreThread", ("ptr", f.fresh(f"load ptr, ptr {slot(f, THREAD_STATE)}"))))
 
 
@@ -66,12 +66,12 @@ def _caller(module: Module) -> Function:
     f = module.function("ptr %main, i64 %request")
     return_if_stopped(f)
     f.do(f"store i64 %request, ptr {slot(f, REQUEST)}")
-    _acquire(f)
+    _acquire_gil(f)
     result = f.fresh(f.external("ptr", "PyObject_CallNoArgs", ("ptr", f.fresh(f"load ptr, ptr {slot(f, CALLBACK)}"))))
     with f.when(f.fresh(f"icmp eq ptr {result}, null")):
         f.do(f"store atomic i64 1, ptr {slot(f, STOP)} monotonic, align 8")
     f.do(f.external("void", "Py_DecRef", ("ptr", result)))
-    _release(f)
+    _release_gil(f)
     return f
 
 

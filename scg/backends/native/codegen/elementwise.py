@@ -8,7 +8,7 @@ import numpy as np
 
 from scg.backends.native.codegen import vector_math as vm
 from scg.backends.native.codegen.llvm import Function, Module, type_of
-from scg.backends.native.codegen.vectors import ARITHMETIC, Lanes
+from scg.backends.native.codegen.vectors import ARITHMETIC, VectorBuilder
 from scg.compiler.rewrites.simplify import simplify
 from scg.ir.decompose import special_functions
 from scg.ir.expr import (
@@ -32,8 +32,8 @@ from scg.ir.ops.shapes import scalar_of
 
 _MOST_INLINED = 300  # math functions in one program; later ones are called, to keep compile time down
 
-_INTRINSICS = {op: op.name for op in (ew.sqrt, ew.floor, ew.ceil, ew.rint, ew.trunc, vm.fma, vm.with_sign)}
-_COMPOSED: dict[Primitive, Callable[..., Expr]] = {
+_INTRINSICS = {op: op.name for op in (ew.sqrt, ew.floor, ew.ceil, ew.rint, ew.trunc, vm.fma, vm.copysign)}
+_ELEMENTARY: dict[Primitive, Callable[..., Expr]] = {
     op: getattr(vm, op.name)
     for op in (
         *(ew.exp, ew.expm1, ew.log, ew.log1p, ew.power, ew.hypot, ew.mod, ew.floor_divide),
@@ -45,26 +45,26 @@ _SPECIAL: dict[Primitive, Callable[..., Expr]] = {
     getattr(special, name): getattr(special_functions, name)
     for name in ("gammaln", "digamma", "trigamma", "erf", "erfc", "erfcx", "ndtr", "ndtri", "log_ndtr", "ndtri_exp")
 }
-_C_LIBRARY = (ew.arccosh, ew.cbrt, vm.lgamma)  # called once per lane
+_LIBM = (ew.arccosh, ew.cbrt, vm.lgamma)  # called once per lane
 _OTHERS = (ew.CAST, ew.where, ew.negative, ew.invert, ew.absolute, ew.maximum, ew.minimum, REPEAT)
 
 
-def is_native(e: Expr) -> bool:
+def has_vector_lowering(e: Expr) -> bool:
     if e.op in (ew.left_shift, ew.right_shift):
         return scalar_of(e.args[1]) in range(64)
-    tables = ARITHMETIC, _OTHERS, _COMPOSED, _INTRINSICS, _C_LIBRARY, _SPECIAL
+    tables = ARITHMETIC, _OTHERS, _ELEMENTARY, _INTRINSICS, _LIBM, _SPECIAL
     return isinstance(e.op, Routine) or any(e.op in table for table in tables)
 
 
 def cycles(e: Expr) -> int:
     """Roughly, for one vector."""
-    if e.op in _C_LIBRARY or isinstance(e.op, Routine):
+    if e.op in _LIBM or isinstance(e.op, Routine):
         return 200
-    return 60 if e.op in _SPECIAL else 15 if e.op in _COMPOSED else 4 if e.op is ew.divide else 1
+    return 60 if e.op in _SPECIAL else 15 if e.op in _ELEMENTARY else 4 if e.op is ew.divide else 1
 
 
 @functools.cache
-def traced(function: Callable[..., Any], dtype: np.dtype, *dtypes: np.dtype) -> list[Expr]:
+def trace_formula(function: Callable[..., Any], dtype: np.dtype, *dtypes: np.dtype) -> list[Expr]:
     """The function's results for scalar arguments, which are numbered. `dtype` is that of its floats."""
     context = Context(dtype)
     results = function(*(argument(context, k, (), t) for k, t in enumerate(dtypes)))
@@ -72,8 +72,8 @@ def traced(function: Callable[..., Any], dtype: np.dtype, *dtypes: np.dtype) -> 
     return simplify([x if isinstance(x, Expr) else constant(x, np.result_type(x)) for x in results])
 
 
-class Operations(Lanes):
-    is_tame = False  # whether all numbers are known to be normal, small and within their functions' domains
+class ElementwiseBuilder(VectorBuilder):
+    finite_math = False  # whether all numbers are known to be normal, small and within their functions' domains
 
     def apply(self, e: Expr, args: Sequence[str]) -> str:
         op, dtype, f = e.op, e.args[-1].dtype, self.f
@@ -93,10 +93,10 @@ class Operations(Lanes):
             return self.binary(ew.maximum, args[0], self.binary(ew.subtract, self.number(0, INT), args[0], INT), INT)
         if op is ew.absolute or op in _INTRINSICS:
             return self.intrinsic(_INTRINSICS.get(op, "fabs"), dtype, *args)
-        if op in _C_LIBRARY:
-            return self._in_c(op.name, dtype, args)
-        if op in _COMPOSED:
-            return self._composed(e, args)
+        if op in _LIBM:
+            return self._call_libm(op.name, dtype, args)
+        if op in _ELEMENTARY:
+            return self._elementary(e, args)
         if op in _SPECIAL or isinstance(op, Routine):
             body = op.body if isinstance(op, Routine) else _SPECIAL[op]
             body = special_functions.COARSE.get(body, body) if e.context.dtype != FLOAT64 else body
@@ -107,7 +107,7 @@ class Operations(Lanes):
             return self._repeat(e, args)
         return self._bit_field(op, args[0], dtype)
 
-    def replay(self, results: Sequence[Expr], args: Sequence[str]) -> list[str]:
+    def emit_formula(self, results: Sequence[Expr], args: Sequence[str]) -> list[str]:
         """Emits a traced function in line. What it shares with earlier ones is not computed again."""
         values: dict[Expr, str] = {}
         for e in topological_order(results):
@@ -123,7 +123,7 @@ class Operations(Lanes):
         with f.repeat() as end:
             going, *state = (f.fresh(f"load {t}, ptr {slot}") for t, slot in zip(types, slots))
             f.jump(end, f.pure(f"xor i1 {self.any(going)}, true"))
-            again, result, *rest = self.replay(traced(e.attr, FLOAT64, *[FLOAT64] * len(state)), state)
+            again, result, *rest = self.emit_formula(trace_formula(e.attr, FLOAT64, *[FLOAT64] * len(state)), state)
             kept = self.binary(ew.bitwise_and, going, again, BOOL), self.select(going, result, state[0], FLOAT64)
             for t, x, slot in zip(types, (*kept, *rest), slots):
                 f.do(f"store {t} {x}, ptr {slot}")
@@ -132,35 +132,37 @@ class Operations(Lanes):
     def _call(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
         return self.f.pure(f"call {self.type(dtype)} {name}({', '.join(f'{self.type(dtype)} {x}' for x in args)})")
 
-    def _composed(self, e: Expr, args: Sequence[str]) -> str:
-        function, module, inner = _COMPOSED[e.op], self.f.module, e.args[0]
-        if e.op is ew.log1p and _is(inner, ew.exp, ew.negative, ew.absolute):
+    def _elementary(self, e: Expr, args: Sequence[str]) -> str:
+        function, module, inner = _ELEMENTARY[e.op], self.f.module, e.args[0]
+        if e.op is ew.log1p and _is_chain(inner, ew.exp, ew.negative, ew.absolute):
             function = vm.log1p_of_fraction
-        elif e.op is ew.log and self.is_tame:
+        elif e.op is ew.log and self.finite_math:
             function = vm.log_of_normal
-        elif _is(e, ew.exp, ew.negative, ew.absolute):
+        elif _is_chain(e, ew.exp, ew.negative, ew.absolute):
             function = vm.exp_of_negative
         module.inlined += 1
-        if module.inlined > _MOST_INLINED and not self.is_tame:
+        if module.inlined > _MOST_INLINED and not self.finite_math:
             return self._call(module.shared(_out_of_line, function, e.dtype, self.count, len(args)), e.dtype, args)
         return self.inline(function, e.dtype, args)
 
     def inline(self, function: Callable[..., Expr], dtype: np.dtype, args: Sequence[str]) -> str:
         def emitted(formula: Callable[..., Any]) -> str:
-            return self.replay(traced(formula, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args)[0]
+            return self.emit_formula(
+                trace_formula(formula, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args
+            )[0]
 
-        if function not in vm.EXCEPTIONS or self.is_tame:
+        if function not in vm.LIBM_FALLBACKS or self.finite_math:
             return emitted(function)
-        f, t, result, exception = self.f, self.type(dtype), emitted(function), emitted(vm.EXCEPTIONS[function])
+        f, t, result, needs_libm = self.f, self.type(dtype), emitted(function), emitted(vm.LIBM_FALLBACKS[function])
         chosen = f.variable(t, result)
-        with f.when(self.any(exception)):
-            exact = self._in_c(function.__name__, dtype, args)
-            f.do(f"store {t} {self.select(exception, exact, result, dtype)}, ptr {chosen}")
+        with f.when(self.any(needs_libm)):
+            exact = self._call_libm(function.__name__, dtype, args)
+            f.do(f"store {t} {self.select(needs_libm, exact, result, dtype)}, ptr {chosen}")
         return f.fresh(f"load {t}, ptr {chosen}")
 
-    def _in_c(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
+    def _call_libm(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
         name = name.replace("arc", "a").replace("power", "pow")
-        return self._call(self.f.module.shared(_lane_by_lane, name, dtype, self.count, len(args)), dtype, args)
+        return self._call(self.f.module.shared(_scalarised, name, dtype, self.count, len(args)), dtype, args)
 
     def _bit_field(self, op: Primitive, x: str, dtype: np.dtype) -> str:
         f, info, floats = self.f, np.finfo(dtype), self.type(dtype)
@@ -185,7 +187,7 @@ class Operations(Lanes):
         return on_bits(x, ("and", 2**digits - 1), ("or", bias << digits))
 
 
-def _is(e: Expr, *ops: Primitive) -> bool:
+def _is_chain(e: Expr, *ops: Primitive) -> bool:
     """Whether e is these operations, each applied to the next."""
     for op in ops:
         if e.op is not op:
@@ -201,16 +203,16 @@ def _vector_function(module: Module, dtype: np.dtype, lanes: int, arity: int) ->
 
 def _out_of_line(module: Module, function: Callable[..., Expr], dtype: np.dtype, lanes: int, arity: int) -> Function:
     f, args = _vector_function(module, dtype, lanes, arity)
-    f.give(Operations(f, lanes).inline(function, dtype, args))
+    f.ret(ElementwiseBuilder(f, lanes).inline(function, dtype, args))
     return f
 
 
-def _lane_by_lane(module: Module, name: str, dtype: np.dtype, lanes: int, arity: int) -> Function:
+def _scalarised(module: Module, name: str, dtype: np.dtype, lanes: int, arity: int) -> Function:
     f, args = _vector_function(module, dtype, lanes, arity)
-    vector = Lanes(f, lanes)
+    vector = VectorBuilder(f, lanes)
     slots = [f.variable(vector.type(FLOAT64), vector.convert(x, dtype, FLOAT64)) for x in args]
     with f.loop(0, lanes) as k:
         operands = [("double", f.fresh(f"load double, ptr {f.advance(slot, k, 8)}")) for slot in slots]
         f.do(f"store double {f.fresh(f.external('double', name, *operands))}, ptr {f.advance(slots[0], k, 8)}")
-    f.give(vector.convert(f.fresh(f"load {vector.type(FLOAT64)}, ptr {slots[0]}"), FLOAT64, dtype))
+    f.ret(vector.convert(f.fresh(f"load {vector.type(FLOAT64)}, ptr {slots[0]}"), FLOAT64, dtype))
     return f

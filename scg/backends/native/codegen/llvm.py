@@ -155,15 +155,15 @@ class Function:
                 total = total + term if both_known else self.pure(f"add nsw i64 {total}, {term}") if total else term  # type: ignore[operator]
         return total
 
-    def least(self, a: Index, b: Index) -> Index:
+    def smin(self, a: Index, b: Index) -> Index:
         if isinstance(a, int) and isinstance(b, int):
             return min(a, b)
         return self.pure(self.external("i64", "llvm.smin.i64", ("i64", str(a)), ("i64", str(b))))
 
-    def greatest(self, a: Index, b: Index) -> Index:
+    def smax(self, a: Index, b: Index) -> Index:
         return self.pure(self.external("i64", "llvm.smax.i64", ("i64", str(a)), ("i64", str(b))))
 
-    def digits(self, number: Index, sizes: Sequence[int]) -> list[Index]:
+    def unravel(self, number: Index, sizes: Sequence[int]) -> list[Index]:
         """Its place in an array of that shape."""
         digits: list[Index] = []
         for size in reversed(sizes):
@@ -176,7 +176,7 @@ class Function:
 
     def first_lanes(self, count: Index, lanes: int, from_end: bool = False) -> str:
         """A mask of `count` lanes."""
-        limit = self.splat(self.pure(f"trunc i64 {self.least(count, lanes)} to i32"), "i32", lanes)
+        limit = self.splat(self.pure(f"trunc i64 {self.smin(count, lanes)} to i32"), "i32", lanes)
         numbers = ramp(lanes, -1, 32, lanes - 1) if from_end else ramp(lanes, bits=32)
         return self.pure(f"icmp slt <{lanes} x i32> {numbers}, {limit}")
 
@@ -194,7 +194,7 @@ class Function:
         self.do(f"br label %{label}\n{label}:")
 
     @contextmanager
-    def forgetting(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
         """What is computed within is not reused after."""
         size = len(self._known)
         yield
@@ -205,7 +205,7 @@ class Function:
     def when(self, condition: str) -> Iterator[None]:
         then, end = self.label(), self.label()
         self.do(f"br i1 {condition}, label %{then}, label %{end}\n{then}:")
-        with self.forgetting():
+        with self.scope():
             yield
         self.land(end)
 
@@ -214,7 +214,7 @@ class Function:
         """An endless loop. Gives the label to jump to in order to leave it."""
         top, end = self.label(), self.label()
         self.land(top)
-        with self.forgetting():
+        with self.scope():
             yield end
         self.do(f"br label %{top}\n{end}:")
 
@@ -232,7 +232,7 @@ class Function:
             self.do(f"store i64 {following}, ptr {counter}")
             self.jump(end, self.fresh(f"icmp sge i64 {following}, {stop}"))
 
-    def give(self, value: str) -> None:
+    def ret(self, value: str) -> None:
         self.do(f"ret {self.returns} {value}\n{self.label()}:")
 
 
@@ -271,7 +271,7 @@ class Target(NamedTuple):
 
 
 @functools.cache
-def host() -> Target:
+def host_target() -> Target:
     with locks.LLVM:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -289,7 +289,7 @@ class MachineCode:
 
     def __init__(self, module: Module, *names: str) -> None:
         with locks.LLVM:
-            engine = binding.create_mcjit_compiler(*host().prepare(module))
+            engine = binding.create_mcjit_compiler(*host_target().prepare(module))
             # Holds the engine outside any garbage cycle, in which its context could be freed before it: a crash.
             weakref.finalize(self, _free, engine).atexit = False
             engine.finalize_object()

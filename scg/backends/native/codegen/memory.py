@@ -21,19 +21,19 @@ class Buffer:
     """Either a place within an area, or memory outside whose address is in a slot at the start of `%main`."""
 
     size: int
-    area: "Area | None" = None
+    arena: "Arena | None" = None
     slot: int | None = None
     offset: int = 0  # within the area, once it is laid out
 
     def locate(self) -> tuple[str, int]:
         """The frame that holds it, and its offset there."""
-        assert self.area is not None
-        frame, start = (self.area.frame, 0) if self.area.within is None else self.area.within.locate()
+        assert self.arena is not None
+        frame, start = (self.arena.frame, 0) if self.arena.within is None else self.arena.within.locate()
         return frame, start + self.offset
 
 
 @dataclass(eq=False)
-class Area:
+class Arena:
     """The memory of one straight-line block. A loop body's is a buffer of the block around it."""
 
     frame: str = "%main"
@@ -41,9 +41,9 @@ class Area:
     size: int = 0
     pinned: list[Buffer] = field(default_factory=list)  # alive throughout
 
-    def lay_out(self, uses: Sequence[Iterable[Buffer]]) -> None:
+    def assign_offsets(self, uses: Sequence[Iterable[Buffer]]) -> None:
         """Gives the buffers that each step uses their offsets. One that is dead passes its place on."""
-        own = [list(dict.fromkeys(b for b in step if b.area is self)) for step in (self.pinned, *uses, self.pinned)]
+        own = [list(dict.fromkeys(b for b in step if b.arena is self)) for step in (self.pinned, *uses, self.pinned)]
         last = {buffer: k for k, step in enumerate(own) for buffer in step}
         placed: set[Buffer] = set()
         free: dict[int, list[int]] = {}
@@ -93,8 +93,8 @@ class View:
         return cls(buffer, dtype, shape, tuple(strides))
 
     @classmethod
-    def new(cls, area: Area, dtype: np.dtype, shape: Shape, order: Sequence[int] | None = None) -> "View":
-        return cls.dense(Buffer(math.prod(shape) * dtype.itemsize, area), dtype, shape, order)
+    def new(cls, arena: Arena, dtype: np.dtype, shape: Shape, order: Sequence[int] | None = None) -> "View":
+        return cls.dense(Buffer(math.prod(shape) * dtype.itemsize, arena), dtype, shape, order)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -109,12 +109,12 @@ class View:
     def with_axes(self, shape: Iterable[int], strides: Iterable[int]) -> "View":
         return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset, self.shifts)
 
-    def picked(self, axes: Iterable[int]) -> "View":
+    def select_axes(self, axes: Iterable[int]) -> "View":
         axes = list(axes)
         return self.with_axes((self.shape[a] for a in axes), (self.strides[a] for a in axes))
 
     def squeezed(self) -> "View":
-        return self.picked(a for a, size in enumerate(self.shape) if size != 1) if 1 in self.shape else self
+        return self.select_axes(a for a, size in enumerate(self.shape) if size != 1) if 1 in self.shape else self
 
     def broadcast(self, shape: Shape) -> "View":
         if shape == self.shape:
@@ -150,7 +150,7 @@ class View:
         return max((stride for stride in self.strides if self.strides.count(stride) > 1), default=0)
 
     def row(self, index: Buffer | int) -> "View":
-        rest = self.picked(range(1, len(self.shape)))
+        rest = self.select_axes(range(1, len(self.shape)))
         if isinstance(index, int):
             return replace(rest, offset=self.offset + index * self.strides[0])
         return replace(rest, shifts=(*self.shifts, Shift(index, self.strides[0])))

@@ -27,7 +27,7 @@ def _instruction(name: str) -> Elementwise:
 fma = _instruction("fma")  # a · b + c, rounded once
 two_to = _instruction("two_to")  # for a whole number in the range of normal exponents
 exponent, mantissa = _instruction("exponent"), _instruction("mantissa")  # of a positive normal number
-with_sign = _instruction("copysign")
+copysign = _instruction("copysign")
 remainder = _instruction("remainder")  # C's: it has the sign of the dividend
 quotient = _instruction("quotient")  # of integers, towards zero
 lgamma = _instruction("lgamma")  # the C library's
@@ -118,12 +118,12 @@ def expm1(x: Array) -> Expr:
 def tanh(x: Expr) -> Expr:
     n, q = _exp_parts(-2 * np.abs(x), -60.0)
     t = fma(two_to(n), q, two_to(n) - 1)
-    return with_sign(t / (t + 2), x)
+    return copysign(t / (t + 2), x)
 
 
 def sinh(x: Expr) -> Expr:
     t = expm1(np.abs(x))
-    return with_sign(0.5 * (t + t / (t + 1)), x)
+    return copysign(0.5 * (t + t / (t + 1)), x)
 
 
 def cosh(x: Array) -> Expr:
@@ -185,11 +185,11 @@ def power(x: Expr, p: Expr) -> Expr:
 
 
 def arctanh(x: Array) -> Expr:
-    return with_sign(0.5 * log1p(2 * np.abs(x) / (1 - np.abs(x))), x)
+    return copysign(0.5 * log1p(2 * np.abs(x) / (1 - np.abs(x))), x)
 
 
 def arcsinh(x: Array) -> Expr:
-    return with_sign(log1p(np.abs(x) + x * x / (1 + np.sqrt(1 + x * x))), x)
+    return copysign(log1p(np.abs(x) + x * x / (1 + np.sqrt(1 + x * x))), x)
 
 
 def hypot(x: Expr, y: Expr) -> Array:
@@ -206,16 +206,16 @@ def _angle(y: Array, x: Array) -> Expr:
 
 
 def arctan(x: Expr) -> Expr:
-    return with_sign(_angle(np.abs(x), 1.0), x)
+    return copysign(_angle(np.abs(x), 1.0), x)
 
 
 def arctan2(y: Expr, x: Expr) -> Expr:
     angle = _angle(np.abs(y), np.abs(x))
-    return with_sign(where(x < 0, math.pi - angle, angle), y)
+    return copysign(where(x < 0, math.pi - angle, angle), y)
 
 
 def arcsin(x: Expr) -> Expr:
-    return with_sign(_angle(np.abs(x), np.sqrt(fma(-x, x, 1.0))), x)
+    return copysign(_angle(np.abs(x), np.sqrt(fma(-x, x, 1.0))), x)
 
 
 def arccos(x: Expr) -> Expr:
@@ -271,7 +271,7 @@ def _is_special_power(x: Expr, p: Expr) -> Array:
 
 
 _LARGE_ANGLE, _LARGE_EXPONENT = partial(_is_far, double=1e9, single=1e4), partial(_is_far, double=700, single=80)
-EXCEPTIONS: dict[Any, Callable[..., Array]] = {
+LIBM_FALLBACKS: dict[Any, Callable[..., Array]] = {
     sin: _LARGE_ANGLE,
     cos: _LARGE_ANGLE,
     tan: _LARGE_ANGLE,

@@ -41,7 +41,7 @@ ARITHMETIC: dict[Primitive, tuple[str, str]] = {
 _UNSIGNED = {"icmp slt": "icmp ult", "icmp sle": "icmp ule", "ashr": "lshr"}
 
 
-class Lanes:
+class VectorBuilder:
     """Values are the names of registers. Only the first `used` lanes touch memory."""
 
     def __init__(self, f: Function, count: int, used: int | None = None) -> None:
@@ -77,7 +77,7 @@ class Lanes:
         bits = self.f.pure(f"bitcast {self.type(BOOL)} {mask} to i{self.count}")
         return self.f.pure(f"icmp ne i{self.count} {bits}, 0")
 
-    def across(self, op: Primitive, x: str, dtype: np.dtype) -> str:
+    def reduce(self, op: Primitive, x: str, dtype: np.dtype) -> str:
         """The sum, maximum or minimum of the lanes."""
         if self.count == 1:
             return x
@@ -152,10 +152,10 @@ class Lanes:
             x = x if self.used == self.count else f.shuffle(t, x, "poison", range(self.used))
             f.do(f"store {type_of(dtype, self.used)} {x}, ptr {pointer}, align {align}")
         else:
-            for value, address in zip(self.each(x, dtype), self.addresses(pointer, dtype, stride)):
+            for value, address in zip(self.extract(x, dtype), self.addresses(pointer, dtype, stride)):
                 f.do(f"store {type_of(dtype)} {value}, ptr {address}")
 
-    def each(self, x: str, dtype: np.dtype) -> list[str]:
+    def extract(self, x: str, dtype: np.dtype) -> list[str]:
         """The lanes in use, as scalars."""
         if self.count == 1:
             return [x]

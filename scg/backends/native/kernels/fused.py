@@ -3,18 +3,18 @@
 import math
 
 from scg.backends.native.codegen.llvm import Function
-from scg.backends.native.codegen.memory import PARAMS, Area, View
-from scg.backends.native.kernels.loop_nest import STRIP, Nest, Write, neutral
-from scg.backends.native.kernels.nest_emitter import Emitter
-from scg.backends.native.kernels.statements import Emission, Fill, Step
+from scg.backends.native.codegen.memory import PARAMS, Arena, View
+from scg.backends.native.kernels.loop_nest import STRIP, LoopNest, Write, reduction_identity
+from scg.backends.native.kernels.nest_emitter import NestEmitter
+from scg.backends.native.kernels.statements import Emission, Fill, Statement
 from scg.ir.expr import Shape
 
 _CHUNK_CYCLES, _MOST_CHUNKS = 12_000, 16
-_CYCLES_PER_PART = 8  # of work, for each element that a chunk reduces into and that must be joined after
+_CYCLES_PER_PARTIAL = 8  # of work, for each element that a chunk reduces into and that must be joined after
 
 
-class Kernel(Nest):
-    def split(self, area: Area) -> list[Step]:
+class FusedKernel(LoopNest):
+    def split(self, arena: Arena) -> list[Statement]:
         """This kernel in chunks that threads can share, with the steps that its reductions then need."""
         targets = [write.target.buffer for write in self.writes if write.combine]
         if not self.loops or len(set(targets)) < len(targets):
@@ -24,8 +24,8 @@ class Kernel(Nest):
             return [self]  # chunks would overlap
         if any(write.lookup and not write.target.strides[axis] for write in self.writes):
             return [self]
-        unit = STRIP if self.in_strips else self.lanes if len(self.loops) == 1 else 1
-        each = _CHUNK_CYCLES + _CYCLES_PER_PART * self.reduced_along(axis)
+        unit = STRIP if self.is_strip_mined else self.lanes if len(self.loops) == 1 else 1
+        each = _CHUNK_CYCLES + _CYCLES_PER_PARTIAL * self.reduced_along(axis)
         wanted = 1 << int(min(max(self.work / each, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit
         while unit > 1 and chunk < size and 0 < size % chunk < self.lanes:  # the last vector must stay in its chunk
@@ -33,11 +33,11 @@ class Kernel(Nest):
         if chunk >= size:
             return [self]
         self.chunk = chunk
-        return self._with_parts(area, axis, math.ceil(size / chunk))
+        return self._with_partials(arena, axis, math.ceil(size / chunk))
 
-    def _with_parts(self, area: Area, axis: int, chunks: int) -> list[Step]:
+    def _with_partials(self, arena: Arena, axis: int, chunks: int) -> list[Statement]:
         """Along the axis, each chunk reduces into a part of its own. Kernels that follow join the parts."""
-        fills: list[Step] = []
+        fills: list[Statement] = []
         joins: dict[Shape, list[Write]] = {}
         writes = list(self.writes)
         for k, write in enumerate(writes):
@@ -46,18 +46,26 @@ class Kernel(Nest):
                 kept = [a for a in self.order if target.strides[a]]
                 shape = tuple(self.shape[a] for a in kept)
                 row = math.ceil(math.prod(shape) / 16) * 16  # so that no two chunks share a cache line
-                parts = View.new(area, target.dtype, (chunks, row)).window((range(math.prod(shape)),))
-                parts = parts.with_axes((chunks, *shape), (row, *View.dense(parts.buffer, parts.dtype, shape).strides))
-                strides = dict(zip(kept, parts.strides[1:]))
-                own = parts.with_axes(self.shape, (strides.get(a, 0) for a in range(len(self.shape))))
-                writes[k] = write._replace(target=own, chunk_stride=row, is_whole=self.writes_once(write))
-                fills += [] if writes[k].is_whole else [Fill(parts, neutral(write.combine, target.dtype))]
-                joining = Write(parts, target.picked(kept).broadcast(parts.shape), write.combine)
-                joins.setdefault(parts.shape, []).append(joining)
+                partials = View.new(arena, target.dtype, (chunks, row)).window((range(math.prod(shape)),))
+                partials = partials.with_axes(
+                    (chunks, *shape), (row, *View.dense(partials.buffer, partials.dtype, shape).strides)
+                )
+                strides = dict(zip(kept, partials.strides[1:]))
+                own = partials.with_axes(self.shape, (strides.get(a, 0) for a in range(len(self.shape))))
+                writes[k] = write._replace(target=own, chunk_stride=row, overwrites=self.writes_once(write))
+                fills += (
+                    [] if writes[k].overwrites else [Fill(partials, reduction_identity(write.combine, target.dtype))]
+                )
+                joining = Write(partials, target.select_axes(kept).broadcast(partials.shape), write.combine)
+                joins.setdefault(partials.shape, []).append(joining)
         self.writes = writes
-        return [*fills, self, *(Kernel(shape, range(len(shape)), [], own, self.target) for shape, own in joins.items())]
+        return [
+            *fills,
+            self,
+            *(FusedKernel(shape, range(len(shape)), [], own, self.target) for shape, own in joins.items()),
+        ]
 
     def emit(self, f: Function, out: Emission) -> None:
         g = out.module.function(PARAMS)
-        Emitter(self, g).run()
-        out.spread(f, g, math.ceil(self.outermost[0] / self.chunk) if self.chunk else 1)
+        NestEmitter(self, g).run()
+        out.parallel_for(f, g, math.ceil(self.outermost[0] / self.chunk) if self.chunk else 1)

@@ -12,36 +12,36 @@ from dataclasses import dataclass
 from scg.backends.native.codegen.cpython import poll_in_loop
 from scg.backends.native.codegen.llvm import Function, Index, Target
 from scg.backends.native.codegen.memory import PARAMS, View
-from scg.backends.native.kernels.microkernels import multiplier, packer, panel_start
-from scg.backends.native.kernels.statements import Emission, Step
+from scg.backends.native.kernels.microkernels import microkernel, packer, panel_start
+from scg.backends.native.kernels.statements import Emission, Statement
 from scg.ir.expr import Expr
 
 BLAS_FROM = 2**30  # multiplications in one product
 _PANEL_BYTES, _CACHED_BYTES = 24 * 1024, 512 * 1024
 _CHUNK_CYCLES, _ENOUGH_CHUNKS, _MOST_ROWS = 8_000, 4, 768
-_CYCLES_PER_RESULT, _CYCLES_TO_TURN = 6, 4  # for a vector: to store and later use it; to transpose it
+_CYCLES_PER_RESULT, _CYCLES_TO_TRANSPOSE = 6, 4  # for a vector: to store and later use it; to transpose it
 
 
 def suits_blas(e: Expr) -> bool:
     return math.prod(e.shape[-2:]) * e.args[0].shape[-1] >= BLAS_FROM
 
 
-def better_transposed(a: View, b: View, free_to_turn: tuple[bool, bool], target: Target) -> bool:
+def better_transposed(a: View, b: View, free_to_transpose: tuple[bool, bool], target: Target) -> bool:
     """Whether to run the vectors down the result's columns, rather than along its rows."""
     (rows, inner), columns, lanes = a.shape[-2:], b.shape[-1], target.lanes(a.dtype)
 
     def cycles(height: int, width: int, is_ready: bool) -> float:
         vectors = math.ceil(width / min(lanes, 1 << width.bit_length() - 1))
-        return vectors * (height * (inner / 2 + _CYCLES_PER_RESULT) + inner * _CYCLES_TO_TURN * (not is_ready))
+        return vectors * (height * (inner / 2 + _CYCLES_PER_RESULT) + inner * _CYCLES_TO_TRANSPOSE * (not is_ready))
 
-    down = cycles(columns, rows, a.strides[-2] == 1 or free_to_turn[0])
+    down = cycles(columns, rows, a.strides[-2] == 1 or free_to_transpose[0])
     # Other operands of the kernel that reads the result are likely to lie as A does.
     return down < (1.05 if a.strides[-2] == 1 and rows > inner and columns < 8 * lanes else 0.75) * cycles(
-        rows, columns, b.strides[-1] == 1 or free_to_turn[1]
+        rows, columns, b.strides[-1] == 1 or free_to_transpose[1]
     )
 
 
-def repays_turning(a: View, columns: int) -> bool:
+def transposed_copy_pays(a: View, columns: int) -> bool:
     """For a transposed A. If it is large, or its terms lie 2ⁿ bytes apart, they push each other out of the cache."""
     inner, stride = a.shape[-1], a.strides[-1] * a.dtype.itemsize
     crowded, large = stride % 1024 == 0 < stride, inner * stride > _CACHED_BYTES
@@ -49,7 +49,7 @@ def repays_turning(a: View, columns: int) -> bool:
 
 
 @dataclass(eq=False)
-class Product(Step):
+class Gemm(Statement):
     """c = a @ b, or with `add` c += a @ b, for stacks of matrices. The rows or the columns of c are contiguous."""
 
     a: View
@@ -63,7 +63,7 @@ class Product(Step):
         self.a, self.b = (x.broadcast(stack + x.shape[-2:]) for x in (self.a, self.b))
         if self.c.strides[-1] != 1:
             swap = [*range(len(stack)), -1, -2]
-            self.a, self.b, self.c = (x.picked(swap) for x in (self.b, self.a, self.c))
+            self.a, self.b, self.c = (x.select_axes(swap) for x in (self.b, self.a, self.c))
         self.lanes = min(self.target.lanes(self.c.dtype), 1 << self.c.shape[-1].bit_length() - 1)
         self.vectors = math.ceil(self.c.shape[-1] / self.lanes)
         self.work = math.prod(self.c.shape[:-1]) * (self.a.shape[-1] + 2) * self.vectors * 0.6
@@ -77,25 +77,25 @@ class Product(Step):
         panels = math.ceil(self.vectors / 4) if self.target.registers > 16 else max(self.vectors // 2, 1)
         narrow, wider = divmod(self.vectors, panels)
         height = self._height(narrow)
-        jobs = math.prod(stack) * panels
+        units = math.prod(stack) * panels
         wanted = min(self.work // _CHUNK_CYCLES, _ENOUGH_CHUNKS) if out.threaded else 1
-        band = math.ceil(rows / max(math.ceil(wanted / jobs), math.ceil(rows / _MOST_ROWS)) / height) * height
-        jobs *= (bands := math.ceil(rows / band))
-        chunks = int(min(jobs, max(self.work // _CHUNK_CYCLES, 1), 64))
+        block_rows = math.ceil(rows / max(math.ceil(wanted / units), math.ceil(rows / _MOST_ROWS)) / height) * height
+        units *= (row_blocks := math.ceil(rows / block_rows))
+        chunks = int(min(units, max(self.work // _CHUNK_CYCLES, 1), 64))
 
         g = out.module.function(PARAMS)
-        per_chunk = math.ceil(jobs / chunks)
+        per_chunk = math.ceil(units / chunks)
         first = g.affine(("%chunk", per_chunk))
-        with g.loop(first, g.least(g.affine((first, 1), plus=per_chunk), jobs)) as job:
-            poll_in_loop(g, job, jobs, self.work / jobs)
-            *matrix, which_band, panel = g.digits(job, [*stack, bands, panels])
-            top = g.affine((which_band, band))
-            bottom = g.least(g.affine((top, 1), plus=band), rows)
+        with g.loop(first, g.smin(g.affine((first, 1), plus=per_chunk), units)) as unit:
+            poll_in_loop(g, unit, units, self.work / units)
+            *matrix, row_block, panel = g.unravel(unit, [*stack, row_blocks, panels])
+            top = g.affine((row_block, block_rows))
+            bottom = g.smin(g.affine((top, 1), plus=block_rows), rows)
             left = panel_start(g, panel, self.lanes, narrow, panels - wider)
             for width, test in [(narrow, "slt"), (narrow + 1, "sge")][: 1 + bool(wider)]:
                 with g.when(g.pure(f"icmp {test} i64 {panel}, {panels - wider}")):
-                    self._panel(g, matrix, top, bottom, band, left, width)
-        out.spread(f, g, math.ceil(jobs / per_chunk))
+                    self._panel(g, matrix, top, bottom, block_rows, left, width)
+        out.parallel_for(f, g, math.ceil(units / per_chunk))
 
     def _height(self, width: int) -> int:
         """The rows of a block that fills the registers. Of a few blocks, none is left so low that it must wait."""
@@ -103,15 +103,15 @@ class Product(Step):
         return math.ceil(rows / math.ceil(rows / most))
 
     def _panel(
-        self, f: Function, matrix: list[Index], top: Index, bottom: Index, band: int, left: Index, width: int
+        self, f: Function, matrix: list[Index], top: Index, bottom: Index, block_rows: int, left: Index, width: int
     ) -> None:
         a, b, c, dtype, height = self.a, self.b, self.c, self.c.dtype, self._height(width)
         inner, (rows, columns), span = a.shape[-1], c.shape[-2:], width * self.lanes
         depth = math.ceil(inner / math.ceil(inner / (_PANEL_BYTES // (span * dtype.itemsize) - self.lanes)))
-        last = f.least(f.affine((left, -1), plus=columns - self.lanes), span - self.lanes)
-        scattered = depth * abs(b.strides[-2]) * dtype.itemsize > _PANEL_BYTES and band > 3 * height
+        last = f.smin(f.affine((left, -1), plus=columns - self.lanes), span - self.lanes)
+        scattered = depth * abs(b.strides[-2]) * dtype.itemsize > _PANEL_BYTES and block_rows > 3 * height
         with f.loop(0, inner, depth) as k:
-            terms = f.least(f.affine((k, -1), plus=inner), depth)
+            terms = f.smin(f.affine((k, -1), plus=inner), depth)
             panel = b.address(f, *zip([*matrix, k, left], b.strides)), b.strides[-2], last
             if scattered or b.strides[-1] != 1:
                 packed = f.variable(f"[{(depth + self.lanes) * span * dtype.itemsize} x i8]")
@@ -127,9 +127,9 @@ class Product(Step):
                     *(x.address(f, *zip([*matrix, start, j], x.strides)) for x, j in ((a, k), (c, left))),
                 ]
                 numbers = [*panel[1:], *a.strides[-2:], c.strides[-2], last, terms, count, 1 if self.add else k]
-                f.call(f.module.shared(multiplier, dtype, self.lanes, block, width), pointers, numbers)
+                f.call(f.module.shared(microkernel, dtype, self.lanes, block, width), pointers, numbers)
 
             multiply(top, height, blocks)
-            for remainder in {band % height * (band < rows), ((rows - 1) % band + 1) % height} - {0}:
+            for remainder in {block_rows % height * (block_rows < rows), ((rows - 1) % block_rows + 1) % height} - {0}:
                 with f.when(f.pure(f"icmp eq i64 {f.affine((rest, -1), plus=bottom)}, {remainder}")):
                     multiply(rest, remainder, 1)

@@ -10,13 +10,13 @@ import numpy as np
 from scg.backends.native.codegen.elementwise import cycles
 from scg.backends.native.codegen.llvm import Target
 from scg.backends.native.codegen.memory import View
-from scg.backends.native.kernels.loop_order import lanes_for, merged_axes, narrowest
-from scg.backends.native.kernels.statements import Step
+from scg.backends.native.kernels.loop_order import merged_axes, narrowest_float, vector_width
+from scg.backends.native.kernels.statements import Statement
 from scg.ir.expr import Expr, Primitive, Shape
 from scg.ir.ops import elementwise as ew
 
 _LONG_RUN = 32
-BAND = 16  # steps of an outer loop over which a vector of sums stays in registers
+JAM_STEPS = 16  # steps of an outer loop over which a vector of sums stays in registers
 STRIP, _STRIPS_FROM = 512, 1536  # steps of the innermost loop
 
 # An operand is an expression that the kernel computes, a scalar constant, or a view with the kernel's axes.
@@ -45,10 +45,10 @@ class Write(NamedTuple):
     combine: Primitive | None = None
     lookup: Lookup | None = None
     chunk_stride: int = 0  # if set, each chunk reduces into a part of its own
-    is_whole: bool = False  # whether it combines all in registers, so that what was there is ignored
+    overwrites: bool = False  # whether it combines all in registers, so that what was there is ignored
 
 
-def neutral(combine: Primitive | None, dtype: np.dtype) -> Any:
+def reduction_identity(combine: Primitive | None, dtype: np.dtype) -> Any:
     if combine is ew.add:
         return 0
     lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
@@ -65,7 +65,7 @@ def operands_of(computes: Sequence[Compute], writes: Sequence[Write]) -> list[Op
 
 
 @dataclass(eq=False)
-class Nest(Step):
+class LoopNest(Statement):
     shape: Shape
     order: Sequence[int]  # of the axes, from the outermost loop
     computes: Sequence[Compute]
@@ -77,16 +77,18 @@ class Nest(Step):
         self.loops = merged_axes(self.order, self.shape, (view.strides for view in self.views()))
         if self.loops and self.loops[-1][0] >= _LONG_RUN:
             self.loops[:-1] = sorted(self.loops[:-1], key=lambda loop: self.reduced_along(loop[1]))
-        dtype = self.dtype = narrowest([view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes])
-        self.lanes = lanes_for(self.loops[-1][0], dtype, self.target) if self.loops else 1
-        self.banded = self._banded()
+        dtype = self.dtype = narrowest_float(
+            [view.dtype for view in self.views()] + [c.expr.dtype for c in self.computes]
+        )
+        self.lanes = vector_width(self.loops[-1][0], dtype, self.target) if self.loops else 1
+        self.jammed_depth = self._jammed_depth()
         while self.lanes > self.target.lanes(dtype) and self._registers_held() > self.target.registers // 2:
             self.lanes //= 2
         per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
         per_vector += self.lanes * sum(bool(x.lookup) for items in (self.computes, self.writes) for x in items)
         self.work = math.prod(self.shape) / min(self.lanes, self.target.lanes(dtype)) * per_vector + 10
         # A long innermost loop is cut into strips, which go outermost. What the other loops reuse then stays cached.
-        self.in_strips = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
+        self.is_strip_mined = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
         self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
 
     def reduced_along(self, axis: int) -> int:
@@ -94,7 +96,7 @@ class Nest(Step):
         targets = (write.target for write in self.writes if write.combine and not write.target.strides[axis])
         return sum(math.prod(n for n, stride in zip(self.shape, target.strides) if stride) for target in targets)
 
-    def _banded(self) -> int | None:
+    def _jammed_depth(self) -> int | None:
         """The depth of the loop that runs in bands, each inside the vectors' loop. None if that would not pay."""
         axes = [axis for _, axis in self.loops]
         strides = [write.target.strides for write in self.writes if write.combine and not write.lookup]
@@ -105,10 +107,12 @@ class Nest(Step):
         }
         return max((d for d in gains if gains[d]), key=lambda d: (gains[d], self.loops[d][0]), default=None)
 
-    def is_held_in_band(self, write: Write) -> bool:
-        if self.banded is None or write.lookup or not write.combine:
+    def is_jammed(self, write: Write) -> bool:
+        if self.jammed_depth is None or write.lookup or not write.combine:
             return False
-        return bool(write.target.strides[self.loops[-1][1]]) and not write.target.strides[self.loops[self.banded][1]]
+        return (
+            bool(write.target.strides[self.loops[-1][1]]) and not write.target.strides[self.loops[self.jammed_depth][1]]
+        )
 
     def writes_once(self, write: Write) -> bool:
         """Whether a reduction stays in registers from its first term to its last."""
@@ -117,15 +121,15 @@ class Nest(Step):
             return not write.lookup
         if moves[-1]:
             reduced = [size for (size, _), moving in zip(self.loops, moves) if not moving]
-            return self.is_held_in_band(write) and len(reduced) == 1 and reduced[0] <= BAND
-        return moves == sorted(moves, reverse=True) and not self.in_strips
+            return self.is_jammed(write) and len(reduced) == 1 and reduced[0] <= JAM_STEPS
+        return moves == sorted(moves, reverse=True) and not self.is_strip_mined
 
     def _registers_held(self) -> int:
-        return sum(self.lanes // self.target.lanes(w.target.dtype) for w in self.writes if self.is_held_in_band(w))
+        return sum(self.lanes // self.target.lanes(w.target.dtype) for w in self.writes if self.is_jammed(w))
 
     @property
     def outermost(self) -> tuple[int, int]:
-        return self.loops[-self.in_strips]
+        return self.loops[-self.is_strip_mined]
 
     def views(self) -> Iterable[View]:
         return [*self.loads, *(write.target for write in self.writes)]

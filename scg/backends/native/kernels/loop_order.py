@@ -16,11 +16,11 @@ _LOOP_CYCLES, _ACROSS_LANES_CYCLES = 3, 6  # per run of the innermost loop
 SHUFFLED_STRIDE = 4  # Up to this stride, a vector is picked out of whole ones.
 
 
-def narrowest(dtypes: Iterable[np.dtype]) -> np.dtype:
+def narrowest_float(dtypes: Iterable[np.dtype]) -> np.dtype:
     return min((dtype for dtype in dtypes if dtype.kind == "f"), key=lambda dtype: dtype.itemsize, default=FLOAT64)
 
 
-def lanes_for(run: int, dtype: np.dtype, target: Target) -> int:
+def vector_width(run: int, dtype: np.dtype, target: Target) -> int:
     """Several registers at a time hide latency, unless the run's last vector would then waste too much."""
     lanes, register = VECTOR_BYTES // dtype.itemsize, target.lanes(dtype)
     while lanes > register and (
@@ -48,11 +48,11 @@ def merged_axes(order: Sequence[int], shape: Shape, strides: Iterable[Shape]) ->
 
 def _rotated(axes: list[int], inner: int) -> list[int]:
     """Ending in `inner`. Neighbours stay neighbours, so they can still merge into one loop or one matrix axis."""
-    cut = axes.index(inner) + 1
-    return axes[cut:] + axes[:cut]
+    end = axes.index(inner) + 1
+    return axes[end:] + axes[:end]
 
 
-def best_order(
+def best_loop_order(
     shape: Shape, lanes: int, fixed: Sequence[Shape], reduced: Sequence[set[int]], cycles: Callable[[int], float]
 ) -> tuple[float, list[int]]:
     """The cycles for an element, and the axes, outermost first.
@@ -80,13 +80,13 @@ def best_order(
     return cost(inner)[0], _rotated(axes, inner)
 
 
-def copying_order(source: View, target: View, lanes: int) -> tuple[float, list[int]]:
+def copy_loop_order(source: View, target: View, lanes: int) -> tuple[float, list[int]]:
     """The same for a copy, between views that have no axis of size one."""
 
     def cycles(inner: int) -> float:
         return access_cycles(source.strides[inner], lanes) + 1.5 * access_cycles(target.strides[inner], lanes)
 
-    return best_order(source.shape, lanes, [source.strides, target.strides], [], cycles)
+    return best_loop_order(source.shape, lanes, [source.strides, target.strides], [], cycles)
 
 
 def order_for_reshape(view: View, shape: Shape, lanes: int) -> list[int]:
@@ -94,7 +94,7 @@ def order_for_reshape(view: View, shape: Shape, lanes: int) -> list[int]:
 
     def cycles(order: list[int]) -> float:
         copy = View.dense(view.buffer, view.dtype, view.shape, order)
-        return copying_order(view.squeezed(), copy.squeezed(), lanes)[0] if copy.reshaped(shape) else math.inf
+        return copy_loop_order(view.squeezed(), copy.squeezed(), lanes)[0] if copy.reshaped(shape) else math.inf
 
     axes = list(range(len(view.shape)))
     return min((_rotated(axes, inner) for inner in reversed(axes)), key=cycles)

@@ -6,47 +6,47 @@ A panel is `width` vectors wide. The last of them starts at column `last`, and s
 import numpy as np
 
 from scg.backends.native.codegen.llvm import Function, Index, Module
-from scg.backends.native.codegen.vectors import Lanes
-from scg.backends.native.kernels.transpose import turned
+from scg.backends.native.codegen.vectors import VectorBuilder
+from scg.backends.native.kernels.transpose import transposed_block
 
 _AHEAD = 8  # terms
 
 
 def panel_start(f: Function, panel: Index, n: int, narrow: int, narrow_panels: int) -> Index:
     """Its first column. So many panels are `narrow` vectors wide, and those after them have one more."""
-    return f.affine((panel, (narrow + 1) * n), (f.least(panel, narrow_panels), -n))
+    return f.affine((panel, (narrow + 1) * n), (f.smin(panel, narrow_panels), -n))
 
 
 def packer(module: Module, dtype: np.dtype, n: int, width: int, by_columns: bool, column_stride: int) -> Function:
     """Copies `rows` rows of a panel of B, which may write up to n rows more."""
     f = module.function("ptr noalias %packed, ptr %b, i64 %row_stride, i64 %last, i64 %rows")
-    lanes, whole = Lanes(f, n), Lanes(f, n)
+    vec, unmasked = VectorBuilder(f, n), VectorBuilder(f, n)
 
     def source(row: Index, v: Index, plus: int = 0) -> str:
-        column = f.affine((f.least(f.affine((v, n)), "%last"), 1), plus=plus)
+        column = f.affine((f.smin(f.affine((v, n)), "%last"), 1), plus=plus)
         offset = f.affine((column, column_stride), plus=f.pure(f"mul nsw i64 {row}, %row_stride"))
         return f.advance("%b", offset, dtype.itemsize)
 
     def store(vector: str, row: Index, v: Index, below: int = 0) -> None:
-        whole.store(
+        unmasked.store(
             vector, f.advance("%packed", f.affine((row, width), (v, 1), plus=below * width), n * dtype.itemsize), dtype
         )
 
     if by_columns:  # square blocks, turned over in registers
         with f.loop(0, width) as v, f.loop(0, "%rows", n) as k:
-            lanes.mask = f.first_lanes(f.affine((k, -1), plus="%rows"), n)
-            block = [lanes.load(source(k, v, j), dtype) for j in range(n)]
-            for j, vector in enumerate(turned(f, block, lanes.type(dtype))):
+            vec.mask = f.first_lanes(f.affine((k, -1), plus="%rows"), n)
+            block = [vec.load(source(k, v, j), dtype) for j in range(n)]
+            for j, vector in enumerate(transposed_block(f, block, vec.type(dtype))):
                 store(vector, k, v, j)
     else:
         with f.loop(0, "%rows") as k:
             for v in range(width):
                 f.prefetch(source(f.affine((k, 1), plus=_AHEAD), v))
-                store(lanes.load(source(k, v), dtype, column_stride), k, v)
+                store(vec.load(source(k, v), dtype, column_stride), k, v)
     return f
 
 
-def multiplier(module: Module, dtype: np.dtype, n: int, height: int, width: int, listed: bool = False) -> Function:
+def microkernel(module: Module, dtype: np.dtype, n: int, height: int, width: int, listed: bool = False) -> Function:
     """Blocks of C, one below the other, of `height` rows each. Unless `add` is zero, it adds to what they hold.
 
     If the terms are `listed`, their numbers come from an array, which may be empty.
@@ -55,8 +55,8 @@ def multiplier(module: Module, dtype: np.dtype, n: int, height: int, width: int,
     f = module.function(
         ", ".join(["ptr %b, ptr %a, ptr %c", *["ptr %list"] * listed, *(f"i64 %{name}" for name in numbers)])
     )
-    lanes, size = Lanes(f, n), dtype.itemsize
-    t = lanes.type(dtype)
+    vec, size = VectorBuilder(f, n), dtype.itemsize
+    t = vec.type(dtype)
 
     def times(x: Index, y: str) -> str:
         return f.pure(f"mul nsw i64 {x}, {y}")
@@ -74,20 +74,20 @@ def multiplier(module: Module, dtype: np.dtype, n: int, height: int, width: int,
 
         with f.when(f.pure("icmp ne i64 %add, 0")):
             for (i, v), total in sums.items():
-                f.do(f"store {t} {lanes.load(in_c(i, v), dtype)}, ptr {total}")
+                f.do(f"store {t} {vec.load(in_c(i, v), dtype)}, ptr {total}")
         with f.when(f.pure("icmp ne i64 %terms, 0")), f.loop(0, "%terms") as term:
             k = f.fresh(f"load i64, ptr {f.advance('%list', term, 8)}") if listed else term
             row = [
-                lanes.load(vector(f.advance("%b", times(k, "%b_row"), size), v, "%b_last"), dtype) for v in range(width)
+                vec.load(vector(f.advance("%b", times(k, "%b_row"), size), v, "%b_last"), dtype) for v in range(width)
             ]
             column = f.advance(a, times(k, "%a_column"), size)
             if not listed:  # The CPU does not foresee long strides, as in a transposed A.
                 f.prefetch(f.advance(column, f.affine(("%a_column", _AHEAD)), size))
             for i in range(height):
-                factor = lanes.load(f.advance(column, f.affine(("%a_row", i)), size), dtype, stride=0)
+                factor = vec.load(f.advance(column, f.affine(("%a_row", i)), size), dtype, stride=0)
                 for v in range(width):
-                    total = lanes.intrinsic("fma", dtype, factor, row[v], f.fresh(f"load {t}, ptr {sums[i, v]}"))
+                    total = vec.intrinsic("fma", dtype, factor, row[v], f.fresh(f"load {t}, ptr {sums[i, v]}"))
                     f.do(f"store {t} {total}, ptr {sums[i, v]}")
         for (i, v), total in sums.items():
-            lanes.store(f.fresh(f"load {t}, ptr {total}"), in_c(i, v), dtype)
+            vec.store(f.fresh(f"load {t}, ptr {total}"), in_c(i, v), dtype)
     return f

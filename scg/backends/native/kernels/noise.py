@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scg.backends.native.codegen.elementwise import Operations, traced
+from scg.backends.native.codegen.elementwise import ElementwiseBuilder, trace_formula
 from scg.backends.native.codegen.llvm import Function, Index, Module, literal, ramp
 from scg.backends.native.codegen.memory import PARAMS, View
-from scg.backends.native.kernels.statements import Emission, Step
+from scg.backends.native.kernels.statements import Emission, Statement
 from scg.ir.expr import BITS, Expr, constant, rewrite, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.elementwise import cast
@@ -21,24 +21,24 @@ from scg.ir.ops.shapes import reshape, scalar_of
 
 _CHUNK = 8192  # numbers that are worth a thread's while
 _BATCH = 1024  # numbers that are made at a time, in the first-level cache
-_FEW, _FEW_AHEAD = 8, 4  # numbers of a draw
-_LONG_LOOP, _MOST_AHEAD = 256, 2**20  # steps
+_FEW, _MOST_NUMBERS = 8, 4  # numbers of a draw
+_LONG_LOOP, _MOST_STEPS = 256, 2**20  # steps
 _MOST_TABLES = 8  # as each has a copy of the generator's code
 
 
 @functools.cache
-def block_formula(kind: str, dtype: np.dtype) -> list[Expr]:
+def noise_formula(kind: str, dtype: np.dtype) -> list[Expr]:
     """A block's numbers, from its number, the stream and the key."""
-    return traced(functools.partial(variates, kind, dtype), dtype, BITS, BITS, BITS)
+    return trace_formula(functools.partial(variates, kind, dtype), dtype, BITS, BITS, BITS)
 
 
-def drawn_ahead(results: Sequence[Expr]) -> Sequence[Expr]:
+def hoist_noise(results: Sequence[Expr]) -> Sequence[Expr]:
     """Makes a long loop's few numbers for all steps at once, with the lanes running over the steps."""
     order, tables = topological_order(results), {}
     steps = {e.attr: e.args[0] for e in order if e.op is LOOP and runs_in_full(e)}
     for e in (e for e in order if e.op is NOISE and len(e.loops) == 1 and scalar_of(e.args[1]) == 0):
         (loop_id,), (kind, stream, shape, dtype) = e.loops, e.attr
-        if loop_id not in steps or not (0 < e.size <= _FEW_AHEAD and _LONG_LOOP <= loop_id.length <= _MOST_AHEAD):
+        if loop_id not in steps or not (0 < e.size <= _MOST_NUMBERS and _LONG_LOOP <= loop_id.length <= _MOST_STEPS):
             continue
         parts = topological_order(e.args[:1], lambda x: x.args if x.loops else ())
         if all(x is steps[loop_id] or not x.loops or isinstance(x.op, ew.Elementwise) for x in parts):
@@ -49,7 +49,7 @@ def drawn_ahead(results: Sequence[Expr]) -> Sequence[Expr]:
 
 
 @dataclass(eq=False)
-class Draw(Step):
+class NoiseKernel(Statement):
     """A kernel of its own, as a block of the generator gives numbers for several vectors."""
 
     expr: Expr
@@ -73,21 +73,21 @@ class Draw(Step):
         chunks = math.ceil(size / length) if out.threaded else 1
         g = f if chunks == 1 else out.module.function(PARAMS)
         first = 0 if chunks == 1 else g.affine(("%chunk", length))
-        count = size if chunks == 1 else g.least(g.affine((first, -1), plus=size), length)
+        count = size if chunks == 1 else g.smin(g.affine((first, -1), plus=size), length)
         start = g.affine((first, 1), plus=self.start.read(g))
         numbers = [self.key.read(g), literal(stream, BITS), start, count]
         g.call(out.module.shared(_generator, kind, dtype), [self.result.address(g, (first, 1))], numbers)
         if chunks > 1:
-            out.spread(f, g, chunks)
+            out.parallel_for(f, g, chunks)
 
 
 def _first_few(module: Module, kind: str, dtype: np.dtype, count: int) -> Function:
     """Each is the first number of its block, and the others are never computed."""
     f = module.function("ptr %result, i64 %key, i64 %stream")
-    lanes = Operations(f, 1 << (count - 1).bit_length(), count)
-    lanes.is_tame = True
-    args = [ramp(lanes.count), *(f.splat(x, "i64", lanes.count) for x in ("%stream", "%key"))]
-    lanes.store(lanes.replay(block_formula(kind, dtype)[:1], args)[0], "%result", dtype)
+    vec = ElementwiseBuilder(f, 1 << (count - 1).bit_length(), count)
+    vec.finite_math = True
+    args = [ramp(vec.count), *(f.splat(x, "i64", vec.count) for x in ("%stream", "%key"))]
+    vec.store(vec.emit_formula(noise_formula(kind, dtype)[:1], args)[0], "%result", dtype)
     return f
 
 
@@ -100,27 +100,29 @@ def _generator(module: Module, kind: str, dtype: np.dtype) -> Function:
     size, row = dtype.itemsize, LANES * per_block(dtype)
     batch, end = f.variable(f"[{_BATCH * size} x i8]"), f.affine(("%start", 1), plus="%count")
     n = min(4 * module.target.lanes(BITS), LANES)
-    lanes, key, stream = Operations(f, n), *(f.splat(x, "i64", n) for x in ("%key", "%stream"))
+    vec, key, stream = ElementwiseBuilder(f, n), *(f.splat(x, "i64", n) for x in ("%key", "%stream"))
     with f.loop(f.pure(f"and i64 %start, {-row}"), end, _BATCH) as first:
 
-        def place(position: Index, lane: Index = 0, vector: int = 0) -> str:
+        def address(position: Index, lane: Index = 0, vector: int = 0) -> str:
             return f.advance(batch, f.affine((position, 1), (first, -1), (lane, 1), plus=vector * LANES), size)
 
-        start, stop = f.greatest(first, "%start"), f.least(f.affine((first, 1), plus=_BATCH), end)
+        start, stop = f.smax(first, "%start"), f.smin(f.affine((first, 1), plus=_BATCH), end)
         with f.loop(first, stop, row) as position, f.loop(0, LANES, n) as lane:
             block = f.splat(f.affine((f.pure(f"udiv i64 {position}, {per_block(dtype)}"), 1), plus=lane), "i64", n)
-            formula = block_formula("uniform", dtype)
-            for k, x in enumerate(lanes.replay(formula, [lanes.binary(ew.add, block, ramp(n), BITS), stream, key])):
-                lanes.store(x, place(position, lane, k), dtype)
+            formula = noise_formula("uniform", dtype)
+            for k, x in enumerate(vec.emit_formula(formula, [vec.binary(ew.add, block, ramp(n), BITS), stream, key])):
+                vec.store(x, address(position, lane, k), dtype)
         if kind == "normal":
-            lanes = Operations(f, min(2 * module.target.lanes(dtype), LANES))
-            lanes.is_tame = True
+            vec = ElementwiseBuilder(f, min(2 * module.target.lanes(dtype), LANES))
+            vec.finite_math = True
             pairs = f.loop(f.pure(f"and i64 {start}, {-2 * LANES}"), stop, 2 * LANES)
-            with pairs as position, f.loop(0, LANES, lanes.count) as lane:
-                places = [place(position, lane, k) for k in range(2)]
-                normals = lanes.replay(traced(box_muller, dtype, dtype, dtype), [lanes.load(x, dtype) for x in places])
-                for x, pointer in zip(normals, places):
-                    lanes.store(x, pointer, dtype)
+            with pairs as position, f.loop(0, LANES, vec.count) as lane:
+                addresses = [address(position, lane, k) for k in range(2)]
+                normals = vec.emit_formula(
+                    trace_formula(box_muller, dtype, dtype, dtype), [vec.load(x, dtype) for x in addresses]
+                )
+                for x, pointer in zip(normals, addresses):
+                    vec.store(x, pointer, dtype)
         target = f.advance("%result", f.affine((start, 1), ("%start", -1)), size)
-        f.copy(target, place(start), f.affine((stop, size), (start, -size)))
+        f.copy(target, address(start), f.affine((stop, size), (start, -size)))
     return f

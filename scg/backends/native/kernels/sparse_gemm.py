@@ -10,9 +10,9 @@ import numpy as np
 
 from scg.backends.native.codegen.llvm import Function, Index, Module
 from scg.backends.native.codegen.memory import PARAMS
-from scg.backends.native.codegen.vectors import Lanes
-from scg.backends.native.kernels.gemm import Product
-from scg.backends.native.kernels.microkernels import multiplier, panel_start
+from scg.backends.native.codegen.vectors import VectorBuilder
+from scg.backends.native.kernels.gemm import Gemm
+from scg.backends.native.kernels.microkernels import microkernel, panel_start
 from scg.backends.native.kernels.statements import Emission
 from scg.ir.expr import BOOL
 from scg.ir.ops import elementwise as ew
@@ -20,40 +20,40 @@ from scg.ir.ops import elementwise as ew
 _LEAST_WORK, _LEAST_DENSITY = 100_000, 0.04
 _PROBES, _GOLDEN = 128, 79  # They lie on a lattice, which meets all rows and columns evenly.
 _MOST_TERMS, _CACHED_BYTES = 256, 2**17  # of the rows of B that are used together
-_WIDEST, _BAND = 12, 48  # vectors of a panel; rows that are worth a thread's look at all of B
+_WIDEST, _LEAST_ROWS = 12, 48  # vectors of a panel; rows that are worth a thread's look at all of B
 
 
-class SparseProduct(Product):
+class SparseGemm(Gemm):
     def emit(self, f: Function, out: Emission) -> None:
         (rows, inner), columns, dtype = self.a.shape[-2:], self.c.shape[-1], self.c.dtype
         panels = math.ceil(self.vectors / _WIDEST)
         depth = min(max(_CACHED_BYTES // (columns * dtype.itemsize), _MOST_TERMS // 4), _MOST_TERMS)
         depth = math.ceil(inner / math.ceil(inner / depth))
-        band = math.ceil(rows / min(max(rows // _BAND, 2), 64)) if out.threaded else rows
+        block_rows = math.ceil(rows / min(max(rows // _LEAST_ROWS, 2), 64)) if out.threaded else rows
         # In cycles for each element of A: to list it, to look at B, and to start a row's panels.
-        fixed = 2 + self.vectors / band + (20 * panels + 2 * self.vectors) / depth
+        fixed = 2 + self.vectors / block_rows + (20 * panels + 2 * self.vectors) / depth
         density = (0.5 * self.vectors - fixed) / (1.4 * self.vectors)
         is_plain = math.prod(self.c.shape[:-2]) == 1 and self.b.strides[-1] == 1
         if not is_plain or self.work < _LEAST_WORK or density < _LEAST_DENSITY:
             return super().emit(f, out)
 
         g = out.module.function(PARAMS)
-        top = g.affine(("%chunk", band))
+        top = g.affine(("%chunk", block_rows))
         a, c = (x.address(g, (top, x.strides[-2])) for x in (self.a, self.c))
-        sizes = g.least(g.affine((top, -1), plus=rows), band), inner, depth
+        sizes = g.smin(g.affine((top, -1), plus=rows), block_rows), inner, depth
         g.call(
-            out.module.shared(_band, dtype, self.lanes, columns, panels),
+            out.module.shared(_sparse_rows, dtype, self.lanes, columns, panels),
             [a, self.b.address(g), c],
             [*self.a.strides[-2:], self.b.strides[-2], self.c.strides[-2], *sizes, int(self.add)],
         )
         is_sparse = f.fresh(f"icmp slt i64 {self._nonzero_probes(f)}, {math.ceil(density * _PROBES)}")
         with f.when(is_sparse):
-            out.spread(f, g, math.ceil(rows / band))
+            out.parallel_for(f, g, math.ceil(rows / block_rows))
         with f.when(f.fresh(f"xor i1 {is_sparse}, true")):
             super().emit(f, out)
 
     def _nonzero_probes(self, f: Function) -> str:
-        a, scalar, count = self.a, Lanes(f, 1), f.variable("i64", "0")
+        a, scalar, count = self.a, VectorBuilder(f, 1), f.variable("i64", "0")
         with f.loop(0, _PROBES) as k:
             parts = k, f.pure(f"urem i64 {f.affine((k, _GOLDEN))}, {_PROBES}")
             place = (f.pure(f"udiv i64 {f.affine((x, n))}, {_PROBES}") for x, n in zip(parts, a.shape[-2:]))
@@ -67,11 +67,11 @@ def _increase(f: Function, count: str, flag: str) -> None:
     f.do(f"store i64 {more}, ptr {count}")
 
 
-def _band(module: Module, dtype: np.dtype, n: int, columns: int, panels: int) -> Function:
+def _sparse_rows(module: Module, dtype: np.dtype, n: int, columns: int, panels: int) -> Function:
     """Some rows of C. For `depth` rows of B at a time, it lists the terms of each row of A and then adds them."""
     numbers = "a_row", "a_column", "b_row", "c_row", "rows", "inner", "depth", "add"
     f = module.function(", ".join(["ptr %a, ptr %b, ptr %c", *(f"i64 %{name}" for name in numbers)]))
-    lanes, listed = Lanes(f, n), f.variable(f"[{_MOST_TERMS} x i64]")
+    vec, listed = VectorBuilder(f, n), f.variable(f"[{_MOST_TERMS} x i64]")
     narrow, wider = divmod(math.ceil(columns / n), panels)
     by_width = {narrow: range(panels - wider), narrow + 1: range(panels - wider, panels)}
 
@@ -79,16 +79,16 @@ def _band(module: Module, dtype: np.dtype, n: int, columns: int, panels: int) ->
         return f.advance(pointer, f.pure(f"mul nsw i64 {count}, {stride}"), dtype.itemsize)
 
     with f.loop(0, "%inner", "%depth") as first:
-        terms, b = f.least(f.affine((first, -1), plus="%inner"), "%depth"), step("%b", first, "%b_row")
-        spoilt = f.variable(lanes.type(BOOL), "zeroinitializer")
+        terms, b = f.smin(f.affine((first, -1), plus="%inner"), "%depth"), step("%b", first, "%b_row")
+        not_finite = f.variable(vec.type(BOOL), "zeroinitializer")
         with f.loop(0, terms) as k, f.loop(0, columns, n) as j:
-            x = lanes.load(f.advance(step(b, k, "%b_row"), f.least(j, columns - n), dtype.itemsize), dtype)
-            is_bad = lanes.convert(lanes.binary(ew.subtract, x, x, dtype), dtype, BOOL)
-            so_far = lanes.binary(ew.bitwise_or, f.fresh(f"load {lanes.type(BOOL)}, ptr {spoilt}"), is_bad, BOOL)
-            f.do(f"store {lanes.type(BOOL)} {so_far}, ptr {spoilt}")
+            x = vec.load(f.advance(step(b, k, "%b_row"), f.smin(j, columns - n), dtype.itemsize), dtype)
+            is_bad = vec.convert(vec.binary(ew.subtract, x, x, dtype), dtype, BOOL)
+            so_far = vec.binary(ew.bitwise_or, f.fresh(f"load {vec.type(BOOL)}, ptr {not_finite}"), is_bad, BOOL)
+            f.do(f"store {vec.type(BOOL)} {so_far}, ptr {not_finite}")
         # By their bits without the sign, which is quicker. All are listed if B is not finite here.
-        word, is_spoilt = f"i{8 * dtype.itemsize}", lanes.any(f.fresh(f"load {lanes.type(BOOL)}, ptr {spoilt}"))
-        least = f.fresh(f"select i1 {is_spoilt}, {word} 0, {word} 1")
+        word, any_not_finite = f"i{8 * dtype.itemsize}", vec.any(f.fresh(f"load {vec.type(BOOL)}, ptr {not_finite}"))
+        least = f.fresh(f"select i1 {any_not_finite}, {word} 0, {word} 1")
         with f.loop(0, "%rows") as i:
             a, count = step(step("%a", i, "%a_row"), first, "%a_column"), f.variable("i64", "0")
             with f.loop(0, terms) as k:
@@ -99,10 +99,10 @@ def _band(module: Module, dtype: np.dtype, n: int, columns: int, panels: int) ->
             for width, some in ((width, some) for width, some in by_width.items() if some):
                 with f.loop(some.start, some.stop) as panel:
                     left = panel_start(f, panel, n, narrow, panels - wider)
-                    last = f.least(f.affine((left, -1), plus=columns - n), (width - 1) * n)
+                    last = f.smin(f.affine((left, -1), plus=columns - n), (width - 1) * n)
                     own_b, own_c = (f.advance(x, left, dtype.itemsize) for x in (b, step("%c", i, "%c_row")))
                     f.call(
-                        module.shared(multiplier, dtype, n, 1, width, True),
+                        module.shared(microkernel, dtype, n, 1, width, True),
                         [own_b, a, own_c, listed],
                         ["%b_row", last, 0, "%a_column", 0, last, found, 1, add],
                     )

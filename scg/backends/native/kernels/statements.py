@@ -15,8 +15,8 @@ from scg.backends.native.codegen.cpython import (
     slot,
 )
 from scg.backends.native.codegen.llvm import VECTOR_BYTES, Function, Index, Module
-from scg.backends.native.codegen.memory import PARAMS, Area, Buffer, View, counter
-from scg.backends.native.codegen.vectors import Lanes
+from scg.backends.native.codegen.memory import PARAMS, Arena, Buffer, View, counter
+from scg.backends.native.codegen.vectors import VectorBuilder
 from scg.ir.expr import Expr
 
 _CALLS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's size
@@ -31,7 +31,7 @@ class Emission:
     threaded: bool  # whether work may be shared out here
     host_calls: list["HostCall"]
 
-    def spread(self, f: Function, function: Function, chunks: int) -> None:
+    def parallel_for(self, f: Function, function: Function, chunks: int) -> None:
         """Calls the function for each chunk. The chunks are the same with and without threads."""
         if self.threaded and chunks > 1:
             dispatch, *rest = (f.fresh(f"load ptr, ptr {slot(f, k)}") for k in range(DISPATCH, STOP))
@@ -41,7 +41,7 @@ class Emission:
             f.call(function.name, ["%main", "%local"], [chunk])
 
 
-class Step:
+class Statement:
     work = 0.0  # in cycles, roughly
     calls_back = False
 
@@ -56,36 +56,36 @@ class Step:
 
 
 @dataclass(eq=False)
-class Block(Step):
-    area: Area
-    steps: list[Step] = field(default_factory=list)
+class Block(Statement):
+    arena: Arena
+    statements: list[Statement] = field(default_factory=list)
 
     def finish(self) -> None:
-        self.area.lay_out([list(step.buffers()) for step in self.steps])
-        self.work = sum(step.work for step in self.steps)
-        self.calls_back = any(step.calls_back for step in self.steps)
+        self.arena.assign_offsets([list(statement.buffers()) for statement in self.statements])
+        self.work = sum(statement.work for statement in self.statements)
+        self.calls_back = any(statement.calls_back for statement in self.statements)
 
     def views(self) -> Iterable[View]:
-        return (view for step in self.steps for view in step.views())
+        return (view for statement in self.statements for view in statement.views())
 
     def emit(self, f: Function, out: Emission) -> None:
         unpolled = 0.0
-        for start in range(0, len(self.steps), _CALLS_PER_FUNCTION):
-            part = f if len(self.steps) <= _CALLS_PER_FUNCTION else out.module.function(PARAMS)
-            for step in self.steps[start : start + _CALLS_PER_FUNCTION]:
-                with part.forgetting():
-                    step.emit(part, out)
-                    if (unpolled := unpolled + step.work) > POLL_CYCLES:
+        for start in range(0, len(self.statements), _CALLS_PER_FUNCTION):
+            part = f if len(self.statements) <= _CALLS_PER_FUNCTION else out.module.function(PARAMS)
+            for statement in self.statements[start : start + _CALLS_PER_FUNCTION]:
+                with part.scope():
+                    statement.emit(part, out)
+                    if (unpolled := unpolled + statement.work) > POLL_CYCLES:
                         poll(part)
                         return_if_stopped(part)
                         unpolled = 0.0
             if part is not f:
-                out.spread(f, part, 1)
+                out.parallel_for(f, part, 1)
                 return_if_stopped(f)
 
 
 @dataclass(eq=False)
-class Fill(Step):
+class Fill(Statement):
     """Sets all from the view's first element to its last. Unless the value is zero, that must end its buffer."""
 
     view: View
@@ -104,13 +104,13 @@ class Fill(Step):
         if self.value == 0 and size > _CLEARED_BYTES:
             g = out.module.function(PARAMS)
             start = g.affine(("%chunk", _CLEARED_BYTES))
-            _clear(g, g.advance(view.address(g), start), g.least(g.affine((start, -1), plus=size), _CLEARED_BYTES))
-            return out.spread(f, g, -(-size // _CLEARED_BYTES))
+            _clear(g, g.advance(view.address(g), start), g.smin(g.affine((start, -1), plus=size), _CLEARED_BYTES))
+            return out.parallel_for(f, g, -(-size // _CLEARED_BYTES))
         if self.value == 0:
             return _clear(f, view.address(f), size)
-        lanes = Lanes(f, VECTOR_BYTES // dtype.itemsize)
+        vec = VectorBuilder(f, VECTOR_BYTES // dtype.itemsize)
         with f.loop(0, size, VECTOR_BYTES) as k:  # into the padding, too
-            lanes.store(lanes.number(self.value, dtype), f.advance(view.address(f), k), dtype)
+            vec.store(vec.number(self.value, dtype), f.advance(view.address(f), k), dtype)
 
 
 def _clear(f: Function, pointer: str, size: Index) -> None:
@@ -118,7 +118,7 @@ def _clear(f: Function, pointer: str, size: Index) -> None:
 
 
 @dataclass(eq=False)
-class HostCall(Step):
+class HostCall(Statement):
     """An operation with no native form runs as its NumPy function."""
 
     expr: Expr
@@ -135,7 +135,7 @@ class HostCall(Step):
 
 
 @dataclass(eq=False)
-class SharedLoop(Step):
+class ParallelLoop(Statement):
     """A loop of independent steps, which threads may share out. Each has the body's memory to itself."""
 
     body: Block
@@ -155,12 +155,12 @@ class SharedLoop(Step):
         chunk.do(f"store i64 %chunk, ptr {counter(self.step).address(chunk)}")
         self.body.emit(chunk, Emission(out.module, False, out.host_calls))
         # The user's Python is never called from two threads.
-        Emission(out.module, out.threaded and not self.calls_back, out.host_calls).spread(f, chunk, self.length)
+        Emission(out.module, out.threaded and not self.calls_back, out.host_calls).parallel_for(f, chunk, self.length)
         return_if_stopped(f)
 
 
 @dataclass(eq=False)
-class SerialLoop(Step):
+class SerialLoop(Statement):
     """Each carry has two rows. A step reads row `now` and writes row `then`, and the two swap."""
 
     body: Block
@@ -169,17 +169,17 @@ class SerialLoop(Step):
     reverse: bool
     count: View
     proceed: View | None
-    now: Buffer
-    then: Buffer
-    taken: Buffer
+    read_row: Buffer
+    write_row: Buffer
+    steps_taken: Buffer
     zero_filled: Sequence[View]  # stacks whose rows for steps not taken must be zero
 
     def __post_init__(self) -> None:
         self.work, self.calls_back = self.body.work * self.length, self.body.calls_back
 
     def views(self) -> Iterable[View]:
-        assert self.body.area.within is not None
-        own = map(counter, (self.now, self.then, self.taken, self.body.area.within))
+        assert self.body.arena.within is not None
+        own = map(counter, (self.read_row, self.write_row, self.steps_taken, self.body.arena.within))
         return [*self.body.views(), self.count, *own, *self.zero_filled]
 
     def emit(self, f: Function, out: Emission) -> None:
@@ -187,7 +187,7 @@ class SerialLoop(Step):
             f.do(f"store i64 {value}, ptr {counter(buffer).address(f)}")
 
         count, taken = self.count.read(f), f.variable("i64", "0")
-        set_(self.now, 0)
+        set_(self.read_row, 0)
         with f.repeat() as end:
             k = f.fresh(f"load i64, ptr {taken}")
             f.jump(end, f.fresh(f"icmp sge i64 {k}, {count}"))
@@ -195,14 +195,14 @@ class SerialLoop(Step):
             following = f.affine((k, 1), plus=1)
             parity = f.pure(f"and i64 {following}, 1")
             set_(self.step, f.affine((following, -1), plus=count) if self.reverse else k)
-            set_(self.then, parity)
+            set_(self.write_row, parity)
             self.body.emit(f, out)
-            set_(self.now, parity)
+            set_(self.read_row, parity)
             f.do(f"store i64 {following}, ptr {taken}")
             if self.proceed is not None:
                 f.jump(end, f.fresh(f"icmp eq i8 {f.fresh(f'load i8, ptr {self.proceed.address(f)}')}, 0"))
         steps = f.fresh(f"load i64, ptr {taken}")
-        set_(self.taken, steps)
+        set_(self.steps_taken, steps)
         for stack in self.zero_filled:
             row = stack.strides[0] * stack.dtype.itemsize
             _clear(f, f.advance(stack.address(f), steps, row), f.affine((steps, -row), plus=self.length * row))

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from scg.backends.native.codegen.llvm import Function, Index, Target
 from scg.backends.native.codegen.memory import PARAMS, View
-from scg.backends.native.codegen.vectors import Lanes
+from scg.backends.native.codegen.vectors import VectorBuilder
 from scg.backends.native.kernels.loop_order import merged_axes
-from scg.backends.native.kernels.statements import Emission, Step
+from scg.backends.native.kernels.statements import Emission, Statement
 
 _TILE, _CHUNK_ELEMENTS, _MOST_CHUNKS = 32, 30_000, 16  # a tile's side holds whole cache lines
 _MOST_ELEMENTS = 2**27  # Nothing in here hears of Ctrl-C.
 
 
-def turned(f: Function, vectors: list[str], type_: str) -> list[str]:
+def transposed_block(f: Function, vectors: list[str], type_: str) -> list[str]:
     """Each round exchanges one bit of the lane's number with that of the vector's."""
     n = len(vectors)
     for bit in (1 << k for k in range(n.bit_length() - 1)):
@@ -25,7 +25,7 @@ def turned(f: Function, vectors: list[str], type_: str) -> list[str]:
 
 
 @dataclass(eq=False)
-class Turn(Step):
+class Transpose(Statement):
     """The source is contiguous along its last axis, and the target along the one before."""
 
     source: View
@@ -36,7 +36,7 @@ class Turn(Step):
         self.work = math.prod(self.source.shape) / 2
 
     @classmethod
-    def found(cls, source: View, target: View, machine: Target) -> "Turn | None":
+    def matching(cls, source: View, target: View, machine: Target) -> "Transpose | None":
         """For squeezed views, of which the target is dense."""
         order = sorted(range(len(target.shape)), key=lambda a: -target.strides[a])
         loops = merged_axes(order, source.shape, [source.strides, target.strides])
@@ -54,9 +54,9 @@ class Turn(Step):
     def emit(self, f: Function, out: Emission) -> None:
         *stack, rows, columns = self.source.shape
         g, n, dtype = out.module.function(PARAMS), self.lanes, self.source.dtype
-        lanes, tiles = Lanes(g, n), max(rows // _TILE, 1)
-        jobs = math.prod(stack) * tiles
-        each = math.ceil(jobs / min(max(math.prod(self.source.shape) // _CHUNK_ELEMENTS, 1), _MOST_CHUNKS))
+        lanes, tiles = VectorBuilder(g, n), max(rows // _TILE, 1)
+        units = math.prod(stack) * tiles
+        each = math.ceil(units / min(max(math.prod(self.source.shape) // _CHUNK_ELEMENTS, 1), _MOST_CHUNKS))
         first = g.affine(("%chunk", each))
 
         @contextlib.contextmanager
@@ -65,17 +65,17 @@ class Turn(Step):
             is_last = g.pure(f"icmp sgt i64 {start}, {size - 2 * _TILE}")
             stop = g.pure(f"select i1 {is_last}, i64 {size}, i64 {g.affine((start, 1), plus=_TILE)}")
             with g.loop(start, stop, n) as i:
-                yield g.least(i, size - n)
+                yield g.smin(i, size - n)
 
         with (
-            g.loop(first, g.least(g.affine((first, 1), plus=each), jobs)) as job,
+            g.loop(first, g.smin(g.affine((first, 1), plus=each), units)) as unit,
             g.loop(0, max(columns - _TILE + 1, 1), _TILE) as left,
         ):
-            *matrix, tile = g.digits(job, [*stack, tiles])
+            *matrix, tile = g.unravel(unit, [*stack, tiles])
             with blocks(left, columns) as j, blocks(g.affine((tile, _TILE)), rows) as i:
                 source, target = (x.address(g, *zip([*matrix, i, j], x.strides)) for x in self.views())
                 down, across = (n * dtype.itemsize for n in (self.source.strides[-2], self.target.strides[-1]))
                 block = [lanes.load(g.advance(source, k * down), dtype) for k in range(n)]
-                for k, vector in enumerate(turned(g, block, lanes.type(dtype))):
+                for k, vector in enumerate(transposed_block(g, block, lanes.type(dtype))):
                     lanes.store(vector, g.advance(target, k * across), dtype)
-        out.spread(f, g, math.ceil(jobs / each))
+        out.parallel_for(f, g, math.ceil(units / each))

@@ -12,11 +12,11 @@ _LONGEST = 0.02  # seconds of a call; threads always repay a longer one
 _CLEARLY_FASTER, _HOPELESS, _SHARE_LOST = 0.95, 1.6, 0.01
 
 
-class Pace:
+class ThreadAutotuner:
     """Now and then it tries the other way for a few calls, and keeps the faster."""
 
     def __init__(self) -> None:
-        self.wants_help = True
+        self.use_threads = True
         self._times: deque[float] = deque(maxlen=_TRIAL)
         self._left = 2 * _TRIAL
         self._to_beat: float | None = None  # during a trial
@@ -27,10 +27,10 @@ class Pace:
         to_beat = self._to_beat
         if to_beat is not None and (self._left <= 0 or seconds > _HOPELESS * to_beat):
             times = list(self._times)[min(self._left - _TRIAL, -1) :]
-            self.wants_help ^= statistics.median(times) > _CLEARLY_FASTER * to_beat
+            self.use_threads ^= statistics.median(times) > _CLEARLY_FASTER * to_beat
             self._left = max(round((sum(times) / to_beat - len(times)) / _SHARE_LOST), _LEAST_REST)
             self._to_beat = None
         elif self._left <= 0:
             self._left, usual = _TRIAL, statistics.median(self._times)
-            if usual > 0 and (usual < _LONGEST or not self.wants_help):
-                self.wants_help, self._to_beat = not self.wants_help, usual
+            if usual > 0 and (usual < _LONGEST or not self.use_threads):
+                self.use_threads, self._to_beat = not self.use_threads, usual

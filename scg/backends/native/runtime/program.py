@@ -11,12 +11,12 @@ import numpy as np
 from scg import limits
 from scg.backends.base import Arguments, Binding, Program, check_memory
 from scg.backends.native.codegen.cpython import FIRST_ARRAY, MAILBOX, NO_REQUEST, REQUEST, STOP
-from scg.backends.native.codegen.llvm import VECTOR_BYTES, MachineCode, host
+from scg.backends.native.codegen.llvm import VECTOR_BYTES, MachineCode, host_target
 from scg.backends.native.codegen.memory import View, counter
-from scg.backends.native.lowering import Code
-from scg.backends.native.runtime.autotuner import Pace
+from scg.backends.native.lowering import LoweredProgram
+from scg.backends.native.runtime.autotuner import ThreadAutotuner
 from scg.backends.native.runtime.blas import one_thread, wants_one_thread
-from scg.backends.native.runtime.thread_pool import MAILBOX_WORDS, team
+from scg.backends.native.runtime.thread_pool import MAILBOX_WORDS, thread_pool
 from scg.ir.expr import CONSTANT, Expr, value_of
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.reductions import MATMUL
@@ -34,10 +34,10 @@ def _address(array: np.ndarray) -> int:
     )
 
 
-class _Host:
+class _CallMemory:
     """A call's memory as Python sees it. Native code calls this object for an operation that runs in NumPy."""
 
-    def __init__(self, code: Code, threads: int) -> None:
+    def __init__(self, code: LoweredProgram, threads: int) -> None:
         self.calls, self.locals = code.host_calls, code.header + code.size
         self.is_threaded = code.threaded
         raw = np.empty(self.locals + code.local_size * threads + VECTOR_BYTES, np.uint8)
@@ -49,15 +49,15 @@ class _Host:
         if self.slots[REQUEST] != NO_REQUEST:
             call = self.calls[self.slots[REQUEST]]
             args, result = [self._array(view) for view in call.args], self._array(call.result)
-            with np.errstate(all="ignore"), self._room_for(call.expr):
+            with np.errstate(all="ignore"), self._thread_limits(call.expr):
                 if call.expr.op is MATMUL:
                     np.matmul(args[0], args[1], out=result)
                 else:
                     result[...] = call.expr.op.evaluate(call.expr, *args)
 
-    def _room_for(self, e: Expr) -> AbstractContextManager[None]:
+    def _thread_limits(self, e: Expr) -> AbstractContextManager[None]:
         if e.op is BLACKBOX and self.is_threaded:
-            return team().resting(self)
+            return thread_pool().paused(self)
         return one_thread() if wants_one_thread(e) else nullcontext()
 
     def point(self, slot: int, array: np.ndarray) -> np.ndarray:
@@ -80,27 +80,27 @@ class _Host:
 class _Workspace:
     """The memory of one call. It is kept for the next."""
 
-    def __init__(self, code: Code, machine_code: MachineCode, pace: Pace) -> None:
-        self.pace = pace if code.has_fixed_work else None
+    def __init__(self, code: LoweredProgram, machine_code: MachineCode, autotuner: ThreadAutotuner) -> None:
+        self.autotuner = autotuner if code.has_fixed_work else None
         self.machine_code = machine_code  # which lives as long as anything can call it
-        self.team = team() if code.threaded else None
-        self.host = _Host(code, self.team.size if self.team else 1)
+        self.pool = thread_pool() if code.threaded else None
+        self.memory = _CallMemory(code, self.pool.size if self.pool else 1)
         self.mailbox = np.zeros(MAILBOX_WORDS, np.int64)
         self.unwatched = self.mailbox.ctypes.data  # by any helper
-        main, dispatch = self.host.memory.ctypes.data, self.team.dispatch if self.team else 0
-        header = id(self.host), dispatch, self.unwatched, main + self.host.locals, code.local_size
-        self.host.slots[:STOP] = np.array(header, np.longlong).data
-        self.run_alone = partial(_ENTRY(machine_code.addresses["entry"]), main)
+        main, dispatch = self.memory.memory.ctypes.data, self.pool.dispatch if self.pool else 0
+        header = id(self.memory), dispatch, self.unwatched, main + self.memory.locals, code.local_size
+        self.memory.slots[:STOP] = np.array(header, np.longlong).data
+        self.run_entry = partial(_ENTRY(machine_code.addresses["entry"]), main)
         self.results: list[tuple[int, Expr, np.ndarray | None]] = []
         self.copied: list[tuple[Hashable, np.ndarray]] = []
         self.borrowed: list[tuple[Hashable, int]] = []
         for k, e in enumerate(code.arrays):
             slot, staging = FIRST_ARRAY + k, None
             if k >= code.results and e.op is CONSTANT:
-                self.host.point(slot, np.require(value_of(e), requirements="A"))
+                self.memory.point(slot, np.require(value_of(e), requirements="A"))
                 continue
             if e.nbytes <= _COPIED_BYTES:
-                staging = self.host.point(slot, np.empty(e.shape, e.dtype))
+                staging = self.memory.point(slot, np.empty(e.shape, e.dtype))
             if k < code.results:
                 self.results.append((slot, e, staging))
             elif staging is None:
@@ -109,25 +109,25 @@ class _Workspace:
                 self.copied.append((e.attr[0], staging))
 
     def run(self) -> None:
-        if self.team is None:
-            return self.run_alone()
-        pace, start = self.pace, time.perf_counter()
+        if self.pool is None:
+            return self.run_entry()
+        autotuner, start = self.autotuner, time.perf_counter()
         try:
-            mailbox = self.team.hire(self.host) if pace is None or pace.wants_help else None
-            self.host.slots[MAILBOX] = mailbox or self.unwatched
-            self.run_alone()
+            mailbox = self.pool.acquire(self.memory) if autotuner is None or autotuner.use_threads else None
+            self.memory.slots[MAILBOX] = mailbox or self.unwatched
+            self.run_entry()
         finally:
-            self.team.dismiss(self.host)
-        if pace is not None:
-            pace.record(time.perf_counter() - start)
+            self.pool.release(self.memory)
+        if autotuner is not None:
+            autotuner.record(time.perf_counter() - start)
 
 
 class Native(Program):
     def __init__(self, results: Sequence[Expr]) -> None:
-        self._code = Code(results, host())
+        self._code = LoweredProgram(results, host_target())
         self._machine_code = MachineCode(self._code.module, "entry")
         del self._code.module
-        self._pace = Pace()
+        self._autotuner = ThreadAutotuner()
         self._idle: list[_Workspace] = []
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
@@ -142,8 +142,8 @@ class Native(Program):
         try:
             space = self._idle.pop()
         except IndexError:
-            space = _Workspace(self._code, self._machine_code, self._pace)
-        point, arrays = space.host.point, space.host.arrays
+            space = _Workspace(self._code, self._machine_code, self._autotuner)
+        point, arrays = space.memory.point, space.memory.arrays
         for name, staging in space.copied:
             staging[...] = arguments[name]
         for name, slot in space.borrowed:
@@ -161,11 +161,11 @@ class Native(Program):
 
     @limits.within_memory()
     def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
-        space = _Workspace(self._code, self._machine_code, self._pace)
+        space = _Workspace(self._code, self._machine_code, self._autotuner)
         return [self._bound(space, binding) for binding in bindings]
 
     def _bound(self, space: _Workspace, binding: Binding) -> Callable[[], None]:
-        memory, code = space.host, self._code
+        memory, code = space.memory, self._code
         memory.arrays = memory.arrays.copy()
         for k, e in enumerate(code.arrays):
             if k < code.results or e.op is not CONSTANT:

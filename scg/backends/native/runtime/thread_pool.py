@@ -17,12 +17,12 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from scg.backends.native.codegen.cpython import poll
-from scg.backends.native.codegen.llvm import Function, MachineCode, Module, host
+from scg.backends.native.codegen.llvm import Function, MachineCode, Module, host_target
 
 # Words of the mailbox, on separate cache lines. The chunks still to take are the range TICKETS >> 32 to
 # TICKETS & 0xffffffff: the caller takes from the front and helpers from the back, so data stays with a core.
-TICKETS, DONE, JOB, BUSY, MAILBOX_WORDS = 8, 24, 40, 56, 72
-_JOB = ("%locals", "%local_size", "%main", "%function")
+TICKETS, DONE, WORK, BUSY, MAILBOX_WORDS = 8, 24, 40, 56, 72
+_WORK = ("%locals", "%local_size", "%main", "%function")
 _SPINS_PER_YIELD, _IDLE_SPINS = 512, 2_000_000  # about a millisecond
 
 
@@ -40,7 +40,7 @@ def _take_chunk(f: Function, thread: str, from_front: bool, after: str) -> str:
         swap = f.fresh(f"cmpxchg ptr {_word(f, TICKETS)}, i64 {tickets}, i64 {rest} acquire monotonic")
         with f.when(f.fresh(f"extractvalue {{i64, i1}} {swap}, 1")):
             # The job cannot end before this chunk does, so it is safe to read now, and not before.
-            locals_, size, main, function = (f.fresh(f"load ptr, ptr {_word(f, JOB + k)}") for k in range(len(_JOB)))
+            locals_, size, main, function = (f.fresh(f"load ptr, ptr {_word(f, WORK + k)}") for k in range(len(_WORK)))
             local = f.advance(locals_, f.fresh(f"mul i64 {f.fresh(f'ptrtoint ptr {size} to i64')}, {thread}"))
             chunk = front if from_front else f.affine((back, 1), plus=-1)
             f.do(f"call void {function}(ptr {main}, ptr {local}, i64 {chunk})")
@@ -59,10 +59,10 @@ def _spin(f: Function, spins: str) -> str:
 
 
 def _module() -> Module:
-    module = Module(host())
-    f = module.function(f"ptr %mailbox, {', '.join(f'ptr {x}' for x in _JOB)}, i64 %chunks", name="@dispatch")
-    for k, value in enumerate(_JOB):
-        f.do(f"store ptr {value}, ptr {_word(f, JOB + k)}")
+    module = Module(host_target())
+    f = module.function(f"ptr %mailbox, {', '.join(f'ptr {x}' for x in _WORK)}, i64 %chunks", name="@dispatch")
+    for k, value in enumerate(_WORK):
+        f.do(f"store ptr {value}, ptr {_word(f, WORK + k)}")
     f.do(f"store atomic i64 0, ptr {_word(f, DONE)} monotonic, align 8")
     f.do(f"store atomic i64 %chunks, ptr {_word(f, TICKETS)} release, align 8")
     with f.repeat() as end:
@@ -84,51 +84,51 @@ def _module() -> Module:
     return module
 
 
-class Team:
+class ThreadPool:
     """The process's helper threads. One call has them at a time, and any other runs on its own thread."""
 
     def __init__(self) -> None:
         # BLAS has read OMP_NUM_THREADS and its kin already, and `threadpool_limits` acts on it.
-        self._pools = ThreadpoolController().select(user_api="blas").lib_controllers
+        self._blas_pools = ThreadpoolController().select(user_api="blas").lib_controllers
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self.size = min([cores, *(pool.num_threads for pool in self._pools)])
+        self.size = min([cores, *(pool.num_threads for pool in self._blas_pools)])
         self._machine_code = MachineCode(_module(), "dispatch", "help")
         self.dispatch = self._machine_code.addresses["dispatch"]
-        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.addresses["help"])
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.addresses["help"])
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
     def _start(self) -> None:
         self._mailbox = np.zeros(MAILBOX_WORDS, np.int64)
         self._address = self._mailbox.ctypes.data
-        self._employer: dict[None, object] = {}  # not a lock, which Ctrl-C could catch between taken and known to be
+        self._owner: dict[None, object] = {}  # not a lock, which Ctrl-C could catch between taken and known to be
         self._awake: dict[int, threading.Event] = {}
 
-    def hire(self, employer: object) -> int | None:
+    def acquire(self, owner: object) -> int | None:
         """The address of the mailbox; None if another call has it. Either way, `dismiss` must follow."""
-        if self._employer.setdefault(None, employer) is not employer:
+        if self._owner.setdefault(None, owner) is not owner:
             return None
         self._mailbox[BUSY] = 1
-        for thread in range(1, min(self.size, self._pools[0].num_threads) if self._pools else self.size):
-            awake = self._awake.get(thread) or self._new_helper(thread)
+        for thread in range(1, min(self.size, self._blas_pools[0].num_threads) if self._blas_pools else self.size):
+            awake = self._awake.get(thread) or self._start_worker(thread)
             if not awake.is_set():
                 awake.set()
         return self._address
 
     @contextlib.contextmanager
-    def resting(self, employer: object) -> Iterator[None]:
+    def paused(self, owner: object) -> Iterator[None]:
         """Lets the helpers go to sleep while the user's own code runs, which may want the cores."""
-        is_hired = self._employer.get(None) is employer
-        if is_hired:
+        is_owner = self._owner.get(None) is owner
+        if is_owner:
             self._mailbox[BUSY] = 0
         yield
-        if is_hired:
-            self.hire(employer)
+        if is_owner:
+            self.acquire(owner)
 
-    def _new_helper(self, number: int) -> threading.Event:
+    def _start_worker(self, number: int) -> threading.Event:
         def work() -> None:
             while awake.wait():
-                self._help(self._address, number)
+                self._work(self._address, number)
                 awake.clear()
 
         awake = self._awake[number] = threading.Event()
@@ -136,10 +136,10 @@ class Team:
             threading.Thread(target=work, name=f"scg {number}", daemon=True).start()
         return awake
 
-    def dismiss(self, employer: object) -> None:
-        if self._employer.get(None) is employer:
+    def release(self, owner: object) -> None:
+        if self._owner.get(None) is owner:
             self._mailbox[BUSY] = 0
-            self._employer.clear()
+            self._owner.clear()
 
 
-team = functools.cache(Team)
+thread_pool = functools.cache(ThreadPool)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scg.backends.native.codegen.llvm import Target
-from scg.backends.native.codegen.memory import Area, Buffer, View
-from scg.backends.native.kernels.fused import Kernel
-from scg.backends.native.kernels.loop_nest import Write, neutral
-from scg.backends.native.kernels.loop_order import copying_order, order_for_reshape
+from scg.backends.native.codegen.memory import Arena, Buffer, View
+from scg.backends.native.kernels.fused import FusedKernel
+from scg.backends.native.kernels.loop_nest import Write, reduction_identity
+from scg.backends.native.kernels.loop_order import copy_loop_order, order_for_reshape
 from scg.backends.native.kernels.statements import Block, Fill
-from scg.backends.native.kernels.transpose import Turn
+from scg.backends.native.kernels.transpose import Transpose
 from scg.backends.native.schedule.fusion import COMBINE, VIEWS, Store
 from scg.ir.expr import Expr, Shape
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
@@ -18,33 +18,33 @@ from scg.ir.ops.windows import WINDOWS
 
 
 @dataclass
-class Shared:
+class ProgramInfo:
     """What all blocks of a program share."""
 
     target: Target
-    outside: Callable[[Expr], View]  # the place of an argument or a constant
+    external_view: Callable[[Expr], View]  # the place of an argument or a constant
     local_size: int = 0  # of the memory that each thread needs to itself
     uses_blas: bool = False
     has_fixed_work: bool = True  # whether every call takes the same steps
     stored: list[Expr] = field(default_factory=list)  # the values that have memory of their own
 
 
-class Places:
+class BufferAssignment:
     """For a loop's body, `outer` is the block around it, from which it takes the `captures` for so many steps."""
 
     def __init__(
         self,
-        shared: Shared,
-        area: Area,
+        info: ProgramInfo,
+        arena: Arena,
         may_split: bool,
-        outer: "Places | None" = None,
+        outer: "BufferAssignment | None" = None,
         captures: Collection[Expr] = (),
         steps: int = 1,
     ) -> None:
-        self.shared, self.target, self.area, self.may_split = shared, shared.target, area, may_split
+        self.info, self.target, self.arena, self.may_split = info, info.target, arena, may_split
         self.outer, self.captures, self.steps = outer, set(captures), steps
-        self.block = Block(area)
-        self.known: dict[Expr, View] = {e: outer.view(e) for e in captures} if outer else {}
+        self.block = Block(arena)
+        self.assigned: dict[Expr, View] = {e: outer.view(e) for e in captures} if outer else {}
         self.fills: dict[Buffer, list[Fill]] = {}  # they go just before the first write to its buffer
         self.reduced: set[Buffer] = set()  # that one reduction fills
         self.totals: dict[Expr, Store] = {}  # sums that add straight into their loop's total
@@ -52,28 +52,28 @@ class Places:
 
     def view(self, e: Expr) -> View:
         chain = []
-        while e not in self.known and e.op in VIEWS:
+        while e not in self.assigned and e.op in VIEWS:
             chain.append(e)
             e = e.args[0]
-        view = self.known.get(e) or self.shared.outside(e)
+        view = self.assigned.get(e) or self.info.external_view(e)
         for e in reversed(chain):
             if e.op is RESHAPE:
                 view = view.reshaped(e.shape) or self._reshaped_copy(view, e.shape)
             elif e.op is TRANSPOSE:
-                view = view.picked(e.attr)
+                view = view.select_axes(e.attr)
             elif e.op is WINDOWS:
                 view = view.sliding(*e.attr)
             elif e.op is BROADCAST:
                 view = view.broadcast(e.shape)
             else:
                 view = view.window(e.attr) if e.op is SLICE else view.row(self.view(e.args[1]).buffer)
-            self.known[e] = view
+            self.assigned[e] = view
         return view
 
     def new(self, e: Expr, order: Sequence[int] | None) -> View:
-        view = self.known[e] = View.new(self.area, e.dtype, e.shape, order)
+        view = self.assigned[e] = View.new(self.arena, e.dtype, e.shape, order)
         if e.op in COMBINE:
-            self.fill(view, neutral(COMBINE[e.op], e.dtype))
+            self.fill(view, reduction_identity(COMBINE[e.op], e.dtype))
             self.reduced.add(view.buffer)
         return view
 
@@ -99,27 +99,27 @@ class Places:
     def _dense(self, view: View, order: Sequence[int]) -> View:
         key = view, tuple(order)
         if key not in self._copies:
-            copy = self._copies[key] = View.new(self.area, view.dtype, view.shape, order)
+            copy = self._copies[key] = View.new(self.arena, view.dtype, view.shape, order)
             source, target = view.squeezed(), copy.squeezed()
-            if turn := Turn.found(source, target, self.target):
-                self.block.steps.append(turn)
+            if transpose := Transpose.matching(source, target, self.target):
+                self.block.statements.append(transpose)
             else:
-                loops = copying_order(source, target, self.target.lanes(view.dtype))[1]
-                self.append(Kernel(source.shape, loops, [], [Write(source, target)], self.target))
+                loops = copy_loop_order(source, target, self.target.lanes(view.dtype))[1]
+                self.append(FusedKernel(source.shape, loops, [], [Write(source, target)], self.target))
         return self._copies[key]
 
-    def append(self, kernel: Kernel) -> None:
-        steps = kernel.split(self.area) if self.may_split else [kernel]
-        for step in steps:
-            if isinstance(step, Kernel):
-                step.writes = [self._prepared(step, write) for write in step.writes]
-            self.block.steps.append(step)
+    def append(self, kernel: FusedKernel) -> None:
+        statements = kernel.split(self.arena) if self.may_split else [kernel]
+        for statement in statements:
+            if isinstance(statement, FusedKernel):
+                statement.writes = [self._initialised(statement, write) for write in statement.writes]
+            self.block.statements.append(statement)
 
-    def _prepared(self, kernel: Kernel, write: Write) -> Write:
+    def _initialised(self, kernel: FusedKernel, write: Write) -> Write:
         """The first write to a buffer comes after its fill, unless it needs none."""
         buffer = write.target.buffer
         if buffer in self.reduced and kernel.writes_once(write):
             del self.fills[buffer]
-            return write._replace(is_whole=True)
-        self.block.steps += self.fills.pop(buffer, [])
+            return write._replace(overwrites=True)
+        self.block.statements += self.fills.pop(buffer, [])
         return write

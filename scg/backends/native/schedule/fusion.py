@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scg.backends.native.codegen.elementwise import cycles, is_native
+from scg.backends.native.codegen.elementwise import cycles, has_vector_lowering
 from scg.backends.native.codegen.memory import View
 from scg.ir.expr import Expr, Primitive, Shape
 from scg.ir.ops import elementwise as ew
@@ -70,7 +70,7 @@ class Task:
         return self.shape is not None and isinstance(self.what, Expr) and self.what.op not in COMBINE
 
 
-def core(e: Expr) -> Expr:
+def without_unit_reshapes(e: Expr) -> Expr:
     """Axes of size one mean nothing within a kernel."""
     while e.op is RESHAPE and squeezed(e.shape) == squeezed(e.args[0].shape):
         e = e.args[0]
@@ -80,32 +80,32 @@ def core(e: Expr) -> Expr:
 def fused_shape(e: Expr) -> Shape | None:
     if e.op in COMBINE:
         return e.args[0].shape
-    return e.shape if e.op is GATHER or is_native(e) else None
+    return e.shape if e.op is GATHER or has_vector_lowering(e) else None
 
 
 class Fusion:
     def __init__(self) -> None:
         self.tasks: list[Task] = []
-        self.makers: dict[Expr, list[Task]] = {}  # the tasks that must have run before a value can be read
+        self.producers: dict[Expr, list[Task]] = {}  # the tasks that must have run before a value can be read
 
     def add(self, what: Any, inputs: Sequence[Expr], shape: Shape | None = None, after: Sequence[Task] = ()) -> Task:
         task = Task(what, inputs, shape)
         for i, e in enumerate(inputs):
             is_table = i == 0 and task.op is GATHER
-            for maker in self.makers.get(e, ()):
+            for producer in self.producers.get(e, ()):
                 same = (
                     shape is not None
-                    and maker.is_map
-                    and maker.what is core(e)
+                    and producer.is_map
+                    and producer.what is without_unit_reshapes(e)
                     and squeezed(e.shape) == squeezed(shape)
                 )
                 if same and not is_table:
-                    task.fused.append(maker)
-                    task.level = max(task.level, maker.level)
+                    task.fused.append(producer)
+                    task.level = max(task.level, producer.level)
                 else:
-                    maker.in_memory = True
-                    task.level = max(task.level, maker.level + 1)
-                maker.users.append(task)
+                    producer.in_memory = True
+                    task.level = max(task.level, producer.level + 1)
+                producer.users.append(task)
         for earlier in after:
             earlier.in_memory = True
             earlier.users.append(task)
@@ -123,7 +123,7 @@ class Fusion:
             for tasks in by_level[level].values()
             for start in range(0, len(tasks), _MOST_TASKS)
         ]
-        return [group for group in self._completed(groups) if group]
+        return [group for group in self._rematerialised(groups) if group]
 
     def _by_level(self) -> dict[int, dict[Any, list[Task]]]:
         by_level: dict[int, dict[Any, list[Task]]] = {}
@@ -147,7 +147,7 @@ class Fusion:
                     for task in group:
                         task.level = latest
 
-    def _completed(self, groups: list[list[Task]]) -> list[list[Task]]:
+    def _rematerialised(self, groups: list[list[Task]]) -> list[list[Task]]:
         """Each group computes again what is cheap, and loads the rest. Work that it no longer needs is dropped."""
         cheap, numbers = self._cheap(), {task: k for k, task in enumerate(self.tasks)}
         for group in groups:
@@ -155,12 +155,12 @@ class Fusion:
             pending = [task for task in group if task not in cheap]
             needed = set(pending)
             while pending:
-                for maker in pending.pop().fused:
-                    if maker not in members and maker not in cheap:
-                        maker.in_memory = True
-                    elif maker not in needed:
-                        needed.add(maker)
-                        pending.append(maker)
+                for producer in pending.pop().fused:
+                    if producer not in members and producer not in cheap:
+                        producer.in_memory = True
+                    elif producer not in needed:
+                        needed.add(producer)
+                        pending.append(producer)
             group[:] = sorted(needed, key=numbers.__getitem__)
         return groups
 
@@ -170,7 +170,7 @@ class Fusion:
         for task in self.tasks:
             if task.is_map and not task.in_memory and task.op is not GATHER and task.what.size >= _CACHED:
                 large = sum(2 * e.size > task.what.size for e in task.inputs)
-                cost = cycles(task.what) + sum(costs.get(maker, _CHEAP) for maker in task.fused)
+                cost = cycles(task.what) + sum(costs.get(producer, _CHEAP) for producer in task.fused)
                 if large == len(task.fused) and cost <= _CHEAP:
                     costs[task] = cost
         return set(costs)
@@ -180,11 +180,11 @@ class Fusion:
         for task in reversed(self.tasks):
             if task.is_map and task.users and not task.in_memory:
                 level = min(user.level for user in task.users)
-                if level > task.level and len(_left_behind(task)) <= 1:
+                if level > task.level and len(_stranded_producers(task)) <= 1:
                     task.level = level
 
 
-def _left_behind(task: Task) -> set[Task]:
+def _stranded_producers(task: Task) -> set[Task]:
     """What would have to be stored for it alone, if it moved with the makers that only it uses."""
-    moving = {task, *(maker for maker in task.fused if not maker.in_memory and set(maker.users) == {task})}
-    return min(set(task.fused), {maker for x in moving for maker in x.fused} - moving, key=len)
+    moving = {task, *(producer for producer in task.fused if not producer.in_memory and set(producer.users) == {task})}
+    return min(set(task.fused), {producer for x in moving for producer in x.fused} - moving, key=len)

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 
 from scg.backends.native.codegen.elementwise import cycles
 from scg.backends.native.codegen.memory import View
-from scg.backends.native.kernels.fused import Kernel
+from scg.backends.native.kernels.fused import FusedKernel
 from scg.backends.native.kernels.loop_nest import Compute, Lookup, Operand, Write
-from scg.backends.native.kernels.loop_order import access_cycles, best_order, narrowest
-from scg.backends.native.schedule.buffers import Places
-from scg.backends.native.schedule.fusion import COMBINE, Store, Task, core
+from scg.backends.native.kernels.loop_order import access_cycles, best_loop_order, narrowest_float
+from scg.backends.native.schedule.buffers import BufferAssignment
+from scg.backends.native.schedule.fusion import COMBINE, Store, Task, without_unit_reshapes
 from scg.ir.expr import Expr, constant
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER, SCATTER
 from scg.ir.ops.shapes import scalar_of, squeezed
 
 _GATHER_CYCLES, _SCATTER_CYCLES, _COPY_CYCLES = 1.3, 2.5, 1.3  # per element
-_TURN_CYCLES, _TURNED_FROM = 0.6, 4096  # a copy of so many elements, in blocks
+_TRANSPOSE_CYCLES, _TRANSPOSED_FROM = 0.6, 4096  # a copy of so many elements, in blocks
 
 
-def form_kernel(group: Sequence[Task], places: Places) -> Kernel:
-    return _Former(group, places).kernel()
+def build_kernel(group: Sequence[Task], buffers: BufferAssignment) -> FusedKernel:
+    return _KernelBuilder(group, buffers).kernel()
 
 
 def _axes(task: Task) -> list[int]:
@@ -29,7 +29,7 @@ def _axes(task: Task) -> list[int]:
     return [a for a, size in enumerate(task.shape) if size != 1]
 
 
-def _spread(view: View, task: Task) -> View:
+def _broadcast(view: View, task: Task) -> View:
     """With the kernel's axes."""
     assert task.shape is not None
     return view.broadcast(task.shape).squeezed()
@@ -37,18 +37,18 @@ def _spread(view: View, task: Task) -> View:
 
 def _table(view: View, axis: int, task: Task) -> View:
     """With the axis that is looked up, and then the kernel's."""
-    rest = _spread(view.window((range(1), *map(range, view.shape[axis:][1:]))), task)
+    rest = _broadcast(view.window((range(1), *map(range, view.shape[axis:][1:]))), task)
     return rest.with_axes((view.shape[axis], *rest.shape), (view.strides[axis], *rest.strides))
 
 
-class _Former:
-    def __init__(self, group: Sequence[Task], places: Places) -> None:
+class _KernelBuilder:
+    def __init__(self, group: Sequence[Task], buffers: BufferAssignment) -> None:
         assert group[0].shape is not None
-        self.group, self.places, self.shape = group, places, squeezed(group[0].shape)
+        self.group, self.buffers, self.shape = group, buffers, squeezed(group[0].shape)
         self.members = {task.what for task in group if task.is_map}
         self.operands = {task: self._operands(task) for task in group}
         dtypes = [x.dtype for task in group for x in (*task.inputs, *[task.what] * task.is_map)]
-        self.lanes = places.target.lanes(narrowest(dtypes))
+        self.lanes = buffers.target.lanes(narrowest_float(dtypes))
         self.loads = {x: e for task in group for x, e in zip(self.operands[task], task.inputs) if isinstance(x, View)}
         self.targets = [
             task.what.target.squeezed()
@@ -58,13 +58,13 @@ class _Former:
 
     def _operands(self, task: Task) -> list[Operand]:
         def operand(e: Expr) -> Operand:
-            if core(e) in self.members and squeezed(e.shape) == self.shape:
-                return core(e)
+            if without_unit_reshapes(e) in self.members and squeezed(e.shape) == self.shape:
+                return without_unit_reshapes(e)
             number = scalar_of(e)
-            return _spread(self.places.view(e), task) if number is None else constant(number, e.dtype)
+            return _broadcast(self.buffers.view(e), task) if number is None else constant(number, e.dtype)
 
         if task.op is GATHER:
-            return [_table(self.places.view(task.inputs[0]), task.what.attr, task), operand(task.inputs[1])]
+            return [_table(self.buffers.view(task.inputs[0]), task.what.attr, task), operand(task.inputs[1])]
         return [operand(e) for e in task.inputs]
 
     # --- the order of the loops
@@ -73,8 +73,8 @@ class _Former:
         """For one vector; and whether that is with a copy in the kernel's order, which pays if it is reused."""
         direct = access_cycles(view.strides[inner - len(self.shape)], self.lanes)
         size = math.prod(n for n, stride in zip(view.shape, view.strides) if stride)
-        each = _TURN_CYCLES if size >= _TURNED_FROM else _COPY_CYCLES
-        copying = each * self.lanes * (size + 20) / math.prod(self.shape) / self.places.reuse(self.loads[view])
+        each = _TRANSPOSE_CYCLES if size >= _TRANSPOSED_FROM else _COPY_CYCLES
+        copying = each * self.lanes * (size + 20) / math.prod(self.shape) / self.buffers.reuse(self.loads[view])
         return min((direct, False), (access_cycles(1, self.lanes) + copying, True))
 
     def _is_uniform(self, task: Task, inner: int) -> bool:
@@ -88,8 +88,8 @@ class _Former:
             if task.op in (GATHER, SCATTER) and not self._is_uniform(task, inner):
                 total += self.lanes * (_GATHER_CYCLES if task.op is GATHER else _SCATTER_CYCLES)
                 tables |= {self.operands[task][0]} if task.op is GATHER else set()
-            elif task.op is SCATTER and task.what in self.places.known:
-                table = _table(self.places.known[task.what], task.what.attr[0], task)
+            elif task.op is SCATTER and task.what in self.buffers.assigned:
+                table = _table(self.buffers.assigned[task.what], task.what.attr[0], task)
                 total += 2 * access_cycles(table.strides[1 + inner], self.lanes)
             else:
                 total += cycles(task.what) / 2 if task.is_map else 1
@@ -102,11 +102,11 @@ class _Former:
             if task.op in COMBINE and task.op is not SCATTER
         ]
         fixed = [view.strides[len(view.shape) - len(self.shape) :] for view in (*self.loads, *self.targets)]
-        return best_order(self.shape, self.lanes, fixed, reduced, self._cycles)[1]
+        return best_loop_order(self.shape, self.lanes, fixed, reduced, self._cycles)[1]
 
     # --- the kernel
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> FusedKernel:
         self.order = self._order()
         computes: list[Compute] = []
         writes: list[Write] = []
@@ -122,11 +122,13 @@ class _Former:
                 computes.append(Compute(e, [self._in_order(x) for x in self.operands[task]]))
             else:
                 writes.append(self._write(task, self._in_order(first)))
-        stored = (task for task in self.group if task.is_map and task.in_memory and task.what not in self.places.known)
+        stored = (
+            task for task in self.group if task.is_map and task.in_memory and task.what not in self.buffers.assigned
+        )
         writes += [
-            Write(task.what, _spread(self.places.new(task.what, self._own_order(task)), task)) for task in stored
+            Write(task.what, _broadcast(self.buffers.new(task.what, self._own_order(task)), task)) for task in stored
         ]
-        return Kernel(self.shape, self.order, computes, writes, self.places.target)
+        return FusedKernel(self.shape, self.order, computes, writes, self.buffers.target)
 
     def _own_order(self, task: Task) -> list[int]:
         assert task.shape is not None
@@ -137,22 +139,22 @@ class _Former:
         if not (isinstance(x, View) and self.order and self._load_cycles(x, self.order[-1])[1]):
             return x
         extra = len(x.shape) - len(self.shape)  # a table's axis
-        return self.places.copy(x, [*range(extra), *(extra + a for a in self.order)], self.loads[x])
+        return self.buffers.copy(x, [*range(extra), *(extra + a for a in self.order)], self.loads[x])
 
     def _lookup(self, table: View, task: Task) -> tuple[View, Lookup]:
         return table.row(0), Lookup(self._in_order(self.operands[task][1]), table.strides[0], table.shape[0])
 
     def _write(self, task: Task, value: Operand) -> Write:
-        e, places, order = task.what, self.places, self._own_order(task)
+        e, buffers, order = task.what, self.buffers, self._own_order(task)
         if isinstance(e, Store):
             target = e.laid_out(order)
-            if e.keeps_value and isinstance(value, Expr) and value in self.members and value not in places.known:
-                places.known[value] = target.reshaped(value.shape)  # type: ignore[assignment]
+            if e.keeps_value and isinstance(value, Expr) and value in self.members and value not in buffers.assigned:
+                buffers.assigned[value] = target.reshaped(value.shape)  # type: ignore[assignment]
             return Write(value, target.squeezed(), ew.add if e.add else None)
         if e.op is SCATTER:
             axis = e.attr[0] % e.ndim
-            view = places.known.get(e) or places.new(e, sorted(order, key=lambda a: a != axis))
+            view = buffers.assigned.get(e) or buffers.new(e, sorted(order, key=lambda a: a != axis))
             table, lookup = self._lookup(_table(view, e.attr[0], task), task)
             return Write(value, table, ew.add, lookup)
-        target = places.totals[e].laid_out(order) if e in places.totals else places.new(e, order)
-        return Write(value, _spread(target, task), COMBINE[e.op])
+        target = buffers.totals[e].laid_out(order) if e in buffers.totals else buffers.new(e, order)
+        return Write(value, _broadcast(target, task), COMBINE[e.op])

@@ -10,13 +10,13 @@ the program alone, so the number of threads changes no result.
 from collections.abc import Sequence
 
 from scg.backends.native.codegen.llvm import Target
-from scg.backends.native.sharding.planner import Chooser
-from scg.backends.native.sharding.rewrite import built
+from scg.backends.native.sharding.planner import Planner
+from scg.backends.native.sharding.rewrite import apply_plan
 from scg.ir.expr import Expr, rewrite
 from scg.ir.regions import region
 
 
-def in_slabs(results: Sequence[Expr], target: Target) -> Sequence[Expr]:
+def shard_program(results: Sequence[Expr], target: Target) -> Sequence[Expr]:
     """For simplified results."""
-    plan = Chooser(region(results), results, target).best()
-    return results if plan is None else rewrite(results, replaced=built(plan))
+    plan = Planner(region(results), results, target).best()
+    return results if plan is None else rewrite(results, replaced=apply_plan(plan))

@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from scg.backends.native.codegen.elementwise import is_native
+from scg.backends.native.codegen.elementwise import has_vector_lowering
 from scg.backends.native.schedule.fusion import COMBINE, VIEWS
 from scg.ir.expr import Expr, Shape
 from scg.ir.flow import Flow
@@ -19,7 +19,7 @@ from scg.ir.ops.windows import OVERLAP_ADD
 _COMPILED = {*VIEWS, *COMBINE, ASSEMBLE, OVERLAP_ADD, GATHER, MATMUL, NOISE, STEP, CARRY}
 
 
-class Cut(NamedTuple):
+class Sharded(NamedTuple):
     """Where an array has the long axis. If a reshape has merged it with others, those after it hold `inner`."""
 
     axis: int
@@ -32,7 +32,7 @@ class Cut(NamedTuple):
 
 def is_compiled(e: Expr) -> bool:
     """Python is called from one thread alone."""
-    return e.op in _COMPILED or isinstance(e.op, LoopResult) or is_native(e)
+    return e.op in _COMPILED or isinstance(e.op, LoopResult) or has_vector_lowering(e)
 
 
 def _links(e: Expr, i: int) -> dict[int, int]:
@@ -43,45 +43,45 @@ def _links(e: Expr, i: int) -> dict[int, int]:
     return e.op.axes(e, i) if is_compiled(e) else {}
 
 
-class LongAxis:
+class ShardedAxis:
     """`cuts` has all that one axis of an array reaches, up and down.
 
     A table of all pairs has the axis twice. Large arrays are followed first, so that all such tables take the same one.
     """
 
     def __init__(self, flow: Flow, start: Expr, axis: int) -> None:
-        self.size, self.cuts = start.shape[axis], dict[Expr, Cut]()
+        self.size, self.placements = start.shape[axis], dict[Expr, Sharded]()
         self.unmerged: list[Expr] = []  # in which it lies across several axes
-        pending, ties = [(0, 0, start, Cut(axis))], itertools.count(1)
+        pending, ties = [(0, 0, start, Sharded(axis))], itertools.count(1)
         while pending:
-            *_, e, cut = heapq.heappop(pending)
-            if self.cuts.setdefault(e, cut) is not cut:
+            *_, e, sharded = heapq.heappop(pending)
+            if self.placements.setdefault(e, sharded) is not sharded:
                 continue
-            steps = [(x, e, self.in_argument(e, i, cut)) for i, x in flow.edges[e] if x not in self.cuts]
-            steps += [(x, x, self.in_result(x, i, cut)) for i, x in flow.users[e] if x not in self.cuts]
+            steps = [(x, e, self.in_argument(e, i, sharded)) for i, x in flow.edges[e] if x not in self.placements]
+            steps += [(x, x, self.in_result(x, i, sharded)) for i, x in flow.users[e] if x not in self.placements]
             for other, operation, found in steps:
                 if found is not None:
                     heapq.heappush(pending, (-min(e.size, other.size), next(ties), other, found))
                 elif operation.op is RESHAPE:
                     self.unmerged.append(other)
 
-    def in_argument(self, e: Expr, i: int, cut: Cut) -> Cut | None:
+    def in_argument(self, e: Expr, i: int, sharded: Sharded) -> Sharded | None:
         """None if each slab of e needs all of that argument."""
         if e.op is RESHAPE:
-            return self._at(cut.stride(e.shape), e.args[0].shape)
-        return next((Cut(a, cut.inner) for a, b in _links(e, i).items() if b == cut.axis), None)
+            return self._at(sharded.stride(e.shape), e.args[0].shape)
+        return next((Sharded(a, sharded.inner) for a, b in _links(e, i).items() if b == sharded.axis), None)
 
-    def in_result(self, e: Expr, i: int, cut: Cut) -> Cut | None:
+    def in_result(self, e: Expr, i: int, sharded: Sharded) -> Sharded | None:
         if e.op is RESHAPE:
-            return self._at(cut.stride(e.args[0].shape), e.shape)
-        axis = _links(e, i).get(cut.axis)
-        return None if axis is None else Cut(axis, cut.inner)
+            return self._at(sharded.stride(e.args[0].shape), e.shape)
+        axis = _links(e, i).get(sharded.axis)
+        return None if axis is None else Sharded(axis, sharded.inner)
 
-    def _at(self, stride: int, shape: Shape) -> Cut | None:
+    def _at(self, stride: int, shape: Shape) -> Sharded | None:
         """None if it would lie across two axes."""
         for axis in reversed(range(len(shape))):
             if shape[axis] % (stride * self.size) == 0:
-                return Cut(axis, stride)
+                return Sharded(axis, stride)
             if stride % shape[axis]:
                 break
             stride //= shape[axis]

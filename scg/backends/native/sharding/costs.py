@@ -8,40 +8,44 @@ from typing import NamedTuple
 from scg.backends.native.codegen.elementwise import cycles
 from scg.backends.native.codegen.llvm import Target
 from scg.backends.native.schedule.fusion import COMBINE, VIEWS
-from scg.backends.native.sharding.axes import Cut
-from scg.backends.native.sharding.propagation import Form, Item, Job
+from scg.backends.native.sharding.axes import Sharded
+from scg.backends.native.sharding.propagation import Item, Placement, ShardedOp
 from scg.ir.expr import Expr, Shape
 from scg.ir.ops.lookup import GATHER, SCATTER
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import MATMUL, SUM
 
 _FUSED = 8  # operations in a usual kernel
-_SHARED_FROM, _TO_MEET = 24_000, 12_000  # cycles of a step, for two threads to share it; of a round
-_WHEN_SHARED, _TO_PASS = 0.52, 0.23  # of a step's time: to do it, and to pass its values between the cores
+_PARALLEL_FROM, _BARRIER = 24_000, 12_000  # cycles of a step, for two threads to share it; of a round
+_WHEN_PARALLEL, _TO_PASS = 0.52, 0.23  # of a step's time: to do it, and to pass its values between the cores
 _TO_START = {MATMUL: 100, NOISE: 300}  # cycles; others take a few, beside the wait for their first result
-TO_KEEP, TO_COPY, TO_JOIN = 1, 2.5, 10  # cycles of a vector. Joined for other work, it loses the order that suited it.
+TO_KEEP, TO_COPY, TO_GATHER = (
+    1,
+    2.5,
+    10,
+)  # cycles of a vector. Joined for other work, it loses the order that suited it.
 _CACHED, _TO_FETCH = 2048, 0.3  # vectors of an array among many; cycles for each vector of one that is far larger
-_WHEN_TURNED, _MOST_WORK = 1.3, 1.4  # times the usual work: of a product whose lanes run down it; of all slabs
+_WHEN_TRANSPOSED, _MOST_WORK = 1.3, 1.4  # times the usual work: of a product whose lanes run down it; of all slabs
 _MOST_KEPT = 2**25  # bytes
 
 
-class Pass(NamedTuple):
+class Sweep(NamedTuple):
     """Over all elements of a shape, of which `cut` is the axis that slabs shorten. A product's ends in (M, K, N)."""
 
     shape: Shape
     lanes: int
-    cut: int | None
-    is_product: bool = False
+    sharded: int | None
+    is_gemm: bool = False
 
-    def vectors(self, share: float = 1) -> float:
+    def vectors(self, fraction: float = 1) -> float:
         """Along the best axis, with some more for the start of each run, and for what is not in the cache."""
-        shape = [round(n * share) if a == self.cut else n for a, n in enumerate(self.shape)]
-        if not self.is_product:
+        shape = [round(n * fraction) if a == self.sharded else n for a, n in enumerate(self.shape)]
+        if not self.is_gemm:
             count = math.prod(shape) * min(((-(-n // self.lanes) + 1) / n for n in shape if n), default=1)
             return count + _fetched(count)
         *stack, rows, inner, columns = shape
         along, down = (-(-n // self.lanes) * ((m + 4) * inner + 4 * m) for m, n in ((rows, columns), (columns, rows)))
-        count = math.prod(stack) * min(along, down * _WHEN_TURNED)
+        count = math.prod(stack) * min(along, down * _WHEN_TRANSPOSED)
         return count + _FUSED * _fetched(math.prod(stack) * rows * (inner + columns) / self.lanes)
 
 
@@ -58,71 +62,71 @@ def operations(item: Item, times: int = 1) -> Iterator[tuple[Expr, int]]:
         yield item, times
 
 
-def _over(e: Expr, form: Form, target: Target) -> Pass:
+def _sweep(e: Expr, placement: Placement, target: Target) -> Sweep:
     lanes = target.lanes(e.dtype if e.is_float else e.context.dtype)
-    return Pass(e.shape, lanes, form.axis if isinstance(form, Cut) else None)
+    return Sweep(e.shape, lanes, placement.axis if isinstance(placement, Sharded) else None)
 
 
-def _pass_of(e: Expr, job: Job | None, target: Target) -> tuple[Pass, float]:
+def _sweep_of(e: Expr, sharded_op: ShardedOp | None, target: Target) -> tuple[Sweep, float]:
     """With the cycles for each vector."""
-    form, first = (job.forms[e], job.needs[e][0]) if job else (None, None)
-    own = _over(e.args[0], first, target) if e.op in COMBINE else _over(e, form, target)
+    placement, first = (sharded_op.placements[e], sharded_op.needs[e][0]) if sharded_op else (None, None)
+    own = _sweep(e.args[0], first, target) if e.op in COMBINE else _sweep(e, placement, target)
     if e.op is MATMUL:
-        cut = first.axis if isinstance(first, Cut) else e.ndim if own.cut == e.ndim - 1 else own.cut
-        return Pass((*e.shape[:-1], *e.args[1].shape[-2:]), own.lanes, cut, is_product=True), 0.5
+        sharded = first.axis if isinstance(first, Sharded) else e.ndim if own.sharded == e.ndim - 1 else own.sharded
+        return Sweep((*e.shape[:-1], *e.args[1].shape[-2:]), own.lanes, sharded, is_gemm=True), 0.5
     if e.op is NOISE or e.op is GATHER or e.op is SCATTER:
         return own, own.lanes * (4 if e.op is NOISE else 0.5)
     return own, (cycles(e) + 1) / 2
 
 
 def work(e: Expr, target: Target) -> float:
-    over, each = _pass_of(e, None, target)
-    return each * over.vectors()
+    sweep, each = _sweep_of(e, None, target)
+    return each * sweep.vectors()
 
 
-class RoundCosts:
+class PhaseCosts:
     """Of the jobs of one round, on two threads."""
 
     def __init__(self, size: int, total: float, target: Target) -> None:
         """`total` is the work of the whole region."""
         self.size, self.total, self.target = size, total, target
         self.heaviest = self._work = 0.0  # of one step; of all
-        self._shared = self._looped = 0.0  # of the steps that threads would share anyway; of those in loops
-        self._starts = self._cut_bytes = self._other_bytes = 0
-        self._passes, self._masks = (defaultdict[Pass, float](float) for _ in range(2))
+        self._parallel = self._looped = 0.0  # of the steps that threads would share anyway; of those in loops
+        self._starts = self._sharded_bytes = self._other_bytes = 0
+        self._sweeps, self._masks = (defaultdict[Sweep, float](float) for _ in range(2))
 
-    def add(self, job: Job, works: dict[Expr, float]) -> None:
-        for e, times in operations(job.item):
-            over, each = _pass_of(e, job, self.target)
+    def add(self, sharded_op: ShardedOp, works: dict[Expr, float]) -> None:
+        for e, times in operations(sharded_op.item):
+            sweep, each = _sweep_of(e, sharded_op, self.target)
             start, once = times * _TO_START.get(e.op, 5 + cycles(e)), works[e] / max(times, 1)
             self._work += works[e]
             self._looped += works[e] * (times > 1)
-            self._shared += works[e] * (once * (1 if e.op is MATMUL else _FUSED) > _SHARED_FROM)
+            self._parallel += works[e] * (once * (1 if e.op is MATMUL else _FUSED) > _PARALLEL_FROM)
             self.heaviest = max(self.heaviest, once)
-            self._passes[over] += times * each
+            self._sweeps[sweep] += times * each
             self._starts += start
-            for x, need in zip(e.args, job.needs[e]) if job.forms[e] is SUM else ():
-                if isinstance(need, Cut):
-                    self._masks[_over(x, need, self.target)] += times * (TO_COPY if e.op is MATMUL else 0.5)
+            for x, need in zip(e.args, sharded_op.needs[e]) if sharded_op.placements[e] is SUM else ():
+                if isinstance(need, Sharded):
+                    self._masks[_sweep(x, need, self.target)] += times * (TO_COPY if e.op is MATMUL else 0.5)
 
-    def keep(self, e: Expr, form: Form, each: float) -> None:
+    def keep(self, e: Expr, placement: Placement, each: float) -> None:
         """For a value that passes between the round and other work: so many cycles for a vector, if it is cut."""
-        is_cut = isinstance(form, Cut)
-        self._cut_bytes += e.nbytes * (is_cut and each > 0)
-        self._other_bytes += e.nbytes * (not is_cut)
-        self._passes[_over(e, form, self.target)] += each if is_cut else TO_COPY
+        is_sharded = isinstance(placement, Sharded)
+        self._sharded_bytes += e.nbytes * (is_sharded and each > 0)
+        self._other_bytes += e.nbytes * (not is_sharded)
+        self._sweeps[_sweep(e, placement, self.target)] += each if is_sharded else TO_COPY
 
     @property
-    def usual(self) -> float:
+    def unsharded(self) -> float:
         """The time without slabs. They save the passing of values within loops, or if little else is done."""
         passing = _TO_PASS * max(self._work / self.total, self._looped / max(self._work, 1))
-        return self._starts + self._work + self._shared * (_WHEN_SHARED + passing - 1)
+        return self._starts + self._work + self._parallel * (_WHEN_PARALLEL + passing - 1)
 
     def time(self, rows: int) -> float:
         """In slabs. Endless if one thread would lose much by them, or if they store what may stay in registers."""
         count = math.ceil(self.size / rows)
-        passes = [*self._passes.items(), *(self._masks.items() if self.size % rows else ())]
-        slab = self._starts + sum(each * over.vectors(rows / self.size) for over, each in passes)
-        is_wasteful = count * slab > _MOST_WORK * (self._starts + self._work)
-        is_large = self._cut_bytes + count * self._other_bytes > _MOST_KEPT
-        return math.inf if is_wasteful or is_large else math.ceil(count / 2) * slab + _TO_MEET
+        sweeps = [*self._sweeps.items(), *(self._masks.items() if self.size % rows else ())]
+        per_shard = self._starts + sum(each * sweep.vectors(rows / self.size) for sweep, each in sweeps)
+        is_wasteful = count * per_shard > _MOST_WORK * (self._starts + self._work)
+        is_large = self._sharded_bytes + count * self._other_bytes > _MOST_KEPT
+        return math.inf if is_wasteful or is_large else math.ceil(count / 2) * per_shard + _BARRIER

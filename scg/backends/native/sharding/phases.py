@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from scg.backends.native.sharding.propagation import Job, results_of
+from scg.backends.native.sharding.propagation import ShardedOp, results_of
 from scg.ir.expr import Expr
 from scg.ir.regions import LoopRun, Region
 
 
-class Rounds(NamedTuple):
-    numbers: dict[Job, int]  # counted from the last round; a view has none
+class Phases(NamedTuple):
+    numbers: dict[ShardedOp, int]  # counted from the last round; a view has none
     kept: dict[Expr, bool]  # what is needed after its round, and whether it is then needed whole
 
 
-def in_rounds(region: Region, roots: Sequence[Expr], jobs: dict[Expr, Job]) -> Rounds:
+def assign_phases(region: Region, roots: Sequence[Expr], sharded_ops: dict[Expr, ShardedOp]) -> Phases:
     """Each job runs as late as it can, so that little is kept."""
-    rounds = Rounds({}, {})
+    phases = Phases({}, {})
     part_in = defaultdict[Expr, set[int]](set)  # the rounds that read its slabs
     whole_before = dict.fromkeys(roots, 0)  # the earliest round that needs it whole; 0 for the end
 
@@ -25,17 +25,17 @@ def in_rounds(region: Region, roots: Sequence[Expr], jobs: dict[Expr, Job]) -> R
 
     for item in reversed(region.items):
         results = results_of(item)
-        job, parts = jobs.get(results[0]), set[int]().union(*(part_in[e] for e in results))
+        sharded_op, parts = sharded_ops.get(results[0]), set[int]().union(*(part_in[e] for e in results))
         wholes = [whole_before[e] for e in results if e in whole_before]
-        if job is not None and not job.is_view:
-            rounds.numbers[job] = max([*parts, *(k + 1 for k in wholes)])
-            parts = {rounds.numbers[job]}
-            rounds.kept.update((e, e in whole_before) for e in results if e in whole_before or part_in[e] != parts)
+        if sharded_op is not None and not sharded_op.is_view:
+            phases.numbers[sharded_op] = max([*parts, *(k + 1 for k in wholes)])
+            parts = {phases.numbers[sharded_op]}
+            phases.kept.update((e, e in whole_before) for e in results if e in whole_before or part_in[e] != parts)
         elif wholes:
             need_whole(item.inputs if isinstance(item, LoopRun) else item.args, max(wholes))
-        for x, form in job.reads if job and parts else ():
-            if x in jobs and jobs[x].forms[x] == form:
+        for x, placement in sharded_op.reads if sharded_op and parts else ():
+            if x in sharded_ops and sharded_ops[x].placements[x] == placement:
                 part_in[x] |= parts
             else:
                 need_whole([x], max(parts))
-    return rounds
+    return phases

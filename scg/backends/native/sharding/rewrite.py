@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from scg.backends.native.sharding.axes import Cut
-from scg.backends.native.sharding.planner import Plan
-from scg.backends.native.sharding.propagation import Form, Item, Job, results_of
+from scg.backends.native.sharding.axes import Sharded
+from scg.backends.native.sharding.planner import ShardingPlan
+from scg.backends.native.sharding.propagation import Item, Placement, ShardedOp, results_of
 from scg.ir.expr import BOOL, INT, Expr, Shape, constant, derived_from, deriving_from, topological_order
 from scg.ir.ops.elementwise import CAST, cast, where
 from scg.ir.ops.lookup import SCATTER
@@ -19,7 +19,7 @@ from scg.ir.ops.windows import WINDOWS
 from scg.ir.regions import LoopRun
 
 
-def built(plan: Plan) -> dict[Expr, Expr]:
+def apply_plan(plan: ShardingPlan) -> dict[Expr, Expr]:
     """What to put in the place of the region's roots."""
     builder = _Builder(plan)
     with derived_from(None):
@@ -28,137 +28,155 @@ def built(plan: Plan) -> dict[Expr, Expr]:
         return {e: builder.whole(e) for e in plan.roots}
 
 
-class _Round:
+class _Phase:
     """One loop over the slabs. The last slab steps back, and so may start with rows that the one before has."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ShardingPlan) -> None:
         self.size, self.rows, self.count = plan.size, plan.rows, math.ceil(plan.size / plan.rows)
         self.step = step_number(LoopId(self.count, parallel=True), plan.context)
         self.loop, self.overlap = make_loop(self.step), self.count * self.rows - self.size
         self.start = np.minimum(self.step * self.rows, self.size - self.rows) if self.overlap else self.step * self.rows
 
-    def shape(self, e: Expr, form: Form) -> Shape:
-        if not isinstance(form, Cut):
+    def shape(self, e: Expr, placement: Placement) -> Shape:
+        if not isinstance(placement, Sharded):
             return e.shape
-        return with_size(e.shape, form.axis - e.ndim, e.shape[form.axis] // self.size * self.rows)
+        return with_size(e.shape, placement.axis - e.ndim, e.shape[placement.axis] // self.size * self.rows)
 
-    def taken(self, x: Expr, form: Form) -> Expr:
+    def shard_of(self, x: Expr, placement: Placement) -> Expr:
         """A slab's part of the whole value."""
-        if not isinstance(form, Cut):
-            return x if form is None else where(self.step == 0, x, constant(0, x.dtype))
-        apart, axis = _apart(x, form, self.size)
-        windows = move_axis(WINDOWS.make(apart, attr=(axis - apart.ndim, self.rows)), axis, 0)
-        return reshape(move_axis(AT_STEP.make(windows, self.start), -1, axis), self.shape(x, form))
+        if not isinstance(placement, Sharded):
+            return x if placement is None else where(self.step == 0, x, constant(0, x.dtype))
+        unmerged, axis = _unmerged(x, placement, self.size)
+        windows = move_axis(WINDOWS.make(unmerged, attr=(axis - unmerged.ndim, self.rows)), axis, 0)
+        return reshape(move_axis(AT_STEP.make(windows, self.start), -1, axis), self.shape(x, placement))
 
-    def joined(self, part: Expr, form: Form, shape: Shape) -> Expr:
+    def gathered(self, part: Expr, placement: Placement, shape: Shape) -> Expr:
         """The whole value."""
-        if not isinstance(form, Cut):
-            slabs = stack(self.loop, part)
-            return reshape(take_range(slabs, 0, range(1)) if form is None else form.over(slabs, [0]), shape)
-        apart, axis = _apart(part, form, self.rows)
-        slabs = move_axis(stack(self.loop, apart), 0, axis)
+        if not isinstance(placement, Sharded):
+            shards = stack(self.loop, part)
+            return reshape(take_range(shards, 0, range(1)) if placement is None else placement.over(shards, [0]), shape)
+        unmerged, axis = _unmerged(part, placement, self.rows)
+        shards = move_axis(stack(self.loop, unmerged), 0, axis)
         if self.overlap:
-            first, last = (take_range(slabs, axis, x) for x in (range(self.count - 1), range(self.count)[-1:]))
+            first, last = (take_range(shards, axis, x) for x in (range(self.count - 1), range(self.count)[-1:]))
             pieces = first, take_range(last, axis + 1, range(self.overlap, self.rows))
-            slabs = concatenate([x.reshape(with_size(apart.shape, axis - apart.ndim, -1)) for x in pieces], axis)
-        return reshape(slabs, shape)
+            shards = concatenate([x.reshape(with_size(unmerged.shape, axis - unmerged.ndim, -1)) for x in pieces], axis)
+        return reshape(shards, shape)
 
-    def operation(self, e: Expr, job: Job, args: list[Expr]) -> Expr:
-        form = job.forms[e]
-        if form is SUM and self.overlap:
-            args = [self._once(x, need) if isinstance(need, Cut) else x for x, need in zip(args, job.needs[e])]
-        if not isinstance(form, Cut):
+    def operation(self, e: Expr, sharded_op: ShardedOp, args: list[Expr]) -> Expr:
+        placement = sharded_op.placements[e]
+        if placement is SUM and self.overlap:
+            args = [
+                self._mask_overlap(x, need) if isinstance(need, Sharded) else x
+                for x, need in zip(args, sharded_op.needs[e])
+            ]
+        if not isinstance(placement, Sharded):
             return e.with_args(args)
-        shape = self.shape(e, form)
+        shape = self.shape(e, placement)
         if e.op is NOISE:
             kind, stream, _, dtype = e.attr
-            return NOISE.make(args[0], args[1] + self.start * form.stride(e.shape), attr=(kind, stream, shape, dtype))
+            return NOISE.make(
+                args[0], args[1] + self.start * placement.stride(e.shape), attr=(kind, stream, shape, dtype)
+            )
         if e.op is SCATTER:
             return SCATTER.make(*args, attr=(e.attr[0], shape))
-        return resized(e, args, {form.axis: shape[form.axis]})
+        return resized(e, args, {placement.axis: shape[placement.axis]})
 
-    def _once(self, x: Expr, cut: Cut) -> Expr:
+    def _mask_overlap(self, x: Expr, sharded: Sharded) -> Expr:
         """With zeros in the rows that belong to the slab before."""
         if x.op is CAST:  # A kernel is quicker to sum what it widens last.
-            return cast(self._once(x.args[0], cut), x.dtype)
-        rows = np.arange(x.shape[cut.axis]) // cut.inner % self.rows
-        numbers = constant(rows.reshape(-1, *[1] * (x.ndim - 1 - cut.axis)), INT)
+            return cast(self._mask_overlap(x.args[0], sharded), x.dtype)
+        rows = np.arange(x.shape[sharded.axis]) // sharded.inner % self.rows
+        numbers = constant(rows.reshape(-1, *[1] * (x.ndim - 1 - sharded.axis)), INT)
         is_own = numbers >= self.step * self.rows - self.start
         return is_own & x if x.dtype == BOOL else where(is_own, x, constant(0, x.dtype))
 
 
-def _apart(x: Expr, cut: Cut, size: int) -> tuple[Expr, int]:
+def _unmerged(x: Expr, sharded: Sharded, size: int) -> tuple[Expr, int]:
     """With the long axis as one of its own; and which that is."""
-    outer = x.shape[cut.axis] // (size * cut.inner)
-    before = x.shape[: cut.axis] + (outer,) * (outer > 1)
-    return reshape(x, (*before, size, *(cut.inner,) * (cut.inner > 1), *x.shape[cut.axis + 1 :])), len(before)
+    outer = x.shape[sharded.axis] // (size * sharded.inner)
+    before = x.shape[: sharded.axis] + (outer,) * (outer > 1)
+    return reshape(x, (*before, size, *(sharded.inner,) * (sharded.inner > 1), *x.shape[sharded.axis + 1 :])), len(
+        before
+    )
 
 
 class _Builder:
-    def __init__(self, plan: Plan) -> None:
-        self.jobs = plan.jobs
-        rounds = {number: _Round(plan) for number in set(plan.rounds.values())}
-        self.rounds = {job: rounds[number] for job, number in plan.rounds.items()}
+    def __init__(self, plan: ShardingPlan) -> None:
+        self.sharded_ops = plan.sharded_ops
+        phases = {number: _Phase(plan) for number in set(plan.phases.values())}
+        self.phases = {sharded_op: phases[number] for sharded_op, number in plan.phases.items()}
         self.wholes: dict[Expr, Expr] = {e: e for e in plan.region.captures}
         self.parts: dict[Expr, Expr] = {}  # of the jobs' results, each in its own round
 
     def add(self, item: Item) -> None:
-        job = self.jobs.get(results_of(item)[0])
-        if job is None or not job.is_view:
+        sharded_op = self.sharded_ops.get(results_of(item)[0])
+        if sharded_op is None or not sharded_op.is_view:
             made: dict[Expr, Expr] = {}
-            self._rebuild(item, job, made)
-            (self.parts if job else self.wholes).update((e, made[e]) for e in results_of(item))
+            self._rebuild(item, sharded_op, made)
+            (self.parts if sharded_op else self.wholes).update((e, made[e]) for e in results_of(item))
 
     def whole(self, e: Expr) -> Expr:
         def is_view(x: Expr) -> bool:
-            return x not in self.wholes and self.jobs[x].is_view
+            return x not in self.wholes and self.sharded_ops[x].is_view
 
         for x in topological_order([e], lambda x: x.args if is_view(x) else ()) if e not in self.wholes else ():
             if is_view(x):
                 self.wholes[x] = x.with_args([self.wholes[arg] for arg in x.args])
             elif x not in self.wholes:
-                job = self.jobs[x]
-                self.wholes[x] = self.rounds[job].joined(self.parts[x], job.forms[x], x.shape)
+                sharded_op = self.sharded_ops[x]
+                self.wholes[x] = self.phases[sharded_op].gathered(self.parts[x], sharded_op.placements[x], x.shape)
         return self.wholes[e]
 
-    def _part(self, e: Expr, form: Form, here: _Round) -> Expr:
+    def _part(self, e: Expr, placement: Placement, here: _Phase) -> Expr:
         views = []
-        while (job := self.jobs.get(e)) and job.is_view and job.forms[e] == form:
-            views.append((e, job))
-            e, form = job.reads[0]
-        if job is None or job.forms[e] != form:
-            part = here.taken(self.whole(e), form)
-        elif self.rounds[job] is here:
+        while (sharded_op := self.sharded_ops.get(e)) and sharded_op.is_view and sharded_op.placements[e] == placement:
+            views.append((e, sharded_op))
+            e, placement = sharded_op.reads[0]
+        if sharded_op is None or sharded_op.placements[e] != placement:
+            part = here.shard_of(self.whole(e), placement)
+        elif self.phases[sharded_op] is here:
             part = self.parts[e]
         else:
-            part = AT_STEP.make(stack(self.rounds[job].loop, self.parts[e]), here.step)
-        for view, job in reversed(views):
-            part = here.operation(view, job, [part, *map(self.whole, view.args[1:])])
+            part = AT_STEP.make(stack(self.phases[sharded_op].loop, self.parts[e]), here.step)
+        for view, sharded_op in reversed(views):
+            part = here.operation(view, sharded_op, [part, *map(self.whole, view.args[1:])])
         return part
 
-    def _rebuild(self, item: Item, job: Job | None, made: dict[Expr, Expr]) -> None:
+    def _rebuild(self, item: Item, sharded_op: ShardedOp | None, made: dict[Expr, Expr]) -> None:
         """In its job's slabs, or else whole. A loop gets a new label, and loses its unused carries."""
 
-        def operand(x: Expr, need: Form) -> Expr:
-            if job is None:
+        def operand(x: Expr, need: Placement) -> Expr:
+            if sharded_op is None:
                 return made[x] if x in made else self.whole(x)
             if x not in made:
-                return self._part(x, need, self.rounds[job])
-            return made[x] if job.forms[x] == need else self.rounds[job].taken(made[x], need)
+                return self._part(x, need, self.phases[sharded_op])
+            return made[x] if sharded_op.placements[x] == need else self.phases[sharded_op].shard_of(made[x], need)
 
         if isinstance(item, Expr):
             deriving_from.set(item.source)
-            args = [operand(x, job.needs[item][i] if job else None) for i, x in enumerate(item.args)]
-            made[item] = self.rounds[job].operation(item, job, args) if job else item.with_args(args)
+            args = [operand(x, sharded_op.needs[item][i] if sharded_op else None) for i, x in enumerate(item.args)]
+            made[item] = (
+                self.phases[sharded_op].operation(item, sharded_op, args) if sharded_op else item.with_args(args)
+            )
             return
         loop_id, context = dataclasses.replace(item.loop_id), item.loop.context
         made[item.step] = step_number(loop_id, context)
         for k, (x, _, _) in enumerate(item.triples):
-            made[x] = carry(loop_id, k, self.rounds[job].shape(x, job.forms[x]) if job else x.shape, x.dtype, context)
+            made[x] = carry(
+                loop_id,
+                k,
+                self.phases[sharded_op].shape(x, sharded_op.placements[x]) if sharded_op else x.shape,
+                x.dtype,
+                context,
+            )
         for inner in item.body.items:
             if isinstance(inner, LoopRun) or inner.args:
-                self._rebuild(inner, job, made)
-        triples = [[operand(x, job.forms[triple[0]] if job else None) for x in triple] for triple in item.triples]
+                self._rebuild(inner, sharded_op, made)
+        triples = [
+            [operand(x, sharded_op.placements[triple[0]] if sharded_op else None) for x in triple]
+            for triple in item.triples
+        ]
         loop = make_loop(made[item.step], triples, operand(item.count, None), operand(item.proceed, None))
         for e in item.results:
-            made[e] = e.op.make(loop, operand(e.args[1], job.needs[e][1] if job else None), attr=e.attr)
+            made[e] = e.op.make(loop, operand(e.args[1], sharded_op.needs[e][1] if sharded_op else None), attr=e.attr)
