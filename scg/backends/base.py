@@ -15,10 +15,22 @@ from scg._utils import locks
 from scg.errors import GraphError
 from scg.ir.expr import UNNAMED, Expr, topological_order
 from scg.ir.ops.noise import CALL
+from scg.ir.regions import LoopRun
 
 Arguments = Mapping[Hashable, Any]
+Item = Expr | LoopRun  # of a region
 
 _LAPACK_COPIES = 2  # of a matrix, in float64
+
+
+def inputs_of(item: Item) -> Sequence[Expr]:
+    """Return the values that an operation or a whole loop reads."""
+    return item.inputs if isinstance(item, LoopRun) else item.args
+
+
+def results_of(item: Item) -> Sequence[Expr]:
+    """Return the values that an operation or a whole loop computes."""
+    return item.results if isinstance(item, LoopRun) else [item]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from scg import limits
-from scg.backends.base import Arguments, Program, check_memory, scratch_bytes
+from scg.backends.base import Arguments, Program, check_memory, inputs_of, results_of, scratch_bytes
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr, topological_order
 from scg.ir.ops.loops import CARRY, LAST, STACK, STEP, STEPS
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement
@@ -16,16 +16,12 @@ from scg.ir.regions import LoopRun, Region, region
 Environment = dict[Expr, Any]
 
 
-def _made(item: Expr | LoopRun) -> Sequence[Expr]:
-    return item.results if isinstance(item, LoopRun) else [item]
-
-
 def _last_uses(block: Region, roots: Sequence[Expr]) -> list[list[Expr]]:
     """For each item, the region's own values that nothing later reads."""
-    unread = {e for item in block.items for e in _made(item) if e.op not in (CARRY, STEP)}.difference(roots)
+    unread = {e for item in block.items for e in results_of(item) if e.op not in (CARRY, STEP)}.difference(roots)
     backwards = []
     for item in reversed(block.items):
-        backwards.append(list(unread.intersection(item.inputs if isinstance(item, LoopRun) else item.args)))
+        backwards.append(list(unread.intersection(inputs_of(item))))
         unread.difference_update(backwards[-1])
     return backwards[::-1]
 
@@ -54,7 +50,7 @@ class Reference(Program):
     def _peak_bytes(self, block: Region) -> int:
         held = peak = 0
         for item, dead in zip(block.items, self._dead[block]):
-            held += sum(map(_own_bytes, _made(item)))
+            held += sum(map(_own_bytes, results_of(item)))
             peak = max(peak, held + (self._peak_bytes(item.body) if isinstance(item, LoopRun) else scratch_bytes(item)))
             held -= sum(map(_own_bytes, dead))
         return peak

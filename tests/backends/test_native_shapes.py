@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import scg
 from scg.backends.native.codegen.llvm import Target
-from scg.backends.native.lowering import LoweredProgram
+from scg.backends.native.lowering import lower
 from tests.support import BACKENDS, DTYPES, force_sharding
 
 SEEDS = range(*map(int, os.environ.get("SCG_PROGRAMS", "0:36").split(":")))
@@ -184,8 +184,8 @@ def test_a_program_compiles_for_arm(dtype):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-    code = LoweredProgram(scg.surrogate(g, samples=3000).programs.results.gradient_results(None), arm)
-    assert code.threaded
+    code = lower(scg.surrogate(g, samples=3000).programs.results.gradient_results(None), arm)
+    assert code.schedule.needs.threaded
     parsed, machine = arm.prepare(code.module)
     parsed.verify()
     elf = machine.emit_object(parsed)

@@ -22,7 +22,7 @@ from scg.ir.ops.windows import OVERLAP_ADD, WINDOWS
 LoweringRule = Callable[..., Array]
 
 # `simplify` would make a loop of CUMSUM, whose steps a GPU takes one by one. It has no rule for this twin.
-PARALLEL_CUMSUM = type(CUMSUM)("cumsum")
+PARALLEL_CUMSUM = type(CUMSUM)("parallel_cumsum")
 
 
 def noise(e: Expr, start: Array, variates: Callable[[Array], list[Array]]) -> Array:

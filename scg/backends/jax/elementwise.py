@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special as jsp
 
-from scg.backends.native.codegen import vector_math
+from scg.ir.decompose import machine
 from scg.ir.expr import BOOL, INT, Primitive
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special
@@ -85,8 +85,8 @@ _FUNCTIONS: dict[Primitive, Function] = {
     special.exprel: _exprel,
     special.i0e: jsp.i0e,
     special.i1e: jsp.i1e,
-    vector_math.fma: lambda a, b, c: a * b + c,
-    vector_math.lgamma: lax.lgamma,
+    machine.fma: lambda a, b, c: a * b + c,
+    machine.lgamma: lax.lgamma,
 }
 
 

@@ -10,25 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from scg.backends.base import Item, inputs_of, results_of
 from scg.backends.jax.operations import literal
 from scg.ir.expr import BOOL, CONSTANT, Expr, Primitive, rewrite, topological_order, value_of
 from scg.ir.ops.elementwise import add, bitwise_or
 from scg.ir.ops.noise import NOISE
 from scg.ir.regions import LoopRun
 
-Item = Expr | LoopRun
-
 _FEWEST = 32  # operations that repay stacking their arguments
 
-ADD_ALL = Primitive("add")  # any number of arguments, of one shape. On booleans it is `or`.
-
-
-def inputs(item: Item) -> Sequence[Expr]:
-    return item.inputs if isinstance(item, LoopRun) else item.args
-
-
-def outputs(item: Item) -> Sequence[Expr]:
-    return item.results if isinstance(item, LoopRun) else [item]
+ADD_ALL = Primitive("add_all")  # any number of arguments, of one shape. On booleans it is `or`.
 
 
 def join_sums(roots: Sequence[Expr]) -> list[Expr]:
@@ -62,8 +53,8 @@ def fusion_groups(items: Sequence[Item]) -> list[list[Item]]:
     depths: dict[Expr, int] = {}
     groups: dict[tuple[int, Hashable], list[Item]] = {}
     for item in items:
-        depth = 1 + max((depths.get(e, 0) for e in inputs(item)), default=0)
-        depths.update(dict.fromkeys(outputs(item), depth))
+        depth = 1 + max((depths.get(e, 0) for e in inputs_of(item)), default=0)
+        depths.update(dict.fromkeys(results_of(item), depth))
         groups.setdefault((depth, _kind(item)), []).append(item)
     in_order = (groups[key] for key in sorted(groups, key=lambda key: key[0]))
     return [part for group in in_order for part in ([group] if _pays(group) else [[item] for item in group])]

@@ -1,7 +1,6 @@
 """One operation in JAX: by its own form, by tracing the library's formula for it, or else on the host."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,25 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from scg.backends.formulas import interpret, noise_formula, trace_formula
 from scg.backends.jax import arrays, elementwise
 from scg.backends.jax.arrays import LoweringRule
 from scg.backends.jax.callback import callback
-from scg.backends.native.codegen.elementwise import trace_formula
-from scg.backends.native.kernels.noise import noise_formula
 from scg.ir.decompose import special_functions
 from scg.ir.decompose.formulas import Formula
-from scg.ir.expr import ARGUMENT, BITS, CONSTANT, FLOAT64, Expr, Primitive, topological_order, value_of
-from scg.ir.ops import special
+from scg.ir.expr import BITS, CONSTANT, FLOAT64, Expr, Primitive, value_of
 from scg.ir.ops.elementwise import CAST, Elementwise
 from scg.ir.ops.routines import REPEAT, Routine
 from scg.ir.ops.shapes import scalar_of
-
-# JAX's own special functions lose digits in the tails and next to roots.
-_SPECIAL: dict[Primitive, Formula] = {
-    getattr(special, name): formula
-    for name, formula in inspect.getmembers(special_functions, inspect.isfunction)
-    if formula.__module__ == special_functions.__name__ and hasattr(special, name)
-}
 
 
 def apply(e: Expr, args: Sequence[Array]) -> Array:
@@ -38,7 +28,8 @@ def apply(e: Expr, args: Sequence[Array]) -> Array:
 def lowering_rule(op: Primitive) -> LoweringRule | None:
     if function := elementwise.function_of(op):
         return lambda e, *args: function(*args)
-    if formula := op.body if isinstance(op, Routine) else _SPECIAL.get(op):
+    # JAX's own special functions lose digits in the tails and next to roots.
+    if formula := op.body if isinstance(op, Routine) else special_functions.FORMULAS.get(op):
         return functools.partial(_in_float64, formula)
     return _RULES.get(op)
 
@@ -46,7 +37,9 @@ def lowering_rule(op: Primitive) -> LoweringRule | None:
 def _on_host(e: Expr, *args: Array) -> Array:
     is_elementwise = isinstance(e.op, Elementwise)
     operands = jnp.broadcast_arrays(*args) if is_elementwise else args
-    like = jax.ShapeDtypeStruct(operands[0].shape if is_elementwise else e.shape, e.dtype)  # `_replay` has other shapes
+    like = jax.ShapeDtypeStruct(
+        operands[0].shape if is_elementwise else e.shape, e.dtype
+    )  # a traced formula's is scalar
     return callback(lambda *x: [e.op.evaluate(e, *x)], [like], *operands, elementwise=is_elementwise)[0]
 
 
@@ -57,13 +50,7 @@ def literal(x: np.ndarray) -> Array:
 
 def _trace_on_arrays(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
     """A traced function of scalars, on arrays."""
-    values: dict[Expr, Array] = {}
-    for e in topological_order(results):
-        if e.op is ARGUMENT or e.op is CONSTANT:
-            values[e] = args[e.attr[0]] if e.op is ARGUMENT else jnp.asarray(value_of(e))
-        else:
-            values[e] = apply(e, [values[arg] for arg in e.args])
-    return [values[e] for e in results]
+    return interpret(results, args, lambda e: jnp.asarray(value_of(e)), apply)
 
 
 def _on_floats(formula: Callable[..., Any], count: int) -> list[Expr]:

@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from scg.backends.base import check_memory
-from scg.backends.jax.horizontal_fusion import Item, inputs, outputs
+from scg.backends.base import Item, check_memory, inputs_of, results_of
 from scg.backends.jax.tracing import Vmaps, is_data, prepared, settings, trace
 from scg.backends.reference import Environment, Reference
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr, topological_order, value_of
@@ -30,8 +29,8 @@ class _Compiled:
     """Consecutive items of a region, as one executable."""
 
     def __init__(self, items: Sequence[Item], wanted: set[Expr]) -> None:
-        made = dict.fromkeys(e for item in items for e in outputs(item))
-        read = dict.fromkeys(e for item in items for e in inputs(item) if e not in made)
+        made = dict.fromkeys(e for item in items for e in results_of(item))
+        read = dict.fromkeys(e for item in items for e in inputs_of(item) if e not in made)
         literals = [e for e in read if e.op is CONSTANT and not is_data(e)]
         self.inputs = [e for e in read if e.op is not CONSTANT or is_data(e)]
         self.outputs = [e for e in made if e in wanted]
@@ -78,7 +77,7 @@ class Jax(Reference):
         wanted, backwards = {*roots, *fetched}, list[Item | _Compiled]()
         for by_user, group in reversed(groups):
             backwards += group[::-1] if by_user else [_Compiled(group, wanted)]
-            wanted.update(e for item in group for e in inputs(item))
+            wanted.update(e for item in group for e in inputs_of(item))
             for run in (item for item in group if by_user and isinstance(item, LoopRun)):
                 ys = [result.args[1] for result in run.results if result.op is not LAST]
                 self._partition(run.body, [update for _, _, update in run.triples], [run.proceed, *ys])

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax._src.config import _check_vma
 
+from scg.backends.base import Item, results_of
 from scg.backends.jax.arrays import PARALLEL_CUMSUM
-from scg.backends.jax.horizontal_fusion import ADD_ALL, Item, StackedValues, fusion_groups, join_sums, outputs
+from scg.backends.jax.horizontal_fusion import ADD_ALL, StackedValues, fusion_groups, join_sums
 from scg.backends.jax.operations import apply, draws
 from scg.compiler.rewrites.simplify import simplify
 from scg.ir.expr import CONSTANT, INT, Expr, rewrite
@@ -71,7 +72,7 @@ def trace(items: Sequence[Item], given: dict[Expr, Array], vmaps: Vmaps) -> Stac
     """The values of the items, `given` those of all else that they read."""
     values = StackedValues(given)
     for group in fusion_groups([item for item in items if item not in given]):
-        first, members = group[0], [e for item in group for e in outputs(item)]
+        first, members = group[0], [e for item in group for e in results_of(item)]
         if isinstance(first, LoopRun):
             values.update(_Loop(first, {e: values[e] for e in first.inputs}, vmaps).results())
         elif first.op is ADD_ALL:
@@ -93,7 +94,7 @@ def _vmapped(members: Sequence[Expr], values: StackedValues) -> Array:
 
 
 def _elements(items: Iterable[Item]) -> int:
-    own = sum(e.size for item in items for e in outputs(item))
+    own = sum(e.size for item in items for e in results_of(item))
     return own + sum(_elements(item.body.items) for item in items if isinstance(item, LoopRun))
 
 

@@ -1,61 +1,68 @@
-"""A program as LLVM IR, and the memory that it needs."""
+"""The passes that turn a program's expressions into LLVM IR."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from scg.backends.base import check_memory, scratch_bytes
+from scg.backends.base import compiling
 from scg.backends.native.codegen import cpython
-from scg.backends.native.codegen.llvm import Module, Target
-from scg.backends.native.codegen.memory import PARAMS, Arena, Buffer, View, padded
-from scg.backends.native.kernels.noise import hoist_noise
+from scg.backends.native.codegen.llvm import Module, Target, host_target
+from scg.backends.native.codegen.memory import PARAMS
 from scg.backends.native.kernels.statements import Emission, HostCall
-from scg.backends.native.runtime.thread_pool import thread_pool
-from scg.backends.native.schedule.buffers import BufferAssignment, ProgramInfo
-from scg.backends.native.schedule.fusion import Store
-from scg.backends.native.schedule.scheduler import Scheduler
+from scg.backends.native.noise_hoisting import hoist_noise
+from scg.backends.native.schedule.printer import format_schedule
+from scg.backends.native.schedule.program import Schedule, schedule_program
 from scg.backends.native.sharding import shard_program
 from scg.compiler.rewrites.simplify import simplify
-from scg.ir.expr import ARGUMENT, CONSTANT, Expr
-from scg.ir.ops.reductions import MATMUL
-from scg.ir.regions import region
-
-_THREADS_FROM = 100_000  # cycles
+from scg.ir.expr import Expr
 
 
-class LoweredProgram:
-    def __init__(self, results: Sequence[Expr], target: Target) -> None:
-        self.arrays: list[Expr] = []  # what each slot from FIRST_ARRAY on points to: the results come first
-        self._external_views: dict[Expr, View] = {}
-        results = shard_program(simplify(hoist_noise(results)), target)
-        stores = [Store(e, self._slot(e)) for e in results]
-        info, arena = ProgramInfo(target, self._external_view), Arena()
-        block = Scheduler(BufferAssignment(info, arena, may_split=True)).schedule(region(results), stores)
-        self.results, self.size, self.local_size = len(results), arena.size, padded(info.local_size)
-        self.threaded = block.work > _THREADS_FROM and not info.uses_blas
-        self.has_fixed_work = info.has_fixed_work
-        threads = thread_pool().size if self.threaded else 1
-        self.result_bytes = sum(e.nbytes for e in results)
-        needed = self.size + threads * self.local_size + self.result_bytes
-        check_memory(needed, itertools.chain(results, info.stored))
-        self.header = padded(8 * (cpython.FIRST_ARRAY + len(self.arrays)))
-        arena.within = Buffer(arena.size, Arena(), offset=self.header)
+class LoweredProgram(NamedTuple):
+    """A program as LLVM IR, with the schedule that it was written from."""
 
-        self.module = Module(target, block.work)
-        self.host_calls: list[HostCall] = []
-        body = self.module.function(PARAMS)
-        block.emit(body, Emission(self.module, self.threaded, self.host_calls))
-        cpython.entry(self.module, body)
-        in_numpy = [call.expr for call in self.host_calls if call.expr.op is not MATMUL]  # which writes in place
-        scratch = max((e.nbytes + scratch_bytes(e) for e in in_numpy), default=0)
-        check_memory(needed + scratch, itertools.chain(results, info.stored))
+    schedule: Schedule
+    module: Module
+    host_calls: list[HostCall]  # the operations that it leaves to NumPy, by the number with which it asks for them
 
-    def _slot(self, e: Expr) -> View:
-        self.arrays.append(e)
-        buffer = Buffer(e.nbytes, slot=cpython.FIRST_ARRAY + len(self.arrays) - 1)
-        return View.dense(buffer, e.dtype, e.shape)
 
-    def _external_view(self, e: Expr) -> View:
-        assert e.op is ARGUMENT or e.op is CONSTANT, e
-        if e not in self._external_views:
-            self._external_views[e] = self._slot(e)
-        return self._external_views[e]
+def lower(results: Sequence[Expr], target: Target, until: str = "llvm") -> Any:
+    """Run the native passes in order, and return what the pass named `until` gives."""
+    passes: dict[str, Callable[[Any], Any]] = {
+        "simplified": lambda exprs: simplify(hoist_noise(exprs)),
+        "sharded": lambda exprs: shard_program(exprs, target),
+        "schedule": lambda exprs: schedule_program(exprs, target),
+        "llvm": lambda schedule: emit_llvm(schedule, target),
+    }
+    program: Any = results
+    for name in list(passes)[: list(passes).index(until) + 1]:
+        program = passes[name](program)
+    return program
+
+
+def emit_llvm(schedule: Schedule, target: Target) -> LoweredProgram:
+    """Write the schedule's statements into a module, behind a function `entry` that Python can call."""
+    emission = Emission(Module(target, schedule.block.work), schedule.needs.threaded, [])
+    body = emission.module.function(PARAMS)
+    schedule.block.emit(body, emission)
+    cpython.entry(emission.module, body)
+    return LoweredProgram(schedule, emission.module, emission.host_calls)
+
+
+def lowering_stages(results: Sequence[Expr]) -> dict[str, Callable[[], Sequence[Expr] | str]]:
+    """Return, for each stage that `Native` compiles through on this CPU, a function that gives the program there.
+
+    "simplified" and "sharded" give expressions, and "schedule" and "llvm" give text.
+
+    Args:
+        results: The expressions that the program computes.
+    """
+
+    def after(name: str) -> Any:
+        with compiling():
+            return lower(results, host_target(), until=name)
+
+    return {
+        "simplified": lambda: list(after("simplified")),
+        "sharded": lambda: list(after("sharded")),
+        "schedule": lambda: format_schedule(after("schedule")),
+        "llvm": lambda: str(after("llvm").module),
+    }

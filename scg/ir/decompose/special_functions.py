@@ -12,8 +12,10 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from scipy import special
 
-from scg.backends.native.codegen.vector_math import fma, lgamma, polynomial
-from scg.ir.expr import Array
+from scg.ir.decompose.formulas import Formula
+from scg.ir.decompose.machine import fma, fma_polynomial, lgamma
+from scg.ir.expr import Array, Primitive
+from scg.ir.ops import special as primitives
 from scg.ir.ops.elementwise import where
 from scg.ir.ops.routines import only_where
 from scg.ir.ops.special import ASYMPTOTIC_FROM, BERNOULLI, LOG_SQRT_2PI, digamma_remainder, stirling_remainder
@@ -41,7 +43,7 @@ def gammaln(x: Array, series: _Series = _FINE) -> Array:
         product = where(n > j, product * (t + j), product)
     taylor = [1 - np.euler_gamma, *((-1) ** k * special.zetac(k) / k for k in range(2, series.taylor + 1))]
     log = np.log(where(large, x, product))
-    small = fma(t, polynomial(t, taylor), where(n < 2, -log, log))
+    small = fma(t, fma_polynomial(t, taylor), where(n < 2, -log, log))
     stirling = fma(x - 0.5, log - 1, LOG_SQRT_2PI - 0.5 + stirling_remainder(x, series.asymptotic))
     return only_where(x < 0, lgamma, where(large, stirling, small), x)
 
@@ -77,7 +79,7 @@ def digamma(x: Array, series: _Series = _FINE) -> Array:
 def trigamma(x: Array, series: _Series = _FINE) -> Array:
     far, steps = _shifted(where(x < 0, 1 - x, x), 2, series)
     r = 1 / far
-    value = steps + r * (1 + r * (0.5 + r * polynomial(r * r, BERNOULLI[: series.asymptotic])))
+    value = steps + r * (1 + r * (0.5 + r * fma_polynomial(r * r, BERNOULLI[: series.asymptotic])))
     return only_where(x < 0, _reflected_trigamma, value, x, value)
 
 
@@ -99,7 +101,7 @@ def _erfcx_coefficients() -> Array:
 
 
 def _erfcx_of_positive(x: Array) -> Array:
-    return 0.5 * polynomial(1 - 2 * _ERFCX_CENTRE / (x + _ERFCX_CENTRE), _erfcx_coefficients()) / (0.5 + x)
+    return 0.5 * fma_polynomial(1 - 2 * _ERFCX_CENTRE / (x + _ERFCX_CENTRE), _erfcx_coefficients()) / (0.5 + x)
 
 
 def _exp_of_square(x: Array, factor: float) -> Array:
@@ -120,7 +122,7 @@ def erfc(x: Array) -> Array:
 
 def erf(x: Array) -> Array:
     taylor = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(13)]
-    return where(np.abs(x) < 0.5, x * polynomial(x * x, taylor), np.sign(x) * (1 - erfc(np.abs(x))))
+    return where(np.abs(x) < 0.5, x * fma_polynomial(x * x, taylor), np.sign(x) * (1 - erfc(np.abs(x))))
 
 
 def _scaled_tail(x: Array) -> Array:
@@ -141,7 +143,7 @@ def log_ndtr(x: Array) -> Array:
 def _tail_quantile(log_tail: Array) -> Array:
     """The z ≥ 0 with log Φ(−z) = log_tail: two Halley steps from Abramowitz and Stegun's 26.2.23."""
     t = math.sqrt(2) * np.sqrt(-log_tail)
-    z = t - polynomial(t, [2.515517, 0.802853, 0.010328]) / polynomial(t, [1, 1.432788, 0.189269, 0.001308])
+    z = t - fma_polynomial(t, [2.515517, 0.802853, 0.010328]) / fma_polynomial(t, [1, 1.432788, 0.189269, 0.001308])
     for _ in range(2):
         scaled = 0.5 * _erfcx_of_positive(z * _SQRT_HALF)
         mills = math.sqrt(2 * math.pi) * scaled
@@ -153,7 +155,7 @@ def _tail_quantile(log_tail: Array) -> Array:
 def _near_median(excess: Array, otherwise: Array) -> Array:
     """The quantile of ½ + excess, by its series where the logarithm has lost the small difference."""
     w = math.sqrt(2 * math.pi) * excess
-    return where(np.abs(w) < 0.03, w * polynomial(w * w, [1, 1 / 6, 7 / 120, 127 / 5040, 4369 / 362880]), otherwise)
+    return where(np.abs(w) < 0.03, w * fma_polynomial(w * w, [1, 1 / 6, 7 / 120, 127 / 5040, 4369 / 362880]), otherwise)
 
 
 def ndtri(p: Array) -> Array:
@@ -165,3 +167,10 @@ def ndtri_exp(log_p: Array) -> Array:
     lower, complement = log_p < -math.log(2), -np.expm1(log_p)
     z = _tail_quantile(where(lower, log_p, np.log(complement)))
     return _near_median(0.5 - complement, where(lower, -z, z))
+
+
+# The formula for each primitive of the same name.
+FORMULAS: dict[Primitive, Formula] = {
+    getattr(primitives, formula.__name__): formula
+    for formula in (gammaln, digamma, trigamma, erf, erfc, erfcx, ndtr, ndtri, log_ndtr, ndtri_exp)
+}

@@ -1,38 +1,31 @@
 """The elementwise primitives on vectors: as instructions, as traced formulas, or through the C library."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from scg.backends.formulas import interpret, trace_formula
 from scg.backends.native.codegen import vector_math as vm
 from scg.backends.native.codegen.llvm import Function, Module, type_of
 from scg.backends.native.codegen.vectors import ARITHMETIC, VectorBuilder
-from scg.compiler.rewrites.simplify import simplify
 from scg.ir.decompose import special_functions
+from scg.ir.decompose.machine import fma, lgamma
 from scg.ir.expr import (
-    ARGUMENT,
     BOOL,
-    CONSTANT,
     FLOAT64,
     INT,
-    Context,
     Expr,
     Primitive,
-    argument,
-    constant,
-    topological_order,
     value_of,
 )
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops import special
 from scg.ir.ops.routines import REPEAT, Routine
 from scg.ir.ops.shapes import scalar_of
 
 _MOST_INLINED = 300  # math functions in one program; later ones are called, to keep compile time down
 
-_INTRINSICS = {op: op.name for op in (ew.sqrt, ew.floor, ew.ceil, ew.rint, ew.trunc, vm.fma, vm.copysign)}
+_INTRINSICS = {op: op.name for op in (ew.sqrt, ew.floor, ew.ceil, ew.rint, ew.trunc, fma, vm.copysign)}
 _ELEMENTARY: dict[Primitive, Callable[..., Expr]] = {
     op: getattr(vm, op.name)
     for op in (
@@ -41,18 +34,14 @@ _ELEMENTARY: dict[Primitive, Callable[..., Expr]] = {
         *(ew.sinh, ew.cosh, ew.tanh, ew.arcsinh, ew.arctanh),
     )
 }
-_SPECIAL: dict[Primitive, Callable[..., Expr]] = {
-    getattr(special, name): getattr(special_functions, name)
-    for name in ("gammaln", "digamma", "trigamma", "erf", "erfc", "erfcx", "ndtr", "ndtri", "log_ndtr", "ndtri_exp")
-}
-_LIBM = (ew.arccosh, ew.cbrt, vm.lgamma)  # called once per lane
+_LIBM = (ew.arccosh, ew.cbrt, lgamma)  # called once per lane
 _OTHERS = (ew.CAST, ew.where, ew.negative, ew.invert, ew.absolute, ew.maximum, ew.minimum, REPEAT)
 
 
 def has_vector_lowering(e: Expr) -> bool:
     if e.op in (ew.left_shift, ew.right_shift):
         return scalar_of(e.args[1]) in range(64)
-    tables = ARITHMETIC, _OTHERS, _ELEMENTARY, _INTRINSICS, _LIBM, _SPECIAL
+    tables = ARITHMETIC, _OTHERS, _ELEMENTARY, _INTRINSICS, _LIBM, special_functions.FORMULAS
     return isinstance(e.op, Routine) or any(e.op in table for table in tables)
 
 
@@ -60,16 +49,7 @@ def cycles(e: Expr) -> int:
     """Roughly, for one vector."""
     if e.op in _LIBM or isinstance(e.op, Routine):
         return 200
-    return 60 if e.op in _SPECIAL else 15 if e.op in _ELEMENTARY else 4 if e.op is ew.divide else 1
-
-
-@functools.cache
-def trace_formula(function: Callable[..., Any], dtype: np.dtype, *dtypes: np.dtype) -> list[Expr]:
-    """The function's results for scalar arguments, which are numbered. `dtype` is that of its floats."""
-    context = Context(dtype)
-    results = function(*(argument(context, k, (), t) for k, t in enumerate(dtypes)))
-    results = results if isinstance(results, list | tuple) else [results]
-    return simplify([x if isinstance(x, Expr) else constant(x, np.result_type(x)) for x in results])
+    return 60 if e.op in special_functions.FORMULAS else 15 if e.op in _ELEMENTARY else 4 if e.op is ew.divide else 1
 
 
 class ElementwiseBuilder(VectorBuilder):
@@ -97,8 +77,8 @@ class ElementwiseBuilder(VectorBuilder):
             return self._call_libm(op.name, dtype, args)
         if op in _ELEMENTARY:
             return self._elementary(e, args)
-        if op in _SPECIAL or isinstance(op, Routine):
-            body = op.body if isinstance(op, Routine) else _SPECIAL[op]
+        if op in special_functions.FORMULAS or isinstance(op, Routine):
+            body = op.body if isinstance(op, Routine) else special_functions.FORMULAS[op]
             body = special_functions.COARSE.get(body, body) if e.context.dtype != FLOAT64 else body
             name = f.module.shared(_out_of_line, body, FLOAT64, self.count, len(args))
             result = self._call(name, FLOAT64, [self.convert(x, dtype, FLOAT64) for x in args])
@@ -109,13 +89,7 @@ class ElementwiseBuilder(VectorBuilder):
 
     def emit_formula(self, results: Sequence[Expr], args: Sequence[str]) -> list[str]:
         """Emits a traced function in line. What it shares with earlier ones is not computed again."""
-        values: dict[Expr, str] = {}
-        for e in topological_order(results):
-            if e.op is ARGUMENT or e.op is CONSTANT:
-                values[e] = args[e.attr[0]] if e.op is ARGUMENT else self.number(value_of(e).item(), e.dtype)
-            else:
-                values[e] = self.apply(e, [values[arg] for arg in e.args])
-        return [values[e] for e in results]
+        return interpret(results, args, lambda e: self.number(value_of(e).item(), e.dtype), self.apply)
 
     def _repeat(self, e: Expr, args: Sequence[str]) -> str:
         f, types = self.f, [self.type(arg.dtype) for arg in e.args]

@@ -6,13 +6,14 @@ formula leaves its arguments to the C library.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from scg.ir.decompose.machine import fma, fma_polynomial
 from scg.ir.expr import FLOAT64, Array, Expr
 from scg.ir.ops.elementwise import Elementwise, where
 
@@ -24,13 +25,11 @@ def _instruction(name: str) -> Elementwise:
     return Elementwise(name, native_only, least="i")
 
 
-fma = _instruction("fma")  # a · b + c, rounded once
 two_to = _instruction("two_to")  # for a whole number in the range of normal exponents
 exponent, mantissa = _instruction("exponent"), _instruction("mantissa")  # of a positive normal number
 copysign = _instruction("copysign")
 remainder = _instruction("remainder")  # C's: it has the sign of the dividend
 quotient = _instruction("quotient")  # of integers, towards zero
-lgamma = _instruction("lgamma")  # the C library's
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
@@ -38,20 +37,6 @@ _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487
 
 def _by_dtype(x: Expr, double: Array, single: Array) -> Array:
     return double if x.dtype == FLOAT64 else single
-
-
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Even and odd powers apart, which halves the chain of dependent operations."""
-
-    def horner(y: Expr, cs: Sequence[float]) -> Array:
-        total: Array = cs[-1]
-        for c in cs[-2::-1]:
-            total = fma(total, y, c)
-        return total
-
-    if len(coefficients) < 6:
-        return horner(x, coefficients)
-    return fma(horner(x * x, coefficients[1::2]), x, horner(x * x, coefficients[0::2]))
 
 
 def _series(x: Expr, coefficient: Callable[[int], float], low: float, high: float, terms: tuple[int, int]) -> Expr:
@@ -66,7 +51,7 @@ def _series(x: Expr, coefficient: Callable[[int], float], low: float, high: floa
         chebyshev.append(2 * np.convolve(shifted, chebyshev[-1]) - np.pad(chebyshev[-2], (0, 2)))
     for last in chebyshev[: kept - 1 : -1]:
         series = (series - series[-1] / last[-1] * last)[:-1]
-    return polynomial(x, series.tolist())
+    return fma_polynomial(x, series.tolist())
 
 
 def _split(value: Fraction, x: Expr, parts: int) -> list[float]:

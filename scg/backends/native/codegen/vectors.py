@@ -7,7 +7,6 @@ import numpy as np
 
 from scg.backends.native.codegen import vector_math as vm
 from scg.backends.native.codegen.llvm import Function, Index, literal, suffix, type_of
-from scg.backends.native.kernels.loop_order import SHUFFLED_STRIDE
 from scg.ir.expr import (
     BITS,
     BOOL,
@@ -19,6 +18,7 @@ from scg.ir.expr import (
 from scg.ir.ops import elementwise as ew
 
 BYTE = np.dtype(np.int8)
+SHUFFLED_STRIDE = 4  # Up to this stride, a load reads the whole span and shuffles its lanes out of it.
 
 # The instruction for floats, then the one for integers and booleans.
 ARITHMETIC: dict[Primitive, tuple[str, str]] = {

@@ -65,7 +65,10 @@ class FusedKernel(LoopNest):
             *(FusedKernel(shape, range(len(shape)), [], own, self.target) for shape, own in joins.items()),
         ]
 
+    def chunks(self, threaded: bool) -> int:
+        return math.ceil(self.outermost[0] / self.chunk) if self.chunk else 1
+
     def emit(self, f: Function, out: Emission) -> None:
         g = out.module.function(PARAMS)
         NestEmitter(self, g).run()
-        out.parallel_for(f, g, math.ceil(self.outermost[0] / self.chunk) if self.chunk else 1)
+        out.parallel_for(f, g, self.chunks(out.threaded))

@@ -8,6 +8,7 @@ while A streams past.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from scg.backends.native.codegen.cpython import poll_in_loop
 from scg.backends.native.codegen.llvm import Function, Index, Target
@@ -48,6 +49,15 @@ def transposed_copy_pays(a: View, columns: int) -> bool:
     return inner >= 32 and a.strides[-2] == 1 and columns >= (16 if crowded else 128 if large else math.inf)
 
 
+class _Blocking(NamedTuple):
+    """How C is divided into units of work. A unit is `block_rows` rows of one panel of columns."""
+
+    panels: int
+    block_rows: int
+    units: int
+    per_chunk: int  # units
+
+
 @dataclass(eq=False)
 class Gemm(Statement):
     """c = a @ b, or with `add` c += a @ b, for stacks of matrices. The rows or the columns of c are contiguous."""
@@ -61,7 +71,8 @@ class Gemm(Statement):
     def __post_init__(self) -> None:
         stack = self.c.shape[:-2]
         self.a, self.b = (x.broadcast(stack + x.shape[-2:]) for x in (self.a, self.b))
-        if self.c.strides[-1] != 1:
+        self.is_transposed = self.c.strides[-1] != 1
+        if self.is_transposed:  # cᵀ = bᵀ @ aᵀ
             swap = [*range(len(stack)), -1, -2]
             self.a, self.b, self.c = (x.select_axes(swap) for x in (self.b, self.a, self.c))
         self.lanes = min(self.target.lanes(self.c.dtype), 1 << self.c.shape[-1].bit_length() - 1)
@@ -71,20 +82,27 @@ class Gemm(Statement):
     def views(self) -> Iterable[View]:
         return [self.a, self.b, self.c]
 
+    def _blocking(self, threaded: bool) -> _Blocking:
+        *stack, rows, _ = self.c.shape
+        panels = math.ceil(self.vectors / 4) if self.target.registers > 16 else max(self.vectors // 2, 1)
+        height, columns_of_blocks = self._height(self.vectors // panels), math.prod(stack) * panels
+        wanted = min(self.work // _CHUNK_CYCLES, _ENOUGH_CHUNKS) if threaded else 1
+        splits = max(math.ceil(wanted / columns_of_blocks), math.ceil(rows / _MOST_ROWS))
+        block_rows = math.ceil(rows / splits / height) * height
+        units = columns_of_blocks * math.ceil(rows / block_rows)
+        chunks = int(min(units, max(self.work // _CHUNK_CYCLES, 1), 64))
+        return _Blocking(panels, block_rows, units, math.ceil(units / chunks))
+
+    def chunks(self, threaded: bool) -> int:
+        blocking = self._blocking(threaded)
+        return math.ceil(blocking.units / blocking.per_chunk)
+
     def emit(self, f: Function, out: Emission) -> None:
         *stack, rows, _ = self.c.shape
-        # Panels of nearly equal width, the wider ones last: the last vector steps back, and must stay in its panel.
-        panels = math.ceil(self.vectors / 4) if self.target.registers > 16 else max(self.vectors // 2, 1)
-        narrow, wider = divmod(self.vectors, panels)
-        height = self._height(narrow)
-        units = math.prod(stack) * panels
-        wanted = min(self.work // _CHUNK_CYCLES, _ENOUGH_CHUNKS) if out.threaded else 1
-        block_rows = math.ceil(rows / max(math.ceil(wanted / units), math.ceil(rows / _MOST_ROWS)) / height) * height
-        units *= (row_blocks := math.ceil(rows / block_rows))
-        chunks = int(min(units, max(self.work // _CHUNK_CYCLES, 1), 64))
-
+        panels, block_rows, units, per_chunk = self._blocking(out.threaded)
+        # Panels of nearly equal width, the wider ones last: the overlapping final vector must stay in its panel.
+        (narrow, wider), row_blocks = divmod(self.vectors, panels), math.ceil(rows / block_rows)
         g = out.module.function(PARAMS)
-        per_chunk = math.ceil(units / chunks)
         first = g.affine(("%chunk", per_chunk))
         with g.loop(first, g.smin(g.affine((first, 1), plus=per_chunk), units)) as unit:
             poll_in_loop(g, unit, units, self.work / units)
@@ -95,7 +113,7 @@ class Gemm(Statement):
             for width, test in [(narrow, "slt"), (narrow + 1, "sge")][: 1 + bool(wider)]:
                 with g.when(g.pure(f"icmp {test} i64 {panel}, {panels - wider}")):
                     self._panel(g, matrix, top, bottom, block_rows, left, width)
-        out.parallel_for(f, g, math.ceil(units / per_chunk))
+        out.parallel_for(f, g, self.chunks(out.threaded))
 
     def _height(self, width: int) -> int:
         """The rows of a block that fills the registers. Of a few blocks, none is left so low that it must wait."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from scg.backends.native.codegen.llvm import VECTOR_BYTES, Target
 from scg.backends.native.codegen.memory import View
+from scg.backends.native.codegen.vectors import SHUFFLED_STRIDE
 from scg.ir.expr import FLOAT64, Shape
 
 _LOOP_CYCLES, _ACROSS_LANES_CYCLES = 3, 6  # per run of the innermost loop
-SHUFFLED_STRIDE = 4  # Up to this stride, a vector is picked out of whole ones.
 
 
 def narrowest_float(dtypes: Iterable[np.dtype]) -> np.dtype:

@@ -1,51 +1,24 @@
 """Fills an array with noise."""
 
-import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from scg.backends.native.codegen.elementwise import ElementwiseBuilder, trace_formula
+from scg.backends.formulas import noise_formula, trace_formula
+from scg.backends.native.codegen.elementwise import ElementwiseBuilder
 from scg.backends.native.codegen.llvm import Function, Index, Module, literal, ramp
 from scg.backends.native.codegen.memory import PARAMS, View
 from scg.backends.native.kernels.statements import Emission, Statement
-from scg.ir.expr import BITS, Expr, constant, rewrite, topological_order
+from scg.ir.expr import BITS, Expr
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.elementwise import cast
-from scg.ir.ops.lookup import positions
-from scg.ir.ops.loops import AT_STEP, LOOP, runs_in_full
-from scg.ir.ops.noise import LANES, NOISE, box_muller, per_block, variates
-from scg.ir.ops.shapes import reshape, scalar_of
+from scg.ir.ops.noise import LANES, box_muller, per_block
+from scg.ir.ops.shapes import scalar_of
 
 _CHUNK = 8192  # numbers that are worth a thread's while
 _BATCH = 1024  # numbers that are made at a time, in the first-level cache
-_FEW, _MOST_NUMBERS = 8, 4  # numbers of a draw
-_LONG_LOOP, _MOST_STEPS = 256, 2**20  # steps
-_MOST_TABLES = 8  # as each has a copy of the generator's code
-
-
-@functools.cache
-def noise_formula(kind: str, dtype: np.dtype) -> list[Expr]:
-    """A block's numbers, from its number, the stream and the key."""
-    return trace_formula(functools.partial(variates, kind, dtype), dtype, BITS, BITS, BITS)
-
-
-def hoist_noise(results: Sequence[Expr]) -> Sequence[Expr]:
-    """Makes a long loop's few numbers for all steps at once, with the lanes running over the steps."""
-    order, tables = topological_order(results), {}
-    steps = {e.attr: e.args[0] for e in order if e.op is LOOP and runs_in_full(e)}
-    for e in (e for e in order if e.op is NOISE and len(e.loops) == 1 and scalar_of(e.args[1]) == 0):
-        (loop_id,), (kind, stream, shape, dtype) = e.loops, e.attr
-        if loop_id not in steps or not (0 < e.size <= _MOST_NUMBERS and _LONG_LOOP <= loop_id.length <= _MOST_STEPS):
-            continue
-        parts = topological_order(e.args[:1], lambda x: x.args if x.loops else ())
-        if all(x is steps[loop_id] or not x.loops or isinstance(x.op, ew.Elementwise) for x in parts):
-            (keys,) = rewrite(e.args[:1], replaced={steps[loop_id]: positions(loop_id.length, -1)})
-            numbers = variates(kind, dtype, cast(positions(e.size, -2), BITS), constant(stream, BITS), keys)[0]
-            tables[e] = reshape(AT_STEP.make(numbers.T, steps[loop_id]), shape)
-    return rewrite(results, replaced=tables) if tables and len(tables) <= _MOST_TABLES else results
+_FEW = 8  # numbers of a draw that are made without the generator's loop
 
 
 @dataclass(eq=False)
@@ -63,14 +36,20 @@ class NoiseKernel(Statement):
     def views(self) -> Iterable[View]:
         return [self.key, self.start, self.result]
 
+    @property
+    def _chunk_length(self) -> int:
+        return max(math.ceil(self.expr.size / _CHUNK / 32), 1) * _CHUNK
+
+    def chunks(self, threaded: bool) -> int:
+        return math.ceil(self.expr.size / self._chunk_length) if threaded else 1
+
     def emit(self, f: Function, out: Emission) -> None:
         kind, stream, _, dtype = self.expr.attr
         size = self.expr.size
         if size <= _FEW and scalar_of(self.expr.args[1]) == 0:
             few = out.module.shared(_first_few, kind, dtype, size)
             return f.call(few, [self.result.address(f)], [self.key.read(f), literal(stream, BITS)])
-        length = max(math.ceil(size / _CHUNK / 32), 1) * _CHUNK
-        chunks = math.ceil(size / length) if out.threaded else 1
+        length, chunks = self._chunk_length, self.chunks(out.threaded)
         g = f if chunks == 1 else out.module.function(PARAMS)
         first = 0 if chunks == 1 else g.affine(("%chunk", length))
         count = size if chunks == 1 else g.smin(g.affine((first, -1), plus=size), length)

@@ -24,19 +24,31 @@ _WIDEST, _LEAST_ROWS = 12, 48  # vectors of a panel; rows that are worth a threa
 
 
 class SparseGemm(Gemm):
-    def emit(self, f: Function, out: Emission) -> None:
-        (rows, inner), columns, dtype = self.a.shape[-2:], self.c.shape[-1], self.c.dtype
-        panels = math.ceil(self.vectors / _WIDEST)
-        depth = min(max(_CACHED_BYTES // (columns * dtype.itemsize), _MOST_TERMS // 4), _MOST_TERMS)
-        depth = math.ceil(inner / math.ceil(inner / depth))
-        block_rows = math.ceil(rows / min(max(rows // _LEAST_ROWS, 2), 64)) if out.threaded else rows
+    def _sparse_blocking(self, threaded: bool) -> tuple[int, int, int]:
+        """Return the panels of C, the rows of B that are used together, and the rows of C in a chunk."""
+        rows, inner = self.a.shape[-2:]
+        depth = min(max(_CACHED_BYTES // (self.c.shape[-1] * self.c.dtype.itemsize), _MOST_TERMS // 4), _MOST_TERMS)
+        block_rows = math.ceil(rows / min(max(rows // _LEAST_ROWS, 2), 64)) if threaded else rows
+        return math.ceil(self.vectors / _WIDEST), math.ceil(inner / math.ceil(inner / depth)), block_rows
+
+    def _break_even_density(self, threaded: bool) -> float:
+        """Return the fraction of nonzeros in A below which skipping the zeros is faster."""
+        panels, depth, block_rows = self._sparse_blocking(threaded)
         # In cycles for each element of A: to list it, to look at B, and to start a row's panels.
         fixed = 2 + self.vectors / block_rows + (20 * panels + 2 * self.vectors) / depth
-        density = (0.5 * self.vectors - fixed) / (1.4 * self.vectors)
-        is_plain = math.prod(self.c.shape[:-2]) == 1 and self.b.strides[-1] == 1
-        if not is_plain or self.work < _LEAST_WORK or density < _LEAST_DENSITY:
-            return super().emit(f, out)
+        return (0.5 * self.vectors - fixed) / (1.4 * self.vectors)
 
+    def may_skip_zeros(self, threaded: bool) -> bool:
+        """Return whether the product is one large enough matrix for a sparse path to be compiled too."""
+        is_plain = math.prod(self.c.shape[:-2]) == 1 and self.b.strides[-1] == 1
+        return is_plain and self.work >= _LEAST_WORK and self._break_even_density(threaded) >= _LEAST_DENSITY
+
+    def emit(self, f: Function, out: Emission) -> None:
+        if not self.may_skip_zeros(out.threaded):
+            return super().emit(f, out)
+        (rows, inner), columns, dtype = self.a.shape[-2:], self.c.shape[-1], self.c.dtype
+        panels, depth, block_rows = self._sparse_blocking(out.threaded)
+        density = self._break_even_density(out.threaded)
         g = out.module.function(PARAMS)
         top = g.affine(("%chunk", block_rows))
         a, c = (x.address(g, (top, x.strides[-2])) for x in (self.a, self.c))

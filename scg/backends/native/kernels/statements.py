@@ -18,9 +18,11 @@ from scg.backends.native.codegen.llvm import VECTOR_BYTES, Function, Index, Modu
 from scg.backends.native.codegen.memory import PARAMS, Arena, Buffer, View, counter
 from scg.backends.native.codegen.vectors import VectorBuilder
 from scg.ir.expr import Expr
+from scg.ir.ops.reductions import MATMUL
 
 _CALLS_PER_FUNCTION = 100  # LLVM's time grows faster than a function's size
 _CLEARED_BYTES = 2**19  # by one thread at a time
+_LAPACK_THREADS_FROM = 1500  # rows of a matrix
 
 
 @dataclass
@@ -50,6 +52,10 @@ class Statement:
 
     def buffers(self) -> Iterable[Buffer]:
         return (buffer for view in self.views() for buffer in view.buffers)
+
+    def chunks(self, threaded: bool) -> int:
+        """Return how many independent pieces its work has, which threads may take in any order."""
+        return 1
 
     def emit(self, f: Function, out: Emission) -> None:
         raise NotImplementedError
@@ -99,13 +105,16 @@ class Fill(Statement):
     def views(self) -> Iterable[View]:
         return [self.view]
 
+    def chunks(self, threaded: bool) -> int:
+        return -(-self.size // _CLEARED_BYTES) if self.value == 0 else 1
+
     def emit(self, f: Function, out: Emission) -> None:
         view, dtype, size = self.view, self.view.dtype, self.size
-        if self.value == 0 and size > _CLEARED_BYTES:
+        if (chunks := self.chunks(out.threaded)) > 1:
             g = out.module.function(PARAMS)
             start = g.affine(("%chunk", _CLEARED_BYTES))
             _clear(g, g.advance(view.address(g), start), g.smin(g.affine((start, -1), plus=size), _CLEARED_BYTES))
-            return out.parallel_for(f, g, -(-size // _CLEARED_BYTES))
+            return out.parallel_for(f, g, chunks)
         if self.value == 0:
             return _clear(f, view.address(f), size)
         vec = VectorBuilder(f, VECTOR_BYTES // dtype.itemsize)
@@ -129,6 +138,19 @@ class HostCall(Statement):
     def views(self) -> Iterable[View]:
         return [*self.args, self.result]
 
+    @property
+    def limits_blas(self) -> bool:
+        """Whether it is a factorisation of under 1,500 rows, for which LAPACK is kept on one thread.
+
+        NumPy and SciPy each bring a pool of threads that spin after their work. Beside each other and ours, they
+        take ten times as long as one thread does.
+        """
+        return self.expr.op.calls_lapack and max(self.expr.args[0].shape[-2:]) < _LAPACK_THREADS_FROM
+
+    @property
+    def uses_blas_threads(self) -> bool:
+        return self.expr.op is MATMUL or (self.expr.op.calls_lapack and not self.limits_blas)
+
     def emit(self, f: Function, out: Emission) -> None:
         out.host_calls.append(self)
         call_back(f, len(out.host_calls) - 1)
@@ -147,6 +169,9 @@ class ParallelLoop(Statement):
 
     def views(self) -> Iterable[View]:
         return self.body.views()
+
+    def chunks(self, threaded: bool) -> int:
+        return self.length
 
     def emit(self, f: Function, out: Emission) -> None:
         chunk = out.module.function(PARAMS)

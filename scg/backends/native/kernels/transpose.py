@@ -33,7 +33,11 @@ class Transpose(Statement):
     lanes: int
 
     def __post_init__(self) -> None:
-        self.work = math.prod(self.source.shape) / 2
+        *stack, rows, _ = self.source.shape
+        size = math.prod(self.source.shape)
+        self.work, self._tiles = size / 2, max(rows // _TILE, 1)
+        self._units = math.prod(stack) * self._tiles  # each is one row of tiles of one matrix
+        self._per_chunk = math.ceil(self._units / min(max(size // _CHUNK_ELEMENTS, 1), _MOST_CHUNKS))
 
     @classmethod
     def matching(cls, source: View, target: View, machine: Target) -> "Transpose | None":
@@ -51,12 +55,13 @@ class Transpose(Statement):
     def views(self) -> Iterable[View]:
         return [self.source, self.target]
 
+    def chunks(self, threaded: bool) -> int:
+        return math.ceil(self._units / self._per_chunk)
+
     def emit(self, f: Function, out: Emission) -> None:
         *stack, rows, columns = self.source.shape
         g, n, dtype = out.module.function(PARAMS), self.lanes, self.source.dtype
-        lanes, tiles = VectorBuilder(g, n), max(rows // _TILE, 1)
-        units = math.prod(stack) * tiles
-        each = math.ceil(units / min(max(math.prod(self.source.shape) // _CHUNK_ELEMENTS, 1), _MOST_CHUNKS))
+        vec, tiles, units, each = VectorBuilder(g, n), self._tiles, self._units, self._per_chunk
         first = g.affine(("%chunk", each))
 
         @contextlib.contextmanager
@@ -75,7 +80,7 @@ class Transpose(Statement):
             with blocks(left, columns) as j, blocks(g.affine((tile, _TILE)), rows) as i:
                 source, target = (x.address(g, *zip([*matrix, i, j], x.strides)) for x in self.views())
                 down, across = (n * dtype.itemsize for n in (self.source.strides[-2], self.target.strides[-1]))
-                block = [lanes.load(g.advance(source, k * down), dtype) for k in range(n)]
-                for k, vector in enumerate(transposed_block(g, block, lanes.type(dtype))):
-                    lanes.store(vector, g.advance(target, k * across), dtype)
-        out.parallel_for(f, g, math.ceil(units / each))
+                block = [vec.load(g.advance(source, k * down), dtype) for k in range(n)]
+                for k, vector in enumerate(transposed_block(g, block, vec.type(dtype))):
+                    vec.store(vector, g.advance(target, k * across), dtype)
+        out.parallel_for(f, g, self.chunks(out.threaded))

@@ -12,13 +12,6 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from scg._utils import locks
-from scg.ir.expr import Expr
-
-_THREADS_FROM = 1500  # rows of a matrix
-
-
-def wants_one_thread(e: Expr) -> bool:
-    return e.op.calls_lapack and max(e.args[0].shape[-2:]) < _THREADS_FROM
 
 
 @functools.cache

@@ -9,14 +9,16 @@ from functools import partial
 import numpy as np
 
 from scg import limits
-from scg.backends.base import Arguments, Binding, Program, check_memory
+from scg.backends.base import Arguments, Binding, Program, check_memory, scratch_bytes
 from scg.backends.native.codegen.cpython import FIRST_ARRAY, MAILBOX, NO_REQUEST, REQUEST, STOP
 from scg.backends.native.codegen.llvm import VECTOR_BYTES, MachineCode, host_target
 from scg.backends.native.codegen.memory import View, counter
-from scg.backends.native.lowering import LoweredProgram
+from scg.backends.native.kernels.statements import HostCall
+from scg.backends.native.lowering import LoweredProgram, lower
 from scg.backends.native.runtime.autotuner import ThreadAutotuner
-from scg.backends.native.runtime.blas import one_thread, wants_one_thread
+from scg.backends.native.runtime.blas import one_thread
 from scg.backends.native.runtime.thread_pool import MAILBOX_WORDS, thread_pool
+from scg.backends.native.schedule.program import Requirements
 from scg.ir.expr import CONSTANT, Expr, value_of
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.reductions import MATMUL
@@ -37,28 +39,28 @@ def _address(array: np.ndarray) -> int:
 class _CallMemory:
     """A call's memory as Python sees it. Native code calls this object for an operation that runs in NumPy."""
 
-    def __init__(self, code: LoweredProgram, threads: int) -> None:
-        self.calls, self.locals = code.host_calls, code.header + code.size
-        self.is_threaded = code.threaded
-        raw = np.empty(self.locals + code.local_size * threads + VECTOR_BYTES, np.uint8)
-        self.memory = raw[-raw.ctypes.data % VECTOR_BYTES :]
-        self.slots = self.memory[: code.header].data.cast("q")
+    def __init__(self, needs: Requirements, host_calls: Sequence[HostCall], threads: int) -> None:
+        self.calls, self.locals = host_calls, needs.header_bytes + needs.main_bytes
+        self.is_threaded = needs.threaded
+        raw = np.empty(self.locals + needs.local_bytes * threads + VECTOR_BYTES, np.uint8)
+        self.bytes = raw[-raw.ctypes.data % VECTOR_BYTES :]
+        self.slots = self.bytes[: needs.header_bytes].data.cast("q")
         self.arrays: dict[int, np.ndarray] = {}  # by slot
 
     def __call__(self) -> None:
         if self.slots[REQUEST] != NO_REQUEST:
             call = self.calls[self.slots[REQUEST]]
             args, result = [self._array(view) for view in call.args], self._array(call.result)
-            with np.errstate(all="ignore"), self._thread_limits(call.expr):
+            with np.errstate(all="ignore"), self._thread_limits(call):
                 if call.expr.op is MATMUL:
                     np.matmul(args[0], args[1], out=result)
                 else:
                     result[...] = call.expr.op.evaluate(call.expr, *args)
 
-    def _thread_limits(self, e: Expr) -> AbstractContextManager[None]:
-        if e.op is BLACKBOX and self.is_threaded:
+    def _thread_limits(self, call: HostCall) -> AbstractContextManager[None]:
+        if call.expr.op is BLACKBOX and self.is_threaded:
             return thread_pool().paused(self)
-        return one_thread() if wants_one_thread(e) else nullcontext()
+        return one_thread() if call.limits_blas else nullcontext()
 
     def point(self, slot: int, array: np.ndarray) -> np.ndarray:
         self.arrays[slot], self.slots[slot] = array, _address(array)
@@ -67,7 +69,7 @@ class _CallMemory:
     def _array(self, view: View) -> np.ndarray:
         if view.buffer.slot is None:
             frame, start = view.buffer.locate()
-            memory, start = self.memory, start + self.locals * (frame == "%local")
+            memory, start = self.bytes, start + self.locals * (frame == "%local")
         else:
             memory, start = self.arrays[view.buffer.slot], 0
         if 0 in view.shape:
@@ -80,28 +82,30 @@ class _CallMemory:
 class _Workspace:
     """The memory of one call. It is kept for the next."""
 
-    def __init__(self, code: LoweredProgram, machine_code: MachineCode, autotuner: ThreadAutotuner) -> None:
-        self.autotuner = autotuner if code.has_fixed_work else None
+    def __init__(
+        self, needs: Requirements, host_calls: Sequence[HostCall], machine_code: MachineCode, autotuner: ThreadAutotuner
+    ) -> None:
+        self.autotuner = autotuner if needs.has_fixed_work else None
         self.machine_code = machine_code  # which lives as long as anything can call it
-        self.pool = thread_pool() if code.threaded else None
-        self.memory = _CallMemory(code, self.pool.size if self.pool else 1)
+        self.pool = thread_pool() if needs.threaded else None
+        self.memory = _CallMemory(needs, host_calls, self.pool.size if self.pool else 1)
         self.mailbox = np.zeros(MAILBOX_WORDS, np.int64)
         self.unwatched = self.mailbox.ctypes.data  # by any helper
-        main, dispatch = self.memory.memory.ctypes.data, self.pool.dispatch if self.pool else 0
-        header = id(self.memory), dispatch, self.unwatched, main + self.memory.locals, code.local_size
+        main, dispatch = self.memory.bytes.ctypes.data, self.pool.dispatch if self.pool else 0
+        header = id(self.memory), dispatch, self.unwatched, main + self.memory.locals, needs.local_bytes
         self.memory.slots[:STOP] = np.array(header, np.longlong).data
         self.run_entry = partial(_ENTRY(machine_code.addresses["entry"]), main)
         self.results: list[tuple[int, Expr, np.ndarray | None]] = []
         self.copied: list[tuple[Hashable, np.ndarray]] = []
         self.borrowed: list[tuple[Hashable, int]] = []
-        for k, e in enumerate(code.arrays):
+        for k, e in enumerate(needs.arrays):
             slot, staging = FIRST_ARRAY + k, None
-            if k >= code.results and e.op is CONSTANT:
+            if k >= needs.result_count and e.op is CONSTANT:
                 self.memory.point(slot, np.require(value_of(e), requirements="A"))
                 continue
             if e.nbytes <= _COPIED_BYTES:
                 staging = self.memory.point(slot, np.empty(e.shape, e.dtype))
-            if k < code.results:
+            if k < needs.result_count:
                 self.results.append((slot, e, staging))
             elif staging is None:
                 self.borrowed.append((e.attr[0], slot))
@@ -122,17 +126,30 @@ class _Workspace:
             autotuner.record(time.perf_counter() - start)
 
 
+def _working_bytes(lowered: LoweredProgram) -> int:
+    """Return the memory that a call needs besides its results: its buffers, and what NumPy holds in a host call."""
+    needs = lowered.schedule.needs
+    in_numpy = [call.expr for call in lowered.host_calls if call.expr.op is not MATMUL]  # which writes in place
+    scratch = max((e.nbytes + scratch_bytes(e) for e in in_numpy), default=0)
+    return needs.main_bytes + (thread_pool().size if needs.threaded else 1) * needs.local_bytes + scratch
+
+
 class Native(Program):
     def __init__(self, results: Sequence[Expr]) -> None:
-        self._code = LoweredProgram(results, host_target())
-        self._machine_code = MachineCode(self._code.module, "entry")
-        del self._code.module
+        lowered: LoweredProgram = lower(results, host_target())
+        self._needs, self._host_calls = lowered.schedule.needs, lowered.host_calls
+        self._result_bytes = sum(e.nbytes for e in self._needs.results)
+        check_memory(_working_bytes(lowered) + self._result_bytes, lowered.schedule.stored)
+        self._machine_code = MachineCode(lowered.module, "entry")
         self._autotuner = ThreadAutotuner()
         self._idle: list[_Workspace] = []
 
+    def _new_workspace(self) -> _Workspace:
+        return _Workspace(self._needs, self._host_calls, self._machine_code, self._autotuner)
+
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
-        if self._code.result_bytes > limits.SURELY_FITS:  # the user may have kept those of earlier calls
-            check_memory(self._code.result_bytes, self._code.arrays[: self._code.results])
+        if self._result_bytes > limits.SURELY_FITS:  # the user may have kept those of earlier calls
+            check_memory(self._result_bytes, self._needs.results)
         try:
             return self._call(arguments)
         except MemoryError as error:
@@ -142,7 +159,7 @@ class Native(Program):
         try:
             space = self._idle.pop()
         except IndexError:
-            space = _Workspace(self._code, self._machine_code, self._autotuner)
+            space = self._new_workspace()
         point, arrays = space.memory.point, space.memory.arrays
         for name, staging in space.copied:
             staging[...] = arguments[name]
@@ -161,15 +178,15 @@ class Native(Program):
 
     @limits.within_memory()
     def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
-        space = _Workspace(self._code, self._machine_code, self._autotuner)
+        space = self._new_workspace()
         return [self._bound(space, binding) for binding in bindings]
 
     def _bound(self, space: _Workspace, binding: Binding) -> Callable[[], None]:
-        memory, code = space.memory, self._code
+        memory, needs = space.memory, self._needs
         memory.arrays = memory.arrays.copy()
-        for k, e in enumerate(code.arrays):
-            if k < code.results or e.op is not CONSTANT:
-                array = binding.results[k] if k < code.results else binding.arguments[e.attr[0]]
+        for k, e in enumerate(needs.arrays):
+            if k < needs.result_count or e.op is not CONSTANT:
+                array = binding.results[k] if k < needs.result_count else binding.arguments[e.attr[0]]
                 assert (array.shape, array.dtype) == (e.shape, e.dtype) and array.flags.c_contiguous, e
                 memory.point(FIRST_ARRAY + k, array)
         slots = memory.slots[FIRST_ARRAY:].cast("B")

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
+from scg.backends.base import Item, inputs_of
 from scg.backends.native.codegen.memory import Arena, Buffer, View, counter
 from scg.backends.native.kernels.gemm import better_transposed, suits_blas, transposed_copy_pays
 from scg.backends.native.kernels.loop_order import default_order
 from scg.backends.native.kernels.noise import NoiseKernel
 from scg.backends.native.kernels.sparse_gemm import SparseGemm
 from scg.backends.native.kernels.statements import Block, Fill, HostCall, ParallelLoop, SerialLoop, Statement
-from scg.backends.native.runtime.blas import wants_one_thread
 from scg.backends.native.schedule.buffers import BufferAssignment
 from scg.backends.native.schedule.destinations import Destinations
 from scg.backends.native.schedule.fusion import VIEWS, Fusion, Store, fused_shape
@@ -41,7 +41,7 @@ class Scheduler:
         self.destinations.pass_destinations(stores)
         for item in region.items:
             self._add(item)
-            readers.update(item.inputs if isinstance(item, LoopRun) else item.args)
+            readers.update(inputs_of(item))
         for store in stores:
             self.destinations.add(store, is_only_reader=readers[store.value] == 1 and store.value not in assigned)
         for group in self.fusion.groups():
@@ -57,7 +57,7 @@ class Scheduler:
 
     # --- tasks
 
-    def _add(self, item: Expr | LoopRun) -> None:
+    def _add(self, item: Item) -> None:
         fusion, buffers = self.fusion, self.buffers
         if isinstance(item, LoopRun):
             starts = []
@@ -86,8 +86,9 @@ class Scheduler:
             return NoiseKernel(e, args[0], args[1], buffers.new(e, None))
         if e.op is MATMUL and not suits_blas(e):
             return self._gemm(e, *args)
-        buffers.info.uses_blas |= e.op is MATMUL or (e.op.calls_lapack and not wants_one_thread(e))
-        return HostCall(e, args, self.destinations.view_for(e, range(e.ndim)))
+        call = HostCall(e, args, self.destinations.view_for(e, range(e.ndim)))
+        buffers.info.uses_blas |= call.uses_blas_threads
+        return call
 
     def _gemm(self, e: Expr, a: View, b: View) -> Statement:
         """An operand that stays the same through a loop is turned once, outside it."""

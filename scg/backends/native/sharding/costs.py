@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from scg.backends.base import Item
 from scg.backends.native.codegen.elementwise import cycles
 from scg.backends.native.codegen.llvm import Target
 from scg.backends.native.schedule.fusion import COMBINE, VIEWS
 from scg.backends.native.sharding.axes import Sharded
-from scg.backends.native.sharding.propagation import Item, Placement, ShardedOp
+from scg.backends.native.sharding.propagation import Placement, ShardedOp
 from scg.ir.expr import Expr, Shape
 from scg.ir.ops.lookup import GATHER, SCATTER
 from scg.ir.ops.noise import NOISE

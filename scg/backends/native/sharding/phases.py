@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from scg.backends.native.sharding.propagation import ShardedOp, results_of
+from scg.backends.base import inputs_of, results_of
+from scg.backends.native.sharding.propagation import ShardedOp
 from scg.ir.expr import Expr
-from scg.ir.regions import LoopRun, Region
+from scg.ir.regions import Region
 
 
 class Phases(NamedTuple):
@@ -32,7 +33,7 @@ def assign_phases(region: Region, roots: Sequence[Expr], sharded_ops: dict[Expr,
             parts = {phases.numbers[sharded_op]}
             phases.kept.update((e, e in whole_before) for e in results if e in whole_before or part_in[e] != parts)
         elif wholes:
-            need_whole(item.inputs if isinstance(item, LoopRun) else item.args, max(wholes))
+            need_whole(inputs_of(item), max(wholes))
         for x, placement in sharded_op.reads if sharded_op and parts else ():
             if x in sharded_ops and sharded_ops[x].placements[x] == placement:
                 part_in[x] |= parts

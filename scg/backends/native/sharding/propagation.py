@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from scg.backends.base import Item, results_of
 from scg.backends.native.schedule.fusion import VIEWS
 from scg.backends.native.sharding.axes import Sharded, ShardedAxis, is_compiled
 from scg.ir.expr import Expr
@@ -17,7 +18,6 @@ from scg.ir.regions import LoopRun, Region
 
 # What a slab holds of a value: its own rows; a share, of which that reduction over the slabs gives the value; or all.
 Placement = Sharded | Reduction | None
-Item = Expr | LoopRun
 
 _SMALLER = 2  # times than its operands, or a product's shares would cost more than joining those
 
@@ -35,10 +35,6 @@ class ShardedOp:
     def is_view(self) -> bool:
         """It costs nothing, and so is taken again wherever it is needed."""
         return isinstance(self.item, Expr) and self.item.op in VIEWS
-
-
-def results_of(item: Item) -> Sequence[Expr]:
-    return item.results if isinstance(item, LoopRun) else [item]
 
 
 def has_parallel_loop(item: Item) -> bool:

@@ -5,9 +5,10 @@ import math
 
 import numpy as np
 
+from scg.backends.base import Item, results_of
 from scg.backends.native.sharding.axes import Sharded
 from scg.backends.native.sharding.planner import ShardingPlan
-from scg.backends.native.sharding.propagation import Item, Placement, ShardedOp, results_of
+from scg.backends.native.sharding.propagation import Placement, ShardedOp
 from scg.ir.expr import BOOL, INT, Expr, Shape, constant, derived_from, deriving_from, topological_order
 from scg.ir.ops.elementwise import CAST, cast, where
 from scg.ir.ops.lookup import SCATTER
