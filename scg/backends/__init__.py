@@ -1,1 +1,7 @@
-"""What runs a program. Each back end takes its results as expressions, and is called with its arguments."""
+"""What runs a program. A back end is built from the expressions of its results, and called with its arguments.
+
+- `base` is the interface, `Program`.
+- `reference` interprets the expressions in NumPy, as they are. The other two are tested against it.
+- `native/` compiles them through LLVM, and `jax/` through XLA. Neither imports the other.
+- `formulas` traces the scalar formulas that those two inline.
+"""

@@ -1,4 +1,4 @@
-"""What a back end makes of a list of expressions."""
+"""The interface that each back end implements, and the checks that they share."""
 
 import gc
 import heapq
@@ -35,10 +35,10 @@ def results_of(item: Item) -> Sequence[Expr]:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """One thread at a time.
+    """Let one thread compile at a time, with the garbage collector paused.
 
-    The collector rests meanwhile. A large graph makes millions of small objects, none of them garbage, and
-    scanning them again and again would take a third of the time.
+    A large graph makes millions of small objects, none of them garbage, and scanning them again and again would take a
+    third of the time.
     """
     with locks.COMPILING, limits.within_memory():
         collecting = gc.isenabled()
@@ -51,7 +51,7 @@ def compiling() -> Iterator[None]:
 
 
 def check_memory(needed: int, stored: Iterable[Expr]) -> None:
-    """Refuses a program before it allocates, in the name of the node with the largest of the arrays."""
+    """Raise GraphError if `needed` bytes do not fit, naming the node behind the largest of the `stored` arrays."""
     if shortage := limits.shortage(needed):
         large = heapq.nlargest(20, stored, lambda e: e.nbytes)  # what the compiler made of several nodes has no name
         near = (e for array in large for e in topological_order([array])[:-6:-1])
@@ -65,30 +65,38 @@ def check_memory(needed: int, stored: Iterable[Expr]) -> None:
 
 
 def scratch_bytes(e: Expr) -> int:
-    """What its NumPy function holds meanwhile, besides the result. LAPACK takes a stack's matrices one by one."""
+    """Return the memory that e's NumPy function holds besides its result. LAPACK takes one matrix at a time."""
     if not e.op.calls_lapack:
         return 0
     return _LAPACK_COPIES * 8 * max(math.prod(arg.shape[-2:]) for arg in e.args)
 
 
 class Binding(NamedTuple):
-    """Aligned C-ordered arrays of the declared shapes and dtypes. No result shares memory with an argument."""
+    """The arrays that a bound call reads and writes in place.
+
+    They are aligned and C-ordered, with the declared shapes and dtypes. No result shares memory with an argument.
+    """
 
     arguments: Mapping[Hashable, np.ndarray]
     results: Sequence[np.ndarray]
 
 
 class Program:
+    """A compiled function from named arguments to a list of arrays."""
+
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
-        """New arrays. The arguments must have their declared shapes and dtypes."""
+        """Return the results as new arrays. The arguments must have their declared shapes and dtypes."""
         raise NotImplementedError
 
     def repeat(self, arguments: Arguments, calls: range) -> list[np.ndarray]:
-        """The results for each value of the argument CALL, on a leading axis."""
+        """Run once for each value of the argument CALL, and return the results stacked on a leading axis."""
         return [np.array(column) for column in zip(*(self({**arguments, CALL: call}) for call in calls))]
 
     def bind(self, bindings: Sequence[Binding]) -> list[Callable[[], None]]:
-        """For a loop on one thread: a function for each binding, which reads and writes those very arrays."""
+        """Return a function for each binding, which runs the program on those very arrays.
+
+        They suit a tight loop, and must all be called from one thread.
+        """
         return [partial(self._into, binding) for binding in bindings]
 
     def _into(self, binding: Binding) -> None:

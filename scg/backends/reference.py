@@ -17,7 +17,7 @@ Environment = dict[Expr, Any]
 
 
 def _last_uses(block: Region, roots: Sequence[Expr]) -> list[list[Expr]]:
-    """For each item, the region's own values that nothing later reads."""
+    """Return, for each item, the region's own values that can be freed after it."""
     unread = {e for item in block.items for e in results_of(item) if e.op not in (CARRY, STEP)}.difference(roots)
     backwards = []
     for item in reversed(block.items):
@@ -27,11 +27,14 @@ def _last_uses(block: Region, roots: Sequence[Expr]) -> list[list[Expr]]:
 
 
 def _own_bytes(e: Expr) -> int:
+    """Return the memory that NumPy allocates for e, which is none for a view."""
     is_view = e.op in (ARGUMENT, CONSTANT) or isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
     return 0 if is_view else e.nbytes
 
 
 class Reference(Program):
+    """An interpreter. A subclass can watch or change a run through `evaluate`, `forget`, `hand_over` and `gather`."""
+
     def __init__(self, results: Sequence[Expr]) -> None:
         self.results, self.program = results, region(results)
         self._check_memory()
@@ -42,6 +45,7 @@ class Reference(Program):
 
     @functools.cached_property
     def _dead(self) -> dict[Region, list[list[Expr]]]:
+        """The values to free after each item of each region."""
         blocks = [(self.program, self.results)]
         for block, _ in blocks:
             blocks += [(run.body, run.roots) for run in block.items if isinstance(run, LoopRun)]
@@ -63,16 +67,21 @@ class Reference(Program):
             return [np.array(values[e], e.dtype, order="C") for e in self.results]
 
     def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
+        """Return the value of one operation, given those of its arguments."""
         return np.asarray(e.op.evaluate(e, *args))
 
     def forget(self, e: Expr, values: Environment) -> None:
+        """Free a value that nothing reads any more."""
         del values[e]
 
     def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Environment) -> None:
-        """Called before values pass into, around or out of a loop, all at once: each from a source to a target."""
+        """Do nothing: a hook that is called before values pass into, around or out of a loop.
+
+        Each move is a (source, target) pair, and all of them happen at once.
+        """
 
     def gather(self, result: Expr, rows: Any, y: Any, outer: Environment) -> None:
-        """Adds a step's value to a stack or a total."""
+        """Add one step's value `y` to the rows of a loop's stack, or to its total."""
         outer[result][rows] += y
 
     def _run(self, block: Region, values: Environment) -> None:

@@ -1,4 +1,4 @@
-"""The primitives on whole arrays, in JAX. Each form takes the expression, then the values of its arguments."""
+"""Lowering rules for the primitives on whole arrays. Each takes the expression, then the values of its arguments."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ PARALLEL_CUMSUM = type(CUMSUM)("parallel_cumsum")
 
 
 def noise(e: Expr, start: Array, variates: Callable[[Array], list[Array]]) -> Array:
-    """From position `start` of a stream, given the numbers of its blocks."""
+    """Return e's numbers from position `start` of a stream. `variates` gives the numbers of given Philox blocks."""
     row = LANES * per_block(e.dtype)
     rows = math.ceil((row - 1 + e.size) / row)
     blocks = (start // row * LANES + jnp.arange(rows * LANES).reshape(rows, LANES)).astype(BITS)
@@ -37,7 +37,7 @@ def noise(e: Expr, start: Array, variates: Callable[[Array], list[Array]]) -> Ar
 
 
 def _placed(e: Expr, window: Window, x: Array) -> Array:
-    """Zeros of e's shape, with x in the window."""
+    """Return zeros of e's shape, with x in the window."""
     padding = [(0, 0, 0)] * (e.ndim - len(window))
     for axis, indices in enumerate(window, len(padding)):
         if indices.step < 0:
@@ -54,7 +54,7 @@ def _assemble(e: Expr, *pieces: Array) -> Array:
 
 
 def _along(shape: tuple[int, ...], axis: int, index: Array) -> tuple[Array, ...]:
-    """`index` on one axis, kept inside it, and every position on the others."""
+    """Return the indices that take `index`, clamped, on one axis, and every position on the others."""
     indices = list(jnp.indices(shape, sparse=True))
     indices[axis] = jnp.clip(index, 0, shape[axis] - 1)
     return tuple(indices)
@@ -88,6 +88,8 @@ def _overlap_add(e: Expr, windows: Array) -> Array:
 
 
 def _extreme(function: LoweringRule) -> LoweringRule:
+    """Return the rule for a maximum or minimum that propagates NaN."""
+
     def reduce(e: Expr, x: Array) -> Array:
         found = function(x, e.attr, keepdims=True)
         # On the CPU, a long reduction skips NaN.
@@ -97,7 +99,7 @@ def _extreme(function: LoweringRule) -> LoweringRule:
 
 
 def _cumsum(e: Expr, x: Array) -> Array:
-    """In float64: XLA adds in a tree, so that in float32 an outcome of probability 0 could get a sliver."""
+    """Accumulate in float64. XLA adds in a tree, so that in float32 an outcome of probability 0 could get a sliver."""
     axis, reverse, exclusive = e.attr
     x = jnp.moveaxis(x.astype(FLOAT64) if e.is_float else x, axis, 0)[:: -1 if reverse else 1]
     sums = jnp.cumulative_sum(x, axis=0, include_initial=exclusive)[: len(x)]
@@ -122,7 +124,7 @@ def _cholesky(e: Expr, a: Array) -> Array:
 
 
 def _by_numpy_function(e: Expr, *values: Array) -> Array:
-    """For a primitive whose NumPy form works on JAX's arrays."""
+    """Use the primitive's own NumPy function, which works on JAX's arrays too."""
     return e.op.evaluate(e, *values)
 
 

@@ -22,7 +22,10 @@ _CALLBACK.def_abstract_eval(lambda *args, types, **_: types)
 
 
 def callback(function: OnArrays, like: Sequence[Any], *args: jax.Array, elementwise: bool = False) -> list[jax.Array]:
-    """`function(*args)`, with results `like` these in shape and dtype. An `elementwise` one takes a `vmap` whole."""
+    """Trace a call of `function(*args)` on the host, whose results are `like` these in shape and dtype.
+
+    Under `vmap`, an `elementwise` function is called once for the whole batch, and any other once for each row.
+    """
 
     def as_bytes(*values: np.ndarray) -> list[np.ndarray]:  # which JAX does not narrow
         with np.errstate(all="ignore"):

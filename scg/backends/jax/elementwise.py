@@ -1,7 +1,7 @@
 """The elementwise primitives in JAX, with NumPy's answers at NaN, infinity and zero.
 
 XLA rewrites arithmetic as if it were exact. No flag stops that inside a user's own `jit`, so where a rewrite would
-change more than the last bit of a smooth result, the forms here hide its pattern.
+change more than the last bit of a smooth result, the rules here hide its pattern.
 """
 
 import math
@@ -34,18 +34,24 @@ _SAME = frozenset(
 
 
 def _opaque(x: Array) -> Array:
-    """x, with its origin hidden. Else exp(a) · exp(b) would lose its overflow, and log(aᵇ) its NaN."""
+    """Return x with its origin hidden from XLA. Else exp(a) · exp(b) would lose its overflow, and log(aᵇ) its NaN."""
     return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
 def _multiply(x: Array, y: Array) -> Array:
-    """Never fused with a sum. XLA computes a value anew in each kernel that reads it, and would fuse in some of them
-    only. Then no element would equal the maximum, whose gradient would be lost."""
+    """Multiply, so that XLA never fuses the product with a sum.
+
+    XLA computes a value anew in each kernel that reads it, and would fuse in some of them only. Then no element would
+    equal the maximum, whose gradient would be lost.
+    """
     return _opaque(x * y) if x.dtype.kind == "f" else x * y
 
 
 def _divide(x: Array, y: Array) -> Array:
-    """XLA would multiply by a shared divisor's reciprocal, so that 49 / 49 < 1, and make a / b / c into a / (b · c)."""
+    """Divide, and keep XLA from rewriting the quotient.
+
+    It would multiply by a shared divisor's reciprocal, so that 49 / 49 < 1, and make a / b / c into a / (b · c).
+    """
     return _opaque(x / jnp.where(jnp.isnan(x), x, y))
 
 
@@ -56,7 +62,7 @@ def _floor_divide(x: Array, y: Array) -> Array:
 
 
 def _extreme(beats: Function) -> Function:
-    """XLA's own loses a NaN on the CPU, if a long sum follows."""
+    """Return a maximum or minimum that keeps NaN. XLA's own loses it on the CPU, if a long sum follows."""
     return lambda x, y: jnp.where(beats(x, y) | jnp.isnan(x), x, y)
 
 
@@ -91,6 +97,7 @@ _FUNCTIONS: dict[Primitive, Function] = {
 
 
 def function_of(op: Primitive) -> Function | None:
+    """Return the JAX function for an elementwise primitive, or None if it has none."""
     if isinstance(op, ew.Elementwise) and op not in _FUNCTIONS and op.function in _SAME:
         return getattr(jnp, op.function.__name__)
     return _FUNCTIONS.get(op)

@@ -1,4 +1,4 @@
-"""Finds the operations that can run as one, such as those of the nodes that a Python loop declared.
+"""Horizontal fusion: runs independent operations of one kind as one, such as those that a Python loop declared.
 
 XLA takes milliseconds to compile each kernel, and a GPU microseconds to start it.
 """
@@ -23,7 +23,7 @@ ADD_ALL = Primitive("add_all")  # any number of arguments, of one shape. On bool
 
 
 def join_sums(roots: Sequence[Expr]) -> list[Expr]:
-    """Makes one operation of each long chain of additions whose partial sums nothing else reads."""
+    """Make one operation of each long chain of additions whose partial sums nothing else reads."""
 
     def adds(e: Expr) -> bool:
         is_sum = e.op is add or (e.op is bitwise_or and e.dtype == BOOL)
@@ -49,7 +49,7 @@ def join_sums(roots: Sequence[Expr]) -> list[Expr]:
 
 
 def fusion_groups(items: Sequence[Item]) -> list[list[Item]]:
-    """The items in groups, each after all that it reads. A group's members differ only in their arguments' values."""
+    """Return the items in groups, each after all that it reads. Members differ only in their arguments' values."""
     depths: dict[Expr, int] = {}
     groups: dict[tuple[int, Hashable], list[Item]] = {}
     for item in items:
@@ -61,6 +61,7 @@ def fusion_groups(items: Sequence[Item]) -> list[list[Item]]:
 
 
 def _kind(item: Item) -> Hashable:
+    """Return a key that is equal for operations that can run as one."""
     if isinstance(item, LoopRun) or item.op is ADD_ALL:
         return item
     if item.op is NOISE:  # of any stream
@@ -69,12 +70,12 @@ def _kind(item: Item) -> Hashable:
 
 
 def _pays(group: Sequence[Item]) -> bool:
-    """Two draws already do, as Philox is a hundred operations."""
+    """Return whether to fuse the group. Two draws already repay it, as Philox is a hundred operations."""
     return len(group) >= _FEWEST or (isinstance(group[0], Expr) and group[0].op is NOISE)
 
 
 class StackedValues(dict[Expr, Array]):
-    """The values of a group stay in one stack, until something needs one of them alone."""
+    """The traced value of each expression. Those of a group stay in one stack, until one is needed alone."""
 
     def __init__(self, given: dict[Expr, Array]) -> None:
         super().__init__(given)
@@ -87,10 +88,12 @@ class StackedValues(dict[Expr, Array]):
         return self[e]
 
     def add_stack(self, members: Sequence[Expr], stack: Array) -> None:
+        """Record that the members' values are the rows of the stack."""
         self._rows.update((e, (len(self._stacks), row)) for row, e in enumerate(members))
         self._stacks.append(stack)
 
     def stacked(self, members: Sequence[Expr]) -> Array:
+        """Return the members' values on a leading axis, taking rows of existing stacks where it can."""
         places: dict[Hashable, list[int]] = {}
         for k, e in enumerate(members):
             places.setdefault(self._source(e), []).append(k)
@@ -98,10 +101,11 @@ class StackedValues(dict[Expr, Array]):
         return _taken(jnp.concatenate(pieces), np.argsort(np.concatenate(list(places.values()))).tolist())
 
     def _source(self, e: Expr) -> Hashable:
-        """The number of its stack; else CONSTANT for a known number, or None."""
+        """Return the number of the stack that holds e; else CONSTANT for a known number, or None."""
         return self._rows[e][0] if e in self._rows else CONSTANT if e.op is CONSTANT and e.size == 1 else None
 
     def _piece(self, members: Sequence[Expr]) -> Array:
+        """Return the stacked values of members that all have one source."""
         source = self._source(members[0])
         if isinstance(source, int):
             return _taken(self._stacks[source], [self._rows[e][1] for e in members])

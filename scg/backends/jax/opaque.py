@@ -1,7 +1,7 @@
 """Lets a 64-bit computation run inside a user's transformations, whatever the user's settings are.
 
 Tracing under `jax.enable_x64` is not enough: JAX traces again when it batches or lowers, long after, and would then
-narrow half of the types. So the computation is one JAX primitive, whose rules each restore the settings.
+narrow half of the types. So the computation is one opaque JAX primitive, whose rules each restore the settings.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir
 
 from scg.backends.jax.tracing import Vmaps, settings
 
-Computation = Callable[..., list[jax.Array]]  # of the `Lanes` around it, then arrays
+Computation = Callable[..., list[jax.Array]]  # takes the `Vmaps` around it, then arrays
 
 _OPAQUE = Primitive("scg")
 _OPAQUE.multiple_results = True
@@ -34,12 +34,12 @@ class OpaqueCall:
 
 
 def _varying(types: Iterable[Any]) -> frozenset[Hashable]:
-    """The axes of a `shard_map` along which one of these differs between devices."""
+    """Return the axes of a `shard_map` along which one of these types differs between devices."""
     return frozenset().union(*(x.manual_axis_type.varying for x in types))
 
 
 def vary_together(args: Sequence[Any]) -> list[Any]:
-    """Under `shard_map`, each is marked as varying wherever one of them is. JAX then sums its cotangents there."""
+    """Under `shard_map`, mark each argument as varying wherever one of them is. JAX then sums its cotangents there."""
     types = [jax.typeof(x) for x in args]
     axes = _varying(types)
     lacking = (tuple(axes - _varying([x])) for x in types)
@@ -47,11 +47,13 @@ def vary_together(args: Sequence[Any]) -> list[Any]:
 
 
 def _local(types: Iterable[Any]) -> list[ShapedArray]:
-    """As one device sees them. The computation has no collective, and so need not know what varies."""
+    """Return the types as one device sees them. The computation has no collective, so it need not know what varies."""
     return [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in types]
 
 
 def _mapped(computation: Computation, axes: tuple[int | None, ...], size: int) -> OpaqueCall:
+    """Return the computation under a `vmap` of this size, over these axes of its arguments."""
+
     def mapped(vmaps: Vmaps, *args: jax.Array) -> list[jax.Array]:
         vmaps = vmaps.nested(size)
         return jax.vmap(functools.partial(computation, vmaps), axes, axis_name=vmaps.axes[-1])(*args)

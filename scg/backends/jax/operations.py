@@ -1,4 +1,4 @@
-"""One operation in JAX: by its own form, by tracing the library's formula for it, or else on the host."""
+"""Lowers one operation to JAX: by its own rule, by tracing the library's formula for it, or else on the host."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,10 +22,12 @@ from scg.ir.ops.shapes import scalar_of
 
 
 def apply(e: Expr, args: Sequence[Array]) -> Array:
+    """Trace one operation, given the values of its arguments."""
     return (lowering_rule(e.op) or _on_host)(e, *args)
 
 
 def lowering_rule(op: Primitive) -> LoweringRule | None:
+    """Return the rule that traces a primitive into JAX, or None if it must run on the host."""
     if function := elementwise.function_of(op):
         return lambda e, *args: function(*args)
     # JAX's own special functions lose digits in the tails and next to roots.
@@ -35,6 +37,7 @@ def lowering_rule(op: Primitive) -> LoweringRule | None:
 
 
 def _on_host(e: Expr, *args: Array) -> Array:
+    """Trace a callback to the operation's NumPy function."""
     is_elementwise = isinstance(e.op, Elementwise)
     operands = jnp.broadcast_arrays(*args) if is_elementwise else args
     like = jax.ShapeDtypeStruct(
@@ -44,12 +47,12 @@ def _on_host(e: Expr, *args: Array) -> Array:
 
 
 def literal(x: np.ndarray) -> Array:
-    """Out of XLA's sight, which would make (x + a) + b into x + (a + b), and fold large arrays slowly."""
+    """Return a constant hidden from XLA, which would make (x + a) + b into x + (a + b), and fold arrays slowly."""
     return lax.optimization_barrier(jnp.asarray(x)) if x.dtype.kind == "f" else jnp.asarray(x)
 
 
 def _trace_on_arrays(results: Sequence[Expr], args: Sequence[Array]) -> list[Array]:
-    """A traced function of scalars, on arrays."""
+    """Trace a formula of scalars on arrays, element by element."""
     return interpret(results, args, lambda e: jnp.asarray(value_of(e)), apply)
 
 
@@ -63,7 +66,7 @@ def _in_float64(formula: Formula, e: Expr, *args: Array) -> Array:
 
 
 def _repeat(e: Expr, *args: Array) -> Array:
-    """All elements go round for as long as any needs to."""
+    """Trace an elementwise loop, in which all elements go round for as long as any needs to."""
     step = _on_floats(e.attr, len(args) - 1)
 
     def advance(before: list[Array]) -> list[Array]:
@@ -77,7 +80,7 @@ def _repeat(e: Expr, *args: Array) -> Array:
 
 
 def draws(noises: Sequence[Expr], key: Array, start: Array) -> Array:
-    """Noises that differ in their streams alone, on a leading axis."""
+    """Trace draws that differ in their streams alone, and return them on a leading axis."""
     kind, _, _, dtype = noises[0].attr
     numbers = noise_formula(kind, dtype)
 

@@ -22,11 +22,12 @@ from scg.ir.regions import LoopRun, Region
 
 
 def calls_user(item: Item) -> bool:
+    """Return whether the item is a black box, or a loop that holds one."""
     return any(map(calls_user, item.body.items)) if isinstance(item, LoopRun) else item.op in (BLACKBOX, OPEN_STATE)
 
 
 class _Compiled:
-    """Consecutive items of a region, as one executable."""
+    """Consecutive items of a region, as one XLA executable. It returns those of their values that are `wanted`."""
 
     def __init__(self, items: Sequence[Item], wanted: set[Expr]) -> None:
         made = dict.fromkeys(e for item in items for e in results_of(item))
@@ -57,6 +58,8 @@ class _Compiled:
 
 
 class Jax(Reference):
+    """A program compiled by XLA. It inherits the reference's interpreter for the loops around black boxes."""
+
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(prepared(results))
         self._partitions: dict[Region, tuple[list[Item | _Compiled], list[Expr]]] = {}
@@ -65,12 +68,15 @@ class Jax(Reference):
         self._constants = {e: on_device(value_of(e)) if is_data(e) else value_of(e) for e in constants}
 
     def _check_memory(self) -> None:
-        """Only for an array that is too large by itself. XLA's own count follows."""
+        """Refuse only an array that is too large by itself. XLA's own count follows when a part is compiled."""
         stored = [*self.results, *(e for e in topological_order(self.results) if not isinstance(e.op, Rearrangement))]
         check_memory(max((e.nbytes for e in stored if e.op not in (ARGUMENT, CONSTANT)), default=0), stored)
 
     def _partition(self, block: Region, roots: Sequence[Expr], fetched: list[Expr]) -> None:
-        """`roots` are the region's results that may stay on the device, and `fetched` those that Python reads."""
+        """Split a region into black boxes, loops that hold them, and the compiled parts between.
+
+        `roots` are the region's results that may stay on the device, and `fetched` those that Python reads.
+        """
         given = (ARGUMENT, CONSTANT, CARRY, STEP)
         items = [item for item in block.items if isinstance(item, LoopRun) or item.op not in given]
         groups = [(by_user, list(group)) for by_user, group in itertools.groupby(items, calls_user)]
@@ -99,5 +105,6 @@ class Jax(Reference):
 
 
 def on_device(x: Any) -> jax.Array:
+    """Return x on JAX's default device, with all of its 64 bits, even while JAX is tracing."""
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return jax.device_put(x)

@@ -30,7 +30,7 @@ _LARGEST_LITERAL = 1024  # elements
 
 @contextmanager
 def settings() -> Iterator[None]:
-    """NumPy's rules and full precision, on this thread alone, whatever the user has chosen."""
+    """Use NumPy's rules and full precision within the block, on this thread alone, whatever the user has chosen."""
     with (
         jax.enable_x64(True),
         jax.disable_jit(False),
@@ -43,6 +43,8 @@ def settings() -> Iterator[None]:
 
 
 def prepared(results: Sequence[Expr]) -> list[Expr]:
+    """Return the results simplified for XLA, with cumulative sums kept whole and long chains of additions joined."""
+
     def keep_cumsum(e: Expr, args: list[Expr]) -> Expr:
         return PARALLEL_CUMSUM.make(*args, attr=e.attr) if e.op is CUMSUM else e.with_args(args)
 
@@ -50,7 +52,7 @@ def prepared(results: Sequence[Expr]) -> list[Expr]:
 
 
 def is_data(item: Item) -> bool:
-    """Whether it is a constant that is better passed to the compiled code than compiled into it."""
+    """Return whether the item is a constant that is better passed to the compiled code than compiled into it."""
     return isinstance(item, Expr) and item.op is CONSTANT and item.size > _LARGEST_LITERAL
 
 
@@ -61,15 +63,16 @@ class Vmaps(NamedTuple):
     size: int = 1
 
     def nested(self, width: int) -> "Vmaps":
+        """Return these with one more `vmap`, of `width` lanes, inside them."""
         return Vmaps((*self.axes, ("scg", len(self.axes))), self.size * width)
 
     def largest(self, x: Array) -> Array:
-        """A loop whose test differed between lanes would copy all of its stacks at each step."""
+        """Return x's maximum over all lanes. A loop whose test differed between lanes would copy its stacks each step."""
         return lax.pmax(x.astype(INT), self.axes) if self.axes else x.astype(INT)
 
 
 def trace(items: Sequence[Item], given: dict[Expr, Array], vmaps: Vmaps) -> StackedValues:
-    """The values of the items, `given` those of all else that they read."""
+    """Trace the items into JAX and return their values, `given` those of all else that they read."""
     values = StackedValues(given)
     for group in fusion_groups([item for item in items if item not in given]):
         first, members = group[0], [e for item in group for e in results_of(item)]
@@ -87,6 +90,7 @@ def trace(items: Sequence[Item], given: dict[Expr, Array], vmaps: Vmaps) -> Stac
 
 
 def _vmapped(members: Sequence[Expr], values: StackedValues) -> Array:
+    """Trace operations that differ only in their arguments as one, and return their results stacked."""
     columns = list(zip(*(e.args for e in members)))
     axes = [None if len(set(column)) == 1 else 0 for column in columns]
     args = [values[column[0]] if axis is None else values.stacked(column) for column, axis in zip(columns, axes)]
@@ -94,15 +98,19 @@ def _vmapped(members: Sequence[Expr], values: StackedValues) -> Array:
 
 
 def _elements(items: Iterable[Item]) -> int:
+    """Return the number of elements that the items compute, counting one step of each loop."""
     own = sum(e.size for item in items for e in results_of(item))
     return own + sum(_elements(item.body.items) for item in items if isinstance(item, LoopRun))
 
 
 def _rows(mask: Array, like: Array) -> Array:
+    """Return a mask of leading rows, with axes added so that it broadcasts against `like`."""
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
 
 
 class _LoopState(NamedTuple):
+    """What `lax.while_loop` carries from one iteration to the next."""
+
     done: Array  # steps, counting those that only other lanes took
     going: Array
     carries: list[Array]
@@ -110,7 +118,7 @@ class _LoopState(NamedTuple):
 
 
 class _Loop:
-    """Steps that do not depend on one another, such as tiles of samples, run `width` at a time."""
+    """Traces one loop. Steps that do not depend on one another, such as tiles of samples, run `width` at a time."""
 
     def __init__(self, run: LoopRun, outer: dict[Expr, Array], vmaps: Vmaps) -> None:
         self.run, self.outer, self.vmaps, self.length = run, outer, vmaps, run.loop_id.length
@@ -143,7 +151,7 @@ class _Loop:
         return more & (self.vmaps.largest(state.going) > 0) if self.stops else more
 
     def _body(self, step: Array, carries: Sequence[Array], vmaps: Vmaps) -> tuple[StackedValues, list[Array]]:
-        """All values of a step, and what it adds to the gathered results."""
+        """Trace one step. Return all its values, and what it adds to each stack, total and step count."""
         variables = {variable: x for (variable, _, _), x in zip(self.run.triples, carries)} | {self.run.step: step}
         values = trace(self.run.body.items, {e: self.outer[e] for e in self.run.body.captures} | variables, vmaps)
         return values, [jnp.ones((), INT) if e.op is STEPS else values[e.args[1]] for e in self.gathered]
@@ -169,7 +177,7 @@ class _Loop:
         return state._replace(done=state.done + self.width, gathered=gathered)
 
     def _gather(self, state: _LoopState, first: Array, active: Array, ys: Sequence[Array]) -> list[Array]:
-        """Takes in some steps from number `first`, which lie on a leading axis."""
+        """Return the stacks and totals updated with the ys, whose rows are the steps from number `first` on."""
         gathered = []
         for e, before, y in zip(self.gathered, state.gathered, ys):
             y = jnp.where(_rows(active, y), y, e.dtype.type(0)) if self.masked else y

@@ -16,7 +16,10 @@ _MOST_TABLES = 8  # as each has a copy of the generator's code
 
 
 def hoist_noise(results: Sequence[Expr]) -> Sequence[Expr]:
-    """Makes a long loop's few numbers for all steps at once, with the lanes running over the steps."""
+    """Generate a long loop's few random numbers for all steps at once, before the loop.
+
+    The generator then vectorises over the steps, and each step only looks its numbers up. They are the same numbers.
+    """
     order, tables = topological_order(results), {}
     steps = {e.attr: e.args[0] for e in order if e.op is LOOP and runs_in_full(e)}
     for e in (e for e in order if e.op is NOISE and len(e.loops) == 1 and scalar_of(e.args[1]) == 0):

@@ -12,7 +12,10 @@ lgamma = Elementwise("lgamma", lambda x: special.gammaln(x), least="i")  # the C
 
 
 def fma_polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Even and odd powers apart, which halves the chain of dependent operations."""
+    """Evaluate a polynomial, given from its constant term, with fused multiply-adds.
+
+    A long one takes its even and odd powers apart, which halves the chain of dependent operations.
+    """
 
     def horner(y: Expr, cs: Sequence[float]) -> Array:
         total: Array = cs[-1]

@@ -1,7 +1,9 @@
 """The special functions that densities and samplers use most, as float64 arithmetic that vectorises.
 
-Each is within 1e-13 of the true value: relative, or absolute next to a root of ψ. `COARSE` has quicker forms
-for a float32 graph. They are within 1e-8, and as good as the others for large arguments, where formulas cancel.
+Each is within 1e-13 of the true value: relative, or absolute next to a root of ψ.
+
+For a float32 graph, `COARSE` has log Γ, ψ and ψ′ with shorter series, still in float64. They are within 1e-8, and exact
+to rounding for the large arguments at which log-densities cancel.
 """
 
 import functools
@@ -27,16 +29,18 @@ _SQRT_HALF = math.sqrt(0.5)
 
 
 class _Series(NamedTuple):
-    start: float  # of the asymptotic ones
+    """How far the series for the gamma functions are taken."""
+
+    start: float  # the least argument for the asymptotic series
     asymptotic: int  # terms
-    taylor: int
+    taylor: int  # terms
 
 
 _FINE, _COARSE = _Series(ASYMPTOTIC_FROM, len(BERNOULLI), 26), _Series(5.5, 4, 13)
 
 
 def gammaln(x: Array, series: _Series = _FINE) -> Array:
-    """A small x is moved to 2 + t, where the Taylor series keeps the roots at 1 and 2 exact."""
+    """Return log |Γ(x)|. A small x is moved to 2 + t, where the Taylor series keeps the roots at 1 and 2 exact."""
     n, large = np.rint(x), x >= series.start
     t, product = x - n, where(n == 0, x * (1 + x), where(n == 1, x, 1.0))
     for j in range(2, math.floor(series.start)):
@@ -49,7 +53,7 @@ def gammaln(x: Array, series: _Series = _FINE) -> Array:
 
 
 def _shifted(x: Array, power: int, series: _Series) -> tuple[Array, Array]:
-    """An argument fit for the asymptotic series, and Σ 1 / (x + j)^power over the steps to it."""
+    """Return x moved up by whole steps until the asymptotic series holds, and Σ 1 / (x + j)^power over those steps."""
     numerator, denominator, steps = 1.0, (x + 1) ** power, math.ceil(series.start)
     for j in range(2, steps):
         factor = (x + j) ** power
@@ -90,7 +94,10 @@ COARSE = {formula: functools.partial(formula, series=_COARSE) for formula in (ga
 
 @functools.cache
 def _erfcx_coefficients() -> Array:
-    """(1 + 2x) erfcx(x) is nearly constant, and smooth in t = (x − c) / (x + c) (Shepherd and Laframboise 1981)."""
+    """Fit a polynomial to (1 + 2x) erfcx(x), in t = (x − c) / (x + c).
+
+    That product is nearly constant, and smooth in t (Shepherd and Laframboise 1981).
+    """
 
     def scaled(t: np.ndarray) -> np.ndarray:
         x = _ERFCX_CENTRE * (1 + t) / (1 - t)
@@ -105,7 +112,7 @@ def _erfcx_of_positive(x: Array) -> Array:
 
 
 def _exp_of_square(x: Array, factor: float) -> Array:
-    """exp(factor · x²), for a power of two, with what the square rounds away restored."""
+    """Return exp(factor · x²), corrected for the rounding of the square. The factor is ± a power of two."""
     x = np.minimum(np.abs(x), 100.0)
     return np.exp(factor * (x * x)) * fma(fma(x, x, -(x * x)), factor, 1.0)
 
@@ -126,7 +133,7 @@ def erf(x: Array) -> Array:
 
 
 def _scaled_tail(x: Array) -> Array:
-    """Φ(−|x|) exp(x² / 2)."""
+    """Return Φ(−|x|) exp(x² / 2)."""
     return where(x == 0, 0.5, 0.5 * _erfcx_of_positive(np.abs(x) * _SQRT_HALF))
 
 
@@ -141,7 +148,7 @@ def log_ndtr(x: Array) -> Array:
 
 
 def _tail_quantile(log_tail: Array) -> Array:
-    """The z ≥ 0 with log Φ(−z) = log_tail: two Halley steps from Abramowitz and Stegun's 26.2.23."""
+    """Return the z ≥ 0 with log Φ(−z) = log_tail, by two Halley steps from Abramowitz and Stegun's 26.2.23."""
     t = math.sqrt(2) * np.sqrt(-log_tail)
     z = t - fma_polynomial(t, [2.515517, 0.802853, 0.010328]) / fma_polynomial(t, [1, 1.432788, 0.189269, 0.001308])
     for _ in range(2):
@@ -153,7 +160,7 @@ def _tail_quantile(log_tail: Array) -> Array:
 
 
 def _near_median(excess: Array, otherwise: Array) -> Array:
-    """The quantile of ½ + excess, by its series where the logarithm has lost the small difference."""
+    """Return the quantile of ½ + excess by its series if the excess is too small for a logarithm; else `otherwise`."""
     w = math.sqrt(2 * math.pi) * excess
     return where(np.abs(w) < 0.03, w * fma_polynomial(w * w, [1, 1 / 6, 7 / 120, 127 / 5040, 4369 / 362880]), otherwise)
 

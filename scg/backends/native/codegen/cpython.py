@@ -1,7 +1,8 @@
-"""How native code deals with Python: it runs without the GIL, and takes it to call back or to hear of Ctrl-C.
+"""CPython C-API glue. Native code runs without the GIL, and takes it to call back or to hear of Ctrl-C.
 
-If Python raises, the exception stays pending and the slot STOP is set. Every function then returns as soon as
-it looks there, and ctypes raises the exception.
+It calls Python through the C API, so that an exception or Ctrl-C passes out as itself. If Python raises, the exception
+stays pending and the slot STOP is set. Every function then returns as soon as it looks there, and ctypes raises the
+exception.
 """
 
 from scg.backends.native.codegen.llvm import Function, Index, Module
@@ -16,10 +17,12 @@ _POLLS_PER_SECOND = 10  # at most, as the GIL may be long in coming
 
 
 def slot(f: Function, k: int) -> str:
+    """Emit the address of slot k of the call's header."""
     return f.advance("%main", k, 8)
 
 
 def entry(module: Module, body: Function) -> None:
+    """Write the function `entry`, which runs the body with the GIL released."""
     f = module.function("ptr %main", name="@entry")
     _release_gil(f)
     f.do(f"store i64 0, ptr {slot(f, STOP)}")
@@ -28,24 +31,27 @@ def entry(module: Module, body: Function) -> None:
 
 
 def return_if_stopped(f: Function) -> None:
+    """Emit an early return for when Python has raised an exception."""
     stop = f.fresh(f"load atomic i64, ptr {slot(f, STOP)} monotonic, align 8")
     with f.when(f.fresh(f"icmp ne i64 {stop}, 0")):
         f.ret("")
 
 
 def call_back(f: Function, request: Index) -> None:
+    """Emit a call to Python that asks for the host call with this number."""
     f.call(f.module.shared(_caller), ["%main"], [request])
     return_if_stopped(f)
 
 
 def poll(f: Function, local: str = "%local") -> None:
+    """Emit a check that lets Python run its signal handlers, if it has not lately."""
     f.call(f.module.shared(_poller), ["%main", local], [0])
 
 
 def poll_in_loop(f: Function, iteration: Index, iterations: int, cycles: float, step: int = 1) -> None:
-    """For a loop whose turns take that many cycles each. A short one is left to the code around it.
+    """Emit a `poll` in some iterations of a loop, each of which takes so many cycles.
 
-    It may take a power of two of them at a time.
+    A short loop leaves that to the code around it. The loop may advance by a `step` that is a power of two.
     """
     if iterations * cycles > POLL_CYCLES:
         mask = (1 << int(POLL_CYCLES / cycles).bit_length()) - 1 & -step
@@ -63,6 +69,7 @@ def _acquire_gil(f: Function) -> None:
 
 
 def _caller(module: Module) -> Function:
+    """Write the function that takes the GIL, calls the callback, and sets STOP if that raises."""
     f = module.function("ptr %main, i64 %request")
     return_if_stopped(f)
     f.do(f"store i64 %request, ptr {slot(f, REQUEST)}")
@@ -76,7 +83,10 @@ def _caller(module: Module) -> Function:
 
 
 def _poller(module: Module) -> Function:
-    """Only the calling thread has a state in Python. It is the one with the first local memory."""
+    """Write the function behind `poll`.
+
+    Only the calling thread has a state in Python, so only it polls. It is the one with the first local memory.
+    """
     f = module.function(PARAMS)
     with f.when(f.fresh(f"icmp eq ptr %local, {f.fresh(f'load ptr, ptr {slot(f, LOCALS)}')}")):
         time = f.variable("[2 x i64]")

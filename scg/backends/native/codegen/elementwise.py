@@ -1,4 +1,4 @@
-"""The elementwise primitives on vectors: as instructions, as traced formulas, or through the C library."""
+"""Lowers the elementwise primitives on vectors: to instructions, to traced formulas, or to the C library."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +39,7 @@ _OTHERS = (ew.CAST, ew.where, ew.negative, ew.invert, ew.absolute, ew.maximum, e
 
 
 def has_vector_lowering(e: Expr) -> bool:
+    """Return whether e is an elementwise operation that `ElementwiseBuilder` can emit."""
     if e.op in (ew.left_shift, ew.right_shift):
         return scalar_of(e.args[1]) in range(64)
     tables = ARITHMETIC, _OTHERS, _ELEMENTARY, _INTRINSICS, _LIBM, special_functions.FORMULAS
@@ -46,16 +47,19 @@ def has_vector_lowering(e: Expr) -> bool:
 
 
 def cycles(e: Expr) -> int:
-    """Roughly, for one vector."""
+    """Return a rough cost of the operation for one vector."""
     if e.op in _LIBM or isinstance(e.op, Routine):
         return 200
     return 60 if e.op in special_functions.FORMULAS else 15 if e.op in _ELEMENTARY else 4 if e.op is ew.divide else 1
 
 
 class ElementwiseBuilder(VectorBuilder):
+    """Emits elementwise expressions on vectors."""
+
     finite_math = False  # whether all numbers are known to be normal, small and within their functions' domains
 
     def apply(self, e: Expr, args: Sequence[str]) -> str:
+        """Emit one operation, given the registers that hold its arguments."""
         op, dtype, f = e.op, e.args[-1].dtype, self.f
         if op in ARITHMETIC or op is ew.maximum or op is ew.minimum:
             return self.binary(op, args[0], args[1], dtype)
@@ -88,10 +92,11 @@ class ElementwiseBuilder(VectorBuilder):
         return self._bit_field(op, args[0], dtype)
 
     def emit_formula(self, results: Sequence[Expr], args: Sequence[str]) -> list[str]:
-        """Emits a traced function in line. What it shares with earlier ones is not computed again."""
+        """Inline a traced formula. What it shares with earlier ones is not computed again."""
         return interpret(results, args, lambda e: self.number(value_of(e).item(), e.dtype), self.apply)
 
     def _repeat(self, e: Expr, args: Sequence[str]) -> str:
+        """Emit a loop that goes round while any lane needs to. A lane that has finished keeps its result."""
         f, types = self.f, [self.type(arg.dtype) for arg in e.args]
         slots = [f.variable(t, x) for t, x in zip(types, args)]
         with f.repeat() as end:
@@ -107,6 +112,7 @@ class ElementwiseBuilder(VectorBuilder):
         return self.f.pure(f"call {self.type(dtype)} {name}({', '.join(f'{self.type(dtype)} {x}' for x in args)})")
 
     def _elementary(self, e: Expr, args: Sequence[str]) -> str:
+        """Emit a function of `vector_math`, in a quicker form if its argument's range is known, as in softplus."""
         function, module, inner = _ELEMENTARY[e.op], self.f.module, e.args[0]
         if e.op is ew.log1p and _is_chain(inner, ew.exp, ew.negative, ew.absolute):
             function = vm.log1p_of_fraction
@@ -120,6 +126,8 @@ class ElementwiseBuilder(VectorBuilder):
         return self.inline(function, e.dtype, args)
 
     def inline(self, function: Callable[..., Expr], dtype: np.dtype, args: Sequence[str]) -> str:
+        """Emit a formula in line, with a branch to the C library for any arguments that it does not cover."""
+
         def emitted(formula: Callable[..., Any]) -> str:
             return self.emit_formula(
                 trace_formula(formula, dtype if dtype.kind == "f" else FLOAT64, *[dtype] * len(args)), args
@@ -135,10 +143,12 @@ class ElementwiseBuilder(VectorBuilder):
         return f.fresh(f"load {t}, ptr {chosen}")
 
     def _call_libm(self, name: str, dtype: np.dtype, args: Sequence[str]) -> str:
+        """Call the C library's function with this NumPy name, once for each lane."""
         name = name.replace("arc", "a").replace("power", "pow")
         return self._call(self.f.module.shared(_scalarised, name, dtype, self.count, len(args)), dtype, args)
 
     def _bit_field(self, op: Primitive, x: str, dtype: np.dtype) -> str:
+        """Emit `two_to`, `exponent` or `mantissa`, which work on a float's bits."""
         f, info, floats = self.f, np.finfo(dtype), self.type(dtype)
         digits, bias, word = int(info.nmant), int(info.maxexp) - 1, f"i{8 * dtype.itemsize}"
         words = word if self.count == 1 else f"<{self.count} x {word}>"
@@ -162,7 +172,7 @@ class ElementwiseBuilder(VectorBuilder):
 
 
 def _is_chain(e: Expr, *ops: Primitive) -> bool:
-    """Whether e is these operations, each applied to the next."""
+    """Return whether e is the first of the operations, applied to the second, and so on."""
     for op in ops:
         if e.op is not op:
             return False
@@ -176,12 +186,14 @@ def _vector_function(module: Module, dtype: np.dtype, lanes: int, arity: int) ->
 
 
 def _out_of_line(module: Module, function: Callable[..., Expr], dtype: np.dtype, lanes: int, arity: int) -> Function:
+    """Write a formula as a function of its own, which many kernels can call."""
     f, args = _vector_function(module, dtype, lanes, arity)
     f.ret(ElementwiseBuilder(f, lanes).inline(function, dtype, args))
     return f
 
 
 def _scalarised(module: Module, name: str, dtype: np.dtype, lanes: int, arity: int) -> Function:
+    """Write a function on vectors that calls the C function `name` on each lane, in float64."""
     f, args = _vector_function(module, dtype, lanes, arity)
     vector = VectorBuilder(f, lanes)
     slots = [f.variable(vector.type(FLOAT64), vector.convert(x, dtype, FLOAT64)) for x in args]

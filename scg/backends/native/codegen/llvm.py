@@ -1,4 +1,8 @@
-"""Writes LLVM IR as text, and compiles it. No name or other text of the user's ever goes into it."""
+"""Writes LLVM IR as text, and compiles it. No name or other text of the user's ever goes into it.
+
+The IR has no instruction of one CPU's own, so the same code compiles for x86-64 and Arm. Vector widths follow the CPU's
+registers, so sums can differ in their last bits between kinds of CPU.
+"""
 
 import functools
 import itertools
@@ -29,15 +33,17 @@ _SCALARS = {
 
 @functools.cache
 def type_of(dtype: np.dtype, lanes: int = 1) -> str:
+    """Return LLVM's type for a scalar, or for a vector of so many lanes."""
     return _SCALARS[dtype.name] if lanes == 1 else f"<{lanes} x {_SCALARS[dtype.name]}>"
 
 
 def suffix(dtype: np.dtype, lanes: int) -> str:
-    """How an intrinsic's name spells a type."""
+    """Return the type as an intrinsic's name spells it, such as `v8f64`."""
     return f"{f'v{lanes}' if lanes > 1 else ''}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
 
 
 def literal(value: Any, dtype: np.dtype, lanes: int = 1) -> str:
+    """Return a constant with this value in every lane."""
     if dtype.kind == "f":
         text = "0x" + struct.pack(">d", dtype.type(value)).hex()
     else:
@@ -46,10 +52,13 @@ def literal(value: Any, dtype: np.dtype, lanes: int = 1) -> str:
 
 
 def ramp(lanes: int, step: int = 1, bits: int = 64, start: int = 0) -> str:
+    """Return the constant integer vector start, start + step, start + 2 · step and so on."""
     return str(start) if lanes == 1 else f"<{', '.join(f'i{bits} {start + k * step}' for k in range(lanes))}>"
 
 
 class Module:
+    """An LLVM module that is being written. `str` gives its text."""
+
     def __init__(self, target: "Target", work: float = 0) -> None:
         self.target = target
         self.work = work  # cycles in one run
@@ -59,18 +68,19 @@ class Module:
         self._shared: dict[Hashable, str] = {}
 
     def function(self, params: str, returns: str = "void", name: str | None = None) -> "Function":
+        """Add a function, with its parameters given in LLVM's syntax, and return its builder."""
         self.functions.append(Function(self, name or f"@f{len(self.functions)}", params, returns))
         return self.functions[-1]
 
     def shared(self, build: Callable[..., "Function"], *args: Hashable) -> str:
-        """The name of the function `build(module, *args)`, which is written only once."""
+        """Return the name of the function that `build(module, *args)` writes, which is called only the first time."""
         if (build, args) not in self._shared:
             self._shared[build, args] = build(self, *args).name
         return self._shared[build, args]
 
     @property
     def is_cold(self) -> bool:
-        """Whether it is so long, and each line runs so seldom, that optimising it would never pay."""
+        """Whether the module is so long, and each line runs so seldom, that optimising it would never pay."""
         lines = sum(len(f.lines) for f in self.functions)
         return lines > _LONG_PROGRAM and self.work < _HOT_LINE * lines
 
@@ -81,6 +91,8 @@ class Module:
 
 
 class Function:
+    """Appends instructions to one LLVM function. Values are strings: the names of registers, or constants."""
+
     def __init__(self, module: Module, name: str, params: str, returns: str) -> None:
         self.module, self.name, self.params, self.returns = module, name, params, returns
         self._variables: list[str] = []
@@ -94,20 +106,23 @@ class Function:
         return "\n".join([head, *self._variables, *self.lines, last, "}"])
 
     def do(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
         self.lines.append(instruction)
 
     def fresh(self, instruction: str) -> str:
+        """Append an instruction, and return the register that holds its result."""
         name = f"%v{next(self._names)}"
         self.lines.append(f"{name} = {instruction}")
         return name
 
     def pure(self, instruction: str) -> str:
-        """Like `fresh`, but an instruction that was already issued is not issued again."""
+        """Do as `fresh`, but reuse the result of an equal instruction that dominates this point."""
         if instruction not in self._known:
             self._known[instruction] = self.fresh(instruction)
         return self._known[instruction]
 
     def variable(self, type_: str, value: str | None = None) -> str:
+        """Return a pointer to a mutable variable on the stack. LLVM later moves it into a register."""
         name = f"%v{next(self._names)}"
         self._variables.append(f"{name} = alloca {type_}, align {VECTOR_BYTES}")
         if value is not None:
@@ -115,26 +130,30 @@ class Function:
         return name
 
     def external(self, returns: str, name: str, *args: tuple[str, str]) -> str:
-        """The text of a call to an intrinsic or to the C library, which it also declares."""
+        """Declare an intrinsic or a C function, and return the text of a call to it. Arguments are (type, value)."""
         self.module.declarations[name] = f"declare {returns} @{name}({', '.join(t for t, _ in args)})"
         return f"call {returns} @{name}({', '.join(f'{t} {value}' for t, value in args)})"
 
     def call(self, name: str, pointers: Sequence[str], numbers: Sequence[Index]) -> None:
+        """Call a function with no result, whose parameters are pointers and then i64s."""
         self.do(f"call void {name}({', '.join([*(f'ptr {x}' for x in pointers), *(f'i64 {x}' for x in numbers)])})")
 
     def copy(self, target: str, source: str, size: Index) -> None:
+        """Copy `size` bytes."""
         args = ("ptr", target), ("ptr", source), ("i64", str(size)), ("i1", "false")
         self.do(self.external("void", "llvm.memcpy.p0.p0.i64", *args))
 
     def prefetch(self, pointer: str) -> None:
-        """For reading data, into the nearest cache. Any address will do."""
+        """Ask for the data at the pointer to be brought into the nearest cache. An invalid address does no harm."""
         self.do(self.external("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", "0"), ("i32", "3"), ("i32", "1")))
 
     def shuffle(self, type_: str, first: str, second: str, picks: Sequence[int]) -> str:
+        """Return a vector of the `picks` among the lanes of two vectors, which are numbered in a row."""
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
         return self.pure(f"shufflevector {type_} {first}, {type_} {second}, {mask}")
 
     def splat(self, value: Index, scalar: str, lanes: int) -> str:
+        """Return a vector with the value, of type `scalar`, in every lane."""
         if lanes == 1:
             return str(value)
         vector = f"<{lanes} x {scalar}>"
@@ -144,7 +163,7 @@ class Function:
     # --- index arithmetic
 
     def affine(self, *terms: tuple[Index, int], plus: Index = 0) -> Index:
-        """Σ index · factor + plus."""
+        """Return Σ index · factor + plus over the (index, factor) terms, folding what is known now."""
         total: Index = 0
         for index, factor in (*terms, (plus, 1)):
             if factor and index != 0:
@@ -164,7 +183,7 @@ class Function:
         return self.pure(self.external("i64", "llvm.smax.i64", ("i64", str(a)), ("i64", str(b))))
 
     def unravel(self, number: Index, sizes: Sequence[int]) -> list[Index]:
-        """Its place in an array of that shape."""
+        """Return the indices of a flat position in a C-ordered array of shape `sizes`."""
         digits: list[Index] = []
         for size in reversed(sizes):
             digits.append(0 if size == 1 else self.pure(f"urem i64 {number}, {size}"))
@@ -172,10 +191,11 @@ class Function:
         return digits[::-1]
 
     def advance(self, pointer: str, count: Index, size: int = 1) -> str:
+        """Return the pointer moved on by `count` elements of `size` bytes."""
         return self.pure(f"getelementptr [{size} x i8], ptr {pointer}, i64 {count}") if count else pointer
 
     def first_lanes(self, count: Index, lanes: int, from_end: bool = False) -> str:
-        """A mask of `count` lanes."""
+        """Return a mask that is true in the first `count` lanes, or the last ones if `from_end`."""
         limit = self.splat(self.pure(f"trunc i64 {self.smin(count, lanes)} to i32"), "i32", lanes)
         numbers = ramp(lanes, -1, 32, lanes - 1) if from_end else ramp(lanes, bits=32)
         return self.pure(f"icmp slt <{lanes} x i32> {numbers}, {limit}")
@@ -183,19 +203,21 @@ class Function:
     # --- control
 
     def label(self) -> str:
+        """Return a new name for a basic block."""
         return f"b{next(self._names)}"
 
     def jump(self, target: str, condition: str = "true") -> None:
-        """Leaves for the target if the condition holds."""
+        """Branch to the target if the condition holds, and else go on."""
         onward = self.label()
         self.do(f"br i1 {condition}, label %{target}, label %{onward}\n{onward}:")
 
     def land(self, label: str) -> None:
+        """Start the basic block with this label, falling through into it."""
         self.do(f"br label %{label}\n{label}:")
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """What is computed within is not reused after."""
+        """Keep `pure` from reusing, after the block, what is computed within it."""
         size = len(self._known)
         yield
         while len(self._known) > size:
@@ -203,6 +225,7 @@ class Function:
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
+        """Run the block only if the condition holds."""
         then, end = self.label(), self.label()
         self.do(f"br i1 {condition}, label %{then}, label %{end}\n{then}:")
         with self.scope():
@@ -211,7 +234,7 @@ class Function:
 
     @contextmanager
     def repeat(self) -> Iterator[str]:
-        """An endless loop. Gives the label to jump to in order to leave it."""
+        """Run the block in an endless loop. Yield the label to jump to in order to leave it."""
         top, end = self.label(), self.label()
         self.land(top)
         with self.scope():
@@ -220,7 +243,7 @@ class Function:
 
     @contextmanager
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
-        """`for i in range(start, stop, step)`, for a range that is not empty."""
+        """Run the block as `for i in range(start, stop, step)`, and yield i. The range must not be empty."""
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start + step >= stop:
             yield start
             return
@@ -233,26 +256,30 @@ class Function:
             self.jump(end, self.fresh(f"icmp sge i64 {following}, {stop}"))
 
     def ret(self, value: str) -> None:
+        """Return from the generated function."""
         self.do(f"ret {self.returns} {value}\n{self.label()}:")
 
 
 class Target(NamedTuple):
+    """The CPU to compile for, as LLVM names it."""
+
     triple: str
     cpu: str
     features: str
 
     @functools.cache  # noqa: B019, as there are few targets
     def lanes(self, dtype: np.dtype) -> int:
-        """Of one register."""
+        """Return how many elements of this dtype one vector register holds."""
         features = self.features.split(",")
         return (64 if "+avx512f" in features else 32 if "+avx" in features else 16) // dtype.itemsize
 
     @property
     def registers(self) -> int:
+        """The number of vector registers."""
         return 16 if self.triple.startswith("x86") and self.lanes(np.dtype(np.int8)) < 64 else 32
 
     def prepare(self, module: Module) -> tuple[Any, Any]:
-        """The parsed module, and a machine to compile it for."""
+        """Return the module parsed and optimised, and LLVM's target machine to compile it with."""
         machine = binding.Target.from_triple(self.triple).create_target_machine(
             self.cpu, self.features, opt=0 if module.is_cold else 2, jit=True
         )
@@ -272,6 +299,7 @@ class Target(NamedTuple):
 
 @functools.cache
 def host_target() -> Target:
+    """Return the CPU that this process runs on."""
     with locks.LLVM:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -285,7 +313,11 @@ def _free(engine: Any) -> None:
 
 
 class MachineCode:
-    """A compiled module. Its functions live as long as this does."""
+    """A compiled module, with the `addresses` of the named functions. They are valid for as long as this lives.
+
+    llvmlite is used only under `locks.LLVM`. A fork waits for every lock in `locks`, in the order in which threads take
+    them, because a child that inherits a held lock, llvmlite's own included, hangs.
+    """
 
     def __init__(self, module: Module, *names: str) -> None:
         with locks.LLVM:

@@ -1,8 +1,8 @@
 """Elementary functions, as arithmetic that vectorises. LLVM brings none, and calling libm per lane is slow.
 
-They are written in NumPy and traced. Each is within 4 ulp, with NumPy's answers for NaN, ±∞, 0, subnormals
-and overflow. The polynomials are Taylor series, economised to the rounding error. `EXCEPTIONS` says where a
-formula leaves its arguments to the C library.
+They are written in NumPy and traced. Each is within 4 ulp, with NumPy's answers for NaN, ±∞, 0, subnormals and
+overflow. The polynomials are Taylor series, economised to the rounding error. `LIBM_FALLBACKS` says where a formula
+leaves its arguments to the C library.
 """
 
 import math
@@ -19,13 +19,15 @@ from scg.ir.ops.elementwise import Elementwise, where
 
 
 def _instruction(name: str) -> Elementwise:
+    """Return a primitive that only native code can evaluate."""
+
     def native_only(*_: Array) -> Array:
         raise NotImplementedError(name)
 
     return Elementwise(name, native_only, least="i")
 
 
-two_to = _instruction("two_to")  # for a whole number in the range of normal exponents
+two_to = _instruction("two_to")  # 2ⁿ, for a whole n in the range of normal exponents
 exponent, mantissa = _instruction("exponent"), _instruction("mantissa")  # of a positive normal number
 copysign = _instruction("copysign")
 remainder = _instruction("remainder")  # C's: it has the sign of the dividend
@@ -40,7 +42,7 @@ def _by_dtype(x: Expr, double: Array, single: Array) -> Array:
 
 
 def _series(x: Expr, coefficient: Callable[[int], float], low: float, high: float, terms: tuple[int, int]) -> Expr:
-    """Σ coefficient(k) · xᵏ between low and high, in so many terms for float64 and for float32.
+    """Return Σ coefficient(k) · xᵏ for x between low and high, in so many `terms` for float64 and for float32.
 
     Each later term is traded for the Chebyshev polynomial that it leads, which is least over that range.
     """
@@ -55,7 +57,7 @@ def _series(x: Expr, coefficient: Callable[[int], float], low: float, high: floa
 
 
 def _split(value: Fraction, x: Expr, parts: int) -> list[float]:
-    """Numbers of x's dtype whose sum is the value to several times the precision."""
+    """Return `parts` numbers of x's dtype, whose sum is the value to several times that precision."""
     pieces: list[float] = []
     for _ in range(parts):
         pieces.append(float(x.dtype.type(float(value - sum(map(Fraction, pieces))))))
@@ -63,7 +65,7 @@ def _split(value: Fraction, x: Expr, parts: int) -> list[float]:
 
 
 def _reduce(x: Array, unit: Fraction, parts: int) -> tuple[Expr, Expr]:
-    """n and r with x = n · unit + r, for the nearest whole n."""
+    """Return n and r with x = n · unit + r, for the nearest whole n (Cody-Waite range reduction)."""
     n = np.rint(x * float(1 / unit))
     for piece in _split(unit, x, parts):
         x = fma(n, -piece, x)
@@ -71,12 +73,12 @@ def _reduce(x: Array, unit: Fraction, parts: int) -> tuple[Expr, Expr]:
 
 
 def _capped(x: Expr) -> Array:
-    """Past this, the exponential has overflowed already."""
+    """Limit x to just past where exp(x) overflows."""
     return np.minimum(_by_dtype(x, 710.0, 89.0), x)
 
 
 def _exp_parts(x: Array, lowest: float) -> tuple[Expr, Expr]:
-    """n and q with exp(x) = 2ⁿ (1 + q). Below `lowest`, the result has vanished already."""
+    """Return n and q with exp(x) = 2ⁿ (1 + q). x is raised to `lowest`, where the caller's result no longer changes."""
     n, r = _reduce(np.maximum(lowest, x), _LN2, 2)
     return n, fma(r * r, _series(r, lambda k: 1 / math.factorial(k + 2), -0.347, 0.347, (10, 5)), r)
 
@@ -88,7 +90,7 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_of_negative(x: Expr) -> Expr:
-    """As in softplus."""
+    """Return exp(x) for x ≤ 0, as in softplus. It needs no care for overflow."""
     n, q = _exp_parts(x, _by_dtype(x, -746.0, -104.0))
     scale = two_to(n + 64)
     return fma(q, scale, scale) * 2.0**-64
@@ -117,29 +119,31 @@ def cosh(x: Array) -> Expr:
 
 
 def _artanh_series(s: Expr) -> Expr:
-    """2 artanh(s) / s − 2."""
+    """Return 2 artanh(s) / s − 2, for a small s."""
     return s * s * _series(s * s, lambda k: 2 / (2 * k + 3), 0, 0.0295, (7, 3))
 
 
 def _log_near_one(f: Expr, n: Expr, tail: Array = 0.0) -> Expr:
-    """n · ln 2 + log(1 + f) + tail, for 1 + f between 1/√2 and √2, by the series of 2 artanh(s)."""
+    """Return n · ln 2 + log(1 + f) + tail, for 1 + f between 1/√2 and √2, by the series of 2 artanh(s)."""
     s = f / (2 + f)
     high, low = _split(_LN2, f, 2)
     return fma(n, high, f + fma(s, _artanh_series(s) - f, fma(n, low, tail)))  # as 2s = f − sf
 
 
 def _near_one(x: Expr) -> tuple[Expr, Expr]:
-    """f and n with x = 2ⁿ (1 + f), for a positive normal number."""
+    """Return f and n with x = 2ⁿ (1 + f) and 1 + f between 1/√2 and √2, for a positive normal number."""
     m = mantissa(x)
     large = m > math.sqrt(2)
     return where(large, 0.5 * m, m) - 1, exponent(x) + where(large, 1.0, 0.0)
 
 
 def log_of_normal(x: Expr) -> Expr:
+    """Return log(x) for a positive x that is finite and not subnormal."""
     return _log_near_one(*_near_one(x))
 
 
 def log(x: Expr, tail: Array = 0.0) -> Expr:
+    """Return log(x) + tail, where the tail is a small correction."""
     tiny = x < float(np.finfo(x.dtype).tiny)
     f, n = _near_one(where(tiny, x * 2.0**60, x))
     result = _log_near_one(f, n - where(tiny, 60.0, 0.0), tail)
@@ -152,13 +156,13 @@ def log1p(x: Expr) -> Expr:
 
 
 def log1p_of_fraction(x: Expr) -> Expr:
-    """For x in [0, 1], as in softplus."""
+    """Return log(1 + x) for x in [0, 1], as in softplus."""
     large = x > math.sqrt(2) - 1
     return _log_near_one(where(large, fma(x, 0.5, -0.5), x), where(large, 1.0, 0.0))
 
 
 def power(x: Expr, p: Expr) -> Expr:
-    """exp(p · log x). The product magnifies the logarithm's error, so that is found as a sum of two numbers."""
+    """Return exp(p · log x). The product magnifies the logarithm's error, so that is found as a sum of two numbers."""
     f, n = _near_one(x)
     s = f / (2 + f)
     s_error = fma(-s, f, f - 2 * s) * (0.5 - 0.5 * s)
@@ -182,7 +186,7 @@ def hypot(x: Expr, y: Expr) -> Array:
 
 
 def _angle(y: Array, x: Array) -> Expr:
-    """In the first quadrant, from the nearest multiple of π/4."""
+    """Return arctan2(y, x) in the first quadrant, by a series from the nearest multiple of π/4."""
     steep, flat = y > (math.sqrt(2) + 1) * x, y < (math.sqrt(2) - 1) * x
     r = where(flat, y, where(steep, -x, y - x)) / where(flat, x, where(steep, y, y + x))
     eighths, (high, low) = where(flat, 0.0, where(steep, 2.0, 1.0)), _split(_HALF_PI / 2, r, 2)
@@ -208,7 +212,7 @@ def arccos(x: Expr) -> Expr:
 
 
 def _sine_and_cosine(r: Expr) -> tuple[Expr, Expr]:
-    """Within ±π/4."""
+    """Return the sine and the cosine of an angle within ±π/4."""
 
     def series(first: int, terms: tuple[int, int]) -> Expr:
         return _series(r * r, lambda k: (-1) ** (k + 1) / math.factorial(2 * k + first), 0, 0.62, terms)
@@ -217,6 +221,7 @@ def _sine_and_cosine(r: Expr) -> tuple[Expr, Expr]:
 
 
 def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """Return sin(x + quarter_turns · π/2), for 0 or 1 quarter turns."""
     n, r = _reduce(x, _HALF_PI, 3)
     sine, cosine = _sine_and_cosine(r)
     quadrant = fma(np.floor(0.25 * n), -4.0, n)
@@ -245,13 +250,13 @@ def _is_far(x: Expr, double: float, single: float) -> Array:
 
 
 def _is_extreme(x: Expr, y: Expr) -> Array:
-    """Whether their squares may overflow or vanish."""
+    """Return where x² + y² may overflow or vanish."""
     size, limit = np.abs(x) + np.abs(y), _by_dtype(x, 1e100, 1e10)
     return ~((size < limit) & (size > 1 / limit))
 
 
 def _is_special_power(x: Expr, p: Expr) -> Array:
-    """Whole and half powers too, which users expect to be exact where they can be."""
+    """Return where `power` does not hold, and where p is whole or half: users expect those exact if they can be."""
     return ~((x >= float(np.finfo(x.dtype).tiny)) & (x < np.inf) & (np.abs(p) < 64)) | (np.rint(2 * p) == 2 * p)
 
 
@@ -270,7 +275,7 @@ LIBM_FALLBACKS: dict[Any, Callable[..., Array]] = {
 
 
 def _division(x: Expr, y: Expr) -> tuple[Expr, Expr, Expr]:
-    """A divisor that cannot trap, C's remainder, and whether Python's differs from that by a divisor."""
+    """Return a divisor that cannot trap, C's remainder, and whether Python's differs from that by a divisor."""
     safe = y if x.is_float else where((y == 0) | (y == -1), 1, y)
     rest = remainder(x, safe)
     return safe, rest, (rest != 0) & ((rest < 0) ^ (y < 0))

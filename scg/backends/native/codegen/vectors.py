@@ -42,16 +42,20 @@ _UNSIGNED = {"icmp slt": "icmp ult", "icmp sle": "icmp ule", "ashr": "lshr"}
 
 
 class VectorBuilder:
-    """Values are the names of registers. Only the first `used` lanes touch memory."""
+    """Emits instructions on vectors of `count` lanes, of which only the first `used` touch memory.
+
+    Values are the names of registers. With one lane they are plain scalars.
+    """
 
     def __init__(self, f: Function, count: int, used: int | None = None) -> None:
         self.f, self.count, self.used = f, count, used or count
-        self.mask: str | None = None  # the same at run time, for contiguous loads; slow on many CPUs
+        self.mask: str | None = None  # the lanes that a contiguous load reads, if known only at run time; slow
 
     def type(self, dtype: np.dtype) -> str:
         return type_of(dtype, self.count)
 
     def number(self, value: Any, dtype: np.dtype) -> str:
+        """Return a constant with this value in every lane."""
         return literal(value, dtype, self.count)
 
     def select(self, condition: str, first: str, second: str, dtype: np.dtype) -> str:
@@ -59,10 +63,12 @@ class VectorBuilder:
         return self.f.pure(f"select {self.type(BOOL)} {condition}, {t} {first}, {t} {second}")
 
     def intrinsic(self, name: str, dtype: np.dtype, *args: str) -> str:
+        """Call `llvm.<name>`, whose arguments and result all have this dtype."""
         t = self.type(dtype)
         return self.f.pure(self.f.external(t, f"llvm.{name}.{suffix(dtype, self.count)}", *((t, x) for x in args)))
 
     def binary(self, op: Primitive, x: str, y: str, dtype: np.dtype) -> str:
+        """Apply an operation of `ARITHMETIC`, or a maximum or minimum that keeps NaN, to operands of this dtype."""
         if op is ew.maximum or op is ew.minimum:
             if dtype.kind != "f":
                 return self.intrinsic(f"s{op.name[:3]}", dtype, x, y)
@@ -74,11 +80,12 @@ class VectorBuilder:
         return self.f.pure(f"{name} {self.type(dtype)} {x}, {y}")
 
     def any(self, mask: str) -> str:
+        """Return a scalar that says whether any lane of the mask is true."""
         bits = self.f.pure(f"bitcast {self.type(BOOL)} {mask} to i{self.count}")
         return self.f.pure(f"icmp ne i{self.count} {bits}, 0")
 
     def reduce(self, op: Primitive, x: str, dtype: np.dtype) -> str:
-        """The sum, maximum or minimum of the lanes."""
+        """Return the sum, maximum or minimum of the lanes, as a scalar."""
         if self.count == 1:
             return x
         scalar, args = type_of(dtype), [(self.type(dtype), x)]
@@ -91,6 +98,7 @@ class VectorBuilder:
         return self.f.pure(call.replace("call", "call reassoc", 1) if name == "fadd" else call)
 
     def convert(self, x: str, source: np.dtype, target: np.dtype) -> str:
+        """Cast a vector from one dtype to another."""
         f, before, after = self.f, self.type(source), self.type(target)
         if before == after:
             return x
@@ -119,7 +127,7 @@ class VectorBuilder:
     # --- memory, in which a boolean is a byte
 
     def load(self, pointer: str, dtype: np.dtype, stride: int = 1, offsets: Sequence[Index] | None = None) -> str:
-        """Lane k from `pointer + k · stride + offsets[k]`, in elements.
+        """Load lane k from `pointer + k · stride + offsets[k]`, in elements.
 
         Lanes that are not in use repeat the last that is. With zeros, LLVM would take 0 / 0 for zero there.
         """
@@ -145,6 +153,7 @@ class VectorBuilder:
         return vector
 
     def store(self, x: str, pointer: str, dtype: np.dtype, stride: int = 1) -> None:
+        """Store lane k at `pointer + k · stride`, in elements."""
         if dtype == BOOL:
             return self.store(self.convert(x, BOOL, BYTE), pointer, BYTE, stride)
         f, t, align = self.f, self.type(dtype), dtype.itemsize
@@ -156,7 +165,7 @@ class VectorBuilder:
                 f.do(f"store {type_of(dtype)} {value}, ptr {address}")
 
     def extract(self, x: str, dtype: np.dtype) -> list[str]:
-        """The lanes in use, as scalars."""
+        """Return the lanes in use, as scalars."""
         if self.count == 1:
             return [x]
         return [self.f.pure(f"extractelement {self.type(dtype)} {x}, i32 {k}") for k in range(self.used)]
@@ -164,5 +173,6 @@ class VectorBuilder:
     def addresses(
         self, pointer: str, dtype: np.dtype, stride: int, offsets: Sequence[Index] | None = None
     ) -> list[str]:
+        """Return `pointer + k · stride + offsets[k]` for each lane k in use."""
         starts = (self.f.advance(pointer, k * stride, dtype.itemsize) for k in range(self.used))
         return [self.f.advance(x, offset, dtype.itemsize) for x, offset in zip(starts, offsets or [0] * self.used)]

@@ -14,8 +14,13 @@ _CYCLES_PER_PARTIAL = 8  # of work, for each element that a chunk reduces into a
 
 
 class FusedKernel(LoopNest):
+    """A loop nest as a statement, whose outermost loop may be split into chunks."""
+
     def split(self, arena: Arena) -> list[Statement]:
-        """This kernel in chunks that threads can share, with the steps that its reductions then need."""
+        """Divide this kernel into chunks if it can be, and return it among the statements that its reductions need.
+
+        The chunks depend on the program alone, so the number of threads changes no result.
+        """
         targets = [write.target.buffer for write in self.writes if write.combine]
         if not self.loops or len(set(targets)) < len(targets):
             return [self]
@@ -28,7 +33,7 @@ class FusedKernel(LoopNest):
         each = _CHUNK_CYCLES + _CYCLES_PER_PARTIAL * self.reduced_along(axis)
         wanted = 1 << int(min(max(self.work / each, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit
-        while unit > 1 and chunk < size and 0 < size % chunk < self.lanes:  # the last vector must stay in its chunk
+        while unit > 1 and chunk < size and 0 < size % chunk < self.lanes:  # the final vector must stay in its chunk
             chunk += unit
         if chunk >= size:
             return [self]
@@ -36,7 +41,7 @@ class FusedKernel(LoopNest):
         return self._with_partials(arena, axis, math.ceil(size / chunk))
 
     def _with_partials(self, arena: Arena, axis: int, chunks: int) -> list[Statement]:
-        """Along the axis, each chunk reduces into a part of its own. Kernels that follow join the parts."""
+        """Let each chunk reduce along the axis into a partial result of its own, which later kernels combine."""
         fills: list[Statement] = []
         joins: dict[Shape, list[Write]] = {}
         writes = list(self.writes)

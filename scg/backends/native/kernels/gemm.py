@@ -1,7 +1,8 @@
-"""Matrix products, up to the size at which BLAS is better.
+"""Matrix products (GEMM) of under 2³⁰ multiplications, with our own kernel and threads. Larger ones go to BLAS.
 
-BLAS would need its own threads, which would fight ours, and a call costs more than a small product takes.
-So these use the classic scheme: a panel of B stays in the first-level cache, and a block of C in registers
+BLAS's threads would fight ours, and its call costs more than a small product takes. The threshold itself is not tuned.
+
+The scheme is the classic one: a panel of B's columns stays in the first-level cache, and a block of C in registers,
 while A streams past.
 """
 
@@ -24,11 +25,15 @@ _CYCLES_PER_RESULT, _CYCLES_TO_TRANSPOSE = 6, 4  # for a vector: to store and la
 
 
 def suits_blas(e: Expr) -> bool:
+    """Return whether each matrix product of a `matmul` is large enough to be left to BLAS."""
     return math.prod(e.shape[-2:]) * e.args[0].shape[-1] >= BLAS_FROM
 
 
 def better_transposed(a: View, b: View, free_to_transpose: tuple[bool, bool], target: Target) -> bool:
-    """Whether to run the vectors down the result's columns, rather than along its rows."""
+    """Return whether to compute cᵀ = bᵀ @ aᵀ, so that the vectors run down the result's columns.
+
+    `free_to_transpose` says, for a and for b, whether a transposed copy would be made outside a loop.
+    """
     (rows, inner), columns, lanes = a.shape[-2:], b.shape[-1], target.lanes(a.dtype)
 
     def cycles(height: int, width: int, is_ready: bool) -> float:
@@ -43,7 +48,10 @@ def better_transposed(a: View, b: View, free_to_transpose: tuple[bool, bool], ta
 
 
 def transposed_copy_pays(a: View, columns: int) -> bool:
-    """For a transposed A. If it is large, or its terms lie 2ⁿ bytes apart, they push each other out of the cache."""
+    """Return whether to copy a column-major A into row-major order, for a result of so many columns.
+
+    If A is large, or its columns lie 2ⁿ bytes apart, they push each other out of the cache.
+    """
     inner, stride = a.shape[-1], a.strides[-1] * a.dtype.itemsize
     crowded, large = stride % 1024 == 0 < stride, inner * stride > _CACHED_BYTES
     return inner >= 32 and a.strides[-2] == 1 and columns >= (16 if crowded else 128 if large else math.inf)
@@ -116,13 +124,20 @@ class Gemm(Statement):
         out.parallel_for(f, g, self.chunks(out.threaded))
 
     def _height(self, width: int) -> int:
-        """The rows of a block that fills the registers. Of a few blocks, none is left so low that it must wait."""
+        """Return the rows of a block of C that is `width` vectors wide and fills the registers.
+
+        The rows are spread evenly over the blocks, as a very low one would wait on its own sums.
+        """
         rows, most = self.c.shape[-2], min((self.target.registers - 1) // width - 1, 8)
         return math.ceil(rows / math.ceil(rows / most))
 
     def _panel(
         self, f: Function, matrix: list[Index], top: Index, bottom: Index, block_rows: int, left: Index, width: int
     ) -> None:
+        """Emit rows `top` to `bottom` of one panel of C, which starts at column `left` and is `width` vectors wide.
+
+        It takes as many rows of B at a time as fit the cache, and packs them first if they are scattered.
+        """
         a, b, c, dtype, height = self.a, self.b, self.c, self.c.dtype, self._height(width)
         inner, (rows, columns), span = a.shape[-1], c.shape[-2:], width * self.lanes
         depth = math.ceil(inner / math.ceil(inner / (_PANEL_BYTES // (span * dtype.itemsize) - self.lanes)))

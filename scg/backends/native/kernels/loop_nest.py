@@ -1,4 +1,4 @@
-"""One nest of loops that loads, computes, and stores or reduces."""
+"""Describes a nest of loops that loads, computes, and stores or reduces, and chooses how it is blocked."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from scg.backends.native.kernels.statements import Statement
 from scg.ir.expr import Expr, Primitive, Shape
 from scg.ir.ops import elementwise as ew
 
-_LONG_RUN = 32
+_LONG_RUN = 32  # steps of the innermost loop from which the outer loops are reordered
 JAM_STEPS = 16  # steps of an outer loop over which a vector of sums stays in registers
 STRIP, _STRIPS_FROM = 512, 1536  # steps of the innermost loop
 
@@ -24,7 +24,7 @@ Operand = Expr | View
 
 
 class Lookup(NamedTuple):
-    """An offset of `stride` times an index, which is first brought within `size`."""
+    """The offset of a gather or scatter: `stride` times an index, which is first clamped to below `size`."""
 
     index_: Operand
     stride: int
@@ -32,23 +32,29 @@ class Lookup(NamedTuple):
 
 
 class Compute(NamedTuple):
+    """One value that the loop body computes in a register."""
+
     expr: Expr
     args: Sequence[Operand]
     lookup: Lookup | None = None  # if set, the result is the one argument, loaded at this offset
 
 
 class Write(NamedTuple):
-    """With `combine`, into what is already there. Along an axis of stride 0, that is a reduction."""
+    """A store of a value. With `combine`, the value is added, say, to what is there.
+
+    Along an axis on which the target's stride is 0, that is a reduction.
+    """
 
     value: Operand
     target: View
     combine: Primitive | None = None
     lookup: Lookup | None = None
-    chunk_stride: int = 0  # if set, each chunk reduces into a part of its own
-    overwrites: bool = False  # whether it combines all in registers, so that what was there is ignored
+    chunk_stride: int = 0  # if set, each chunk reduces into a partial result of its own, this far from the last
+    overwrites: bool = False  # whether the whole reduction is done in registers, and the target only stored
 
 
 def reduction_identity(combine: Primitive | None, dtype: np.dtype) -> Any:
+    """Return the value that a sum, maximum or minimum starts from."""
     if combine is ew.add:
         return 0
     lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (-(2**63), 2**63 - 1)
@@ -66,6 +72,8 @@ def operands_of(computes: Sequence[Compute], writes: Sequence[Write]) -> list[Op
 
 @dataclass(eq=False)
 class LoopNest(Statement):
+    """Loops over a shape, with a body that computes values and writes some of them. The innermost is vectorised."""
+
     shape: Shape
     order: Sequence[int]  # of the axes, from the outermost loop
     computes: Sequence[Compute]
@@ -87,17 +95,21 @@ class LoopNest(Statement):
         per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
         per_vector += self.lanes * sum(bool(x.lookup) for items in (self.computes, self.writes) for x in items)
         self.work = math.prod(self.shape) / min(self.lanes, self.target.lanes(dtype)) * per_vector + 10
-        # A long innermost loop is cut into strips, which go outermost. What the other loops reuse then stays cached.
+        # A long innermost loop is strip-mined, with the strips outermost. What other loops reuse then stays cached.
         self.is_strip_mined = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
         self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
 
     def reduced_along(self, axis: int) -> int:
-        """The elements that each step of a loop over this axis updates again. They stay cached if it is innermost."""
+        """Return how many accumulators each step over this axis updates. They stay cached if its loop is innermost."""
         targets = (write.target for write in self.writes if write.combine and not write.target.strides[axis])
         return sum(math.prod(n for n, stride in zip(self.shape, target.strides) if stride) for target in targets)
 
     def _jammed_depth(self) -> int | None:
-        """The depth of the loop that runs in bands, each inside the vectors' loop. None if that would not pay."""
+        """Return the depth of the outer loop to unroll and jam (register blocking), or None if that would not pay.
+
+        Blocks of 16 of its steps run inside the vector loop. A sum over that outer axis then stays in registers for the
+        16 steps, and is loaded and stored once for all of them.
+        """
         axes = [axis for _, axis in self.loops]
         strides = [write.target.strides for write in self.writes if write.combine and not write.lookup]
         gains = {
@@ -108,6 +120,7 @@ class LoopNest(Statement):
         return max((d for d in gains if gains[d]), key=lambda d: (gains[d], self.loops[d][0]), default=None)
 
     def is_jammed(self, write: Write) -> bool:
+        """Return whether the write is a reduction that stays in registers through a block of the jammed loop."""
         if self.jammed_depth is None or write.lookup or not write.combine:
             return False
         return (
@@ -115,7 +128,7 @@ class LoopNest(Statement):
         )
 
     def writes_once(self, write: Write) -> bool:
-        """Whether a reduction stays in registers from its first term to its last."""
+        """Return whether a reduction stays in registers from its first term to its last."""
         moves = [bool(write.target.strides[axis]) for _, axis in self.loops]
         if write.lookup or not moves:
             return not write.lookup
@@ -129,6 +142,7 @@ class LoopNest(Statement):
 
     @property
     def outermost(self) -> tuple[int, int]:
+        """The (size, axis) of the loop that runs outermost. With strip-mining, that is the vector loop."""
         return self.loops[-self.is_strip_mined]
 
     def views(self) -> Iterable[View]:

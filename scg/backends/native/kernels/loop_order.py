@@ -1,7 +1,4 @@
-"""Chooses which axis a kernel's vectors run along, and how wide they are. Its results are then laid out to match.
-
-So the lanes hold samples where arrays are small, and elements where samples are few.
-"""
+"""Chooses a kernel's loop order and vector width. The innermost loop's axis is the vector axis."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -17,11 +14,15 @@ _LOOP_CYCLES, _ACROSS_LANES_CYCLES = 3, 6  # per run of the innermost loop
 
 
 def narrowest_float(dtypes: Iterable[np.dtype]) -> np.dtype:
+    """Return the smallest float dtype among these, which sets a kernel's lanes. With none, return float64."""
     return min((dtype for dtype in dtypes if dtype.kind == "f"), key=lambda dtype: dtype.itemsize, default=FLOAT64)
 
 
 def vector_width(run: int, dtype: np.dtype, target: Target) -> int:
-    """Several registers at a time hide latency, unless the run's last vector would then waste too much."""
+    """Return the lanes for an innermost loop over `run` elements.
+
+    Several registers at a time hide latency, unless the last vector would then waste too much.
+    """
     lanes, register = VECTOR_BYTES // dtype.itemsize, target.lanes(dtype)
     while lanes > register and (
         lanes > run or math.ceil(run / lanes) * lanes > 1.15 * math.ceil(run / register) * register
@@ -31,12 +32,15 @@ def vector_width(run: int, dtype: np.dtype, target: Target) -> int:
 
 
 def access_cycles(stride: int, lanes: int) -> float:
-    """To load or store a vector."""
+    """Return the cost of loading or storing a vector with this stride."""
     return 0.7 if stride in (0, 1) else stride + 1 if 0 < stride <= SHUFFLED_STRIDE else lanes
 
 
 def merged_axes(order: Sequence[int], shape: Shape, strides: Iterable[Shape]) -> list[tuple[int, int]]:
-    """Loops, as (size, axis), for axes in this order. Neighbours that are one run in every view become one."""
+    """Return the loops, as (size, axis), for axes in this order.
+
+    Neighbours that are contiguous in all of the views' `strides` merge into one loop, which takes the inner one's axis.
+    """
     strides, loops = set(strides), []  # type: ignore[var-annotated]
     for axis in order:
         if loops and all(s[loops[-1][1]] == s[axis] * shape[axis] for s in strides):
@@ -47,7 +51,10 @@ def merged_axes(order: Sequence[int], shape: Shape, strides: Iterable[Shape]) ->
 
 
 def _rotated(axes: list[int], inner: int) -> list[int]:
-    """Ending in `inner`. Neighbours stay neighbours, so they can still merge into one loop or one matrix axis."""
+    """Rotate the axes so that they end in `inner`.
+
+    Neighbours stay neighbours, so they can still merge into one loop or one matrix axis.
+    """
     end = axes.index(inner) + 1
     return axes[end:] + axes[:end]
 
@@ -55,10 +62,10 @@ def _rotated(axes: list[int], inner: int) -> list[int]:
 def best_loop_order(
     shape: Shape, lanes: int, fixed: Sequence[Shape], reduced: Sequence[set[int]], cycles: Callable[[int], float]
 ) -> tuple[float, list[int]]:
-    """The cycles for an element, and the axes, outermost first.
+    """Return the cycles for an element in the cheapest loop order, and that order, outermost first.
 
-    `fixed` has the strides of the views, `reduced` the axes of each reduction, and `cycles` gives the cost of
-    one register's worth along an axis.
+    `fixed` has the strides of the views whose layout is settled, and `reduced` the axes of each reduction.
+    `cycles(axis)` is the cost of one register's worth of work with that vector axis.
     """
     axes = sorted(range(len(shape)), key=lambda a: -sum(abs(s[a]) for s in fixed if all(s)))
     if len(axes) < 2:
@@ -81,7 +88,7 @@ def best_loop_order(
 
 
 def copy_loop_order(source: View, target: View, lanes: int) -> tuple[float, list[int]]:
-    """The same for a copy, between views that have no axis of size one."""
+    """Return `best_loop_order` for a copy between views that have no axis of size one."""
 
     def cycles(inner: int) -> float:
         return access_cycles(source.strides[inner], lanes) + 1.5 * access_cycles(target.strides[inner], lanes)
@@ -90,7 +97,7 @@ def copy_loop_order(source: View, target: View, lanes: int) -> tuple[float, list
 
 
 def order_for_reshape(view: View, shape: Shape, lanes: int) -> list[int]:
-    """That of the quickest copy which can then take the shape."""
+    """Return the memory order of the cheapest copy of the view that can then be reshaped to `shape`."""
 
     def cycles(order: list[int]) -> float:
         copy = View.dense(view.buffer, view.dtype, view.shape, order)
@@ -101,7 +108,10 @@ def order_for_reshape(view: View, shape: Shape, lanes: int) -> list[int]:
 
 
 def default_order(shape: Shape) -> list[int]:
-    """For a buffer that is laid out before its kernels: if the last axis is short, the longest runs fastest."""
+    """Return a memory order for a buffer that is laid out before its kernels are built.
+
+    It is C order, unless the last axis is short. Then the longest axis is innermost.
+    """
     axes = list(range(len(shape)))
     if axes and shape[-1] < 16:
         return _rotated(axes, max(reversed(axes), key=shape.__getitem__))

@@ -1,6 +1,6 @@
 """The inner functions of a matrix product, which all products of a program share.
 
-A panel is `width` vectors wide. The last of them starts at column `last`, and so may overlap the one before.
+A panel is `width` vectors of n lanes wide. Its final vector starts at column `last`, and so may overlap the one before.
 """
 
 import numpy as np
@@ -13,12 +13,12 @@ _AHEAD = 8  # terms
 
 
 def panel_start(f: Function, panel: Index, n: int, narrow: int, narrow_panels: int) -> Index:
-    """Its first column. So many panels are `narrow` vectors wide, and those after them have one more."""
+    """Emit a panel's first column. The first `narrow_panels` are `narrow` vectors wide, and the rest have one more."""
     return f.affine((panel, (narrow + 1) * n), (f.smin(panel, narrow_panels), -n))
 
 
 def packer(module: Module, dtype: np.dtype, n: int, width: int, by_columns: bool, column_stride: int) -> Function:
-    """Copies `rows` rows of a panel of B, which may write up to n rows more."""
+    """Write the function that copies `rows` rows of a panel of B into contiguous memory, with room for n rows more."""
     f = module.function("ptr noalias %packed, ptr %b, i64 %row_stride, i64 %last, i64 %rows")
     vec, unmasked = VectorBuilder(f, n), VectorBuilder(f, n)
 
@@ -32,7 +32,7 @@ def packer(module: Module, dtype: np.dtype, n: int, width: int, by_columns: bool
             vector, f.advance("%packed", f.affine((row, width), (v, 1), plus=below * width), n * dtype.itemsize), dtype
         )
 
-    if by_columns:  # square blocks, turned over in registers
+    if by_columns:  # square blocks, transposed in registers
         with f.loop(0, width) as v, f.loop(0, "%rows", n) as k:
             vec.mask = f.first_lanes(f.affine((k, -1), plus="%rows"), n)
             block = [vec.load(source(k, v, j), dtype) for j in range(n)]
@@ -47,9 +47,10 @@ def packer(module: Module, dtype: np.dtype, n: int, width: int, by_columns: bool
 
 
 def microkernel(module: Module, dtype: np.dtype, n: int, height: int, width: int, listed: bool = False) -> Function:
-    """Blocks of C, one below the other, of `height` rows each. Unless `add` is zero, it adds to what they hold.
+    """Write the function that computes `blocks` blocks of C, one below the other, of `height` rows each.
 
-    If the terms are `listed`, their numbers come from an array, which may be empty.
+    Unless its argument `add` is zero, it adds to what they hold. If `listed`, it takes only the terms whose numbers are
+    in an array, which may be empty.
     """
     numbers = "b_row", "b_last", "a_row", "a_column", "c_row", "c_last", "terms", "blocks", "add"
     f = module.function(

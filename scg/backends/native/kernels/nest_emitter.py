@@ -1,4 +1,8 @@
-"""Writes the code of a nest of loops."""
+"""Writes the code of a loop nest.
+
+Loop remainders use an overlapping final vector, because masked stores are many times slower on some CPUs. Sums leave
+out the lanes that it repeats.
+"""
 
 import contextlib
 import math
@@ -19,6 +23,8 @@ _NARROW_STEPS, _SHORT_RUN = 64, 8  # vectors
 
 
 class NestEmitter:
+    """Writes one chunk of a loop nest into a function. Its tables are keyed by a write's position in the kernel."""
+
     def __init__(self, kernel: LoopNest, f: Function) -> None:
         used = min(kernel.lanes, kernel.loops[-1][0]) if kernel.loops else 1
         self.kernel, self.f, self.vec = kernel, f, ElementwiseBuilder(f, kernel.lanes, used)
@@ -43,10 +49,11 @@ class NestEmitter:
             and (source.dtype == BOOL or (source.dtype, write.value.dtype) == (FLOAT32, FLOAT64))
         }
         self.narrow_sums: dict[int, str] = {}
-        self.new_lanes: str | None = None  # the lanes that a sum takes in, if some repeat others
-        self.is_last: str | None = None  # whether the vector is the one that steps back, in a short run
+        self.new_lanes: str | None = None  # a mask of the lanes that do not repeat others, if some may
+        self.is_last: str | None = None  # in a short loop, whether this is the overlapping final vector
 
     def _depth(self, view: View) -> int:
+        """Return the number of outer loops that settle the view's address. Within the others it stays the same."""
         return max((d + 1 for d, (_, axis) in enumerate(self.kernel.loops) if view.strides[axis]), default=0)
 
     def _address(self, view: View, indices: Sequence[Index], chunk_stride: int = 0) -> str:
@@ -55,9 +62,11 @@ class NestEmitter:
         return f.advance(f.advance(pointer, f.affine(("%chunk", chunk_stride), *terms), view.dtype.itemsize), offset)
 
     def _stride(self, view: View) -> int:
+        """Return the view's stride along the vector axis."""
         return view.strides[self.kernel.loops[-1][1]] if self.kernel.loops else 0
 
     def run(self) -> None:
+        """Emit the whole nest, for the range of its outermost loop that the chunk covers."""
         kernel, f = self.kernel, self.f
         self.spans: list[tuple[Index, Index]] = [(0, size) for size, _ in kernel.loops]
         if kernel.chunk:
@@ -73,6 +82,7 @@ class NestEmitter:
             self.nest([])
 
     def nest(self, indices: list[Index]) -> None:
+        """Emit the loops inside those whose indices are given, with the reductions that stay in registers over them."""
         kernel, f, vec, depth = self.kernel, self.f, self.vec, len(indices)
         if depth == len(kernel.loops):
             return self._body(indices)
@@ -99,6 +109,7 @@ class NestEmitter:
             self._write(scalar, write, scalar.convert(total, dtype, write.target.dtype), pointer)
 
     def _innermost(self, indices: list[Index]) -> None:
+        """Emit the vector loop. After each block of it, float32 sums are widened to float64, so as not to lose digits."""
         f, vec, size, (start, stop) = self.f, self.vec, self.kernel.loops[-1][0], self.spans[-1]
         across = [k for k in self.narrow_terms if k not in self.jammed]
         block = vec.count * _NARROW_STEPS // (1 if self.kernel.jammed_depth is None else JAM_STEPS)
@@ -108,7 +119,7 @@ class NestEmitter:
             with f.loop(first, f.smin(f.affine((first, 1), plus=block), stop) if block else stop, vec.count) as i:
                 if size < vec.count:
                     self.new_lanes = f.first_lanes(size, vec.count)
-                elif size % vec.count:  # the last vector steps back, as masks are slow on many CPUs
+                elif size % vec.count:  # the final vector overlaps the one before
                     self.new_lanes = f.first_lanes(f.affine((i, -1), plus=size), vec.count, from_end=True)
                     if size < _SHORT_RUN * vec.count:
                         self.is_last = f.pure(f"icmp sgt i64 {i}, {size - vec.count}")
@@ -121,7 +132,7 @@ class NestEmitter:
 
     @contextlib.contextmanager
     def _jammed_block(self, indices: list[Index]) -> Iterator[list[Index]]:
-        """Runs through the band that starts at these indices, and then writes what it has reduced."""
+        """Loop over the block of the jammed loop that starts at these indices, and then write what it has reduced."""
         f, vec, depth = self.f, self.vec, self.kernel.jammed_depth
         if depth is None:
             yield indices
@@ -142,6 +153,7 @@ class NestEmitter:
             self._write(vec, write, x, self._address(write.target, indices, write.chunk_stride))
 
     def _without_repeats(self, write: Write, x: str, dtype: np.dtype) -> str:
+        """Return the terms of a sum, with zeros in the lanes that repeat others."""
         if write.combine is ew.add and self.new_lanes:
             return self.vec.select(self.new_lanes, x, self.vec.number(0, dtype), dtype)
         return x
@@ -151,6 +163,7 @@ class NestEmitter:
         f.do(f"store {t} {self.vec.binary(combine, f.fresh(f'load {t}, ptr {register}'), x, dtype)}, ptr {register}")
 
     def _body(self, indices: list[Index]) -> None:
+        """Emit the loads, operations and writes for one vector."""
         f, vec = self.f, self.vec
         values: dict[Operand, str] = {}
 
@@ -164,7 +177,7 @@ class NestEmitter:
             return values[x]
 
         def locate(view: View, lookup: Lookup) -> tuple[str, list[Index] | None]:
-            """An address, and each lane's offset from it unless all lanes have one index."""
+            """Return a lookup's address, and each lane's offset from it unless all lanes have one index."""
             index, pointer, scalar = lookup.index_, self._address(view, indices), VectorBuilder(f, 1)
             if isinstance(index, View):
                 addresses = vec.addresses(self._address(index, indices), INT, self._stride(index))
@@ -212,8 +225,9 @@ class NestEmitter:
     def _write(
         self, vec: VectorBuilder, write: Write, x: str, pointer: str, offsets: Sequence[Index] | None = None
     ) -> None:
+        """Store x at the pointer, or combine it with what is there."""
         dtype, stride = write.target.dtype, self._stride(write.target)
-        if vec.count > 1 and (offsets or not stride):  # lanes may hit one element, so they take turns
+        if vec.count > 1 and (offsets or not stride):  # lanes may hit one element, so they go one by one
             for value, address in zip(vec.extract(x, dtype), vec.addresses(pointer, dtype, stride, offsets)):
                 self._write(VectorBuilder(self.f, 1), write, value, address)
             return

@@ -1,4 +1,4 @@
-"""Fills an array with noise."""
+"""Fills an array with random numbers."""
 
 import math
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ _FEW = 8  # numbers of a draw that are made without the generator's loop
 
 @dataclass(eq=False)
 class NoiseKernel(Statement):
-    """A kernel of its own, as a block of the generator gives numbers for several vectors."""
+    """One draw, from position `start` of its stream. It is not fused, as a Philox block fills several vectors."""
 
     expr: Expr
     key: View
@@ -61,7 +61,10 @@ class NoiseKernel(Statement):
 
 
 def _first_few(module: Module, kind: str, dtype: np.dtype, count: int) -> Function:
-    """Each is the first number of its block, and the others are never computed."""
+    """Write the function for the first few numbers of a stream.
+
+    Each is the first number of its Philox block, so the block's others are never computed.
+    """
     f = module.function("ptr %result, i64 %key, i64 %stream")
     vec = ElementwiseBuilder(f, 1 << (count - 1).bit_length(), count)
     vec.finite_math = True
@@ -71,7 +74,7 @@ def _first_few(module: Module, kind: str, dtype: np.dtype, count: int) -> Functi
 
 
 def _generator(module: Module, kind: str, dtype: np.dtype) -> Function:
-    """Writes `count` numbers of a stream, from position `start`.
+    """Write the function that stores `count` numbers of a stream, from position `start`.
 
     Uniforms become normals in a second pass. In one, the chain of instructions is too long for the CPU to overlap.
     """

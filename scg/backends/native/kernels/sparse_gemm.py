@@ -1,7 +1,8 @@
 """Matrix products whose left operand proves to be mostly zeros: binary images, word counts, one-hot codes.
 
-Each call looks at a few of its elements to decide. The terms that remain are added in the usual order, and a zero
-is skipped only if what it multiplies is finite. So the choice does not change the result.
+Each call looks at 128 of its elements, and skips zeros if they are most of those. The product then costs what the
+operand holds. The terms that remain are added in the usual order, and a zero is skipped only if what it multiplies is
+finite. So the result has the same bits either way, also with NaN or ∞.
 """
 
 import math
@@ -24,6 +25,8 @@ _WIDEST, _LEAST_ROWS = 12, 48  # vectors of a panel; rows that are worth a threa
 
 
 class SparseGemm(Gemm):
+    """A matrix product that chooses between a sparse and a dense path in each call, if it is large enough."""
+
     def _sparse_blocking(self, threaded: bool) -> tuple[int, int, int]:
         """Return the panels of C, the rows of B that are used together, and the rows of C in a chunk."""
         rows, inner = self.a.shape[-2:]
@@ -65,6 +68,7 @@ class SparseGemm(Gemm):
             super().emit(f, out)
 
     def _nonzero_probes(self, f: Function) -> str:
+        """Emit a count of the nonzeros among the sampled elements of A."""
         a, scalar, count = self.a, VectorBuilder(f, 1), f.variable("i64", "0")
         with f.loop(0, _PROBES) as k:
             parts = k, f.pure(f"urem i64 {f.affine((k, _GOLDEN))}, {_PROBES}")
@@ -80,7 +84,10 @@ def _increase(f: Function, count: str, flag: str) -> None:
 
 
 def _sparse_rows(module: Module, dtype: np.dtype, n: int, columns: int, panels: int) -> Function:
-    """Some rows of C. For `depth` rows of B at a time, it lists the terms of each row of A and then adds them."""
+    """Write the function that computes some rows of C.
+
+    For `depth` rows of B at a time, it lists the nonzero terms of each row of A and then adds them.
+    """
     numbers = "a_row", "a_column", "b_row", "c_row", "rows", "inner", "depth", "add"
     f = module.function(", ".join(["ptr %a, ptr %b, ptr %c", *(f"i64 %{name}" for name in numbers)]))
     vec, listed = VectorBuilder(f, n), f.variable(f"[{_MOST_TERMS} x i64]")
@@ -98,7 +105,7 @@ def _sparse_rows(module: Module, dtype: np.dtype, n: int, columns: int, panels: 
             is_bad = vec.convert(vec.binary(ew.subtract, x, x, dtype), dtype, BOOL)
             so_far = vec.binary(ew.bitwise_or, f.fresh(f"load {vec.type(BOOL)}, ptr {not_finite}"), is_bad, BOOL)
             f.do(f"store {vec.type(BOOL)} {so_far}, ptr {not_finite}")
-        # By their bits without the sign, which is quicker. All are listed if B is not finite here.
+        # Zeros are told by their bits without the sign, which is quicker. All terms are listed if B is not finite here.
         word, any_not_finite = f"i{8 * dtype.itemsize}", vec.any(f.fresh(f"load {vec.type(BOOL)}, ptr {not_finite}"))
         least = f.fresh(f"select i1 {any_not_finite}, {word} 0, {word} 1")
         with f.loop(0, "%rows") as i:

@@ -1,4 +1,4 @@
-"""The steps of a native program, other than its kernels: fills, calls back to Python, and loops."""
+"""The interface of a statement, and those that are not kernels: blocks, fills, calls back to Python, and loops."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -27,14 +27,14 @@ _LAPACK_THREADS_FROM = 1500  # rows of a matrix
 
 @dataclass
 class Emission:
-    """What steps need to know while they write their code."""
+    """What statements need to know while they write their code."""
 
     module: Module
-    threaded: bool  # whether work may be shared out here
+    threaded: bool  # whether chunks may go to the thread pool here
     host_calls: list["HostCall"]
 
     def parallel_for(self, f: Function, function: Function, chunks: int) -> None:
-        """Calls the function for each chunk. The chunks are the same with and without threads."""
+        """Emit a call of the function for each chunk: on the thread pool if that is allowed here, else in order."""
         if self.threaded and chunks > 1:
             dispatch, *rest = (f.fresh(f"load ptr, ptr {slot(f, k)}") for k in range(DISPATCH, STOP))
             f.call(dispatch, [*rest, "%main", function.name], [chunks])
@@ -44,13 +44,17 @@ class Emission:
 
 
 class Statement:
+    """One piece of a schedule, which reads and writes views."""
+
     work = 0.0  # in cycles, roughly
-    calls_back = False
+    calls_back = False  # whether it calls Python
 
     def views(self) -> Iterable[View]:
+        """Return all that it reads or writes."""
         raise NotImplementedError
 
     def buffers(self) -> Iterable[Buffer]:
+        """Return the buffers that must be alive while it runs."""
         return (buffer for view in self.views() for buffer in view.buffers)
 
     def chunks(self, threaded: bool) -> int:
@@ -58,15 +62,19 @@ class Statement:
         return 1
 
     def emit(self, f: Function, out: Emission) -> None:
+        """Append its code to the function f."""
         raise NotImplementedError
 
 
 @dataclass(eq=False)
 class Block(Statement):
+    """Statements that run in order, and the arena that holds their buffers."""
+
     arena: Arena
     statements: list[Statement] = field(default_factory=list)
 
     def finish(self) -> None:
+        """Assign the buffers' offsets and add up the work, once all statements are there."""
         self.arena.assign_offsets([list(statement.buffers()) for statement in self.statements])
         self.work = sum(statement.work for statement in self.statements)
         self.calls_back = any(statement.calls_back for statement in self.statements)
@@ -92,7 +100,10 @@ class Block(Statement):
 
 @dataclass(eq=False)
 class Fill(Statement):
-    """Sets all from the view's first element to its last. Unless the value is zero, that must end its buffer."""
+    """Sets all memory from the view's first element to its last.
+
+    A value other than zero is written in whole vectors, so the view must then end its buffer.
+    """
 
     view: View
     value: Any
@@ -128,7 +139,7 @@ def _clear(f: Function, pointer: str, size: Index) -> None:
 
 @dataclass(eq=False)
 class HostCall(Statement):
-    """An operation with no native form runs as its NumPy function."""
+    """An operation with no native lowering, which runs as its NumPy function."""
 
     expr: Expr
     args: Sequence[View]
@@ -158,7 +169,7 @@ class HostCall(Statement):
 
 @dataclass(eq=False)
 class ParallelLoop(Statement):
-    """A loop of independent steps, which threads may share out. Each has the body's memory to itself."""
+    """A loop of independent steps, each of which is a chunk. The body's buffers are local to a thread."""
 
     body: Block
     step: Buffer
@@ -186,7 +197,11 @@ class ParallelLoop(Statement):
 
 @dataclass(eq=False)
 class SerialLoop(Statement):
-    """Each carry has two rows. A step reads row `now` and writes row `then`, and the two swap."""
+    """A loop whose steps run in order, until `count` are done or `proceed` is false.
+
+    Carries are double-buffered: a step reads the row numbered in `read_row` and writes that in `write_row`, and then
+    the two swap.
+    """
 
     body: Block
     step: Buffer

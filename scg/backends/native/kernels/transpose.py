@@ -1,4 +1,4 @@
-"""Copies an array into another order in square blocks, which are turned over in registers."""
+"""Copies an array into another memory order, in square blocks that are transposed in registers."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ _MOST_ELEMENTS = 2**27  # Nothing in here hears of Ctrl-C.
 
 
 def transposed_block(f: Function, vectors: list[str], type_: str) -> list[str]:
-    """Each round exchanges one bit of the lane's number with that of the vector's."""
+    """Transpose n vectors of n lanes. Each round of shuffles swaps one bit of the lane's number with the vector's."""
     n = len(vectors)
     for bit in (1 << k for k in range(n.bit_length() - 1)):
         picks = [[n + k - bit if k & bit else k for k in range(n)], [n + k if k & bit else k + bit for k in range(n)]]
@@ -26,7 +26,7 @@ def transposed_block(f: Function, vectors: list[str], type_: str) -> list[str]:
 
 @dataclass(eq=False)
 class Transpose(Statement):
-    """The source is contiguous along its last axis, and the target along the one before."""
+    """A copy from a source that is contiguous along its last axis, to a target that is along the one before."""
 
     source: View
     target: View
@@ -41,7 +41,7 @@ class Transpose(Statement):
 
     @classmethod
     def matching(cls, source: View, target: View, machine: Target) -> "Transpose | None":
-        """For squeezed views, of which the target is dense."""
+        """Return the transpose that copies `source` to the dense `target`, or None if none suits. Both are squeezed."""
         order = sorted(range(len(target.shape)), key=lambda a: -target.strides[a])
         loops = merged_axes(order, source.shape, [source.strides, target.strides])
         along = next((loop for loop in loops[:-1] if source.strides[loop[1]] == 1), None)
@@ -66,7 +66,7 @@ class Transpose(Statement):
 
         @contextlib.contextmanager
         def blocks(start: Index, size: int) -> Iterator[Index]:
-            """The last tile takes what is left over, so that its last block can step back within it."""
+            """Loop over a tile's blocks. The last tile takes the remainder, so that its final block can overlap."""
             is_last = g.pure(f"icmp sgt i64 {start}, {size - 2 * _TILE}")
             stop = g.pure(f"select i1 {is_last}, i64 {size}, i64 {g.affine((start, 1), plus=_TILE)}")
             with g.loop(start, stop, n) as i:

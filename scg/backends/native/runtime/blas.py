@@ -1,8 +1,4 @@
-"""Keeps BLAS on one thread for a factorisation of modest size.
-
-NumPy and SciPy each bring a pool of threads that spin after their work. Beside each other and ours, they take
-ten times as long as one thread does.
-"""
+"""Keeps the BLAS of NumPy and SciPy on one thread for a while. `HostCall.limits_blas` says when, and why."""
 
 import functools
 from collections.abc import Iterator
@@ -23,7 +19,7 @@ def _pools() -> Any:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """threadpoolctl's own `limit` takes as long as a small factorisation."""
+    """Limit BLAS to one thread within the block. threadpoolctl's own `limit` takes as long as a small factorisation."""
     with locks.BLAS_LIMIT, ExitStack() as restore:
         for pool in _pools():
             restore.callback(pool.set_num_threads, pool.num_threads)

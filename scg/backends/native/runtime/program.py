@@ -28,7 +28,10 @@ _ENTRY = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
 def _address(array: np.ndarray) -> int:
-    """`array.ctypes` takes several times as long as the buffer protocol, which needs something to write to."""
+    """Return the address of the array's data.
+
+    `array.ctypes` takes several times as long as the buffer protocol, which works only for a writeable array.
+    """
     return (
         ctypes.addressof(ctypes.c_char.from_buffer(array.data))
         if array.flags.writeable and array.size
@@ -58,15 +61,18 @@ class _CallMemory:
                     result[...] = call.expr.op.evaluate(call.expr, *args)
 
     def _thread_limits(self, call: HostCall) -> AbstractContextManager[None]:
+        """Return a context in which the host call's own threads do not fight ours."""
         if call.expr.op is BLACKBOX and self.is_threaded:
             return thread_pool().paused(self)
         return one_thread() if call.limits_blas else nullcontext()
 
     def point(self, slot: int, array: np.ndarray) -> np.ndarray:
+        """Put the array's address in a slot of the header, and keep the array alive. Return it."""
         self.arrays[slot], self.slots[slot] = array, _address(array)
         return array
 
     def _array(self, view: View) -> np.ndarray:
+        """Return a NumPy array on the view's memory, as it lies in the current step of any loops."""
         if view.buffer.slot is None:
             frame, start = view.buffer.locate()
             memory, start = self.bytes, start + self.locals * (frame == "%local")
@@ -80,7 +86,10 @@ class _CallMemory:
 
 
 class _Workspace:
-    """The memory of one call. It is kept for the next."""
+    """All that one call needs while it runs. It is kept for the next, and concurrent calls each have their own.
+
+    Small arguments and results are copied through staging arrays. Large ones are used where they lie.
+    """
 
     def __init__(
         self, needs: Requirements, host_calls: Sequence[HostCall], machine_code: MachineCode, autotuner: ThreadAutotuner
@@ -90,7 +99,7 @@ class _Workspace:
         self.pool = thread_pool() if needs.threaded else None
         self.memory = _CallMemory(needs, host_calls, self.pool.size if self.pool else 1)
         self.mailbox = np.zeros(MAILBOX_WORDS, np.int64)
-        self.unwatched = self.mailbox.ctypes.data  # by any helper
+        self.unwatched = self.mailbox.ctypes.data  # a mailbox for calls that run without workers
         main, dispatch = self.memory.bytes.ctypes.data, self.pool.dispatch if self.pool else 0
         header = id(self.memory), dispatch, self.unwatched, main + self.memory.locals, needs.local_bytes
         self.memory.slots[:STOP] = np.array(header, np.longlong).data
@@ -113,6 +122,7 @@ class _Workspace:
                 self.copied.append((e.attr[0], staging))
 
     def run(self) -> None:
+        """Run the program on the arrays that the slots point to, with the thread pool if it is free and pays."""
         if self.pool is None:
             return self.run_entry()
         autotuner, start = self.autotuner, time.perf_counter()
@@ -135,6 +145,8 @@ def _working_bytes(lowered: LoweredProgram) -> int:
 
 
 class Native(Program):
+    """A program compiled to machine code for this CPU. Several threads may call it at once."""
+
     def __init__(self, results: Sequence[Expr]) -> None:
         lowered: LoweredProgram = lower(results, host_target())
         self._needs, self._host_calls = lowered.schedule.needs, lowered.host_calls
@@ -182,6 +194,7 @@ class Native(Program):
         return [self._bound(space, binding) for binding in bindings]
 
     def _bound(self, space: _Workspace, binding: Binding) -> Callable[[], None]:
+        """Return a function that points the workspace's slots at the binding's arrays, and runs the program."""
         memory, needs = space.memory, self._needs
         memory.arrays = memory.arrays.copy()
         for k, e in enumerate(needs.arrays):

@@ -1,8 +1,8 @@
 """Shares a kernel's chunks among threads, within a microsecond or so.
 
-Waking a thread takes longer than most kernels do. So while a program runs, and briefly after, helpers
-watch a mailbox from native code. The caller works through the chunks too, and never waits for a helper
-to turn up: with none, as after a fork, it does them all.
+Waking a thread takes longer than most kernels do. So while a program runs, and briefly after, workers watch a mailbox
+from native code. The caller works through the chunks too, and never waits for a worker to turn up: with none, as after
+a fork, it does them all.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from scg.backends.native.codegen.cpython import poll
 from scg.backends.native.codegen.llvm import Function, MachineCode, Module, host_target
 
 # Words of the mailbox, on separate cache lines. The chunks still to take are the range TICKETS >> 32 to
-# TICKETS & 0xffffffff: the caller takes from the front and helpers from the back, so data stays with a core.
+# TICKETS & 0xffffffff: the caller takes from the front and workers from the back, so data stays with a core.
 TICKETS, DONE, WORK, BUSY, MAILBOX_WORDS = 8, 24, 40, 56, 72
 _WORK = ("%locals", "%local_size", "%main", "%function")
 _SPINS_PER_YIELD, _IDLE_SPINS = 512, 2_000_000  # about a millisecond
@@ -31,7 +31,7 @@ def _word(f: Function, k: int) -> str:
 
 
 def _take_chunk(f: Function, thread: str, from_front: bool, after: str) -> str:
-    """Runs one chunk if it wins one, and then the instruction `after`. Gives whether any were left."""
+    """Emit an attempt to claim a chunk, and to run it and then the instruction `after`. Return whether any was left."""
     tickets = f.fresh(f"load atomic i64, ptr {_word(f, TICKETS)} monotonic, align 8")
     front, back = f.fresh(f"lshr i64 {tickets}, 32"), f.fresh(f"and i64 {tickets}, {2**32 - 1}")
     left = f.fresh(f"icmp ult i64 {front}, {back}")
@@ -39,7 +39,7 @@ def _take_chunk(f: Function, thread: str, from_front: bool, after: str) -> str:
         rest = f.affine((tickets, 1), plus=2**32 if from_front else -1)
         swap = f.fresh(f"cmpxchg ptr {_word(f, TICKETS)}, i64 {tickets}, i64 {rest} acquire monotonic")
         with f.when(f.fresh(f"extractvalue {{i64, i1}} {swap}, 1")):
-            # The job cannot end before this chunk does, so it is safe to read now, and not before.
+            # The dispatch cannot end before this chunk does, so its words are safe to read now, and not before.
             locals_, size, main, function = (f.fresh(f"load ptr, ptr {_word(f, WORK + k)}") for k in range(len(_WORK)))
             local = f.advance(locals_, f.fresh(f"mul i64 {f.fresh(f'ptrtoint ptr {size} to i64')}, {thread}"))
             chunk = front if from_front else f.affine((back, 1), plus=-1)
@@ -50,7 +50,7 @@ def _take_chunk(f: Function, thread: str, from_front: bool, after: str) -> str:
 
 
 def _spin(f: Function, spins: str) -> str:
-    """Counts a turn of a waiting loop. Now and then it lets a thread without a core have this one."""
+    """Emit one iteration of a spin-wait, and return its count. Now and then it yields the core to another thread."""
     count = f.fresh(f"add i64 {f.fresh(f'load i64, ptr {spins}')}, 1")
     f.do(f"store i64 {count}, ptr {spins}")
     with f.when(f.fresh(f"icmp eq i64 {f.fresh(f'urem i64 {count}, {_SPINS_PER_YIELD}')}, 0")):
@@ -59,6 +59,7 @@ def _spin(f: Function, spins: str) -> str:
 
 
 def _module() -> Module:
+    """Write `dispatch`, which posts a function's chunks and runs them until all are done, and the workers' loop."""
     module = Module(host_target())
     f = module.function(f"ptr %mailbox, {', '.join(f'ptr {x}' for x in _WORK)}, i64 %chunks", name="@dispatch")
     for k, value in enumerate(_WORK):
@@ -85,7 +86,7 @@ def _module() -> Module:
 
 
 class ThreadPool:
-    """The process's helper threads. One call has them at a time, and any other runs on its own thread."""
+    """The process's worker threads. One call owns them at a time, and any other runs on its own thread."""
 
     def __init__(self) -> None:
         # BLAS has read OMP_NUM_THREADS and its kin already, and `threadpool_limits` acts on it.
@@ -99,13 +100,17 @@ class ThreadPool:
         os.register_at_fork(after_in_child=self._start)
 
     def _start(self) -> None:
+        """Begin with no workers and no owner, as a new process and a forked child both must."""
         self._mailbox = np.zeros(MAILBOX_WORDS, np.int64)
         self._address = self._mailbox.ctypes.data
         self._owner: dict[None, object] = {}  # not a lock, which Ctrl-C could catch between taken and known to be
         self._awake: dict[int, threading.Event] = {}
 
     def acquire(self, owner: object) -> int | None:
-        """The address of the mailbox; None if another call has it. Either way, `dismiss` must follow."""
+        """Wake the workers and return the mailbox's address, or return None if another call owns them.
+
+        Either way, `release` must follow.
+        """
         if self._owner.setdefault(None, owner) is not owner:
             return None
         self._mailbox[BUSY] = 1
@@ -117,7 +122,7 @@ class ThreadPool:
 
     @contextlib.contextmanager
     def paused(self, owner: object) -> Iterator[None]:
-        """Lets the helpers go to sleep while the user's own code runs, which may want the cores."""
+        """Let the workers go to sleep while the user's own code runs, which may want the cores."""
         is_owner = self._owner.get(None) is owner
         if is_owner:
             self._mailbox[BUSY] = 0
@@ -126,6 +131,8 @@ class ThreadPool:
             self.acquire(owner)
 
     def _start_worker(self, number: int) -> threading.Event:
+        """Start a worker thread, and return the event that wakes it."""
+
         def work() -> None:
             while awake.wait():
                 self._work(self._address, number)
@@ -137,6 +144,7 @@ class ThreadPool:
         return awake
 
     def release(self, owner: object) -> None:
+        """Give up the workers, if `owner` has them."""
         if self._owner.get(None) is owner:
             self._mailbox[BUSY] = 0
             self._owner.clear()

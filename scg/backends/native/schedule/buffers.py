@@ -1,4 +1,4 @@
-"""Where each value of a block lies, and the copies that give a step the layout that it needs."""
+"""Buffer assignment: gives each value of a block a view, and makes the copies that give a kernel its layout."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +19,10 @@ from scg.ir.ops.windows import WINDOWS
 
 @dataclass
 class ProgramInfo:
-    """What all blocks of a program share."""
+    """What all blocks of a program are given, and what they record as they are scheduled."""
 
     target: Target
-    external_view: Callable[[Expr], View]  # the place of an argument or a constant
+    external_view: Callable[[Expr], View]  # that of an argument or a constant
     local_size: int = 0  # of the memory that each thread needs to itself
     uses_blas: bool = False
     has_fixed_work: bool = True  # whether every call takes the same steps
@@ -30,7 +30,11 @@ class ProgramInfo:
 
 
 class BufferAssignment:
-    """For a loop's body, `outer` is the block around it, from which it takes the `captures` for so many steps."""
+    """The views of one block's values, and the block as it grows.
+
+    For a loop's body, `outer` belongs to the block around it, from which it reads the `captures` in each of so many
+    `steps`. Kernels are split into chunks if `may_split`.
+    """
 
     def __init__(
         self,
@@ -45,12 +49,13 @@ class BufferAssignment:
         self.outer, self.captures, self.steps = outer, set(captures), steps
         self.block = Block(arena)
         self.assigned: dict[Expr, View] = {e: outer.view(e) for e in captures} if outer else {}
-        self.fills: dict[Buffer, list[Fill]] = {}  # they go just before the first write to its buffer
-        self.reduced: set[Buffer] = set()  # that one reduction fills
+        self.fills: dict[Buffer, list[Fill]] = {}  # pending until just before their buffer's first write
+        self.reduced: set[Buffer] = set()  # those that hold the result of one reduction
         self.totals: dict[Expr, Store] = {}  # sums that add straight into their loop's total
         self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def view(self, e: Expr) -> View:
+        """Return where e lies. It must have a buffer already, or be a view of a value that has."""
         chain = []
         while e not in self.assigned and e.op in VIEWS:
             chain.append(e)
@@ -71,6 +76,7 @@ class BufferAssignment:
         return view
 
     def new(self, e: Expr, order: Sequence[int] | None) -> View:
+        """Give e a new buffer with this memory order. For a reduction, arrange that it starts at the identity."""
         view = self.assigned[e] = View.new(self.arena, e.dtype, e.shape, order)
         if e.op in COMBINE:
             self.fill(view, reduction_identity(COMBINE[e.op], e.dtype))
@@ -78,14 +84,15 @@ class BufferAssignment:
         return view
 
     def fill(self, view: View, value: Any = 0) -> None:
+        """Arrange that the view is filled with the value before anything writes its buffer."""
         self.fills.setdefault(view.buffer, []).append(Fill(view, value))
 
     def reuse(self, e: Expr) -> int:
-        """How many runs of this block one copy of the value would serve."""
+        """Return how many runs of this block one copy of the value would serve."""
         return max(self.steps, 1) * self.outer.reuse(e) if self.outer and e in self.captures else 1
 
     def copy(self, view: View, order: Sequence[int], of: Expr) -> View:
-        """The same values with the axes in this order in memory, made outside the loops that they stay the same in."""
+        """Return a copy of a view `of` a value, in this memory order. It is hoisted out of loops where it can be."""
         if self.outer and of in self.captures:
             return self.outer.copy(view, order, of)
         once = view.with_axes((n if stride else 1 for n, stride in zip(view.shape, view.strides)), view.strides)
@@ -97,6 +104,7 @@ class BufferAssignment:
         return copy
 
     def _dense(self, view: View, order: Sequence[int]) -> View:
+        """Append a statement that copies the view into this order, unless one has already. Return the copy."""
         key = view, tuple(order)
         if key not in self._copies:
             copy = self._copies[key] = View.new(self.arena, view.dtype, view.shape, order)
@@ -109,6 +117,7 @@ class BufferAssignment:
         return self._copies[key]
 
     def append(self, kernel: FusedKernel) -> None:
+        """Append a kernel to the block, with the fills before it and the statements that combine its chunks."""
         statements = kernel.split(self.arena) if self.may_split else [kernel]
         for statement in statements:
             if isinstance(statement, FusedKernel):
@@ -116,7 +125,7 @@ class BufferAssignment:
             self.block.statements.append(statement)
 
     def _initialised(self, kernel: FusedKernel, write: Write) -> Write:
-        """The first write to a buffer comes after its fill, unless it needs none."""
+        """Append the pending fills of the write's buffer, or drop them if the write sets every element itself."""
         buffer = write.target.buffer
         if buffer in self.reduced and kernel.writes_once(write):
             del self.fills[buffer]

@@ -1,4 +1,4 @@
-"""Gets values into results, carries, stacks and assemblies. Where it can, they are made there and not copied."""
+"""Destination passing: computes values straight into results, carries, stacks and assemblies, to save a copy."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,13 +19,18 @@ _LARGE_TABLE = 2**19  # bytes; a smaller one may be better off in another order
 
 
 class Destinations:
+    """Turns the stores of one block into tasks, or into none where the producer can write the target itself."""
+
     def __init__(self, buffers: BufferAssignment, fusion: Fusion) -> None:
         self.buffers, self.fusion = buffers, fusion
-        self.direct: dict[Expr, Store] = {}  # products and loops' results that go straight into their store's target
-        self.passed: dict[Expr, View] = {}  # other values that do
+        self.direct: dict[Expr, Store] = {}  # matrix products and loop results that write their store's target
+        self.passed: dict[Expr, View] = {}  # values that are computed in a view passed down from their store
 
     def pass_destinations(self, stores: Sequence[Store]) -> None:
-        """Lets the samples of all tiles be joined, and a table's gradient be gathered, where they are wanted."""
+        """Pass each store's target down to the value behind it, through reshapes and concatenations.
+
+        The samples of all tiles are then joined in place, and a large table's gradient is accumulated in place.
+        """
         pending: list[tuple[Expr, object]] = [
             (store.value, store.target) for store in stores if store.keeps_value and store.shape == store.value.shape
         ]
@@ -46,6 +51,7 @@ class Destinations:
                 pending += [(piece, view.window(window)) for piece, window in zip(e.args, e.attr[1])]
 
     def _is_there(self, store: Store) -> bool:
+        """Return whether `pass_destinations` has arranged for the value to be computed in the store's target."""
         e = store.value
         while e.op is RESHAPE:
             e = e.args[0]
@@ -56,7 +62,11 @@ class Destinations:
         )
 
     def assemble(self, e: Expr, parts: Sequence[tuple[Expr, Callable[[View], View]]], add: bool) -> None:
-        """Stores values into their parts of e. If one makes up most of it, the step that writes that lays it out."""
+        """Add the tasks that store, or `add`, values into their parts of e.
+
+        Each part comes with a function from e's view to its own. If one makes up most of e, the kernel that writes it
+        chooses e's layout.
+        """
         buffers, fusion = self.buffers, self.fusion
 
         def whole(order: Sequence[int]) -> View:
@@ -83,7 +93,10 @@ class Destinations:
             buffers.block.statements += buffers.fills.pop(view.buffer)
 
     def add(self, store: Store, is_only_reader: bool = False) -> list[Task]:
-        """The tasks after which the value is in its target."""
+        """Add a store, and return the tasks after which the value is in its target.
+
+        If the store `is_only_reader` of a sum, a scatter or a matrix product, that may add into the target itself.
+        """
         e, target = store.value, store.target
         if 0 in store.shape:
             return []
@@ -112,6 +125,7 @@ class Destinations:
         return [self.fusion.add(store, [e], store.shape)]
 
     def view_for(self, e: Expr, order: Sequence[int]) -> View:
+        """Return the view to compute e into: its store's target if it has one, and else a new buffer in this order."""
         if e in self.direct:
             self.buffers.assigned[e] = self.direct[e].laid_out(order)
         return self.buffers.assigned.get(e) or self.buffers.new(e, order)

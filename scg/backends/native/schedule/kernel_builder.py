@@ -1,4 +1,8 @@
-"""Makes one kernel of a group of fused tasks: finds its operands, orders its loops and lays out its results."""
+"""Builds one kernel from a group of fused tasks: finds its operands, orders its loops and lays out its results.
+
+A value is laid out by the kernel that writes it, in that kernel's loop order. The lanes then run over samples where
+arrays are small, and over elements where samples are few.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,23 +24,24 @@ _TRANSPOSE_CYCLES, _TRANSPOSED_FROM = 0.6, 4096  # a copy of so many elements, i
 
 
 def build_kernel(group: Sequence[Task], buffers: BufferAssignment) -> FusedKernel:
+    """Return the kernel for the group. Copies of operands that it needs are appended to the block first."""
     return _KernelBuilder(group, buffers).kernel()
 
 
 def _axes(task: Task) -> list[int]:
-    """The task's own axis for each of the kernel's."""
+    """Return the task's own axis for each of the kernel's, which has none of size one."""
     assert task.shape is not None
     return [a for a, size in enumerate(task.shape) if size != 1]
 
 
 def _broadcast(view: View, task: Task) -> View:
-    """With the kernel's axes."""
+    """Return the view of one of the task's operands, with the kernel's axes."""
     assert task.shape is not None
     return view.broadcast(task.shape).squeezed()
 
 
 def _table(view: View, axis: int, task: Task) -> View:
-    """With the axis that is looked up, and then the kernel's."""
+    """Return the view of a gather's or scatter's table, with the indexed axis first and then the kernel's axes."""
     rest = _broadcast(view.window((range(1), *map(range, view.shape[axis:][1:]))), task)
     return rest.with_axes((view.shape[axis], *rest.shape), (view.strides[axis], *rest.strides))
 
@@ -57,6 +62,8 @@ class _KernelBuilder:
         ]
 
     def _operands(self, task: Task) -> list[Operand]:
+        """Return each input as a value that this kernel computes, a scalar constant, or a view to load."""
+
         def operand(e: Expr) -> Operand:
             if without_unit_reshapes(e) in self.members and squeezed(e.shape) == self.shape:
                 return without_unit_reshapes(e)
@@ -70,7 +77,11 @@ class _KernelBuilder:
     # --- the order of the loops
 
     def _load_cycles(self, view: View, inner: int) -> tuple[float, bool]:
-        """For one vector; and whether that is with a copy in the kernel's order, which pays if it is reused."""
+        """Return the cost of loading a vector along axis `inner`, and whether that is by way of a copy.
+
+        A strided load costs several plain ones. So an operand that is reused in another order is copied into the
+        kernel's order, outside any loop in which it stays the same.
+        """
         direct = access_cycles(view.strides[inner - len(self.shape)], self.lanes)
         size = math.prod(n for n, stride in zip(view.shape, view.strides) if stride)
         each = _TRANSPOSE_CYCLES if size >= _TRANSPOSED_FROM else _COPY_CYCLES
@@ -78,11 +89,12 @@ class _KernelBuilder:
         return min((direct, False), (access_cycles(1, self.lanes) + copying, True))
 
     def _is_uniform(self, task: Task, inner: int) -> bool:
-        """Whether all lanes have one index."""
+        """Return whether all lanes of a gather or scatter have the same index, with `inner` as the vector axis."""
         index = self.operands[task][1]
         return index.strides[inner] == 0 if isinstance(index, View) else index not in self.members
 
     def _cycles(self, inner: int) -> float:
+        """Return the cost of the kernel's body for one vector, with `inner` as the vector axis."""
         total, tables = sum(access_cycles(view.strides[inner], self.lanes) for view in self.targets), set()
         for task in self.group:
             if task.op in (GATHER, SCATTER) and not self._is_uniform(task, inner):
@@ -131,11 +143,13 @@ class _KernelBuilder:
         return FusedKernel(self.shape, self.order, computes, writes, self.buffers.target)
 
     def _own_order(self, task: Task) -> list[int]:
+        """Return the loop order in the task's own axes, as the memory order for its result."""
         assert task.shape is not None
         axes = _axes(task)
         return [a for a in range(len(task.shape)) if a not in axes] + [axes[k] for k in self.order]
 
     def _in_order(self, x: Operand) -> Operand:
+        """Return the operand, or a copy of it in the kernel's loop order if that pays."""
         if not (isinstance(x, View) and self.order and self._load_cycles(x, self.order[-1])[1]):
             return x
         extra = len(x.shape) - len(self.shape)  # a table's axis
@@ -145,6 +159,7 @@ class _KernelBuilder:
         return table.row(0), Lookup(self._in_order(self.operands[task][1]), table.strides[0], table.shape[0])
 
     def _write(self, task: Task, value: Operand) -> Write:
+        """Return the write for a store, a scatter or a reduction."""
         e, buffers, order = task.what, self.buffers, self._own_order(task)
         if isinstance(e, Store):
             target = e.laid_out(order)

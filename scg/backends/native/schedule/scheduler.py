@@ -1,4 +1,4 @@
-"""Turns a region into a block of steps."""
+"""Turns a region into a block of statements."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -27,16 +27,19 @@ _FREE_FROM = 4  # uses of one copy
 
 
 def _behind_new_axis(order: Sequence[int]) -> list[int]:
-    """Behind a new first axis."""
+    """Return the same memory order for a stack of such arrays, with the new first axis outermost."""
     return [0, *(a + 1 for a in order)]
 
 
 class Scheduler:
+    """Schedules one region. Each loop in it gets a scheduler of its own for its body."""
+
     def __init__(self, buffers: BufferAssignment) -> None:
         self.buffers, self.arena, self.block, self.fusion = buffers, buffers.arena, buffers.block, Fusion()
         self.destinations = Destinations(buffers, self.fusion)
 
     def schedule(self, region: Region, stores: Sequence[Store]) -> Block:
+        """Return the block that computes the region and carries out the stores."""
         assigned, readers = self.buffers.assigned, Counter(store.value for store in stores)
         self.destinations.pass_destinations(stores)
         for item in region.items:
@@ -58,6 +61,7 @@ class Scheduler:
     # --- tasks
 
     def _add(self, item: Item) -> None:
+        """Add the tasks for one operation or loop. A view, an argument or a loop's variable needs none."""
         fusion, buffers = self.fusion, self.buffers
         if isinstance(item, LoopRun):
             starts = []
@@ -77,9 +81,10 @@ class Scheduler:
         elif item.op not in (ARGUMENT, CONSTANT, STEP, CARRY):
             fusion.producers[item] = [fusion.add(item, item.args, fused_shape(item))]
 
-    # --- steps
+    # --- statements
 
     def _unfused(self, e: Expr) -> Statement:
+        """Return the statement for an operation that cannot fuse: a draw, a matrix product, or a call to NumPy."""
         buffers = self.buffers
         args = [buffers.view(arg) for arg in e.args]
         if e.op is NOISE:
@@ -91,7 +96,10 @@ class Scheduler:
         return call
 
     def _gemm(self, e: Expr, a: View, b: View) -> Statement:
-        """An operand that stays the same through a loop is turned once, outside it."""
+        """Return a matrix product, with the layouts that suit it.
+
+        An operand that stays the same through a loop is transposed once, outside it.
+        """
         buffers, rows_first = self.buffers, list(range(e.ndim))
         columns_first = [*rows_first[:-2], *rows_first[:-3:-1]]
         a_is_free, b_is_free = (buffers.reuse(arg) >= _FREE_FROM for arg in e.args)
@@ -109,6 +117,7 @@ class Scheduler:
         return SparseGemm(a, b, c, e in self.destinations.direct and self.destinations.direct[e].add, buffers.target)
 
     def _loop(self, run: LoopRun) -> Statement:
+        """Schedule a loop's body, with stores into its carries, stacks and totals, and return the loop."""
         loop_id, outer, assigned = run.loop_id, self.buffers, self.buffers.assigned
         assert not loop_id.parallel or all(result.op is STACK for result in run.results), "threads would race"
         outer.info.has_fixed_work &= runs_in_full(run.loop)
@@ -123,6 +132,7 @@ class Scheduler:
         inner.assigned[run.step] = counter(step)
 
         def destination(result: Expr, order: Sequence[int]) -> View:
+            """Return the view that one step writes for a stack or a total."""
             if result.op is STACK:
                 assigned[result] = self.destinations.passed.get(result) or self.destinations.view_for(
                     result, _behind_new_axis(order)
@@ -146,7 +156,7 @@ class Scheduler:
         stores += [] if proceed is None else [Store(run.proceed, proceed)]
 
         body = Scheduler(inner).schedule(run.body, stores)
-        for store in stores:  # one that is empty has no place yet
+        for store in stores:  # an empty one has no view yet
             store.laid_out(range(store.value.ndim))
         if arena.within is None:
             outer.info.local_size = max(outer.info.local_size, arena.size)

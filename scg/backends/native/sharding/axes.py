@@ -20,22 +20,26 @@ _COMPILED = {*VIEWS, *COMBINE, ASSEMBLE, OVERLAP_ADD, GATHER, MATMUL, NOISE, STE
 
 
 class Sharded(NamedTuple):
-    """Where an array has the long axis. If a reshape has merged it with others, those after it hold `inner`."""
+    """Where an array has the sharded axis: within its own `axis`.
+
+    A reshape may have merged it with other axes. `inner` is then the product of the sizes of those that follow it.
+    """
 
     axis: int
     inner: int = 1
 
     def stride(self, shape: Shape) -> int:
-        """In C order."""
+        """Return the sharded axis's stride in a C-ordered array of this shape."""
         return self.inner * math.prod(shape[self.axis + 1 :])
 
 
 def is_compiled(e: Expr) -> bool:
-    """Python is called from one thread alone."""
+    """Return whether e runs as native code. Any other cannot be sharded, as only one thread calls Python."""
     return e.op in _COMPILED or isinstance(e.op, LoopResult) or has_vector_lowering(e)
 
 
 def _links(e: Expr, i: int) -> dict[int, int]:
+    """Return, for each axis of argument i that passes through e index by index, the result's axis."""
     if e.op is CARRY:
         return {a: a for a in range(e.ndim)}
     if e.op is SCATTER:
@@ -44,14 +48,14 @@ def _links(e: Expr, i: int) -> dict[int, int]:
 
 
 class ShardedAxis:
-    """`cuts` has all that one axis of an array reaches, up and down.
+    """One axis of one array, with its `placements`: where it lies in all arrays that it reaches, up or down.
 
     A table of all pairs has the axis twice. Large arrays are followed first, so that all such tables take the same one.
     """
 
     def __init__(self, flow: Flow, start: Expr, axis: int) -> None:
         self.size, self.placements = start.shape[axis], dict[Expr, Sharded]()
-        self.unmerged: list[Expr] = []  # in which it lies across several axes
+        self.unmerged: list[Expr] = []  # the arrays in which a reshape has split it over several axes
         pending, ties = [(0, 0, start, Sharded(axis))], itertools.count(1)
         while pending:
             *_, e, sharded = heapq.heappop(pending)
@@ -66,19 +70,20 @@ class ShardedAxis:
                     self.unmerged.append(other)
 
     def in_argument(self, e: Expr, i: int, sharded: Sharded) -> Sharded | None:
-        """None if each slab of e needs all of that argument."""
+        """Return where argument i has the axis, given where e does; None if each shard of e needs all of it."""
         if e.op is RESHAPE:
             return self._at(sharded.stride(e.shape), e.args[0].shape)
         return next((Sharded(a, sharded.inner) for a, b in _links(e, i).items() if b == sharded.axis), None)
 
     def in_result(self, e: Expr, i: int, sharded: Sharded) -> Sharded | None:
+        """Return where e has the axis, given where argument i does; None if it does not pass through."""
         if e.op is RESHAPE:
             return self._at(sharded.stride(e.args[0].shape), e.shape)
         axis = _links(e, i).get(sharded.axis)
         return None if axis is None else Sharded(axis, sharded.inner)
 
     def _at(self, stride: int, shape: Shape) -> Sharded | None:
-        """None if it would lie across two axes."""
+        """Return where an array of this shape has the axis with this C-order stride; None if across two axes."""
         for axis in reversed(range(len(shape))):
             if shape[axis] % (stride * self.size) == 0:
                 return Sharded(axis, stride)

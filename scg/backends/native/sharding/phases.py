@@ -1,4 +1,4 @@
-"""Puts jobs into rounds. Slabs meet between two rounds, where a sum over all rows is needed, say."""
+"""Groups sharded operations into phases. A barrier lies between two, where a sum over all rows is needed, say."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,15 +11,17 @@ from scg.ir.regions import Region
 
 
 class Phases(NamedTuple):
-    numbers: dict[ShardedOp, int]  # counted from the last round; a view has none
-    kept: dict[Expr, bool]  # what is needed after its round, and whether it is then needed whole
+    """The phase of each sharded operation, and the values that outlive theirs."""
+
+    numbers: dict[ShardedOp, int]  # counted from the last phase; a view has none
+    kept: dict[Expr, bool]  # what is needed after its phase, and whether it is then needed whole
 
 
 def assign_phases(region: Region, roots: Sequence[Expr], sharded_ops: dict[Expr, ShardedOp]) -> Phases:
-    """Each job runs as late as it can, so that little is kept."""
+    """Put each sharded operation in the latest phase that it can run in, so that little is kept between phases."""
     phases = Phases({}, {})
-    part_in = defaultdict[Expr, set[int]](set)  # the rounds that read its slabs
-    whole_before = dict.fromkeys(roots, 0)  # the earliest round that needs it whole; 0 for the end
+    part_in = defaultdict[Expr, set[int]](set)  # the phases that read its shards
+    whole_before = dict.fromkeys(roots, 0)  # the earliest phase that needs it whole; 0 for the end
 
     def need_whole(values: Iterable[Expr], number: int) -> None:
         whole_before.update((x, max(whole_before.get(x, 0), number)) for x in values)

@@ -1,4 +1,4 @@
-"""Chooses the axis, the rows of a slab, and the rounds that are worth it."""
+"""Chooses the axis to shard, the rows of a shard, and the phases that are worth sharding."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,25 +16,29 @@ from scg.ir.flow import Flow
 from scg.ir.ops.loops import STACK
 from scg.ir.regions import Region
 
-_LEAST_WORK, _LEAST_GAIN = 100_000, 0.1  # cycles; a share of them
+_LEAST_WORK, _LEAST_GAIN = 100_000, 0.1  # cycles; a fraction of them
 _MOST_AXES, _MOST_TRIES, _SHORTEST = 12, 3, 8
-_COUNTS, _FEW, _MANY = [2, 4, 6, 8, 16, 32, 64, 128, 256], 8, 16  # of slabs
+_COUNTS, _FEW, _MANY = [2, 4, 6, 8, 16, 32, 64, 128, 256], 8, 16  # of shards
 _SMALL_SHARD, _CACHED_SHARD, _LARGE_OP = 50_000, 400_000, 4_000_000  # cycles
 _NEARLY_BEST = 1.04
 
 
 class ShardingPlan(NamedTuple):
+    """How to shard one region, which is the whole program or the body of a loop."""
+
     region: Region
     roots: Sequence[Expr]
     context: Context
     size: int  # of the axis
-    rows: int  # of a slab
+    rows: int  # of a shard
     sharded_ops: dict[Expr, ShardedOp]
     phases: dict[ShardedOp, int]
     gain: float  # in cycles, on two threads
 
 
 class Planner:
+    """Searches for the plan that saves a region the most time."""
+
     def __init__(self, region: Region, roots: Sequence[Expr], target: Target) -> None:
         self.region, self.roots, self.target = region, roots, target
         self.works = {item: {e: work(e, target) * times for e, times in operations(item)} for item in region.items}
@@ -42,7 +46,10 @@ class Planner:
         self.total = sum(self.totals.values())
 
     def best(self) -> ShardingPlan | None:
-        """For the region, or else for the body of a loop that has most of its work. None if slabs would not pay."""
+        """Return the best plan for the region, or else for the body of a loop that has most of its work.
+
+        Return None if shards would not pay.
+        """
         if self.total <= _LEAST_WORK:
             return None
         plans = (plan for plan in map(self._plan, self._axes()) if plan and plan.gain > _LEAST_GAIN * self.total)
@@ -53,7 +60,10 @@ class Planner:
         return plan if is_covered else Planner(main.body, main.roots, self.target).best() or plan
 
     def _axes(self) -> Iterator[ShardedAxis]:
-        """Those of the heaviest operations, and those that reshapes merge into them, if they reach much of the work."""
+        """Yield the axes worth trying, which are those that reach much of the work.
+
+        It starts from the heaviest operations, and goes on to the axes that reshapes merge into theirs.
+        """
         works = Counter(
             {e: x for item, own in self.works.items() if not has_parallel_loop(item) for e, x in own.items()}
         )
@@ -74,7 +84,10 @@ class Planner:
                         yield axis
 
     def _plan(self, axis: ShardedAxis) -> ShardingPlan | None:
-        """Rounds that lose time are dropped. That changes what the others take and give, so all is weighed again."""
+        """Return the plan for one axis, or None.
+
+        Phases that lose time are dropped. That changes what the others take and give, so all is weighed again.
+        """
         sharded_ops = find_sharded_ops(self.region, axis)
         for _ in range(_MOST_TRIES):
             phases = assign_phases(self.region, self.roots, sharded_ops)
@@ -95,6 +108,7 @@ class Planner:
         return None
 
     def _costs(self, size: int, sharded_ops: dict[Expr, ShardedOp], phases: Phases) -> dict[int, PhaseCosts]:
+        """Return the costs of each phase, with those of the values that enter and leave it."""
         costs = defaultdict[int, PhaseCosts](lambda: PhaseCosts(size, self.total, self.target))
         for sharded_op, number in phases.numbers.items():
             costs[number].add(sharded_op, self.works[sharded_op.item])
@@ -114,7 +128,10 @@ class Planner:
 
 
 def _rows(costs: PhaseCosts) -> int:
-    """Of the most slabs that cost little more than the best number. Large steps alone could keep many cores busy."""
+    """Return the rows of a shard, for the most shards that cost little more than the best number; 0 if none will do.
+
+    A phase with a very large operation needs at least 8 shards, as that alone could keep many cores busy.
+    """
     size, least = costs.size, _FEW if costs.heaviest > _LARGE_OP else 2
     counts = [n for n in _COUNTS if n == 2 or costs.unsharded > n * (_SMALL_SHARD if n <= _MANY else _CACHED_SHARD)]
     choices = {math.ceil(size / n / unit) * unit for n in counts for unit in (1, 8, 16)}

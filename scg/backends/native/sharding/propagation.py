@@ -1,4 +1,4 @@
-"""Finds which operations and loops can run in slabs, and what each then needs of its arguments."""
+"""Finds which operations and loops can run in shards, and what each then needs of its arguments."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,15 +16,16 @@ from scg.ir.ops.reductions import MATMUL, MAX, MIN, SUM, Reduction
 from scg.ir.ops.shapes import ASSEMBLE, BROADCAST, aligned_axes, scalar_of
 from scg.ir.regions import LoopRun, Region
 
-# What a slab holds of a value: its own rows; a share, of which that reduction over the slabs gives the value; or all.
+# What each shard holds of a value: its own rows (Sharded); a partial result, which that Reduction over the shards
+# completes; or all of it (None, replicated).
 Placement = Sharded | Reduction | None
 
-_SMALLER = 2  # times than its operands, or a product's shares would cost more than joining those
+_SMALLER = 2  # A product must be so many times smaller than its operands, or gathering those costs less.
 
 
 @dataclass(eq=False)
 class ShardedOp:
-    """An item of a region, done in slabs."""
+    """An operation or a whole loop that each shard runs on its own rows."""
 
     item: Item
     placements: dict[Expr, Placement] = field(default_factory=dict)  # of all that it computes
@@ -33,24 +34,24 @@ class ShardedOp:
 
     @property
     def is_view(self) -> bool:
-        """It costs nothing, and so is taken again wherever it is needed."""
+        """Whether it only changes strides. It then belongs to no phase, and is repeated wherever it is needed."""
         return isinstance(self.item, Expr) and self.item.op in VIEWS
 
 
 def has_parallel_loop(item: Item) -> bool:
-    """Whether threads share out a loop in it already."""
+    """Return whether the item is or holds a loop that threads share already, such as that over tiles of samples."""
     return isinstance(item, LoopRun) and (item.loop_id.parallel or any(map(has_parallel_loop, item.body.items)))
 
 
 def through_views(e: Expr, placement: Placement, sharded_ops: dict[Expr, ShardedOp]) -> tuple[Expr, Placement]:
-    """What a value is a view of, and the form in which slabs then read that."""
+    """Return the value that e is a view of, and the placement in which shards then read that."""
     while e in sharded_ops and sharded_ops[e].is_view:
         e, placement = sharded_ops[e].reads[0] if placement == sharded_ops[e].placements[e] else (e.args[0], None)
     return e, placement
 
 
 def find_sharded_ops(region: Region, axis: ShardedAxis) -> dict[Expr, ShardedOp]:
-    """By each of their results."""
+    """Return the region's items that can be sharded along the axis, keyed by each of their results."""
     sharded_ops = {}
     for item in (item for item in region.items if not has_parallel_loop(item)):
         sharded_op = _sharded_loop(item, axis) if isinstance(item, LoopRun) else _sharded_expr(item, axis)
@@ -68,7 +69,10 @@ def _sharded_expr(e: Expr, axis: ShardedAxis) -> ShardedOp | None:
 
 
 def _sharded_loop(run: LoopRun, axis: ShardedAxis) -> ShardedOp | None:
-    """Slabs cannot meet within a loop. So it may use a sum over them only to add it up further."""
+    """Return the loop as one sharded operation, or None if its shards would need each other's values.
+
+    There is no barrier within a loop. So it may use a sum over the shards only in ways that are linear.
+    """
     sharded_op, wanted = ShardedOp(run), list[tuple[Expr, Placement]]()
     for item in _unnested(run):
         if isinstance(item, LoopRun):
@@ -90,6 +94,7 @@ def _sharded_loop(run: LoopRun, axis: ShardedAxis) -> ShardedOp | None:
 
 
 def _unnested(run: LoopRun) -> Iterator[Item]:
+    """Yield a loop, all that its body holds at any depth, and its results."""
     yield run
     for item in run.body.items:
         yield from _unnested(item) if isinstance(item, LoopRun) else [item]
@@ -97,11 +102,12 @@ def _unnested(run: LoopRun) -> Iterator[Item]:
 
 
 def _rule(e: Expr, axis: ShardedAxis) -> tuple[Placement, Sequence[Placement]]:
+    """Return the placement of e's result and those that it needs of its arguments; all None if it is not sharded."""
     whole, sharded = [None] * len(e.args), axis.placements.get(e)
     if (across := _reduction_rule(e, axis)) or sharded is None:
         return across or (None, whole)
     needs = [axis.in_argument(e, i, sharded) for i in range(len(e.args))]
-    if e.op is NOISE:  # A slab's numbers must be one run of the stream.
+    if e.op is NOISE:  # A shard's numbers must be one run of the stream.
         works = sharded.stride(e.shape) * axis.size == e.size
     else:
         works = e.op is CARRY or e.op is BROADCAST or (all if e.op is ASSEMBLE else any)(needs)
@@ -109,7 +115,7 @@ def _rule(e: Expr, axis: ShardedAxis) -> tuple[Placement, Sequence[Placement]]:
 
 
 def _reduction_rule(e: Expr, axis: ShardedAxis) -> tuple[Placement, Sequence[Placement]] | None:
-    """For an operation that reduces the long axis."""
+    """Do as `_rule` for an operation that reduces over the sharded axis. For any other, return None."""
     if e.op is MATMUL:
         inner = e.ndim - 1, e.ndim - 2
         least = max(x.size for x in e.args) if e in axis.placements else 0  # with a table of all pairs, that decides
@@ -129,7 +135,7 @@ def _reduction_rule(e: Expr, axis: ShardedAxis) -> tuple[Placement, Sequence[Pla
 
 
 def _is_guard(e: Expr) -> bool:
-    """Whether it is where(x == 0, 0, x · y), as the backward pass writes a product."""
+    """Return whether e is where(x == 0, 0, x · y), as the backward pass writes a product."""
     test, zero, product = e.args
     is_product = test.op is ew.equal and product.op is ew.multiply and any(x is test.args[0] for x in product.args)
     return is_product and scalar_of(zero) == 0
@@ -138,16 +144,17 @@ def _is_guard(e: Expr) -> bool:
 def _of_partial_sums(
     e: Expr, placements: dict[Expr, Placement], is_backward: bool
 ) -> tuple[Placement, Sequence[Placement]] | None:
-    """For an operation that is linear in its arguments that are shares of sums. Slab 0 takes all of other addends.
+    """Propagate per-shard partial sums through a linear operation in a loop. Return as `_rule` does, or None.
 
-    An infinite factor can make shares NaN where their sum would be infinite. Only a backward pass may risk that,
-    as a gradient is refused either way.
+    Unsharded addends are added on shard 0 only. A partial sum may be scaled only by a finite constant: 0 · ∞ in one
+    shard would make NaN of an infinite sum. A backward loop may scale it by anything, as a gradient is refused either
+    way.
     """
     partial = [i for i, x in enumerate(e.args) if placements.get(x) is SUM]
     if not partial:
         return None
     if is_backward and e.op is ew.equal and scalar_of(e.args[1]) == 0:
-        return MIN, [SUM, None]  # It holds for this slab alone, which nothing but a guard accepts.
+        return MIN, [SUM, None]  # It holds for this shard alone, which nothing but a guard accepts.
     if e.op is ew.where and _is_guard(e) and placements.get(e.args[0]) is MIN:
         return SUM, [MIN, SUM, SUM]
     if e.op in (ew.add, ew.subtract, ASSEMBLE, ew.where):

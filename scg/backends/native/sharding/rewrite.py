@@ -1,4 +1,4 @@
-"""Rewrites a region by a plan: each round of jobs becomes a parallel loop over the slabs."""
+"""Rewrites a region by a sharding plan: each phase becomes a parallel loop over the shards."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ from scg.ir.regions import LoopRun
 
 
 def apply_plan(plan: ShardingPlan) -> dict[Expr, Expr]:
-    """What to put in the place of the region's roots."""
+    """Return the sharded expression to put in the place of each of the region's roots."""
     builder = _Builder(plan)
     with derived_from(None):
         for item in plan.region.items:
@@ -30,7 +30,11 @@ def apply_plan(plan: ShardingPlan) -> dict[Expr, Expr]:
 
 
 class _Phase:
-    """One loop over the slabs. The last slab steps back, and so may start with rows that the one before has."""
+    """One parallel loop over the shards.
+
+    All shards have one size, as a second would double the code to compile. So the last may overlap the one before, and
+    sums mask the repeated rows.
+    """
 
     def __init__(self, plan: ShardingPlan) -> None:
         self.size, self.rows, self.count = plan.size, plan.rows, math.ceil(plan.size / plan.rows)
@@ -39,12 +43,13 @@ class _Phase:
         self.start = np.minimum(self.step * self.rows, self.size - self.rows) if self.overlap else self.step * self.rows
 
     def shape(self, e: Expr, placement: Placement) -> Shape:
+        """Return the shape of what one shard holds of e."""
         if not isinstance(placement, Sharded):
             return e.shape
         return with_size(e.shape, placement.axis - e.ndim, e.shape[placement.axis] // self.size * self.rows)
 
     def shard_of(self, x: Expr, placement: Placement) -> Expr:
-        """A slab's part of the whole value."""
+        """Return what the current shard holds of the whole value x. As a partial sum, shard 0 holds all of it."""
         if not isinstance(placement, Sharded):
             return x if placement is None else where(self.step == 0, x, constant(0, x.dtype))
         unmerged, axis = _unmerged(x, placement, self.size)
@@ -52,7 +57,7 @@ class _Phase:
         return reshape(move_axis(AT_STEP.make(windows, self.start), -1, axis), self.shape(x, placement))
 
     def gathered(self, part: Expr, placement: Placement, shape: Shape) -> Expr:
-        """The whole value."""
+        """Return the whole value, of this shape, from the part that each shard holds."""
         if not isinstance(placement, Sharded):
             shards = stack(self.loop, part)
             return reshape(take_range(shards, 0, range(1)) if placement is None else placement.over(shards, [0]), shape)
@@ -65,6 +70,7 @@ class _Phase:
         return reshape(shards, shape)
 
     def operation(self, e: Expr, sharded_op: ShardedOp, args: list[Expr]) -> Expr:
+        """Return e as one shard computes it, from that shard's parts of the arguments."""
         placement = sharded_op.placements[e]
         if placement is SUM and self.overlap:
             args = [
@@ -84,7 +90,7 @@ class _Phase:
         return resized(e, args, {placement.axis: shape[placement.axis]})
 
     def _mask_overlap(self, x: Expr, sharded: Sharded) -> Expr:
-        """With zeros in the rows that belong to the slab before."""
+        """Return x with zeros in the rows that belong to the shard before."""
         if x.op is CAST:  # A kernel is quicker to sum what it widens last.
             return cast(self._mask_overlap(x.args[0], sharded), x.dtype)
         rows = np.arange(x.shape[sharded.axis]) // sharded.inner % self.rows
@@ -94,7 +100,7 @@ class _Phase:
 
 
 def _unmerged(x: Expr, sharded: Sharded, size: int) -> tuple[Expr, int]:
-    """With the long axis as one of its own; and which that is."""
+    """Return x reshaped so that the sharded axis, of this size, is an axis of its own; and which axis that is."""
     outer = x.shape[sharded.axis] // (size * sharded.inner)
     before = x.shape[: sharded.axis] + (outer,) * (outer > 1)
     return reshape(x, (*before, size, *(sharded.inner,) * (sharded.inner > 1), *x.shape[sharded.axis + 1 :])), len(
@@ -103,12 +109,14 @@ def _unmerged(x: Expr, sharded: Sharded, size: int) -> tuple[Expr, int]:
 
 
 class _Builder:
+    """Rebuilds a region's items in order, each whole or within its phase's loop."""
+
     def __init__(self, plan: ShardingPlan) -> None:
         self.sharded_ops = plan.sharded_ops
         phases = {number: _Phase(plan) for number in set(plan.phases.values())}
         self.phases = {sharded_op: phases[number] for sharded_op, number in plan.phases.items()}
         self.wholes: dict[Expr, Expr] = {e: e for e in plan.region.captures}
-        self.parts: dict[Expr, Expr] = {}  # of the jobs' results, each in its own round
+        self.parts: dict[Expr, Expr] = {}  # one shard's part of each sharded result, within its own phase
 
     def add(self, item: Item) -> None:
         sharded_op = self.sharded_ops.get(results_of(item)[0])
@@ -118,6 +126,8 @@ class _Builder:
             (self.parts if sharded_op else self.wholes).update((e, made[e]) for e in results_of(item))
 
     def whole(self, e: Expr) -> Expr:
+        """Return the rebuilt value of e outside any phase, gathered from the shards if need be."""
+
         def is_view(x: Expr) -> bool:
             return x not in self.wholes and self.sharded_ops[x].is_view
 
@@ -130,6 +140,7 @@ class _Builder:
         return self.wholes[e]
 
     def _part(self, e: Expr, placement: Placement, here: _Phase) -> Expr:
+        """Return the current shard's part of e, in this placement, for use within the phase `here`."""
         views = []
         while (sharded_op := self.sharded_ops.get(e)) and sharded_op.is_view and sharded_op.placements[e] == placement:
             views.append((e, sharded_op))
@@ -145,7 +156,10 @@ class _Builder:
         return part
 
     def _rebuild(self, item: Item, sharded_op: ShardedOp | None, made: dict[Expr, Expr]) -> None:
-        """In its job's slabs, or else whole. A loop gets a new label, and loses its unused carries."""
+        """Add the item's rebuilt values to `made`: in shards if it has a `sharded_op`, and else whole.
+
+        A loop gets a new id, and loses its unused carries.
+        """
 
         def operand(x: Expr, need: Placement) -> Expr:
             if sharded_op is None:
