@@ -11,9 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from scg.backends.base import check_memory
-from scg.backends.jax.siblings import Item, inputs, outputs
-from scg.backends.jax.tracing import Lanes, is_data, prepared, settings, trace
+from scg.backends.base import Item, check_memory, inputs_of, results_of
+from scg.backends.jax.tracing import Vmaps, is_data, prepared, settings, trace
 from scg.backends.reference import Environment, Reference
 from scg.ir.expr import ARGUMENT, CONSTANT, Expr, topological_order, value_of
 from scg.ir.ops.host import BLACKBOX, OPEN_STATE
@@ -23,21 +22,22 @@ from scg.ir.regions import LoopRun, Region
 
 
 def calls_user(item: Item) -> bool:
+    """Return whether the item is a black box, or a loop that holds one."""
     return any(map(calls_user, item.body.items)) if isinstance(item, LoopRun) else item.op in (BLACKBOX, OPEN_STATE)
 
 
 class _Compiled:
-    """Consecutive items of a region, as one executable."""
+    """Consecutive items of a region, as one XLA executable. It returns those of their values that are `wanted`."""
 
     def __init__(self, items: Sequence[Item], wanted: set[Expr]) -> None:
-        made = dict.fromkeys(e for item in items for e in outputs(item))
-        read = dict.fromkeys(e for item in items for e in inputs(item) if e not in made)
+        made = dict.fromkeys(e for item in items for e in results_of(item))
+        read = dict.fromkeys(e for item in items for e in inputs_of(item) if e not in made)
         literals = [e for e in read if e.op is CONSTANT and not is_data(e)]
         self.inputs = [e for e in read if e.op is not CONSTANT or is_data(e)]
         self.outputs = [e for e in made if e in wanted]
 
         def run(*args: jax.Array) -> list[jax.Array]:
-            values = trace([*literals, *items], dict(zip(self.inputs, args)), Lanes())
+            values = trace([*literals, *items], dict(zip(self.inputs, args)), Vmaps())
             return [values[e] for e in self.outputs]
 
         with settings():
@@ -58,37 +58,42 @@ class _Compiled:
 
 
 class Jax(Reference):
+    """A program compiled by XLA. It inherits the reference's interpreter for the loops around black boxes."""
+
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(prepared(results))
-        self._plans: dict[Region, tuple[list[Item | _Compiled], list[Expr]]] = {}
-        self._plan(self.program, self.results, [])
+        self._partitions: dict[Region, tuple[list[Item | _Compiled], list[Expr]]] = {}
+        self._partition(self.program, self.results, [])
         constants = (e for e in self.program.items if isinstance(e, Expr) and e.op is CONSTANT)
         self._constants = {e: on_device(value_of(e)) if is_data(e) else value_of(e) for e in constants}
 
     def _check_memory(self) -> None:
-        """Only for an array that is too large by itself. XLA's own count follows."""
+        """Refuse only an array that is too large by itself. XLA's own count follows when a part is compiled."""
         stored = [*self.results, *(e for e in topological_order(self.results) if not isinstance(e.op, Rearrangement))]
         check_memory(max((e.nbytes for e in stored if e.op not in (ARGUMENT, CONSTANT)), default=0), stored)
 
-    def _plan(self, block: Region, roots: Sequence[Expr], fetched: list[Expr]) -> None:
-        """`roots` are the region's results that may stay on the device, and `fetched` those that Python reads."""
+    def _partition(self, block: Region, roots: Sequence[Expr], fetched: list[Expr]) -> None:
+        """Split a region into black boxes, loops that hold them, and the compiled parts between.
+
+        `roots` are the region's results that may stay on the device, and `fetched` those that Python reads.
+        """
         given = (ARGUMENT, CONSTANT, CARRY, STEP)
         items = [item for item in block.items if isinstance(item, LoopRun) or item.op not in given]
         groups = [(by_user, list(group)) for by_user, group in itertools.groupby(items, calls_user)]
         wanted, backwards = {*roots, *fetched}, list[Item | _Compiled]()
         for by_user, group in reversed(groups):
             backwards += group[::-1] if by_user else [_Compiled(group, wanted)]
-            wanted.update(e for item in group for e in inputs(item))
+            wanted.update(e for item in group for e in inputs_of(item))
             for run in (item for item in group if by_user and isinstance(item, LoopRun)):
                 ys = [result.args[1] for result in run.results if result.op is not LAST]
-                self._plan(run.body, [update for _, _, update in run.triples], [run.proceed, *ys])
-        self._plans[block] = backwards[::-1], fetched
+                self._partition(run.body, [update for _, _, update in run.triples], [run.proceed, *ys])
+        self._partitions[block] = backwards[::-1], fetched
 
     def _run(self, block: Region, values: Environment) -> None:
         if block is self.program:
             values.update(self._constants)
-        plan, fetched = self._plans[block]
-        for item in plan:
+        partition, fetched = self._partitions[block]
+        for item in partition:
             if isinstance(item, _Compiled):
                 item(values)
             elif isinstance(item, LoopRun):
@@ -100,5 +105,6 @@ class Jax(Reference):
 
 
 def on_device(x: Any) -> jax.Array:
+    """Return x on JAX's default device, with all of its 64 bits, even while JAX is tracing."""
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return jax.device_put(x)
