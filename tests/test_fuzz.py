@@ -38,9 +38,11 @@ def let_a_running_sum_keep_its_axis(patch):
 
 
 def include_a_sample_in_its_own_baseline(patch):
-    others = type(samples.LEAVE_ONE_OUT_SUM).spread
+    others = type(samples.LEAVE_ONE_OUT_SUM).for_samples
     patch(
-        type(samples.LEAVE_ONE_OUT_SUM), "spread", lambda self, e, args, *rest: others(self, e, args, *rest) + args[0]
+        type(samples.LEAVE_ONE_OUT_SUM),
+        "for_samples",
+        lambda self, e, args, *rest: others(self, e, args, *rest) + args[0],
     )
 
 

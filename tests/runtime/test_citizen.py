@@ -105,7 +105,7 @@ def work(stage):
     inside.set()
 kept = [compiled(square)]
 register_lock_callback(linger, lambda: None)
-for stage in (lambda: kept[0].compiler.gradient_program, lambda: kept[0].grad(), lambda: (kept.clear(), gc.collect())):
+for stage in (lambda: kept[0].programs.gradient_program, lambda: kept[0].grad(), lambda: (kept.clear(), gc.collect())):
     inside = threading.Event()
     thread = threading.Thread(target=work, args=[stage])
     thread.start()

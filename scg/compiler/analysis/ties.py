@@ -19,7 +19,7 @@ from scg.ir.flow import Flow, differentiable
 from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.markers import DETACH, OFFSET, Marker
+from scg.ir.ops.markers import CHECKED, DETACH, NEVER, OFFSET, Marker
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import MATMUL, MAX, MIN, SUM
 from scg.ir.ops.running import ACCUMULATE
@@ -75,7 +75,7 @@ class Ties:
         """Only what derives from the expressions that the user has `written` is looked at."""
         self.flow, self.order, self._step_of, self._written = flow, order, step_of, written
         self.moving = flow.downstream(wrt, differentiable)
-        reached = flow.upstream(objective, lambda e, i: e.op is not DETACH and e.op is not OFFSET)
+        reached = flow.upstream(objective, lambda e, i: e.op not in (DETACH, OFFSET) and not _is_requirement(e))
         sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
         self.hypotenuses = {e for e in sites if e.op is ew.hypot and e in self.moving and order > 1}
         self._found = [x for e in sites for x in _switches(e) if not self.moving.isdisjoint(x.sides)]
@@ -309,11 +309,14 @@ def _is_root(e: Expr) -> bool:
     return e.op in (ew.sqrt, ew.hypot) or (e.op is ew.power and 0 < (scalar_of(e.args[1]) or 0) < 1)
 
 
+def _is_requirement(e: Expr) -> bool:
+    """Whether e forbids a condition, such as that a matrix is not triangular. That test has no other case."""
+    return e.op is CHECKED and e.attr.domain is NEVER
+
+
 def _switches(e: Expr) -> Iterator[Switch]:
     if e.op in KINKS or e.op is ew.sign:
         yield Switch(e, e)
-    elif e.op is ew.where and any(np.isnan(scalar_of(branch) or 0) for branch in e.args[1:]):
-        return  # A requirement, such as that a matrix is triangular, has no other case.
     elif e.op is ew.where or (e.op is ew.CAST and not e.args[0].is_float):
         tests = (x for x in tests_under(e.args[0]) if x.op in (*_ORDERS, ew.equal, ew.not_equal, ew.CAST))
         yield from (Switch(e, x) for x in tests if x.dtype == BOOL and x.args[0].is_float)
