@@ -4,7 +4,8 @@
 
 A line gives a value's name, its type and shape, and its primitive. The arguments come first and the attributes after
 them. A node keeps the user's name, and any other value gets a number. A loop's body is indented, and its results
-follow it. The text is the same in each run.
+follow it. The hashing that derives a random key shows as `key(...)` of what goes into it. The text is the same in each
+run.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,14 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from scg.ir.expr import ARGUMENT, CONSTANT, Expr, Primitive, constant, value_of
+from scg.ir.expr import ARGUMENT, BITS, CONSTANT, Expr, Primitive, constant, topological_order, value_of
 from scg.ir.interval import REAL, Interval
+from scg.ir.ops.elementwise import Elementwise
 from scg.ir.ops.loops import CARRY, STEP, LoopId
 from scg.ir.ops.markers import NAMED, STOCHASTIC
+from scg.ir.ops.noise import NOISE
 from scg.ir.regions import LoopRun, Region, region
 
+_NODES = (NAMED, STOCHASTIC)
 _SHOWN_ELEMENTS = 6  # of a constant
-_UNSHOWN = ("shape", "dtype", "culprit", "scope")  # attributes that the type shows, or that only serve error messages
+_UNSHOWN = ("shape", "dtype", "culprit", "description", "scope")  # The type shows these, or only errors use them.
 
 
 def print_program(results: Mapping[str, Expr]) -> str:
@@ -47,6 +51,7 @@ class _Printer:
         self.names: dict[Expr, str] = {}
         self.taken: set[str] = {"inf", "nan", "True", "False"}
         self.loops: dict[LoopId, str] = {}
+        self.streams: dict[int, int] = {}  # numbered in order, as their own numbers are hashes
         self.objects: dict[int, str] = {}  # attributes that matter only by their identity
 
     def region(self, body: Region, inits: Mapping[Expr, Expr] | None = None) -> Iterator[str]:
@@ -55,10 +60,13 @@ class _Printer:
                 yield from self._loop(item)
             elif item.op is CARRY and item in (inits or {}):
                 yield self._line(item, [f"init={self.operand((inits or {})[item])}"])
-            elif not _is_literal(item):
+            elif not (_is_literal(item) or _is_hashing(item)):
                 yield self._line(item, [*map(self.operand, item.args), *self._attributes(item)])
 
     def operand(self, e: Expr) -> str:
+        if _is_hashing(e):
+            parts = topological_order([e], lambda x: x.args if _is_hashing(x) else ())
+            return f"key({', '.join(self.names[x] for x in parts if not (_is_hashing(x) or _is_literal(x)))})"
         return str(value_of(e)[()]) if _is_literal(e) else self.names[e]
 
     def _loop(self, run: LoopRun) -> Iterator[str]:
@@ -92,6 +100,8 @@ class _Printer:
             return [self._loop_name(e.attr.loop_id)]
         if e.op is ARGUMENT:
             return [] if e.attr.interval == REAL else [f"in {e.attr.interval}"]
+        if e.op is NOISE:
+            return [e.attr.kind, f"stream={self.streams.setdefault(e.attr.stream, len(self.streams))}"]
         if hasattr(e.attr, "_fields"):
             return [f"{name}={self._text(x)}" for name, x in e.attr._asdict().items() if name not in _UNSHOWN]
         is_shown = not (e.attr is None or isinstance(e.attr, np.dtype) or e.attr == e.shape or e.op in _NODES)
@@ -109,11 +119,14 @@ class _Printer:
         return self.objects.setdefault(id(x), f"#{len(self.objects)}")
 
 
-_NODES = (NAMED, STOCHASTIC)
-
-
 def _own_name(e: Expr) -> Any:
-    return e.attr if e.op in _NODES else e.attr.name if e.op is ARGUMENT else None
+    """Return a node's or an argument's name. That of one of the compiler's own arguments is a tuple of words."""
+    name = e.attr if e.op in _NODES else e.attr.name if e.op is ARGUMENT else None
+    return "_".join(name) if isinstance(name, tuple) else name
+
+
+def _is_hashing(e: Expr) -> bool:
+    return e.dtype == BITS and not e.shape and isinstance(e.op, Elementwise)
 
 
 def _is_literal(e: Expr) -> bool:
