@@ -98,7 +98,8 @@ def test_a_graph_deeper_than_python_can_recurse():
 
 def test_every_primitive_has_a_name_to_travel_by():
     named = pickling.library_objects()
-    assert [x for x in gc.get_objects() if issubclass(type(x), Primitive) and id(x) not in named] == []
+    unnamed = [x.name for x in gc.get_objects() if issubclass(type(x), Primitive) and id(x) not in named]
+    assert [name for name in unnamed if not name.startswith(("sided_", "added_"))] == []  # made on demand, or by tests
 
 
 def test_another_version_is_refused(monkeypatch):

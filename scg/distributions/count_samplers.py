@@ -10,6 +10,7 @@ from scg.ir.ops.elementwise import where
 from scg.ir.ops.noise import further_uniform
 from scg.ir.ops.routines import Routine, only_where, repeat
 from scg.ir.ops.special import log_gamma_density
+from scg.ir.smoothness import DISCONTINUOUS
 
 _REJECTION_FROM = 10.0  # of the mean
 
@@ -73,5 +74,5 @@ def _binomial(n: Array, yes: Array, no: Array, u: Array) -> Array:
     return where(yes > no, n - k, k) + 0 * p
 
 
-poisson_draw = Routine("poisson_draw", _poisson, None, NONNEGATIVE, label="Poisson")
-binomial_draw = Routine("binomial_draw", _binomial, None, NONNEGATIVE, label="Binomial")
+poisson_draw = Routine("poisson_draw", _poisson, None, NONNEGATIVE, smoothness=DISCONTINUOUS, label="Poisson")
+binomial_draw = Routine("binomial_draw", _binomial, None, NONNEGATIVE, smoothness=DISCONTINUOUS, label="Binomial")

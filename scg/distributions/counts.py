@@ -17,6 +17,7 @@ from scg.ir.ops.noise import Noise
 from scg.ir.ops.routines import only_where
 from scg.ir.ops.special import digamma_rise, gammaln, log1mexp
 from scg.ir.ops.tails import beta_tail, log_betainc, log_gammainc, log_gammaincc
+from scg.ir.smoothness import SMOOTH_IF_VALID
 
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 
@@ -218,6 +219,7 @@ WAITING_LOG_MASS = Elementwise(
         lambda _, k, r, log_p, log_q: k,
         lambda _, k, r, log_p, log_q: r,
     ],
+    smoothness=SMOOTH_IF_VALID,
     label="log_prob",
     masks=(2,),
     lower=_waiting_log_mass,

@@ -27,6 +27,7 @@ from scg.ir.ops.lookup import gather
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.shapes import pad_rank
 from scg.ir.ops.sorting import bisect
+from scg.ir.smoothness import SMOOTH
 
 _BELOW_INFINITY = Interval((-np.inf, 0), (np.inf, -1))
 _FEW_CLASSES, _GROUP = 128, 16
@@ -83,6 +84,7 @@ _SURPRISE = Elementwise(
     "surprise",
     _surprise,
     [lambda _, v, x: 1, lambda _, v, x: -sigmoid(x) * sigmoid(-x)],
+    smoothness=SMOOTH,
     label="log_prob",
     lower=_surprise,
 )
@@ -90,6 +92,7 @@ _COIN_LOG_MASS = Elementwise(
     "coin_log_mass",
     _coin_log_mass,
     [lambda _, v, x: x, lambda _, v, x: _SURPRISE(v, x)],
+    smoothness=SMOOTH,
     label="log_prob",
     lower=_coin_log_mass,
 )

@@ -18,6 +18,7 @@ from scg.ir.ops.noise import Noise, box_muller, further_uniform
 from scg.ir.ops.routines import Routine, only_where, repeat
 from scg.ir.ops.shapes import sum_to
 from scg.ir.ops.special import digamma
+from scg.ir.smoothness import SMOOTH_IF_VALID
 
 _ASYMPTOTIC_FROM, _ORDERS, _DEGREE = 12, 8, 24
 
@@ -100,5 +101,13 @@ def _slope_partial(k: int) -> Formula:
     return lambda _, a, log_x: differences(_SLOPE, (a, log_x), k, 4e-3 if k else 2e-3 * a)
 
 
-_SLOPE: Routine = Routine("log_gamma_slope", _slope, [_slope_partial(k) for k in range(2)], label="Gamma")
-LOG_GAMMA = _Sampler("log_gamma", _log_gamma, [lambda log_x, a, *_: _SLOPE(a, log_x), None, None], label="Gamma")
+_SLOPE: Routine = Routine(
+    "log_gamma_slope", _slope, [_slope_partial(k) for k in range(2)], smoothness=SMOOTH_IF_VALID, label="Gamma"
+)
+LOG_GAMMA = _Sampler(
+    "log_gamma",
+    _log_gamma,
+    [lambda log_x, a, *_: _SLOPE(a, log_x), None, None],
+    smoothness=SMOOTH_IF_VALID,
+    label="Gamma",
+)

@@ -12,6 +12,7 @@ from scg.ir.expr import FLOAT64, Array, Shape
 from scg.ir.ops.elementwise import ONE_TURN, Elementwise, versine, where, wrap
 from scg.ir.ops.noise import Noise, further_uniform
 from scg.ir.ops.routines import Routine, repeat
+from scg.ir.smoothness import SMOOTH_IF_VALID
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 
@@ -51,6 +52,7 @@ _LOG_NORMALISER = Elementwise(
     "von_mises_log_normaliser",
     _log_normaliser,
     [lambda _, kappa: -_spread(kappa)],
+    smoothness=SMOOTH_IF_VALID,
     label="log_prob",
     lower=_log_normaliser,
 )
@@ -70,12 +72,15 @@ def _slope_partial(k: int) -> Formula:
     return partial
 
 
-_SLOPE: Routine = Routine("von_mises_slope", _slope, [_slope_partial(k) for k in range(3)], label="VonMises")
+_SLOPE: Routine = Routine(
+    "von_mises_slope", _slope, [_slope_partial(k) for k in range(3)], smoothness=SMOOTH_IF_VALID, label="VonMises"
+)
 _ANGLE = Routine(
     "von_mises_angle",
     _angle,
     [lambda angle, kappa, _: _SLOPE(kappa, angle, _spread(kappa)), None],
     ONE_TURN,
+    smoothness=SMOOTH_IF_VALID,
     label="VonMises",
 )
 

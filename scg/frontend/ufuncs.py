@@ -15,6 +15,10 @@ from scg.ir.ops.elementwise import as_expr, cast, promote, where
 from scg.ir.ops.lookup import pick
 from scg.ir.ops.shapes import scalar_of
 from scg.ir.protocol import HANDLERS, handles
+from scg.ir.smoothness import (
+    DISCONTINUOUS,
+    SMOOTH,
+)
 
 
 def _truth(x: Array) -> Expr:
@@ -171,14 +175,18 @@ def _fmod_slope(result: Array, x: Array, y: Array) -> Array:
     return np.rint((result - x) / y)
 
 
-signbit = ew.Elementwise("signbit", np.signbit, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0))
+signbit = ew.Elementwise(
+    "signbit", np.signbit, smoothness=DISCONTINUOUS, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0)
+)
 # These have no native form, and run as their NumPy functions. Each needs a name to be pickled by.
-_exponent = ew.Elementwise("frexp_exponent", lambda x: np.frexp(x)[1].astype(INT), label="frexp", result=INT)
-_bitwise_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))
-_spacing = ew.Elementwise("spacing", np.spacing)
-_nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None])
-_fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], least="i", jumps=lambda e, _: e.args)
-_gcd, _lcm = ew.Elementwise("gcd", np.gcd), ew.Elementwise("lcm", np.lcm)
+_exponent = ew.Elementwise(
+    "frexp_exponent", lambda x: np.frexp(x)[1].astype(INT), smoothness=DISCONTINUOUS, label="frexp", result=INT
+)
+_bitwise_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT), smoothness=DISCONTINUOUS)
+_spacing = ew.Elementwise("spacing", np.spacing, smoothness=DISCONTINUOUS)
+_nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None], smoothness=SMOOTH)
+_fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], smoothness=DISCONTINUOUS, least="i")
+_gcd, _lcm = (ew.Elementwise(f.__name__, f, smoothness=DISCONTINUOUS) for f in (np.gcd, np.lcm))
 HANDLERS.update({np.gcd: _on_integers(_gcd), np.lcm: _on_integers(_lcm)})
 
 _BITWISE = ew.bitwise_and, ew.bitwise_or, ew.bitwise_xor, ew.invert, ew.left_shift, ew.right_shift

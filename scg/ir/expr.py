@@ -13,6 +13,12 @@ import numpy as np
 from scg.errors import GraphError, Site, caller
 from scg.ir.interval import REAL, Interval
 from scg.ir.protocol import ArrayProtocol
+from scg.ir.smoothness import (
+    SMOOTH,
+    UNDECLARED,
+    Facts,
+    SmoothExcept,
+)
 
 Shape = tuple[int, ...]
 Type = tuple[Shape, np.dtype]
@@ -112,6 +118,8 @@ class Primitive:
     """An operation, with all that the compiler knows of it. The defaults claim nothing."""
 
     attr_type: Any = None  # the NamedTuple into which `make` turns the attribute, if that has several fields
+    smoothness: SmoothExcept = UNDECLARED
+    selects = False  # whether the result is the greatest or the least of its inputs, and tied ones share the derivative
     linear = False  # in each float argument, with the others held
     calls_lapack = False
     folds = True  # whether constant arguments give a constant
@@ -202,11 +210,11 @@ class Primitive:
 
     def jumps(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
         """The arguments in which the result may be discontinuous."""
-        return ()
+        return e.args if self.smoothness.may_be_discontinuous(e, Facts(range_of)) else ()
 
     def poles(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
         """The arguments at whose zero the result is discontinuous."""
-        return ()
+        return self.smoothness.poles(e, Facts(range_of))
 
     def lower(self, e: Expr) -> Expr | None:
         """The same value in simpler operations, once derivatives are taken."""
@@ -223,6 +231,7 @@ class ConstantAttr(NamedTuple):
 
 
 class _Constant(Primitive):
+    smoothness = SMOOTH
     attr_type = ConstantAttr
     folds = False
 
@@ -261,6 +270,7 @@ class ArgumentAttr(NamedTuple):
 class _Argument(Primitive):
     """A value that each call supplies: a parameter, an input, the seed."""
 
+    smoothness = SMOOTH
     attr_type = ArgumentAttr
     folds = False
 

@@ -11,17 +11,18 @@ from scg.backends.base import Arguments
 from scg.backends.reference import Reference
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
-from scg.ir.interval import REAL, Interval
+from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
-from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.markers import OFFSET, Marker
 from scg.ir.ops.noise import CALL, SEED
-from scg.ir.ops.reductions import MATMUL, MAX, MIN
+from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.routines import REPEAT
 from scg.ir.ranges import find_ranges
+from scg.ir.smoothness import (
+    Facts,
+)
 from scg.uncertainty.saturation import SATURATING, is_distribution_function
 
-_KINKS = (ew.absolute, ew.maximum, ew.minimum, MAX, MIN)
 _TINY_DIVISOR = 1e-3
 
 
@@ -95,4 +96,7 @@ class Exactness(Reference):
 
 def is_event(e: Expr) -> bool:
     """Whether it may jump or have a kink."""
-    return not e.is_float or e.op is BLACKBOX or e.op in _KINKS or bool(e.op.jumps(e, lambda _: REAL))
+    declared, nothing_known = e.op.smoothness, Facts()
+    if isinstance(e.op, Marker):  # A formula's kinks are those of the operations inside it.
+        return not e.is_float
+    return not e.is_float or declared.may_be_discontinuous(e, nothing_known) or declared.kinks(e, nothing_known)

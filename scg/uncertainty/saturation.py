@@ -33,7 +33,7 @@ _LEAST_SAMPLES, _LARGEST_BLOCK = 16, 256
 
 def is_distribution_function(e: Expr) -> bool:
     """One with a shape, which sets the scale on which it saturates."""
-    return e.op is sp.stdtr or (isinstance(e.op, ew.Elementwise) and e.op.partial_domain)
+    return e.op is sp.stdtr or e.op.smoothness.has_shape_parameters
 
 
 class Saturating:

@@ -7,22 +7,18 @@ from scg.compiler.analysis.matrices import Matrices
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
-from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
+from scg.ir.interval import POSITIVE, REAL, UNIT
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.linalg import CHOLESKY, DET, DET_SIGN, LOG_DET, SOLVE
+from scg.ir.ops.linalg import CHOLESKY, DET, LOG_DET, MatrixPrimitive
 from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.loops import CARRY
 from scg.ir.ops.markers import FORMULA, NAMED, STOCHASTIC
 from scg.ir.ops.noise import NOISE
-from scg.ir.ops.reductions import MAX, MIN
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, scalar_of
 from scg.ir.ops.sorting import ARGSORT
-from scg.ir.ops.special import gammainc, gammaincc, gammaln, i0e
-from scg.ir.ops.tails import log_gammainc, log_gammaincc
-
-_TOTAL = {STOCHASTIC, CARRY, ew.CAST, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.where, ew.absolute}
-_TOTAL |= {ew.maximum, ew.minimum, ew.exp, ew.tanh, ew.sin, ew.cos, ew.sigmoid, ew.softplus, ew.logaddexp}
+from scg.ir.smoothness import (
+    Facts,
+)
 
 
 class Jumps:
@@ -34,15 +30,20 @@ class Jumps:
         discrete = {node.expr for node in graph.stochastic if node.distribution.discrete}
         self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
         self.matrices = Matrices(self.ranges, self.continuous)
+        self.facts = Facts(
+            self.ranges.__getitem__, self.continuous.__contains__, self._keeps_sign, self.matrices.stays_regular
+        )
         # A comparison also flips where a side turns NaN.
         partial = (e for e in self.continuous if self._may_leave_domain(e))
         guards = {e for e in flow.order if e.op is ew.where and e.args[0] in graph.random}
         self.may_be_nan = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC and e not in guards)
-        partial = (e for e in self.continuous if not _is_total(e))
+        partial = (e for e in self.continuous if e.is_float and not e.op.smoothness.is_total(e))
         self.nan_may_move = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC)
 
     def steps(self, e: Expr) -> Iterable[Expr]:
         """The arguments through which no derivative may arrive, because e steps."""
+        if not e.op.smoothness.is_declared:  # It may even jump everywhere, so no probe can clear it.
+            return e.args
         args = e.op.jumps(e, self.ranges.__getitem__)
         if e.dtype == BOOL and not self.may_be_nan.isdisjoint(e.args):
             args = e.args
@@ -56,46 +57,23 @@ class Jumps:
 
     def switches(self, e: Expr) -> bool:
         """Whether e may step in arguments that no continuous draw reaches. A pole is no step."""
-        args = e.op.jumps(e, self.ranges.__getitem__)
-        if e.op is ew.divide and e.args[1].op is ew.absolute and e.args[1].args[0] is e.args[0]:
-            args = e.args  # the sign
-        has_poles = isinstance(e.op, ew.Elementwise) and e.op.has_poles and e.op is not ew.arctan2
-        return bool(args) and not has_poles and self.continuous.isdisjoint(args)
+        if not e.op.smoothness.is_declared or e.op is BLACKBOX:  # No parameter may reach these at all.
+            return False
+        is_sign = e.op is ew.divide and e.args[1].op is ew.absolute and e.args[1].args[0] is e.args[0]
+        return (is_sign or e.op.smoothness.jumps(e, self.facts)) and self.continuous.isdisjoint(e.args)
 
     def poles(self, e: Expr) -> list[Expr]:
         """Those through which none may arrive, because e divides by something that can pass zero."""
         divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
-        is_safe = self.matrices.stays_regular if e.op in (SOLVE, DET_SIGN) else self._keeps_sign
+        is_safe = self.matrices.stays_regular if isinstance(e.op, MatrixPrimitive) else self._keeps_sign
         return [arg for arg in divisors if not is_safe(arg)]
 
     def kinks(self, e: Expr) -> list[Expr]:
         """Those through which no second derivative may arrive, because the slope of e steps."""
         if not any(arg in self.continuous for arg in e.args):
             return []
-        first, ranges = e.args[0], [self.ranges.get(arg, REAL) for arg in e.args]
-        if e.op in (ew.maximum, ew.minimum):
-            bends = ranges[0].low < ranges[1].high and ranges[1].low < ranges[0].high
-        elif e.op in (CHOLESKY, LOG_DET):
-            bends = not self.matrices.stays_regular(first)
-        elif getattr(e.op, "partial_domain", False):
-            inside = POSITIVE if e.op in (gammainc, gammaincc, log_gammainc, log_gammaincc) else Interval.open(0.0, 1.0)
-            bends = e.args[-1] in self.continuous and not ranges[-1].within(inside)
-        elif (
-            domain := getattr(e.op, "domain", REAL)
-        ) is not REAL:  # it may touch an end and turn back, as in log(x · x)
-            is_inside = ranges[0].within(Interval.open(domain.low[0], domain.high[0])) or first not in self.continuous
-            bends = not (is_inside or (domain == NONNEGATIVE and self._keeps_sign(first)))
-        elif e.op is ew.power:  # as in (x · x) ** 0.5
-            power = scalar_of(e.args[1])
-            bends = (power is None or power % 1 != 0) and ranges[1].low < (1.0, 0) and not self._keeps_sign(first)
-        elif e.op in (ew.absolute, ew.cbrt, ew.hypot, i0e, gammaln):
-            one_sided = e.op is ew.absolute and ranges[0].within(NONNEGATIVE)
-            bends = not (
-                one_sided or any(self.ranges[x].excludes_zero for x in e.args) or all(map(self._keeps_sign, e.args))
-            )
-        else:
-            bends = e.op in (MAX, MIN) or (e.op is FORMULA and e.attr < 2)
-        return list(e.args) if bends else []
+        declared = e.op.smoothness
+        return list(e.args) if declared.kinks(e, self.facts) or declared.cusps(e, self.facts) else []
 
     def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
         """An argument, less the comparisons that switch between branches that agree, and the poles that they guard."""
@@ -126,12 +104,10 @@ class Jumps:
         return [part for x in factors for part in (x.args if x in guarded else [x])] if guarded else [branch]
 
     def _may_leave_domain(self, e: Expr) -> bool:
-        if getattr(e.op, "partial_domain", False):
+        if e.op.smoothness.has_shape_parameters:  # All such functions accept a variable from 0 to 1.
             return not all(self.ranges[x].within(UNIT if x is e.args[-1] else POSITIVE) for x in e.args)
-        domain = getattr(e.op, "domain", REAL)
-        if e.op is ew.power and (scalar_of(e.args[1]) or 0.5) % 1:
-            domain = NONNEGATIVE
-        return domain is not REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)
+        domain = e.op.smoothness.domain_of(e)
+        return domain != REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)
 
     def _keeps_sign(self, e: Expr) -> bool:
         """Whether no continuous draw can take e to zero."""
@@ -149,13 +125,6 @@ class Jumps:
             seen |= fresh
             factors += fresh
         return True
-
-
-def _is_total(e: Expr) -> bool:
-    """Whether e is known to make no NaN of its own, but at single points."""
-    if e.op is ew.power:
-        return (scalar_of(e.args[1]) or 0.5) % 1 == 0
-    return e.op in _TOTAL or e.op.linear or not e.is_float
 
 
 def _is_sorted(e: Expr) -> bool:

@@ -17,7 +17,7 @@ from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, pad_rank, scalar_of
 
 _DEPTH = 8  # of the operations looked through
-_FOLDING = (ew.power, ew.absolute, ew.hypot, ew.maximum, ew.minimum, ew.sin, ew.cos, ew.cosh)
+_FOLDING = (ew.power, ew.sin, ew.cos, ew.cosh)  # smooth functions that turn back, as those with a kink may
 
 
 class _Form(IntEnum):
@@ -90,7 +90,8 @@ class Matrices:
             signed = [x for x in parts(e) if not keeps_sign(x)]
             if e.op is MATMUL:  # With columns to spare, the singular ones are too few for a path to cross.
                 return len(signed) == 2 and e.args[0].shape[-1] < a.shape[-1] + 2
-            return len(signed) == 2 if e.op is ew.multiply else bool(signed) and e.op in _FOLDING
+            turns = e.op in _FOLDING or ew.is_piecewise(e)
+            return len(signed) == 2 if e.op is ew.multiply else bool(signed) and turns
 
         return any(map(folds, topological_order([a], parts)))
 

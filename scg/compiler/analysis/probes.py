@@ -177,6 +177,7 @@ class _Probe:
     def is_switch(self, e: Expr) -> bool:
         """Other switches may share the boundary, as `x <= 1` does with `x > 1`."""
         steps = not e.is_float or (isinstance(e.op, ew.Elementwise) and e.op.partials is None)
+        steps = steps or not e.op.smoothness.is_declared
         return e is self.switch or (steps and any(arg.is_float for arg in e.args))
 
     def may_cancel(self, e: Expr, stepping: Sequence[bool]) -> bool:

@@ -27,6 +27,7 @@ from scg.ir.ops.markers import CONTINUOUS, FORMULA, FORMULA_INPUT, NAMED, STOCHA
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import CUMSUM, SUM
 from scg.ir.ops.shapes import Rearrangement, scalar_of
+from scg.ir.smoothness import HOW_TO_DECLARE
 
 _KEEPING_ANGLES = (ew.add, ew.subtract, ew.negative, ew.wrap, NAMED, SUM, CUMSUM, GATHER, CARRY, AT_STEP, LAST, STACK)
 
@@ -230,6 +231,8 @@ class Smoothness:
         return Choice(ESTIMATORS["pathwise"], "no jump follows it")
 
     def _kind(self, jump: Expr) -> str:
+        if not jump.op.smoothness.is_declared:
+            return f"a primitive that declares no smoothness (`{jump.op.label(jump)}`)"
         if jump.op is BLACKBOX or jump.dtype == BOOL:
             return "a black box" if jump.op is BLACKBOX else "a comparison"
         return f"a {'kink' if self.order > 1 and self.jumps.kinks(jump) else 'jump'} (`{jump.op.label(jump)}`)"
@@ -244,7 +247,9 @@ class Smoothness:
             via = self.marks[via].via
         route = " → ".join(path if len(path) < 9 else [*path[:4], "…", *path[-4:]])
         place = self.graph.context.describe(jump)
-        if forced is not None:
+        if not jump.op.smoothness.is_declared:
+            remedy = HOW_TO_DECLARE
+        elif forced is not None:
             remedy = f'Remove estimator="pathwise" from {forced.name!r}, so that it can be scored.'
         elif density_of is not None and jump.site == density_of.site:
             why = self._choose(density_of).reason

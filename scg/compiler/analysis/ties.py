@@ -26,8 +26,11 @@ from scg.ir.ops.running import ACCUMULATE
 from scg.ir.ops.shapes import RESHAPE, Rearrangement, scalar_of
 from scg.ir.ops.sorting import ARGSORT
 from scg.ir.ranges import find_ranges, may_be_singular
+from scg.ir.smoothness import (
+    at_tie,
+    at_zero,
+)
 
-KINKS = (ew.absolute, ew.maximum, ew.minimum)
 _ORDERS = (ew.less, ew.less_equal, signbit)
 _TINY = Interval.open(0.0, 1.1e-5)
 _MOST_PAIRED = 12  # In a larger group, no pair is looked at, and all count as able to tie together.
@@ -42,10 +45,21 @@ class Switch(NamedTuple):
 
     @property
     def sides(self) -> tuple[Expr, Expr]:
-        first, *others = self.test.args if self.size is None else [self.size]
+        compared = self.test.args[: 1 if self.test.op.smoothness.kinks is at_zero else 2]
+        first, *others = compared if self.size is None else [self.size]
         if others and others[0] is first and first.op is ew.divide:  # `isnan` of 0 / 0
             first, others = first.args[1], []
         return first, others[0] if others else constant(0, first.dtype)
+
+
+def is_kink(e: Expr) -> bool:
+    """Return whether e is elementwise, with a kink where two known sides are equal, as `abs` and `maximum` are."""
+    return isinstance(e.op, ew.Elementwise) and e.op.smoothness.kinks in (at_zero, at_tie)
+
+
+def _is_symmetric(e: Expr) -> bool:
+    """Return whether e is a kink that equals its sides at a tie, and takes the mean of its two derivatives there."""
+    return is_kink(e) and (e.op.selects or e.op is ew.absolute)
 
 
 def passes_tangent(e: Expr) -> bool:
@@ -91,9 +105,9 @@ class Ties:
             side = 1 if first.low >= second.high else -1 if first.high <= second.low else 0
             if switch.size is not None:
                 self.points[switch] = self._vanishing_parts(switch)
-            elif switch.site.op in KINKS and side:
+            elif is_kink(switch.site) and side:
                 self.fixed_sides[switch.site] = side
-            elif switch.site.op in KINKS or (not side and switch.test.op in (*_ORDERS, ew.sign)):
+            elif is_kink(switch.site) or (not side and switch.test.op in (*_ORDERS, ew.sign)):
                 crossing.append(switch)
             elif self._is_special_case(switch, side):
                 self.points[switch] = self._vanishing_parts(switch)
@@ -146,7 +160,7 @@ class Ties:
             first, second = switch.sides
             return bool(arrays and self._arrays([first]) & self._arrays([second]) & arrays & self.moving)
 
-        ranking = [x for x in crossing if compares(x, in_sort if x.site.op in KINKS else in_sort | in_extreme)]
+        ranking = [x for x in crossing if compares(x, in_sort if is_kink(x.site) else in_sort | in_extreme)]
         self.coupled.update(filter(self._cases_meet, ranking))
         in_switch = self._arrays(side for x in ranking for side in x.sides)
         self.first_wins = {e for e in extremes if e.op is MAX and e.args[0] in in_argmax - in_sort}
@@ -199,7 +213,7 @@ class Ties:
     def _cases_meet(self, switch: Switch) -> bool:
         """Otherwise another side would change the value."""
         test = switch.test.source
-        return switch.site.op in KINKS or (test in self._written and self._step_of(test) is StepKind.CANCELS)
+        return is_kink(switch.site) or (test in self._written and self._step_of(test) is StepKind.CANCELS)
 
     def _is_special_case(self, switch: Switch, side: int) -> bool:
         """As `t == 0`, or `abs(t) > 0`. In `x == x.max()`, both sides move and stay equal."""
@@ -250,6 +264,7 @@ class Ties:
                 other = e.args[1 - i]
                 return e.op is ew.divide and not i or other.op is ew.exp or bool(scalar_of(other))
             is_plain = isinstance(e.op, ew.Elementwise) and len(e.args) == 1 and differentiable(e, i)
+            is_plain = is_plain and (e.op is ew.absolute or not ew.is_piecewise(e))  # A ReLU makes an atom at 0.
             return is_plain or e.op in (ew.add, ew.subtract) or (isinstance(e.op, Marker) and not i)
 
         return self.flow.downstream((e for e in self.flow.order if e.op is NOISE), keeps)
@@ -259,12 +274,12 @@ class Ties:
         tested = self.upstream(self.points)
         coupled = {x for x in crossing if x.site.op is ew.sign or x.site in tested}
         if self.order > 1:  # Half a slope, squared, is not half the curvature.
-            coupled.update(x for x in crossing if x.site.op in KINKS)
+            coupled.update(x for x in crossing if is_kink(x.site))
         for group in self._groups(crossing):
             pairs = itertools.combinations(group, 2)
             if len(group) > _MOST_PAIRED:
                 inner = self.upstream(group)
-                is_plain = self.order == 1 and all(x.site.op in KINKS and x.site not in inner for x in group)
+                is_plain = self.order == 1 and all(_is_symmetric(x.site) and x.site not in inner for x in group)
                 coupled.update(() if is_plain else group)
             else:
                 coupled.update(x for pair in pairs if self._may_conflict(*pair) for x in pair)
@@ -295,12 +310,12 @@ class Ties:
     def _may_conflict(self, earlier: Switch, later: Switch) -> bool:
         if earlier.test is later.test or _exclude_each_other(earlier, later):
             return False
-        is_symmetric = self.order == 1 and earlier.site.op in KINKS and later.site.op in KINKS
+        is_symmetric = self.order == 1 and _is_symmetric(earlier.site) and _is_symmetric(later.site)
         return not is_symmetric or earlier.site in self.upstream([later])
 
 
 def _is_extreme(e: Expr) -> bool:
-    return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr.op in KINKS)
+    return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr.op.selects)
 
 
 def _is_root(e: Expr) -> bool:
@@ -308,7 +323,7 @@ def _is_root(e: Expr) -> bool:
 
 
 def _switches(e: Expr) -> Iterator[Switch]:
-    if e.op in KINKS or e.op is ew.sign:
+    if is_kink(e) or e.op is ew.sign:
         yield Switch(e, e)
     elif e.op is ew.where and any(np.isnan(scalar_of(branch) or 0) for branch in e.args[1:]):
         return  # A requirement, such as that a matrix is triangular, has no other case.
@@ -331,7 +346,7 @@ def _exclude_each_other(earlier: Switch, later: Switch) -> bool:
     """Whether they compare one value with two different levels, as the halves of `clip` do."""
     is_clip = {earlier.site.op, later.site.op} == {ew.maximum, ew.minimum}
     for (x, level), (y, other) in itertools.product(*((s.sides, s.sides[::-1]) for s in (earlier, later))):
-        is_result = y is earlier.site and earlier.site.op in KINKS
+        is_result = y is earlier.site and _is_symmetric(earlier.site)
         if (y is x or is_result) and level.op is CONSTANT and other.op is CONSTANT:
             return bool(np.all(value_of(level) != value_of(other))) if level.size == 1 or other.size == 1 else is_clip
         if (

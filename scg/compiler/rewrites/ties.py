@@ -5,22 +5,29 @@ is then that of one smooth piece: the true one if there is any, and otherwise a 
 single point has no say in the derivative. The general case gives it there, or else it is refused.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from scg.compiler.analysis.ties import KINKS, Switch, Ties, passes_tangent, terms_of_size, tests_under
+from scg.compiler.analysis.ties import Switch, Ties, is_kink, passes_tangent, terms_of_size, tests_under
 from scg.ir.expr import BOOL, INT, Array, Expr, Primitive, constant, rewrite, topological_order
 from scg.ir.flow import differentiable
-from scg.ir.interval import Interval
+from scg.ir.interval import REAL
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.elementwise import Elementwise, cast, where
 from scg.ir.ops.lookup import GATHER, positions
-from scg.ir.ops.markers import Marker
+from scg.ir.ops.markers import Marker, detach
 from scg.ir.ops.reductions import MATMUL, MAX, SUM
 from scg.ir.ops.running import ACCUMULATE, delayed
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, Rearrangement, broadcast, full, scalar_of
+from scg.ir.smoothness import (
+    SmoothExcept,
+    anywhere,
+    at_tie,
+)
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and no two of them agree
 
@@ -30,27 +37,53 @@ def _leads(a: Expr, b: Expr, side: Expr) -> Array:
     return where(a == b, 0.5 + 0.5 * np.sign(side), cast(a > b, a.dtype))
 
 
-def _sided(kink: Elementwise, *partials: Array) -> Elementwise:
-    """The kink, with a first argument whose sign says where the difference of its sides goes from a tie."""
+def _partial_beside(kink: Elementwise, i: int) -> Callable[..., Array]:
+    """Return the kink's own partial derivative in argument i, evaluated just beside a tie, on the given side."""
 
-    def interval(_: Interval, *ranges: Interval) -> Interval:
-        return kink.range_rule(*ranges)  # type: ignore[operator]
+    def partial(_: Expr, side: Expr, x: Expr, *others: Expr) -> Array:
+        level, limits = others[0] if kink.smoothness.kinks is at_tie else 0, np.finfo(x.dtype)
+        nudge = np.sign(side) * (limits.eps * np.abs(x) + math.sqrt(limits.tiny))
+        return kink.partial_derivative(kink.make(x + detach(where(x == level, nudge, 0.0)), *others), i)
 
+    return partial
+
+
+# These need no nudge. Each is a function of (result, side, *arguments).
+_ONE_SIDED_PARTIALS: dict[Primitive, list[Any]] = {
+    ew.absolute: [lambda _, side, x: np.sign(where(x == 0, side, x))],
+    ew.maximum: [lambda _, s, a, b: _leads(a, b, s), lambda _, s, a, b: _leads(b, a, -s)],
+    ew.minimum: [lambda _, s, a, b: _leads(b, a, -s), lambda _, s, a, b: _leads(a, b, s)],
+}
+
+
+@functools.cache
+def _sided(kink: Elementwise) -> Elementwise:
+    """Return a variant of the kink that takes a one-sided derivative at a tie.
+
+    It has one more argument, in front. The sign of that says where the difference of the kink's sides goes from 0.
+    """
+    nudged = [partial and _partial_beside(kink, i) for i, partial in enumerate(kink.partials or ())]
     return Elementwise(
         f"sided_{kink.name}",
         lambda _, *args: kink.function(*args),
-        [None, *partials],
-        interval,
+        [None, *_ONE_SIDED_PARTIALS.get(kink, nudged)],
+        lambda _, *ranges: kink.image(*ranges),
+        smoothness=SmoothExcept(kinks=anywhere, finite_derivative=lambda _, *ranges: _is_plain(kink)),
+        lower=lambda _, *args: kink(*args),
         label=f"{kink.display_name} with a side",
         masks=[i + 1 for i in kink.masked],
-        lower=lambda _, *args: kink(*args),
+        selects=kink.selects,
     )
 
 
-SIDED_ABSOLUTE = _sided(ew.absolute, lambda _, side, x: np.sign(where(x == 0, side, x)))
-SIDED_MAXIMUM = _sided(ew.maximum, lambda _, s, a, b: _leads(a, b, s), lambda _, s, a, b: _leads(b, a, -s))
-SIDED_MINIMUM = _sided(ew.minimum, lambda _, s, a, b: _leads(b, a, -s), lambda _, s, a, b: _leads(a, b, s))
-_SIDED: dict[Primitive, Elementwise] = dict(zip(KINKS, (SIDED_ABSOLUTE, SIDED_MAXIMUM, SIDED_MINIMUM)))
+def _is_plain(kink: Elementwise) -> bool:
+    """Return whether its derivative is finite for all arguments."""
+    declared = kink.smoothness
+    return declared.domain == REAL and declared.poles_outside is None and declared.finite_derivative is None
+
+
+# Named, so that pickles refer to them.
+SIDED_ABSOLUTE, SIDED_MAXIMUM, SIDED_MINIMUM = map(_sided, (ew.absolute, ew.maximum, ew.minimum))
 
 
 def break_ties(roots: Sequence[Expr], ties: Ties) -> list[Expr]:
@@ -104,14 +137,14 @@ class _TieBreaker:
     def rule(self, e: Expr, args: list[Expr]) -> Expr:
         new = result = e.with_args(args)
         if e in self.ties.fixed_sides:
-            new = result = _SIDED[e.op](self.ties.fixed_sides[e], *args)
+            new = result = _sided(e.op)(self.ties.fixed_sides[e], *args)
         elif e in self.ties.hypotenuses:  # which has no curvature at the origin, as a norm has none
             result = where(new == 0, np.sqrt(args[0] * args[0] + args[1] * args[1]), new)
         elif e in self.ties.by_position:
             leaders = _with_leaders(new, self.tangents[args[0]]) if e in self.ties.by_move else new
             new = result = _with_one_winner(leaders, e in self.ties.first_wins)
-        elif e in self.switches and e.op in KINKS:
-            new = result = _SIDED[e.op](self._side(self.switches[e][0]), *args)
+        elif e in self.switches and is_kink(e):
+            new = result = _sided(e.op)(self._side(self.switches[e][0]), *args)
         elif e in self.switches and e.op is ew.sign and e not in self.ties.may_turn_nan:
             new = result = np.sign(where(args[0] == 0, self._side(self.switches[e][0]), args[0]))
         elif e in self.switches and e.op is not ew.sign:
@@ -136,7 +169,7 @@ class _TieBreaker:
     def _tangent(self, e: Expr) -> Expr:
         known = {i: self.tangents[x] for i, x in enumerate(e.args) if x in self.tangents and differentiable(e, i)}
         if isinstance(e.op, Elementwise):
-            terms = [e.op.times_slope(e, i, cast(t, e.dtype), masked=True) for i, t in known.items()]
+            terms = [e.op.times_derivative(e, i, cast(t, e.dtype), masked=True) for i, t in known.items()]
             return sum(terms[1:], terms[0]) if terms else constant(0, e.dtype)
         if isinstance(e.op, Marker):
             return known.get(0, constant(0, e.dtype))

@@ -83,7 +83,7 @@ class ChainRule:
             *(e for e in live if e.op is ew.chain or (e.op is ew.absorbing_mul and e.args[0] in live)),
         ]
         passing = {e for e in live if not _is_square(e)} - products
-        near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e) or _is_extreme(e)}) & products
+        near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e) or e.op.selects}) & products
         self.exposed = upstream_of_arguments(sources, passing | near) - (products - near)
         # A cube root's argument passes through its singular point, so a slope of zero there need be no extremum.
         self.crossing = upstream_of_arguments([e for e in self.singular if e.op is ew.cbrt], live)
@@ -144,7 +144,7 @@ class ChainRule:
         return e.op in (ew.multiply, MATMUL) and e.args[1 - i] not in self.live
 
     def _may_ignore(self, e: Expr, i: int) -> bool:
-        if e.op is CARRY or ((_is_extreme(e) or e in self.decided) and e.args[i] in self.stepping):
+        if e.op is CARRY or ((e.op.selects or e in self.decided) and e.args[i] in self.stepping):
             return False
         return e.op.masks(e, i) or (self._has_fixed_factor(e, i) and _may_be_zero(e.args[1 - i]))
 
@@ -164,11 +164,11 @@ def _hidden_steps(
     These do not mask it, as a maximum does not: they are what makes it finite.
     """
     noisy = flow.downstream((e for e in flow.order if e.op is NOISE), differentiable) & live
-    passing = {e for e in noisy if (_is_arithmetic(e) or _is_extreme(e) or e.op is ew.divide) and e.op is not MATMUL}
+    passing = {e for e in noisy if (_is_arithmetic(e) or e.op.selects or e.op is ew.divide) and e.op is not MATMUL}
     absorbing = (e for e in noisy if e.op in (MAX, MIN, GATHER, ew.where) or _may_saturate(e))
     absorbed = flow.upstream((arg for e in absorbing for arg in e.args), lambda e, i: e in passing) & noisy
     # A draw that is clamped can rest at the very point of the step, as the exponent of `0 ** maximum(x, 0)` does.
-    flattened = flow.downstream((e for e in noisy if _is_extreme(e) or e.op is ew.where), lambda e, i: e in passing)
+    flattened = flow.downstream((e for e in noisy if _may_be_constant_in_part(e)), lambda e, i: e in passing)
     found = [
         (e, i)
         for e in absorbed | {e for e in noisy if e.op is ew.power and e.args[1] in flattened}
@@ -217,8 +217,8 @@ def _may_be_infinite(e: Expr) -> bool:
     return isinstance(e.op, Elementwise) and e.op is not ew.sqrt and e.op.is_ever_singular(e)
 
 
-def _is_extreme(e: Expr) -> bool:
-    return e.op in (MAX, MIN) or (isinstance(e.op, Elementwise) and e.op.is_extreme)
+def _may_be_constant_in_part(e: Expr) -> bool:
+    return e.op.selects or e.op is ew.where or (ew.is_piecewise(e) and e.op not in (ew.absolute, ew.hypot))
 
 
 def _through_nonzero_entries(product: Expr, i: int, flags: Array) -> Expr:

@@ -14,9 +14,20 @@ from scg.ir.expr import BOOL, CONSTANT, INT, NO_CONTEXT, Array, Expr, Primitive,
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.ops.shapes import aligned_axes, broadcast_shapes, pad_batched, scalar_of, sum_to
 from scg.ir.protocol import HANDLERS
+from scg.ir.smoothness import (
+    DISCONTINUOUS,
+    SMOOTH,
+    SMOOTH_IF_VALID,
+    UNDECLARED,
+    Facts,
+    SmoothExcept,
+    at_origin,
+    at_tie,
+    at_zero,
+    nowhere,
+)
 
 RangeOf = Callable[[Expr], Interval]
-Discontinuity = Callable[[Expr, RangeOf], Sequence[Expr]]
 
 
 def promote(operands: Sequence[Array], least: str = "b") -> list[Expr]:
@@ -54,7 +65,31 @@ def as_expr(x: Array, least: str = "b") -> Expr:
 
 
 class Elementwise(Primitive):
-    """`partials` has a function of (result, *args) for each argument, or is None for a step function."""
+    """A function that applies to each element by itself, and broadcasts its arguments as NumPy does.
+
+    Call it on expressions or on plain arrays. To add one, assign it to a variable of the same name in a module of
+    this folder, by which pickles find it:
+
+        relu = Elementwise("relu", lambda x: np.maximum(x, 0), [lambda y, x: x > 0], NONNEGATIVE,
+                           smoothness=SmoothExcept(kinks=at_zero), lower=lambda x: np.maximum(x, 0))
+
+    Args:
+        name: Its unique name.
+        function: Computes it on NumPy arrays. If this is a ufunc, calling that on a node gives this primitive.
+        partials: For each argument, a function of (result, *arguments) that gives the partial derivative, or None if
+            no derivative passes to that argument. None in place of the list means a step function.
+        interval: A range that holds the result, or a function that gives one from the arguments' ranges.
+        smoothness: Where it is not smooth; see `scg.ir.smoothness`. By default it may jump anywhere, so a draw before
+            it uses the score-function estimator, and the gradient in a parameter that reaches it is refused.
+        lower: Computes it from other primitives, which compile. Without this, a back end that has no code of its own
+            for it calls `function`.
+        label: What error messages call it, if not its name.
+        least: The least kind to which arguments are promoted: "b" for boolean, "i" for integer, or "f" for float.
+        result: The result's dtype, if it is not that of the arguments.
+        linear: The arguments in which it is linear.
+        masks: The arguments of which it may ignore some elements, even if they are NaN.
+        selects: Whether the result is the greater or the lesser argument, and a tie splits the derivative equally.
+    """
 
     def __init__(
         self,
@@ -63,25 +98,21 @@ class Elementwise(Primitive):
         partials: Sequence[Callable[..., Any] | None] | None = None,
         interval: Callable[..., Interval] | Interval = REAL,
         *,
+        smoothness: SmoothExcept = UNDECLARED,
+        lower: Callable[..., Expr] | None = None,
         label: str | None = None,
-        domain: Interval = REAL,
-        partial_domain: bool = False,
         least: str = "f",
         result: np.dtype | None = None,
         linear: Sequence[int] = (),
         masks: Sequence[int] = (),
-        jumps: Discontinuity | None = None,
-        poles: Discontinuity | None = None,
-        regular: Callable[..., bool] | None = None,
-        lower: Callable[..., Expr] | None = None,
+        selects: bool = False,
     ) -> None:
+        if partials is None and smoothness.jumps is nowhere:
+            raise ValueError(f"`{name}` is declared continuous, so it needs its partial derivatives.")
         super().__init__(name, label)
         self.function, self.partials, self.range_rule = function, partials, interval
-        self.domain = domain  # of the first argument; outside it, the result is NaN
-        self.partial_domain = partial_domain  # whether other arguments can make it NaN too
+        self.smoothness, self.lowering, self.selects = smoothness, lower, selects
         self.least, self.result, self.linear_in, self.masked = least, result, linear, masks
-        self.jump_rule, self.pole_rule, self.lowering = jumps, poles, lower
-        self.regular_rule = regular  # whether the arguments' ranges keep all slopes finite, if `domain` does not say
         if isinstance(function, np.ufunc):
             HANDLERS[function] = self
 
@@ -116,35 +147,22 @@ class Elementwise(Primitive):
         return self.may_be_singular(e, lambda x: x.op.interval(x) if x.op is CONSTANT else REAL)
 
     def may_be_singular(self, e: Expr, range_of: RangeOf) -> bool:
-        """The same, for arguments within their ranges."""
-        if self.regular_rule:
-            return not self.regular_rule(*map(range_of, e.args))
-        if self.partial_domain or not range_of(e.args[0]).within(self.domain.interior):
-            return True
-        return self.has_poles and not all(range_of(arg).within(POSITIVE) for arg in e.args)
+        """Return whether arguments within their ranges can make a partial derivative infinite or undefined."""
+        return self.partials is not None and self.smoothness.may_be_singular(e, range_of)
 
-    @property
-    def is_extreme(self) -> bool:
-        return self.display_name.startswith(("maximum", "minimum"))
-
-    @property
-    def has_poles(self) -> bool:
-        """Whether its slope is unbounded near its jumps, as that of the gamma function is. A remainder's is not."""
-        return self.jump_rule is not None and self.partials is not None and self.name not in ("mod", "fmod", "wrap")
-
-    def times_slope(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
+    def times_derivative(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         """For a tangent or a cotangent. With `masked`, its zeros win over a slope that is not finite."""
         partial = self.partial_derivative(e, i)
         if not isinstance(partial, Expr):
             return g if partial == 1 else -g if partial == -1 else g * partial
         if partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
             return where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
-        if self.is_extreme:  # the loser gets nothing, even of an infinite slope
+        if self.selects:  # the loser gets nothing, even of an infinite slope
             return absorbing_mul(partial, g)
         return outcome_mul(g, partial) if masked else g * partial
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        return sum_to(self.times_slope(e, i, g, masked), e.args[i].shape)
+        return sum_to(self.times_derivative(e, i, g, masked), e.args[i].shape)
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
         return self.make(*[pad_batched(x, e.ndim) if b else x for x, b in zip(args, batched)], attr=e.attr)
@@ -153,20 +171,19 @@ class Elementwise(Primitive):
         return aligned_axes(e.args[i].shape, e.shape)
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        if e.dtype == BOOL:
-            return UNIT
+        return UNIT if e.dtype == BOOL else self.image(*ranges)
+
+    def image(self, *ranges: Interval) -> Interval:
+        """Return a range that holds the function's values on these ranges of its arguments."""
         return self.range_rule if isinstance(self.range_rule, Interval) else self.range_rule(*ranges)
-
-    def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        if self.jump_rule:
-            return self.jump_rule(e, range_of)
-        return e.args if self.partials is None else ()
-
-    def poles(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        return self.pole_rule(e, range_of) if self.pole_rule else ()
 
     def lower(self, e: Expr) -> Expr | None:
         return self.lowering(*e.args) if self.lowering else None
+
+
+def is_piecewise(e: Expr) -> bool:
+    """Return whether e is an elementwise function that may have a kink, and so may turn back or be constant in part."""
+    return isinstance(e.op, Elementwise) and e.op.smoothness.kinks is not nowhere
 
 
 class _Cast(Elementwise):
@@ -179,20 +196,16 @@ class _Cast(Elementwise):
     def differentiable(self, e: Expr, i: int) -> bool:
         return e.is_float and e.args[0].is_float
 
-    def partial_derivative(self, e: Expr, i: int) -> Array:
-        return 1
-
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         return cast(g, e.args[0].dtype)
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return UNIT if e.dtype == BOOL else ranges[0] if e.is_float else _rounded(np.trunc)(ranges[0])
 
-    def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        return () if e.is_float else e.args
 
-
-CAST = _Cast("cast", np.astype, label="astype")
+CAST = _Cast(
+    "cast", np.astype, [lambda *_: 1], smoothness=SmoothExcept(jumps=lambda e, _: not e.is_float), label="astype"
+)
 
 
 def cast(x: Array, dtype: np.dtype) -> Any:
@@ -212,31 +225,41 @@ class _Select(Elementwise):
         return self.make(test, *promote([test, *others])[1:])
 
 
-def _stock(function: Callable[..., Any]) -> list[Callable[..., Any]]:
-    """autograd's own derivative of a function of one argument."""
+def _autograd_partials(ufunc: np.ufunc) -> list[Callable[..., Any]]:
+    """Return autograd's own derivative of a function of one argument."""
+    function = getattr(anp, ufunc.__name__)
     return [lambda y, x: make_vjp(function)(x)[0](1.0)]
 
 
-def rising(ufunc: np.ufunc, partial: Any = None, domain: Interval = REAL, name: str = "", **rules: Any) -> Elementwise:
-    partials = [partial] if partial else _stock(getattr(anp, ufunc.__name__))
-    rules |= {"label": ufunc.__name__, "domain": domain}
+def increasing(
+    ufunc: np.ufunc, smoothness: SmoothExcept, partial: Any = None, name: str = "", **rules: Any
+) -> Elementwise:
+    """Return the primitive for a strictly increasing ufunc, whose range follows from its argument's."""
+    domain = smoothness.domain
+    assert isinstance(domain, Interval)
+    partials = [partial] if partial else _autograd_partials(ufunc)
+    rules |= {"label": ufunc.__name__, "smoothness": smoothness}
     return Elementwise(name or ufunc.__name__, ufunc, partials, lambda x: x.meet(domain).through(ufunc), **rules)
 
 
-def _smooth(ufunc: np.ufunc, interval: Interval, **rules: Any) -> Elementwise:
-    return Elementwise(ufunc.__name__, ufunc, _stock(getattr(anp, ufunc.__name__)), interval, **rules)
+def _unary(ufunc: np.ufunc, smoothness: SmoothExcept, interval: Interval) -> Elementwise:
+    return Elementwise(ufunc.__name__, ufunc, _autograd_partials(ufunc), interval, smoothness=smoothness)
 
 
-def _test(ufunc: np.ufunc) -> Elementwise:
-    """A comparison is no jump if the ranges of its sides decide it."""
+def _comparison(ufunc: np.ufunc) -> Elementwise:
+    """Return the primitive for a comparison, which jumps unless the ranges of its sides decide it."""
 
-    def jumps(e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        a, b = map(range_of, e.args)
+    def is_undecided(e: Expr, facts: Facts) -> bool:
+        a, b = map(facts.range_of, e.args)
         below = a.high < b.low or (ufunc is np.less_equal and a.high == b.low)
         above = a.low > b.high or (ufunc is np.less and a.low == b.high)
-        return () if below or above else e.args
+        return not (below or above)
 
-    return Elementwise(ufunc.__name__, ufunc, least="b", result=BOOL, jumps=jumps)
+    return Elementwise(ufunc.__name__, ufunc, smoothness=SmoothExcept(jumps=is_undecided), least="b", result=BOOL)
+
+
+def _step_function(ufunc: np.ufunc, least: str, interval: Any = REAL, **rules: Any) -> Elementwise:
+    return Elementwise(ufunc.__name__, ufunc, None, interval, smoothness=DISCONTINUOUS, least=least, **rules)
 
 
 def _rounded(rounding: Callable[[float], Any]) -> Callable[[Interval], Interval]:
@@ -264,18 +287,21 @@ def is_clear_of_zero(x: Interval) -> bool:
     return x.low[0] > 0 or x.high[0] < 0
 
 
-def _power_is_regular(x: Interval, p: Interval) -> bool:
+def _power_has_finite_derivative(x: Interval, p: Interval) -> bool:
     is_polynomial = p.low == p.high and p.low[0] >= 0 and p.low[0] % 1 == 0
     return is_polynomial or is_clear_of_zero(x)
 
 
-def unless_within(safe: Interval) -> Discontinuity:
-    return lambda e, range_of: () if all(range_of(arg).within(safe) for arg in e.args) else e.args
+def _power_has_cusp(e: Expr, facts: Facts) -> bool:
+    """Return whether the base may touch zero under a fractional exponent below 1, as in `(x * x) ** 0.5`."""
+    x, p = e.args
+    n = scalar_of(p)
+    return (n is None or n % 1 != 0) and facts.range_of(p).low < (1.0, 0) and not facts.keeps_sign(x)
 
 
-def _branch_cut(e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-    y, x = map(range_of, e.args)
-    return () if x.within(POSITIVE) or y.excludes_zero else e.args
+def _at_branch_cut(e: Expr, facts: Facts) -> bool:
+    y, x = map(facts.range_of, e.args)
+    return not (x.within(POSITIVE) or y.excludes_zero)
 
 
 def _share(first: Expr, second: Expr) -> Expr:
@@ -327,87 +353,106 @@ _ABOVE_MINUS_ONE, _WITHIN_ONE = Interval.closed(-1.0, math.inf), Interval.closed
 _FROM_ONE, ONE_TURN = Interval.closed(1.0, math.inf), Interval.closed(-math.pi, math.pi)
 _PRODUCT = [lambda z, x, y: y, lambda z, x, y: x]
 
+_POWER = SmoothExcept(
+    poles=lambda e, facts: () if facts.range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1],
+    cusps=_power_has_cusp,
+    domain=lambda e: NONNEGATIVE if (scalar_of(e.args[1]) or 0.5) % 1 else REAL,
+    finite_derivative=_power_has_finite_derivative,
+)
+_ON_WITHIN_ONE = SmoothExcept(domain=_WITHIN_ONE)
+
 # fmt: off
-add = Elementwise("add", np.add, [_ONE, _ONE], Interval.plus, least="b", linear=(0, 1))
+add = Elementwise("add", np.add, [_ONE, _ONE], Interval.plus, smoothness=SMOOTH, least="b", linear=(0, 1))
 subtract = Elementwise("subtract", np.subtract, [_ONE, _MINUS_ONE], lambda x, y: x.plus(y.negated()),
-                       least="i", linear=(0, 1))
-negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated, least="i", linear=(0,))
-multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, least="b", linear=(0, 1))
-# A product in which a weight of zero wins over NaN and infinity.
-absorbing_mul = Elementwise("absorbing_mul", _absorbing_mul, _PRODUCT,
-                            Interval.times, label="weigh", linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
-# The same for a weight that is a probability: an excluded outcome stays excluded, and adds no slope.
-outcome_mul = Elementwise("outcome_mul", _absorbing_mul, [_unless_excluded, _PRODUCT[1]],
-                          Interval.times, label="expect", linear=(0, 1), masks=(1,), lower=_lower_absorbing_mul)
-# A cotangent times a slope, of which either wins if it is zero.
-chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times, masks=(0, 1), lower=_chain)
-divide = Elementwise("divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)],
-                     lambda x, y: x.times(y.inverse()), linear=(0,), poles=lambda e, _: e.args[1:],
-                     regular=lambda x, y: y.excludes_zero)
+                       smoothness=SMOOTH, least="i", linear=(0, 1))
+negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated,
+                       smoothness=SMOOTH, least="i", linear=(0,))
+multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, smoothness=SMOOTH, least="b", linear=(0, 1))
+# A zero-absorbing multiply: weight · x, which is 0 where the weight is, even if x is NaN or infinite.
+absorbing_mul = Elementwise("absorbing_mul", _absorbing_mul, _PRODUCT, Interval.times,
+                            smoothness=SMOOTH, lower=_lower_absorbing_mul, label="weigh", linear=(0, 1), masks=(1,))
+# The same for an outcome's probability and its value. An impossible outcome that is not finite adds no derivative.
+outcome_mul = Elementwise("outcome_mul", _absorbing_mul, [_unless_excluded, _PRODUCT[1]], Interval.times,
+                          smoothness=SMOOTH, lower=_lower_absorbing_mul, label="expect", linear=(0, 1), masks=(1,))
+# The chain rule's product of a cotangent and a derivative. It is 0 where either is, whatever the other holds.
+chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times,
+                    smoothness=SMOOTH, lower=_chain, masks=(0, 1))
+divide = Elementwise(
+    "divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)], lambda x, y: x.times(y.inverse()),
+    smoothness=SmoothExcept(poles=lambda e, _: e.args[1:], finite_derivative=lambda x, y: y.excludes_zero), linear=(0,))
 power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: absorbing_mul(y, np.log(x))], _power_range,
-                    poles=lambda e, range_of: () if range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1],
-                    regular=_power_is_regular)
-absolute = Elementwise("absolute", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude, label="abs", least="i")
+                    smoothness=_POWER)
+absolute = Elementwise("absolute", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude,
+                       smoothness=SmoothExcept(kinks=at_zero), label="abs", least="i")
 maximum = Elementwise("maximum", np.maximum, [lambda z, x, y: _share(x, y), lambda z, x, y: _share(y, x)],
-                      lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)), least="b", masks=(0, 1))
+                      lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)),
+                      smoothness=SmoothExcept(kinks=at_tie), least="b", masks=(0, 1), selects=True)
 minimum = Elementwise("minimum", np.minimum, [lambda z, x, y: _share(y, x), lambda z, x, y: _share(x, y)],
-                      lambda x, y: Interval(min(x.low, y.low), min(x.high, y.high)), least="b", masks=(0, 1))
+                      lambda x, y: Interval(min(x.low, y.low), min(x.high, y.high)),
+                      smoothness=SmoothExcept(kinks=at_tie), least="b", masks=(0, 1), selects=True)
+# A selection is smooth in its branches. Its jump is that of the comparison that makes its condition.
 where: Elementwise = _Select("where", np.where, [None, lambda z, c, x, y: c, lambda z, c, x, y: ~c],
-                lambda c, x, y: x.hull(y), linear=(1, 2), masks=(1, 2))
-# A log-density that is −∞ where the condition holds: outside the support.
+                             lambda c, x, y: x.hull(y), smoothness=SMOOTH, linear=(1, 2), masks=(1, 2))
+# exclude(outside, x) is a log-density x, made −∞ outside the support.
 exclude = _Select("exclude", lambda outside, x: np.where(outside, -np.inf, x), [None, lambda z, c, x: ~c],
-                  label="log_prob", linear=(1,), masks=(1,), lower=lambda outside, x: where(outside, -np.inf, x))
-# The last argument. Where the condition holds, it is a special case whose slope in the second argument is unknown.
-special_case = _Select("special_case", lambda at, x, y: np.broadcast_arrays(at, x, y)[2],
-                       [None, lambda z, at, x, y: unknown_slope(at, x), _ONE], lambda at, x, y: y,
-                       masks=(1,), regular=lambda *_: False, lower=lambda at, x, y: y)
+                  smoothness=SMOOTH, lower=lambda outside, x: where(outside, -np.inf, x),
+                  label="log_prob", linear=(1,), masks=(1,))
+# special_case(at, x, y) is y. Where `at` holds, y is a special case that says nothing of the derivative in x. That
+# derivative is `unknown_slope`, which is NaN there, so that the call fails and can say why.
+special_case = _Select(
+    "special_case", lambda at, x, y: np.broadcast_arrays(at, x, y)[2],
+    [None, lambda z, at, x, y: unknown_slope(at, x), _ONE], lambda at, x, y: y,
+    smoothness=SmoothExcept(finite_derivative=lambda *_: False), lower=lambda at, x, y: y, masks=(1,))
 unknown_slope: Elementwise = _Select("unknown_slope", _nan_if, [None, lambda z, at, x: z],
-                                     label="special_case", masks=(1,), lower=_nan_if)
+                                     smoothness=SMOOTH_IF_VALID, lower=_nan_if, label="special_case", masks=(1,))
 
-exp = rising(np.exp, lambda y, x: y)
-expm1 = rising(np.expm1, lambda y, x: np.exp(x))
-log = rising(np.log, domain=NONNEGATIVE)
-log1p = rising(np.log1p, domain=_ABOVE_MINUS_ONE)
-sqrt = rising(np.sqrt, lambda y, x: 0.5 / y, NONNEGATIVE, regular=is_clear_of_zero)
-cbrt = rising(np.cbrt, lambda y, x: 1 / (3 * y * y), regular=is_clear_of_zero)
-tanh = rising(np.tanh, lambda y, x: (1 - y) * (1 + y))
-sinh, arctan, arcsinh = rising(np.sinh), rising(np.arctan), rising(np.arcsinh)
-arcsin, arctanh = rising(np.arcsin, domain=_WITHIN_ONE), rising(np.arctanh, domain=_WITHIN_ONE)
-sin, cos = _smooth(np.sin, _WITHIN_ONE), _smooth(np.cos, _WITHIN_ONE)
-tan = _smooth(np.tan, REAL, jumps=unless_within(Interval.open(-math.pi / 2, math.pi / 2)))
-cosh, arccosh = _smooth(np.cosh, _FROM_ONE), _smooth(np.arccosh, NONNEGATIVE, domain=_FROM_ONE)
-arccos = _smooth(np.arccos, Interval.closed(0.0, math.pi), domain=_WITHIN_ONE)
-# 1 − cos x, without the cancellation; and the same angle within ±π.
-versine = Elementwise("versine", _versine, [lambda y, x: np.sin(x)], Interval.closed(0.0, 2.0), lower=_versine)
-wrap = Elementwise("wrap", _wrap, [_ONE], ONE_TURN, jumps=unless_within(ONE_TURN), lower=_wrap)
+exp = increasing(np.exp, SMOOTH, lambda y, x: y)
+expm1 = increasing(np.expm1, SMOOTH, lambda y, x: np.exp(x))
+log = increasing(np.log, SmoothExcept(domain=NONNEGATIVE))
+log1p = increasing(np.log1p, SmoothExcept(domain=_ABOVE_MINUS_ONE))
+sqrt = increasing(np.sqrt, SmoothExcept(domain=NONNEGATIVE, finite_derivative=is_clear_of_zero), lambda y, x: 0.5 / y)
+cbrt = increasing(np.cbrt, SmoothExcept(cusps=at_origin, finite_derivative=is_clear_of_zero),
+                  lambda y, x: 1 / (3 * y * y))
+tanh = increasing(np.tanh, SMOOTH, lambda y, x: (1 - y) * (1 + y))
+sinh, arctan, arcsinh = (increasing(f, SMOOTH) for f in (np.sinh, np.arctan, np.arcsinh))
+arcsin, arctanh = increasing(np.arcsin, _ON_WITHIN_ONE), increasing(np.arctanh, _ON_WITHIN_ONE)
+sin, cos = _unary(np.sin, SMOOTH, _WITHIN_ONE), _unary(np.cos, SMOOTH, _WITHIN_ONE)
+tan = _unary(np.tan, SmoothExcept(poles_outside=Interval.open(-math.pi / 2, math.pi / 2)), REAL)
+cosh = _unary(np.cosh, SMOOTH, _FROM_ONE)
+arccosh = _unary(np.arccosh, SmoothExcept(domain=_FROM_ONE), NONNEGATIVE)
+arccos = _unary(np.arccos, _ON_WITHIN_ONE, Interval.closed(0.0, math.pi))
+# 1 − cos x, without the cancellation.
+versine = Elementwise("versine", _versine, [lambda y, x: np.sin(x)], Interval.closed(0.0, 2.0),
+                      smoothness=SMOOTH, lower=_versine)
+# The same angle, within ±π.
+wrap = Elementwise("wrap", _wrap, [_ONE], ONE_TURN, lower=_wrap,
+                   smoothness=SmoothExcept(jumps=lambda e, facts: not facts.range_of(e.args[0]).within(ONE_TURN)))
 hypot = Elementwise("hypot", np.hypot, [lambda z, x, y: chain(1 / z, x), lambda z, x, y: chain(1 / z, y)],
-                    lambda x, y: x.squared().plus(y.squared()).through(np.sqrt))
-arctan2 = Elementwise("arctan2", np.arctan2,
-                      [lambda z, y, x: x / (x * x + y * y), lambda z, y, x: -y / (x * x + y * y)],
-                      ONE_TURN,
-                      jumps=_branch_cut)
+                    lambda x, y: x.squared().plus(y.squared()).through(np.sqrt),
+                    smoothness=SmoothExcept(kinks=at_origin))
+arctan2 = Elementwise(
+    "arctan2", np.arctan2, [lambda z, y, x: x / (x * x + y * y), lambda z, y, x: -y / (x * x + y * y)], ONE_TURN,
+    smoothness=SmoothExcept(jumps=_at_branch_cut, finite_derivative=lambda y, x: y.hull(x).within(POSITIVE)))
 mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y: y.hull(Interval.closed(0, 0)),
-                  least="i", jumps=lambda e, _: e.args)
+                  smoothness=DISCONTINUOUS, least="i")
 
-sigmoid: Elementwise = rising(special.expit, lambda y, x: y * sigmoid(-x), name="sigmoid",
-                  lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
+sigmoid: Elementwise = increasing(special.expit, SMOOTH, lambda y, x: y * sigmoid(-x), name="sigmoid",
+                                  lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
 softplus: Elementwise = Elementwise(
     "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),
-    lower=lambda x: np.maximum(x, 0) + np.log1p(_tail(x)))
+    smoothness=SMOOTH, lower=lambda x: np.maximum(x, 0) + np.log1p(_tail(x)))
 logaddexp = Elementwise(
     "logaddexp", np.logaddexp, [lambda z, x, y: sigmoid(_gap(x, y)), lambda z, x, y: sigmoid(-_gap(x, y))],
     lambda x, y: Interval(max(x.low, y.low), REAL.high),
-    lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(_gap(x, y))))
-# A draw that rounding may have taken just outside its support, moved back in.
-within = Elementwise("within", np.clip, [_ONE, None, None], lambda x, *_: x, lower=np.clip)
+    smoothness=SMOOTH, lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(_gap(x, y))))
+# Clips a draw that rounding may have taken just outside its support. In exact arithmetic it is the identity.
+within = Elementwise("within", np.clip, [_ONE, None, None], lambda x, *_: x, smoothness=SMOOTH_IF_VALID, lower=np.clip)
 
-floor, ceil, rint, trunc = (Elementwise(f.__name__, f, None, _rounded(f), least="i")
-                            for f in (np.floor, np.ceil, np.rint, np.trunc))
-sign = Elementwise("sign", np.sign, None, _WITHIN_ONE, least="i",
-                   lower=lambda x: where(x > 0, 1, where(x < 0, -1, x)))
-floor_divide = Elementwise("floor_divide", np.floor_divide, least="i")
-less, less_equal, equal, not_equal = map(_test, (np.less, np.less_equal, np.equal, np.not_equal))
+floor, ceil, rint, trunc = (_step_function(f, "i", _rounded(f)) for f in (np.floor, np.ceil, np.rint, np.trunc))
+sign = _step_function(np.sign, "i", _WITHIN_ONE, lower=lambda x: where(x > 0, 1, where(x < 0, -1, x)))
+floor_divide, left_shift, right_shift = (
+    _step_function(f, "i") for f in (np.floor_divide, np.left_shift, np.right_shift))
+less, less_equal, equal, not_equal = map(_comparison, (np.less, np.less_equal, np.equal, np.not_equal))
 bitwise_and, bitwise_or, bitwise_xor, invert = (
-    Elementwise(f.__name__, f, least="b") for f in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert))
-left_shift, right_shift = (Elementwise(f.__name__, f, least="i") for f in (np.left_shift, np.right_shift))
+    _step_function(f, "b") for f in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert))
 # fmt: on

@@ -15,6 +15,11 @@ from scg.errors import GraphError
 from scg.ir.expr import FLOAT64, Expr, Shape, Type
 from scg.ir.ops.samples import PerSample
 from scg.ir.ops.shapes import broadcast
+from scg.ir.smoothness import (
+    SMOOTH,
+    SmoothExcept,
+    anywhere,
+)
 
 
 class BlackBoxState(threading.local):
@@ -64,6 +69,7 @@ class OpenStateAttr(NamedTuple):
 class _OpenState(PerSample):
     """Makes a tile's objects. Its result is a token, on which the first call with them depends."""
 
+    smoothness = SMOOTH
     attr_type = OpenStateAttr
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
@@ -115,6 +121,7 @@ class _BlackBox(PerSample):
     the first sample's number.
     """
 
+    smoothness = SmoothExcept(jumps=anywhere, assumes_valid=True)
     attr_type = BlackBoxAttr
 
     def label(self, e: Expr) -> str:

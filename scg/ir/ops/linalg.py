@@ -11,9 +11,14 @@ from scg.ir.decompose import elimination
 from scg.ir.decompose.elimination import identity
 from scg.ir.expr import BOOL, FLOAT64, Array, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
-from scg.ir.ops.elementwise import RangeOf, absorbing_mul, cast, where
+from scg.ir.ops.elementwise import absorbing_mul, cast, where
 from scg.ir.ops.reductions import matmul
 from scg.ir.ops.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
+from scg.ir.smoothness import (
+    SMOOTH,
+    SmoothExcept,
+    at_singular_matrix,
+)
 
 # Up to these sizes our own loops run; beyond them, LAPACK repays the call.
 _SMALL_TRIANGLE, _SMALL_SQUARE = 64, 16
@@ -38,15 +43,17 @@ def _finite_if_unused(x: Expr, g: Expr, axes: int | tuple[int, ...]) -> Expr:
     return where(np.isfinite(x) | g.any(axes, keepdims=True), x, 0.0)
 
 
-class _OnMatrices(Primitive):
+class MatrixPrimitive(Primitive):
     calls_lapack = True
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return {a: a for a in range(e.args[i].ndim - 2)}
 
 
-class _Solve(_OnMatrices):
+class _Solve(MatrixPrimitive):
     """x with a @ x = b, for stacks of equal rank. attr is the part of a that is read: all, lower or upper."""
+
+    smoothness = SmoothExcept(poles=lambda e, _: e.args[:1] if e.attr == "all" else ())
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         a, b = args
@@ -77,9 +84,6 @@ class _Solve(_OnMatrices):
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return aligned_axes(e.args[i].shape[:-2], e.shape[:-2]) | ({e.ndim - 1: e.ndim - 1} if i else {})
-
-    def poles(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        return e.args[:1] if e.attr == "all" else ()
 
     def lower(self, e: Expr) -> Expr | None:
         a, b = e.args[0], broadcast(e.args[1], e.shape)
@@ -170,10 +174,11 @@ def substitute(a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
     return x
 
 
-class _Cholesky(_OnMatrices):
+class _Cholesky(MatrixPrimitive):
     """Reads the lower triangle alone, as NumPy does. So the upper one gets no gradient."""
 
-    domain = Interval.closed(0.0, 0.0)  # no range of its elements shows that a matrix is positive definite
+    # No range of its elements shows that a matrix is positive definite, so the domain admits none.
+    smoothness = SmoothExcept(domain=Interval.closed(0.0, 0.0), cusps=at_singular_matrix)
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         return _or_nan(np.linalg.cholesky, values[0])
@@ -190,12 +195,14 @@ class _Cholesky(_OnMatrices):
         return elimination.cholesky(e.args[0]) if e.shape[-1] <= _SMALL_TRIANGLE else None
 
 
-class _Determinant(_OnMatrices):
+class _Determinant(MatrixPrimitive):
     """A number for each matrix, which follows from its pivots."""
 
-    def __init__(self, name: str, function: Callable[..., Any], from_pivots: Callable[[Expr], Any]) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], from_pivots: Callable[[Expr], Any], smoothness: SmoothExcept
+    ) -> None:
         super().__init__(name, "det" if name == "det" else "slogdet")
-        self.function, self.from_pivots = function, from_pivots
+        self.function, self.from_pivots, self.smoothness = function, from_pivots, smoothness
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape[:-2], args[0].dtype
@@ -211,9 +218,6 @@ class _Determinant(_OnMatrices):
         slope = COFACTORS.make(a) if self is DET else solve(a.mT, identity(a))
         return absorbing_mul(g, slope) if masked else g * slope
 
-    def poles(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        return e.args if self is DET_SIGN else ()
-
     def lower(self, e: Expr) -> Expr | None:
         (a,) = e.args
         if a.size == 0:
@@ -221,8 +225,10 @@ class _Determinant(_OnMatrices):
         return self.from_pivots(elimination.pivots(a)) if a.shape[-1] <= _SMALL_SQUARE else None
 
 
-class _Cofactors(_OnMatrices):
+class _Cofactors(MatrixPrimitive):
     """The determinant's derivative, which a singular matrix has too."""
+
+    smoothness = SMOOTH
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
         (a,) = values
@@ -245,6 +251,16 @@ class _Cofactors(_OnMatrices):
 
 
 CHOLESKY, COFACTORS = _Cholesky("cholesky"), _Cofactors("cofactors", "det")
-DET = _Determinant("det", np.linalg.det, lambda pivots: pivots.prod(-1))
-LOG_DET = _Determinant("log_det", lambda a: np.linalg.slogdet(a)[1], lambda pivots: np.log(np.abs(pivots)).sum(-1))
-DET_SIGN = _Determinant("det_sign", lambda a: np.linalg.slogdet(a)[0], lambda pivots: np.sign(pivots).prod(-1))
+DET = _Determinant("det", np.linalg.det, lambda pivots: pivots.prod(-1), SMOOTH)
+LOG_DET = _Determinant(
+    "log_det",
+    lambda a: np.linalg.slogdet(a)[1],
+    lambda pivots: np.log(np.abs(pivots)).sum(-1),
+    SmoothExcept(cusps=at_singular_matrix),
+)
+DET_SIGN = _Determinant(
+    "det_sign",
+    lambda a: np.linalg.slogdet(a)[0],
+    lambda pivots: np.sign(pivots).prod(-1),
+    SmoothExcept(poles=lambda e, _: e.args),
+)

@@ -10,6 +10,9 @@ from scg.ir.expr import INT, Array, Expr, Primitive, Shape, Type, constant
 from scg.ir.interval import Interval
 from scg.ir.ops.elementwise import maximum, minimum, where
 from scg.ir.ops.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, with_size
+from scg.ir.smoothness import (
+    SMOOTH,
+)
 
 _DENSE_SCATTER = 16  # Up to this many rows, comparing the index with each is faster than storing through it.
 
@@ -26,6 +29,7 @@ class _Gather(Primitive):
     An index outside the table takes the nearest end, so memory stays safe. `VALID_INDEX` reports it.
     """
 
+    smoothness = SMOOTH
     linear = True
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
@@ -61,6 +65,7 @@ class ScatterAttr(NamedTuple):
 class _Scatter(Primitive):
     """Zeros, with values added at an index."""
 
+    smoothness = SMOOTH
     attr_type = ScatterAttr
     linear = True
 

@@ -14,6 +14,9 @@ import numpy as np
 from scg.ir.expr import BOOL, INT, Context, Expr, Primitive, Shape, Type, constant
 from scg.ir.interval import Interval
 from scg.ir.ops.shapes import move_axis
+from scg.ir.smoothness import (
+    SMOOTH,
+)
 
 FIRST_HORIZON = 64
 
@@ -45,6 +48,7 @@ class LoopVariableAttr(NamedTuple):
 class _Variable(Primitive):
     """attr is (the label, the carry's position or None for the step number, shape, dtype)."""
 
+    smoothness = SMOOTH
     attr_type = LoopVariableAttr
     folds = False
 
@@ -82,6 +86,7 @@ def carry(loop_id: LoopId, position: int, shape: Shape, dtype: np.dtype, context
 class _Bound(Primitive):
     """Within these, a loop's variables are no longer free."""
 
+    smoothness = SMOOTH
     folds = False
 
     def free_loops(self, args: Sequence[Expr], attr: Any) -> frozenset[Any]:
@@ -183,6 +188,7 @@ def stack(loop: Expr, y: Expr, zero_filled: bool = True) -> Expr:
 class _AtStep(Primitive):
     """`xs[step]`. Its cotangents are stacked by the loop's own rule."""
 
+    smoothness = SMOOTH
     linear = True
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:

@@ -9,6 +9,11 @@ from scg.ir.expr import Context, Expr, Primitive, Shape, Type
 from scg.ir.interval import Interval
 from scg.ir.ops.elementwise import where
 from scg.ir.ops.shapes import aligned_axes, broadcast, full, pad_batched
+from scg.ir.smoothness import (
+    SMOOTH,
+    SMOOTH_IF_VALID,
+    SmoothExcept,
+)
 
 NEVER = Interval.closed(0.0, 0.0)  # the domain of a condition that must not hold
 
@@ -20,6 +25,7 @@ def complaint(what: str, domain: Interval, found: str) -> str:
 class Marker(Primitive):
     """The value of the first argument."""
 
+    smoothness = SMOOTH
     linear = True
     folds = False
 
@@ -45,6 +51,12 @@ class Marker(Primitive):
 
     def lower(self, e: Expr) -> Expr | None:
         return e.args[0]
+
+
+class _Formula(Marker):
+    """The result of a library formula whose cases meet. attr is 1 if they meet in value, and 2 if in derivative too."""
+
+    smoothness = SmoothExcept(kinks=lambda e, _: e.attr < 2)
 
 
 class _Named(Marker):
@@ -79,6 +91,7 @@ class _Checked(Marker):
     NaN rather than an error, so that an unused branch of `where` may hold anything.
     """
 
+    smoothness = SMOOTH_IF_VALID
     attr_type = CheckedAttr
     linear = False
 
@@ -132,7 +145,7 @@ STOP_GRADIENT = _Detach("stop_gradient")  # of a parameter, by the user
 OFFSET = _Detach("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
 CONTINUOUS = Marker("continuous", "assume_continuous")
 # See `scg.ir.decompose.formulas.continuous`.
-FORMULA, FORMULA_INPUT = Marker("formula", "continuous"), Marker("formula_input", "continuous")
+FORMULA, FORMULA_INPUT = _Formula("formula", "continuous"), Marker("formula_input", "continuous")
 LOG_DENSITY = Marker("log_density", "log_prob")  # one term: its parts cancel, so splitting it would add variance
 UNDOING = Marker("undoing", "standardise")  # a difference or quotient that may undo a sampler's sum or product
 # A linear map, and its inverse, of the second argument. attr identifies the map.

@@ -15,6 +15,9 @@ from scg.ir.expr import BITS, FLOAT64, INT, Array, Context, Expr, Shape, Type, a
 from scg.ir.interval import REAL, Interval
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.samples import PerSample
+from scg.ir.smoothness import (
+    SMOOTH,
+)
 
 LANES = 16  # Blocks come in rows of this many, and a row's first words precede its second ones.
 SEED, CALL = ("seed",), ("call",)  # the names of the two arguments that select a call's samples
@@ -76,6 +79,7 @@ class _Noise(PerSample):
     attr is (kind, stream, shape, dtype).
     """
 
+    smoothness = SMOOTH
     attr_type = NoiseAttr
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:

@@ -13,6 +13,11 @@ from scg.ir.interval import REAL, Interval
 from scg.ir.ops.elementwise import absorbing_mul, cast, outcome_mul, where
 from scg.ir.ops.markers import OFFSET
 from scg.ir.ops.shapes import aligned_axes, broadcast, broadcast_shapes, pad_rank, reshape, sum_to, transpose
+from scg.ir.smoothness import (
+    SMOOTH,
+    SmoothExcept,
+    anywhere,
+)
 
 
 class Reduction(Primitive):
@@ -41,6 +46,7 @@ def count(e: Expr) -> int:
 
 
 class _Sum(Reduction):
+    smoothness = SMOOTH
     linear = True
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
@@ -54,6 +60,9 @@ class _Sum(Reduction):
 
 
 class _Extreme(Reduction):
+    smoothness = SmoothExcept(kinks=anywhere)
+    selects = True
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function.__name__)
         self.function = function
@@ -70,6 +79,7 @@ class _Extreme(Reduction):
 
 
 class _LogSumExp(Reduction):
+    smoothness = SMOOTH
     function = staticmethod(special.logsumexp)
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
@@ -102,6 +112,7 @@ class CumsumAttr(NamedTuple):
 class _Cumsum(Primitive):
     """attr is (the axis from the end, whether it runs backwards, whether each element is left out)."""
 
+    smoothness = SMOOTH
     attr_type = CumsumAttr
     linear = True
 
@@ -133,6 +144,7 @@ def cumsum(x: Expr, axis: int, reverse: bool = False, exclusive: bool = False) -
 class _Matmul(Primitive):
     """Stacks of matrices, of equal rank."""
 
+    smoothness = SMOOTH
     linear = True
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:

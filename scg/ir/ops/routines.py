@@ -13,6 +13,9 @@ import numpy as np
 from scg.ir.decompose.formulas import Formula, in_float64, upcast
 from scg.ir.expr import BOOL, FLOAT64, Array, Expr, constant
 from scg.ir.ops.elementwise import Elementwise
+from scg.ir.smoothness import (
+    DISCONTINUOUS,
+)
 
 Step = Callable[..., Sequence[Array]]
 
@@ -39,7 +42,7 @@ class _Repeat(Elementwise):
         return _repeat_on_arrays(e.attr, *values)
 
 
-REPEAT = _Repeat("repeat", _repeat_on_arrays)  # attr is the step
+REPEAT = _Repeat("repeat", _repeat_on_arrays, smoothness=DISCONTINUOUS)  # attr is the step
 
 
 def repeat(step: Step, going: Array, *state: Array) -> Any:

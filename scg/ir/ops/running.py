@@ -14,6 +14,10 @@ from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.ops.elementwise import Elementwise, absorbing_mul, where
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.shapes import broadcast, concatenate, full, take_range, with_size
+from scg.ir.smoothness import (
+    SMOOTH,
+    SmoothExcept,
+)
 
 
 def delayed(x: Expr, axis: int, reverse: bool, fill: float) -> Expr:
@@ -40,6 +44,7 @@ class AccumulateAttr(NamedTuple):
 class _Accumulate(_Running):
     """y[0] = x[0] and y[t] = op(y[t − 1], x[t]). attr ends with op."""
 
+    smoothness = SmoothExcept(kinks=lambda e, _: e.attr.op.selects)
     attr_type = AccumulateAttr
 
     def label(self, e: Expr) -> str:
@@ -82,6 +87,7 @@ class RecurrenceAttr(NamedTuple):
 class _Recurrence(_Running):
     """y[t] = a[t] · y[t − 1] + b[t], from zero, for a and b of one shape. Zero wins over any a."""
 
+    smoothness = SMOOTH
     attr_type = RecurrenceAttr
 
     def evaluate(self, e: Expr, *values: Any) -> Any:

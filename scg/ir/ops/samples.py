@@ -7,6 +7,9 @@ from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.reductions import SUM
 from scg.ir.ops.shapes import broadcast, pad_batched, reshape
+from scg.ir.smoothness import (
+    SMOOTH,
+)
 
 
 class PerSample(Primitive):
@@ -22,6 +25,8 @@ class PerSample(Primitive):
 class _Row(PerSample):
     """Each sample's own row of an array."""
 
+    smoothness = SMOOTH
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape[1:], args[0].dtype
 
@@ -31,6 +36,8 @@ class _Row(PerSample):
 
 class _LeaveOneOutSum(PerSample):
     """The sum over the other samples of the tile."""
+
+    smoothness = SMOOTH
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
         (x,) = args

@@ -10,6 +10,9 @@ import numpy as np
 from scg.errors import GraphError
 from scg.ir.expr import CONSTANT, Expr, Primitive, Shape, Type, constant, value_of
 from scg.ir.interval import Interval
+from scg.ir.smoothness import (
+    SMOOTH,
+)
 
 Window = tuple[range, ...]  # the indices taken on each of the last axes
 
@@ -39,6 +42,7 @@ def squeezed(shape: Shape) -> Shape:
 
 
 class Rearrangement(Primitive):
+    smoothness = SMOOTH
     linear = True
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:

@@ -7,9 +7,12 @@ import numpy as np
 
 from scg.ir.expr import INT, Expr, Primitive, Type, constant
 from scg.ir.interval import Interval
-from scg.ir.ops.elementwise import RangeOf, absorbing_mul, cast, minimum, where
+from scg.ir.ops.elementwise import absorbing_mul, cast, minimum, where
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.markers import Marker
+from scg.ir.smoothness import (
+    DISCONTINUOUS,
+)
 
 _SHORT_ROW = 48  # Up to this length, comparing all pairs in a kernel is faster than calling NumPy.
 _MANY = 2048  # elements
@@ -49,6 +52,8 @@ def between(low: Expr, high: Expr, share: Expr) -> Expr:
 class _Argsort(Primitive):
     """Stable, so that both back ends break ties alike."""
 
+    smoothness = DISCONTINUOUS
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape, INT
 
@@ -69,9 +74,6 @@ class _Argsort(Primitive):
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return Interval.closed(0, max(e.shape[-1] - 1, 0))
-
-    def jumps(self, e: Expr, range_of: RangeOf) -> Sequence[Expr]:
-        return e.args
 
     def lower(self, e: Expr) -> Expr | None:
         (x,), n = e.args, e.shape[-1]

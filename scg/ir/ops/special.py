@@ -10,9 +10,16 @@ from scipy import special
 from scg.ir.decompose.formulas import Formula, differences, in_float64, polynomial, smooth
 from scg.ir.expr import Array
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.ops.elementwise import Elementwise, absorbing_mul, rising, unless_within, where
+from scg.ir.ops.elementwise import Elementwise, absorbing_mul, increasing, where
 from scg.ir.ops.routines import only_where
 from scg.ir.protocol import HANDLERS
+from scg.ir.smoothness import (
+    SMOOTH,
+    SMOOTH_IF_VALID,
+    SmoothExcept,
+    at_origin,
+    at_zero,
+)
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -173,10 +180,11 @@ def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> l
 
     last = ufuncs[0].nin - 1
     kinds = [(1, False), (-1, False), (1, True), (-1, True)]
-    ops = [
-        _scipy(ufunc, [partial(k, *kind) for k in range(last + 1)], support if kind[1] else UNIT, partial_domain=True)
-        for ufunc, kind in zip(ufuncs, kinds)
-    ]
+    ops = []
+    for ufunc, (sign, inverse) in zip(ufuncs, kinds):
+        domain, image = (UNIT, support) if inverse else (support, UNIT)
+        partials = [partial(k, sign, inverse) for k in range(last + 1)]
+        ops.append(_scipy(ufunc, partials, image, smoothness=SmoothExcept(domain=domain, has_shape_parameters=True)))
     lower, upper = ops[:2]
     return ops
 
@@ -251,58 +259,62 @@ def _student_df_slope(df: Array, t: Array) -> Array:
 
 
 _BELOW_ZERO = NONNEGATIVE.negated()
+_GAMMA_POLES = SmoothExcept(poles_outside=NONNEGATIVE)
 
 # fmt: off
-log1mexp = Elementwise("log1mexp", _log1mexp, [lambda y, x: -1 / np.expm1(-x)], _BELOW_ZERO, domain=_BELOW_ZERO,
-                       lower=_log1mexp)
+log1mexp = Elementwise("log1mexp", _log1mexp, [lambda y, x: -1 / np.expm1(-x)], _BELOW_ZERO,
+                       smoothness=SmoothExcept(domain=_BELOW_ZERO), lower=_log1mexp)
 # log(1 + z²), also where z² would overflow. As primitives, their derivatives need not pass through the cases.
 _LOG1P_SQUARE_SLOPE = Elementwise("log1p_square_slope", _log1p_square_slope, [lambda y, z: 2 / (1 + z * z) - y * y],
-                                  label="log_prob", lower=_log1p_square_slope)
+                                  smoothness=SMOOTH, lower=_log1p_square_slope, label="log_prob")
 log1p_square = Elementwise("log1p_square", _log1p_square, [lambda y, z: _LOG1P_SQUARE_SLOPE(z)], NONNEGATIVE,
-                           label="log_prob", lower=_log1p_square)
-exprel = rising(special.exprel, _exprel_slope)
+                           smoothness=SMOOTH, lower=_log1p_square, label="log_prob")
+exprel = increasing(special.exprel, SMOOTH, _exprel_slope)
 
-erf = rising(special.erf, lambda y, x: _ERF_SLOPE * np.exp(-x * x))
-erfc = _scipy(special.erfc, [lambda y, x: -_ERF_SLOPE * np.exp(-x * x)], Interval.open(0.0, 2.0))
-erfcx = _scipy(special.erfcx, [_erfcx_slope], POSITIVE)
-erfinv = rising(special.erfinv, lambda y, x: np.exp(y * y) / _ERF_SLOPE, Interval.closed(-1.0, 1.0))
-ndtr = rising(special.ndtr, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
-ndtri = rising(special.ndtri, lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y), UNIT)
-_hazard = Elementwise("hazard", _normal_hazard, [_hazard_slope], POSITIVE, label="log_ndtr", lower=_normal_hazard)
-log_ndtr = rising(special.log_ndtr, lambda y, x: _hazard(x))
-ndtri_exp = rising(special.ndtri_exp, lambda y, x: 1 / _hazard(y), _BELOW_ZERO)
+erf = increasing(special.erf, SMOOTH, lambda y, x: _ERF_SLOPE * np.exp(-x * x))
+erfc = _scipy(special.erfc, [lambda y, x: -_ERF_SLOPE * np.exp(-x * x)], Interval.open(0.0, 2.0), smoothness=SMOOTH)
+erfcx = _scipy(special.erfcx, [_erfcx_slope], POSITIVE, smoothness=SMOOTH)
+erfinv = increasing(special.erfinv, SmoothExcept(domain=Interval.closed(-1.0, 1.0)),
+                    lambda y, x: np.exp(y * y) / _ERF_SLOPE)
+ndtr = increasing(special.ndtr, SMOOTH, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+ndtri = increasing(special.ndtri, SmoothExcept(domain=UNIT), lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y))
+_hazard = Elementwise("hazard", _normal_hazard, [_hazard_slope], POSITIVE,
+                      smoothness=SMOOTH, lower=_normal_hazard, label="log_ndtr")
+log_ndtr = increasing(special.log_ndtr, SMOOTH, lambda y, x: _hazard(x))
+ndtri_exp = increasing(special.ndtri_exp, SmoothExcept(domain=_BELOW_ZERO), lambda y, x: 1 / _hazard(y))
 
-gammaln: Elementwise = _scipy(special.gammaln, [lambda y, x: digamma(x)], jumps=unless_within(NONNEGATIVE))
-digamma: Elementwise = _scipy(special.psi, [lambda y, x: trigamma(x)], name="digamma",
-                              jumps=unless_within(NONNEGATIVE))
+gammaln: Elementwise = _scipy(special.gammaln, [lambda y, x: digamma(x)],
+                              smoothness=SmoothExcept(poles_outside=NONNEGATIVE, cusps=at_origin))
+digamma: Elementwise = _scipy(special.psi, [lambda y, x: trigamma(x)], name="digamma", smoothness=_GAMMA_POLES)
+# These two arise only as derivatives of functions that declare the same poles.
 trigamma: Elementwise = Elementwise("trigamma", in_float64(lambda x: special.zeta(2, x)),
-                                    [lambda y, x: -2 * zeta(3, x)])
-zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)])
+                                    [lambda y, x: -2 * zeta(3, x)], smoothness=SMOOTH_IF_VALID)
+zeta: Elementwise = Elementwise("zeta", special.zeta, [None, lambda y, s, x: -s * zeta(s + 1, x)],
+                                smoothness=SMOOTH_IF_VALID)
 # ψ(x + step) − ψ(x), also where the step is far smaller than x.
 digamma_rise = Elementwise("digamma_rise", _digamma_rise, [_trigamma_rise, lambda y, x, step: trigamma(x + step)],
-                           label="digamma", lower=_digamma_rise)
-gamma = _scipy(special.gamma, [lambda y, x: y * digamma(x)], _positive_if_so, jumps=unless_within(NONNEGATIVE))
+                           smoothness=SMOOTH_IF_VALID, lower=_digamma_rise, label="digamma")
+gamma = _scipy(special.gamma, [lambda y, x: y * digamma(x)], _positive_if_so, smoothness=_GAMMA_POLES)
 betaln = _scipy(special.betaln, [lambda y, a, b: -digamma_rise(a, b), lambda y, a, b: -digamma_rise(b, a)],
-                jumps=unless_within(NONNEGATIVE))
+                smoothness=_GAMMA_POLES)
 beta = _scipy(special.beta, [lambda y, a, b: -y * digamma_rise(a, b), lambda y, a, b: -y * digamma_rise(b, a)],
-              _positive_if_so, jumps=unless_within(NONNEGATIVE))
+              _positive_if_so, smoothness=_GAMMA_POLES)
 binom = _scipy(special.binom, [lambda y, n, k: y * digamma_rise(n - k + 1, k),
-                               lambda y, n, k: y * (digamma(n - k + 1) - digamma(k + 1))],
-               jumps=unless_within(NONNEGATIVE))
+                               lambda y, n, k: y * (digamma(n - k + 1) - digamma(k + 1))], smoothness=_GAMMA_POLES)
 _SHAPE_SCORE = Elementwise("shape_score", _shape_score, [lambda y, a, *_: -trigamma(a), None, lambda *_: 1],
-                           label="log_prob", lower=_shape_score)
+                           smoothness=SMOOTH_IF_VALID, lower=_shape_score, label="log_prob")
 # (a − 1) log x − x − log Γ(a). The logarithm is an argument of its own, as x may have underflowed.
 log_gamma_density: Elementwise = Elementwise(
     "log_gamma_density", _log_gamma_density,
     [lambda y, a, x, log_x: _SHAPE_SCORE(a, x, log_x), lambda y, a, x, log_x: -1, lambda y, a, x, log_x: a - 1],
-    label="log_prob", linear=(2,), masks=(2,), lower=_log_gamma_density)
+    smoothness=SMOOTH_IF_VALID, lower=_log_gamma_density, label="log_prob", linear=(2,), masks=(2,))
 
-# The log-density of Student's t at 0.
+# The log-density of Student's t at 0, and its derivative in the degrees of freedom.
 _STUDENT_PEAK_SLOPE = Elementwise(
     "student_peak_slope", _student_peak_slope, [lambda y, df: _student_peak_curvature(df)],
-    label="log_prob", lower=_student_peak_slope)
+    smoothness=SMOOTH_IF_VALID, lower=_student_peak_slope, label="log_prob")
 log_student_peak = Elementwise("log_student_peak", _log_student_peak, [lambda y, df: _STUDENT_PEAK_SLOPE(df)],
-                               label="log_prob", lower=_log_student_peak)
+                               smoothness=SMOOTH_IF_VALID, lower=_log_student_peak, label="log_prob")
 
 gammainc, gammaincc, gammaincinv, gammainccinv = _tails(
     (special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv),
@@ -312,13 +324,15 @@ betainc, betaincc, betaincinv, betainccinv = _tails(
     lambda a, b, x: beta_density(a, b, x, 1 - x), UNIT)
 stdtr: Elementwise = _scipy(
     special.stdtr, [lambda y, df, t: _student_df_slope(df, t), lambda y, df, t: _student_density(df, t)], UNIT,
-    domain=POSITIVE)
+    smoothness=SmoothExcept(domain=POSITIVE))
 stdtrit = _scipy(special.stdtrit, [lambda t, df, p: -_student_df_slope(df, t) / _student_density(df, t),
-                                   lambda t, df, p: 1 / _student_density(df, t)], partial_domain=True)
+                                   lambda t, df, p: 1 / _student_density(df, t)],
+                 smoothness=SmoothExcept(domain=UNIT, has_shape_parameters=True))
 
-i0: Elementwise = _scipy(special.i0, [lambda y, x: i1(x)], Interval.closed(1.0, math.inf))
-i1: Elementwise = _scipy(special.i1, [lambda y, x: i0(x) - _over(y, x)])
-i0e: Elementwise = _scipy(special.i0e, [lambda y, x: i1e(x) - np.sign(x) * y], Interval((0.0, 1), (1.0, 0)))
+i0: Elementwise = _scipy(special.i0, [lambda y, x: i1(x)], Interval.closed(1.0, math.inf), smoothness=SMOOTH)
+i1: Elementwise = _scipy(special.i1, [lambda y, x: i0(x) - _over(y, x)], smoothness=SMOOTH)
+i0e: Elementwise = _scipy(special.i0e, [lambda y, x: i1e(x) - np.sign(x) * y], Interval((0.0, 1), (1.0, 0)),
+                          smoothness=SmoothExcept(kinks=at_zero))
 i1e: Elementwise = _scipy(special.i1e, [lambda y, x: i0e(x) - _over(y, x, np.exp(-np.abs(x))) - np.sign(x) * y],
-                          Interval.open(-1.0, 1.0))
+                          Interval.open(-1.0, 1.0), smoothness=SMOOTH)
 # fmt: on

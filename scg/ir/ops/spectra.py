@@ -8,6 +8,11 @@ import numpy as np
 from scg.errors import GraphError
 from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.interval import NONNEGATIVE, REAL, Interval
+from scg.ir.smoothness import (
+    DISCONTINUOUS,
+    SmoothExcept,
+    anywhere,
+)
 
 
 def _finite(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -19,6 +24,7 @@ def _finite(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class _Spectrum(Primitive):
     """A symmetric matrix is read from its lower triangle."""
 
+    smoothness = SmoothExcept(kinks=anywhere)  # where two values meet
     calls_lapack = True
 
     def label(self, e: Expr) -> str:
@@ -44,6 +50,7 @@ class _Spectrum(Primitive):
 class _SpectrumVjp(Primitive):
     """The matrix, rebuilt with the cotangents in place of its spectrum."""
 
+    smoothness = DISCONTINUOUS
     calls_lapack = True
 
     def evaluate(self, e: Expr, *values: Any) -> Any:

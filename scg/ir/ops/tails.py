@@ -23,6 +23,11 @@ from scg.ir.ops.special import (
     shape_differences,
     shape_slope,
 )
+from scg.ir.smoothness import (
+    SMOOTH,
+    SMOOTH_IF_VALID,
+    SmoothExcept,
+)
 
 # A probability. The other arguments are its logarithm, its complement and the logarithm of that, each exact.
 TAILS = Marker("tails", "cdf")
@@ -31,6 +36,7 @@ _FAR = 1e-250  # Below this, a tail is taken from its continued fraction, which 
 _TERMS = 60
 _LOG_HALF = -math.log(2)
 _LOG_PROBABILITY = NONNEGATIVE.negated()
+_ON_UNIT = SmoothExcept(domain=UNIT, has_shape_parameters=True)
 
 
 def _log_fraction(first: Any, term: Callable[[int], tuple[Any, Any]]) -> Any:
@@ -113,7 +119,8 @@ def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, shape_
         return sign * gamma_density(a, x, y)
 
     value = _log_tail(tail, other, far)
-    return Elementwise(f"log_{tail.__name__}", value, [shape_slope, hazard], _LOG_PROBABILITY, partial_domain=True)
+    smoothness = SmoothExcept(domain=NONNEGATIVE, has_shape_parameters=True)
+    return Elementwise(f"log_{tail.__name__}", value, [shape_slope, hazard], _LOG_PROBABILITY, smoothness=smoothness)
 
 
 def _in_nearer_end(sign: int, is_log: bool) -> Formula:
@@ -162,15 +169,16 @@ log_gammaincc: Elementwise = _gamma_tail(special.gammaincc, special.gammainc, _f
 beta_tail: Elementwise = Elementwise(
     "beta_tail", in_float64(_beta_tail),
     [_beta_in_shape(0), _beta_in_shape(1), _in_nearer_end(1, False), _in_nearer_end(-1, False)],
-    UNIT, label="betainc", partial_domain=True)
+    UNIT, label="betainc", smoothness=_ON_UNIT)
 log_betainc: Elementwise = Elementwise(
     "log_betainc",
     _log_tail(_beta_tail, _swapped(_beta_tail), _far_beta),
     [_log_beta_in_shape(0), _log_beta_in_shape(1), _in_nearer_end(1, True), _in_nearer_end(-1, True)],
-    _LOG_PROBABILITY, partial_domain=True)
+    _LOG_PROBABILITY, smoothness=_ON_UNIT)
 log_stdtr: Elementwise = Elementwise(
     "log_stdtr", _log_tail(special.stdtr, lambda df, t: special.stdtr(df, -t), _far_student),
-    [_student_in_df, in_float64(lambda y, df, t: np.exp(log_student_density(df, t) - y))], _LOG_PROBABILITY)
+    [_student_in_df, in_float64(lambda y, df, t: np.exp(log_student_density(df, t) - y))], _LOG_PROBABILITY,
+    smoothness=SMOOTH_IF_VALID)
 # log(1 − exp(−exp(u))): the chance of an event at the rate exp(u).
-log_rise = Elementwise("log_rise", _log_rise, [_log_rise_slope], _LOG_PROBABILITY, lower=_log_rise)
+log_rise = Elementwise("log_rise", _log_rise, [_log_rise_slope], _LOG_PROBABILITY, smoothness=SMOOTH, lower=_log_rise)
 # fmt: on

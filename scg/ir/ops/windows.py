@@ -8,6 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from scg.ir.expr import Expr, Primitive, Type
 from scg.ir.ops.shapes import Rearrangement, with_size
+from scg.ir.smoothness import (
+    SMOOTH,
+)
 
 
 class WindowsAttr(NamedTuple):
@@ -38,6 +41,7 @@ class _Windows(Rearrangement):
 class _OverlapAdd(Primitive):
     """Zeros, with each window added where it came from."""
 
+    smoothness = SMOOTH
     attr_type = WindowsAttr
     linear = True
 
