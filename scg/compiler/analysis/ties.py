@@ -19,7 +19,7 @@ from scg.ir.flow import Flow, differentiable
 from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.markers import DETACH, OFFSET, Marker
+from scg.ir.ops.markers import CHECKED, DETACH, NEVER, OFFSET, Marker
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import MATMUL, MAX, MIN, SUM
 from scg.ir.ops.running import ACCUMULATE
@@ -89,7 +89,7 @@ class Ties:
         """Only what derives from the expressions that the user has `written` is looked at."""
         self.flow, self.order, self._step_of, self._written = flow, order, step_of, written
         self.moving = flow.downstream(wrt, differentiable)
-        reached = flow.upstream(objective, lambda e, i: e.op is not DETACH and e.op is not OFFSET)
+        reached = flow.upstream(objective, lambda e, i: e.op not in (DETACH, OFFSET) and not _forbids(e))
         sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
         self.hypotenuses = {e for e in sites if e.op is ew.hypot and e in self.moving and order > 1}
         self._found = [x for e in sites for x in _switches(e) if not self.moving.isdisjoint(x.sides)]
@@ -172,7 +172,9 @@ class Ties:
 
     def _arrays(self, views: Iterable[Expr]) -> set[Expr]:
         """With those whose elements they only rearrange."""
-        return self.flow.upstream(views, lambda e, i: isinstance(e.op, Rearrangement | Marker))
+        return self.flow.upstream(
+            filter(self.flow.edges.__contains__, views), lambda e, i: isinstance(e.op, Rearrangement | Marker)
+        )
 
     @cached_property
     def _ranges(self) -> dict[Expr, Interval]:
@@ -316,6 +318,11 @@ class Ties:
 
 def _is_extreme(e: Expr) -> bool:
     return e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr.op.selects)
+
+
+def _forbids(e: Expr) -> bool:
+    """Return whether e only checks that a condition fails, as for a triangular matrix. That has no other case."""
+    return e.op is CHECKED and e.attr.domain is NEVER
 
 
 def _is_root(e: Expr) -> bool:
