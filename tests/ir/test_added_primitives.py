@@ -1,0 +1,120 @@
+"""A primitive that someone adds is right or refused, whether or not it declares its smoothness."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import scg
+from scg.ir.expr import Primitive
+from scg.ir.ops.elementwise import Elementwise
+from scg.ir.smoothness import SMOOTH, SmoothExcept, at_tie, at_zero
+from tests.support import BACKENDS, assert_mean, compiled
+
+KINKED = SmoothExcept(kinks=at_zero)
+
+
+def relu(**declaration):
+    return Elementwise("added_relu", lambda x: np.maximum(x, 0), [lambda y, x: x > 0], **declaration)
+
+
+class ReluOfArray(Primitive):
+    def evaluate(self, e, x):
+        return np.maximum(x, 0)
+
+    def vjp(self, e, i, g, masked):
+        return np.where(e.args[0] > 0, g, 0.0)
+
+
+def relu_of_array(**declaration):
+    op = ReluOfArray("added_relu_of_array")
+    vars(op).update(declaration)
+    return op.make
+
+
+KINDS = pytest.mark.parametrize("kind", [relu, relu_of_array])
+
+
+def after_a_draw(f, at=0.3, **options):
+    options = {"samples": 4096, "backend": "autograd", **options}
+    return compiled(lambda g, t: g.cost("c", f(g.stochastic("x", scg.Normal(t, 1.0)))), at, **options)
+
+
+def of_the_parameter(f, at=0.3):
+    return compiled(lambda g, t: g.cost("c", f(t)), at, samples=1, backend="autograd")
+
+
+@KINDS
+@pytest.mark.parametrize("declaration", [{}, {"smoothness": KINKED}], ids=["undeclared", "declared"])
+def test_both_derivatives_are_unbiased_after_a_draw(kind, declaration):
+    s = after_a_draw(kind(**declaration))
+    assert ("declares no smoothness" in str(s)) == (not declaration)
+    assert ("pathwise" in str(s)) == bool(declaration)
+    assert assert_mean([s.grad(seed=k)["t"] for k in range(20)], stats.norm.cdf(0.3)) < 0.01
+    assert assert_mean([s.hvp({"t": 1.0}, seed=k)["t"] for k in range(20)], stats.norm.pdf(0.3)) < 0.02
+
+
+@KINDS
+@pytest.mark.parametrize("inner", [lambda g, t: t, lambda g, t: t + g.stochastic("x", scg.Normal(0.0, 1.0))])
+def test_a_parameter_may_not_reach_one_that_is_undeclared(kind, inner):
+    s = compiled(lambda g, t: g.cost("c", kind()(inner(g, t))), backend="autograd")
+    for call in (s.grad, lambda: s.hvp({"t": 1.0})):
+        with pytest.raises(scg.BiasError, match="declares no smoothness .`added_relu.*smoothness=SMOOTH"):
+            call()
+
+
+def test_a_declared_kink_refuses_only_the_second_derivative_beside_a_draw():
+    f = relu(smoothness=KINKED)
+    s = compiled(lambda g, t: g.cost("c", f(t + g.stochastic("x", scg.Normal(0.0, 1.0)))), 9.0, backend="autograd")
+    assert s.grad()["t"] == 1
+    with pytest.raises(scg.BiasError, match="a kink"):
+        s.hvp({"t": 1.0})
+
+
+def test_a_promise_of_continuity_holds_for_one_that_is_undeclared():
+    assert of_the_parameter(lambda t: scg.assume_continuous(relu()(t))).grad()["t"] == 1
+
+
+@KINDS
+def test_a_staircase_shows_through_one_that_is_undeclared(kind):
+    with pytest.raises(scg.BiasError, match="staircase"):
+        of_the_parameter(lambda t: t + kind()(np.floor(t) - 50)).grad()
+
+
+def test_declared_kinks_agree_on_their_side_of_a_tie():
+    f = relu(smoothness=KINKED)
+    greater = Elementwise(
+        "added_greater",
+        lambda a, b: np.maximum(a, b),
+        [lambda _, a, b: a > b, lambda _, a, b: b > a],
+        smoothness=SmoothExcept(kinks=at_tie),
+    )
+    for identity in (
+        lambda t: f(t) - f(-t),
+        lambda t: f(t) + np.minimum(t, 0),
+        lambda t: 2 * f(t) - np.abs(t),
+        lambda t: greater(t + 1, 1.0) - greater(1 - t, 1.0),
+    ):
+        assert of_the_parameter(identity, 0.0).grad()["t"] == 1
+    assert of_the_parameter(lambda t: f(t) ** 2 + f(-t) ** 2, 0.0).hvp({"t": 1.0})["t"] == 2
+
+
+@pytest.mark.parametrize("declaration", [{}, {"smoothness": KINKED}], ids=["undeclared", "declared"])
+def test_a_value_that_is_0_in_every_sample_is_not_called_exact(declaration):
+    s = after_a_draw(relu(**declaration), -7.0, samples=16)
+    with pytest.warns(UserWarning):
+        assert s.estimate(repeats=20).cost == 0
+
+
+@KINDS
+@pytest.mark.parametrize("backend", [*BACKENDS, "jax"])
+def test_it_runs_on_every_back_end_as_its_numpy_function(kind, backend):
+    if backend == "jax":
+        pytest.importorskip("jax")
+    s, reference = (after_a_draw(kind(), samples=64, backend=x) for x in (backend, "autograd"))
+    assert s.value(seed=1) == pytest.approx(reference.value(seed=1))
+    assert s.grad(seed=1)["t"] == pytest.approx(reference.grad(seed=1)["t"])
+
+
+def test_one_that_is_declared_continuous_needs_a_derivative():
+    with pytest.raises(ValueError, match="needs its partial derivatives"):
+        Elementwise("added_square", lambda x: x * x, smoothness=SMOOTH)
