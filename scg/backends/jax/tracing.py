@@ -67,7 +67,7 @@ class Vmaps(NamedTuple):
         return Vmaps((*self.axes, ("scg", len(self.axes))), self.size * width)
 
     def largest(self, x: Array) -> Array:
-        """Return x's maximum over all lanes. A loop whose test differed between lanes would copy its stacks each step."""
+        """Return x's maximum over all lanes. A loop test that differed between lanes would copy all stacks."""
         return lax.pmax(x.astype(INT), self.axes) if self.axes else x.astype(INT)
 
 

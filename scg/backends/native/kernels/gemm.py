@@ -25,7 +25,7 @@ _CYCLES_PER_RESULT, _CYCLES_TO_TRANSPOSE = 6, 4  # for a vector: to store and la
 
 
 def suits_blas(e: Expr) -> bool:
-    """Return whether each matrix product of a `matmul` is large enough to be left to BLAS."""
+    """Return whether each product of a `matmul`, as sharding has left it, is large enough for BLAS."""
     return math.prod(e.shape[-2:]) * e.args[0].shape[-1] >= BLAS_FROM
 
 

@@ -109,7 +109,7 @@ class NestEmitter:
             self._write(scalar, write, scalar.convert(total, dtype, write.target.dtype), pointer)
 
     def _innermost(self, indices: list[Index]) -> None:
-        """Emit the vector loop. After each block of it, float32 sums are widened to float64, so as not to lose digits."""
+        """Emit the vector loop. After each block of it, float32 sums are widened to float64, to keep their digits."""
         f, vec, size, (start, stop) = self.f, self.vec, self.kernel.loops[-1][0], self.spans[-1]
         across = [k for k in self.narrow_terms if k not in self.jammed]
         block = vec.count * _NARROW_STEPS // (1 if self.kernel.jammed_depth is None else JAM_STEPS)
