@@ -69,7 +69,7 @@ def test_each_primitive_has_a_lowering_rule_or_is_known_to_run_on_the_host():
             return op.lowering is not None
         return type(op).lower is not Primitive.lower and type(op).__module__ != "scg.ir.ops.linalg"
 
-    left = {op.name for op in PRIMITIVES if not (lowering_rule(op) or is_lowered(op) or op in structure)}
+    left = {op.display_name for op in PRIMITIVES if not (lowering_rule(op) or is_lowered(op) or op in structure)}
     assert left == {*on_the_host.split(), *native_only.split()}
 
 
@@ -169,7 +169,7 @@ def test_loops_whose_counts_are_known_only_at_run_time(room, monkeypatch):
         row, k, back = (loops.step_number(loops.LoopId(7, reverse=r), count.context) for r in (False, False, True))
         x = loops.carry(back.attr[0], 0, (), INT, count.context)
         independent = loops.make_loop(k, count=row)
-        stopping = loops.make_loop(back, [(x, count, 2 * x + back)], count=row, go=x < 30)
+        stopping = loops.make_loop(back, [(x, count, 2 * x + back)], count=row, proceed=x < 30)
         inner = [loops.TOTAL.make(independent, k + 1), loops.stack(independent, k + 1), loops.stack(stopping, x)]
         inner += [loops.LAST.make(stopping, x), loops.STEPS.make(stopping, back)]
         return [loops.stack(loops.make_loop(row, count=count), y) for y in inner]

@@ -51,7 +51,7 @@ def test_ctrl_c_stops_calls_that_would_take_hours():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for build, samples in ((square, 10**12), (pairs, 1), (walk, 1), (walk, 10**5)):
     s = compiled(build, samples=samples)
-    s.compiler.value_program
+    s.programs.value_program
     before = build is walk and s.value(inputs={"far": 5}, seed=1)
     interrupt(s.value)
     interrupt(s.value)
@@ -63,7 +63,7 @@ def test_the_process_can_end_during_a_daemons_call():
     in_another_process("""
 import time
 s = compiled(square, samples=10**12)
-s.compiler.value_program
+s.programs.value_program
 threading.Thread(target=s.value, daemon=True).start()
 time.sleep(0.2)
 """)

@@ -35,22 +35,40 @@ class LoopId:
         return FIRST_HORIZON if self.horizon else self.length
 
 
+class LoopVariableAttr(NamedTuple):
+    loop_id: LoopId
+    position: int | None  # among the loop's carries; None for the step number
+    shape: Shape
+    dtype: np.dtype
+
+
 class _Variable(Primitive):
     """attr is (the label, the carry's position or None for the step number, shape, dtype)."""
 
+    attr_type = LoopVariableAttr
     folds = False
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        return attr[2], attr[3]
+        return attr.shape, attr.dtype
 
     def free_loops(self, args: Sequence[Expr], attr: Any) -> frozenset[Any]:
-        return frozenset(attr[:1])
+        return frozenset([attr.loop_id])
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        return Interval.closed(0, max(e.attr[0].length - 1, 0))
+        return Interval.closed(0, max(e.attr.loop_id.length - 1, 0))
 
 
-STEP, CARRY = _Variable("step"), _Variable("carry")
+class _Carry(_Variable):
+    """A loop-carried variable. In a `Flow` it has two inputs, its initial value and its update, and equals either."""
+
+    def differentiable(self, e: Expr, i: int) -> bool:
+        return e.is_float
+
+    def axes(self, e: Expr, i: int) -> dict[int, int]:
+        return {a: a for a in range(e.ndim)}
+
+
+STEP, CARRY = _Variable("step"), _Carry("carry")
 
 
 def step_number(loop_id: LoopId, context: Context) -> Expr:
@@ -77,7 +95,7 @@ class _Loop(_Bound):
         return (), INT
 
 
-LOOP = _Loop("scan")
+LOOP = _Loop("loop", "scan")
 
 
 class Loop(NamedTuple):
@@ -102,7 +120,7 @@ def carry_parts(loop: Expr, position: int) -> tuple[Expr, ...]:
 def make_loop(
     step: Expr, triples: Sequence[Sequence[Expr]] = (), count: Expr | None = None, proceed: Expr | None = None
 ) -> Expr:
-    loop_id = step.attr[0]
+    loop_id = step.attr.loop_id
     count = constant(loop_id.length, INT) if count is None else count
     proceed = constant(True, BOOL) if proceed is None else proceed
     return LOOP.make(step, count, proceed, *(e for triple in triples for e in triple), attr=loop_id)
@@ -154,7 +172,8 @@ class _Total(LoopResult):
 
 
 # The second argument of LAST is a carry's variable; that of STEPS is the step number.
-LAST, STACK, TOTAL, STEPS = LoopResult("scan"), _Stack("scan"), _Total("scan"), LoopResult("scan")
+LAST, STEPS = LoopResult("last", "scan"), LoopResult("steps", "scan")
+STACK, TOTAL = _Stack("stack", "scan"), _Total("total", "scan")
 
 
 def stack(loop: Expr, y: Expr, zero_filled: bool = True) -> Expr:
@@ -182,4 +201,4 @@ class _AtStep(Primitive):
         return ranges[0]
 
 
-AT_STEP = _AtStep("xs")
+AT_STEP = _AtStep("at_step", "xs")
