@@ -42,7 +42,7 @@ def interpret(
     values: dict[Expr, Value] = {}
     for e in topological_order(results):
         if e.op is ARGUMENT or e.op is CONSTANT:
-            values[e] = args[e.attr[0]] if e.op is ARGUMENT else literal(e)
+            values[e] = args[e.attr.name] if e.op is ARGUMENT else literal(e)
         else:
             values[e] = apply(e, [values[arg] for arg in e.args])
     return [values[e] for e in results]

@@ -61,7 +61,7 @@ class Reference(Program):
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
         leaves = (e for e in self.program.items if isinstance(e, Expr) and e.op is ARGUMENT)
-        values = {e: np.asarray(arguments[e.attr[0]], e.dtype) for e in leaves}
+        values = {e: np.asarray(arguments[e.attr.name], e.dtype) for e in leaves}
         with np.errstate(all="ignore"), limits.within_memory():
             self._run(self.program, values)
             return [np.array(values[e], e.dtype, order="C") for e in self.results]

@@ -48,8 +48,8 @@ def _placed(e: Expr, window: Window, x: Array) -> Array:
 
 def _assemble(e: Expr, *pieces: Array) -> Array:
     if is_concatenation(e):
-        return jnp.concatenate(pieces, -len(e.attr[0]))
-    placed = [_placed(e, window, x) for window, x in zip(e.attr[1], pieces) if x.size]
+        return jnp.concatenate(pieces, -len(e.attr.shape))
+    placed = [_placed(e, window, x) for window, x in zip(e.attr.windows, pieces) if x.size]
     return functools.reduce(operator.add, placed, jnp.zeros(e.shape, e.dtype))
 
 
@@ -65,7 +65,7 @@ def _gather(e: Expr, table: Array, index: Array) -> Array:
 
 
 def _scatter(e: Expr, values: Array, index: Array) -> Array:
-    indices = tuple(jnp.broadcast_to(i, values.shape) for i in _along(e.shape, e.attr[0], index))
+    indices = tuple(jnp.broadcast_to(i, values.shape) for i in _along(e.shape, e.attr.axis, index))
     return jnp.zeros(e.shape, e.dtype).at[indices].add(values, mode="promise_in_bounds")
 
 

@@ -65,7 +65,7 @@ def _kind(item: Item) -> Hashable:
     if isinstance(item, LoopRun) or item.op is ADD_ALL:
         return item
     if item.op is NOISE:  # of any stream
-        return NOISE, item.attr[0], item.shape, item.dtype, *map(id, item.args)
+        return NOISE, item.attr.kind, item.shape, item.dtype, *map(id, item.args)
     return item.op, item.attr, *((arg.shape, arg.dtype) for arg in item.args)
 
 

@@ -81,13 +81,12 @@ def _repeat(e: Expr, *args: Array) -> Array:
 
 def draws(noises: Sequence[Expr], key: Array, start: Array) -> Array:
     """Trace draws that differ in their streams alone, and return them on a leading axis."""
-    kind, _, _, dtype = noises[0].attr
-    numbers = noise_formula(kind, dtype)
+    numbers = noise_formula(noises[0].attr.kind, noises[0].dtype)
 
     def draw(stream: Array) -> Array:
         return arrays.noise(noises[0], start, lambda blocks: _trace_on_arrays(numbers, [blocks, stream, key]))
 
-    return jax.vmap(draw)(jnp.asarray(np.array([e.attr[1] for e in noises], BITS)))
+    return jax.vmap(draw)(jnp.asarray(np.array([e.attr.stream for e in noises], BITS)))
 
 
 _RULES: dict[Primitive, LoweringRule] = {

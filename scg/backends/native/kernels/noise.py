@@ -31,7 +31,7 @@ class NoiseKernel(Statement):
     result: View
 
     def __post_init__(self) -> None:
-        self.work = self.expr.size * (4 if self.expr.attr[0] == "normal" else 1.5)
+        self.work = self.expr.size * (4 if self.expr.attr.kind == "normal" else 1.5)
 
     def views(self) -> Iterable[View]:
         return [self.key, self.start, self.result]

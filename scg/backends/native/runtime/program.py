@@ -117,9 +117,9 @@ class _Workspace:
             if k < needs.result_count:
                 self.results.append((slot, e, staging))
             elif staging is None:
-                self.borrowed.append((e.attr[0], slot))
+                self.borrowed.append((e.attr.name, slot))
             else:
-                self.copied.append((e.attr[0], staging))
+                self.copied.append((e.attr.name, staging))
 
     def run(self) -> None:
         """Run the program on the arrays that the slots point to, with the thread pool if it is free and pays."""
@@ -199,7 +199,7 @@ class Native(Program):
         memory.arrays = memory.arrays.copy()
         for k, e in enumerate(needs.arrays):
             if k < needs.result_count or e.op is not CONSTANT:
-                array = binding.results[k] if k < needs.result_count else binding.arguments[e.attr[0]]
+                array = binding.results[k] if k < needs.result_count else binding.arguments[e.attr.name]
                 assert (array.shape, array.dtype) == (e.shape, e.dtype) and array.flags.c_contiguous, e
                 memory.point(FIRST_ARRAY + k, array)
         slots = memory.slots[FIRST_ARRAY:].cast("B")

@@ -46,9 +46,9 @@ class Destinations:
                 self.buffers.fill(view)
             elif e.op is STACK and e.args[0].attr.parallel:
                 self.passed[e] = view
-            elif e.op is ASSEMBLE and is_concatenation(e) and len(e.attr[0]) == e.ndim and (is_top or e.ndim == 1):
+            elif e.op is ASSEMBLE and is_concatenation(e) and len(e.attr.shape) == e.ndim and (is_top or e.ndim == 1):
                 self.passed[e] = view
-                pending += [(piece, view.window(window)) for piece, window in zip(e.args, e.attr[1])]
+                pending += [(piece, view.window(window)) for piece, window in zip(e.args, e.attr.windows)]
 
     def _is_there(self, store: Store) -> bool:
         """Return whether `pass_destinations` has arranged for the value to be computed in the store's target."""

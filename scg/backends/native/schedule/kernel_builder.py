@@ -101,7 +101,7 @@ class _KernelBuilder:
                 total += self.lanes * (_GATHER_CYCLES if task.op is GATHER else _SCATTER_CYCLES)
                 tables |= {self.operands[task][0]} if task.op is GATHER else set()
             elif task.op is SCATTER and task.what in self.buffers.assigned:
-                table = _table(self.buffers.assigned[task.what], task.what.attr[0], task)
+                table = _table(self.buffers.assigned[task.what], task.what.attr.axis, task)
                 total += 2 * access_cycles(table.strides[1 + inner], self.lanes)
             else:
                 total += cycles(task.what) / 2 if task.is_map else 1
@@ -167,9 +167,9 @@ class _KernelBuilder:
                 buffers.assigned[value] = target.reshaped(value.shape)  # type: ignore[assignment]
             return Write(value, target.squeezed(), ew.add if e.add else None)
         if e.op is SCATTER:
-            axis = e.attr[0] % e.ndim
+            axis = e.attr.axis % e.ndim
             view = buffers.assigned.get(e) or buffers.new(e, sorted(order, key=lambda a: a != axis))
-            table, lookup = self._lookup(_table(view, e.attr[0], task), task)
+            table, lookup = self._lookup(_table(view, e.attr.axis, task), task)
             return Write(value, table, ew.add, lookup)
         target = buffers.totals[e].laid_out(order) if e in buffers.totals else buffers.new(e, order)
         return Write(value, _broadcast(target, task), COMBINE[e.op])

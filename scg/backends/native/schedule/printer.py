@@ -68,7 +68,7 @@ class _Printer:
         if isinstance(x, Transpose):
             return f"transpose {self._array(x.target)} = {self._array(x.source)}; blocks of {x.lanes}", ()
         if isinstance(x, NoiseKernel):
-            return f"noise {self._array(x.result)} = {x.expr.attr[0]}(key {self._element(x.key)})", ()
+            return f"noise {self._array(x.result)} = {x.expr.attr.kind}(key {self._element(x.key)})", ()
         if isinstance(x, HostCall):
             return f"numpy {self._array(x.result)} = {x.expr.op.name}({', '.join(map(self._array, x.args))})", ()
         assert isinstance(x, Fill), x

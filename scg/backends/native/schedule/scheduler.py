@@ -74,7 +74,7 @@ class Scheduler:
         elif item.op in VIEWS:
             fusion.producers[item] = [task for x in item.args for task in fusion.producers.get(x, ())]
         elif item.op is ASSEMBLE:
-            parts = [(x, partial(View.window, window=window)) for x, window in zip(item.args, item.attr[1])]
+            parts = [(x, partial(View.window, window=window)) for x, window in zip(item.args, item.attr.windows)]
             self.destinations.assemble(item, parts, add=not is_concatenation(item))
         elif item.op is OVERLAP_ADD:
             self.destinations.assemble(item, [(item.args[0], lambda whole: whole.sliding(*item.attr))], add=True)

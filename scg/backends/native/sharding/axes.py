@@ -40,10 +40,8 @@ def is_compiled(e: Expr) -> bool:
 
 def _links(e: Expr, i: int) -> dict[int, int]:
     """Return, for each axis of argument i that passes through e index by index, the result's axis."""
-    if e.op is CARRY:
-        return {a: a for a in range(e.ndim)}
     if e.op is SCATTER:
-        return {a: b for a, b in aligned_axes(e.args[i].shape, e.shape).items() if b - e.ndim != e.attr[0]}
+        return {a: b for a, b in aligned_axes(e.args[i].shape, e.shape).items() if b - e.ndim != e.attr.axis}
     return e.op.axes(e, i) if is_compiled(e) else {}
 
 

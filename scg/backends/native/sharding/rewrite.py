@@ -81,12 +81,11 @@ class _Phase:
             return e.with_args(args)
         shape = self.shape(e, placement)
         if e.op is NOISE:
-            kind, stream, _, dtype = e.attr
             return NOISE.make(
-                args[0], args[1] + self.start * placement.stride(e.shape), attr=(kind, stream, shape, dtype)
+                args[0], args[1] + self.start * placement.stride(e.shape), attr=e.attr._replace(shape=shape)
             )
         if e.op is SCATTER:
-            return SCATTER.make(*args, attr=(e.attr[0], shape))
+            return SCATTER.make(*args, attr=e.attr._replace(shape=shape))
         return resized(e, args, {placement.axis: shape[placement.axis]})
 
     def _mask_overlap(self, x: Expr, sharded: Sharded) -> Expr:
