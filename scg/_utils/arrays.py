@@ -37,7 +37,7 @@ def numbers(value: Any, what: str) -> np.ndarray:
     """An array of booleans, integers or floats of any width. It may share memory with `value`."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise GraphError(
-            f"{what} has masked entries{_in(_first(np.ma.getmaskarray(value)), {})}. "
+            f"{what} has masked entries{_location_phrase(_first_true(np.ma.getmaskarray(value)), {})}. "
             "Pass `.filled(0)`, and the mask as another input."
         )
     try:
@@ -49,7 +49,7 @@ def numbers(value: Any, what: str) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise GraphError(f"{what} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "fiub":
-        raise GraphError(f"{what} must hold real numbers, but {_no_number(value, array)}.")
+        raise GraphError(f"{what} must hold real numbers, but {_describe_non_number(value, array)}.")
     return array
 
 
@@ -60,8 +60,10 @@ def clean(value: Any, what: str) -> np.ndarray:
     if kind == "f":
         return array.astype(np.float32 if array.dtype.itemsize <= 4 else np.float64, copy=False)
     if kind == "u" and array.max(initial=0) > np.iinfo(np.int64).max:
-        index = _first(array > np.iinfo(np.int64).max)
-        raise GraphError(f"{what} holds an integer that does not fit in int64{_in(index, labels_of(value))}.")
+        index = _first_true(array > np.iinfo(np.int64).max)
+        raise GraphError(
+            f"{what} holds an integer that does not fit in int64{_location_phrase(index, labels_of(value))}."
+        )
     return array if kind == "b" else array.astype(np.int64, copy=False)
 
 
@@ -84,31 +86,31 @@ def converted(
     with np.errstate(all="ignore"):
         result = np.require(array, dtype, ["C", "A", "E"])
     if dtype.kind != "f" and array.dtype != dtype and not np.array_equal(result, array):
-        index = _first(result != array)
-        where = _in(index and (index[0] + first_row, *index[1:]), labels())
+        index = _first_true(result != array)
+        where = _location_phrase(index and (index[0] + first_row, *index[1:]), labels())
         raise GraphError(f"{what} was declared as {dtype}, but holds {array[index]}{where}. Declare it with floats.")
     return result
 
 
-def _first(mask: np.ndarray) -> tuple[int, ...]:
+def _first_true(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
 
 
-def _in(index: tuple[int, ...], labels: Labels) -> str:
+def _location_phrase(index: tuple[int, ...], labels: Labels) -> str:
     return f" in {place(index, labels)}" if index else ""
 
 
-def _no_number(value: Any, array: np.ndarray) -> str:
+def _describe_non_number(value: Any, array: np.ndarray) -> str:
     """Names the cell at fault. One stray word makes text of a whole column, so text that spells a number comes last."""
     cells = np.asarray(value, object) if array.ndim and array.size and array.dtype.kind in "OUST" else np.empty(0)
-    faults = np.vectorize(_fault, [int])(cells)
+    faults = np.vectorize(_severity, [int])(cells)
     if not faults.any():
         return f"is a {type(value).__name__} of dtype {array.dtype}"
-    index = _first(faults)
-    return f"holds {cells[index]!r}{_in(index, labels_of(value))}"
+    index = _first_true(faults)
+    return f"holds {cells[index]!r}{_location_phrase(index, labels_of(value))}"
 
 
-def _fault(cell: Any) -> int:
+def _severity(cell: Any) -> int:
     """0 for a number, 1 for what only converts to one, and 2 for anything else."""
     if isinstance(cell, Real | np.bool_):
         return 0

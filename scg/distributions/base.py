@@ -6,13 +6,13 @@ import numpy as np
 
 from scg._utils.labels import Labels, labels_of, note_pairing
 from scg.distributions.degenerate import (
-    accidental_edges,
     any_of,
+    guard_moving_zero,
     is_draw,
+    location_guard,
     may_vanish,
-    motion,
     nan_where_zero,
-    refused_if_zero_moves,
+    nonstructural_zero_guards,
     structural_zeros,
 )
 from scg.errors import GraphError, NumericalError
@@ -54,7 +54,7 @@ def is_infinite(end: Array) -> bool:
 
 
 @smooth
-def only_if(margin: Array, value: Array, otherwise: float) -> Array:
+def where_positive(margin: Array, value: Array, otherwise: float) -> Array:
     """For a moment that exists only where the margin is positive. Elsewhere it is not finite, which is loud."""
     return where(margin > 0, value, otherwise)
 
@@ -64,13 +64,15 @@ def off_simplex(value: Array) -> Array:
 
 
 @continuous
-def _between(value: Array, low: Array, high: Array, inside: Array, *, ends: tuple[float, float], closed: bool) -> Array:
+def _extend_beyond_support(
+    value: Array, low: Array, high: Array, inside: Array, *, ends: tuple[float, float], closed: bool
+) -> Array:
     below, above = (value < low, value > high) if closed else (value <= low, value >= high)
     return where(below, ends[0], where(above, ends[1], inside))
 
 
 @smooth
-def log_of_tail(tail: Array, other: Array, log_tail: Array = None) -> Array:
+def log_tail_probability(tail: Array, other: Array, log_tail: Array = None) -> Array:
     """The logarithm of a probability, given its complement too. `log_tail` need only hold where it is small."""
     return where(tail > 0.5, np.log1p(-other), np.log(tail) if log_tail is None else log_tail)
 
@@ -98,7 +100,7 @@ class Distribution:
     requirements: tuple[Requirement, ...] = ()
     labels: tuple[Labels, ...] = ()  # of its plain arguments
     regular_at_ends = False  # whether `_cdf` and its slopes also hold at the very ends of the support
-    _spreads: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
+    _dispersions: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
     _has_users_part = False
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -109,15 +111,15 @@ class Distribution:
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         """A draw of `shape` independent elements, as a function of the arguments and of noise."""
-        self._undefined("draw(noise, shape)")
+        self._raise_undefined("draw(noise, shape)")
 
     def log_density(self, value: Array) -> Array:
         """For a value within the support."""
-        self._undefined("log_density(value)")
+        self._raise_undefined("log_density(value)")
 
     def bounds(self) -> tuple[Array, Array]:
         """The ends of the support, which may be infinite. A scored node is biased if they move unnoticed."""
-        self._undefined("bounds()")
+        self._raise_undefined("bounds()")
 
     @property
     def pathwise(self) -> bool:
@@ -137,7 +139,9 @@ class Distribution:
         continuous one, what must not move where a spread is 0.
         """
         if not self.discrete:
-            return *self._motions(), *(p for x in self._spreads for p in accidental_edges(x, self._location()))
+            return *self._location_guards(), *(
+                p for x in self._dispersions for p in nonstructural_zero_guards(x, self._location())
+            )
         ends = ((r.value, end) for r in self.requirements if r.domain is not NEVER for end in r.domain)
         return tuple(
             value - end if end else value for value, (end, is_open) in ends if not is_open and np.isfinite(end)
@@ -163,12 +167,12 @@ class Distribution:
                 raise GraphError(f"The domain of `{name}` must be one of {list(_DOMAINS)}, or (low, high).")
         return self.require(f"`{name}`", value, domain)
 
-    def _spread_argument(self, name: str, value: Array, event_axes: int = 0) -> Any:
+    def _dispersion_argument(self, name: str, value: Array, event_axes: int = 0) -> Any:
         """Declares a scale or a concentration, which may be 0. Formulas that need it positive are then not finite."""
-        return self._add_spread(self.argument(name, value, "nonnegative", event_axes))
+        return self._add_dispersion(self.argument(name, value, "nonnegative", event_axes))
 
-    def _add_spread(self, value: Array) -> Any:
-        self._spreads += (value,)
+    def _add_dispersion(self, value: Array) -> Any:
+        self._dispersions += (value,)
         return presumed_positive(value)
 
     def require(self, what: str, value: Array, domain: Interval) -> Any:
@@ -210,10 +214,10 @@ class Distribution:
 
     @quiet
     def log_prob_of_any_shape(self, value: Array) -> Any:
-        result, outside = self._filled(self.log_density(value)), self.outside(value)
+        result, outside = self._broadcast_to_batch(self.log_density(value)), self.outside(value)
         if outside is not None:
             result = exclude(outside, result)
-        if (constant := self._constants(value)) is not None:  # a constant has no density
+        if (constant := self._point_masses(value)) is not None:  # a constant has no density
             constant = np.broadcast_to(constant, self.batch_shape + self.event_shape)
             result = where(constant.any(self.event_axes), np.nan, result)
         return LOG_DENSITY.make(result) if isinstance(result, Expr) else result
@@ -221,23 +225,23 @@ class Distribution:
     @property
     @quiet
     def mean(self) -> Any:
-        return self._with_atoms(self._filled(self._mean(), self.event_shape))
+        return self._with_atoms(self._broadcast_to_batch(self._mean(), self.event_shape))
 
     @property
     @quiet
     def variance(self) -> Any:
-        return self._with_atoms(self._filled(self._variance(), self.event_shape))
+        return self._with_atoms(self._broadcast_to_batch(self._variance(), self.event_shape))
 
     @property
     def stddev(self) -> Any:
         stddev = np.sqrt(self.variance)
-        for spread in self._spreads:
-            stddev = refused_if_zero_moves(spread, stddev)
+        for dispersion in self._dispersions:
+            stddev = guard_moving_zero(dispersion, stddev)
         return stddev
 
     @quiet
     def entropy(self) -> Any:
-        return self._filled(self._entropy())
+        return self._broadcast_to_batch(self._entropy())
 
     def cdf(self, value: Array) -> Any:
         """P(X ≤ value)."""
@@ -272,44 +276,48 @@ class Distribution:
         never, always = (-np.inf, 0.0) if log else (0.0, 1.0)
         ends = (always, never) if upper else (never, always)
         if self.discrete:
-            return self._filled(where(value < low, ends[0], where(value >= high, ends[1], formula(np.floor(value)))))
-        for spread in self._spreads:  # at 0, the result would be a step that the bias check does not see
-            value = nan_where_zero(spread, value)
+            return self._broadcast_to_batch(
+                where(value < low, ends[0], where(value >= high, ends[1], formula(np.floor(value))))
+            )
+        for dispersion in self._dispersions:  # at 0, the result would be a step that the bias check does not see
+            value = nan_where_zero(dispersion, value)
         inside = formula(value)
         if is_infinite(low) and is_infinite(high):
-            return self._filled(inside)
-        return self._filled(_between(value, low, high, inside, ends=ends, closed=self.regular_at_ends))
+            return self._broadcast_to_batch(inside)
+        return self._broadcast_to_batch(
+            _extend_beyond_support(value, low, high, inside, ends=ends, closed=self.regular_at_ends)
+        )
 
     @quiet
     def icdf(self, value: Array) -> Any:
         """The quantile."""
         u = self._checked("The argument of `icdf`", as_float(value), UNIT, for_draws=False)
-        return self._with_atoms(self._filled(self._icdf(u)))
+        return self._with_atoms(self._broadcast_to_batch(self._icdf(u)))
 
     def _mean(self) -> Array:
-        self._unknown("mean")
+        self._raise_no_closed_form("mean")
 
     def _variance(self) -> Array:
-        self._unknown("variance")
+        self._raise_no_closed_form("variance")
 
     def _entropy(self) -> Array:
-        self._unknown("entropy", '`-q.log_prob(g.stochastic("z", q))`')
+        self._raise_no_closed_form("entropy", '`-q.log_prob(g.stochastic("z", q))`')
 
     def _cdf(self, value: Array) -> Array:
         """For a value within the support."""
-        self._unknown("cdf")
+        self._raise_no_closed_form("cdf")
 
     def _sf(self, value: Array) -> Array:
         return 1 - self._cdf(value)
 
     def _log_cdf(self, value: Array) -> Array:
-        return log_of_tail(self._cdf(value), self._sf(value))
+        return log_tail_probability(self._cdf(value), self._sf(value))
 
     def _log_sf(self, value: Array) -> Array:
-        return log_of_tail(self._sf(value), self._cdf(value))
+        return log_tail_probability(self._sf(value), self._cdf(value))
 
     def _icdf(self, u: Array) -> Array:
-        self._unknown("icdf")
+        self._raise_no_closed_form("icdf")
 
     # --- the parts
 
@@ -322,19 +330,19 @@ class Distribution:
     def event_axes(self) -> tuple[int, ...]:
         return tuple(range(-len(self.event_shape), 0))
 
-    def _constants(self, value: Array) -> Array:
+    def _point_masses(self, value: Array) -> Array:
         """Where the value is a draw that no parameter can make other than constant; None for nowhere."""
-        return any_of([structural_zeros(x) for x in self._spreads]) if is_draw(value) else None
+        return any_of([structural_zeros(x) for x in self._dispersions]) if is_draw(value) else None
 
-    def _unless_constant(self, value: Array, log_density: Array) -> Array:
+    def _mask_point_masses(self, value: Array, log_density: Array) -> Array:
         """A constant adds nothing to a score. It takes the value of its edge, which is 0, and so gets checked."""
-        constant = self._constants(value)
-        return log_density if constant is None else where(constant, sum(self._motions(), 0.0), log_density)
+        constant = self._point_masses(value)
+        return log_density if constant is None else where(constant, sum(self._location_guards(), 0.0), log_density)
 
-    def _motions(self) -> tuple[Array, ...]:
-        constant = any_of([structural_zeros(x) for x in self._spreads])
+    def _location_guards(self) -> tuple[Array, ...]:
+        constant = any_of([structural_zeros(x) for x in self._dispersions])
         location = None if constant is None else self._location()
-        return (motion(constant, location),) if isinstance(location, Expr) else ()
+        return (location_guard(constant, location),) if isinstance(location, Expr) else ()
 
     def _location(self) -> Array:
         """What an element with no spread draws."""
@@ -345,28 +353,28 @@ class Distribution:
 
     def _with_atoms(self, x: Array) -> Any:
         """A draw or a moment. If a spread can be 0, proofs must allow for x at the very ends of its range."""
-        return with_atoms(x, [spread for spread in self._spreads if may_vanish(spread)])
+        return with_atoms(x, [dispersion for dispersion in self._dispersions if may_vanish(dispersion)])
 
-    def _undefined(self, method: str) -> NoReturn:
+    def _raise_undefined(self, method: str) -> NoReturn:
         raise GraphError(f"As a subclass of `scg.Distribution`, {type(self).__name__} must define `{method}`.")
 
-    def _unknown(self, what: str, sampled: str = "a cost on a draw") -> NoReturn:
+    def _raise_no_closed_form(self, what: str, sampled: str = "a cost on a draw") -> NoReturn:
         raise GraphError(f"{type(self).__name__} has no closed form for its {what}. Estimate it with {sampled}.")
 
     def _check_shape(self, shape: Shape) -> None:
-        cut = len(shape) - len(self.event_shape)
-        if cut < 0 or shape[cut:] != self.event_shape:
+        batch_ndim = len(shape) - len(self.event_shape)
+        if batch_ndim < 0 or shape[batch_ndim:] != self.event_shape:
             raise GraphError(f"A value of {type(self).__name__} must end in shape {self.event_shape}: got {shape}.")
-        widened = broadcast_shapes(shape[:cut], self.batch_shape)
-        row, column = sorted((shape[:cut], self.batch_shape), key=len)
-        if row and column[-len(row) - 1 :] == (*row, 1) and widened != column:
+        common = broadcast_shapes(shape[:batch_ndim], self.batch_shape)
+        row, column = sorted((shape[:batch_ndim], self.batch_shape), key=len)
+        if row and column[-len(row) - 1 :] == (*row, 1) and common != column:
             raise GraphError(
                 f"`log_prob` would widen a value of shape {shape} against a {type(self).__name__} of shape "
-                f"{self.batch_shape} to {widened}. To pair them up, drop the last axis of the column with "
+                f"{self.batch_shape} to {common}. To pair them up, drop the last axis of the column with "
                 "`[..., 0]`. If you mean all pairs, write `[None, :]` on the row."
             )
 
-    def _filled(self, x: Array, event_shape: Shape = ()) -> Any:
+    def _broadcast_to_batch(self, x: Array, event_shape: Shape = ()) -> Any:
         """x for each element of the batch, in the graph's float type."""
         x = downcast(as_float(x))
         shape = broadcast_shapes(x.shape, self.batch_shape + event_shape)
@@ -385,7 +393,7 @@ class TwoTailed(Distribution):
         raise NotImplementedError
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        return log_of_tail(self._tail(value, upper), self._tail(value, not upper))
+        return log_tail_probability(self._tail(value, upper), self._tail(value, not upper))
 
     def _cdf(self, value: Array) -> Array:
         return self._tail(value, upper=False)

@@ -22,13 +22,13 @@ class Uniform(TwoTailed):
 
     def __init__(self, low: Array, high: Array) -> None:
         self.low, self.high = self.argument("low", low), self.argument("high", high)
-        self.width = self._add_spread(self.require("`high - low`", self.high - self.low, NONNEGATIVE))
+        self.width = self._add_dispersion(self.require("`high - low`", self.high - self.low, NONNEGATIVE))
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(self._icdf(noise.uniform(shape)))
 
     def log_density(self, value: Array) -> Array:
-        return self._unless_constant(value, _nan_if_nan(value) - np.log(self.width))
+        return self._mask_point_masses(value, _nan_if_nan(value) - np.log(self.width))
 
     def bounds(self) -> tuple[Array, Array]:
         return self.low, self.high

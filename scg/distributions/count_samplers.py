@@ -14,17 +14,17 @@ from scg.ir.ops.special import log_gamma_density
 _REJECTION_FROM = 10.0  # of the mean
 
 
-def poisson_log_mass(k: Array, rate: Array, log_rate: Array | None = None) -> Array:
+def poisson_log_pmf(k: Array, rate: Array, log_rate: Array | None = None) -> Array:
     return log_gamma_density(k + 1, rate, np.log(rate) if log_rate is None else log_rate)
 
 
-def _inversion_step(k: Array, left: Array, mass: Array, first: Array, second: Array) -> Sequence[Array]:
+def _inversion_step(k: Array, remaining: Array, pmf: Array, first: Array, second: Array) -> Sequence[Array]:
     """Goes on to k + 1, where P(k + 1) / P(k) = (first − k · second) / (k + 1)."""
-    mass = mass * ((first - k * second) / (k + 1))
-    return (left > mass) & (mass > 1e-20), k + 1, left - mass, mass, first, second
+    pmf = pmf * ((first - k * second) / (k + 1))
+    return (remaining > pmf) & (pmf > 1e-20), k + 1, remaining - pmf, pmf, first, second
 
 
-def _inverted(wanted: Array, u: Array, at_zero: Array, first: Array, second: Array) -> Array:
+def _by_inversion(wanted: Array, u: Array, at_zero: Array, first: Array, second: Array) -> Array:
     return repeat(_inversion_step, wanted & (u > at_zero), 0.0, u - at_zero, at_zero, first, second)
 
 
@@ -38,29 +38,29 @@ def _proposal(centre: Array, a: Array, b: Array, u: Array, used: Array) -> tuple
 def _poisson_attempt(_: Array, rate: Array, u: Array, used: Array) -> Sequence[Array]:
     b = 0.931 + 2.53 * np.sqrt(rate)
     k, height = _proposal(rate + 0.43, -0.059 + 0.02483 * b, b, u, used)
-    rejected = height + np.log(1.1239 + 1.1328 / (b - 3.4)) > poisson_log_mass(np.abs(k), rate)
+    rejected = height + np.log(1.1239 + 1.1328 / (b - 3.4)) > poisson_log_pmf(np.abs(k), rate)
     return (k < 0) | rejected, k, rate, u, used + 2
 
 
 def _poisson(rate: Array, u: Array) -> Array:
     large = rate >= _REJECTION_FROM
-    return repeat(_poisson_attempt, large, _inverted(~large, u, np.exp(-rate), rate, 0.0) + 0 * rate, rate, u, 0.0)
+    return repeat(_poisson_attempt, large, _by_inversion(~large, u, np.exp(-rate), rate, 0.0) + 0 * rate, rate, u, 0.0)
 
 
-def _unnormalised(k: Array, n: Array, p: Array) -> Array:
-    return poisson_log_mass(k, n * p) + poisson_log_mass(n - k, n * (1 - p))
+def _unnormalised_log_pmf(k: Array, n: Array, p: Array) -> Array:
+    return poisson_log_pmf(k, n * p) + poisson_log_pmf(n - k, n * (1 - p))
 
 
 def _binomial_attempt(_: Array, n: Array, p: Array, peak: Array, u: Array, used: Array) -> Sequence[Array]:
-    spread = np.sqrt(n * p * (1 - p))
-    b = 1.15 + 2.53 * spread
+    stddev = np.sqrt(n * p * (1 - p))
+    b = 1.15 + 2.53 * stddev
     k, height = _proposal(n * p + 0.5, -0.0873 + 0.0248 * b + 0.01 * p, b, u, used)
-    rejected = height + np.log((2.83 + 5.1 / b) * spread) > _unnormalised(np.clip(k, 0, n), n, p) - peak
+    rejected = height + np.log((2.83 + 5.1 / b) * stddev) > _unnormalised_log_pmf(np.clip(k, 0, n), n, p) - peak
     return (k < 0) | (k > n) | rejected, k, n, p, peak, u, used + 2
 
 
 def _binomial_by_rejection(n: Array, p: Array, u: Array, wanted: Array) -> Array:
-    return repeat(_binomial_attempt, wanted > 0, 0.0, n, p, _unnormalised(np.floor((n + 1) * p), n, p), u, 0.0)
+    return repeat(_binomial_attempt, wanted > 0, 0.0, n, p, _unnormalised_log_pmf(np.floor((n + 1) * p), n, p), u, 0.0)
 
 
 def _binomial(n: Array, yes: Array, no: Array, u: Array) -> Array:
@@ -68,7 +68,7 @@ def _binomial(n: Array, yes: Array, no: Array, u: Array) -> Array:
     rarer = np.minimum(yes, no)
     p, odds = where(rarer == 0, 0.0, rarer / (yes + no)), rarer / np.maximum(yes, no)
     large, u = n * p >= _REJECTION_FROM, where(yes > no, 1 - u, u)
-    k = _inverted(~large, u, np.exp(n * np.log1p(-p)), n * odds, odds)
+    k = _by_inversion(~large, u, np.exp(n * np.log1p(-p)), n * odds, odds)
     k = only_where(large, _binomial_by_rejection, k, n, p, u, where(large, 1.0, 0.0))
     return where(yes > no, n - k, k) + 0 * p
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, as_count
-from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_mass
+from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_pmf
 from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
 from scg.distributions.gamma_sampler import log_gamma_draw
 from scg.ir.decompose.formulas import downcast, in_float64, quiet, smooth, upcast
@@ -21,17 +21,17 @@ from scg.ir.ops.tails import beta_tail, log_betainc, log_gammainc, log_gammaincc
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
 
 
-def _binomial_log_mass(k: Array, n: Array, odds: Odds, failures: Array = None) -> Array:
+def _binomial_log_pmf(k: Array, n: Array, odds: Odds, failures: Array = None) -> Array:
     """That of two Poisson counts, given their sum. Written so, no large terms cancel."""
-    rest = _share_of(n - k if failures is None else failures, n, odds.q, odds.log_q) - poisson_log_mass(n, n)
-    return _share_of(k, n, odds.p, odds.log_p) + rest
+    rest = _poisson_term(n - k if failures is None else failures, n, odds.q, odds.log_q) - poisson_log_pmf(n, n)
+    return _poisson_term(k, n, odds.p, odds.log_p) + rest
 
 
-def _share_of(k: Array, n: Array, p: Array, log_p: Array) -> Array:
-    return poisson_log_mass(k, n * p, np.log(n) + log_p)
+def _poisson_term(k: Array, n: Array, p: Array, log_p: Array) -> Array:
+    return poisson_log_pmf(k, n * p, np.log(n) + log_p)
 
 
-def _likely_counts(mean: Array, variance: Array) -> tuple[Array, Array]:
+def _quadrature_counts(mean: Array, variance: Array) -> tuple[Array, Array]:
     """Counts on a new last axis, and their spacing. Up to rounding, they give any smooth function's mean."""
     spacing = np.maximum(np.ceil(np.sqrt(variance) / 5), 1)[..., None]
     return np.maximum(np.floor(mean)[..., None] - 50 * spacing, 0) + spacing * np.arange(128), spacing
@@ -39,22 +39,22 @@ def _likely_counts(mean: Array, variance: Array) -> tuple[Array, Array]:
 
 @smooth
 def _poisson_entropy(rate: Array) -> Array:
-    counts, spacing = _likely_counts(rate, rate)
-    log_mass = poisson_log_mass(counts, rate[..., None])
-    return -(spacing * outcome_mul(np.exp(log_mass), log_mass)).sum(-1)
+    counts, spacing = _quadrature_counts(rate, rate)
+    log_pmf = poisson_log_pmf(counts, rate[..., None])
+    return -(spacing * outcome_mul(np.exp(log_pmf), log_pmf)).sum(-1)
 
 
 @smooth
-def _binomial_mean(n: Array, *parts: Array, of_share: bool) -> Array:
+def _expected_binomial_log_pmf(n: Array, *parts: Array, successes_only: bool) -> Array:
     """The mean log-probability of a binomial count; or of its own share in a multinomial's."""
     odds = Odds(*parts)
-    counts, spacing = _likely_counts(n * odds.p, n * odds.p * odds.q)
+    counts, spacing = _quadrature_counts(n * odds.p, n * odds.p * odds.q)
     n, odds = n[..., None], Odds(*(part[..., None] for part in odds))
     k = np.minimum(counts, n)
-    log_mass = exclude(counts > n, _binomial_log_mass(k, n, odds))
-    return (spacing * outcome_mul(np.exp(log_mass), _share_of(k, n, odds.p, odds.log_p) if of_share else log_mass)).sum(
-        -1
-    )
+    log_pmf = exclude(counts > n, _binomial_log_pmf(k, n, odds))
+    return (
+        spacing * outcome_mul(np.exp(log_pmf), _poisson_term(k, n, odds.p, odds.log_p) if successes_only else log_pmf)
+    ).sum(-1)
 
 
 class _Counts(TwoTailed):
@@ -70,7 +70,7 @@ class _Counts(TwoTailed):
         return not_whole(value, self.bounds()[1])
 
 
-def _trials(distribution: Distribution, total_count: Array) -> Any:
+def _total_count_argument(distribution: Distribution, total_count: Array) -> Any:
     n = distribution.argument("total_count", as_count(total_count), _EXACT_COUNTS)
     what = f"`total_count` of {type(distribution).__name__} must be a whole number"
     return np.floor(n) + distribution.forbid(np.floor(n) < n, what)
@@ -84,7 +84,7 @@ class Poisson(_Counts):
         return poisson_draw(self.rate, noise.uniform(shape, FLOAT64))
 
     def log_density(self, value: Array) -> Array:
-        return poisson_log_mass(upcast(value), upcast(self.rate))
+        return poisson_log_pmf(upcast(value), upcast(self.rate))
 
     def edges(self) -> tuple[Array, ...]:
         return (self.rate,)
@@ -131,14 +131,14 @@ class _Trials(_Counts):
 
 class Binomial(_Trials):
     def __init__(self, total_count: Array = 1, *, probs: Array = None, logits: Array = None) -> None:
-        self.total_count = _trials(self, total_count)
+        self.total_count = _total_count_argument(self, total_count)
         super().__init__(probs, logits, Interval.closed(0.0, 1.0))
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return binomial_draw(self.total_count, self.odds.p, self.odds.q, noise.uniform(shape, FLOAT64))
 
     def log_density(self, value: Array) -> Array:
-        return _binomial_log_mass(upcast(value), upcast(self.total_count), self.odds)
+        return _binomial_log_pmf(upcast(value), upcast(self.total_count), self.odds)
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, self.total_count
@@ -150,14 +150,14 @@ class Binomial(_Trials):
         return self.total_count * self.odds.p * self.odds.q
 
     def _entropy(self) -> Array:
-        return -_binomial_mean(upcast(self.total_count), *self.odds, of_share=False)
+        return -_expected_binomial_log_pmf(upcast(self.total_count), *self.odds, successes_only=False)
 
     def _beta_shapes(self, value: Array) -> tuple[Array, Array]:
         return value + 1, self.total_count - value
 
 
 @smooth
-def failures_times_surprise(logit: Array, other: Array) -> Array:
+def geometric_failure_term(logit: Array, other: Array) -> Array:
     """exp(−logit) · softplus(other): a geometric count's mean, times −log of another's chance of failure."""
     rare = np.exp(other - logit) * (1 - 0.5 * np.exp(other))
     return where(other < -30, rare, outcome_mul(np.exp(-logit), softplus(other)))
@@ -184,7 +184,7 @@ class Geometric(_Trials):
         return self._mean() / self.odds.p
 
     def _entropy(self) -> Array:
-        return failures_times_surprise(self.odds.logit, self.odds.logit) - self.odds.log_p
+        return geometric_failure_term(self.odds.logit, self.odds.logit) - self.odds.log_p
 
     def _tail(self, value: Array, upper: bool) -> Array:
         log_sf = (value + 1) * self.odds.log_q
@@ -195,23 +195,23 @@ class Geometric(_Trials):
         return log_sf if upper else log1mexp(log_sf)
 
 
-def _long_waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
+def _stable_negative_binomial_log_pmf(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
     odds = Odds(np.exp(log_p), np.exp(log_q), log_p, log_q, log_p - log_q)
-    return where(r == 0, exclude(k > 0, 0.0), _binomial_log_mass(k, k + r, odds, r) - np.log1p(k / r))
+    return where(r == 0, exclude(k > 0, 0.0), _binomial_log_pmf(k, k + r, odds, r) - np.log1p(k / r))
 
 
 @in_float64
-def _waiting_log_mass(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
+def _negative_binomial_log_pmf(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
     """Of k successes before r failures. The plain form loses about n log n roundings, which float32 sees far later."""
     n = k + r
     plain = absorbing_mul(k, log_p) + r * log_q + (gammaln(n) - gammaln(r) - gammaln(k + 1))
-    is_long = n > (1e6 if isinstance(n, Expr) and n.context.dtype != FLOAT64 else 300)
-    return only_where(is_long | (r == 0), _long_waiting_log_mass, plain, k, r, log_p, log_q)
+    is_large = n > (1e6 if isinstance(n, Expr) and n.context.dtype != FLOAT64 else 300)
+    return only_where(is_large | (r == 0), _stable_negative_binomial_log_pmf, plain, k, r, log_p, log_q)
 
 
 WAITING_LOG_MASS = Elementwise(
     "log_prob",
-    _waiting_log_mass,
+    _negative_binomial_log_pmf,
     [
         lambda _, k, r, log_p, log_q: log_p + digamma_rise(k + 1, r - 1),
         lambda _, k, r, log_p, log_q: log_q + digamma_rise(r, k),
@@ -219,7 +219,7 @@ WAITING_LOG_MASS = Elementwise(
         lambda _, k, r, log_p, log_q: r,
     ],
     masks=(2,),
-    lower=_waiting_log_mass,
+    lower=_negative_binomial_log_pmf,
 )
 
 
@@ -253,7 +253,7 @@ class Multinomial(Classes):
 
     @quiet
     def __init__(self, total_count: Array = 1, *, probs: Array = None, logits: Array = None) -> None:
-        self.total_count = _trials(self, total_count)
+        self.total_count = _total_count_argument(self, total_count)
         super().__init__(probs=probs, logits=logits)
         self.event_shape = (self.classes,)
         # The probabilities must sum to 1 far more exactly than float32 can, as the total multiplies the error.
@@ -265,22 +265,22 @@ class Multinomial(Classes):
         """Splits the total between the two halves of the classes, and so on down."""
         levels = (self.classes - 1).bit_length()
         padding = np.zeros((*self._p.shape[:-1], 2**levels - self.classes))
-        masses = np.concatenate([self._p, padding], -1)
+        padded = np.concatenate([self._p, padding], -1)
         counts = np.broadcast_to(self._n, (*shape, 1))
         for level in range(levels):
-            halves = masses.reshape(*masses.shape[:-1], 2**level, 2, 2 ** (levels - level - 1)).sum(-1)
+            halves = padded.reshape(*padded.shape[:-1], 2**level, 2, 2 ** (levels - level - 1)).sum(-1)
             first = binomial_draw(counts, halves[..., 0], halves[..., 1], noise.uniform(counts.shape, FLOAT64))
             counts = np.stack([first, counts - first], -1).reshape(*shape, 2 ** (level + 1))
         return counts[..., : self.classes]
 
     def log_density(self, value: Array) -> Array:
-        return _share_of(upcast(value), self._n, self._p, self._log_p).sum(-1) - self._log_mass_of_total()
+        return _poisson_term(upcast(value), self._n, self._p, self._log_p).sum(-1) - self._log_pmf_of_total()
 
     def _as_value(self, value: Array) -> Any:
         return as_count(value)
 
-    def _log_mass_of_total(self) -> Array:
-        return poisson_log_mass(self._n, self._n)[..., 0]
+    def _log_pmf_of_total(self) -> Array:
+        return poisson_log_pmf(self._n, self._n)[..., 0]
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, self.total_count[..., None]
@@ -297,4 +297,4 @@ class Multinomial(Classes):
     def _entropy(self) -> Array:
         rest = 1 - self._p
         odds = Odds(self._p, rest, self._log_p, np.log(rest), self._log_p - np.log(rest))
-        return self._log_mass_of_total() - _binomial_mean(self._n, *odds, of_share=True).sum(-1)
+        return self._log_pmf_of_total() - _expected_binomial_log_pmf(self._n, *odds, successes_only=True).sum(-1)

@@ -44,7 +44,7 @@ def _is_param(x: Expr) -> bool:
     return x.op is ARGUMENT and x.context.nodes[x.attr[0]].kind == "param"  # type: ignore[attr-defined]
 
 
-def _only_moves(x: Expr) -> bool:
+def _only_rearranges(x: Expr) -> bool:
     return x.op in (GATHER, AT_STEP) or (isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE)
 
 
@@ -53,22 +53,22 @@ def _keeps_zeros(x: Expr) -> bool:
     return x.op in _KEEPING_ZEROS or (x.op is ew.power and (scalar_of(x.args[1]) or 0) > 0)
 
 
-def may_vanish(x: Array, depth: int = _DEPTH, by_accident: bool = False) -> bool:
+def may_vanish(x: Array, depth: int = _DEPTH, through_params: bool = False) -> bool:
     """False if x is positive by its form. A parameter that happens to be 0 counts only with `by_accident`."""
     if not isinstance(x, Expr) or x.op is CONSTANT:
         return not np.all(value_of(x) if isinstance(x, Expr) else x)
     if not depth or (x.op is STOCHASTIC and x.context.is_discrete(x)):
         return True
     if _is_param(x):
-        return by_accident and not x.op.interval(x).excludes_zero
+        return through_params and not x.op.interval(x).excludes_zero
     if x.op in (ew.exp, ew.softplus, ew.sigmoid, NOISE):
         return False
-    parts = (may_vanish(arg, depth - 1, by_accident) for arg in x.args)
-    less_nothing = x.op is ew.subtract and scalar_of(x.args[1]) == 0
-    if _keeps_zeros(x) or _only_moves(x) or less_nothing or x.op in (STOCHASTIC, SUM, WATCHED):
+    parts = (may_vanish(arg, depth - 1, through_params) for arg in x.args)
+    minus_zero = x.op is ew.subtract and scalar_of(x.args[1]) == 0
+    if _keeps_zeros(x) or _only_rearranges(x) or minus_zero or x.op in (STOCHASTIC, SUM, WATCHED):
         return next(parts)
     if x.op in (ew.multiply, ew.subtract):
-        return any(parts) or (by_accident and x.op is ew.subtract)
+        return any(parts) or (through_params and x.op is ew.subtract)
     return all(parts) if x.op in (ew.add, ew.maximum) else True
 
 
@@ -98,12 +98,12 @@ def structural_zeros(x: Array, depth: int = _DEPTH) -> Array:
         is_possible = _is_fixed(x.args[0], depth) and not (first is False and second is False)
         found = ew.where(x.args[0], first, second) if is_possible else None
     else:
-        found = next(parts, None) if _keeps_zeros(x) or _only_moves(x) else None
-        found = x.with_args([found, *x.args[1:]]) if found is not None and _only_moves(x) else found
+        found = next(parts, None) if _keeps_zeros(x) or _only_rearranges(x) else None
+        found = x.with_args([found, *x.args[1:]]) if found is not None and _only_rearranges(x) else found
     return None if found is None else broadcast(found, x.shape)
 
 
-def motion(constant: Array, location: Expr) -> Expr:
+def location_guard(constant: Array, location: Expr) -> Expr:
     """An edge: 0 in the constant elements alone, with a slope if their location moves.
 
     The weights are uneven, so that the slopes of several elements do not cancel.
@@ -113,21 +113,23 @@ def motion(constant: Array, location: Expr) -> Expr:
     return ew.where(constant, weights * (location - detach(location)), 1.0)
 
 
-def accidental_edges(spread: Array, location: Array) -> list[Expr]:
+def nonstructural_zero_guards(dispersion: Array, location: Array) -> list[Expr]:
     """At a zero that is not structural the score is NaN. These refuse it even if every cost equals its baseline."""
-    if not (isinstance(spread, Expr) and may_vanish(spread, by_accident=True)):
+    if not (isinstance(dispersion, Expr) and may_vanish(dispersion, through_params=True)):
         return []
     return (
-        [spread, location - ew.where(spread == 0, detach(location), np.inf)] if isinstance(location, Expr) else [spread]
+        [dispersion, location - ew.where(dispersion == 0, detach(location), np.inf)]
+        if isinstance(location, Expr)
+        else [dispersion]
     )
 
 
-def refused_if_zero_moves(spread: Array, x: Array) -> Array:
+def guard_moving_zero(dispersion: Array, x: Array) -> Array:
     """For a value that lacks its slope where the spread is 0. The guard is that on a probability of 0."""
-    is_needed = isinstance(spread, Expr) and may_vanish(spread, by_accident=True)
-    return WATCHED.make(x, ew.outcome_mul(spread, np.inf)) if is_needed else x
+    is_needed = isinstance(dispersion, Expr) and may_vanish(dispersion, through_params=True)
+    return WATCHED.make(x, ew.outcome_mul(dispersion, np.inf)) if is_needed else x
 
 
 @smooth
-def nan_where_zero(spread: Array, value: Array) -> Array:
-    return ew.where(spread == 0, np.nan, value) if isinstance(spread, Expr) or not np.all(spread) else value
+def nan_where_zero(dispersion: Array, value: Array) -> Array:
+    return ew.where(dispersion == 0, np.nan, value) if isinstance(dispersion, Expr) or not np.all(dispersion) else value

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.distributions.base import Distribution, TwoTailed, is_infinite, log_of_tail, off_simplex
+from scg.distributions.base import Distribution, TwoTailed, is_infinite, log_tail_probability, off_simplex
 from scg.errors import GraphError
 from scg.frontend.functions import log_softmax, logsumexp
 from scg.ir.decompose.formulas import Formula, downcast, quiet, smooth, upcast
@@ -32,7 +32,7 @@ _BELOW_INFINITY = Interval((-np.inf, 0), (np.inf, -1))
 _FEW_CLASSES, _GROUP = 128, 16
 
 
-def _one_of(distribution: Distribution, probs: Array, logits: Array) -> None:
+def _check_probs_or_logits(distribution: Distribution, probs: Array, logits: Array) -> None:
     if (probs is None) == (logits is None):
         raise GraphError(f"{type(distribution).__name__} needs exactly one of `probs=` and `logits=`.")
 
@@ -54,36 +54,44 @@ class Odds(NamedTuple):
 
 @quiet
 def odds_of(
-    context: Distribution, probs: Array, logits: Array, domain: Interval = UNIT, prepare: Formula = np.positive
+    distribution: Distribution, probs: Array, logits: Array, domain: Interval = UNIT, prepare: Formula = np.positive
 ) -> tuple[Odds, tuple[Array, ...]]:
     """Declares the argument, where `domain` is that of `probs`. Also gives the distribution's `edges`."""
-    _one_of(context, probs, logits)
+    _check_probs_or_logits(distribution, probs, logits)
     if isinstance(probs, Expr) and probs.op is sigmoid:  # which rounds to 1 long before its logit overflows
         probs, logits = None, probs.args[0]
     if probs is None:
-        x = prepare(context.argument("logits", logits, Interval((-np.inf, domain.low[1]), (np.inf, domain.high[1]))))
+        x = prepare(
+            distribution.argument("logits", logits, Interval((-np.inf, domain.low[1]), (np.inf, domain.high[1])))
+        )
         return Odds(sigmoid(x), sigmoid(-x), -softplus(-x), -softplus(x), x), ()
-    p = prepare(context.argument("probs", probs, domain))
+    p = prepare(distribution.argument("probs", probs, domain))
     odds = Odds(p, 1 - p, np.log(p), np.log1p(-p), np.log(p) - np.log1p(-p))
-    return odds, tuple(chance for chance, end in zip(odds, domain) if not end[1])
+    return odds, tuple(probability for probability, end in zip(odds, domain) if not end[1])
 
 
-def _surprise(value: Array, logit: Array) -> Array:
+def _bernoulli_residual(value: Array, logit: Array) -> Array:
     """value − sigmoid(logit), without rounding a small probability's complement to 1."""
     likely, small = logit >= 0, sigmoid(-np.abs(logit))
     return (value - likely) + where(likely, small, -small)
 
 
-def _coin_log_mass(value: Array, logit: Array) -> Array:
+def _bernoulli_log_pmf(value: Array, logit: Array) -> Array:
     return absorbing_mul(value - (logit >= 0), logit) - np.log1p(np.exp(-np.abs(logit)))
 
 
 # Primitives, as their formulas have steps at a logit of 0 that cancel, and that derivatives would miss.
-_SURPRISE = Elementwise(
-    "log_prob", _surprise, [lambda _, v, x: 1, lambda _, v, x: -sigmoid(x) * sigmoid(-x)], lower=_surprise
+_BERNOULLI_RESIDUAL = Elementwise(
+    "log_prob",
+    _bernoulli_residual,
+    [lambda _, v, x: 1, lambda _, v, x: -sigmoid(x) * sigmoid(-x)],
+    lower=_bernoulli_residual,
 )
-_COIN_LOG_MASS = Elementwise(
-    "log_prob", _coin_log_mass, [lambda _, v, x: x, lambda _, v, x: _SURPRISE(v, x)], lower=_coin_log_mass
+_BERNOULLI_LOG_PMF = Elementwise(
+    "log_prob",
+    _bernoulli_log_pmf,
+    [lambda _, v, x: x, lambda _, v, x: _BERNOULLI_RESIDUAL(v, x)],
+    lower=_bernoulli_log_pmf,
 )
 
 
@@ -102,7 +110,7 @@ class Bernoulli(TwoTailed):
 
     def log_density(self, value: Array) -> Array:
         if not self._edges:
-            return _COIN_LOG_MASS(value, self.logits)
+            return _BERNOULLI_LOG_PMF(value, self.logits)
         return absorbing_mul(1 - value, self.odds.log_q) + absorbing_mul(value, self.odds.log_p)
 
     def bounds(self) -> tuple[Array, Array]:
@@ -130,16 +138,16 @@ class Bernoulli(TwoTailed):
         return u > self.odds.q
 
 
-def _compare(weights: Array, uniform: Expr) -> Array:
+def _linear_search(weights: Array, uniform: Expr) -> Array:
     """A class. The threshold is above zero and at most the total, so one of weight 0 is never drawn."""
-    running = np.cumsum(weights, -1)
-    return np.sum(running < uniform[..., None] * running[..., -1:], -1)
+    cumulative = np.cumsum(weights, -1)
+    return np.sum(cumulative < uniform[..., None] * cumulative[..., -1:], -1)
 
 
-def _search(weights: Array, uniform: Expr) -> Expr:
+def _binary_search(weights: Array, uniform: Expr) -> Expr:
     """The same among many, for which float32 would be too coarse."""
-    running = as_expr(np.cumsum(upcast(weights), -1))
-    return bisect(running, uniform * running[..., -1], less)
+    cumulative = as_expr(np.cumsum(upcast(weights), -1))
+    return bisect(cumulative, uniform * cumulative[..., -1], less)
 
 
 class Classes(Distribution):
@@ -148,7 +156,7 @@ class Classes(Distribution):
     discrete = True
 
     def __init__(self, *, probs: Array = None, logits: Array = None) -> None:
-        _one_of(self, probs, logits)
+        _check_probs_or_logits(self, probs, logits)
         self._from_probs = probs is not None
         with np.errstate(divide="ignore"):
             if self._from_probs:
@@ -166,15 +174,15 @@ class Classes(Distribution):
 
     def _draw_index(self, noise: Noise, shape: Shape) -> Array:
         if self.classes <= _FEW_CLASSES:
-            return _compare(self.probs, noise.uniform(shape))
+            return _linear_search(self.probs, noise.uniform(shape))
         if math.prod(shape) * _GROUP >= self.probs.size:
-            return _search(self.probs, noise.uniform(shape, FLOAT64))
+            return _binary_search(self.probs, noise.uniform(shape, FLOAT64))
         # Running sums are slow. For few draws, it takes fewer of them to draw a group and then a class within it.
         padded = np.pad(self._weights, [(0, 0)] * (self.probs.ndim - 1) + [(0, -self.classes % _GROUP)])
         groups = padded.reshape(*padded.shape[:-1], padded.shape[-1] // _GROUP, _GROUP)
-        group = _search(groups.sum(-1) / self._total, noise.uniform(shape, FLOAT64))
+        group = _binary_search(groups.sum(-1) / self._total, noise.uniform(shape, FLOAT64))
         within = gather(as_expr(groups), group[..., None, None], -2)[..., 0, :] / self._total
-        return group * _GROUP + _compare(downcast(within), noise.uniform(shape))
+        return group * _GROUP + _linear_search(downcast(within), noise.uniform(shape))
 
     def edges(self) -> tuple[Array, ...]:
         return (self._weights,) if self._from_probs else ()
@@ -225,7 +233,7 @@ class Categorical(Classes, TwoTailed):
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
         log_tail = self.log_average(where(self._in_tail(value, upper), 0.0, -np.inf))
-        return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
+        return log_tail_probability(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
     def log_average(self, logs: Array) -> Array:
         """log Σ probs · exp(logs). A probability of 0 keeps its slope, which its logarithm would lose."""

@@ -15,7 +15,7 @@ from scg.distributions.counts import (
     Multinomial,
     NegativeBinomial,
     Poisson,
-    failures_times_surprise,
+    geometric_failure_term,
 )
 from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
 from scg.distributions.gamma import Beta, Dirichlet, Gamma, InverseGamma, gamma_log_density
@@ -34,7 +34,7 @@ from scg.ir.ops.markers import LOG_DENSITY
 from scg.ir.ops.shapes import broadcast_shapes
 from scg.ir.ops.special import log_minus_digamma
 
-Formula = Callable[[Any, Any], Array]
+PairFormula = Callable[[Any, Any], Array]
 
 
 @quiet
@@ -55,19 +55,19 @@ def kl(q: Distribution, p: Distribution) -> Any:
 
 
 def _divergence(q: Distribution, p: Distribution) -> Array:
-    mine, theirs = family(q), family(p)
-    if mine is theirs and mine in _ALIKE:
-        return _ALIKE[mine](q, p)
-    if (mine, theirs) == (Bernoulli, Poisson):
+    q_family, p_family = family(q), family(p)
+    if q_family is p_family and q_family in _SAME_FAMILY:
+        return _SAME_FAMILY[q_family](q, p)
+    if (q_family, p_family) == (Bernoulli, Poisson):
         return -q.entropy() + p.rate - outcome_mul(q.probs, np.log(p.rate))  # type: ignore[attr-defined]
-    if q.discrete or p.discrete or q.event_shape or VonMises in (mine, theirs):
+    if q.discrete or p.discrete or q.event_shape or VonMises in (q_family, p_family):
         return None
     (low, high), (lowest, highest) = q.bounds(), p.bounds()
     leaves = (False if is_infinite(lowest) else low < lowest) | (False if is_infinite(highest) else high > highest)
     if not isinstance(leaves, Expr) and np.all(leaves):
         return np.float64(np.inf)
-    families, cross_entropy = _CROSS_ENTROPIES.get(theirs, ((), None))
-    if mine not in families or cross_entropy is None:
+    families, cross_entropy = _CROSS_ENTROPIES.get(p_family, ((), None))
+    if q_family not in families or cross_entropy is None:
         return None
     return -exclude(leaves, q.entropy() - cross_entropy(q, p))
 
@@ -76,8 +76,8 @@ def _divergence(q: Distribution, p: Distribution) -> Array:
 
 
 def _normals(q: Any, p: Any) -> Array:
-    spread = np.square(q.scale / p.scale) + np.square((getattr(q, "loc", 0) - getattr(p, "loc", 0)) / p.scale)
-    return 0.5 * (spread - 1) + (np.log(p.scale) - np.log(q.scale))
+    second_moment = np.square(q.scale / p.scale) + np.square((getattr(q, "loc", 0) - getattr(p, "loc", 0)) / p.scale)
+    return 0.5 * (second_moment - 1) + (np.log(p.scale) - np.log(q.scale))
 
 
 def _cauchys(q: Cauchy, p: Cauchy) -> Array:
@@ -95,21 +95,23 @@ def _weibulls(q: Weibull, p: Weibull) -> Array:
 
 
 @smooth
-def _surprise(mass: Array, log_q: Array, log_p: Array) -> Array:
+def _relative_entropy(q: Array, log_q: Array, log_p: Array) -> Array:
     """q log(q / p). A mass that has only underflowed still makes it infinite where p is 0."""
-    return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, outcome_mul(mass, log_q - log_p))
+    return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, outcome_mul(q, log_q - log_p))
 
 
-def _coins(q: Any, p: Any) -> Array:
-    return _surprise(q.odds.p, q.odds.log_p, p.odds.log_p) + _surprise(q.odds.q, q.odds.log_q, p.odds.log_q)
+def _bernoullis(q: Any, p: Any) -> Array:
+    return _relative_entropy(q.odds.p, q.odds.log_p, p.odds.log_p) + _relative_entropy(
+        q.odds.q, q.odds.log_q, p.odds.log_q
+    )
 
 
-def _classes(q: Any, p: Any) -> Array:
-    return _surprise(q.probs, q.logits, p.logits).sum(-1)
+def _categoricals(q: Any, p: Any) -> Array:
+    return _relative_entropy(q.probs, q.logits, p.logits).sum(-1)
 
 
 def _geometrics(q: Any, p: Any) -> Array:
-    own, other = (failures_times_surprise(q.odds.logit, d.odds.logit) for d in (q, p))
+    own, other = (geometric_failure_term(q.odds.logit, d.odds.logit) for d in (q, p))
     return q.odds.log_p - p.odds.log_p + (other - own)
 
 
@@ -117,7 +119,7 @@ def _same(x: Array, y: Array) -> bool:
     return x is y if isinstance(x, Expr) or isinstance(y, Expr) else bool(np.all(x == y))
 
 
-def _per_trial(formula: Formula) -> Formula:
+def _per_trial(formula: PairFormula) -> PairFormula:
     return lambda q, p: absorbing_mul(q.total_count, formula(q, p)) if _same(q.total_count, p.total_count) else None
 
 
@@ -136,20 +138,22 @@ def _by_cross_entropy(q: Any, p: Any) -> Array:
     return p.cross_entropy(q) - q.cross_entropy(q)
 
 
-_ALIKE: dict[type, Formula] = {
+_SAME_FAMILY: dict[type, PairFormula] = {
     **dict.fromkeys((Normal, LogNormal, HalfNormal), _normals),
     **dict.fromkeys((Gamma, InverseGamma), _gammas),
     **dict.fromkeys((Beta, Dirichlet, VonMises), _by_cross_entropy),
-    **dict.fromkeys((Categorical, OneHotCategorical), _classes),
+    **dict.fromkeys((Categorical, OneHotCategorical), _categoricals),
     MultivariateNormal: lambda q, p: p.cross_entropy(q) - q.entropy(),
     Cauchy: _cauchys,
     Weibull: _weibulls,
-    Bernoulli: _coins,
+    Bernoulli: _bernoullis,
     Geometric: _geometrics,
-    Binomial: _per_trial(_coins),
-    Multinomial: _per_trial(_classes),
-    NegativeBinomial: _per_trial(lambda q, p: _coins(q, p) / q.odds.q),
-    Poisson: lambda q, p: _surprise(upcast(q.rate), np.log(upcast(q.rate)), np.log(upcast(p.rate))) - q.rate + p.rate,
+    Binomial: _per_trial(_bernoullis),
+    Multinomial: _per_trial(_categoricals),
+    NegativeBinomial: _per_trial(lambda q, p: _bernoullis(q, p) / q.odds.q),
+    Poisson: lambda q, p: (
+        _relative_entropy(upcast(q.rate), np.log(upcast(q.rate)), np.log(upcast(p.rate))) - q.rate + p.rate
+    ),
     TransformedDistribution: _transformed,
     Independent: _independents,
 }
@@ -235,7 +239,7 @@ def _uniform_to_beta(q: Uniform, p: Beta) -> Array:
 
 _WITH_MOMENTS = (*_MEAN_LOG, Normal, Laplace, Logistic, Gumbel, Cauchy, StudentT, TruncatedNormal)
 # For each p: the families of q, and the formula.
-_CROSS_ENTROPIES: dict[type, tuple[Any, Formula | None]] = {
+_CROSS_ENTROPIES: dict[type, tuple[Any, PairFormula | None]] = {
     Normal: (_WITH_MOMENTS, _to_normal),
     HalfNormal: (_WITH_MOMENTS, _to_normal),
     TruncatedNormal: (_WITH_MOMENTS, _to_normal),

@@ -6,8 +6,8 @@ All work in float64, from logarithms of the draws, which the compiler reuses whe
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, off_simplex, only_if
-from scg.distributions.degenerate import is_draw, refused_if_zero_moves, structural_zeros
+from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, off_simplex, where_positive
+from scg.distributions.degenerate import guard_moving_zero, is_draw, structural_zeros
 from scg.distributions.gamma_sampler import log_gamma_draw
 from scg.frontend.functions import softmax
 from scg.ir.decompose.formulas import upcast
@@ -25,7 +25,7 @@ def gamma_log_density(a: Array, rate: Array, x: Array) -> Array:
 
 def _log_draw(concentration: Array, noise: Noise, shape: Shape) -> Array:
     """No draw at a concentration of 0 shows what a larger one would cost."""
-    return refused_if_zero_moves(concentration, log_gamma_draw(concentration, noise, shape))
+    return guard_moving_zero(concentration, log_gamma_draw(concentration, noise, shape))
 
 
 class _GammaArguments(TwoTailed):
@@ -44,14 +44,14 @@ class Gamma(_GammaArguments):
     entropy_pays = "always"
 
     def __init__(self, concentration: Array, rate: Array) -> None:
-        self.concentration = self._spread_argument("concentration", concentration)
+        self.concentration = self._dispersion_argument("concentration", concentration)
         self.rate = self.argument("rate", rate, "positive")
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(np.exp(_log_draw(self.concentration, noise, shape) - np.log(upcast(self.rate))))
 
     def log_density(self, value: Array) -> Array:
-        return self._unless_constant(
+        return self._mask_point_masses(
             value, gamma_log_density(upcast(self.concentration), upcast(self.rate), upcast(value))
         )
 
@@ -76,7 +76,7 @@ class Gamma(_GammaArguments):
 
 class Chi2(Gamma):
     def __init__(self, df: Array) -> None:
-        self.df = self._spread_argument("df", df)
+        self.df = self._dispersion_argument("df", df)
         self.concentration, self.rate = 0.5 * self.df, np.float64(0.5)
 
 
@@ -87,7 +87,7 @@ class InverseGamma(_GammaArguments):
 
     def __init__(self, concentration: Array, rate: Array) -> None:
         self.concentration = self.argument("concentration", concentration, "positive")
-        self.rate = self._spread_argument("rate", rate)
+        self.rate = self._dispersion_argument("rate", rate)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(np.exp(np.log(upcast(self.rate)) - log_gamma_draw(self.concentration, noise, shape)))
@@ -96,14 +96,14 @@ class InverseGamma(_GammaArguments):
         a, log_rate = upcast(self.concentration), np.log(upcast(self.rate))
         log_y = log_rate - np.log(upcast(value))
         log_density = log_gamma_density(a + 2, np.exp(log_y), log_y) + (np.log(a) + np.log1p(a) - log_rate)
-        return self._unless_constant(value, log_density)
+        return self._mask_point_masses(value, log_density)
 
     def _mean(self) -> Array:
-        return only_if(self.concentration - 1, self.rate / (self.concentration - 1), np.inf)
+        return where_positive(self.concentration - 1, self.rate / (self.concentration - 1), np.inf)
 
     def _variance(self) -> Array:
         a = self.concentration
-        return only_if(a - 2, np.square(self.rate / (a - 1)) / (a - 2), np.inf)
+        return where_positive(a - 2, np.square(self.rate / (a - 1)) / (a - 2), np.inf)
 
     def _entropy(self) -> Array:
         return self._standard_entropy() + np.log(self.rate) - 2 * special.digamma(upcast(self.concentration))
@@ -122,27 +122,27 @@ class InverseGamma(_GammaArguments):
 # Written so, no large terms cancel.
 
 
-def share_term(a: Array, total: Array, x: Array, log_x: Array) -> Array:
+def _coordinate_term(a: Array, total: Array, x: Array, log_x: Array) -> Array:
     """One coordinate's part of a Dirichlet log-density."""
     return log_gamma_density(a, total * x, np.log(total) + log_x) + np.log(total)
 
 
-def expected_share_term(a: Array, total: Array, under: Array, under_total: Array) -> Array:
+def _expected_coordinate_term(a: Array, total: Array, q_a: Array, q_total: Array) -> Array:
     """Its mean, if the coordinate's own concentration is `under`, of `under_total` in all."""
-    below_log_mean = log_minus_digamma(under) - log_minus_digamma(under_total)
-    return share_term(a, total, under / under_total, np.log(under) - np.log(under_total)) - (a - 1) * below_log_mean
+    below_log_mean = log_minus_digamma(q_a) - log_minus_digamma(q_total)
+    return _coordinate_term(a, total, q_a / q_total, np.log(q_a) - np.log(q_total)) - (a - 1) * below_log_mean
 
 
-def sum_term(total: Array) -> Array:
-    return share_term(total, total, 1.0, 0.0)
+def _total_term(total: Array) -> Array:
+    return _coordinate_term(total, total, 1.0, 0.0)
 
 
 class Beta(TwoTailed):
     entropy_pays = "always"
 
     def __init__(self, concentration1: Array, concentration0: Array) -> None:
-        self.concentration1 = self._spread_argument("concentration1", concentration1)
-        self.concentration0 = self._spread_argument("concentration0", concentration0)
+        self.concentration1 = self._dispersion_argument("concentration1", concentration1)
+        self.concentration0 = self._dispersion_argument("concentration0", concentration0)
         self._a, self._b = upcast(self.concentration1), upcast(self.concentration0)
         self._total = self._a + self._b
         self.require("The sum of the concentrations", self._total, POSITIVE)
@@ -152,16 +152,18 @@ class Beta(TwoTailed):
 
     def log_density(self, value: Array) -> Array:
         x, n = upcast(value), self._total
-        shares = share_term(self._a, n, x, np.log(x)) + share_term(self._b, n, 1 - x, np.log1p(-x))
-        return self._unless_constant(value, shares - sum_term(n))
+        terms = _coordinate_term(self._a, n, x, np.log(x)) + _coordinate_term(self._b, n, 1 - x, np.log1p(-x))
+        return self._mask_point_masses(value, terms - _total_term(n))
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
 
     def cross_entropy(self, q: "Beta") -> Array:
         """−E[log p(x)] for x ~ q."""
-        ones, zeros = (expected_share_term(a, self._total, b, q._total) for a, b in ((self._a, q._a), (self._b, q._b)))
-        return sum_term(self._total) - ones - zeros
+        ones, zeros = (
+            _expected_coordinate_term(a, self._total, b, q._total) for a, b in ((self._a, q._a), (self._b, q._b))
+        )
+        return _total_term(self._total) - ones - zeros
 
     def _mean(self) -> Array:
         return self._a / self._total
@@ -189,7 +191,7 @@ class Dirichlet(Distribution):
     entropy_pays = "always"
 
     def __init__(self, concentration: Array) -> None:
-        self.concentration = self._spread_argument("concentration", concentration, event_axes=1)
+        self.concentration = self._dispersion_argument("concentration", concentration, event_axes=1)
         self.event_shape = self.concentration.shape[-1:]
         self._a = upcast(self.concentration)
         self._total = self._a.sum(-1, keepdims=True)
@@ -201,9 +203,12 @@ class Dirichlet(Distribution):
     def log_density(self, value: Array) -> Array:
         x, n = upcast(value), self._total
         excess = n * (x.sum(-1, keepdims=True) - 1)  # so that the slope is (a − 1) / x in each coordinate
-        shares, absent = share_term(self._a, n, x, np.log(x)), structural_zeros(self._a) if is_draw(value) else None
-        shares = shares if absent is None else where(absent, 0.0, shares)
-        return shares.sum(-1) + (excess - sum_term(n))[..., 0]
+        terms, absent = (
+            _coordinate_term(self._a, n, x, np.log(x)),
+            structural_zeros(self._a) if is_draw(value) else None,
+        )
+        terms = terms if absent is None else where(absent, 0.0, terms)
+        return terms.sum(-1) + (excess - _total_term(n))[..., 0]
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
@@ -213,7 +218,9 @@ class Dirichlet(Distribution):
 
     def cross_entropy(self, q: "Dirichlet") -> Array:
         """−E[log p(x)] for x ~ q."""
-        return sum_term(self._total)[..., 0] - expected_share_term(self._a, self._total, q._a, q._total).sum(-1)
+        return _total_term(self._total)[..., 0] - _expected_coordinate_term(self._a, self._total, q._a, q._total).sum(
+            -1
+        )
 
     def _mean(self) -> Array:
         return self._a / self._total

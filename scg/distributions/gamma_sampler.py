@@ -51,13 +51,13 @@ def _scaled_down(log_cube: Array, a: Array, u: Array) -> Array:
 
 
 def _series_step(total: Array, term: Array, factor: Array, a: Array, x: Array) -> Sequence[Array]:
-    share = 1 / (a + 1)
-    term, factor = term * (x * share), factor + share
+    reciprocal = 1 / (a + 1)
+    term, factor = term * (x * reciprocal), factor + reciprocal
     total = total + term * factor
     return term > 1e-14 * np.abs(total), total, term, factor, a + 1, x
 
 
-def _slope_by_series(a: Array, log_x: Array, wanted: Array) -> Array:
+def _derivative_by_series(a: Array, log_x: Array, wanted: Array) -> Array:
     """Σ xⁿ (ψ(a + n + 1) − log x) / (a (a + 1) ... (a + n)), from the series of the distribution function."""
     factor = digamma(a + 1) - log_x
     return repeat(_series_step, wanted > 0, factor, 1.0, factor, a, np.exp(log_x)) / a
@@ -80,25 +80,25 @@ def _asymptotic_coefficients() -> list[list[float]]:
     return [row[: _DEGREE - 3 * k].tolist() for k, row in enumerate(rows)]
 
 
-def _slope_asymptotically(a: Array, t: Array) -> Array:
+def _asymptotic_derivative(a: Array, t: Array) -> Array:
     return polynomial(1 / a, [polynomial(t, row) for row in _asymptotic_coefficients()]) / a
 
 
-def _slope(a: Array, log_x: Array) -> Array:
+def _implicit_derivative(a: Array, log_x: Array) -> Array:
     t = log_x - np.log(a)
     large = (a >= _ASYMPTOTIC_FROM) & (t > -1.8)
-    return only_where(large, _slope_asymptotically, _slope_by_series(a, log_x, where(large, 0.0, 1.0)), a, t)
+    return only_where(large, _asymptotic_derivative, _derivative_by_series(a, log_x, where(large, 0.0, 1.0)), a, t)
 
 
 class _Sampler(Routine):
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         """At a tiny concentration the slope overflows, while the draw has underflowed and passes nothing on."""
-        return sum_to(absorbing_mul(g, _SLOPE(e.args[0], e)), e.args[0].shape)
+        return sum_to(absorbing_mul(g, _DERIVATIVE(e.args[0], e)), e.args[0].shape)
 
 
-def _slope_partial(k: int) -> Formula:
-    return lambda _, a, log_x: differences(_SLOPE, (a, log_x), k, 4e-3 if k else 2e-3 * a)
+def _second_derivative(k: int) -> Formula:
+    return lambda _, a, log_x: differences(_DERIVATIVE, (a, log_x), k, 4e-3 if k else 2e-3 * a)
 
 
-_SLOPE: Routine = Routine("Gamma", _slope, [_slope_partial(k) for k in range(2)])
-LOG_GAMMA = _Sampler("Gamma", _log_gamma, [lambda log_x, a, *_: _SLOPE(a, log_x), None, None])
+_DERIVATIVE: Routine = Routine("Gamma", _implicit_derivative, [_second_derivative(k) for k in range(2)])
+LOG_GAMMA = _Sampler("Gamma", _log_gamma, [lambda log_x, a, *_: _DERIVATIVE(a, log_x), None, None])

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import WHOLE_LINE, TwoTailed, log_of_tail, only_if
+from scg.distributions.base import WHOLE_LINE, TwoTailed, log_tail_probability, where_positive
 from scg.distributions.gamma_sampler import log_gamma_draw
 from scg.ir.decompose.formulas import smooth, standardised, upcast
 from scg.ir.expr import Array, Shape
@@ -24,7 +24,7 @@ class LocationScale(TwoTailed):
 
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self._spread_argument("scale", scale)
+        self.scale = self._dispersion_argument("scale", scale)
 
     def z_draw(self, noise: Noise, shape: Shape) -> Array:
         return self.z_icdf(noise.uniform(shape))
@@ -36,7 +36,7 @@ class LocationScale(TwoTailed):
         raise NotImplementedError
 
     def z_log_cdf(self, z: Array) -> Array:
-        return log_of_tail(self.z_cdf(z), self.z_cdf(-z))
+        return log_tail_probability(self.z_cdf(z), self.z_cdf(-z))
 
     def z_icdf(self, u: Array) -> Array:
         raise NotImplementedError
@@ -46,7 +46,7 @@ class LocationScale(TwoTailed):
 
     def log_density(self, value: Array) -> Array:
         log_density = self.z_log_density(standardised(value, self.loc, self.scale)) - np.log(self.scale)
-        return self._unless_constant(value, log_density)
+        return self._mask_point_masses(value, log_density)
 
     def bounds(self) -> tuple[Array, Array]:
         return WHOLE_LINE
@@ -217,10 +217,12 @@ class StudentT(LocationScale):
         return special.stdtrit(self.df, u)
 
     def _mean(self) -> Array:
-        return only_if(self.df - 1, self.loc, np.nan)
+        return where_positive(self.df - 1, self.loc, np.nan)
 
     def _variance(self) -> Array:
-        return only_if(self.df - 1, only_if(self.df - 2, self.scale**2 * self.df / (self.df - 2), np.inf), np.nan)
+        return where_positive(
+            self.df - 1, where_positive(self.df - 2, self.scale**2 * self.df / (self.df - 2), np.inf), np.nan
+        )
 
     def _entropy(self) -> Array:
         df = upcast(self.df)

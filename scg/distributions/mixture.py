@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.distributions.base import Distribution, TwoTailed, log_of_tail
+from scg.distributions.base import Distribution, TwoTailed, log_tail_probability
 from scg.distributions.discrete import Categorical
 from scg.errors import GraphError
 from scg.frontend.functions import logsumexp
@@ -81,7 +81,7 @@ class MixtureSameFamily(TwoTailed):
     def _log_tail(self, value: Array, upper: bool) -> Array:
         each = self.component_distribution._either_tail(value[..., None], upper, log=True)
         log_tail = self.mixture_distribution.log_average(each)
-        return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
+        return log_tail_probability(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
 
 class Independent(Distribution):
@@ -95,10 +95,10 @@ class Independent(Distribution):
         base = self.base_dist = base_distribution
         if reinterpreted_batch_ndims not in range(len(base.batch_shape) + 1):
             raise GraphError(f"{base} does not have {reinterpreted_batch_ndims!r} axes of independent elements.")
-        cut = len(base.batch_shape) - reinterpreted_batch_ndims
-        self.batch_shape, self._joined = base.batch_shape[:cut], base.batch_shape[cut:]
+        batch_ndim = len(base.batch_shape) - reinterpreted_batch_ndims
+        self.batch_shape, self._joined = base.batch_shape[:batch_ndim], base.batch_shape[batch_ndim:]
         self.event_shape, self.discrete = self._joined + base.event_shape, base.discrete
-        self._spreads = base._spreads
+        self._dispersions = base._dispersions
         self.joined_axes = tuple(range(-reinterpreted_batch_ndims, 0))
 
     @property

@@ -66,8 +66,8 @@ class MultivariateNormal(Distribution):
 
     def _factor(self, matrix: Array, name: str) -> Array:
         sizes = np.sqrt(np.abs(_diagonal(matrix)))
-        uneven = np.abs(matrix - _transposed(matrix)) > 1e-3 * sizes[..., None] * sizes[..., None, :]
-        zero = self.forbid(uneven.any((-2, -1), keepdims=True), f"`{name}` of MultivariateNormal must be symmetric")
+        asymmetric = np.abs(matrix - _transposed(matrix)) > 1e-3 * sizes[..., None] * sizes[..., None, :]
+        zero = self.forbid(asymmetric.any((-2, -1), keepdims=True), f"`{name}` of MultivariateNormal must be symmetric")
         matrix = 0.5 * (matrix + _transposed(matrix)) + zero
         # Read backwards, a precision's factor is the transposed inverse of the covariance's.
         matrix = matrix if name == "covariance_matrix" else matrix[..., ::-1, ::-1]
@@ -103,8 +103,8 @@ class MultivariateNormal(Distribution):
 
     def cross_entropy(self, q: "MultivariateNormal") -> Array:
         """−E[log p(x)] for x ~ q."""
-        spread = np.square(solve_lower(self.scale_tril, q.scale_tril)).sum((-2, -1))
-        return 0.5 * spread - self.log_density(q.mean)
+        trace = np.square(solve_lower(self.scale_tril, q.scale_tril)).sum((-2, -1))
+        return 0.5 * trace - self.log_density(q.mean)
 
     def _mean(self) -> Array:
         return self.loc

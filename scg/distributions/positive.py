@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import HALF_LINE, TwoTailed, only_if
+from scg.distributions.base import HALF_LINE, TwoTailed, where_positive
 from scg.ir.decompose.formulas import polynomial, smooth, standardised, upcast
 from scg.ir.expr import Array, Shape
 from scg.ir.ops.elementwise import absorbing_mul, where
@@ -73,7 +73,7 @@ class Weibull(_FromExponential):
     entropy_pays = "always"
 
     def __init__(self, scale: Array, concentration: Array) -> None:
-        self.scale = self._spread_argument("scale", scale)
+        self.scale = self._dispersion_argument("scale", scale)
         self.concentration = self.argument("concentration", concentration, "positive")
 
     def of_exponential(self, e: Array) -> Array:
@@ -85,7 +85,7 @@ class Weibull(_FromExponential):
     def log_density(self, value: Array) -> Array:
         k = self.concentration
         log_rate = np.log(k / self.scale) + absorbing_mul(k - 1, _log_ratio(value, self.scale))
-        return self._unless_constant(value, log_rate - self.to_exponential(value))
+        return self._mask_point_masses(value, log_rate - self.to_exponential(value))
 
     def _log_cdf(self, value: Array) -> Array:
         return log_rise(self.concentration * _log_ratio(value, self.scale))
@@ -94,14 +94,14 @@ class Weibull(_FromExponential):
         return self.scale * np.exp(special.gammaln(1 + 1 / upcast(self.concentration)))
 
     def _variance(self) -> Array:
-        return np.square(self._mean()) * _weibull_variation(1 / upcast(self.concentration))
+        return np.square(self._mean()) * _weibull_relative_variance(1 / upcast(self.concentration))
 
     def _entropy(self) -> Array:
         return np.euler_gamma * (1 - 1 / self.concentration) + np.log(self.scale / self.concentration) + 1
 
 
 @smooth
-def _weibull_variation(r: Array) -> Array:
+def _weibull_relative_variance(r: Array) -> Array:
     """Γ(1 + 2r) / Γ(1 + r)² − 1. For a small r, the linear terms of the logarithms cancel."""
     series = polynomial(r, [0, 0, *((-1) ** k * special.zeta(k) * (2**k - 2) / k for k in range(2, 10))])
     return np.expm1(where(r < 0.005, series, special.gammaln(1 + 2 * r) - 2 * special.gammaln(1 + r)))
@@ -118,7 +118,7 @@ class Pareto(_FromExponential):
     regular_at_ends = True
 
     def __init__(self, scale: Array, alpha: Array) -> None:
-        self.scale = self._spread_argument("scale", scale)
+        self.scale = self._dispersion_argument("scale", scale)
         self.alpha = self.argument("alpha", alpha, "positive")
 
     def of_exponential(self, e: Array) -> Array:
@@ -129,17 +129,17 @@ class Pareto(_FromExponential):
 
     def log_density(self, value: Array) -> Array:
         log_density = np.log(self.alpha / self.scale) - (self.alpha + 1) * _log_ratio(value, self.scale)
-        return self._unless_constant(value, log_density)
+        return self._mask_point_masses(value, log_density)
 
     def bounds(self) -> tuple[Array, Array]:
         return self.scale, np.inf
 
     def _mean(self) -> Array:
-        return only_if(self.alpha - 1, self.scale * self.alpha / (self.alpha - 1), np.inf)
+        return where_positive(self.alpha - 1, self.scale * self.alpha / (self.alpha - 1), np.inf)
 
     def _variance(self) -> Array:
         a = self.alpha
-        return only_if(a - 2, np.square(self.scale / (a - 1)) * a / (a - 2), np.inf)
+        return where_positive(a - 2, np.square(self.scale / (a - 1)) * a / (a - 2), np.inf)
 
     def _entropy(self) -> Array:
         return np.log(self.scale / self.alpha) + 1 + 1 / self.alpha
@@ -156,14 +156,14 @@ class HalfNormal(_Positive):
     regular_at_ends = True
 
     def __init__(self, scale: Array) -> None:
-        self.scale = self._spread_argument("scale", scale)
+        self.scale = self._dispersion_argument("scale", scale)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(self.scale * np.abs(noise.normal(shape)))
 
     def log_density(self, value: Array) -> Array:
         z = standardised(value, None, self.scale)
-        return self._unless_constant(value, -0.5 * np.square(z) - (np.log(self.scale) + (LOG_SQRT_2PI - math.log(2))))
+        return self._mask_point_masses(value, -0.5 * np.square(z) - (np.log(self.scale) + (LOG_SQRT_2PI - math.log(2))))
 
     def _mean(self) -> Array:
         return self.scale * math.sqrt(2 / math.pi)
@@ -191,7 +191,7 @@ class LogNormal(_Positive):
 
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self._spread_argument("scale", scale)
+        self.scale = self._dispersion_argument("scale", scale)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return np.exp(self._with_atoms(self.loc + self.scale * noise.normal(shape)))
@@ -199,7 +199,7 @@ class LogNormal(_Positive):
     def log_density(self, value: Array) -> Array:
         z = standardised(np.log(value), self.loc, self.scale)
         log_density = -z * (0.5 * z + self.scale) - (self.loc + np.log(self.scale) + LOG_SQRT_2PI)  # also right at 0
-        return self._unless_constant(value, log_density)
+        return self._mask_point_masses(value, log_density)
 
     def _location(self) -> Array:
         return self.loc

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from scg.distributions.base import Distribution, TwoTailed, as_float, is_infinite
-from scg.distributions.degenerate import accidental_edges, any_of
+from scg.distributions.degenerate import any_of, nonstructural_zero_guards
 from scg.errors import GraphError
 from scg.ir.decompose.formulas import quiet, smooth, standardised
 from scg.ir.expr import Array, Expr, Shape
@@ -87,9 +87,9 @@ class TanhTransform(Transform):
 
 
 @smooth
-def _unless_impossible(log_density: Array, change: Array) -> Array:
+def _change_of_variables(log_density: Array, log_jacobian: Array) -> Array:
     """At an end of the support, both are infinite."""
-    return where(log_density == -np.inf, log_density, log_density - change)
+    return where(log_density == -np.inf, log_density, log_density - log_jacobian)
 
 
 @smooth
@@ -112,11 +112,11 @@ class TransformedDistribution(TwoTailed):
         for t in self._affine:
             self.require("The size of `scale` in an AffineTransform", np.abs(t.scale), POSITIVE)
             shape = broadcast_shapes(shape, t.loc.shape, t.scale.shape)
-        cut = len(shape) - len(base.event_shape)
-        if shape[cut:] != base.event_shape:
+        batch_ndim = len(shape) - len(base.event_shape)
+        if shape[batch_ndim:] != base.event_shape:
             raise GraphError(f"An AffineTransform of shape {shape} does not fit {base}.")
-        self.batch_shape, self.event_shape = shape[:cut], base.event_shape
-        self._spreads = base._spreads
+        self.batch_shape, self.event_shape = shape[:batch_ndim], base.event_shape
+        self._dispersions = base._dispersions
         self.regular_at_ends = len(self._affine) == len(self.transforms) and base.regular_at_ends
 
     @property
@@ -138,19 +138,19 @@ class TransformedDistribution(TwoTailed):
 
     def _backward(self, y: Array) -> tuple[Array, Array]:
         """The value before the transforms, and log |dy / dx| for each element."""
-        change = np.zeros(self.event_shape)
+        log_jacobian = np.zeros(self.event_shape)
         for transform in reversed(self.transforms):
             y = transform.inv(y)
-            change = change + transform.log_abs_det_jacobian(y)
-        return y, change
+            log_jacobian = log_jacobian + transform.log_abs_det_jacobian(y)
+        return y, log_jacobian
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._forward(self.base_dist.draw(noise, shape))
 
     def log_density(self, value: Array) -> Array:
-        x, change = self._backward(value)
-        change = self._unless_constant(value, change).sum(self.event_axes)
-        return _unless_impossible(self.base_dist.log_density(x), change)
+        x, log_jacobian = self._backward(value)
+        log_jacobian = self._mask_point_masses(value, log_jacobian).sum(self.event_axes)
+        return _change_of_variables(self.base_dist.log_density(x), log_jacobian)
 
     def _location(self) -> Array:
         return self._forward(self.base_dist._location())
@@ -163,8 +163,8 @@ class TransformedDistribution(TwoTailed):
         return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
 
     def edges(self) -> tuple[Array, ...]:
-        shifts = (p for x in self._spreads for t in self._affine for p in accidental_edges(x, t.loc))
-        return *self.base_dist.edges(), *self._motions(), *shifts
+        shifts = (p for x in self._dispersions for t in self._affine for p in nonstructural_zero_guards(x, t.loc))
+        return *self.base_dist.edges(), *self._location_guards(), *shifts
 
     @quiet
     def bounds(self) -> tuple[Array, Array]:
@@ -177,20 +177,20 @@ class TransformedDistribution(TwoTailed):
                 )
         return low, high
 
-    def _only_affine(self, what: str) -> None:
+    def _require_affine(self, what: str) -> None:
         if len(self._affine) < len(self.transforms):
-            self._unknown(what)
+            self._raise_no_closed_form(what)
 
     def _mean(self) -> Array:
-        self._only_affine("mean")
+        self._require_affine("mean")
         return self._forward(self.base_dist.mean)
 
     def _variance(self) -> Array:
-        self._only_affine("variance")
+        self._require_affine("variance")
         return self.base_dist.variance * np.square(self._direction)
 
     def _entropy(self) -> Array:
-        self._only_affine("entropy")
+        self._require_affine("entropy")
         return self.base_dist.entropy() + self._backward(0.0)[1].sum(self.event_axes)
 
     def _tail(self, value: Array, upper: bool, log: bool = False) -> Array:

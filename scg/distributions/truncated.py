@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import EXTENDED_REAL, TwoTailed, log_of_tail
+from scg.distributions.base import EXTENDED_REAL, TwoTailed, log_tail_probability
 from scg.ir.decompose.formulas import polynomial, quiet, smooth, standardised, upcast
 from scg.ir.expr import FLOAT64, Array, Shape
 from scg.ir.interval import Interval
@@ -34,13 +34,13 @@ def _mirrored(a: Array, b: Array) -> tuple[Array, Array, Array]:
 
 
 @smooth
-def _log_mass(a: Array, b: Array) -> Array:
+def _log_normal_probability(a: Array, b: Array) -> Array:
     _, lower, upper = _mirrored(a, b)
     return upper + log1mexp(lower - upper)
 
 
 @smooth
-def _quantile(a: Array, b: Array, u: Array) -> Array:
+def _standard_quantile(a: Array, b: Array, u: Array) -> Array:
     flip, lower, upper = _mirrored(a, b)
     u, rest = where(flip, 1 - u, u), where(flip, u, 1 - u)
     z = special.ndtri_exp(upper + np.log(u + rest * np.exp(lower - upper)))
@@ -54,14 +54,14 @@ def _moment(a: Array, b: Array, which: str) -> Array:
     reach = 2 * _FAR / (np.abs(mode) + np.sqrt(mode * mode + 2 * _FAR))  # where the density has fallen by e^40
     left, right = np.maximum(a[..., None] - mode, -reach), np.minimum(b[..., None] - mode, reach)
     offset = left + (right - left) * (0.5 * (_NODES + 1))
-    fall = offset * (mode + 0.5 * offset)
-    masses = (right - left) * (0.5 * _WEIGHTS) * np.exp(-fall)
+    log_drop = offset * (mode + 0.5 * offset)
+    weights = (right - left) * (0.5 * _WEIGHTS) * np.exp(-log_drop)
 
     def mean(x: Array) -> Array:
-        return (masses * x).sum(-1) / masses.sum(-1)
+        return (weights * x).sum(-1) / weights.sum(-1)
 
     if which == "entropy":
-        return mean(fall) + np.log(masses.sum(-1))
+        return mean(log_drop) + np.log(weights.sum(-1))
     return mode[..., 0] + mean(offset) if which == "mean" else mean(np.square(offset - mean(offset)[..., None]))
 
 
@@ -73,7 +73,7 @@ class TruncatedNormal(TwoTailed):
     @quiet
     def __init__(self, loc: Array = 0.0, scale: Array = 1.0, low: Array = None, high: Array = None) -> None:
         self.loc = self.argument("loc", loc)
-        self.scale = self._spread_argument("scale", scale)
+        self.scale = self._dispersion_argument("scale", scale)
         self.low = self.argument("low", -np.inf if low is None else low, EXTENDED_REAL)
         self.high = self.argument("high", np.inf if high is None else high, EXTENDED_REAL)
         self.require("`high - low`", self.high - self.low, Interval((0.0, 1), (math.inf, 0)))
@@ -87,8 +87,8 @@ class TruncatedNormal(TwoTailed):
 
     def log_density(self, value: Array) -> Array:
         z = standardised(upcast(value), self._loc, self._scale)
-        log_density = -0.5 * np.square(z) - (np.log(self._scale) + LOG_SQRT_2PI + _log_mass(*self._ends))
-        return self._unless_constant(value, log_density)
+        log_density = -0.5 * np.square(z) - (np.log(self._scale) + LOG_SQRT_2PI + _log_normal_probability(*self._ends))
+        return self._mask_point_masses(value, log_density)
 
     def _location(self) -> Array:
         return self.loc
@@ -97,7 +97,7 @@ class TruncatedNormal(TwoTailed):
         return self.low, self.high
 
     def _at_quantile(self, u: Array) -> Array:
-        return within(self._loc + self._scale * _quantile(*self._ends, u), self.low, self.high)
+        return within(self._loc + self._scale * _standard_quantile(*self._ends, u), self.low, self.high)
 
     def _mean(self) -> Array:
         return self._loc + self._scale * _moment(*self._ends, which="mean")
@@ -108,35 +108,35 @@ class TruncatedNormal(TwoTailed):
     def _entropy(self) -> Array:
         return np.log(self._scale) + _moment(*self._ends, which="entropy")
 
-    def _seen_from(self, value: Array, upper: bool) -> tuple[Array, ...]:
+    def _as_lower_tail(self, value: Array, upper: bool) -> tuple[Array, ...]:
         """The standard ends and value, mirrored so that the tail is the lower one; and whether it is endless."""
         (a, b), z = self._ends, standardised(upcast(value), self._loc, self._scale)
         return (-b, -a, -z, np.isinf(self.high)) if upper else (a, b, z, np.isinf(self.low))
 
     def _tail(self, value: Array, upper: bool) -> Array:
-        return _share_below(*self._seen_from(value, upper))
+        return _standard_cdf(*self._as_lower_tail(value, upper))
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        log_tail = _log_share_below(*self._seen_from(value, upper))
-        return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
+        log_tail = _standard_log_cdf(*self._as_lower_tail(value, upper))
+        return log_tail_probability(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
     def _icdf(self, u: Array) -> Array:
         return _at_ends(u, self.low, self.high, self._at_quantile(upcast(u)))
 
 
 @smooth
-def _log_share_below(a: Array, b: Array, z: Array, endless: Array) -> Array:
-    return where(endless, special.log_ndtr(z), _log_mass(a, z)) - _log_mass(a, b)
+def _standard_log_cdf(a: Array, b: Array, z: Array, unbounded: Array) -> Array:
+    return where(unbounded, special.log_ndtr(z), _log_normal_probability(a, z)) - _log_normal_probability(a, b)
 
 
 @smooth
-def _share_below(a: Array, b: Array, z: Array, endless: Array) -> Array:
+def _standard_cdf(a: Array, b: Array, z: Array, unbounded: Array) -> Array:
     """Next to the end, by the series of the density, whose slopes the logarithm would lose."""
     width = z - a
     series = width * polynomial(width, [1, -a / 2, (a * a - 1) / 6, a * (3 - a * a) / 24])
-    near = series * np.exp(-0.5 * a * a - LOG_SQRT_2PI - _log_mass(a, b))
-    is_near = ~endless & (width * (1 + np.abs(a)) < 1e-3)
-    return where(is_near, near, np.exp(_log_share_below(a, b, z, endless)))
+    near = series * np.exp(-0.5 * a * a - LOG_SQRT_2PI - _log_normal_probability(a, b))
+    is_near = ~unbounded & (width * (1 + np.abs(a)) < 1e-3)
+    return where(is_near, near, np.exp(_standard_log_cdf(a, b, z, unbounded)))
 
 
 @smooth

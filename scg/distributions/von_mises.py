@@ -37,7 +37,7 @@ _FAR_OUT = (0, 1 / 2, 1 / 8, 1 / 8, 25 / 128, 13 / 32, 1073 / 1024, 103 / 32)
 
 
 @smooth
-def _spread(kappa: Array) -> Array:
+def _circular_variance(kappa: Array) -> Array:
     """1 − E[cos(angle)]. The scaled Bessel functions have a kink at 0, and cancel for a large κ."""
     mean_cos = where(kappa < 0.01, polynomial(kappa, _NEAR_ZERO), special.i1e(kappa) / special.i0e(kappa))
     return where(kappa > 200, polynomial(1 / kappa, _FAR_OUT), 1 - mean_cos)
@@ -47,25 +47,29 @@ def _log_normaliser(kappa: Array) -> Array:
     return np.log(2 * math.pi * special.i0e(kappa))
 
 
-_LOG_NORMALISER = Elementwise("log_prob", _log_normaliser, [lambda _, kappa: -_spread(kappa)], lower=_log_normaliser)
+_LOG_NORMALISER = Elementwise(
+    "log_prob", _log_normaliser, [lambda _, kappa: -_circular_variance(kappa)], lower=_log_normaliser
+)
 
 
-def _slope(kappa: Array, angle: Array, spread: Array) -> Array:
+def _implicit_derivative(kappa: Array, angle: Array, variance: Array) -> Array:
     """How the angle moves with κ while its quantile is held: −(∂F / ∂κ) / density, by quadrature."""
     own = versine(angle)
     heights = (versine(angle * (0.5 * (node + 1))) for node in _NODES)
-    return angle * sum(0.5 * w * (h - spread) * np.exp(kappa * (own - h)) for w, h in zip(_WEIGHTS, heights))
+    return angle * sum(0.5 * w * (h - variance) * np.exp(kappa * (own - h)) for w, h in zip(_WEIGHTS, heights))
 
 
-def _slope_partial(k: int) -> Formula:
+def _second_derivative(k: int) -> Formula:
     def partial(_: Array, *args: Array) -> Array:
-        return differences(_SLOPE, args, k, 1e-3 * (1 + args[0]) ** (1, -0.5, -1)[k])
+        return differences(_DERIVATIVE, args, k, 1e-3 * (1 + args[0]) ** (1, -0.5, -1)[k])
 
     return partial
 
 
-_SLOPE: Routine = Routine("VonMises", _slope, [_slope_partial(k) for k in range(3)])
-_ANGLE = Routine("VonMises", _angle, [lambda angle, kappa, _: _SLOPE(kappa, angle, _spread(kappa)), None], ONE_TURN)
+_DERIVATIVE: Routine = Routine("VonMises", _implicit_derivative, [_second_derivative(k) for k in range(3)])
+_ANGLE = Routine(
+    "VonMises", _angle, [lambda angle, kappa, _: _DERIVATIVE(kappa, angle, _circular_variance(kappa)), None], ONE_TURN
+)
 
 
 class VonMises(Distribution):
@@ -97,14 +101,14 @@ class VonMises(Distribution):
 
     def cross_entropy(self, q: "VonMises") -> Array:
         """−E[log p(x)] for x ~ q."""
-        spread = q._variance()
-        return self.concentration * (spread + (1 - spread) * versine(q.loc - self.loc)) + self.log_normaliser()
+        variance = q._variance()
+        return self.concentration * (variance + (1 - variance) * versine(q.loc - self.loc)) + self.log_normaliser()
 
     def _mean(self) -> Array:
         return self.loc
 
     def _variance(self) -> Array:
-        return _spread(upcast(self.concentration))
+        return _circular_variance(upcast(self.concentration))
 
     def _entropy(self) -> Array:
         return self.concentration * self._variance() + self.log_normaliser()

@@ -24,15 +24,15 @@ def applied_elementwise(function: Callable[[Array], Array], x: Array, context: C
     traces = [topological_order([result]) for result in results]
     shared = set(traces[0]) & set(traces[1])
     short, long = ([e for e in trace if e not in shared] for trace in traces)
-    steps = _steps(short, probes[0])
-    if steps is None or steps != _steps(long, probes[1]):
+    steps = _length_free_trace(short, probes[0])
+    if steps is None or steps != _length_free_trace(long, probes[1]):
         return None
     if x.ndim == 1 or all(e.shape == probes[0].shape for e in short):
         return function(x)
     return function(x.ravel()).reshape(x.shape)
 
 
-def _steps(trace: Sequence[Expr], probe: Expr) -> list[Hashable] | None:
+def _length_free_trace(trace: Sequence[Expr], probe: Expr) -> list[Hashable] | None:
     """The operations, in a form that leaves out the vector's length. None if one of them mixes its elements."""
     axes = {probe: 0}  # where the vector's axis lies, in each expression that depends on it
     numbers = {e: k for k, e in enumerate(trace)}

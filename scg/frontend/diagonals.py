@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
-from scg.frontend.operands import stand_in
+from scg.frontend.operands import placeholder
 from scg.ir.expr import Array, Expr
 from scg.ir.ops.elementwise import where
 from scg.ir.ops.shapes import reshape
@@ -14,7 +14,7 @@ from scg.ir.protocol import HANDLERS, handles
 
 @handles(np.diagonal)
 def _diagonal(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Expr:
-    length = np.diagonal(stand_in(x), offset, axis1, axis2).shape[-1]
+    length = np.diagonal(placeholder(x), offset, axis1, axis2).shape[-1]
     x = np.moveaxis(x, (axis1, axis2), (-2, -1))
     rows, columns = x.shape[-2:]
     start = offset if offset >= 0 else -offset * columns

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.frontend.operands import held_as, one_of
+from scg.frontend.operands import check_option, node_dtype
 from scg.ir.expr import Array, Expr
 from scg.ir.ops.elementwise import as_expr, cast, promote
 from scg.ir.ops.reductions import matmul
@@ -17,12 +17,12 @@ from scg.ir.ops.shapes import RESHAPE, SLICE, TRANSPOSE, reshape, squeezed, tran
 from scg.ir.ops.windows import WINDOWS
 from scg.ir.protocol import handles
 
-Labels = list[Any]  # one for each axis, or Ellipsis for several
+Subscripts = list[Any]  # one for each axis, or Ellipsis for several
 
 
 class _Factor(NamedTuple):
     value: Expr
-    labels: Labels
+    labels: Subscripts
 
     def size(self, label: Hashable) -> int:
         return self.value.shape[self.labels.index(label)] if label in self.labels else 1
@@ -37,11 +37,11 @@ class _Factor(NamedTuple):
         return _Factor(self.value.sum(summed), [label for label in self.labels if label in wanted])
 
 
-def _each(labels: Labels) -> list[Labels]:
+def _each(labels: Subscripts) -> list[Subscripts]:
     return [[label] for label in labels]
 
 
-def _factor(x: Expr, labels: Labels) -> _Factor:
+def _factor(x: Expr, labels: Subscripts) -> _Factor:
     """Without repeated labels, and without the axes of size one, which broadcast."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first, second = [a for a, label in enumerate(labels) if label == repeated[0]][:2]
@@ -73,7 +73,7 @@ def _product(a: _Factor, b: _Factor, wanted: Collection[Hashable]) -> _Factor:
     return _Factor(reshape(product, squeezed(product.shape)), labels)
 
 
-def contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Labels) -> Expr:
+def contract(operands: Sequence[Array], inputs: Sequence[Subscripts], output: Subscripts) -> Expr:
     """The sum of products over each label that the output lacks. Of the pairs, the cheapest goes first."""
     values, sizes = promote(operands), {}  # type: ignore[var-annotated]
     for x, labels in zip(values, inputs):
@@ -99,14 +99,14 @@ def contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Labels
     return cast(factors[0].arranged(*_each(output)), values[0].dtype)
 
 
-def _letters(term: str) -> Labels:
+def _letters(term: str) -> Subscripts:
     letters = term.replace("...", "…")
     if not all(letter == "…" or (letter.isascii() and letter.isalpha()) for letter in letters):
         raise ValueError(f"subscripts must be letters or '...', not {term!r}")
     return [... if letter == "…" else letter for letter in letters]
 
 
-def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Labels], Labels | None]:
+def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Subscripts], Subscripts | None]:
     if isinstance(arguments[0], str):
         inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
         return arguments[1:], [_letters(term) for term in inputs.split(",")], _letters(output) if arrow else None
@@ -115,7 +115,7 @@ def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Labels], Lab
     return arguments[: 2 * len(sublists) : 2], sublists, last
 
 
-def _spelled_out(labels: Labels, count: int) -> Labels:
+def _spelled_out(labels: Subscripts, count: int) -> Subscripts:
     """The ellipsis as `count` labels, which are numbered from its end so that they broadcast."""
     if ... not in labels:
         return labels
@@ -126,9 +126,9 @@ def _spelled_out(labels: Labels, count: int) -> Labels:
 @handles(np.einsum)
 def _einsum(*arguments: Any, optimize: Any = False, dtype: Any = None, order: str = "K", casting: str = "safe") -> Expr:
     """`optimize` and `order` change no value: the order of the products and their layout are always ours."""
-    one_of(casting, "casting", "safe", "same_kind", "unsafe")
+    check_option(casting, "casting", "safe", "same_kind", "unsafe")
     operands, inputs, output = _parse(arguments)
-    values = [x if dtype is None else cast(x, held_as(dtype, *operands)) for x in promote(operands)]
+    values = [x if dtype is None else cast(x, node_dtype(dtype, *operands)) for x in promote(operands)]
     if len(inputs) != len(values):
         raise ValueError(f"there are subscripts for {len(inputs)} operands, but {len(values)} operands")
     spare = [x.ndim - len(labels) + (... in labels) for x, labels in zip(values, inputs)]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
-from scg.frontend.operands import as_nodes, as_shape, one_of
+from scg.frontend.operands import as_nodes, as_shape, check_option
 from scg.ir.expr import BOOL, CONSTANT, INT, Array, Expr, constant, value_of
 from scg.ir.interval import Interval
 from scg.ir.ops.elementwise import as_expr, as_operand, cast, promote, where
@@ -21,13 +21,13 @@ from scg.ir.protocol import handles
 _NO_MASK = "Shapes are static, so a boolean node cannot select elements. Use `np.where(mask, x, 0)`."
 
 
-def _whole_numbers(index: Array) -> Array:
+def _draw_as_index(index: Array) -> Array:
     """A discrete draw may index as it is."""
     discrete = isinstance(index, Expr) and index.op is STOCHASTIC and index.context.is_discrete(index)
     return cast(index, INT) if discrete else index
 
 
-def _index_into(size: int, index: Array, from_end: bool = True) -> Expr:
+def _normalise_index(size: int, index: Array, from_end: bool = True) -> Expr:
     """A non-negative index. One known now is checked now, and any other by each call."""
     index, least = as_operand(index), -size * from_end
     if not isinstance(index, Expr):
@@ -39,7 +39,7 @@ def _index_into(size: int, index: Array, from_end: bool = True) -> Expr:
         return constant(np.where(index < 0, index + size, index), INT)
     if index.dtype == BOOL:
         raise GraphError(_NO_MASK)
-    index = _whole_numbers(index)
+    index = _draw_as_index(index)
     if index.is_float:
         raise GraphError(f"An index must hold integers, but {index!r} does not. Write `index.astype(int)`.")
     if size == 0:
@@ -59,7 +59,7 @@ def _as_range(index: Expr) -> range | None:
     return range(first, first + step * len(values), step) if step and np.all(np.diff(values) == step) else None
 
 
-def _look_up(x: Expr, indices: dict[int, Expr], place: int) -> Expr:
+def _advanced_index(x: Expr, indices: dict[int, Expr], place: int) -> Expr:
     """Indexes some axes of x at once. The indices' common shape appears at axis `place` of the result."""
     for axis, index in indices.items():
         if len(indices) == 1 and (span := _as_range(index)) is not None:
@@ -88,7 +88,7 @@ def _look_up(x: Expr, indices: dict[int, Expr], place: int) -> Expr:
     return reshape(gather(table, flat, len(lead)), (*lead, *shape, *trail))
 
 
-def _expand(index: Any, shape: Sequence[int]) -> list[Any]:
+def _expand_index(index: Any, shape: Sequence[int]) -> list[Any]:
     """One entry per axis, besides None and one Ellipsis; masks become integer arrays."""
     entries: list[Any] = []
     masks = []
@@ -116,7 +116,7 @@ def _expand(index: Any, shape: Sequence[int]) -> list[Any]:
 
 @handles(operator.getitem)
 def _getitem(x: Expr, index: Any) -> Expr:
-    entries = _expand(index, x.shape)
+    entries = _expand_index(index, x.shape)
     is_array = [not (e is None or e is Ellipsis or isinstance(e, slice)) for e in entries]
     window: list[range] = []
     shape: list[int] = []
@@ -136,7 +136,7 @@ def _getitem(x: Expr, index: Any) -> Expr:
             shape.append(len(window[-1]))
             continue
         place = len(shape) if place is None else place
-        position = _index_into(size, entry)
+        position = _normalise_index(size, entry)
         if position.op is CONSTANT and position.ndim == 0:
             start = int(value_of(position))
             window.append(range(start, start + 1))
@@ -149,7 +149,7 @@ def _getitem(x: Expr, index: Any) -> Expr:
         return x
     # NumPy puts the indices' shape first when a slice separates them.
     first, count = is_array.index(True), sum(is_array)
-    return _look_up(x, indices, (place or 0) if all(is_array[first : first + count]) else 0)
+    return _advanced_index(x, indices, (place or 0) if all(is_array[first : first + count]) else 0)
 
 
 def take(table: Array, index: Array, axis: int = 0) -> Any:
@@ -167,12 +167,12 @@ def take(table: Array, index: Array, axis: int = 0) -> Any:
 @handles(np.take)
 def _take(a: Array, indices: Array, axis: int | None = None, mode: str = "raise") -> Expr:
     a, axis = (np.ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, np.ndim(a)))
-    return take(a, _by_mode(indices, np.shape(a)[axis], mode), axis)
+    return take(a, _apply_mode(indices, np.shape(a)[axis], mode), axis)
 
 
-def _by_mode(index: Array, size: int, mode: str) -> Array:
-    one_of(mode, "mode", "raise", "wrap", "clip")
-    index = _whole_numbers(as_operand(index))
+def _apply_mode(index: Array, size: int, mode: str) -> Array:
+    check_option(mode, "mode", "raise", "wrap", "clip")
+    index = _draw_as_index(as_operand(index))
     index = index.astype(INT) if index.dtype == BOOL else index
     return index if mode == "raise" else index % size if mode == "wrap" else np.clip(index, 0, size - 1)
 
@@ -180,7 +180,7 @@ def _by_mode(index: Array, size: int, mode: str) -> Array:
 @handles(np.choose)
 def _choose(index: Array, choices: Any, mode: str = "raise") -> Expr:
     index, *choices = as_nodes(index, *choices)
-    index, *choices = np.broadcast_arrays(_by_mode(index, len(choices), mode), *choices)
+    index, *choices = np.broadcast_arrays(_apply_mode(index, len(choices), mode), *choices)
     return _take_along_axis(np.stack(choices), index[None], 0)[0]
 
 
@@ -191,19 +191,19 @@ def _bincount(x: Array, weights: Array = None, minlength: int = 0) -> Expr:
     if isinstance(x, Expr) and not minlength:
         raise GraphError("Shapes are static, so `bincount` of a node needs `minlength=`, above its largest value.")
     size = minlength if isinstance(x, Expr) else np.bincount(x, minlength=minlength).size
-    index, amounts = as_nodes(_by_mode(x, size, "raise"), np.ones(x.shape, INT) if weights is None else weights)
+    index, amounts = as_nodes(_apply_mode(x, size, "raise"), np.ones(x.shape, INT) if weights is None else weights)
     if index.ndim != 1 or amounts.shape != index.shape:
         raise GraphError(f"`bincount` needs vectors of one length, not shapes {index.shape} and {amounts.shape}.")
-    index = _index_into(size, index, from_end=False)
+    index = _normalise_index(size, index, from_end=False)
     amounts = amounts if weights is None else promote([amounts, index], "f")[0]
     return SCATTER.make(amounts, index, attr=(-1, (size,)))
 
 
 @handles(np.unravel_index)
 def _unravel_index(index: Array, shape: Any, order: str = "C") -> tuple[Expr, ...]:
-    one_of(order, "order", "C", "F")
+    check_option(order, "order", "C", "F")
     sizes = as_shape(shape)
-    flat = _index_into(math.prod(sizes), index, from_end=False)
+    flat = _normalise_index(math.prod(sizes), index, from_end=False)
     strides = (math.prod(sizes[a + 1 :] if order == "C" else sizes[:a]) for a in range(len(sizes)))
     return tuple(flat // stride % size for stride, size in zip(strides, sizes))
 
@@ -225,7 +225,7 @@ def _take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Expr:
     if np.ndim(arr) != np.ndim(indices):
         raise GraphError("`take_along_axis` needs an array and indices with the same number of axes.")
     axis = normalize_axis_index(axis, np.ndim(arr))
-    index = _index_into(np.shape(arr)[axis], indices)
+    index = _normalise_index(np.shape(arr)[axis], indices)
     table = as_expr(arr) if isinstance(arr, Expr) else promote([arr, index < 0])[0]
     return gather(table, index, axis)
 
@@ -237,6 +237,6 @@ def one_hot(index: Array, n: int) -> Any:
         index = cast(index, INT)
     elif not isinstance(index, Expr) and np.array_equal(index, np.rint(index)):
         index = index.astype(INT)
-    position = _index_into(n, index)
-    hits = (position if isinstance(index, Expr) else value_of(position))[..., None] == value_of(positions(n, -1))
-    return hits.astype(float)
+    position = _normalise_index(n, index)
+    matches = (position if isinstance(index, Expr) else value_of(position))[..., None] == value_of(positions(n, -1))
+    return matches.astype(float)

@@ -9,7 +9,7 @@ import numpy as np
 
 from scg.errors import GraphError
 from scg.frontend.callbacks import applied_elementwise
-from scg.frontend.operands import along, as_nodes, known
+from scg.frontend.operands import along, as_nodes, require_static
 from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import CONSTANT, Array, Expr, constant, value_of
 from scg.ir.interval import POSITIVE
@@ -30,8 +30,8 @@ def _piecewise_linear(x: Array, xp: Array, fp: Array, period: Array) -> Expr:
     # Beyond either end, both neighbours are that end.
     above = np.searchsorted(xp, x, "right")
     start, width = pick(xp, above - 1), pick(xp, above) - pick(xp, above - 1)
-    share = where(np.isnan(x), x, where(width == 0, 0.0, (x - start) / width))
-    return between(pick(fp, above - 1), pick(fp, above), share)
+    fraction = where(np.isnan(x), x, where(width == 0, 0.0, (x - start) / width))
+    return between(pick(fp, above - 1), pick(fp, above), fraction)
 
 
 def _with_checked_knots(x: Expr, xp: Array, fp: Expr, period: Array) -> Expr:
@@ -48,7 +48,7 @@ def _interp(x: Array, xp: Array, fp: Array, left: Array = None, right: Array = N
     if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
         raise GraphError(f"`interp` needs `xp` and `fp` of one length, not shapes {xp.shape} and {fp.shape}.")
     if period is not None:
-        period, left, right = abs(known(period, "the period")), None, None
+        period, left, right = abs(require_static(period, "the period")), None, None
         if period == 0:
             raise ValueError("the period cannot be zero")
     if xp.op is not CONSTANT:
@@ -141,9 +141,9 @@ def _linspace(
     axis: int = 0,
 ) -> Any:
     start, stop = promote((start, stop), "f")
-    shares, step = np.linspace(0, 1, operator.index(known(num, "`num`")), endpoint, retstep=True)
-    share = along(constant(shares, start.dtype), 0, 1 + max(start.ndim, stop.ndim))
-    grid = np.moveaxis(where(share == 1, stop, start + share * (stop - start)), 0, axis)
+    fractions, step = np.linspace(0, 1, operator.index(require_static(num, "`num`")), endpoint, retstep=True)
+    fraction = along(constant(fractions, start.dtype), 0, 1 + max(start.ndim, stop.ndim))
+    grid = np.moveaxis(where(fraction == 1, stop, start + fraction * (stop - start)), 0, axis)
     if dtype is not None:
         grid = (grid if np.dtype(dtype).kind == "f" else np.floor(grid)).astype(dtype)
     return (grid, step * (stop - start)) if retstep else grid

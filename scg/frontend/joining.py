@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
-from scg.frontend.operands import as_nodes, held_as, known, part, with_one_axis
+from scg.frontend.operands import as_nodes, node_dtype, require_static, slice_axis, with_one_axis
 from scg.ir.expr import Array, Expr
 from scg.ir.ops.elementwise import cast, promote
 from scg.ir.ops.shapes import broadcast, concatenate, move_axis, pad_rank
@@ -24,7 +24,7 @@ def _concatenate(arrays: Sequence[Array], axis: int | None = 0, dtype: Any = Non
         raise GraphError(f"Shapes {[piece.shape for piece in pieces]} cannot be joined along axis {axis}.")
     if dtype is not None and not np.can_cast(pieces[0].dtype, dtype, casting):  # type: ignore[arg-type]
         raise TypeError(f"{pieces[0].dtype} cannot become {np.dtype(dtype)} with casting={casting!r}")
-    return concatenate([piece if dtype is None else cast(piece, held_as(dtype, *pieces)) for piece in pieces], axis)
+    return concatenate([piece if dtype is None else cast(piece, node_dtype(dtype, *pieces)) for piece in pieces], axis)
 
 
 @handles(np.stack)
@@ -66,7 +66,7 @@ def _block(arrays: Any) -> Expr:
 def _insert(x: Array, where: Any, values: Array, axis: int | None = None) -> Expr:
     x, values = as_nodes(x, values)
     (x, axis), values = with_one_axis(x, axis), pad_rank(cast(values, x.dtype), x.ndim if axis is not None else 1)
-    n, places = x.shape[axis], where if isinstance(where, slice) else known(where, "the positions")
+    n, places = x.shape[axis], where if isinstance(where, slice) else require_static(where, "the positions")
     if not isinstance(places, slice) and np.ndim(places) == 0:
         values = move_axis(values, 0, axis)
     count = np.insert(np.empty(n), places, 0).size - n
@@ -78,21 +78,23 @@ def _insert(x: Array, where: Any, values: Array, axis: int | None = None) -> Exp
 @handles(np.delete)
 def _delete(x: Expr, where: Any, axis: int | None = None) -> Expr:
     x, axis = with_one_axis(x, axis)
-    places = where if isinstance(where, slice) else known(where, "the positions")
+    places = where if isinstance(where, slice) else require_static(where, "the positions")
     return x.take(np.delete(np.arange(x.shape[axis]), places), axis)
 
 
 @handles(np.compress)
 def _compress(condition: Any, x: Expr, axis: int | None = None) -> Expr:
-    mask = known(condition, "the condition")
+    mask = require_static(condition, "the condition")
     x, axis = with_one_axis(x, axis)
     return x.take(np.compress(mask, np.arange(x.shape[axis])), axis)
 
 
 def _splitting(function: Callable[..., Any]) -> Callable[..., list[Expr]]:
     def handler(x: Expr, cuts: Any, axis: int = 0) -> list[Expr]:
-        parts = function(np.arange(x.shape[normalize_axis_index(axis, x.ndim)]), known(cuts, "the places to split"))
-        return [part(x, axis, *((kept[0], kept[-1] + 1) if kept.size else (0, 0))) for kept in parts]
+        parts = function(
+            np.arange(x.shape[normalize_axis_index(axis, x.ndim)]), require_static(cuts, "the places to split")
+        )
+        return [slice_axis(x, axis, *((kept[0], kept[-1] + 1) if kept.size else (0, 0))) for kept in parts]
 
     return handler
 

@@ -18,14 +18,14 @@ class SlogdetResult(NamedTuple):
     logabsdet: Expr
 
 
-def _square(a: Any) -> Any:
+def _require_square(a: Any) -> Any:
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise GraphError(f"This needs square matrices on the last two axes, not shape {a.shape}.")
     return a
 
 
 def _check_system(a: Any, b: Any) -> None:
-    if b.ndim < 2 or b.shape[-2] != _square(a).shape[-1]:
+    if b.ndim < 2 or b.shape[-2] != _require_square(a).shape[-1]:
         raise GraphError(
             f"Shapes {a.shape} and {b.shape} do not fit in a linear system. For a stack of vectors, write "
             "`np.linalg.solve(a, b[..., None])[..., 0]`."
@@ -60,30 +60,30 @@ def _solve(a: Array, b: Array) -> Expr:
 
 @handles(np.linalg.inv)
 def _inv(a: Expr) -> Expr:
-    a = as_expr(_square(a), "f")
+    a = as_expr(_require_square(a), "f")
     return _solve(a, identity(a))
 
 
 @handles(np.linalg.cholesky)
 def _cholesky(a: Expr, upper: bool = False) -> Expr:
-    a = as_expr(_square(a), "f")
+    a = as_expr(_require_square(a), "f")
     return linalg.CHOLESKY.make(a.mT).mT if upper else linalg.CHOLESKY.make(a)
 
 
 @handles(np.linalg.det)
 def _det(a: Expr) -> Expr:
-    return linalg.DET.make(as_expr(_square(a), "f"))
+    return linalg.DET.make(as_expr(_require_square(a), "f"))
 
 
 @handles(np.linalg.slogdet)
 def _slogdet(a: Expr) -> SlogdetResult:
-    a = as_expr(_square(a), "f")
+    a = as_expr(_require_square(a), "f")
     return SlogdetResult(linalg.DET_SIGN.make(a), linalg.LOG_DET.make(a))
 
 
 @handles(np.linalg.matrix_power)
 def _matrix_power(a: Expr, n: int) -> Expr:
-    a, n = _square(a), operator.index(n)
+    a, n = _require_square(a), operator.index(n)
     if n == 0:
         return np.full_like(a, np.eye(a.shape[-1]))
     result = a = _inv(a) if n < 0 else a

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
-from scg.frontend.operands import Axis, axes_of, one_of
-from scg.frontend.reductions import without_axes
+from scg.frontend.operands import Axis, axes_of, check_option
+from scg.frontend.reductions import drop_reduced_axes
 from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import Array, Expr
 from scg.ir.ops.elementwise import as_expr
@@ -24,7 +24,7 @@ def _spectrum(a: Expr, symmetric: bool) -> Expr:
 
 @handles(np.linalg.eigvalsh)
 def _eigvalsh(a: Expr, UPLO: str = "L") -> Expr:
-    one_of(UPLO.upper(), "UPLO", "L", "U")
+    check_option(UPLO.upper(), "UPLO", "L", "U")
     return _spectrum(a if UPLO.upper() == "L" else a.mT, True)
 
 
@@ -46,7 +46,7 @@ def _of_vectors(x: Array, order: Any, axes: Sequence[int]) -> Expr:
 
 
 def _of_matrices(x: Array, order: Any, axes: Sequence[int]) -> Array:
-    one_of(order, "ord", "fro", "f", "nuc", 1, -1, 2, -2, np.inf, -np.inf)
+    check_option(order, "ord", "fro", "f", "nuc", 1, -1, 2, -2, np.inf, -np.inf)
     if order in ("fro", "f"):
         return _of_vectors(x, 2, axes)
     combine: Any = np.sum if order == "nuc" else np.max if order > 0 else np.min
@@ -59,7 +59,7 @@ def _of_matrices(x: Array, order: Any, axes: Sequence[int]) -> Array:
 @handles(np.linalg.vector_norm)
 def _vector_norm(x: Expr, axis: Axis = None, keepdims: bool = False, ord: Any = 2) -> Expr:
     axes = axes_of(x, axis)
-    return without_axes(_of_vectors(as_expr(x, "f"), ord, axes), axes, keepdims)
+    return drop_reduced_axes(_of_vectors(as_expr(x, "f"), ord, axes), axes, keepdims)
 
 
 @handles(np.linalg.norm)
@@ -69,7 +69,7 @@ def _norm(x: Expr, ord: Any = None, axis: Axis = None, keepdims: bool = False) -
         return _vector_norm(x, axis, keepdims, 2 if ord is None else ord)
     if len(axes) != 2:
         raise GraphError(f"A norm takes one axis or two, not {len(axes)}. For more, use `np.linalg.vector_norm`.")
-    return without_axes(_of_matrices(as_expr(x, "f"), "fro" if ord is None else ord, axes), axes, keepdims)
+    return drop_reduced_axes(_of_matrices(as_expr(x, "f"), "fro" if ord is None else ord, axes), axes, keepdims)
 
 
 HANDLERS[np.linalg.matrix_norm] = lambda x, keepdims=False, ord="fro": _norm(x, ord, (-2, -1), keepdims)

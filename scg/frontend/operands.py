@@ -18,7 +18,7 @@ Axis = int | Sequence[int] | None
 def as_nodes(*operands: Array) -> list[Array]:
     """Expressions that keep their own kinds. Plain floats take the float type of the graph beside them."""
     items = [as_operand(x) for x in operands]
-    return [x if isinstance(x, Expr) else constant(x, held_as(x.dtype, *items)) for x in items]
+    return [x if isinstance(x, Expr) else constant(x, node_dtype(x.dtype, *items)) for x in items]
 
 
 def promoting(least: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,18 +26,18 @@ def promoting(least: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*promote(operands, least))
 
 
-def held_as(dtype: Any, *beside: Array) -> np.dtype:
+def node_dtype(dtype: Any, *beside: Array) -> np.dtype:
     """Any float is the float of the graph beside it, and any integer int64."""
     dtype = np.dtype(dtype)
     if dtype.kind not in "fiub":
         raise GraphError(f"A node holds floats, integers or booleans, not {dtype}.")
     if dtype.kind != "f":
         return BOOL if dtype == BOOL else INT
-    owners = (x.context for x in beside if isinstance(x, Expr) and x.context is not NO_CONTEXT)
-    return next((context.dtype for context in owners), dtype)
+    contexts = (x.context for x in beside if isinstance(x, Expr) and x.context is not NO_CONTEXT)
+    return next((context.dtype for context in contexts), dtype)
 
 
-def known(value: Any, what: str) -> Any:
+def require_static(value: Any, what: str) -> Any:
     """An argument that decides a shape."""
     if isinstance(as_operand(value), Expr):
         raise GraphError(f"Shapes are static, so {what} must be plain numbers, not a node.")
@@ -60,17 +60,17 @@ def as_shape(shape: Any) -> Shape:
     return sizes
 
 
-def stand_in(x: Expr) -> np.ndarray:
+def placeholder(x: Expr) -> np.ndarray:
     """An array with x's shape and no memory, on which NumPy does its own shape arithmetic and checks."""
     return np.broadcast_to(False, x.shape)
 
 
-def one_of(value: Any, name: str, *allowed: Any) -> None:
+def check_option(value: Any, name: str, *allowed: Any) -> None:
     if value not in allowed:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def part(x: Expr, axis: int, start: int | None, stop: int | None) -> Expr:
+def slice_axis(x: Expr, axis: int, start: int | None, stop: int | None) -> Expr:
     """`x[start:stop]` along an axis."""
     return take_range(x, axis, range(x.shape[normalize_axis_index(axis, x.ndim)])[start:stop])
 

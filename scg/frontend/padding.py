@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.frontend.operands import along, as_nodes, known, one_of, part
+from scg.frontend.operands import along, as_nodes, check_option, require_static, slice_axis
 from scg.ir.expr import Array, Expr, constant
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.shapes import broadcast, concatenate, with_size
@@ -36,7 +36,7 @@ def _margin(x: Array, axis: int, mode: str, width: int, after: bool, option: Any
     n = x.shape[axis]
 
     def nearest(count: int) -> Expr:
-        return part(x, axis, max(n - count, 0), None) if after else part(x, axis, None, count)
+        return slice_axis(x, axis, max(n - count, 0), None) if after else slice_axis(x, axis, None, count)
 
     if mode in ("constant", "empty"):
         return option
@@ -45,8 +45,8 @@ def _margin(x: Array, axis: int, mode: str, width: int, after: bool, option: Any
     if mode == "edge":
         return nearest(1)
     if mode == "linear_ramp":
-        shares = along(constant(np.arange(width)[:: -1 if after else 1] / width, x.context.dtype), axis, x.ndim)
-        ramp = option + (nearest(1) - option) * shares
+        fractions = along(constant(np.arange(width)[:: -1 if after else 1] / width, x.context.dtype), axis, x.ndim)
+        ramp = option + (nearest(1) - option) * fractions
         return ramp if x.is_float else np.floor(ramp)
     if mode in _STATISTICS:
         statistic = _STATISTICS[mode](nearest(n if option is None else option), axis, keepdims=True)
@@ -55,7 +55,7 @@ def _margin(x: Array, axis: int, mode: str, width: int, after: bool, option: Any
     copied = x.take(sources[n:] if after else sources[:width], axis)
     if mode == "wrap" or option == "even":
         return copied
-    one_of(option, "reflect_type", "even", "odd")
+    check_option(option, "reflect_type", "even", "odd")
     if width > n - (mode == "reflect"):
         raise ValueError("an odd reflection cannot be wider than the axis. Pad in several steps")
     return 2 * nearest(1) - copied
@@ -63,14 +63,14 @@ def _margin(x: Array, axis: int, mode: str, width: int, after: bool, option: Any
 
 @handles(np.pad)
 def _pad(x: Expr, pad_width: Any, mode: str = "constant", **options: Any) -> Expr:
-    one_of(mode, "mode", *_OPTIONS)
+    check_option(mode, "mode", *_OPTIONS)
     keyword, default = _OPTIONS[mode]
     if unknown := options.keys() - {keyword}:
         raise ValueError(f"mode {mode!r} does not take `{unknown.pop()}=`")
     if isinstance(pad_width, dict):
         by_axis = {range(x.ndim)[axis]: np.broadcast_to(width, 2) for axis, width in pad_width.items()}
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
-    widths = _pairs(known(pad_width, "the widths"), x.ndim)
+    widths = _pairs(require_static(pad_width, "the widths"), x.ndim)
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"the widths must be whole numbers from zero up, not {pad_width}")
     option = options.get(keyword or "", default)

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from scg.errors import GraphError
 from scg.frontend.einsum import contract
-from scg.frontend.operands import as_nodes, one_of
+from scg.frontend.operands import as_nodes, check_option
 from scg.ir.expr import Array, Expr
 from scg.ir.ops import reductions
 from scg.ir.ops.elementwise import cast, promote
@@ -64,13 +64,13 @@ def _inner(a: Array, b: Array) -> Expr:
 @handles(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Array, b: Array, axes: Any = 2) -> Expr:
     a, b = promote((a, b))
-    mine, theirs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    mine, theirs = normalize_axis_tuple(mine, a.ndim), normalize_axis_tuple(theirs, b.ndim)
-    if [a.shape[i] for i in mine] != [b.shape[i] for i in theirs]:
-        raise GraphError(f"Axes {mine} of shape {a.shape} do not match axes {theirs} of shape {b.shape}.")
+    a_axes, b_axes = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    a_axes, b_axes = normalize_axis_tuple(a_axes, a.ndim), normalize_axis_tuple(b_axes, b.ndim)
+    if [a.shape[i] for i in a_axes] != [b.shape[i] for i in b_axes]:
+        raise GraphError(f"Axes {a_axes} of shape {a.shape} do not match axes {b_axes} of shape {b.shape}.")
     left = list(range(a.ndim))
-    right = [mine[theirs.index(i)] if i in theirs else a.ndim + i for i in range(b.ndim)]
-    return contract((a, b), (left, right), [label for label in left + right if label not in mine])
+    right = [a_axes[b_axes.index(i)] if i in b_axes else a.ndim + i for i in range(b.ndim)]
+    return contract((a, b), (left, right), [label for label in left + right if label not in a_axes])
 
 
 @handles(np.ufunc.outer)
@@ -114,7 +114,7 @@ def _multi_dot(arrays: Sequence[Array]) -> Expr:
 
 
 def _signals(a: Array, v: Array, mode: str) -> list[Array]:
-    one_of(mode, "mode", "valid", "same", "full")
+    check_option(mode, "mode", "valid", "same", "full")
     signals = [pad_rank(x, 1) for x in promote((a, v))]
     if any(x.ndim > 1 or x.size == 0 for x in signals):
         raise GraphError("This needs two vectors that are not empty. For more axes, use `sliding_window_view`.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
-from scg.frontend.operands import Axis, as_nodes, axes_of, held_as
+from scg.frontend.operands import Axis, as_nodes, axes_of, node_dtype
 from scg.ir.expr import BOOL, INT, Array, Expr
 from scg.ir.ops.elementwise import as_expr, cast
 from scg.ir.ops.lookup import positions
@@ -21,7 +21,7 @@ Reducer = Callable[..., Array]  # (x, axes) to a result that keeps the axes
 Handler = Callable[..., Any]
 
 
-def without_axes(x: Expr, axes: Axes, keepdims: bool) -> Expr:
+def drop_reduced_axes(x: Expr, axes: Axes, keepdims: bool) -> Expr:
     return x if keepdims else reshape(x, tuple(n for a, n in enumerate(x.shape) if a not in axes))
 
 
@@ -29,11 +29,11 @@ def _count(x: Expr, axes: Axes) -> int:
     return math.prod(x.shape[a] for a in axes)
 
 
-def _read(x: Array, dtype: Any, least: str, where: Array, *others: Array) -> tuple[Expr, Expr | None]:
+def _operand_and_mask(x: Array, dtype: Any, least: str, where: Array, *others: Array) -> tuple[Expr, Expr | None]:
     """The operand in the type that is reduced, and the mask in its shape, if there is one."""
     x, mask, *nodes = as_nodes(x, where, *(other for other in others if other is not None))
-    x = x if dtype is None else cast(x, held_as(dtype, x, mask, *nodes))
-    x = cast(x, held_as(float, x, mask, *nodes)) if least == "f" and not x.is_float else as_expr(x, least)
+    x = x if dtype is None else cast(x, node_dtype(dtype, x, mask, *nodes))
+    x = cast(x, node_dtype(float, x, mask, *nodes)) if least == "f" and not x.is_float else as_expr(x, least)
     if mask.dtype != BOOL:
         raise GraphError(f"`where=` needs booleans, not {mask.dtype}. Compare first, as in `mask > 0`.")
     return x, None if where is True else broadcast(mask, x.shape)
@@ -45,7 +45,7 @@ def _reduction(ufunc: np.ufunc, reducer: Reducer, least: str = "b") -> Handler:
     def handler(
         x: Array, axis: Axis = None, dtype: Any = None, keepdims: bool = False, initial: Array = None, where: Any = True
     ) -> Expr:
-        x, mask = _read(x, dtype, least, where, initial)
+        x, mask = _operand_and_mask(x, dtype, least, where, initial)
         axes = () if x.ndim == 0 and axis in (0, -1) else axes_of(x, axis)  # as NumPy allows
         neutral = ufunc.identity
         if initial is not None:
@@ -61,13 +61,13 @@ def _reduction(ufunc: np.ufunc, reducer: Reducer, least: str = "b") -> Handler:
         else:
             kept = [1 if a in axes else n for a, n in enumerate(x.shape)]
             result = np.full_like(x, initial if neutral is None else neutral, shape=kept)
-        result = without_axes(result if initial is None else ufunc(result, initial), axes, keepdims)
+        result = drop_reduced_axes(result if initial is None else ufunc(result, initial), axes, keepdims)
         return result if dtype is None else result.astype(dtype)
 
     return handler
 
 
-def _by_halves(ufunc: np.ufunc, least: str = "b") -> Handler:
+def _pairwise(ufunc: np.ufunc, least: str = "b") -> Handler:
     """Halves with halves. For a product, no derivative then divides, so zeros do no harm."""
 
     def reducer(x: Expr, axes: Axes) -> Array:
@@ -87,17 +87,17 @@ def _extreme(op: Reduction) -> Reducer:
     return lambda x, axes: cast(op.over(as_expr(x, "i"), axes), x.dtype)
 
 
-def _how_many(x: Expr, axes: Axes) -> Expr:
+def _count_true(x: Expr, axes: Axes) -> Expr:
     return SUM.over(cast(cast(x, BOOL), INT), axes)
 
 
 def _logical(ufunc: np.ufunc, test: Callable[[Expr, int], Array]) -> Handler:
     """`test` gets how many elements are true, and how many there are."""
-    handler = _reduction(ufunc, lambda x, axes: test(_how_many(x, axes), _count(x, axes)))
+    handler = _reduction(ufunc, lambda x, axes: test(_count_true(x, axes), _count(x, axes)))
     return lambda x, axis=None, dtype=None, **options: handler(x, axis, dtype or bool, **options)
 
 
-_sum, _product = _reduction(np.add, SUM.over, "i"), _by_halves(np.multiply, "i")
+_sum, _product = _reduction(np.add, SUM.over, "i"), _pairwise(np.multiply, "i")
 _max, _min = _reduction(np.maximum, _extreme(MAX)), _reduction(np.minimum, _extreme(MIN))
 _any = _logical(np.logical_or, lambda true, total: true > 0)
 _all = _logical(np.logical_and, lambda true, total: true == total)
@@ -112,10 +112,10 @@ _UFUNC_REDUCTIONS: dict[np.ufunc, Handler] = {
     np.logical_or: _any,
     np.logical_and: _all,
     np.logical_xor: _logical(np.logical_xor, lambda true, total: true % 2 == 1),
-    np.hypot: _by_halves(np.hypot, "f"),
-    np.logaddexp2: _by_halves(np.logaddexp2, "f"),
-    **{ufunc: _by_halves(ufunc) for ufunc in (np.fmax, np.fmin, np.bitwise_and, np.bitwise_or, np.bitwise_xor)},
-    **{ufunc: _by_halves(ufunc, "i") for ufunc in (np.gcd, np.lcm)},
+    np.hypot: _pairwise(np.hypot, "f"),
+    np.logaddexp2: _pairwise(np.logaddexp2, "f"),
+    **{ufunc: _pairwise(ufunc) for ufunc in (np.fmax, np.fmin, np.bitwise_and, np.bitwise_or, np.bitwise_xor)},
+    **{ufunc: _pairwise(ufunc, "i") for ufunc in (np.gcd, np.lcm)},
 }
 
 
@@ -129,21 +129,21 @@ def _reduce(ufunc: np.ufunc, x: Array, axis: Axis = 0, **options: Any) -> Expr:
 # --- moments
 
 
-def _chosen(x: Expr, axes: Axes, mask: Expr | None) -> Array:
+def _count_unmasked(x: Expr, axes: Axes, mask: Expr | None) -> Array:
     """How many elements count."""
-    return _count(x, axes) if mask is None else cast(_how_many(mask, axes), x.dtype)
+    return _count(x, axes) if mask is None else cast(_count_true(mask, axes), x.dtype)
 
 
 def _mean_over(x: Array, axes: Axes, mask: Expr | None, ddof: Array = 0) -> Expr:
     x = x if mask is None else np.where(mask, x, 0.0)
-    return SUM.over(x, axes) / np.maximum(_chosen(x, axes, mask) - ddof, 0)
+    return SUM.over(x, axes) / np.maximum(_count_unmasked(x, axes, mask) - ddof, 0)
 
 
 @handles(np.mean)
 def _mean(x: Array, axis: Axis = None, dtype: Any = None, keepdims: bool = False, where: Any = True) -> Expr:
-    x, mask = _read(x, dtype, "f", where)
+    x, mask = _operand_and_mask(x, dtype, "f", where)
     axes = axes_of(x, axis)
-    mean = without_axes(_mean_over(x, axes, mask), axes, keepdims)
+    mean = drop_reduced_axes(_mean_over(x, axes, mask), axes, keepdims)
     return mean if dtype is None else mean.astype(dtype)
 
 
@@ -162,16 +162,16 @@ def _variance(
         raise ValueError("give `ddof` or `correction`, not both")
     if dtype is not None and np.dtype(dtype).kind != "f":
         raise ValueError(f"`dtype` must be a float type, not {np.dtype(dtype)}")
-    x, mask = _read(x, dtype, "f", where, mean)
+    x, mask = _operand_and_mask(x, dtype, "f", where, mean)
     axes, lost = axes_of(x, axis), next((n for n in (ddof, correction) if n is not None), 0)
     deviation = x - (_mean_over(x, axes, mask) if mean is None else mean)
-    return without_axes(_mean_over(deviation * deviation, axes, mask, lost), axes, keepdims)
+    return drop_reduced_axes(_mean_over(deviation * deviation, axes, mask, lost), axes, keepdims)
 
 
 # --- positions
 
 
-def _first_extreme(op: Reduction) -> Handler:
+def _arg_extreme(op: Reduction) -> Handler:
     def handler(x: Expr, axis: int | None = None, keepdims: bool = False) -> Expr:
         if axis is None:
             return reshape(handler(x.ravel(), 0), (1,) * x.ndim if keepdims else ())
@@ -216,8 +216,8 @@ HANDLERS.update(
         np.any: _any,
         np.all: _all,
         np.std: _deviation,
-        np.argmax: _first_extreme(MAX),
-        np.argmin: _first_extreme(MIN),
+        np.argmax: _arg_extreme(MAX),
+        np.argmin: _arg_extreme(MIN),
         np.ptp: lambda x, **options: _max(x, **options) - _min(x, **options),
         np.count_nonzero: lambda x, **options: _sum(cast(x, BOOL), **options),
         np.nansum: _skipping_nan(_sum),

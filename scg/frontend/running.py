@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from scg.errors import GraphError
-from scg.frontend.operands import Axis, along, as_nodes, axes_of, one_of, part
+from scg.frontend.operands import Axis, along, as_nodes, axes_of, check_option, slice_axis
 from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import BOOL, INT, Array, Expr
 from scg.ir.ops import elementwise as ew
@@ -19,8 +19,8 @@ from scg.ir.protocol import HANDLERS, handles
 
 
 def _extremes(op: ew.Elementwise) -> Callable[[Expr, int], Expr]:
-    kinked = continuous(accumulate)
-    return lambda x, axis: cast(kinked(op, as_expr(x, "i"), axis), x.dtype)
+    continuous_accumulate = continuous(accumulate)
+    return lambda x, axis: cast(continuous_accumulate(op, as_expr(x, "i"), axis), x.dtype)
 
 
 _ACCUMULATIONS: dict[np.ufunc, Callable[[Expr, int], Array]] = {
@@ -74,7 +74,7 @@ def _diff(x: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: A
         raise ValueError(f"the order cannot be negative, but is {n}")
     x = _extended(x, axis, prepend, append) if n else x
     for _ in range(n):
-        later, earlier = part(x, axis, 1, None), part(x, axis, None, -1)
+        later, earlier = slice_axis(x, axis, 1, None), slice_axis(x, axis, None, -1)
         x = later ^ earlier if x.dtype == BOOL else later - earlier
     return x
 
@@ -90,30 +90,35 @@ def _trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Ex
     y, spacing = as_nodes(y, dx if x is None else x)
     if x is not None:
         spacing = along(_diff(spacing), axis, y.ndim) if spacing.ndim == 1 else _diff(spacing, axis=axis)
-    return (spacing * (part(y, axis, 1, None) + part(y, axis, None, -1))).sum(axis) / 2
+    return (spacing * (slice_axis(y, axis, 1, None) + slice_axis(y, axis, None, -1))).sum(axis) / 2
 
 
 @handles(np.gradient)
 def _gradient(f: Array, *spacings: Array, axis: Axis = None, edge_order: int = 1) -> Any:
-    one_of(edge_order, "edge_order", 1, 2)
+    check_option(edge_order, "edge_order", 1, 2)
     f, *steps = ew.promote([f, *(spacings or [1.0])], "f")
     axes = axes_of(f, axis)
     steps = steps * len(axes) if len(steps) == 1 and steps[0].ndim == 0 else steps
     if len(steps) != len(axes) or any(step.shape not in ((), (f.shape[a],)) for step, a in zip(steps, axes)):
         raise ValueError("the spacing must be one number, or a number or the coordinates for each axis")
-    slopes = tuple(_slope(f, a, step, edge_order) for a, step in zip(axes, steps))
-    return slopes[0] if len(slopes) == 1 else slopes
+    derivatives = tuple(_finite_differences(f, a, step, edge_order) for a, step in zip(axes, steps))
+    return derivatives[0] if len(derivatives) == 1 else derivatives
 
 
-def _slope(f: Expr, axis: int, spacing: Expr, edge_order: int) -> Array:
+def _finite_differences(f: Expr, axis: int, spacing: Expr, edge_order: int) -> Array:
     """Of the parabola through each point and its neighbours."""
     if f.shape[axis] <= edge_order:
         raise ValueError(f"it needs at least {edge_order + 1} elements on each axis")
     steps = along(_diff(spacing) if spacing.ndim else broadcast(spacing, (f.shape[axis] - 1,)), axis, f.ndim)
     chords = _diff(f, axis=axis) / steps
-    bends = _diff(chords, axis=axis) / (part(steps, axis, 1, None) + part(steps, axis, None, -1))
-    first, last = part(chords, axis, 0, 1), part(chords, axis, -1, None)
+    curvatures = _diff(chords, axis=axis) / (slice_axis(steps, axis, 1, None) + slice_axis(steps, axis, None, -1))
+    first, last = slice_axis(chords, axis, 0, 1), slice_axis(chords, axis, -1, None)
     if edge_order == 2:
-        first = first - part(bends, axis, 0, 1) * part(steps, axis, 0, 1)
-        last = last + part(bends, axis, -1, None) * part(steps, axis, -1, None)
-    return _extended(part(chords, axis, None, -1) + bends * part(steps, axis, None, -1), axis, first, last)
+        first = first - slice_axis(curvatures, axis, 0, 1) * slice_axis(steps, axis, 0, 1)
+        last = last + slice_axis(curvatures, axis, -1, None) * slice_axis(steps, axis, -1, None)
+    return _extended(
+        slice_axis(chords, axis, None, -1) + curvatures * slice_axis(steps, axis, None, -1),
+        axis,
+        first,
+        last,
+    )

@@ -10,7 +10,18 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from scg.errors import GraphError
-from scg.frontend.operands import Axis, along, as_nodes, as_shape, axes_of, held_as, known, one_of, part, stand_in
+from scg.frontend.operands import (
+    Axis,
+    along,
+    as_nodes,
+    as_shape,
+    axes_of,
+    check_option,
+    node_dtype,
+    placeholder,
+    require_static,
+    slice_axis,
+)
 from scg.ir.expr import Array, Expr
 from scg.ir.ops.elementwise import as_operand, cast
 from scg.ir.ops.shapes import BROADCAST, broadcast, broadcast_shapes, concatenate, pad_rank, reshape, transpose
@@ -20,8 +31,8 @@ from scg.ir.protocol import HANDLERS, handles
 
 @handles(np.reshape)
 def _reshape(x: Expr, shape: Any, order: str = "C") -> Expr:
-    one_of(order, "order", "C", "F")  # the others depend on a layout, which nodes lack
-    shape = stand_in(x).reshape(known(shape, "a shape")).shape
+    check_option(order, "order", "C", "F")  # the others depend on a layout, which nodes lack
+    shape = placeholder(x).reshape(require_static(shape, "a shape")).shape
     return reshape(x.T, shape[::-1]).T if order == "F" else reshape(x, shape)
 
 
@@ -39,7 +50,7 @@ def _permuting(function: Callable[..., Any]) -> Callable[..., Expr]:
 
 
 def _reshaping(function: Callable[..., Any]) -> Callable[..., Expr]:
-    return lambda x, *args, **options: reshape(x, function(stand_in(x), *args, **options).shape)
+    return lambda x, *args, **options: reshape(x, function(placeholder(x), *args, **options).shape)
 
 
 def _for_each(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +69,7 @@ def _broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
 
 @handles(np.meshgrid)
 def _meshgrid(*vectors: Array, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
-    one_of(indexing, "indexing", "xy", "ij")
+    check_option(indexing, "indexing", "xy", "ij")
     n = len(vectors)
     axes = [1, 0, *range(2, n)] if indexing == "xy" and n > 1 else range(n)
     grids = tuple(along(as_operand(x), axis, n) for x, axis in zip(vectors, axes))
@@ -90,7 +101,7 @@ def _roll(x: Expr, shift: Array, axis: Axis = None) -> Expr:
         if isinstance(amount, Expr):
             x = x.take((np.arange(x.shape[a]) - amount) % n, a)
         elif cut := -int(amount) % n:
-            x = concatenate([part(x, a, cut, None), part(x, a, None, cut)], a)
+            x = concatenate([slice_axis(x, a, cut, None), slice_axis(x, a, None, cut)], a)
     return x
 
 
@@ -114,7 +125,7 @@ def _tile(x: Expr, reps: Any) -> Expr:
 def _repeat(x: Expr, repeats: Any, axis: int | None = None) -> Expr:
     x = x.ravel() if axis is None else pad_rank(x, 1)
     axis = normalize_axis_index(axis or 0, x.ndim)
-    if np.size(known(repeats, "`repeats`")) != 1:
+    if np.size(require_static(repeats, "`repeats`")) != 1:
         return x.take(np.repeat(np.arange(x.shape[axis]), repeats), axis)
     (count,) = as_shape(np.ravel(repeats))
     return _copies(x, [1] * x.ndim, [count if a == axis else 1 for a in range(x.ndim)])
@@ -129,7 +140,7 @@ def _resize(x: Expr, new_shape: Any) -> Expr:
 
 @handles(sliding_window_view)
 def _sliding_window_view(x: Expr, window_shape: Any, axis: Axis = None) -> Expr:
-    sliding_window_view(stand_in(x), known(window_shape, "a window's shape"), axis)  # type: ignore[arg-type]
+    sliding_window_view(placeholder(x), require_static(window_shape, "a window's shape"), axis)  # type: ignore[arg-type]
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     for a, size in zip(axes, as_shape(window_shape)):
         x = reshape(x, (*x.shape, 1)) if size == 1 else WINDOWS.make(x, attr=(a - x.ndim, size))
@@ -138,7 +149,7 @@ def _sliding_window_view(x: Expr, window_shape: Any, axis: Axis = None) -> Expr:
 
 @handles(np.full_like)
 def _full_like(x: Expr, fill_value: Array, dtype: Any = None, order: str = "K", shape: Any = None) -> Expr:
-    fill = cast(as_nodes(fill_value, x)[0], x.dtype if dtype is None else held_as(dtype, x))
+    fill = cast(as_nodes(fill_value, x)[0], x.dtype if dtype is None else node_dtype(dtype, x))
     shape = x.shape if shape is None else as_shape(shape)
     return BROADCAST.make(fill, attr=shape, context=x.context)  # the owner decides later floats
 
@@ -151,11 +162,11 @@ HANDLERS.update(
     {
         np.shape: operator.attrgetter("shape"),
         np.ndim: operator.attrgetter("ndim"),
-        np.size: lambda x, axis=None: np.size(stand_in(x), axis),
+        np.size: lambda x, axis=None: np.size(placeholder(x), axis),
         np.result_type: lambda *items: np.result_type(*(x.dtype if isinstance(x, Expr) else x for x in items)),
-        np.diag_indices_from: lambda x: np.diag_indices_from(stand_in(x)),
-        np.tril_indices_from: lambda x, k=0: np.tril_indices_from(stand_in(x), k),
-        np.triu_indices_from: lambda x, k=0: np.triu_indices_from(stand_in(x), k),
+        np.diag_indices_from: lambda x: np.diag_indices_from(placeholder(x)),
+        np.tril_indices_from: lambda x, k=0: np.tril_indices_from(placeholder(x), k),
+        np.triu_indices_from: lambda x, k=0: np.triu_indices_from(placeholder(x), k),
         np.copy: lambda x, order="K": x,
         np.ravel: lambda x, order="C": _reshape(x, x.size, order),
         np.broadcast_to: lambda x, shape: broadcast(x, as_shape(shape)),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
-from scg.frontend.operands import Axis, as_nodes, axes_of, one_of, with_one_axis
+from scg.frontend.operands import Axis, as_nodes, axes_of, check_option, with_one_axis
 from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant, value_of
 from scg.ir.interval import UNIT
@@ -36,7 +36,7 @@ def _sorted(x: Expr) -> Expr:
 
 def _along_any_axis(on_last_axis: Callable[[Expr], Expr]) -> Callable[..., Expr]:
     def handler(x: Expr, axis: int | None = -1, kind: str | None = None, stable: bool | None = None) -> Expr:
-        one_of(kind, "kind", *_SORTS)
+        check_option(kind, "kind", *_SORTS)
         x, axis = with_one_axis(x, axis)
         return move_axis(on_last_axis(move_axis(x, axis, -1)), -1, axis)
 
@@ -62,7 +62,7 @@ HANDLERS[np.partition], HANDLERS[np.argpartition] = _partitioning(np.sort), _par
 
 @handles(np.searchsorted)
 def _searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) -> Expr:
-    one_of(side, "side", "left", "right")
+    check_option(side, "side", "left", "right")
     a, v = promote((a, v), "i")
     if a.ndim != 1:
         raise GraphError(f"A sorted table must be a vector, not shape {a.shape}.")
@@ -103,7 +103,7 @@ def _quantiles(skip_nan: bool) -> Callable[..., Expr]:
         n, rest = math.prod(a.shape[k] for k in axes), tuple(a.shape[k] for k in kept)
         shape = q.shape + (tuple(1 if k in axes else size for k, size in enumerate(a.shape)) if keepdims else rest)
         if isinstance(q, Expr) or skip_nan:
-            one_of(method, "method", "linear")
+            check_option(method, "method", "linear")
         rows = reshape(transpose(a, [*kept, *axes]), (*rest, n))
         if isinstance(q, Expr):
             level = CHECKED.make(as_expr(q, "f").ravel(), attr=(UNIT, "A quantile's level"))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
-from scg.frontend.operands import as_nodes, held_as, promoting
+from scg.frontend.operands import as_nodes, node_dtype, promoting
 from scg.ir.decompose.formulas import smooth
 from scg.ir.expr import BITS, BOOL, INT, Array, Expr
 from scg.ir.ops import elementwise as ew
@@ -39,7 +39,7 @@ def _or_on_booleans(arithmetic: ew.Elementwise, logic: ew.Elementwise) -> Callab
     return handler
 
 
-def _unless_whole(op: ew.Elementwise) -> Callable[[Expr], Expr]:
+def _identity_on_integers(op: ew.Elementwise) -> Callable[[Expr], Expr]:
     return lambda x: op.make(x) if x.is_float else x
 
 
@@ -57,7 +57,7 @@ def _power(x: Array, p: Array) -> Expr:
 
 @handles(np.astype)
 def _astype(x: Expr, dtype: Any) -> Expr:
-    return x if x.dtype == dtype == BITS else cast(x, held_as(dtype, x))
+    return x if x.dtype == dtype == BITS else cast(x, node_dtype(dtype, x))
 
 
 @handles(np.where)
@@ -167,7 +167,7 @@ def _isin(x: Array, candidates: Array, assume_unique: bool = False, invert: bool
     return found ^ bool(invert)
 
 
-def _fmod_slope(result: Array, x: Array, y: Array) -> Array:
+def _fmod_derivative(result: Array, x: Array, y: Array) -> Array:
     return np.rint((result - x) / y)
 
 
@@ -177,13 +177,13 @@ _exponent = ew.Elementwise("frexp", lambda x: np.frexp(x)[1].astype(INT), result
 _bit_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))
 _spacing = ew.Elementwise("spacing", np.spacing)
 _nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None])
-_fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], least="i", jumps=lambda e, _: e.args)
+_fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_derivative], least="i", jumps=lambda e, _: e.args)
 _gcd, _lcm = ew.Elementwise("gcd", np.gcd), ew.Elementwise("lcm", np.lcm)
 HANDLERS.update({np.gcd: _on_integers(_gcd), np.lcm: _on_integers(_lcm)})
 
 _BITWISE = ew.bitwise_and, ew.bitwise_or, ew.bitwise_xor, ew.invert, ew.left_shift, ew.right_shift
 HANDLERS.update({op.function: _bitwise(op) for op in _BITWISE})
-HANDLERS.update({op.function: _unless_whole(op) for op in (ew.floor, ew.ceil, ew.rint, ew.trunc)})
+HANDLERS.update({op.function: _identity_on_integers(op) for op in (ew.floor, ew.ceil, ew.rint, ew.trunc)})
 HANDLERS.update(
     {
         np.add: _or_on_booleans(ew.add, ew.bitwise_or),

@@ -18,10 +18,10 @@ from scg.ir.ops.linalg import CHOLESKY, SOLVE
 from scg.ir.ops.loops import AT_STEP, CARRY, STACK
 from scg.ir.ops.reductions import MATMUL, Reduction
 
-_WAY_OUT = "Put them in one order, as `b.reindex_like(a)` does, or pass `.to_numpy()` to go by position."
+_REMEDY = "Put them in one order, as `b.reindex_like(a)` does, or pass `.to_numpy()` to go by position."
 
 
-class Source(NamedTuple):
+class SourceAxis(NamedTuple):
     """An axis of a parameter, an input, a draw or a constant."""
 
     node: Node | None  # None for a constant
@@ -41,14 +41,14 @@ def _refusal(ours: AxisLabels, theirs: AxisLabels, what: str, other: str, site: 
     how = "the same labels in another order" if ours.reorders(theirs) else "different labels"
     return GraphError(
         f"{what[0].upper()}{what[1:]} and {other} are paired by position, but have {how}: {ours.at(k)} meets "
-        f"{theirs.at(k)} at position {k}. {_WAY_OUT}",
+        f"{theirs.at(k)} at position {k}. {_REMEDY}",
         site,
     )
 
 
-def axis_name(axis: int, context: object) -> str:
+def axis_name(axis: int, holder: object) -> str:
     """As pandas calls it."""
-    return f"{('the index', 'the columns')[axis] if axis < 2 else f'axis {axis}'} of {context}"
+    return f"{('the index', 'the columns')[axis] if axis < 2 else f'axis {axis}'} of {holder}"
 
 
 class Alignment:
@@ -58,7 +58,7 @@ class Alignment:
     """
 
     def __init__(self, graph: FrozenGraph) -> None:
-        self.sources: list[Source] = []
+        self.sources: list[SourceAxis] = []
         self._flow = graph.flow
         self._along: dict[Expr, dict[int, int]] = defaultdict(dict)  # the sources on each axis of an expression
         self._steps: dict[object, int] = defaultdict(int)  # those that each loop steps through
@@ -138,7 +138,7 @@ class Alignment:
         long_axes = [axis for axis, size in enumerate(e.shape) if size > 1]
         for count, axis in enumerate(long_axes):
             self._along[e][axis] = self._along[e].get(axis, 0) | 1 << len(self.sources)
-            self.sources.append(Source(node, axis if node else count, tuple(x[axis] for x in labels if axis in x)))
+            self.sources.append(SourceAxis(node, axis if node else count, tuple(x[axis] for x in labels if axis in x)))
 
     def _visit(self, e: Expr) -> list[Expr]:
         """Passes the sources on to e. Returns its users, if it gained any."""

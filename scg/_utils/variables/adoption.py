@@ -66,7 +66,7 @@ def differing(digests: Mapping[Variable, Digest]) -> list[Variable]:
         if not _is_importable(x.module) or theirs == unset and _is_initialized(x):
             return False
         ours = digest(x.get())
-        return ours != theirs and (ours.is_whole and theirs.is_whole or unset not in (ours, theirs))
+        return ours != theirs and (ours.is_complete and theirs.is_complete or unset not in (ours, theirs))
 
     return [x for x, theirs in digests.items() if differs(x, theirs)]
 

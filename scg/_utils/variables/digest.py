@@ -35,14 +35,14 @@ _checksums: dict[int, int] = {}  # of arrays that cannot change, by their id
 
 class Digest(NamedTuple):
     value: bytes
-    is_whole: bool  # False if part of it cannot be pickled, such as a lock or a connection
+    is_complete: bool  # False if part of it cannot be pickled, such as a lock or a connection
 
 
 def look_up(module: Any, path: str) -> Any:
     return functools.reduce(getattr, path.split("."), module) if path else module
 
 
-def has_a_name(thing: Any) -> bool:
+def is_importable_by_name(thing: Any) -> bool:
     """Whether another process finds this function or class by importing it."""
     with contextlib.suppress(AttributeError, KeyError):
         return is_imported(thing.__module__) and look_up(sys.modules[thing.__module__], thing.__qualname__) is thing
@@ -132,7 +132,7 @@ class _Pickler(pickle.Pickler):
             return [v for name, v in vars(x).items() if not name.startswith("__")] if is_sent else [x.__name__]
         if isinstance(x, type | types.FunctionType | CACHED):
             name = [x.__module__, x.__qualname__]
-            if has_a_name(x) or not is_followed(x.__module__) and isinstance(x, type):
+            if is_importable_by_name(x) or not is_followed(x.__module__) and isinstance(x, type):
                 return name
             if isinstance(x, type):
                 return [name[1], x.__bases__, attributes(x)]

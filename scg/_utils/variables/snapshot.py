@@ -13,8 +13,8 @@ from scg._utils.variables.digest import (
     Digest,
     Digester,
     attributes,
-    has_a_name,
     is_followed,
+    is_importable_by_name,
     is_imported,
     is_installed,
     is_users,
@@ -86,7 +86,7 @@ class Snapshot:
             self._digest(vars(thing).get("__wrapped__"))  # which may be any callable object; this meets its code
         if not isinstance(thing, CACHED) and is_followed(thing.__module__):
             names = self._of_class(thing) if isinstance(thing, type) else self._of_function(thing)
-            if has_a_name(thing):
+            if is_importable_by_name(thing):
                 yield from (Variable(thing.__module__, thing.__qualname__, name) for name in names)
 
     def _of_class(self, cls: type) -> list[str | int]:

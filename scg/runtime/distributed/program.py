@@ -23,9 +23,9 @@ from scg.ir.ops.noise import CALL
 from scg.pickling import boxes_in, user_code
 from scg.runtime.distributed.workers import Workers
 
-_MOST_PARTS, _MOST_PIECES, _MOST_ELEMENTS = 1024, 2**16, 2**26  # in a call; under way; in their results
+_MAX_PARTS, _MAX_PIECES, _MAX_ELEMENTS = 1024, 2**16, 2**26  # in a call; under way; in their results
 _FEW_PARTS = 128  # below which each sample's black boxes are spread apart
-_LEAST_TASKS, _MOST_TASKS = 4, 1024
+_MIN_TASKS, _MAX_TASKS = 4, 1024
 _FIRST_GUESS, _TASK_SECONDS, _BYTES_PER_SECOND = 30.0, 0.002, 2**28  # the work of a call; a task's overhead
 
 
@@ -35,7 +35,7 @@ class _Piece(NamedTuple):
     recorded: range | None = None  # if set, only these samples' black boxes are wanted
 
 
-class _Job:
+class _PartRunner:
     """What a worker keeps between calls."""
 
     def __init__(self, backend: Backend, results: dict[int, list[Expr]], defaults: Arguments) -> None:
@@ -96,10 +96,10 @@ class DistributedProgram(Program):
     ) -> None:
         build = functools.cache(build)
         some = build(tiling.rest or tiling.size)
-        fitting = _MOST_PARTS if by_sample else _MOST_ELEMENTS // sum(e.size for e in some) + 2  # results, at once
-        self.samples, self.parts, self.by_sample = tiling.samples, tiling.parts(min(fitting, _MOST_PARTS)), by_sample
-        self.block = math.ceil(min(fitting, _MOST_PIECES) / len(self.parts))  # calls
-        self.job = _Job(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
+        fitting = _MAX_PARTS if by_sample else _MAX_ELEMENTS // sum(e.size for e in some) + 2  # results, at once
+        self.samples, self.parts, self.by_sample = tiling.samples, tiling.parts(min(fitting, _MAX_PARTS)), by_sample
+        self.block = math.ceil(min(fitting, _MAX_PIECES) / len(self.parts))  # calls
+        self.job = _PartRunner(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
         operations = topological_order([e for results in self.job.results.values() for e in results])
         self.read = {e.attr[0] for e in operations if e.op is ARGUMENT}
         self.result_bytes = sum(e.nbytes for part in self.parts for e in self.job.results[len(part)])
@@ -122,25 +122,29 @@ class DistributedProgram(Program):
         changed = {
             name: x for name, x in arguments.items() if name in self.read and x is not self.job.defaults.get(name)
         }
-        tasks = self._tasks(len(calls), sum(np.asarray(x).nbytes for x in changed.values()))
+        tasks = self._task_count(len(calls), sum(np.asarray(x).nbytes for x in changed.values()))
         pieces = [_Piece(call, part) for call in calls for part in self.parts]
         answers: Iterator[list[np.ndarray]]
         if self.records and len(pieces) < 2 * tasks:
             size = math.ceil(self.samples * len(calls) / tasks)
             slices = [x._replace(recorded=x.part[k : k + size]) for x in pieces for k in range(0, len(x.part), size)]
-            entries = {key: rows for answer in self._ask(changed, slices, len(slices)) for key, rows in answer.items()}
+            entries = {
+                key: rows
+                for answer in self._run_on_workers(changed, slices, len(slices))
+                for key, rows in answer.items()
+            }
             answers = (self.job.run(arguments, piece, Ledger(range(0), entries)) for piece in pieces)
         else:
-            answers = self._ask(changed, pieces, tasks)
+            answers = self._run_on_workers(changed, pieces, tasks)
         return (self._joined(list(itertools.islice(answers, len(self.parts)))) for _ in calls)
 
-    def _tasks(self, calls: int, argument_bytes: int) -> int:
+    def _task_count(self, calls: int, argument_bytes: int) -> int:
         """The number of workers is unknown. So it balances the overhead of all tasks with the length of one."""
         overhead = _TASK_SECONDS + argument_bytes / _BYTES_PER_SECOND
         best = math.sqrt((_FIRST_GUESS if self.seconds is None else self.seconds) * calls / overhead)
-        return min(2 ** round(math.log2(max(best, _LEAST_TASKS))), _MOST_TASKS)
+        return min(2 ** round(math.log2(max(best, _MIN_TASKS))), _MAX_TASKS)
 
-    def _ask(self, changed: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
+    def _run_on_workers(self, changed: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
         size = math.ceil(len(pieces) / tasks)
         answers, seconds = zip(
             *self.workers.map([(changed, pieces[k : k + size]) for k in range(0, len(pieces), size)])
@@ -151,8 +155,8 @@ class DistributedProgram(Program):
     def _joined(self, answers: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
         def mean(column: Sequence[np.ndarray]) -> np.ndarray:
             with np.errstate(all="ignore"):
-                shares = (x * np.float64(len(part) / self.samples) for x, part in zip(column, self.parts))
-                return np.array(sum(shares), column[0].dtype)
+                partial_means = (x * np.float64(len(part) / self.samples) for x, part in zip(column, self.parts))
+                return np.array(sum(partial_means), column[0].dtype)
 
         status, *others = zip(*answers)
         return [mean(status), *map(np.concatenate if self.by_sample else mean, others)]

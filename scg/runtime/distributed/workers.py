@@ -26,7 +26,7 @@ from scg._utils.variables.snapshot import Snapshot, Variable
 from scg.errors import GraphError
 from scg.pickling import Process, this_process
 
-_MOST_JOBS, _SHARE_OF_MEMORY = 32, 1 / 16  # that a worker keeps besides the latest, if a caller dies without a word
+_MAX_JOBS, _MEMORY_FRACTION = 32, 1 / 16  # that a worker keeps besides the latest, if a caller dies without a word
 _LARGE_JOB = 2**24  # bytes
 _RELEASE_ROUNDS, _RELEASE_SECONDS = 6, 0.01  # which a task lingers, so that other workers take the next
 
@@ -38,25 +38,25 @@ class Job(Protocol):
 
 
 @dataclass
-class _Held:
+class _CachedJob:
     job: Job
     version: bytes  # the digest of its `user_code`
     size: int = 0  # of its pickle
 
 
-class _Worker:
+class _JobCache:
     """What this process keeps for its callers."""
 
     def __init__(self) -> None:
-        self.jobs: dict[uuid.UUID, _Held] = {}  # the least recently used first
+        self.jobs: dict[uuid.UUID, _CachedJob] = {}  # the least recently used first
 
-    def keep(self, token: uuid.UUID, held: _Held) -> None:
-        self.jobs[token] = held
-        while len(self.jobs) > _MOST_JOBS:
+    def keep(self, token: uuid.UUID, cached: _CachedJob) -> None:
+        self.jobs[token] = cached
+        while len(self.jobs) > _MAX_JOBS:
             del self.jobs[next(iter(self.jobs))]
 
     def make_room(self) -> None:
-        while sum(held.size for held in self.jobs.values()) > limits.memory() * _SHARE_OF_MEMORY:
+        while sum(cached.size for cached in self.jobs.values()) > limits.memory() * _MEMORY_FRACTION:
             self.release(next(iter(self.jobs)))
 
     def release(self, token: uuid.UUID) -> None:
@@ -64,8 +64,10 @@ class _Worker:
             gc.collect()  # a graph has cycles
 
 
-_worker, _NOTHING = _Worker(), Snapshot()
-_own: weakref.WeakValueDictionary[uuid.UUID, _Held] = weakref.WeakValueDictionary()  # for threads, and after a fork
+_worker, _NOTHING = _JobCache(), Snapshot()
+_own: weakref.WeakValueDictionary[uuid.UUID, _CachedJob] = (
+    weakref.WeakValueDictionary()
+)  # for threads, and after a fork
 
 
 def as_executor(executor: Any) -> Executor:
@@ -81,7 +83,7 @@ class _Done(NamedTuple):
     result: Any
 
 
-class _Lacking(NamedTuple):
+class _CacheMiss(NamedTuple):
     process: Process
     job: bool
     user_code: bool
@@ -100,38 +102,40 @@ class _Task:
     pickled: bytes | None = None  # the job
     changes: bytes | None = None  # its callables or None, and the values of some variables
 
-    def __call__(self) -> _Done | _Lacking:
+    def __call__(self) -> _Done | _CacheMiss:
         if self.caller == this_process():
             return _Done(self.caller, _own[self.token].job(self.request))
         with locks.RECEIVING:
-            held = self._receive()
-        return held if isinstance(held, _Lacking) else _Done(this_process(), held.job(self.request))
+            cached = self._receive()
+        return cached if isinstance(cached, _CacheMiss) else _Done(this_process(), cached.job(self.request))
 
-    def _receive(self) -> _Held | _Lacking:
-        held = _worker.jobs.pop(self.token, None) or _own.get(self.token)
-        if held is None and self.pickled:
+    def _receive(self) -> _CachedJob | _CacheMiss:
+        cached = _worker.jobs.pop(self.token, None) or _own.get(self.token)
+        if cached is None and self.pickled:
             _worker.make_room()
             job, version = pickling.loads(self.pickled)
-            held = _Held(job, version, len(self.pickled))
-        if held is not None:
-            _worker.keep(self.token, held)
+            cached = _CachedJob(job, version, len(self.pickled))
+        if cached is not None:
+            _worker.keep(self.token, cached)
         stale = self._stale()
-        if self.changes and held and (stale or held.version != self.version):
+        if self.changes and cached and (stale or cached.version != self.version):
             user_code, values = pickling.loads(self.changes)
             if user_code is not None:
-                held.job.user_code, held.version = user_code, self.version
+                cached.job.user_code, cached.version = user_code, self.version
             assign({x: values[x] for x in stale if x in values}, self.digests)
             stale = [x for x in stale if x not in values]
-        if held is None or held.version != self.version or stale:
-            return _Lacking(this_process(), held is None, held is not None and held.version != self.version, (*stale,))
+        if cached is None or cached.version != self.version or stale:
+            return _CacheMiss(
+                this_process(), cached is None, cached is not None and cached.version != self.version, (*stale,)
+            )
         agreed.update(self.digests)
-        return held
+        return cached
 
     def _stale(self) -> list[Variable]:
         if agreed == self.digests:
             return []
         # A resource that agreed before is not compared again: the black box may have used it since.
-        for x in [x for x, digest in agreed.items() if digest.is_whole or self.digests.get(x) != digest]:
+        for x in [x for x, digest in agreed.items() if digest.is_complete or self.digests.get(x) != digest]:
             del agreed[x]
         return differing({x: digest for x, digest in self.digests.items() if x not in agreed})
 
@@ -166,36 +170,36 @@ class Workers:
 
     def __init__(self, executor: Executor, job: Job) -> None:
         self.executor, self.token, self.holders = executor, uuid.uuid4(), set[Process]()
-        self.held = _own[self.token] = _Held(job, b"")
+        self.cached = _own[self.token] = _CachedJob(job, b"")
         self.watches = bool(job.user_code) and not isinstance(executor, ThreadPoolExecutor)
         weakref.finalize(self, _release_later, this_process(), executor, self.token, self.holders).atexit = False
 
     @functools.cached_property
     def _pickled(self) -> bytes:
-        pickled = _dumps((self.held.job, self.held.version), "The graph")
+        pickled = _dumps((self.cached.job, self.cached.version), "The graph")
         if len(pickled) > _LARGE_JOB:
             gc.collect()  # which frees the workers of dropped surrogates that are caught in cycles
         return pickled
 
-    def _supplies(self, lacking: _Lacking, snapshot: Snapshot) -> tuple[bytes | None, bytes | None]:
-        user_code = self.held.job.user_code if lacking.user_code else None
-        values = {x: snapshot.values[x] for x in lacking.variables}
+    def _supplies(self, miss: _CacheMiss, snapshot: Snapshot) -> tuple[bytes | None, bytes | None]:
+        user_code = self.cached.job.user_code if miss.user_code else None
+        values = {x: snapshot.values[x] for x in miss.variables}
         names = ", ".join(f"`{x}`" for x in values)
         what = f"What a black box reads differs on a worker ({names}), and" if values else "The graph"
         changes = _dumps((user_code, values), what) if user_code or values else None
-        return self._pickled if lacking.job else None, changes
+        return self._pickled if miss.job else None, changes
 
     def map(self, requests: Sequence[Any]) -> list[Any]:
         """`job(request)` for each."""
         answers: list[Any] = [None] * len(requests)
-        pending: dict[Future[Any], tuple[int, _Lacking | None]] = {}
-        waiting: dict[_Lacking | None, list[int]] = {}  # for the task that takes to that worker what it lacks
+        pending: dict[Future[Any], tuple[int, _CacheMiss | None]] = {}
+        waiting: dict[_CacheMiss | None, list[int]] = {}  # for the task that takes to that worker what it lacks
         finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-        snapshot = Snapshot(self.held.job.user_code) if self.watches else _NOTHING
-        self.held.version = snapshot.own
+        snapshot = Snapshot(self.cached.job.user_code) if self.watches else _NOTHING
+        self.cached.version = snapshot.own
         task = functools.partial(_Task, self.token, this_process(), snapshot.own, snapshot.digests)
 
-        def submit(k: int, to: _Lacking | None = None) -> None:
+        def submit(k: int, to: _CacheMiss | None = None) -> None:
             future = self.executor.submit(task(requests[k], *(self._supplies(to, snapshot) if to else ())))
             pending[future] = k, to
             future.add_done_callback(finished.put)
