@@ -147,7 +147,11 @@ class Results:
             estimator = loss.estimator(node) if node in loss.credits else self.plan.choices[node].estimator
             if node.expr in self.checks.needed and not estimator.sees_impossible_outcomes(node.distribution):
                 blind.append(node)
-        edges = [unseen_outcomes(*x) for x in unseen if x[0].distribution.edges() and x[0].log_density in loss.varying]
+        edges = [
+            unseen_outcomes(*x)
+            for x in unseen
+            if x[0].distribution.vanishing_probabilities() and x[0].log_density in loss.varying
+        ]
         return edges + find_zero_probabilities(self.graph, blind, self.checks.needed, loss.varying)
 
     def edge_masses(self, edges: Sequence[ZeroProbability]) -> list[Objective]:

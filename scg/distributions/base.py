@@ -132,7 +132,7 @@ class Distribution:
         beyond = any_of([test(value, end) for test, end in ends if not is_infinite(end)])
         return beyond if beyond is None or not self.event_shape else beyond.any(self.event_axes)
 
-    def edges(self) -> tuple[Array, ...]:
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
         """Probabilities whose outcome no draw can show if they are exactly 0.
 
         By default: for a discrete distribution, how far each argument is from a closed end of its domain. For a

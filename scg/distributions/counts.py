@@ -86,7 +86,7 @@ class Poisson(_Counts):
     def log_density(self, value: Array) -> Array:
         return poisson_log_pmf(upcast(value), upcast(self.rate))
 
-    def edges(self) -> tuple[Array, ...]:
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
         return (self.rate,)
 
     def _mean(self) -> Array:
@@ -108,11 +108,11 @@ class _Trials(_Counts):
     """A count in a run of independent trials, each of which succeeds with `probs`."""
 
     def __init__(self, probs: Array, logits: Array, domain: Interval) -> None:
-        self.odds, self._edges = odds_of(self, probs, logits, domain, upcast)
+        self.odds, self._vanishing = odds_of(self, probs, logits, domain, upcast)
         self.probs, self.logits = downcast(self.odds.p), downcast(self.odds.logit)
 
-    def edges(self) -> tuple[Array, ...]:
-        return self._edges
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
+        return self._vanishing
 
     def _beta_shapes(self, value: Array) -> tuple[Array, Array]:
         """The count exceeds the value if a beta variable with these concentrations is below `probs`."""
@@ -229,7 +229,7 @@ class NegativeBinomial(_Trials):
     def __init__(self, total_count: Array, *, probs: Array = None, logits: Array = None) -> None:
         self.total_count = self.argument("total_count", as_count(total_count), "nonnegative")
         super().__init__(probs, logits, Interval((0.0, 0), (1.0, -1)))
-        self._edges += (self.total_count,)
+        self._vanishing += (self.total_count,)
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         rate = np.exp(log_gamma_draw(self.total_count, noise, shape) + self.odds.logit)

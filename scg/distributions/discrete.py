@@ -56,7 +56,7 @@ class Odds(NamedTuple):
 def odds_of(
     distribution: Distribution, probs: Array, logits: Array, domain: Interval = UNIT, prepare: Formula = np.positive
 ) -> tuple[Odds, tuple[Array, ...]]:
-    """Declares the argument, where `domain` is that of `probs`. Also gives the distribution's `edges`."""
+    """Declares the argument, where `domain` is that of `probs`. Also gives `vanishing_probabilities`."""
     _check_probs_or_logits(distribution, probs, logits)
     if isinstance(probs, Expr) and probs.op is sigmoid:  # which rounds to 1 long before its logit overflows
         probs, logits = None, probs.args[0]
@@ -102,22 +102,22 @@ class Bernoulli(TwoTailed):
     discrete = True
 
     def __init__(self, *, probs: Array = None, logits: Array = None) -> None:
-        self.odds, self._edges = odds_of(self, probs, logits)
+        self.odds, self._vanishing = odds_of(self, probs, logits)
         self.probs, self.logits = self.odds.p, self.odds.logit
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return as_expr(noise.uniform(shape) < self.probs, "f")
 
     def log_density(self, value: Array) -> Array:
-        if not self._edges:
+        if not self._vanishing:
             return _BERNOULLI_LOG_PMF(value, self.logits)
         return absorbing_mul(1 - value, self.odds.log_q) + absorbing_mul(value, self.odds.log_p)
 
     def bounds(self) -> tuple[Array, Array]:
         return 0.0, 1.0
 
-    def edges(self) -> tuple[Array, ...]:
-        return self._edges
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
+        return self._vanishing
 
     def _mean(self) -> Array:
         return self.probs
@@ -184,7 +184,7 @@ class Classes(Distribution):
         within = gather(as_expr(groups), group[..., None, None], -2)[..., 0, :] / self._total
         return group * _GROUP + _linear_search(downcast(within), noise.uniform(shape))
 
-    def edges(self) -> tuple[Array, ...]:
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
         return (self._weights,) if self._from_probs else ()
 
     def _entropy(self) -> Array:

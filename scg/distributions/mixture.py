@@ -58,8 +58,11 @@ class MixtureSameFamily(TwoTailed):
         each = self.component_distribution.outside(np.expand_dims(value, self._axis))
         return None if each is None else each.all(-1)
 
-    def edges(self) -> tuple[Array, ...]:
-        return *self.mixture_distribution.edges(), *self.component_distribution.edges()
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
+        return (
+            *self.mixture_distribution.vanishing_probabilities(),
+            *self.component_distribution.vanishing_probabilities(),
+        )
 
     def _average(self, x: Array) -> Array:
         probs = self.mixture_distribution.probs
@@ -118,8 +121,8 @@ class Independent(Distribution):
         each = self.base_dist.outside(value)
         return None if each is None else each.any(self.joined_axes)
 
-    def edges(self) -> tuple[Array, ...]:
-        return self.base_dist.edges()
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
+        return self.base_dist.vanishing_probabilities()
 
     def _location(self) -> Array:
         return self.base_dist._location()

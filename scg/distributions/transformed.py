@@ -162,9 +162,9 @@ class TransformedDistribution(TwoTailed):
             return beyond
         return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
 
-    def edges(self) -> tuple[Array, ...]:
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
         shifts = (p for x in self._dispersions for t in self._affine for p in nonstructural_zero_guards(x, t.loc))
-        return *self.base_dist.edges(), *self._location_guards(), *shifts
+        return *self.base_dist.vanishing_probabilities(), *self._location_guards(), *shifts
 
     @quiet
     def bounds(self) -> tuple[Array, Array]:

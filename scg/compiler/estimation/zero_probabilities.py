@@ -37,7 +37,10 @@ def find_zero_probabilities(
     graph: FrozenGraph, scored: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]
 ) -> list[ZeroProbability]:
     found: list[tuple[Array, Array, Scope, Expr]] = [
-        (p, True, node.scope, node.expr) for node in scored for p in node.distribution.edges() if _moves(p, varying)
+        (p, True, node.scope, node.expr)
+        for node in scored
+        for p in node.distribution.vanishing_probabilities()
+        if _moves(p, varying)
     ]
     for e in graph.flow.order:  # entropies and divergences
         if e.op is ew.outcome_mul and e in needed and _moves(e.args[0], varying):
