@@ -25,6 +25,7 @@ from scg.ir.ops.markers import CHECKED, LOG_DENSITY, NEVER, complaint
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.scales import presumed_positive, with_atoms
 from scg.ir.ops.shapes import broadcast_shapes
+from scg.ir.ops.special import log1mexp
 from scg.ir.ops.tails import TAILS
 
 EXTENDED_REAL = Interval((-np.inf, 0), (np.inf, 0))
@@ -263,9 +264,8 @@ class Distribution:
         if not isinstance(tail, Expr):
             return tail
         forms = (upper, True), (not upper, False), (not upper, True)
-        others = (
-            assume_continuous(self._either_tail(value, *form), 2) for form in forms
-        )  # they jump only where it does
+        # The other forms jump only where the tail does.
+        others = (assume_continuous(self._either_tail(value, *form), 2) for form in forms)
         return TAILS.make(*promote([tail, *others]))
 
     @quiet
@@ -406,6 +406,22 @@ class TwoTailed(Distribution):
 
     def _log_sf(self, value: Array) -> Array:
         return self._log_tail(value, upper=True)
+
+
+class FromLogSurvival(TwoTailed):
+    """A family whose log survival function has a closed form, from which both tails follow."""
+
+    def _log_survival(self, value: Array) -> Array:
+        """Return log P(X > value), for a value within the support."""
+        raise NotImplementedError
+
+    def _tail(self, value: Array, upper: bool) -> Array:
+        log_sf = self._log_survival(value)
+        return np.exp(log_sf) if upper else -np.expm1(log_sf)
+
+    def _log_tail(self, value: Array, upper: bool) -> Array:
+        log_sf = self._log_survival(value)
+        return log_sf if upper else log1mexp(log_sf)
 
 
 def family(distribution: Distribution) -> type:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import TwoTailed
+from scg.distributions.base import FromLogSurvival, TwoTailed
 from scg.ir.decompose.formulas import smooth, upcast
 from scg.ir.expr import Array, Shape
 from scg.ir.interval import NONNEGATIVE
@@ -58,7 +58,7 @@ def _log_one_minus_power(log_x: Array, log_complement: Array, power: Array) -> A
     return where(log_complement < -60, log_complement + np.log(power), log1mexp(power * log_x))
 
 
-class Kumaraswamy(TwoTailed):
+class Kumaraswamy(FromLogSurvival):
     """P(X > x) = (1 − x^concentration1)^concentration0."""
 
     entropy_pays = "always"
@@ -94,13 +94,12 @@ class Kumaraswamy(TwoTailed):
         a, b = upcast(self.concentration1), upcast(self.concentration0)
         return (1 - 1 / b) + (1 - 1 / a) * (special.digamma(b + 1) + np.euler_gamma) - np.log(a) - np.log(b)
 
-    def _tail(self, value: Array, upper: bool) -> Array:
-        log_sf = self._log_tail(value, upper=True)
-        return np.exp(log_sf) if upper else -np.expm1(log_sf)
+    def _log_survival(self, value: Array) -> Array:
+        return self.concentration0 * self._log_rest(value)
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
         if upper:
-            return self.concentration0 * self._log_rest(value)
+            return self._log_survival(value)
         return _log_one_minus_power(self._log_rest(value), self.concentration1 * np.log(value), self.concentration0)
 
     def _icdf(self, u: Array) -> Array:

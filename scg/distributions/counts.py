@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import HALF_LINE, Distribution, TwoTailed, as_count
+from scg.distributions.base import HALF_LINE, Distribution, FromLogSurvival, TwoTailed, as_count
 from scg.distributions.count_samplers import binomial_draw, poisson_draw, poisson_log_pmf
 from scg.distributions.discrete import Classes, Odds, not_whole, odds_of
 from scg.distributions.gamma_sampler import log_gamma_draw
@@ -15,7 +15,7 @@ from scg.ir.interval import Interval
 from scg.ir.ops.elementwise import Elementwise, absorbing_mul, exclude, outcome_mul, softplus, where
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.routines import only_where
-from scg.ir.ops.special import digamma_rise, gammaln, log1mexp
+from scg.ir.ops.special import digamma_rise, gammaln
 from scg.ir.ops.tails import beta_tail, log_betainc, log_gammainc, log_gammaincc
 
 _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up to here
@@ -52,9 +52,8 @@ def _expected_binomial_log_pmf(n: Array, *parts: Array, successes_only: bool) ->
     n, odds = n[..., None], Odds(*(part[..., None] for part in odds))
     k = np.minimum(counts, n)
     log_pmf = exclude(counts > n, _binomial_log_pmf(k, n, odds))
-    return (
-        spacing * outcome_mul(np.exp(log_pmf), _poisson_term(k, n, odds.p, odds.log_p) if successes_only else log_pmf)
-    ).sum(-1)
+    term = _poisson_term(k, n, odds.p, odds.log_p) if successes_only else log_pmf
+    return (spacing * outcome_mul(np.exp(log_pmf), term)).sum(-1)
 
 
 class _Counts(TwoTailed):
@@ -163,7 +162,7 @@ def geometric_failure_term(logit: Array, other: Array) -> Array:
     return where(other < -30, rare, outcome_mul(np.exp(-logit), softplus(other)))
 
 
-class Geometric(_Trials):
+class Geometric(FromLogSurvival, _Trials):
     """The number of failures before the first success."""
 
     entropy_pays = "always"
@@ -186,13 +185,8 @@ class Geometric(_Trials):
     def _entropy(self) -> Array:
         return geometric_failure_term(self.odds.logit, self.odds.logit) - self.odds.log_p
 
-    def _tail(self, value: Array, upper: bool) -> Array:
-        log_sf = (value + 1) * self.odds.log_q
-        return np.exp(log_sf) if upper else -np.expm1(log_sf)
-
-    def _log_tail(self, value: Array, upper: bool) -> Array:
-        log_sf = (value + 1) * self.odds.log_q
-        return log_sf if upper else log1mexp(log_sf)
+    def _log_survival(self, value: Array) -> Array:
+        return (value + 1) * self.odds.log_q
 
 
 def _stable_negative_binomial_log_pmf(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:

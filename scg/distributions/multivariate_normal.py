@@ -14,14 +14,6 @@ from scg.ir.ops.noise import Noise
 from scg.ir.ops.special import LOG_SQRT_2PI
 
 
-def _transposed(matrix: Array) -> Array:
-    return np.swapaxes(matrix, -1, -2)
-
-
-def _diagonal(matrix: Array) -> Array:
-    return np.diagonal(matrix, 0, -2, -1)
-
-
 @smooth
 def _cholesky(matrix: Expr) -> Expr:
     """Where the matrix touches singularity a column changes its sign, but the distribution does not change."""
@@ -56,40 +48,41 @@ class MultivariateNormal(Distribution):
             )
         self.scale_tril = self._triangle(matrix) if name == "scale_tril" else self._factor(matrix, name)
         self._map = object()  # by which `log_prob` knows a draw of this distribution, and need not solve for it
-        self._log_volume = np.log(_diagonal(self.scale_tril)).sum(-1) + size * LOG_SQRT_2PI
+        self._log_volume = np.log(np.linalg.diagonal(self.scale_tril)).sum(-1) + size * LOG_SQRT_2PI
 
     def _triangle(self, matrix: Array) -> Array:
         above = np.triu(matrix, 1).any((-2, -1), keepdims=True)
         zero = self.forbid(above, "`scale_tril` of MultivariateNormal must be lower triangular. Use `np.tril`")
-        diagonal = self.require("The diagonal of `scale_tril`", _diagonal(matrix), POSITIVE)
+        diagonal = self.require("The diagonal of `scale_tril`", np.linalg.diagonal(matrix), POSITIVE)
         return np.tril(matrix, -1) + (diagonal[..., None] + zero) * np.eye(matrix.shape[-1])
 
     def _factor(self, matrix: Array, name: str) -> Array:
-        sizes = np.sqrt(np.abs(_diagonal(matrix)))
-        asymmetric = np.abs(matrix - _transposed(matrix)) > 1e-3 * sizes[..., None] * sizes[..., None, :]
+        sizes = np.sqrt(np.abs(np.linalg.diagonal(matrix)))
+        asymmetric = np.abs(matrix - matrix.mT) > 1e-3 * sizes[..., None] * sizes[..., None, :]
         zero = self.forbid(asymmetric.any((-2, -1), keepdims=True), f"`{name}` of MultivariateNormal must be symmetric")
-        matrix = 0.5 * (matrix + _transposed(matrix)) + zero
+        matrix = 0.5 * (matrix + matrix.mT) + zero
         # Read backwards, a precision's factor is the transposed inverse of the covariance's.
         matrix = matrix if name == "covariance_matrix" else matrix[..., ::-1, ::-1]
         factor = _cholesky(matrix) if isinstance(matrix, Expr) else CHOLESKY.evaluate(matrix, matrix)
-        failed = ~(_diagonal(factor) > 0).all(-1)[..., None, None]
+        diagonal: Array = np.linalg.diagonal(factor)
+        failed = ~(diagonal > 0).all(-1)[..., None, None]
         factor = factor + self.forbid(failed, f"`{name}` of MultivariateNormal must be positive definite")
         if name == "covariance_matrix":
             return factor
-        return solve_lower(_transposed(factor[..., ::-1, ::-1]), np.eye(matrix.shape[-1]))
+        return solve_lower(factor[..., ::-1, ::-1].mT, np.eye(matrix.shape[-1]))
 
     @property
     def covariance_matrix(self) -> Array:
-        return self.scale_tril @ _transposed(self.scale_tril)
+        return self.scale_tril @ self.scale_tril.mT
 
     @property
     def precision_matrix(self) -> Array:
         inverse = solve_lower(self.scale_tril, np.eye(self.event_shape[0]))
-        return _transposed(inverse) @ inverse
+        return inverse.mT @ inverse
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         z = noise.normal(shape + self.event_shape)
-        offset = (z[..., None, :] @ _transposed(self.scale_tril))[..., 0, :]
+        offset = (z[..., None, :] @ self.scale_tril.mT)[..., 0, :]
         return self.loc + IMAGE.make(offset, z, attr=self._map)
 
     def log_density(self, value: Array) -> Array:

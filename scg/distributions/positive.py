@@ -5,12 +5,12 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import HALF_LINE, TwoTailed, where_positive
+from scg.distributions.base import HALF_LINE, FromLogSurvival, TwoTailed, where_positive
 from scg.ir.decompose.formulas import polynomial, smooth, standardised, upcast
 from scg.ir.expr import Array, Shape
 from scg.ir.ops.elementwise import absorbing_mul, where
 from scg.ir.ops.noise import Noise
-from scg.ir.ops.special import LOG_SQRT_2PI, log1mexp
+from scg.ir.ops.special import LOG_SQRT_2PI
 from scg.ir.ops.tails import log_rise
 
 
@@ -19,7 +19,7 @@ class _Positive(TwoTailed):
         return HALF_LINE
 
 
-class _FromExponential(_Positive):
+class _FromExponential(FromLogSurvival, _Positive):
     """An increasing function of a standard exponential."""
 
     def of_exponential(self, e: Array) -> Array:
@@ -31,13 +31,8 @@ class _FromExponential(_Positive):
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(self.of_exponential(-np.log(noise.uniform(shape))))
 
-    def _tail(self, value: Array, upper: bool) -> Array:
-        log_sf = -self.to_exponential(value)
-        return np.exp(log_sf) if upper else -np.expm1(log_sf)
-
-    def _log_tail(self, value: Array, upper: bool) -> Array:
-        log_sf = -self.to_exponential(value)
-        return log_sf if upper else log1mexp(log_sf)
+    def _log_survival(self, value: Array) -> Array:
+        return -self.to_exponential(value)
 
     def _icdf(self, u: Array) -> Array:
         return self.of_exponential(-np.log1p(-u))

@@ -21,14 +21,24 @@ def _truth(x: Array) -> Expr:
     return cast(as_expr(x), BOOL)
 
 
-def _bitwise(op: ew.Elementwise) -> Callable[..., Expr]:
+def _refusing_floats(op: ew.Elementwise, least: str, needs: str) -> Callable[..., Expr]:
+    """Return a handler that promotes its operands to at least the kind `least`, and refuses floats."""
+
     def handler(*operands: Array) -> Expr:
-        args = promote(operands, op.least)
+        args = promote(operands, least)
         if args[0].is_float:
-            raise GraphError(f"`{op.name}` needs booleans or integers. Compare first, as in `(a > 0) & (b > 0)`.")
+            raise GraphError(f"`{op.name}` needs {needs}.")
         return op.make(*args)
 
     return handler
+
+
+def _bitwise(op: ew.Elementwise) -> Callable[..., Expr]:
+    return _refusing_floats(op, op.least, "booleans or integers. Compare first, as in `(a > 0) & (b > 0)`")
+
+
+def _on_integers(op: ew.Elementwise) -> Callable[..., Expr]:
+    return _refusing_floats(op, "i", "integers. Write `x.astype(int)`")
 
 
 def _or_on_booleans(arithmetic: ew.Elementwise, logic: ew.Elementwise) -> Callable[..., Expr]:
@@ -125,16 +135,6 @@ def _ldexp(x: Array, exponent: Array) -> Expr:
     for part in (third, third, exponent - 2 * third):
         x = x * ew.power(2.0, cast(part, x.dtype))
     return x
-
-
-def _on_integers(op: ew.Elementwise) -> Callable[..., Expr]:
-    def handler(*operands: Array) -> Expr:
-        args = promote(operands, "i")
-        if args[0].is_float:
-            raise GraphError(f"`{op.name}` needs integers. Write `x.astype(int)`.")
-        return op.make(*args)
-
-    return handler
 
 
 @handles(np.sinc)
