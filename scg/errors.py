@@ -23,7 +23,7 @@ class Site(NamedTuple):
 
 
 def caller() -> Site:
-    """The innermost line on the stack that belongs to the user."""
+    """Return the innermost line on the stack that belongs to the user, rather than to scg or a library."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
         frame = frame.f_back
@@ -31,7 +31,12 @@ def caller() -> Site:
 
 
 class Error(Exception):
-    """The base of all of scg's errors. `site` is the user's line at fault."""
+    """The base of all of scg's errors. Its text ends with the line of the user's code that is at fault.
+
+    Args:
+        message: What is wrong.
+        site: That line's file and number, kept as `.site`. By default, the user's line that is now running.
+    """
 
     def __init__(self, message: str, site: Site | None = None) -> None:
         super().__init__(message)
@@ -42,17 +47,48 @@ class Error(Exception):
 
 
 class GraphError(Error, ValueError):
-    """A malformed graph or call."""
+    """A graph or a call that is malformed or too large. It is also a `ValueError`.
+
+    Args:
+        message: What is wrong.
+        site: The user's line at fault, kept as `.site`.
+
+    Example:
+        >>> try:
+        ...     scg.Bernoulli()
+        ... except scg.GraphError as error:
+        ...     print(error.args[0])
+        Bernoulli needs exactly one of `probs=` and `logits=`.
+    """
 
 
 class BiasError(Error):
-    """The gradient that was asked for would be biased."""
+    """The derivative that was asked for would be wrong on average, as when a parameter moves a discontinuity.
+
+    Only calls that differentiate raise it: `value` and `sample` still work.
+
+    Args:
+        message: Why it would be biased.
+        site: The user's line at fault, kept as `.site`.
+
+    Example:
+        >>> g = scg.Graph()
+        >>> _ = g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0)) > g.param("t", 1.0))
+        >>> try:
+        ...     scg.surrogate(g).grad()
+        ... except scg.BiasError as error:
+        ...     print("reaches a comparison" in str(error))
+        True
+    """
 
 
 class NumericalError(Error):
     """An argument outside its domain, an index out of range, or a NaN or infinite result.
 
-    `entry` is the entry of an input or a parameter that caused it, if one did.
+    Args:
+        message: What is wrong.
+        site: The user's line at fault, kept as `.site`.
+        entry: The name of the input or parameter that caused it and an index into that, or None. Kept as `.entry`.
     """
 
     def __init__(self, message: str, site: Site | None = None, entry: Entry | None = None) -> None:

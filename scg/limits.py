@@ -8,25 +8,25 @@ from pathlib import Path
 
 from scg.errors import GraphError
 
-SAMPLES = STEPS = ELEMENTS = 2**40  # of a call; of a loop; of an array in one sample
+SAMPLES = STEPS = ELEMENTS = 2**40  # per call; per loop; per array in one sample
 NAMED_NODES, OPERATIONS, NESTED_LOOPS = 100_000, 1_000_000, 16
 INDICES = 2**28  # along an axis that an operation counts through
 OPEN_STEPS = 2**20  # of a loop with no length
 HESSIAN_ROWS = 2**14
 BRANCHES_HELD, BRANCHES_WORK = 2**28, 2**36  # elements that a node's estimator may keep, and compute, per sample
-SURELY_FITS = 2**26  # bytes
+SURELY_FITS = 2**26  # bytes, up to which free memory is not checked
 _RESERVE = 2**28  # bytes of address space, for the stacks and buffers of threads and of BLAS
 
 
 def check(size: int, limit: int, what: str, remedy: str = "") -> None:
-    """`what` has braces where the size goes, after anything that the user named."""
+    """Raise `GraphError` if a size exceeds its limit. The size replaces the last "{}" in `what`."""
     if size > limit:
         start, _, end = what.rpartition("{}")
         raise GraphError(f"{start}{size:,}{end}, but the limit is {limit:,}. {remedy}".strip())
 
 
 def memory() -> int:
-    """The bytes that this process may have: those of the machine, its container or its `ulimit -v`."""
+    """Return the bytes that this process may have: the least of the machine's, its container's and `ulimit -v`."""
     caps = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
     with contextlib.suppress(OSError, ValueError):
         caps.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -34,7 +34,7 @@ def memory() -> int:
 
 
 def free_memory() -> int:
-    """The bytes of `memory()` that this process does not hold. `ulimit -v` also counts those that are only mapped."""
+    """Return the bytes of `memory()` that this process does not use. `ulimit -v` also counts those only mapped."""
     mapped = resident = of_files = 0
     with contextlib.suppress(OSError):
         pages = Path("/proc/self/statm").read_text().split()[:3]
@@ -44,7 +44,7 @@ def free_memory() -> int:
 
 
 def shortage(needed: int) -> str | None:
-    """What to say if that many more bytes do not fit."""
+    """Return the end of an error message if `needed` more bytes do not fit in memory, and otherwise None."""
     if needed <= SURELY_FITS or needed <= (free := free_memory()):
         return None
     return (
@@ -54,12 +54,13 @@ def shortage(needed: int) -> str | None:
 
 
 def check_free(needed: int, what: str, remedy: str = "") -> None:
+    """Raise `GraphError` if `needed` more bytes do not fit in memory."""
     if words := shortage(needed):
         raise GraphError(f"{what} {words} {remedy}".strip())
 
 
 def ran_out(error: MemoryError) -> GraphError:
-    """For what no count foresaw, such as the results of earlier calls that the user has kept."""
+    """Return the error for a failed allocation that no estimate foresaw, as when the user keeps earlier results."""
     return GraphError(
         f"This ran out of memory, whose limit here is {memory() / 2**30:,.1f} GiB. "
         f"{str(error) or 'An allocation failed'}. Use smaller arrays, shorter loops or fewer samples."
@@ -68,6 +69,7 @@ def ran_out(error: MemoryError) -> GraphError:
 
 @contextlib.contextmanager
 def within_memory() -> Iterator[None]:
+    """Turn a `MemoryError` in the block into a `GraphError` that says what to do."""
     try:
         yield
     except MemoryError as error:

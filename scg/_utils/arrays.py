@@ -12,7 +12,7 @@ from scg.errors import GraphError
 
 
 def as_array(value: Any, what: str) -> np.ndarray:
-    """An operand of a formula, as `clean` gives it. The graph that is being declared remembers its labels."""
+    """Return a formula's operand as `clean` does, and record its labels in the graph that is being declared."""
     check_arithmetic(value, what)
     array = clean(value, what)
     if array.ndim and array is not value and (known := constant_labels.get()) is not None:
@@ -21,7 +21,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
 
 
 def check_arithmetic(value: Any, what: str) -> None:
-    """Refuses a subclass of `ndarray` whose operators mean something else, as a matrix's or a quantity's do."""
+    """Refuse a subclass of `ndarray` whose operators mean something else, as a matrix's or a quantity's do."""
     kind = type(value)
     if kind is np.ndarray or not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
         return
@@ -34,7 +34,7 @@ def check_arithmetic(value: Any, what: str) -> None:
 
 
 def numbers(value: Any, what: str) -> np.ndarray:
-    """An array of booleans, integers or floats of any width. It may share memory with `value`."""
+    """Return an array of booleans, integers or floats of any width. It may share memory with `value`."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise GraphError(
             f"{what} has masked entries{_location_phrase(_first_true(np.ma.getmaskarray(value)), {})}. "
@@ -54,7 +54,7 @@ def numbers(value: Any, what: str) -> np.ndarray:
 
 
 def clean(value: Any, what: str) -> np.ndarray:
-    """A boolean, int64, float32 or float64 array. It may share memory with `value`."""
+    """Return a boolean, int64, float32 or float64 array. It may share memory with `value`."""
     array = numbers(value, what)
     kind = array.dtype.kind
     if kind == "f":
@@ -68,7 +68,7 @@ def clean(value: Any, what: str) -> np.ndarray:
 
 
 def conform(value: Any, shape: tuple[int, ...], dtype: np.dtype, what: str) -> np.ndarray:
-    """`value` as an aligned C-ordered array of this shape and dtype, if that loses no more than rounding."""
+    """Return `value` as an aligned C-ordered array of this shape and dtype, or refuse to lose more than rounding."""
     array = numbers(value, what)
     check_shape(array, shape, what)
     return converted(array, dtype, what, lambda: labels_of(value))
@@ -82,7 +82,10 @@ def check_shape(array: np.ndarray, shape: tuple[int, ...], what: str) -> None:
 def converted(
     array: np.ndarray, dtype: np.dtype, what: str, labels: Callable[[], Labels], first_row: int = 0
 ) -> np.ndarray:
-    """The same for the rows of a table from `first_row` on. The table's labels are read only for an error."""
+    """Return an aligned C-ordered array of this dtype, and refuse values that an integer or boolean cannot hold.
+
+    The array may be a table's rows from `first_row` on. That and the table's `labels` serve only the error message.
+    """
     with np.errstate(all="ignore"):
         result = np.require(array, dtype, ["C", "A", "E"])
     if dtype.kind != "f" and array.dtype != dtype and not np.array_equal(result, array):
@@ -93,15 +96,17 @@ def converted(
 
 
 def _first_true(mask: np.ndarray) -> tuple[int, ...]:
+    """Return the index of the first largest element, which for a mask is the first true one."""
     return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
 
 
 def _location_phrase(index: tuple[int, ...], labels: Labels) -> str:
+    """Return words such as " in row 3, column 'age'", or nothing for a scalar."""
     return f" in {place(index, labels)}" if index else ""
 
 
 def _describe_non_number(value: Any, array: np.ndarray) -> str:
-    """Names the cell at fault. One stray word makes text of a whole column, so text that spells a number comes last."""
+    """Name the cell at fault. One stray word makes text of a whole column, so numeric text is blamed last."""
     cells = np.asarray(value, object) if array.ndim and array.size and array.dtype.kind in "OUST" else np.empty(0)
     faults = np.vectorize(_severity, [int])(cells)
     if not faults.any():
@@ -111,7 +116,7 @@ def _describe_non_number(value: Any, array: np.ndarray) -> str:
 
 
 def _severity(cell: Any) -> int:
-    """0 for a number, 1 for what only converts to one, and 2 for anything else."""
+    """Return 0 for a number, 1 for what only converts to one, and 2 for anything else."""
     if isinstance(cell, Real | np.bool_):
         return 0
     try:
@@ -122,5 +127,5 @@ def _severity(cell: Any) -> int:
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
-    """The leaves of nested tuples, lists and dicts, and the structure that can `unflatten` them."""
+    """Return the leaves of nested tuples, lists and dicts, and the structure that can `unflatten` them."""
     return optree.tree_flatten(tree, is_leaf)

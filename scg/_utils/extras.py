@@ -11,6 +11,7 @@ class MissingExtra(Error, ImportError):
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Import an optional module, or raise `MissingExtra` with the command that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -13,7 +13,7 @@ FilePath = str | os.PathLike[str]
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Whenever the process or the machine dies, the path holds a whole file: the new one or the last."""
+    """Open a temporary file that atomically replaces `path` at the end, so that a crash leaves the old or the new."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with draft.open("xb") as file:
@@ -26,6 +26,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def remove_drafts(path: Path) -> None:
-    """Those that a killed process left."""
+    """Delete the temporary files of `replacing` that a killed process left beside `path`."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         draft.unlink(missing_ok=True)

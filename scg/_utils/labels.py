@@ -14,13 +14,14 @@ class AxisLabels(NamedTuple):
     is_default: bool  # whether they are the 0, 1, 2, … that pandas gives to what has no labels
 
     def at(self, position: int) -> str:
+        """Return the label at a position, as an error message prints it."""
         label = self.values[position]
         if isinstance(label, np.datetime64):
             return str(np.datetime_as_string(label, "auto"))
         return repr(label.item() if isinstance(label, np.generic) else label)
 
     def first_difference(self, other: "AxisLabels") -> int | None:
-        """The first position at which two axes of one length have different labels."""
+        """Return the first position at which two axes of one length have different labels, or None."""
         same = _same(self.values, other.values)
         return None if same.all() else int(same.argmin())
 
@@ -47,7 +48,7 @@ class AxisLabels(NamedTuple):
 
 
 def _same(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Elementwise. A missing label equals another."""
+    """Compare labels elementwise. A missing label equals another."""
     try:
         same = ours == theirs
         return same if same.all() else same | ((ours != ours) & (theirs != theirs))
@@ -59,7 +60,7 @@ Labels = dict[int, AxisLabels]  # by axis
 
 
 def labels_of(value: Any) -> Labels:
-    """Those of a pandas or xarray object, or the column names of another library's table."""
+    """Return the labels of a pandas or xarray object, or the column names of another library's table."""
     if isinstance(value, np.ndarray | np.generic | float | int | list | tuple):
         return {}
     if hasattr(type(value), "get_index"):
@@ -73,11 +74,12 @@ def labels_of(value: Any) -> Labels:
 
 
 def _is_default(index: Any) -> bool:
+    """Whether an index is pandas's default range 0, 1, 2, …"""
     return (getattr(index, "start", None), getattr(index, "step", None)) == (0, 1)
 
 
 def place(index: tuple[int, ...], labels: Labels) -> str:
-    """An entry of an array in words, such as "row 'b' (position 1), column 'age'"."""
+    """Describe an entry of an array in words, such as "row 'b' (position 1), column 'age'"."""
 
     def name(axis: int) -> str:
         return labels[axis].at(index[axis]) if axis in labels else str(index[axis])
@@ -102,12 +104,13 @@ class ConstantLabels:
         return bool(self._by_values or self.paired)
 
     def add(self, array: np.ndarray, labels: Labels) -> None:
+        """Record the labels that a constant came with."""
         if labels and array.size and (array != array.flat[0]).any():  # no order of equal numbers is wrong
             known = self._by_values.setdefault(array.squeeze().shape, {}).setdefault(_digest(array), [])
             known.append([labels.get(axis) for axis, size in enumerate(array.shape) if size > 1])
 
     def of(self, array: np.ndarray) -> list[Labels]:
-        """The labels that these values came with, each time. Axes of length 1 may have come or gone since."""
+        """Return each set of labels that these values came with. Axes of length 1 may have come or gone since."""
         known = self._by_values.get(array.squeeze().shape)
         axes = [axis for axis, size in enumerate(array.shape) if size > 1]
         found = known.get(_digest(array), []) if known else []
@@ -115,16 +118,16 @@ class ConstantLabels:
 
 
 def _digest(array: np.ndarray) -> bytes:
-    """The same in a graph of either float type."""
+    """Hash an array's values in float32, so that the hash is the same in a graph of either float type."""
     with np.errstate(all="ignore"):
         return hashlib.sha256(np.ascontiguousarray(array, np.float32).data).digest()
 
 
-# Those of the graph that is being declared.
+# The constants' labels in the graph that is being declared.
 constant_labels: ContextVar[ConstantLabels | None] = ContextVar("constant_labels", default=None)
 
 
 def note_pairing(expr: Any, labels: Labels) -> None:
-    """For labels that belong on these axes of an expression, where their array is used up before it reaches one."""
+    """Record that labels apply to an expression's axes, when their array was folded away before it became one."""
     if labels and isinstance(known := getattr(expr.context, "constant_labels", None), ConstantLabels):
         known.paired.append((expr, labels))

@@ -18,6 +18,17 @@ def _nan_if_nan(value: Array) -> Array:
 
 
 class Uniform(TwoTailed):
+    """The continuous uniform distribution on an interval.
+
+    Density: 1 / (high − low), for low ≤ x ≤ high.
+
+    The score-function estimator is refused if a parameter moves an end.
+
+    Args:
+        low: The lower end.
+        high: The upper end, at least `low`. If they are equal, the draw is that constant.
+    """
+
     regular_at_ends = True
 
     def __init__(self, low: Array, high: Array) -> None:
@@ -54,12 +65,19 @@ class Uniform(TwoTailed):
 
 @smooth
 def _log_one_minus_power(log_x: Array, log_complement: Array, power: Array) -> Array:
-    """log(1 − x^power), also where x is so near 1 that log x has underflowed."""
+    """Return log(1 − x^power) from log x and log(1 − x), also where x is so near 1 that log x has underflowed."""
     return where(log_complement < -60, log_complement + np.log(power), log1mexp(power * log_x))
 
 
 class Kumaraswamy(FromLogSurvival):
-    """P(X > x) = (1 − x^concentration1)^concentration0."""
+    """The Kumaraswamy distribution, which resembles a beta but has a closed-form quantile.
+
+    Density: a b x^(a − 1) (1 − x^a)^(b − 1), for 0 ≤ x ≤ 1.
+
+    Args:
+        concentration1: The shape a > 0. A larger one moves draws towards 1.
+        concentration0: The shape b > 0. A larger one moves draws towards 0.
+    """
 
     entropy_pays = "always"
 
@@ -78,9 +96,11 @@ class Kumaraswamy(FromLogSurvival):
         return 0.0, 1.0
 
     def _log_rest(self, value: Array) -> Array:
+        """Return log(1 − value^concentration1)."""
         return _log_one_minus_power(np.log(value), np.log1p(-value), self.concentration1)
 
     def _moment(self, n: int) -> Array:
+        """Return E[xⁿ]."""
         b = upcast(self.concentration0)
         return b * special.beta(1 + n / upcast(self.concentration1), b)
 
@@ -103,7 +123,7 @@ class Kumaraswamy(FromLogSurvival):
         return _log_one_minus_power(self._log_rest(value), self.concentration1 * np.log(value), self.concentration0)
 
     def _icdf(self, u: Array) -> Array:
-        """By way of the logit, which keeps the distance from either end."""
+        """Compute the quantile through its logit, which stays precise near both 0 and 1."""
         log_rest = np.log1p(-u) / self.concentration0
         log_power = log1mexp(log_rest)
         root = 1 / self.concentration1

@@ -1,4 +1,4 @@
-"""The sets that a parameter can be kept in, each with a smooth map onto it from free values."""
+"""Constraints on parameters. Each is a set, with a smooth map onto it from unconstrained values."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
 
 
 def _least_margin(dtype: np.dtype, end: float = 0.0, inward: float = 1) -> float:
-    """How near a value may come to an end: it must differ from it, and a gradient times that must not underflow."""
+    """Return how near a value may come to `end`: it must differ from it, and its gradient must not underflow."""
     info = np.finfo(dtype)
     with np.errstate(all="ignore"):
         rounded = dtype.type(end)
@@ -22,9 +22,10 @@ def _least_margin(dtype: np.dtype, end: float = 0.0, inward: float = 1) -> float
 
 
 class Constraint:
-    """No constraint. An optimiser moves the free values; all else sees the natural ones.
+    """The set in which a parameter is kept. This base class is the real line, which constrains nothing.
 
-    `natural`, `pull_back`, `confined` and `margin` are compiled.
+    An optimiser moves the free (unconstrained) values, and the graph sees the natural (constrained) ones.
+    `natural`, `pull_back`, `confined` and `margin` are compiled, so they must work on nodes.
     """
 
     name = "no constraint"  # as checkpoints hold it
@@ -32,10 +33,11 @@ class Constraint:
 
     @property
     def binds(self) -> bool:
+        """Whether this constrains the parameter at all."""
         return type(self) is not Constraint
 
     def start(self, value: np.ndarray, param: str) -> np.ndarray:
-        """The free values from which to train."""
+        """Return the free values from which to train, and refuse a value outside the set or on its boundary."""
         if fault := self.fault(value):
             raise GraphError(f"The value of param {param!r} {fault}.")
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -45,29 +47,34 @@ class Constraint:
         return free
 
     def fault(self, value: np.ndarray) -> str | None:
+        """Return the end of an error message if the value is outside the set, and otherwise None."""
         inside = self.interval is REAL or np.all(self.interval.contains(value))
         return None if inside else f"must be in {self.interval}"
 
     def free(self, value: np.ndarray) -> np.ndarray:
+        """Map natural values to free ones."""
         return value
 
     def natural(self, free: Array) -> Array:
+        """Map free values to natural ones."""
         return free
 
     def pull_back(self, value: Array, gradient: Array) -> Array:
-        """The gradient in the free values, from that in the natural ones."""
+        """Return the gradient in the free values, given the natural values and the gradient in them."""
         return gradient
 
     def confined(self, free: Array) -> Array:
-        """The nearest free values whose natural ones do not round onto an edge, where the gradient would be zero."""
+        """Clip free values so that their natural ones do not round onto the boundary, where the gradient is zero."""
         return free
 
     def margin(self, value: Array) -> tuple[Array, Array]:
-        """How far each element is from its nearest edge, and the sign of the free step that leads away from it."""
+        """Return each element's distance from the boundary, and the sign of a free step that leads away from it."""
         return math.inf, 1
 
 
 class _HalfLine(Constraint):
+    """Values on one side of an end, as for "positive": end ± exp(free)."""
+
     def __init__(self, interval: Interval) -> None:
         self.interval, self.name = interval, f"in {interval}"
         self.sign, self.end = (1, interval.low[0]) if interval.high[0] == math.inf else (-1, interval.high[0])
@@ -89,6 +96,8 @@ class _HalfLine(Constraint):
 
 
 class _Between(Constraint):
+    """Values in a finite interval (low, high): low + (high − low) · sigmoid(free)."""
+
     def __init__(self, low: float, high: float) -> None:
         self.interval, self.low, self.high = Interval.closed(low, high), low, high
         self.name = f"in {self.interval}"
@@ -115,6 +124,8 @@ class _Between(Constraint):
 
 
 class _Simplex(Constraint):
+    """Non-negative vectors that sum to 1 along the last axis: softmax(free)."""
+
     name, interval = "simplex", NONNEGATIVE
 
     def fault(self, value: np.ndarray) -> str | None:
@@ -138,6 +149,8 @@ class _Simplex(Constraint):
 
 
 class _Cholesky(Constraint):
+    """Lower triangular matrices with a positive diagonal: exp(free) on the diagonal, and free below it."""
+
     name = "cholesky"
 
     def fault(self, value: np.ndarray) -> str | None:
@@ -166,6 +179,12 @@ _NAMED = {None: Constraint(), "positive": _HalfLine(POSITIVE), "simplex": _Simpl
 
 
 def parse_constraint(spec: Any, what: str) -> Constraint:
+    """Return the constraint that the `constraint=` of `Graph.param` names.
+
+    Args:
+        spec: None, "positive", "simplex", "cholesky" or (low, high), where either end may be infinite.
+        what: What an error message calls the parameter.
+    """
     match spec:
         case None | str() if spec in _NAMED:
             return _NAMED[spec]

@@ -22,17 +22,18 @@ _EXACT_COUNTS = Interval.closed(0.0, 1e15)  # float64 holds each whole number up
 
 
 def _binomial_log_pmf(k: Array, n: Array, odds: Odds, failures: Array = None) -> Array:
-    """That of two Poisson counts, given their sum. Written so, no large terms cancel."""
+    """Return a binomial's log P(k) as that of two Poisson counts given their sum, so that no large terms cancel."""
     rest = _poisson_term(n - k if failures is None else failures, n, odds.q, odds.log_q) - poisson_log_pmf(n, n)
     return _poisson_term(k, n, odds.p, odds.log_p) + rest
 
 
 def _poisson_term(k: Array, n: Array, p: Array, log_p: Array) -> Array:
+    """Return the Poisson log-probability of k at the rate n · p: one class's term of a binomial or a multinomial."""
     return poisson_log_pmf(k, n * p, np.log(n) + log_p)
 
 
 def _quadrature_counts(mean: Array, variance: Array) -> tuple[Array, Array]:
-    """Counts on a new last axis, and their spacing. Up to rounding, they give any smooth function's mean."""
+    """Return 128 counts around the mean on a new last axis, and their spacing, to sum an expectation over."""
     spacing = np.maximum(np.ceil(np.sqrt(variance) / 5), 1)[..., None]
     return np.maximum(np.floor(mean)[..., None] - 50 * spacing, 0) + spacing * np.arange(128), spacing
 
@@ -46,7 +47,7 @@ def _poisson_entropy(rate: Array) -> Array:
 
 @smooth
 def _expected_binomial_log_pmf(n: Array, *parts: Array, successes_only: bool) -> Array:
-    """The mean log-probability of a binomial count; or of its own share in a multinomial's."""
+    """Return E[log P(k)] of a binomial, whose `Odds` are `parts`; or the mean of its successes' Poisson term."""
     odds = Odds(*parts)
     counts, spacing = _quadrature_counts(n * odds.p, n * odds.p * odds.q)
     n, odds = n[..., None], Odds(*(part[..., None] for part in odds))
@@ -57,6 +58,8 @@ def _expected_binomial_log_pmf(n: Array, *parts: Array, successes_only: bool) ->
 
 
 class _Counts(TwoTailed):
+    """A distribution on the whole numbers from 0 up."""
+
     discrete = True
 
     def _as_value(self, value: Array) -> Any:
@@ -70,12 +73,21 @@ class _Counts(TwoTailed):
 
 
 def _total_count_argument(distribution: Distribution, total_count: Array) -> Any:
+    """Declare `total_count`, which must be a whole number."""
     n = distribution.argument("total_count", as_count(total_count), _EXACT_COUNTS)
     what = f"`total_count` of {type(distribution).__name__} must be a whole number"
     return np.floor(n) + distribution.forbid(np.floor(n) < n, what)
 
 
 class Poisson(_Counts):
+    """The Poisson distribution: the number of independent events in an interval.
+
+    Probability: rate^k exp(−rate) / k!, for k = 0, 1, 2, …
+
+    Args:
+        rate: The mean, from 0 to 10¹⁵.
+    """
+
     def __init__(self, rate: Array) -> None:
         self.rate = self.argument("rate", rate, _EXACT_COUNTS)
 
@@ -114,7 +126,7 @@ class _Trials(_Counts):
         return self._vanishing
 
     def _beta_shapes(self, value: Array) -> tuple[Array, Array]:
-        """The count exceeds the value if a beta variable with these concentrations is below `probs`."""
+        """Return (a, b) such that P(count > value) = P(x < probs) for x ~ Beta(a, b)."""
         raise NotImplementedError
 
     def _beta_arguments(self, value: Array, upper: bool) -> tuple[Array, ...]:
@@ -129,6 +141,16 @@ class _Trials(_Counts):
 
 
 class Binomial(_Trials):
+    """The binomial distribution: the number of successes in independent trials.
+
+    Probability: C(n, k) p^k (1 − p)^(n − k), for k = 0, 1, …, n.
+
+    Args:
+        total_count: The number of trials n, a whole number from 0 to 10¹⁵.
+        probs: The probability p of success, in [0, 1]. Give either this or `logits`.
+        logits: The log-odds, log(p / (1 − p)).
+    """
+
     def __init__(self, total_count: Array = 1, *, probs: Array = None, logits: Array = None) -> None:
         self.total_count = _total_count_argument(self, total_count)
         super().__init__(probs, logits, Interval.closed(0.0, 1.0))
@@ -157,13 +179,20 @@ class Binomial(_Trials):
 
 @smooth
 def geometric_failure_term(logit: Array, other: Array) -> Array:
-    """exp(−logit) · softplus(other): a geometric count's mean, times −log of another's chance of failure."""
+    """Return exp(−logit) · softplus(other): one geometric's mean, times −log of another's failure probability."""
     rare = np.exp(other - logit) * (1 - 0.5 * np.exp(other))
     return where(other < -30, rare, outcome_mul(np.exp(-logit), softplus(other)))
 
 
 class Geometric(FromLogSurvival, _Trials):
-    """The number of failures before the first success."""
+    """The geometric distribution: the number of failures before the first success.
+
+    Probability: (1 − p)^k p, for k = 0, 1, 2, …
+
+    Args:
+        probs: The probability p of success, in (0, 1]. Give either this or `logits`.
+        logits: The log-odds, log(p / (1 − p)).
+    """
 
     entropy_pays = "always"
 
@@ -190,13 +219,17 @@ class Geometric(FromLogSurvival, _Trials):
 
 
 def _stable_negative_binomial_log_pmf(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
+    """Return the log-probability through a binomial's, in which no large terms cancel."""
     odds = Odds(np.exp(log_p), np.exp(log_q), log_p, log_q, log_p - log_q)
     return where(r == 0, exclude(k > 0, 0.0), _binomial_log_pmf(k, k + r, odds, r) - np.log1p(k / r))
 
 
 @in_float64
 def _negative_binomial_log_pmf(k: Array, r: Array, log_p: Array, log_q: Array) -> Array:
-    """Of k successes before r failures. The plain form loses about n log n roundings, which float32 sees far later."""
+    """Return the log-probability of k successes before r failures.
+
+    The plain formula is off by about n log n roundings for n = k + r, so large counts use the stable one.
+    """
     n = k + r
     plain = absorbing_mul(k, log_p) + r * log_q + (gammaln(n) - gammaln(r) - gammaln(k + 1))
     is_large = n > (1e6 if isinstance(n, Expr) and n.context.dtype != FLOAT64 else 300)
@@ -218,7 +251,17 @@ WAITING_LOG_MASS = Elementwise(
 
 
 class NegativeBinomial(_Trials):
-    """The number of successes before `total_count` failures, which need not be a whole number."""
+    """The negative binomial distribution: the number of successes before `total_count` failures.
+
+    Probability: Γ(k + r) / (Γ(r) k!) p^k (1 − p)^r, for k = 0, 1, 2, …
+
+    As in PyTorch, p belongs to the outcome that is counted. SciPy's `nbinom` takes 1 − p.
+
+    Args:
+        total_count: The number of failures r ≥ 0, which need not be a whole number.
+        probs: The probability p of success, in [0, 1). Give either this or `logits`.
+        logits: The log-odds, log(p / (1 − p)).
+    """
 
     def __init__(self, total_count: Array, *, probs: Array = None, logits: Array = None) -> None:
         self.total_count = self.argument("total_count", as_count(total_count), "nonnegative")
@@ -243,7 +286,15 @@ class NegativeBinomial(_Trials):
 
 
 class Multinomial(Classes):
-    """Draws have a count for each class on their last axis, which sum to `total_count`."""
+    """The multinomial distribution: how many of n independent trials fall in each class.
+
+    Probability: n! ∏ pᵢ^kᵢ / kᵢ!, for vectors of whole numbers kᵢ ≥ 0 that sum to n.
+
+    Args:
+        total_count: The number of trials n, a whole number from 0 to 10¹⁵.
+        probs: Non-negative weights of the classes on the last axis. p is them divided by their sum.
+        logits: Instead of `probs`, with p = softmax(logits). A logit of −∞ masks a class.
+    """
 
     @quiet
     def __init__(self, total_count: Array = 1, *, probs: Array = None, logits: Array = None) -> None:
@@ -256,7 +307,7 @@ class Multinomial(Classes):
         self._n = upcast(self.total_count)[..., None]
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
-        """Splits the total between the two halves of the classes, and so on down."""
+        """Split the total between two halves of the classes by a binomial draw, and so on within each half."""
         levels = (self.classes - 1).bit_length()
         padding = np.zeros((*self._p.shape[:-1], 2**levels - self.classes))
         padded = np.concatenate([self._p, padding], -1)

@@ -1,7 +1,10 @@
-"""Elements whose scale or concentration is 0, so that their draw is a constant.
+"""Point masses: elements whose dispersion (scale or concentration) is 0, so that their draw is a constant.
 
 A zero is structural if data, constants or discrete draws make it, as in `t * np.sqrt(n)` with n = 0. No parameter
 can move it, and a score may leave the element out. At any other zero, a gradient is pathwise or refused.
+
+A guard here is a quantity that the compiler treats as a probability: a call is refused where it is 0 and has a
+derivative. See `Distribution.vanishing_probabilities`.
 """
 
 import functools
@@ -21,18 +24,18 @@ from scg.ir.ops.reductions import SUM
 from scg.ir.ops.scales import PRESUMED, WATCHED
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, broadcast, scalar_of
 
-_DEPTH = 10  # of the expressions that are searched
+_DEPTH = 10  # how deep an expression is searched
 _KEEPING_ZEROS = (NAMED, CHECKED, PRESUMED, ew.CAST, ew.sqrt, ew.absolute, ew.negative, ew.divide)
 
 
 def any_of(conditions: Sequence[Array]) -> Array:
-    """None stands for a condition that never holds."""
+    """Return the elementwise "or" of some masks, where None stands for a mask that is false everywhere."""
     possible = [x for x in conditions if x is not None]
     return functools.reduce(operator.or_, possible) if possible else None
 
 
 def is_draw(x: Array) -> bool:
-    """Whether x is a stochastic node, or an elementwise function of one."""
+    """Whether x is a stochastic node, or leads to one through a short chain of first arguments."""
     for _ in range(_DEPTH):
         if not isinstance(x, Expr) or x.op is STOCHASTIC or not x.args:
             break
@@ -45,6 +48,7 @@ def _is_param(x: Expr) -> bool:
 
 
 def _only_rearranges(x: Expr) -> bool:
+    """Whether x only selects or reorders the elements of its first argument."""
     return x.op in (GATHER, AT_STEP) or (isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE)
 
 
@@ -54,7 +58,7 @@ def _keeps_zeros(x: Expr) -> bool:
 
 
 def may_vanish(x: Array, depth: int = _DEPTH, through_params: bool = False) -> bool:
-    """False if x is positive by its form. A parameter that happens to be 0 counts only with `by_accident`."""
+    """Whether x may be exactly 0, judged by its form. A parameter's own zero counts only with `through_params`."""
     if not isinstance(x, Expr) or x.op is CONSTANT:
         return not np.all(value_of(x) if isinstance(x, Expr) else x)
     if not depth or (x.op is STOCHASTIC and x.context.is_discrete(x)):
@@ -82,7 +86,7 @@ def _is_fixed(x: Expr, depth: int) -> bool:
 
 
 def structural_zeros(x: Array, depth: int = _DEPTH) -> Array:
-    """Where x is 0 whatever the parameters; None if that is nowhere, or cannot be shown."""
+    """Return where x is 0 whatever the parameters are; None if that is nowhere, or cannot be shown."""
     if not may_vanish(x, depth):
         return None
     if not isinstance(x, Expr) or _is_fixed(x, depth):
@@ -104,9 +108,9 @@ def structural_zeros(x: Array, depth: int = _DEPTH) -> Array:
 
 
 def location_guard(constant: Array, location: Expr) -> Expr:
-    """An edge: 0 in the constant elements alone, with a slope if their location moves.
+    """Return a guard that is 0 just where `constant` is true, and has a derivative there if the location moves.
 
-    The weights are uneven, so that the slopes of several elements do not cancel.
+    Its weights are uneven, so that the derivatives of several elements do not cancel.
     """
     shape = np.broadcast_shapes(constant.shape, location.shape)
     weights = np.random.default_rng(0).uniform(1, 2, shape)
@@ -114,7 +118,10 @@ def location_guard(constant: Array, location: Expr) -> Expr:
 
 
 def nonstructural_zero_guards(dispersion: Array, location: Array) -> list[Expr]:
-    """At a zero that is not structural the score is NaN. These refuse it even if every cost equals its baseline."""
+    """Return guards for a dispersion that a parameter may take to 0, and for the location there.
+
+    The score is NaN at such a zero. The guards refuse it even if every cost equals its baseline.
+    """
     if not (isinstance(dispersion, Expr) and may_vanish(dispersion, through_params=True)):
         return []
     return (
@@ -125,11 +132,12 @@ def nonstructural_zero_guards(dispersion: Array, location: Array) -> list[Expr]:
 
 
 def guard_moving_zero(dispersion: Array, x: Array) -> Array:
-    """For a value that lacks its slope where the spread is 0. The guard is that on a probability of 0."""
+    """Return x, whose derivative is wrong where the dispersion is 0, with a guard on that dispersion."""
     is_needed = isinstance(dispersion, Expr) and may_vanish(dispersion, through_params=True)
     return WATCHED.make(x, ew.outcome_mul(dispersion, np.inf)) if is_needed else x
 
 
 @smooth
 def nan_where_zero(dispersion: Array, value: Array) -> Array:
+    """Return the value, with NaN where the dispersion is 0."""
     return ew.where(dispersion == 0, np.nan, value) if isinstance(dispersion, Expr) or not np.all(dispersion) else value

@@ -38,12 +38,13 @@ def _check_probs_or_logits(distribution: Distribution, probs: Array, logits: Arr
 
 
 def not_whole(value: Array, largest: Array) -> Array:
+    """Return where the value is not a whole number from 0 to `largest`."""
     wrong = (value < 0) | (np.floor(value) < value)
     return wrong if is_infinite(largest) else wrong | (value > largest)
 
 
 class Odds(NamedTuple):
-    """The chances of success and of failure, each precise however small."""
+    """The probabilities p of success and q of failure, and their logarithms, each precise however small it is."""
 
     p: Array
     q: Array
@@ -56,7 +57,10 @@ class Odds(NamedTuple):
 def odds_of(
     distribution: Distribution, probs: Array, logits: Array, domain: Interval = UNIT, prepare: Formula = np.positive
 ) -> tuple[Odds, tuple[Array, ...]]:
-    """Declares the argument, where `domain` is that of `probs`. Also gives `vanishing_probabilities`."""
+    """Declare `probs` or `logits`, and return its `Odds` and the distribution's vanishing probabilities.
+
+    `domain` is that of `probs`, and `prepare` converts the argument before any formula uses it.
+    """
     _check_probs_or_logits(distribution, probs, logits)
     if isinstance(probs, Expr) and probs.op is sigmoid:  # which rounds to 1 long before its logit overflows
         probs, logits = None, probs.args[0]
@@ -71,7 +75,7 @@ def odds_of(
 
 
 def _bernoulli_residual(value: Array, logit: Array) -> Array:
-    """value − sigmoid(logit), without rounding a small probability's complement to 1."""
+    """Return value − sigmoid(logit), without rounding a small probability's complement to 1."""
     likely, small = logit >= 0, sigmoid(-np.abs(logit))
     return (value - likely) + where(likely, small, -small)
 
@@ -96,7 +100,22 @@ _BERNOULLI_LOG_PMF = Elementwise(
 
 
 class Bernoulli(TwoTailed):
-    """Draws are the floats 0 and 1. `log_prob` also takes values between, such as grey pixels."""
+    """The Bernoulli distribution: one trial, drawn as the float 1 for success or 0 for failure.
+
+    Probability: p^x (1 − p)^(1 − x), for x = 0 or 1.
+
+    `log_prob` also takes values between, such as grey pixels, for which it is the negated cross-entropy.
+
+    Args:
+        probs: The probability p of 1, in [0, 1]. Give either this or `logits`.
+        logits: The log-odds, log(p / (1 − p)).
+
+    Example:
+        >>> g = scg.Graph()
+        >>> _ = g.cost("c", 3 * g.stochastic("b", scg.Bernoulli(probs=g.param("p", 0.25))))
+        >>> round(float(scg.surrogate(g).grad()["p"]), 6)  # marginalised, so exact
+        3.0
+    """
 
     entropy_pays = "always"
     discrete = True
@@ -139,19 +158,19 @@ class Bernoulli(TwoTailed):
 
 
 def _linear_search(weights: Array, uniform: Expr) -> Array:
-    """A class. The threshold is above zero and at most the total, so one of weight 0 is never drawn."""
+    """Draw a class by inversion. The threshold is above 0 and at most the total, so a weight of 0 is never drawn."""
     cumulative = np.cumsum(weights, -1)
     return np.sum(cumulative < uniform[..., None] * cumulative[..., -1:], -1)
 
 
 def _binary_search(weights: Array, uniform: Expr) -> Expr:
-    """The same among many, for which float32 would be too coarse."""
+    """Draw one of many classes by inversion, in float64, as float32 sums would be too coarse."""
     cumulative = as_expr(np.cumsum(upcast(weights), -1))
     return bisect(cumulative, uniform * cumulative[..., -1], less)
 
 
 class Classes(Distribution):
-    """The classes lie on the last axis. `probs` is divided by its sum, and a logit of −∞ masks a class."""
+    """The base of distributions over the classes on the last axis of `probs` or `logits`, which it normalises."""
 
     discrete = True
 
@@ -193,13 +212,26 @@ class Classes(Distribution):
 
 @smooth
 def _log_weighted_sum(weights: Array, logs: Array) -> Array:
+    """Return log Σ weights · exp(logs) over the last axis, without overflow."""
     peak = where(weights > 0, logs, -np.inf).max(-1, keepdims=True)
     peak = where(np.isfinite(peak), peak, 0.0)
     return peak[..., 0] + np.log(absorbing_mul(weights, np.exp(logs - peak)).sum(-1))
 
 
 class Categorical(Classes, TwoTailed):
-    """Draws are integers."""
+    """The categorical distribution: one of K classes, drawn as an integer that can index an array.
+
+    Probability: pₖ, for k = 0, 1, …, K − 1.
+
+    Args:
+        probs: Non-negative weights of the classes on the last axis. p is them divided by their sum.
+        logits: Instead of `probs`, with p = softmax(logits). A logit of −∞ masks a class.
+
+    Example:
+        >>> d = scg.Categorical(probs=[[1, 3], [1, 1]])
+        >>> d.batch_shape, d.mean.tolist()
+        ((2,), [0.75, 0.5])
+    """
 
     entropy_pays = "always"
 
@@ -236,12 +268,25 @@ class Categorical(Classes, TwoTailed):
         return log_tail_probability(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
     def log_average(self, logs: Array) -> Array:
-        """log Σ probs · exp(logs). A probability of 0 keeps its slope, which its logarithm would lose."""
+        """Return log Σ probs · exp(logs). A probability of 0 keeps its derivative, which its logarithm would lose.
+
+        Args:
+            logs: A value for each class, on the last axis.
+        """
         return _log_weighted_sum(self.probs, logs) if self._from_probs else logsumexp(self.logits + logs, -1)
 
 
 class OneHotCategorical(Classes):
-    """Draws are floats, with a last axis that is one at the class and zero elsewhere."""
+    """The categorical distribution, drawn as a vector of floats that is 1 at the class and 0 elsewhere.
+
+    Probability: ∏ pₖ^xₖ, for one-hot vectors x.
+
+    `log_prob` also takes any other point of the simplex, for which it is the negated cross-entropy.
+
+    Args:
+        probs: Non-negative weights of the classes on the last axis. p is them divided by their sum.
+        logits: Instead of `probs`, with p = softmax(logits). A logit of −∞ masks a class.
+    """
 
     entropy_pays = "always"
 

@@ -39,7 +39,21 @@ PairFormula = Callable[[Any, Any], Array]
 
 @quiet
 def kl(q: Distribution, p: Distribution) -> Any:
-    """KL(q ‖ p) for each element. It is infinite where q leaves the support of p."""
+    """Return the Kullback-Leibler divergence KL(q ‖ p) = E[log q(x) − log p(x)] for x ~ q, in closed form.
+
+    There is one value for each element of the two broadcast batches. It is infinite where q leaves the support of p.
+
+    Args:
+        q: The distribution under which the mean is taken.
+        p: The distribution that it is compared with, of the same event shape.
+
+    Raises:
+        GraphError: If the pair has no closed form. The message shows how to estimate it from a draw.
+
+    Example:
+        >>> scg.kl(scg.Normal([0.0, 2.0], 1.0), scg.Normal(0.0, 1.0)).tolist()
+        [0.0, 2.0]
+    """
     if not (isinstance(q, Distribution) and isinstance(p, Distribution)):
         raise GraphError(f"`kl` takes two of scg's distributions: got {q!r} and {p!r}.")
     if q.event_shape != p.event_shape or len({d.classes for d in (q, p) if isinstance(d, Categorical)}) > 1:
@@ -55,6 +69,7 @@ def kl(q: Distribution, p: Distribution) -> Any:
 
 
 def _divergence(q: Distribution, p: Distribution) -> Array:
+    """Return KL(q ‖ p), or None if no formula fits the pair."""
     q_family, p_family = family(q), family(p)
     if q_family is p_family and q_family in _SAME_FAMILY:
         return _SAME_FAMILY[q_family](q, p)
@@ -96,7 +111,7 @@ def _weibulls(q: Weibull, p: Weibull) -> Array:
 
 @smooth
 def _relative_entropy(q: Array, log_q: Array, log_p: Array) -> Array:
-    """q log(q / p). A mass that has only underflowed still makes it infinite where p is 0."""
+    """Return q log(q / p). It is infinite where p is 0, even if q has underflowed to 0."""
     return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, outcome_mul(q, log_q - log_p))
 
 
@@ -116,14 +131,17 @@ def _geometrics(q: Any, p: Any) -> Array:
 
 
 def _same(x: Array, y: Array) -> bool:
+    """Whether x and y are known to be equal: the same node, or equal plain arrays."""
     return x is y if isinstance(x, Expr) or isinstance(y, Expr) else bool(np.all(x == y))
 
 
 def _per_trial(formula: PairFormula) -> PairFormula:
+    """Extend the divergence of one trial to `total_count` of them. It gives None unless the counts are the same."""
     return lambda q, p: absorbing_mul(q.total_count, formula(q, p)) if _same(q.total_count, p.total_count) else None
 
 
 def _transformed(q: TransformedDistribution, p: TransformedDistribution) -> Array:
+    """Return the divergence of the bases, which equal transforms preserve; None if the transforms differ."""
     alike = list(map(type, q.transforms)) == list(map(type, p.transforms)) and all(
         _same(vars(a)[name], vars(b)[name]) for a, b in zip(q.transforms, p.transforms) for name in vars(a)
     )
@@ -162,6 +180,7 @@ _SAME_FAMILY: dict[type, PairFormula] = {
 
 
 def _mean_log_between(low: Array, high: Array) -> Array:
+    """Return E[log x] for x ~ Uniform(low, high)."""
     return (outcome_mul(high, np.log(high)) - outcome_mul(low, np.log(low))) / (high - low) - 1
 
 
@@ -192,9 +211,9 @@ _LOG_MEAN_DECAY: dict[type, Callable[[Any, Array], Array]] = {
 
 @smooth
 def _mean_distance(offset: Array, scale: Array, kind: type) -> Array:
-    """E|x − c|, where the mean of x is `offset` from c."""
+    """Return E|x − c| for a normal or a Laplace x, whose mean is `offset` from c."""
     if kind is Laplace:
-        distance = where(offset < 0, -offset, offset)  # `abs` has no slope at 0, and would lose the curvature
+        distance = where(offset < 0, -offset, offset)  # `abs` has derivative 0 at 0, and would lose the curvature
         return distance + scale * np.exp(-distance / scale)
     z = offset / scale * math.sqrt(0.5)
     return scale * math.sqrt(2 / math.pi) * np.exp(-z * z) + offset * special.erf(z)
@@ -202,6 +221,7 @@ def _mean_distance(offset: Array, scale: Array, kind: type) -> Array:
 
 @smooth
 def _infinite_with(moment: Array, value: Array) -> Array:
+    """Return the value, or ∞ where the moment that it rests on does not exist."""
     return where(np.isfinite(moment), value, np.inf)
 
 

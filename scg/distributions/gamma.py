@@ -20,15 +20,18 @@ from scg.ir.ops.tails import log_betainc, log_gammainc, log_gammaincc
 
 
 def gamma_log_density(a: Array, rate: Array, x: Array) -> Array:
+    """Return the log-density at x of a gamma with concentration a."""
     return log_gamma_density(a, rate * x, np.log(rate) + np.log(x)) + np.log(rate)
 
 
 def _log_draw(concentration: Array, noise: Noise, shape: Shape) -> Array:
-    """No draw at a concentration of 0 shows what a larger one would cost."""
+    """Return the log of a standard gamma draw, guarded at a concentration of 0, where no draw shows the gradient."""
     return guard_moving_zero(concentration, log_gamma_draw(concentration, noise, shape))
 
 
 class _GammaArguments(TwoTailed):
+    """The base of `Gamma` and `InverseGamma`."""
+
     concentration: Array
     rate: Array
 
@@ -36,11 +39,21 @@ class _GammaArguments(TwoTailed):
         return HALF_LINE
 
     def _standard_entropy(self) -> Array:
+        """Return the entropy of a gamma with this concentration and a rate of 1."""
         a = upcast(self.concentration)
         return (a - 1) * log_minus_digamma(a) - log_gamma_density(a, a, np.log(a))
 
 
 class Gamma(_GammaArguments):
+    """The gamma distribution, whose pathwise gradient is by implicit reparameterisation.
+
+    Density: b^a x^(a − 1) exp(−b x) / Γ(a), for x ≥ 0.
+
+    Args:
+        concentration: The shape a ≥ 0. At 0, the draw is 0.
+        rate: The inverse scale b > 0. The mean is a / b.
+    """
+
     entropy_pays = "always"
 
     def __init__(self, concentration: Array, rate: Array) -> None:
@@ -75,13 +88,30 @@ class Gamma(_GammaArguments):
 
 
 class Chi2(Gamma):
+    """The chi-squared distribution, which is Gamma(df / 2, 1 / 2).
+
+    Density: x^(df/2 − 1) exp(−x / 2) / (2^(df/2) Γ(df / 2)), for x ≥ 0.
+
+    Args:
+        df: The degrees of freedom, at least 0 and not necessarily whole. At 0, the draw is 0.
+    """
+
     def __init__(self, df: Array) -> None:
         self.df = self._dispersion_argument("df", df)
         self.concentration, self.rate = 0.5 * self.df, np.float64(0.5)
 
 
 class InverseGamma(_GammaArguments):
-    """1 / x for x ~ Gamma(concentration, rate)."""
+    """The inverse gamma distribution: that of 1 / y for y ~ Gamma(concentration, rate).
+
+    Density: b^a x^(−a − 1) exp(−b / x) / Γ(a), for x > 0.
+
+    The mean is infinite for a ≤ 1, and the variance for a ≤ 2.
+
+    Args:
+        concentration: The shape a > 0.
+        rate: The rate b ≥ 0 of y, which is the scale of x. At 0, the draw is 0.
+    """
 
     entropy_pays = "always"
 
@@ -123,21 +153,31 @@ class InverseGamma(_GammaArguments):
 
 
 def _coordinate_term(a: Array, total: Array, x: Array, log_x: Array) -> Array:
-    """One coordinate's part of a Dirichlet log-density."""
+    """Return one coordinate's term of a Dirichlet log-density: that of Gamma(a, total) at x."""
     return log_gamma_density(a, total * x, np.log(total) + log_x) + np.log(total)
 
 
 def _expected_coordinate_term(a: Array, total: Array, q_a: Array, q_total: Array) -> Array:
-    """Its mean, if the coordinate's own concentration is `under`, of `under_total` in all."""
+    """Return the mean of `_coordinate_term` under a Dirichlet whose concentration there is `q_a`, of `q_total`."""
     below_log_mean = log_minus_digamma(q_a) - log_minus_digamma(q_total)
     return _coordinate_term(a, total, q_a / q_total, np.log(q_a) - np.log(q_total)) - (a - 1) * below_log_mean
 
 
 def _total_term(total: Array) -> Array:
+    """Return the log-density at 1 of the sum of the gammas."""
     return _coordinate_term(total, total, 1.0, 0.0)
 
 
 class Beta(TwoTailed):
+    """The beta distribution, whose pathwise gradient is by implicit reparameterisation.
+
+    Density: x^(a − 1) (1 − x)^(b − 1) / B(a, b), for 0 ≤ x ≤ 1.
+
+    Args:
+        concentration1: The shape a ≥ 0. The mean is a / (a + b).
+        concentration0: The shape b ≥ 0. If one of the two is 0, the draw is the mean. They cannot both be.
+    """
+
     entropy_pays = "always"
 
     def __init__(self, concentration1: Array, concentration0: Array) -> None:
@@ -159,7 +199,11 @@ class Beta(TwoTailed):
         return 0.0, 1.0
 
     def cross_entropy(self, q: "Beta") -> Array:
-        """−E[log p(x)] for x ~ q."""
+        """Return −E[log p(x)], where p is this distribution.
+
+        Args:
+            q: The beta distribution of x.
+        """
         ones, zeros = (
             _expected_coordinate_term(a, self._total, b, q._total) for a, b in ((self._a, q._a), (self._b, q._b))
         )
@@ -186,7 +230,13 @@ class Beta(TwoTailed):
 
 
 class Dirichlet(Distribution):
-    """Draws sum to 1 along their last axis."""
+    """The Dirichlet distribution of a vector of probabilities, on the last axis.
+
+    Density: Γ(Σ aᵢ) ∏ xᵢ^(aᵢ − 1) / Γ(aᵢ), for xᵢ ≥ 0 that sum to 1.
+
+    Args:
+        concentration: The shapes aᵢ ≥ 0 on the last axis, with a positive sum. Where one is 0, so is the draw.
+    """
 
     entropy_pays = "always"
 
@@ -202,7 +252,7 @@ class Dirichlet(Distribution):
 
     def log_density(self, value: Array) -> Array:
         x, n = upcast(value), self._total
-        excess = n * (x.sum(-1, keepdims=True) - 1)  # so that the slope is (a − 1) / x in each coordinate
+        excess = n * (x.sum(-1, keepdims=True) - 1)  # so that the derivative is (a − 1) / x in each coordinate
         terms, absent = (
             _coordinate_term(self._a, n, x, np.log(x)),
             structural_zeros(self._a) if is_draw(value) else None,
@@ -217,7 +267,11 @@ class Dirichlet(Distribution):
         return off_simplex(value)
 
     def cross_entropy(self, q: "Dirichlet") -> Array:
-        """−E[log p(x)] for x ~ q."""
+        """Return −E[log p(x)], where p is this distribution.
+
+        Args:
+            q: The Dirichlet distribution of x.
+        """
         return _total_term(self._total)[..., 0] - _expected_coordinate_term(self._a, self._total, q._a, q._total).sum(
             -1
         )

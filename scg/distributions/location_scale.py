@@ -1,4 +1,4 @@
-"""Distributions on the whole line: a standard one, stretched and shifted."""
+"""Location-scale families on the whole real line."""
 
 import math
 
@@ -16,7 +16,10 @@ from scg.ir.ops.tails import log_rise, log_stdtr
 
 
 class LocationScale(TwoTailed):
-    """A subclass describes z = (x − loc) / scale. By default, z is symmetric about 0."""
+    """A family of x = loc + scale · z. A subclass describes the standard z, in the members that start with `z_`.
+
+    The default tail formulas take z to be symmetric about 0.
+    """
 
     z_mean: Array = 0.0
     z_variance: Array
@@ -27,18 +30,23 @@ class LocationScale(TwoTailed):
         self.scale = self._dispersion_argument("scale", scale)
 
     def z_draw(self, noise: Noise, shape: Shape) -> Array:
+        """Return a standard draw; by default, by inversion."""
         return self.z_icdf(noise.uniform(shape))
 
     def z_log_density(self, z: Array) -> Array:
+        """Return the standard log-density."""
         raise NotImplementedError
 
     def z_cdf(self, z: Array) -> Array:
+        """Return P(Z ≤ z)."""
         raise NotImplementedError
 
     def z_log_cdf(self, z: Array) -> Array:
+        """Return log P(Z ≤ z)."""
         return log_tail_probability(self.z_cdf(z), self.z_cdf(-z))
 
     def z_icdf(self, u: Array) -> Array:
+        """Return the standard quantile."""
         raise NotImplementedError
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
@@ -76,6 +84,20 @@ class LocationScale(TwoTailed):
 
 
 class Normal(LocationScale):
+    """The normal (Gaussian) distribution.
+
+    Density: exp(−z² / 2) / (scale √(2π)), where z = (x − loc) / scale, for any real x.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation, at least 0. At 0, the draw is `loc`.
+
+    Example:
+        >>> d = scg.Normal([0.0, 1.0], 2.0)
+        >>> d.log_prob(1.0).round(3).tolist(), d.variance.tolist()
+        ([-1.737, -1.612], [4.0, 4.0])
+    """
+
     entropy_pays = "unless pathwise"
     z_variance, z_entropy = 1.0, 0.5 + LOG_SQRT_2PI
 
@@ -112,6 +134,15 @@ def _laplace_icdf(u: Array) -> Array:
 
 
 class Laplace(LocationScale):
+    """The Laplace (double exponential) distribution.
+
+    Density: exp(−|x − loc| / scale) / (2 scale), for any real x.
+
+    Args:
+        loc: The mean.
+        scale: The mean absolute deviation, at least 0. At 0, the draw is `loc`.
+    """
+
     entropy_pays = "unless pathwise"
     z_variance, z_entropy = 2.0, 1 + math.log(2)
 
@@ -129,6 +160,15 @@ class Laplace(LocationScale):
 
 
 class Logistic(LocationScale):
+    """The logistic distribution, whose CDF is a sigmoid.
+
+    Density: exp(−z) / (scale (1 + exp(−z))²), where z = (x − loc) / scale, for any real x.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation times √3 / π, at least 0. At 0, the draw is `loc`.
+    """
+
     entropy_pays = "unless pathwise"
     z_variance, z_entropy = math.pi**2 / 3, 2.0
 
@@ -146,6 +186,15 @@ class Logistic(LocationScale):
 
 
 class Gumbel(LocationScale):
+    """The Gumbel distribution of a maximum (type I extreme value).
+
+    Density: exp(−z − exp(−z)) / scale, where z = (x − loc) / scale, for any real x.
+
+    Args:
+        loc: The mode.
+        scale: The standard deviation times √6 / π, at least 0. At 0, the draw is `loc`.
+    """
+
     entropy_pays = "unless pathwise"
     z_mean, z_variance, z_entropy = np.euler_gamma, math.pi**2 / 6, 1 + np.euler_gamma
 
@@ -171,12 +220,19 @@ def _cauchy_cdf(z: Array) -> Array:
 
 @smooth
 def _cauchy_icdf(u: Array) -> Array:
-    """tan π(u − ½), with the divisor exact in both tails."""
+    """Return tan π(u − ½), as a quotient whose divisor is precise in both tails."""
     return np.sin(math.pi * (u - 0.5)) / np.sin(math.pi * where(u < 0.5, u, 1 - u))
 
 
 class Cauchy(LocationScale):
-    """It has no mean: that is NaN, and the variance infinite."""
+    """The Cauchy distribution, whose mean is NaN and whose variance is infinite.
+
+    Density: 1 / (π scale (1 + z²)), where z = (x − loc) / scale, for any real x.
+
+    Args:
+        loc: The median.
+        scale: Half the interquartile range, at least 0. At 0, the draw is `loc`.
+    """
 
     entropy_pays = "unless pathwise"
     z_mean, z_variance, z_entropy = np.nan, np.inf, math.log(4 * math.pi)
@@ -192,7 +248,17 @@ class Cauchy(LocationScale):
 
 
 class StudentT(LocationScale):
-    """The mean is NaN for `df` ≤ 1, and the variance infinite for `df` ≤ 2."""
+    """Student's t distribution, shifted and scaled.
+
+    Density: (1 + z² / df)^(−(df + 1) / 2) / (scale √df B(df / 2, 1 / 2)), where z = (x − loc) / scale, for any real x.
+
+    The mean and the variance are NaN for df ≤ 1, and the variance is infinite for 1 < df ≤ 2.
+
+    Args:
+        df: The degrees of freedom, above 0 and not necessarily whole.
+        loc: The median.
+        scale: The scale, at least 0. At 0, the draw is `loc`.
+    """
 
     entropy_pays = "always"
 

@@ -15,7 +15,22 @@ from scg.ir.ops.shapes import broadcast_shapes
 
 
 class MixtureSameFamily(TwoTailed):
-    """A `Categorical` picks one of the components, which lie on the last axis of their batch."""
+    """A finite mixture: a categorical draw picks one of K components of the same family.
+
+    Density: Σ wₖ pₖ(x), on the union of the components' supports.
+
+    The choice of component is discrete, so a draw is not pathwise in the weights.
+
+    Args:
+        mixture_distribution: A `Categorical` of K classes, whose probabilities are the weights wₖ.
+        component_distribution: The components pₖ, on the last axis of its batch shape. For vectors of independent
+            elements, wrap it in `Independent`.
+
+    Example:
+        >>> d = scg.MixtureSameFamily(scg.Categorical(probs=[0.25, 0.75]), scg.Normal([-2.0, 2.0], 1.0))
+        >>> float(d.mean), float(d.variance)
+        (1.0, 4.0)
+    """
 
     def __init__(self, mixture_distribution: Categorical, component_distribution: Distribution) -> None:
         self.adopt(mixture_distribution, component_distribution)
@@ -36,7 +51,7 @@ class MixtureSameFamily(TwoTailed):
 
     @property
     def pathwise(self) -> bool:
-        return self.component_distribution.pathwise  # the choice of component is a jump if the weights move
+        return self.component_distribution.pathwise  # the choice of component is a discontinuity if the weights move
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         chosen = self.mixture_distribution.draw(noise, shape).reshape(shape + (1,) * -self._axis)
@@ -65,6 +80,7 @@ class MixtureSameFamily(TwoTailed):
         )
 
     def _average(self, x: Array) -> Array:
+        """Return the weighted mean of x over its axis of components."""
         probs = self.mixture_distribution.probs
         return outcome_mul(probs.reshape(probs.shape + (1,) * len(self.event_shape)), x).sum(self._axis)
 
@@ -88,9 +104,20 @@ class MixtureSameFamily(TwoTailed):
 
 
 class Independent(Distribution):
-    """Takes the last axes of a batch for one event, over which `log_prob` sums.
+    """A distribution that takes the last batch axes of another as one event, over which `log_prob` sums.
 
-    Only a mixture's components need this. Elsewhere it changes nothing but the shape of `log_prob`.
+    Density: ∏ pᵢ(xᵢ) over those axes, with each xᵢ in the support of the base.
+
+    Only a mixture's components need this. Elsewhere it changes only shapes, such as that of `log_prob`.
+
+    Args:
+        base_distribution: The distribution of the elements.
+        reinterpreted_batch_ndims: How many of its last batch axes join the event.
+
+    Example:
+        >>> d = scg.Independent(scg.Normal(np.zeros((5, 3)), 1.0), 1)
+        >>> d.batch_shape, d.event_shape
+        ((5,), (3,))
     """
 
     def __init__(self, base_distribution: Distribution, reinterpreted_batch_ndims: int) -> None:

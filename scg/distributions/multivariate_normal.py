@@ -16,12 +16,23 @@ from scg.ir.ops.special import LOG_SQRT_2PI
 
 @smooth
 def _cholesky(matrix: Expr) -> Expr:
-    """Where the matrix touches singularity a column changes its sign, but the distribution does not change."""
+    """Return the Cholesky factor, as smooth: at a singular matrix a column flips, but the distribution does not."""
     return CHOLESKY.make(matrix)
 
 
 class MultivariateNormal(Distribution):
-    """Takes exactly one of the three matrices. The gradient in a symmetric one is symmetric."""
+    """The normal distribution of a vector of n correlated elements, on the last axis.
+
+    Density: exp(−(x − loc)ᵀ Σ⁻¹ (x − loc) / 2) / √((2π)ⁿ det Σ), for any real vector x.
+
+    Give exactly one of the three matrices, on the last two axes. The gradient in a symmetric one is symmetric.
+
+    Args:
+        loc: The mean: a vector, or one number for all elements.
+        covariance_matrix: Σ, symmetric and positive definite.
+        precision_matrix: Σ⁻¹, symmetric and positive definite.
+        scale_tril: The Cholesky factor L of Σ = L Lᵀ, lower triangular with a positive diagonal.
+    """
 
     entropy_pays = "unless pathwise"
 
@@ -51,12 +62,14 @@ class MultivariateNormal(Distribution):
         self._log_volume = np.log(np.linalg.diagonal(self.scale_tril)).sum(-1) + size * LOG_SQRT_2PI
 
     def _triangle(self, matrix: Array) -> Array:
+        """Return `scale_tril`, checked to be lower triangular with a positive diagonal."""
         above = np.triu(matrix, 1).any((-2, -1), keepdims=True)
         zero = self.forbid(above, "`scale_tril` of MultivariateNormal must be lower triangular. Use `np.tril`")
         diagonal = self.require("The diagonal of `scale_tril`", np.linalg.diagonal(matrix), POSITIVE)
         return np.tril(matrix, -1) + (diagonal[..., None] + zero) * np.eye(matrix.shape[-1])
 
     def _factor(self, matrix: Array, name: str) -> Array:
+        """Return the covariance's Cholesky factor, given a covariance or a precision matrix, which is checked."""
         sizes = np.sqrt(np.abs(np.linalg.diagonal(matrix)))
         asymmetric = np.abs(matrix - matrix.mT) > 1e-3 * sizes[..., None] * sizes[..., None, :]
         zero = self.forbid(asymmetric.any((-2, -1), keepdims=True), f"`{name}` of MultivariateNormal must be symmetric")
@@ -73,10 +86,12 @@ class MultivariateNormal(Distribution):
 
     @property
     def covariance_matrix(self) -> Array:
+        """The covariance Σ, whichever matrix was given."""
         return self.scale_tril @ self.scale_tril.mT
 
     @property
     def precision_matrix(self) -> Array:
+        """The inverse of the covariance, whichever matrix was given."""
         inverse = solve_lower(self.scale_tril, np.eye(self.event_shape[0]))
         return inverse.mT @ inverse
 
@@ -95,7 +110,11 @@ class MultivariateNormal(Distribution):
         return WHOLE_LINE
 
     def cross_entropy(self, q: "MultivariateNormal") -> Array:
-        """−E[log p(x)] for x ~ q."""
+        """Return −E[log p(x)], where p is this distribution.
+
+        Args:
+            q: The multivariate normal distribution of x.
+        """
         trace = np.square(solve_lower(self.scale_tril, q.scale_tril)).sum((-2, -1))
         return 0.5 * trace - self.log_density(q.mean)
 

@@ -20,12 +20,14 @@ class _Positive(TwoTailed):
 
 
 class _FromExponential(FromLogSurvival, _Positive):
-    """An increasing function of a standard exponential."""
+    """A distribution whose draw is an increasing function of a standard exponential draw."""
 
     def of_exponential(self, e: Array) -> Array:
+        """Map a standard exponential draw to a draw of this distribution."""
         raise NotImplementedError
 
     def to_exponential(self, value: Array) -> Array:
+        """Invert `of_exponential`. The result is the cumulative hazard, −log P(X > value)."""
         raise NotImplementedError
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
@@ -39,6 +41,14 @@ class _FromExponential(FromLogSurvival, _Positive):
 
 
 class Exponential(_FromExponential):
+    """The exponential distribution: the waiting time for an event of constant rate.
+
+    Density: rate · exp(−rate · x), for x ≥ 0.
+
+    Args:
+        rate: The inverse of the mean, above 0.
+    """
+
     entropy_pays = "unless pathwise"
     regular_at_ends = True
 
@@ -65,6 +75,15 @@ class Exponential(_FromExponential):
 
 
 class Weibull(_FromExponential):
+    """The Weibull distribution: a waiting time whose hazard is a power of time.
+
+    Density: (k / scale) (x / scale)^(k − 1) exp(−(x / scale)^k), for x ≥ 0.
+
+    Args:
+        scale: The scale, at least 0. At 0, the draw is 0.
+        concentration: The shape k > 0. At 1, the distribution is exponential.
+    """
+
     entropy_pays = "always"
 
     def __init__(self, scale: Array, concentration: Array) -> None:
@@ -97,7 +116,7 @@ class Weibull(_FromExponential):
 
 @smooth
 def _weibull_relative_variance(r: Array) -> Array:
-    """Γ(1 + 2r) / Γ(1 + r)² − 1. For a small r, the linear terms of the logarithms cancel."""
+    """Return variance / mean² = Γ(1 + 2r) / Γ(1 + r)² − 1, by a series for a small r, where the terms cancel."""
     series = polynomial(r, [0, 0, *((-1) ** k * special.zeta(k) * (2**k - 2) / k for k in range(2, 10))])
     return np.expm1(where(r < 0.005, series, special.gammaln(1 + 2 * r) - 2 * special.gammaln(1 + r)))
 
@@ -107,7 +126,16 @@ def _log_ratio(value: Array, scale: Array) -> Array:
 
 
 class Pareto(_FromExponential):
-    """The support starts at `scale`. The mean is infinite for `alpha` ≤ 1, and the variance for `alpha` ≤ 2."""
+    """The Pareto (type I) distribution, whose upper tail is a power law.
+
+    Density: alpha · scale^alpha / x^(alpha + 1), for x ≥ scale.
+
+    The score-function estimator is refused if a parameter moves `scale`, an end of the support.
+
+    Args:
+        scale: The least value, at least 0. At 0, the draw is 0.
+        alpha: The tail index, above 0. The mean is infinite for alpha ≤ 1, and the variance for alpha ≤ 2.
+    """
 
     entropy_pays = "always"
     regular_at_ends = True
@@ -142,11 +170,20 @@ class Pareto(_FromExponential):
 
 @smooth
 def _log_both_tails(z: Array) -> Array:
+    """Return log P(|Z| > z) for a standard normal Z."""
     odds = special.erf(z * math.sqrt(0.5)) / special.erfc(z * math.sqrt(0.5))
     return where(z < 1, -np.log1p(odds), math.log(2) + special.log_ndtr(-z))
 
 
 class HalfNormal(_Positive):
+    """The half-normal distribution: that of |y| for y ~ Normal(0, scale).
+
+    Density: √(2 / π) exp(−x² / (2 scale²)) / scale, for x ≥ 0.
+
+    Args:
+        scale: The standard deviation of y, at least 0. At 0, the draw is 0.
+    """
+
     entropy_pays = "unless pathwise"
     regular_at_ends = True
 
@@ -180,7 +217,14 @@ class HalfNormal(_Positive):
 
 
 class LogNormal(_Positive):
-    """exp(x) for x ~ Normal(loc, scale)."""
+    """The log-normal distribution: that of exp(y) for y ~ Normal(loc, scale).
+
+    Density: exp(−z² / 2) / (x · scale √(2π)), where z = (log x − loc) / scale, for x > 0.
+
+    Args:
+        loc: The mean of log x.
+        scale: The standard deviation of log x, at least 0. At 0, the draw is exp(loc).
+    """
 
     entropy_pays = "always"
 

@@ -19,18 +19,33 @@ from scg.ir.ops.shapes import broadcast_shapes
 
 
 class Transform:
-    """An increasing function, unless `direction` is negative."""
+    """An invertible elementwise function y = f(x). It increases, except where `direction` is negative."""
 
     direction: Array = 1.0
 
     def __call__(self, x: Array) -> Any:
+        """Return y = f(x).
+
+        Args:
+            x: A node or a plain array.
+        """
         raise NotImplementedError
 
     def inv(self, y: Array) -> Any:
+        """Return the x for which f(x) = y.
+
+        Args:
+            y: A node or a plain array, within the range of f.
+        """
         raise NotImplementedError
 
     def log_abs_det_jacobian(self, x: Array, y: Array = None) -> Any:
-        """log |dy / dx| for each element."""
+        """Return log |dy / dx| for each element.
+
+        Args:
+            x: The point before the transform.
+            y: Ignored. It is accepted as in `torch.distributions`.
+        """
         raise NotImplementedError
 
 
@@ -39,6 +54,13 @@ def _log_magnitude(x: Array) -> Array:
 
 
 class AffineTransform(Transform):
+    """The map y = loc + scale · x of the real line onto itself, with |dy / dx| = |scale|.
+
+    Args:
+        loc: The shift.
+        scale: The factor. It may be negative, but not 0.
+    """
+
     def __init__(self, loc: Array, scale: Array) -> None:
         self.loc, self.scale = as_float(loc), as_float(scale)
         self.direction = self.scale
@@ -54,6 +76,8 @@ class AffineTransform(Transform):
 
 
 class ExpTransform(Transform):
+    """The map y = exp(x) of the real line onto y > 0, with dy / dx = y. It takes no arguments."""
+
     def __call__(self, x: Array) -> Any:
         return np.exp(x)
 
@@ -65,6 +89,8 @@ class ExpTransform(Transform):
 
 
 class SigmoidTransform(Transform):
+    """The map y = 1 / (1 + exp(−x)) of the real line onto (0, 1), with dy / dx = y (1 − y). It takes no arguments."""
+
     def __call__(self, x: Array) -> Any:
         return sigmoid(x)
 
@@ -76,6 +102,8 @@ class SigmoidTransform(Transform):
 
 
 class TanhTransform(Transform):
+    """The map y = tanh(x) of the real line onto (−1, 1), with dy / dx = 1 − y². It takes no arguments."""
+
     def __call__(self, x: Array) -> Any:
         return np.tanh(x)
 
@@ -88,17 +116,34 @@ class TanhTransform(Transform):
 
 @smooth
 def _change_of_variables(log_density: Array, log_jacobian: Array) -> Array:
-    """At an end of the support, both are infinite."""
+    """Return log_density − log_jacobian, or −∞ where the first is: at an end of the support, both may be infinite."""
     return where(log_density == -np.inf, log_density, log_density - log_jacobian)
 
 
 @smooth
 def _by_direction(direction: Array, rising: Array, falling: Array) -> Array:
+    """Return `rising` where the transform increases, and `falling` where it decreases."""
     return where(direction > 0, rising, falling)
 
 
 class TransformedDistribution(TwoTailed):
-    """The transforms apply in order. `log_prob` of a draw reuses its value from before them."""
+    """The distribution of y = f(x), for an invertible elementwise f and x from a continuous base distribution.
+
+    Density: p(x) / |f′(x)| at x = f⁻¹(y), on the image of the base's support.
+
+    `log_prob` of a draw reuses its x, so it stays precise where y has saturated. The mean, the variance and the
+    entropy have closed forms only if all the transforms are affine.
+
+    Args:
+        base_distribution: The distribution p of x. If its events are vectors, their support must be unbounded.
+        transforms: A transform, or a list of them that are applied in order: `AffineTransform`, `ExpTransform`,
+            `SigmoidTransform` or `TanhTransform`.
+
+    Example:
+        >>> d = scg.TransformedDistribution(scg.Normal(0.0, 1.0), [scg.TanhTransform(), scg.AffineTransform(1.0, 2.0)])
+        >>> [float(end) for end in d.bounds()], float(d.cdf(1.0))
+        ([-1.0, 3.0], 0.5)
+    """
 
     def __init__(self, base_distribution: Distribution, transforms: Transform | Sequence[Transform]) -> None:
         self.adopt(base_distribution)
@@ -137,7 +182,7 @@ class TransformedDistribution(TwoTailed):
         return x
 
     def _backward(self, y: Array) -> tuple[Array, Array]:
-        """The value before the transforms, and log |dy / dx| for each element."""
+        """Return the value before the transforms, and log |dy / dx| for each element."""
         log_jacobian = np.zeros(self.event_shape)
         for transform in reversed(self.transforms):
             y = transform.inv(y)
@@ -156,7 +201,7 @@ class TransformedDistribution(TwoTailed):
         return self._forward(self.base_dist._location())
 
     def outside(self, value: Array) -> Array:
-        """The base may have gaps within its bounds, as a mixture does."""
+        """Test the bounds, and also the base's own support, which may have gaps as a mixture's does."""
         beyond = super().outside(value)
         if type(self.base_dist).outside is Distribution.outside:
             return beyond
@@ -209,7 +254,7 @@ class TransformedDistribution(TwoTailed):
 
 
 def _image(transform: Transform, end: Array) -> Array:
-    """`loc` does not move an infinite end, nor `scale` an end at 0. That must be plain to the bias check."""
+    """Map an end of a support, in a form that shows the bias check that `loc` cannot move ±∞, nor `scale` 0."""
     if isinstance(transform, AffineTransform) and is_infinite(end):
         return _by_direction(transform.scale, end, -end)
     if isinstance(transform, AffineTransform) and not isinstance(end, Expr) and not np.any(end):

@@ -19,7 +19,10 @@ _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
 
 @smooth
 def _standard_ends(loc: Array, scale: Array, low: Array, high: Array, which: int) -> Array:
-    """An infinite end is replaced by a finite one that cuts nothing off. At a scale of 0, so is any but `loc`."""
+    """Return the lower (`which` = 0) or upper end, in standard deviations from `loc`.
+
+    An infinite end is replaced by a finite one that cuts nothing off. At a scale of 0, so is any end but `loc`.
+    """
     gaps = (where(np.isinf(end), loc, end) - loc for end in (low, high))
     a, b = (where(scale == 0, _FAR * np.sign(gap), gap / scale) for gap in gaps)
     if which:
@@ -28,19 +31,21 @@ def _standard_ends(loc: Array, scale: Array, low: Array, high: Array, which: int
 
 
 def _mirrored(a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """Whether the interval is mirrored to lie mostly below 0, where Φ is precise; and log Φ at its ends."""
+    """Mirror [a, b] to lie mostly below 0, where Φ is precise. Return whether it was, and log Φ at its ends."""
     flip = a + b > 0
     return flip, special.log_ndtr(where(flip, -b, a)), special.log_ndtr(where(flip, -a, b))
 
 
 @smooth
 def _log_normal_probability(a: Array, b: Array) -> Array:
+    """Return log(Φ(b) − Φ(a))."""
     _, lower, upper = _mirrored(a, b)
     return upper + log1mexp(lower - upper)
 
 
 @smooth
 def _standard_quantile(a: Array, b: Array, u: Array) -> Array:
+    """Return the quantile u of a standard normal that is truncated to [a, b]."""
     flip, lower, upper = _mirrored(a, b)
     u, rest = where(flip, 1 - u, u), where(flip, u, 1 - u)
     z = special.ndtri_exp(upper + np.log(u + rest * np.exp(lower - upper)))
@@ -49,7 +54,10 @@ def _standard_quantile(a: Array, b: Array, u: Array) -> Array:
 
 @smooth
 def _moment(a: Array, b: Array, which: str) -> Array:
-    """By quadrature around the mode. The closed forms cancel in a tail, and on a narrow interval."""
+    """Return the "mean", "variance" or "entropy" of a standard normal that is truncated to [a, b].
+
+    It uses quadrature around the mode, as the closed forms cancel in a tail and on a narrow interval.
+    """
     mode = np.clip(0.0, a, b)[..., None]
     reach = 2 * _FAR / (np.abs(mode) + np.sqrt(mode * mode + 2 * _FAR))  # where the density has fallen by e^40
     left, right = np.maximum(a[..., None] - mode, -reach), np.minimum(b[..., None] - mode, reach)
@@ -66,7 +74,19 @@ def _moment(a: Array, b: Array, which: str) -> Array:
 
 
 class TruncatedNormal(TwoTailed):
-    """Normal(loc, scale), given that it lies between `low` and `high`. Either may be left out."""
+    """A normal distribution, conditioned to lie in an interval.
+
+    Density: φ(z(x)) / (scale (Φ(z(high)) − Φ(z(low)))), where z(x) = (x − loc) / scale, for low ≤ x ≤ high.
+
+    φ and Φ are the standard normal density and CDF.
+    The score-function estimator is refused if a parameter moves an end.
+
+    Args:
+        loc: The mean before truncation.
+        scale: The standard deviation before truncation, at least 0. At 0, the draw is `loc`, which must be inside.
+        low: The lower end, in the units of x, or None for −∞.
+        high: The upper end, above `low`, or None for ∞.
+    """
 
     regular_at_ends = True
 
@@ -109,7 +129,7 @@ class TruncatedNormal(TwoTailed):
         return np.log(self._scale) + _moment(*self._ends, which="entropy")
 
     def _as_lower_tail(self, value: Array, upper: bool) -> tuple[Array, ...]:
-        """The standard ends and value, mirrored so that the tail is the lower one; and whether it is endless."""
+        """Return the standard ends and value, mirrored to make the tail the lower one, and whether it is unbounded."""
         (a, b), z = self._ends, standardised(upcast(value), self._loc, self._scale)
         return (-b, -a, -z, np.isinf(self.high)) if upper else (a, b, z, np.isinf(self.low))
 
@@ -126,12 +146,13 @@ class TruncatedNormal(TwoTailed):
 
 @smooth
 def _standard_log_cdf(a: Array, b: Array, z: Array, unbounded: Array) -> Array:
+    """Return log P(Z ≤ z) for a standard normal that is truncated to [a, b]."""
     return where(unbounded, special.log_ndtr(z), _log_normal_probability(a, z)) - _log_normal_probability(a, b)
 
 
 @smooth
 def _standard_cdf(a: Array, b: Array, z: Array, unbounded: Array) -> Array:
-    """Next to the end, by the series of the density, whose slopes the logarithm would lose."""
+    """Return P(Z ≤ z). Next to a, it uses a Taylor series, whose derivatives the logarithm would lose."""
     width = z - a
     series = width * polynomial(width, [1, -a / 2, (a * a - 1) / 6, a * (3 - a * a) / 24])
     near = series * np.exp(-0.5 * a * a - LOG_SQRT_2PI - _log_normal_probability(a, b))

@@ -17,7 +17,7 @@ _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 
 
 def _attempt(kappa: Array, u: Array, v: Array) -> tuple[Array, Array]:
-    """Whether it is rejected, and tan(angle / 2), from a wrapped Cauchy proposal (Best and Fisher 1979)."""
+    """Test a wrapped Cauchy proposal (Best and Fisher 1979). Return whether it is rejected, and tan(angle / 2)."""
     t = np.tan(math.pi * (u - 0.5)) / np.sqrt(1 + 4 * kappa)
     m = 0.5 + 2 * kappa * (t * t / (1 + t * t))
     return v > m * np.exp(1 - m), t
@@ -28,6 +28,7 @@ def _retry(_: Array, kappa: Array, u: Array, used: Array) -> Sequence[Array]:
 
 
 def _angle(kappa: Array, u: Array) -> Array:
+    """Draw an angle about 0, by rejection."""
     return 2 * np.arctan(repeat(_retry, *_attempt(kappa, u, further_uniform(u, 0 * u)), kappa, u, 1.0))
 
 
@@ -38,7 +39,7 @@ _FAR_OUT = (0, 1 / 2, 1 / 8, 1 / 8, 25 / 128, 13 / 32, 1073 / 1024, 103 / 32)
 
 @smooth
 def _circular_variance(kappa: Array) -> Array:
-    """1 − E[cos(angle)]. The scaled Bessel functions have a kink at 0, and cancel for a large κ."""
+    """Return 1 − E[cos(angle)]. Series replace the scaled Bessel functions near their kink at 0, and at a large κ."""
     mean_cos = where(kappa < 0.01, polynomial(kappa, _NEAR_ZERO), special.i1e(kappa) / special.i0e(kappa))
     return where(kappa > 200, polynomial(1 / kappa, _FAR_OUT), 1 - mean_cos)
 
@@ -53,13 +54,15 @@ _LOG_NORMALISER = Elementwise(
 
 
 def _implicit_derivative(kappa: Array, angle: Array, variance: Array) -> Array:
-    """How the angle moves with κ while its quantile is held: −(∂F / ∂κ) / density, by quadrature."""
+    """Return d angle / dκ at a fixed cumulative probability F: −(∂F / ∂κ) / density, by quadrature."""
     own = versine(angle)
     heights = (versine(angle * (0.5 * (node + 1))) for node in _NODES)
     return angle * sum(0.5 * w * (h - variance) * np.exp(kappa * (own - h)) for w, h in zip(_WEIGHTS, heights))
 
 
 def _second_derivative(k: int) -> Formula:
+    """Return the rule that differentiates the implicit derivative in its argument k, by finite differences."""
+
     def partial(_: Array, *args: Array) -> Array:
         return differences(_DERIVATIVE, args, k, 1e-3 * (1 + args[0]) ** (1, -0.5, -1)[k])
 
@@ -73,9 +76,16 @@ _ANGLE = Routine(
 
 
 class VonMises(Distribution):
-    """Draws lie within ±π, and `log_prob` takes any angle. `mean` and `variance` are the circular ones.
+    """The von Mises distribution of an angle, in radians.
 
-    A draw jumps by a whole turn at ±π. So it is pathwise if `loc` is 0, or if costs take only its sine and cosine.
+    Density: exp(κ cos(x − loc)) / (2π I₀(κ)), for −π ≤ x ≤ π.
+
+    `log_prob` takes any angle. `mean` is `loc`, and `variance` is the circular one, 1 − E[cos(x − loc)].
+    A draw jumps by 2π at ±π, so it is pathwise only if `loc` is 0, or if costs take just its sine and cosine.
+
+    Args:
+        loc: The mean direction.
+        concentration: κ ≥ 0. At 0, the distribution is uniform.
     """
 
     entropy_pays = "always"
@@ -97,10 +107,15 @@ class VonMises(Distribution):
         return None
 
     def log_normaliser(self) -> Array:
+        """Return log(2π I₀(κ)) − κ, which normalises exp(κ (cos(x − loc) − 1))."""
         return _LOG_NORMALISER(upcast(self.concentration))
 
     def cross_entropy(self, q: "VonMises") -> Array:
-        """−E[log p(x)] for x ~ q."""
+        """Return −E[log p(x)], where p is this distribution.
+
+        Args:
+            q: The von Mises distribution of x.
+        """
         variance = q._variance()
         return self.concentration * (variance + (1 - variance) * versine(q.loc - self.loc)) + self.log_normaliser()
 

@@ -1,4 +1,4 @@
-"""Finds out whether a user's function works element by element, so that it does not matter which elements it sees."""
+"""Tests whether a user's function is elementwise, so that it can be applied to a whole array and then masked."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -10,9 +10,9 @@ _PROBE = ("probe",)
 
 
 def applied_elementwise(function: Callable[[Array], Array], x: Array, context: Context) -> Array | None:
-    """A function of a vector, on each element of x. None if a result may depend on other elements or their number.
+    """Apply a function of a vector to all of x, or return None if it may not be elementwise.
 
-    It is traced on vectors of two lengths, and must do the same to both.
+    It is traced on vectors of two lengths. It must do the same to both, and never mix their elements.
     """
     probes = [argument(context, _PROBE, (length,), as_expr(x).dtype) for length in (2, x.size + 3)]
     try:
@@ -33,7 +33,7 @@ def applied_elementwise(function: Callable[[Array], Array], x: Array, context: C
 
 
 def _length_free_trace(trace: Sequence[Expr], probe: Expr) -> list[Hashable] | None:
-    """The operations, in a form that leaves out the vector's length. None if one of them mixes its elements."""
+    """Return the operations in a form that omits the vector's length, or None if one mixes its elements."""
     axes = {probe: 0}  # where the vector's axis lies, in each expression that depends on it
     numbers = {e: k for k, e in enumerate(trace)}
     steps: list[Hashable] = []

@@ -37,6 +37,7 @@ def _diag(v: Array, k: int = 0) -> Expr:
 
 
 def _up_to_diagonal(x: Expr, k: int) -> np.ndarray:
+    """Return the mask of the elements on and below diagonal k."""
     return np.tri(x.shape[-2:][0], x.shape[-1], k, dtype=bool)
 
 

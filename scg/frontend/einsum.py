@@ -1,4 +1,4 @@
-"""`np.einsum`, as a chain of matrix products in which each free axis stays an axis, and so keeps its credit."""
+"""`np.einsum`, as a chain of matrix products. Free axes are never merged, so per-element credit assignment survives."""
 
 import itertools
 import math
@@ -21,6 +21,8 @@ Subscripts = list[Any]  # one for each axis, or Ellipsis for several
 
 
 class _Factor(NamedTuple):
+    """An operand or a partial product, with the subscript of each axis."""
+
     value: Expr
     labels: Subscripts
 
@@ -28,21 +30,23 @@ class _Factor(NamedTuple):
         return self.value.shape[self.labels.index(label)] if label in self.labels else 1
 
     def arranged(self, *groups: Sequence[Hashable]) -> Expr:
-        """With one axis for each group of labels. A label that it lacks has size one."""
+        """Return the value with one axis for each group of labels. A label that it lacks has size one."""
         order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
         return reshape(transpose(self.value, order), tuple(math.prod(map(self.size, group)) for group in groups))
 
     def keeping(self, wanted: Collection[Hashable]) -> "_Factor":
+        """Sum over the axes whose labels are not wanted."""
         summed = tuple(a for a, label in enumerate(self.labels) if label not in wanted)
         return _Factor(self.value.sum(summed), [label for label in self.labels if label in wanted])
 
 
 def _each(labels: Subscripts) -> list[Subscripts]:
+    """Put each label in a group of its own."""
     return [[label] for label in labels]
 
 
 def _factor(x: Expr, labels: Subscripts) -> _Factor:
-    """Without repeated labels, and without the axes of size one, which broadcast."""
+    """Return an operand's diagonal on repeated labels, without its axes of size one, which broadcast."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first, second = [a for a, label in enumerate(labels) if label == repeated[0]][:2]
         if x.shape[first] != x.shape[second]:
@@ -53,12 +57,14 @@ def _factor(x: Expr, labels: Subscripts) -> _Factor:
 
 
 def _is_windowed(x: Expr) -> bool:
+    """Whether x is a view of sliding windows."""
     while x.op in (RESHAPE, TRANSPOSE, SLICE):
         x = x.args[0]
     return x.op is WINDOWS
 
 
 def _product(a: _Factor, b: _Factor, wanted: Collection[Hashable]) -> _Factor:
+    """Multiply two factors and sum over the labels that are not wanted, by a matrix product where one fits."""
     inner = [label for label in a.labels if label not in wanted]
     if _is_windowed(a.value) or _is_windowed(b.value):  # Patches are copied out, and fastest with their channels last.
         inner.sort(key=a.size)
@@ -74,7 +80,7 @@ def _product(a: _Factor, b: _Factor, wanted: Collection[Hashable]) -> _Factor:
 
 
 def contract(operands: Sequence[Array], inputs: Sequence[Subscripts], output: Subscripts) -> Expr:
-    """The sum of products over each label that the output lacks. Of the pairs, the cheapest goes first."""
+    """Return the sum of products over each label that the output lacks, greedily taking the cheapest pair first."""
     values, sizes = promote(operands), {}  # type: ignore[var-annotated]
     for x, labels in zip(values, inputs):
         for label, size in zip(labels, x.shape):
@@ -107,6 +113,7 @@ def _letters(term: str) -> Subscripts:
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Subscripts], Subscripts | None]:
+    """Return the operands, their subscripts and the output's (None if implicit), from either of NumPy's syntaxes."""
     if isinstance(arguments[0], str):
         inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
         return arguments[1:], [_letters(term) for term in inputs.split(",")], _letters(output) if arrow else None
@@ -116,7 +123,7 @@ def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Subscripts],
 
 
 def _spelled_out(labels: Subscripts, count: int) -> Subscripts:
-    """The ellipsis as `count` labels, which are numbered from its end so that they broadcast."""
+    """Replace the ellipsis by `count` labels, which are numbered from its end so that they broadcast."""
     if ... not in labels:
         return labels
     place = labels.index(...)
@@ -125,7 +132,7 @@ def _spelled_out(labels: Subscripts, count: int) -> Subscripts:
 
 @handles(np.einsum)
 def _einsum(*arguments: Any, optimize: Any = False, dtype: Any = None, order: str = "K", casting: str = "safe") -> Expr:
-    """`optimize` and `order` change no value: the order of the products and their layout are always ours."""
+    """Ignore `optimize` and `order`, which change no value: the compiler chooses the products and their layout."""
     check_option(casting, "casting", "safe", "same_kind", "unsafe")
     operands, inputs, output = _parse(arguments)
     values = [x if dtype is None else cast(x, node_dtype(dtype, *operands)) for x in promote(operands)]

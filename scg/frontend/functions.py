@@ -16,17 +16,43 @@ from scg.ir.protocol import HANDLERS, call_on_nodes
 
 
 def softplus(x: Array) -> Any:
-    """log(1 + exp(x)), without overflow."""
+    """Return log(1 + exp(x)) for each element, without overflow.
+
+    Args:
+        x: A node or a plain array.
+
+    Example:
+        >>> scg.softplus(np.array([0.0, 1000.0])).round(3).tolist()
+        [0.693, 1000.0]
+    """
     return elementwise.softplus(x)
 
 
 def sigmoid(x: Array) -> Any:
-    """1 / (1 + exp(−x)), without overflow."""
+    """Return the logistic function 1 / (1 + exp(−x)) of each element, without overflow.
+
+    Args:
+        x: A node or a plain array.
+
+    Example:
+        >>> scg.sigmoid(np.array([-1000.0, 0.0])).tolist()
+        [0.0, 0.5]
+    """
     return elementwise.sigmoid(x)
 
 
 def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Any:
-    """log Σ exp(x), without overflow. Like SciPy's, it takes all axes by default."""
+    """Return log Σ exp(x), without overflow.
+
+    Args:
+        x: A node or a plain array.
+        axis: The axis or axes to sum over. As in SciPy, the default is all of them.
+        keepdims: Whether to keep those axes, with size one.
+
+    Example:
+        >>> round(float(scg.logsumexp([1000.0, 1000.0])), 3)
+        1000.693
+    """
     x = as_operand(x)
     if not isinstance(x, Expr):
         return special.logsumexp(x, axis, keepdims=keepdims)
@@ -37,25 +63,59 @@ HANDLERS[logsumexp] = log_sum_exp
 
 
 def log_softmax(x: Array, axis: Axis = -1) -> Any:
-    """x − logsumexp(x), along the last axis by default."""
+    """Return x − logsumexp(x): the log-probabilities that logits stand for.
+
+    Args:
+        x: The logits, as a node or a plain array.
+        axis: The axis or axes to normalise over.
+    """
     x = as_operand(x)
     return x - logsumexp(x, axis, keepdims=True)
 
 
 def softmax(x: Array, axis: Axis = -1) -> Any:
-    """exp(x) / Σ exp(x), along the last axis by default."""
+    """Return exp(x) / Σ exp(x): the probabilities that logits stand for.
+
+    Args:
+        x: The logits, as a node or a plain array.
+        axis: The axis or axes to normalise over.
+
+    Example:
+        >>> scg.softmax(np.log([1.0, 3.0])).round(3).tolist()
+        [0.25, 0.75]
+    """
     return np.exp(log_softmax(x, axis))
 
 
 def array(nested: Any) -> Any:
-    """`np.array` for nested lists that may hold nodes."""
+    """Stack nested lists into one array, as `np.array` does. The result is a node if any item is.
+
+    Args:
+        nested: Lists or tuples of nodes, numbers and arrays.
+
+    Example:
+        >>> t = scg.Graph().param("t", 0.5)
+        >>> scg.array([[1.0, t], [t, 1.0]]).shape
+        (2, 2)
+    """
     return as_operand(nested)
 
 
 def assume_continuous(expr: Array, order: int = 1) -> Any:
-    """Your word that `expr` has no jump, so that derivatives may pass through what it is made of.
+    """Return `expr`, with your promise that it is continuous, so that the bias check lets derivatives through it.
 
-    With `order=2`, also that its slope has none, as second derivatives need. If it does, they are biased.
+    Use it where the cases of `np.where` meet. If `expr` does have a discontinuity, the gradient is silently biased.
+
+    Args:
+        expr: A node. A plain array is returned as it is.
+        order: 1 if the value is continuous; 2 if its first derivative is too, as second derivatives need.
+
+    Example:
+        >>> g = scg.Graph()
+        >>> t = g.param("t", 2.0)
+        >>> _ = g.cost("c", scg.assume_continuous(np.where(t > 1, t**3, t)))
+        >>> float(scg.surrogate(g).grad()["t"])
+        12.0
     """
     if order not in (1, 2):
         raise GraphError(f"`order` must be 1 or 2, not {order!r}.")

@@ -22,13 +22,16 @@ _NO_MASK = "Shapes are static, so a boolean node cannot select elements. Use `np
 
 
 def _draw_as_index(index: Array) -> Array:
-    """A discrete draw may index as it is."""
+    """Cast a discrete draw, which is held as floats, to integers. Leave anything else as it is."""
     discrete = isinstance(index, Expr) and index.op is STOCHASTIC and index.context.is_discrete(index)
     return cast(index, INT) if discrete else index
 
 
 def _normalise_index(size: int, index: Array, from_end: bool = True) -> Expr:
-    """A non-negative index. One known now is checked now, and any other by each call."""
+    """Return a non-negative index into an axis. A plain one is range-checked now, and a node in each call.
+
+    With `from_end`, a negative index counts from the end.
+    """
     index, least = as_operand(index), -size * from_end
     if not isinstance(index, Expr):
         if index.size and index.dtype.kind != "i":
@@ -49,7 +52,7 @@ def _normalise_index(size: int, index: Array, from_end: bool = True) -> Expr:
 
 
 def _as_range(index: Expr) -> range | None:
-    """Evenly spaced positions are a slice, which needs no copy and may keep the axis's credit."""
+    """Return a constant, evenly spaced index as a range, or None. A slice needs no copy, and keeps the axis."""
     if index.op is not CONSTANT or index.ndim != 1:
         return None
     values = value_of(index)
@@ -60,13 +63,13 @@ def _as_range(index: Expr) -> range | None:
 
 
 def _advanced_index(x: Expr, indices: dict[int, Expr], place: int) -> Expr:
-    """Indexes some axes of x at once. The indices' common shape appears at axis `place` of the result."""
+    """Index several axes of x at once. The indices' common shape appears at axis `place` of the result."""
     for axis, index in indices.items():
         if len(indices) == 1 and (span := _as_range(index)) is not None:
             return move_axis(take_range(x, axis, span), axis, place)
     shape = broadcast_shapes(*(index.shape for index in indices.values()))
     indices = {axis: pad_rank(index, len(shape)) for axis, index in indices.items()}
-    # In x[np.arange(n), z], row i meets z[i] alone. Keeping the rows as an axis keeps their credit apart.
+    # In x[np.arange(n), z], row i meets z[i] alone. Keeping the rows as an axis lets each get its own cost.
     rows: dict[int, int] = {}
     for axis, index in list(indices.items()):
         if len(indices) > 1 and index.op is CONSTANT and index.size == x.shape[axis] in index.shape:
@@ -89,7 +92,7 @@ def _advanced_index(x: Expr, indices: dict[int, Expr], place: int) -> Expr:
 
 
 def _expand_index(index: Any, shape: Sequence[int]) -> list[Any]:
-    """One entry per axis, besides None and one Ellipsis; masks become integer arrays."""
+    """Return one entry for each axis, besides any None and Ellipsis. Masks become integer arrays."""
     entries: list[Any] = []
     masks = []
     for entry in index if isinstance(index, tuple) else (index,):
@@ -153,7 +156,19 @@ def _getitem(x: Expr, index: Any) -> Expr:
 
 
 def take(table: Array, index: Array, axis: int = 0) -> Any:
-    """`table[index]` along an axis, where either may be a node."""
+    """Return `table[index]` along an axis. Use it for a plain table and a node index, which NumPy cannot dispatch.
+
+    Args:
+        table: A node or a plain array.
+        index: Integers, or a discrete draw. A negative one counts from the end.
+        axis: The axis of the table that the index's shape replaces.
+
+    Example:
+        >>> g = scg.Graph()
+        >>> z = g.stochastic("z", scg.Categorical(probs=[0.5, 0.5]))
+        >>> scg.take(np.zeros((2, 3)), z).shape
+        (3,)
+    """
     table, index = as_operand(table), as_operand(index)
     if not (isinstance(table, Expr) or isinstance(index, Expr)):
         return np.take(table, index.astype(INT) if np.array_equal(index, np.rint(index)) else index, axis)
@@ -171,6 +186,7 @@ def _take(a: Array, indices: Array, axis: int | None = None, mode: str = "raise"
 
 
 def _apply_mode(index: Array, size: int, mode: str) -> Array:
+    """Return the index as integers, wrapped or clipped into range if NumPy's `mode` says so."""
     check_option(mode, "mode", "raise", "wrap", "clip")
     index = _draw_as_index(as_operand(index))
     index = index.astype(INT) if index.dtype == BOOL else index
@@ -186,7 +202,7 @@ def _choose(index: Array, choices: Any, mode: str = "raise") -> Expr:
 
 @handles(np.bincount)
 def _bincount(x: Array, weights: Array = None, minlength: int = 0) -> Expr:
-    """For a node, `minlength` is the whole length."""
+    """Take `minlength` as the whole length if x is a node, since shapes are static."""
     x = as_operand(x)
     if isinstance(x, Expr) and not minlength:
         raise GraphError("Shapes are static, so `bincount` of a node needs `minlength=`, above its largest value.")
@@ -210,7 +226,7 @@ def _unravel_index(index: Array, shape: Any, order: str = "C") -> tuple[Expr, ..
 
 @handles(np.apply_along_axis)
 def _apply_along_axis(function: Any, axis: int, x: Array, *args: Any, **options: Any) -> Array:
-    """Traces the function once for each row."""
+    """Trace the function once for each row."""
     axis = normalize_axis_index(axis, x.ndim)
     rows = np.moveaxis(x, axis, -1)
     results = np.stack(as_nodes(*(function(rows[at], *args, **options) for at in np.ndindex(rows.shape[:-1])), x)[:-1])
@@ -231,7 +247,16 @@ def _take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Expr:
 
 
 def one_hot(index: Array, n: int) -> Any:
-    """Floats with a new last axis of size n: one at the index, zero elsewhere."""
+    """Return floats with a new last axis, which is 1 at the index and 0 elsewhere.
+
+    Args:
+        index: Integers or a discrete draw, as a node or a plain array. A negative one counts from the end.
+        n: The size of the new axis.
+
+    Example:
+        >>> scg.one_hot([0, 2], 3).tolist()
+        [[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]
+    """
     index = as_operand(index)
     if isinstance(index, Expr) and index.dtype == BOOL:
         index = cast(index, INT)

@@ -35,7 +35,7 @@ def _piecewise_linear(x: Array, xp: Array, fp: Array, period: Array) -> Expr:
 
 
 def _with_checked_knots(x: Expr, xp: Array, fp: Expr, period: Array) -> Expr:
-    """Knots that only a call knows must differ, or the result might hide a jump."""
+    """Interpolate between knots that are nodes. Each call checks that they increase, as a tie is a discontinuity."""
     knots = xp if period is None else pick(xp % period, np.argsort(xp % period))
     gap = np.diff(knots).min(initial=1.0)
     gap = CHECKED.make(detach(gap), attr=(POSITIVE, "Each step of the `xp` of `interp`"))
@@ -57,7 +57,7 @@ def _interp(x: Array, xp: Array, fp: Array, left: Array = None, right: Array = N
         knots = value_of(xp) if period is None else np.sort(value_of(xp) % period)
         if not np.all(np.diff(knots) >= 0):
             raise GraphError("`interp` needs an increasing `xp`. Sort it, and `fp` with it.")
-        steps = np.any(np.diff(knots) == 0)  # a repeated knot is a jump
+        steps = np.any(np.diff(knots) == 0)  # a repeated knot is a discontinuity
         result = (_piecewise_linear if steps else continuous(_piecewise_linear))(x, xp, fp, period)
     result = result if left is None else where(x < xp[0], left, result)
     return result if right is None else where(x > xp[-1], right, result)
@@ -75,7 +75,7 @@ def _select(conditions: Sequence[Array], choices: Sequence[Array], default: Arra
 
 @handles(np.piecewise)
 def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **options: Any) -> Array:
-    """In NumPy, each function sees a vector of the elements that its condition selects."""
+    """Mask each piece. NumPy instead calls each function on the vector of elements that its condition selects."""
     x = as_operand(x)
     several = np.ndim(conditions[0]) >= x.ndim if isinstance(conditions, list | tuple) else np.ndim(conditions) > x.ndim
     masks = [as_operand(mask).astype(bool) for mask in (conditions if several else [conditions])]
@@ -93,7 +93,7 @@ def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **o
 
 
 def _piece(piece: Any, x: Array, mask: Array) -> Array:
-    """An array that holds the piece's values where the mask is true."""
+    """Return an array that holds the piece's values where the mask is true."""
     context = next((e.context for e in (x, mask) if isinstance(e, Expr)), None)
     if callable(piece):
         if context and (everywhere := applied_elementwise(piece, x, context)) is not None:

@@ -33,6 +33,8 @@ def _stack(arrays: Sequence[Array], axis: int = 0, **options: Any) -> Expr:
 
 
 def _joining(prepare: Callable[[Array], Array], axis: int) -> Callable[..., Expr]:
+    """Return the handler of a function like `np.hstack`, which reshapes each piece by `prepare` and concatenates."""
+
     def handler(arrays: Sequence[Array], **options: Any) -> Expr:
         pieces = [prepare(piece) for piece in as_nodes(*arrays)]
         return _concatenate(pieces, min(axis, pieces[0].ndim - 1), **options)
@@ -90,6 +92,8 @@ def _compress(condition: Any, x: Expr, axis: int | None = None) -> Expr:
 
 
 def _splitting(function: Callable[..., Any]) -> Callable[..., list[Expr]]:
+    """Return the handler of `np.split` or `np.array_split`. NumPy splits the positions, which then become slices."""
+
     def handler(x: Expr, cuts: Any, axis: int = 0) -> list[Expr]:
         parts = function(
             np.arange(x.shape[normalize_axis_index(axis, x.ndim)]), require_static(cuts, "the places to split")

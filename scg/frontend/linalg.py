@@ -14,6 +14,8 @@ from scg.ir.protocol import handles
 
 
 class SlogdetResult(NamedTuple):
+    """The result of `np.linalg.slogdet`, with NumPy's names for its fields."""
+
     sign: Expr
     logabsdet: Expr
 
@@ -33,7 +35,7 @@ def _check_system(a: Any, b: Any) -> None:
 
 
 def solve_lower(lower: Array, b: Array) -> Any:
-    """x with `lower @ x = b`, for shapes (..., n, n) and (..., n, k), on nodes and on plain arrays.
+    """Solve `lower @ x = b`, for shapes (..., n, n) and (..., n, k), on nodes and on plain arrays.
 
     Only the lower triangle is read. Its diagonal is taken to be positive, so there is no pole.
     """

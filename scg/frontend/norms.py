@@ -17,6 +17,7 @@ from scg.ir.protocol import HANDLERS, handles
 
 @continuous  # with kinks where two values meet
 def _spectrum(a: Expr, symmetric: bool) -> Expr:
+    """Return the eigenvalues of symmetric matrices, or else the singular values."""
     if a.ndim < 2 or (symmetric and a.shape[-1] != a.shape[-2]):
         raise GraphError(f"This needs {'square ' * symmetric}matrices on the last two axes, not shape {a.shape}.")
     return SPECTRUM.make(as_expr(a, "f"), attr=symmetric)
@@ -30,11 +31,12 @@ def _eigvalsh(a: Expr, UPLO: str = "L") -> Expr:
 
 @continuous
 def _root(total: Expr, order: float) -> Array:
-    """A norm has a kink at the zero vector. Its slope there is zero, as that of `abs` is."""
+    """Return the root of a norm's sum of powers. At the zero vector its derivative is zero, as that of `abs` is."""
     return np.sqrt(total) if order == 2 else total ** (1 / order)
 
 
 def _of_vectors(x: Array, order: Any, axes: Sequence[int]) -> Expr:
+    """Return a vector norm over some axes, which it keeps with size one."""
     if isinstance(order, str):
         raise ValueError(f"a vector has no norm of order {order!r}")
     if order in (np.inf, -np.inf):
@@ -46,6 +48,7 @@ def _of_vectors(x: Array, order: Any, axes: Sequence[int]) -> Expr:
 
 
 def _of_matrices(x: Array, order: Any, axes: Sequence[int]) -> Array:
+    """Return a matrix norm over two axes, which it keeps with size one."""
     check_option(order, "ord", "fro", "f", "nuc", 1, -1, 2, -2, np.inf, -np.inf)
     if order in ("fro", "f"):
         return _of_vectors(x, 2, axes)

@@ -1,4 +1,4 @@
-"""`np.pad`, one axis after another. Axes that get no padding keep their credit."""
+"""`np.pad`, one axis after another. Axes that get no padding keep their per-element credit assignment."""
 
 from typing import Any
 
@@ -27,12 +27,12 @@ _OPTIONS: dict[str, tuple[str | None, Any]] = {
 
 
 def _pairs(value: Any, ndim: int) -> Any:
-    """For each axis, one value before and one after."""
+    """Broadcast a setting to shape (ndim, 2): one value before each axis, and one after."""
     return np.broadcast_to(value if isinstance(value, Expr) else np.asarray(value), (ndim, 2))
 
 
 def _margin(x: Array, axis: int, mode: str, width: int, after: bool, option: Any) -> Array:
-    """What goes on one side of an axis, or something that broadcasts to it."""
+    """Return the padding for one side of an axis, or something that broadcasts to it."""
     n = x.shape[axis]
 
     def nearest(count: int) -> Expr:

@@ -114,6 +114,7 @@ def _multi_dot(arrays: Sequence[Array]) -> Expr:
 
 
 def _signals(a: Array, v: Array, mode: str) -> list[Array]:
+    """Check the operands of a convolution, and return them as vectors of one type."""
     check_option(mode, "mode", "valid", "same", "full")
     signals = [pad_rank(x, 1) for x in promote((a, v))]
     if any(x.ndim > 1 or x.size == 0 for x in signals):
@@ -122,6 +123,7 @@ def _signals(a: Array, v: Array, mode: str) -> list[Array]:
 
 
 def _slide(longer: Array, shorter: Array, mode: str) -> Expr:
+    """Return the cross-correlation of two vectors, as dot products with sliding windows."""
     n = shorter.size
     margins = {"valid": 0, "same": (n // 2, (n - 1) // 2), "full": n - 1}[mode]
     return _vecdot(sliding_window_view(np.pad(longer, margins), n), shorter)

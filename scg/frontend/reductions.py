@@ -22,15 +22,17 @@ Handler = Callable[..., Any]
 
 
 def drop_reduced_axes(x: Expr, axes: Axes, keepdims: bool) -> Expr:
+    """Remove the reduced axes, which have size one, unless `keepdims` is set."""
     return x if keepdims else reshape(x, tuple(n for a, n in enumerate(x.shape) if a not in axes))
 
 
 def _count(x: Expr, axes: Axes) -> int:
+    """Return how many elements each result of a reduction combines."""
     return math.prod(x.shape[a] for a in axes)
 
 
 def _operand_and_mask(x: Array, dtype: Any, least: str, where: Array, *others: Array) -> tuple[Expr, Expr | None]:
-    """The operand in the type that is reduced, and the mask in its shape, if there is one."""
+    """Return the operand in the type in which it is reduced, and `where=` in its shape, or None if not given."""
     x, mask, *nodes = as_nodes(x, where, *(other for other in others if other is not None))
     x = x if dtype is None else cast(x, node_dtype(dtype, x, mask, *nodes))
     x = cast(x, node_dtype(float, x, mask, *nodes)) if least == "f" and not x.is_float else as_expr(x, least)
@@ -40,7 +42,7 @@ def _operand_and_mask(x: Array, dtype: Any, least: str, where: Array, *others: A
 
 
 def _reduction(ufunc: np.ufunc, reducer: Reducer, least: str = "b") -> Handler:
-    """`ufunc.reduce`, with all its keywords."""
+    """Return the handler of `ufunc.reduce` with all its keywords, given a reducer that keeps the axes."""
 
     def handler(
         x: Array, axis: Axis = None, dtype: Any = None, keepdims: bool = False, initial: Array = None, where: Any = True
@@ -68,7 +70,7 @@ def _reduction(ufunc: np.ufunc, reducer: Reducer, least: str = "b") -> Handler:
 
 
 def _pairwise(ufunc: np.ufunc, least: str = "b") -> Handler:
-    """Halves with halves. For a product, no derivative then divides, so zeros do no harm."""
+    """Return the handler of a tree reduction. A product's derivative then divides by nothing, so zeros do no harm."""
 
     def reducer(x: Expr, axes: Axes) -> Array:
         if ufunc in (np.hypot, np.gcd) and _count(x, axes) == 1:  # NumPy starts from 0, which drops the sign
@@ -84,6 +86,7 @@ def _pairwise(ufunc: np.ufunc, least: str = "b") -> Handler:
 
 
 def _extreme(op: Reduction) -> Reducer:
+    """Return a reducer for a maximum or a minimum that also takes booleans."""
     return lambda x, axes: cast(op.over(as_expr(x, "i"), axes), x.dtype)
 
 
@@ -92,7 +95,7 @@ def _count_true(x: Expr, axes: Axes) -> Expr:
 
 
 def _logical(ufunc: np.ufunc, test: Callable[[Expr, int], Array]) -> Handler:
-    """`test` gets how many elements are true, and how many there are."""
+    """Return the handler of a logical reduction. `test` gets how many elements are true, and how many there are."""
     handler = _reduction(ufunc, lambda x, axes: test(_count_true(x, axes), _count(x, axes)))
     return lambda x, axis=None, dtype=None, **options: handler(x, axis, dtype or bool, **options)
 
@@ -130,7 +133,7 @@ def _reduce(ufunc: np.ufunc, x: Array, axis: Axis = 0, **options: Any) -> Expr:
 
 
 def _count_unmasked(x: Expr, axes: Axes, mask: Expr | None) -> Array:
-    """How many elements count."""
+    """Return how many elements the mask selects along the axes."""
     return _count(x, axes) if mask is None else cast(_count_true(mask, axes), x.dtype)
 
 
@@ -172,6 +175,8 @@ def _variance(
 
 
 def _arg_extreme(op: Reduction) -> Handler:
+    """Return the handler of `argmax` or `argmin`, which finds the first extreme or NaN."""
+
     def handler(x: Expr, axis: int | None = None, keepdims: bool = False) -> Expr:
         if axis is None:
             return reshape(handler(x.ravel(), 0), (1,) * x.ndim if keepdims else ())
@@ -192,6 +197,8 @@ def _skipping_nan(handler: Handler) -> Handler:
 
 
 def _extreme_skipping_nan(handler: Handler, farthest: float) -> Handler:
+    """Return the handler of `nanmax` or `nanmin`, which replaces each NaN by the neutral value `farthest`."""
+
     def skipping(x: Array, axis: Any = None, keepdims: bool = False, **options: Any) -> Array:
         if not x.is_float:
             return handler(x, axis, keepdims=keepdims, **options)

@@ -19,6 +19,7 @@ from scg.ir.protocol import HANDLERS, handles
 
 
 def _extremes(op: ew.Elementwise) -> Callable[[Expr, int], Expr]:
+    """Return a running maximum or minimum, declared continuous."""
     continuous_accumulate = continuous(accumulate)
     return lambda x, axis: cast(continuous_accumulate(op, as_expr(x, "i"), axis), x.dtype)
 
@@ -44,6 +45,8 @@ def _accumulate(ufunc: np.ufunc, x: Expr, axis: int = 0, dtype: Any = None) -> E
 
 
 def _register(ufunc: np.ufunc, classic: Any, standard: Any, skipping_nan: Any) -> None:
+    """Register the three forms of an accumulation, such as `cumsum`, `cumulative_sum` and `nancumsum`."""
+
     def flattening(x: Expr, axis: int | None = None, dtype: Any = None) -> Expr:
         return _accumulate(ufunc, x.ravel() if axis is None else pad_rank(x, 1), axis or 0, dtype)
 
@@ -62,7 +65,7 @@ _register(np.multiply, np.cumprod, np.cumulative_prod, np.nancumprod)
 
 
 def _extended(x: Array, axis: int, before: Array, after: Array) -> Array:
-    """With something at either end of an axis. A number fills one position."""
+    """Join `before` and `after`, unless None, to the ends of an axis. A number fills one position."""
     pieces = as_nodes(*(piece for piece in (before, x, after) if piece is not None))
     shape = with_size(np.shape(x), normalize_axis_index(axis, np.ndim(x)) - np.ndim(x), 1)
     return np.concatenate([piece if piece.ndim else broadcast(piece, shape) for piece in pieces], axis)
@@ -106,7 +109,7 @@ def _gradient(f: Array, *spacings: Array, axis: Axis = None, edge_order: int = 1
 
 
 def _finite_differences(f: Expr, axis: int, spacing: Expr, edge_order: int) -> Array:
-    """Of the parabola through each point and its neighbours."""
+    """Return `np.gradient` along one axis: the derivative of the parabola through each point and its neighbours."""
     if f.shape[axis] <= edge_order:
         raise ValueError(f"it needs at least {edge_order + 1} elements on each axis")
     steps = along(_diff(spacing) if spacing.ndim else broadcast(spacing, (f.shape[axis] - 1,)), axis, f.ndim)

@@ -45,15 +45,18 @@ def _transpose(x: Expr, axes: Sequence[int] | None = None) -> Expr:
 
 
 def _permuting(function: Callable[..., Any]) -> Callable[..., Expr]:
-    """NumPy moves the axes of an empty array whose sizes are the axis numbers."""
+    """Return a handler that reads the permutation off an empty array whose sizes are the axis numbers."""
     return lambda x, *args, **options: transpose(x, function(np.empty(range(x.ndim)), *args, **options).shape)
 
 
 def _reshaping(function: Callable[..., Any]) -> Callable[..., Expr]:
+    """Return a handler that reshapes to whatever shape NumPy's function gives a placeholder."""
     return lambda x, *args, **options: reshape(x, function(placeholder(x), *args, **options).shape)
 
 
 def _for_each(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the handler of a function like `np.atleast_1d`, which takes any number of arrays."""
+
     def handler(*arrays: Array) -> Any:
         return tuple(function(as_operand(x)) for x in arrays) if len(arrays) > 1 else _reshaping(function)(*arrays)
 
@@ -92,7 +95,7 @@ def _rot90(x: Expr, k: int = 1, axes: Sequence[int] = (0, 1)) -> Expr:
 
 @handles(np.roll)
 def _roll(x: Expr, shift: Array, axis: Axis = None) -> Expr:
-    """The shift may be a node."""
+    """Roll by slices, or by a gather if the shift is a node."""
     if axis is None:
         return reshape(_roll(x.ravel(), shift, 0), x.shape)
     shifts = list(shift) if np.iterable(shift) else [shift]
@@ -106,7 +109,7 @@ def _roll(x: Expr, shift: Array, axis: Axis = None) -> Expr:
 
 
 def _copies(x: Expr, whole: Sequence[int], each: Sequence[int]) -> Expr:
-    """For each axis: so many copies of the whole, and within them so many of each element."""
+    """Repeat each element `each` times and then the whole `whole` times, with one count for each axis."""
     triples = list(zip(whole, x.shape, each))
     # An axis of size one is left out, so that the rank stays low.
     sizes = [(own, size) for m, n, k in triples for own, size in ((1, m), (n, n), (1, k)) if size != 1]
@@ -151,7 +154,7 @@ def _sliding_window_view(x: Expr, window_shape: Any, axis: Axis = None) -> Expr:
 def _full_like(x: Expr, fill_value: Array, dtype: Any = None, order: str = "K", shape: Any = None) -> Expr:
     fill = cast(as_nodes(fill_value, x)[0], x.dtype if dtype is None else node_dtype(dtype, x))
     shape = x.shape if shape is None else as_shape(shape)
-    return BROADCAST.make(fill, attr=shape, context=x.context)  # the owner decides later floats
+    return BROADCAST.make(fill, attr=shape, context=x.context)  # the context decides later float types
 
 
 HANDLERS.update({f: _permuting(f) for f in (np.swapaxes, np.moveaxis, np.rollaxis)})

@@ -1,6 +1,6 @@
 """Sorting, searching and quantiles.
 
-Positions jump, but the values found at them do not. So those formulas are `continuous`.
+Sorted positions are discontinuous, but the values found at them are not. So those formulas are `continuous`.
 """
 
 import math
@@ -35,6 +35,8 @@ def _sorted(x: Expr) -> Expr:
 
 
 def _along_any_axis(on_last_axis: Callable[[Expr], Expr]) -> Callable[..., Expr]:
+    """Return the handler of `sort` or `argsort`, given its form for the last axis."""
+
     def handler(x: Expr, axis: int | None = -1, kind: str | None = None, stable: bool | None = None) -> Expr:
         check_option(kind, "kind", *_SORTS)
         x, axis = with_one_axis(x, axis)
@@ -44,7 +46,7 @@ def _along_any_axis(on_last_axis: Callable[[Expr], Expr]) -> Callable[..., Expr]
 
 
 def _partitioning(function: Callable[..., Any]) -> Callable[..., Expr]:
-    """What is sorted is also partitioned."""
+    """Return the handler of `partition` or `argpartition`. It sorts fully, which partitions at every position."""
 
     def handler(x: Expr, kth: Any, axis: int | None = -1, kind: str | None = None) -> Expr:
         np.partition(np.empty(x.size if axis is None else x.shape[axis], bool), kth)  # checks kth
@@ -86,7 +88,7 @@ def _digitize(x: Array, bins: Array, right: bool = False) -> Expr:
 
 
 def _order_statistic(x: Expr, position: Array, skip_nan: bool) -> Expr:
-    """On the last axis, at positions that may lie between two elements."""
+    """Return the sorted last axis at some positions, interpolating linearly between two elements."""
     x = gather(x, _order(x), -1)
     below = np.floor(position)
     index = cast(below, INT)
@@ -96,6 +98,8 @@ def _order_statistic(x: Expr, position: Array, skip_nan: bool) -> Expr:
 
 
 def _quantiles(skip_nan: bool) -> Callable[..., Expr]:
+    """Return the handler of `np.quantile` or `np.nanquantile`."""
+
     def handler(a: Array, q: Array, axis: Axis = None, method: str = "linear", keepdims: bool = False) -> Expr:
         q, a = as_operand(q), promote([a, *as_nodes(q, a)], "f")[0]
         axes = axes_of(a, axis)

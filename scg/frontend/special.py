@@ -1,4 +1,4 @@
-"""The functions of `scipy.special` that are no primitives of their own."""
+"""The functions of `scipy.special` that are written in terms of primitives."""
 
 import math
 
@@ -35,7 +35,7 @@ def _box_cox(x: Array, log_x: Array, power: Array) -> Array:
 
 @smooth
 def _reciprocal_gamma(x: Array) -> Array:
-    """By reflection to the left, where it passes smoothly through 0 at the poles of Γ."""
+    """Return 1 / Γ(x). Below ½ it uses the reflection formula, which passes smoothly through 0 at Γ's poles."""
     pole = np.rint(x)
     sine = np.sin(math.pi * (x - pole)) * (1 - 2 * (pole % 2))
     return where(x < 0.5, absorbing_mul(sine, sp.gamma(1 - x)) / math.pi, 1 / sp.gamma(x))

@@ -1,4 +1,4 @@
-"""The elementwise functions of NumPy that are no primitives of their own."""
+"""The elementwise functions of NumPy that are written in terms of primitives, or that check their operands first."""
 
 import math
 from collections.abc import Callable
@@ -42,6 +42,8 @@ def _on_integers(op: ew.Elementwise) -> Callable[..., Expr]:
 
 
 def _or_on_booleans(arithmetic: ew.Elementwise, logic: ew.Elementwise) -> Callable[..., Expr]:
+    """Return a handler that uses `logic` if the operands are booleans, as NumPy does, and otherwise `arithmetic`."""
+
     def handler(x: Array, y: Array) -> Expr:
         args = promote((x, y))
         return (logic if args[0].dtype == BOOL else arithmetic).make(*args)
@@ -140,7 +142,7 @@ def _ldexp(x: Array, exponent: Array) -> Expr:
 @handles(np.sinc)
 @smooth
 def _sinc(x: Expr) -> Expr:
-    """Near zero by its series, as the quotient's derivatives cancel there."""
+    """Use the Taylor series near zero, where the quotient's derivatives cancel."""
     angle = math.pi * x
     series = np.polyval([(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))], angle * angle)
     return where(np.abs(angle) < 0.5, series, np.sin(angle) / angle)

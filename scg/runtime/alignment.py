@@ -22,7 +22,7 @@ _REMEDY = "Put them in one order, as `b.reindex_like(a)` does, or pass `.to_nump
 
 
 class SourceAxis(NamedTuple):
-    """An axis of a parameter, an input, a draw or a constant."""
+    """An axis of a parameter, an input, a draw or a constant, with the labels that it was declared with."""
 
     node: Node | None  # None for a constant
     axis: int
@@ -30,12 +30,13 @@ class SourceAxis(NamedTuple):
 
 
 def check_same(ours: AxisLabels, theirs: AxisLabels, what: str, other: str) -> None:
-    """For two axes that must have the same labels."""
+    """Raise `GraphError` if two axes that are paired by position have contradictory labels."""
     if ours.contradicts(theirs):
         raise _refusal(ours, theirs, what, other)
 
 
 def _refusal(ours: AxisLabels, theirs: AxisLabels, what: str, other: str, site: Site | None = None) -> GraphError:
+    """Return the error for two axes whose labels differ, which names the first difference."""
     k = ours.first_difference(theirs) or 0
     other = other.replace("a constant", "another") if what == other else other
     how = "the same labels in another order" if ours.reorders(theirs) else "different labels"
@@ -47,14 +48,14 @@ def _refusal(ours: AxisLabels, theirs: AxisLabels, what: str, other: str, site: 
 
 
 def axis_name(axis: int, holder: object) -> str:
-    """As pandas calls it."""
+    """Name an axis in pandas's words, such as "the columns of input 'x'"."""
     return f"{('the index', 'the columns')[axis] if axis < 2 else f'axis {axis}'} of {holder}"
 
 
 class Alignment:
-    """Follows each source through the operations that keep its axis, to find the sources that it is paired with.
+    """A dataflow analysis that finds which labelled axes a graph pairs by position.
 
-    A set of sources is an integer, with a bit for each.
+    It follows each source axis through the operations that keep it. A set of sources is a bit mask.
     """
 
     def __init__(self, graph: FrozenGraph) -> None:
@@ -80,9 +81,11 @@ class Alignment:
                 self._partners[k] |= bits
 
     def check(self, given: Mapping[str, Labels], drawn: Collection[str] = ()) -> None:
-        """`given` has the labels of each value of a call by its node's name. They replace the declared ones.
+        """Raise `GraphError` if a call would pair entries that have different labels.
 
-        A value in `drawn` is a data set, from which batches of rows are drawn at random.
+        Args:
+            given: The labels of each value of the call, by its node's name. They replace the declared ones.
+            drawn: The names of the values that are data sets, from which minibatches of rows are drawn at random.
         """
         labels: dict[int, tuple[AxisLabels, ...]] = {}
         replaced = 0  # the sources that take the call's order: a bare parameter stays in the declared one
@@ -106,7 +109,7 @@ class Alignment:
                 self._check_pair(a, b, labels, strictly=False)
 
     def _check_order(self, k: int, labels: tuple[AxisLabels, ...], replaced: int) -> None:
-        """The declared rows may come shuffled only if all that depends on their order is replaced with them."""
+        """Refuse a shuffle of the declared labels, unless all that depends on their order is replaced with them."""
         node, _, declared = self.sources[k]
         if node is None:
             for ours, theirs in itertools.combinations(labels, 2):
@@ -118,11 +121,13 @@ class Alignment:
                 raise _refusal(labels[0], declared[0], self._name(k), "the declared labels")
 
     def _check_pair(self, a: int, b: int, labels: Mapping[int, tuple[AxisLabels, ...]], strictly: bool) -> None:
+        """Refuse two sources if all their labels contradict, at the line where they first meet."""
         if all(x.contradicts(y, strictly) for x in labels[a] for y in labels[b]):
             site = next((e.site for bits, e in self._meetings.items() if bits >> a & bits >> b & 1), None)
             raise _refusal(labels[a][0], labels[b][0], self._name(a), self._name(b), site)
 
     def _common(self, a: int, b: int) -> int:
+        """Return the sources that are paired with both a and b."""
         return self._partners[a] & self._partners[b]
 
     def _are_rows(self, k: int) -> bool:
@@ -135,13 +140,14 @@ class Alignment:
         return members(bits, range(len(self.sources)))
 
     def _add_sources(self, e: Expr, node: Node | None, labels: list[Labels]) -> None:
+        """Start a source on each axis of e that has more than one element."""
         long_axes = [axis for axis, size in enumerate(e.shape) if size > 1]
         for count, axis in enumerate(long_axes):
             self._along[e][axis] = self._along[e].get(axis, 0) | 1 << len(self.sources)
             self.sources.append(SourceAxis(node, axis if node else count, tuple(x[axis] for x in labels if axis in x)))
 
     def _visit(self, e: Expr) -> list[Expr]:
-        """Passes the sources on to e. Returns its users, if it gained any."""
+        """Propagate the sources of e's arguments to e. Return its users if it gained any, for the worklist."""
         own, before = self._along[e], dict(self._along[e])
         for i, arg in self._flow.edges[e]:
             kept = {a: a for a in range(arg.ndim)} if e.op is CARRY or e.op is CHOLESKY else e.op.axes(e, i)
@@ -164,5 +170,6 @@ class Alignment:
         return [user for _, user in self._flow.users[e]] if own != before else []
 
     def _meet(self, bits: int, e: Expr) -> None:
+        """Record that some sources share an axis at e."""
         if bits.bit_count() > 1:
             self._meetings.setdefault(bits, e)

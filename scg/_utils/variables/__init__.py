@@ -1,1 +1,1 @@
-"""What black boxes read by name, such as a module's globals, which a pickle of their functions leaves behind."""
+"""Tracks the variables that black boxes read by name, such as globals, which their pickles do not carry to workers."""

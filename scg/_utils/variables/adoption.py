@@ -20,6 +20,7 @@ _initialized: dict[Variable, bool] = {}  # whether a pool's initializer gave it 
 
 
 def _note_fork() -> None:
+    """Record which of the user's globals are None as a child process starts."""
     for name, module in list(sys.modules.items()):
         if is_users(name):
             _unset_at_fork[name] = {key for key, value in namespace_of(module).items() if value is None}
@@ -30,6 +31,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 @functools.cache
 def _unset_in_source(module: str) -> set[str]:
+    """Return the globals whose last top-level assignment in a module's source is None."""
     latest: dict[str, Any] = {}
     with contextlib.suppress(KeyError, OSError, SyntaxError, TypeError):
         for line in ast.parse(inspect.getsource(sys.modules[module])).body:
@@ -49,7 +51,7 @@ def _is_initialized(x: Variable) -> bool:
 
 
 def _is_importable(module: str) -> bool:
-    """If not, its functions can only have come by value, with their globals."""
+    """Whether a module can be imported here. If not, its functions were pickled by value, with their globals."""
     try:
         importlib.import_module(module)
     except ImportError:
@@ -58,7 +60,7 @@ def _is_importable(module: str) -> bool:
 
 
 def differing(digests: Mapping[Variable, Digest]) -> list[Variable]:
-    """The variables that have another value here. A resource that only one process has opened does not count."""
+    """Return the variables that have another value here. A resource that only one process has opened is left out."""
     digest = Digester()
     unset = digest(None)
 
@@ -72,7 +74,7 @@ def differing(digests: Mapping[Variable, Digest]) -> list[Variable]:
 
 
 def assign(values: Mapping[Variable, Any], variables: Iterable[Variable]) -> None:
-    """Also clears the caches of functions among the `variables`, which may be out of date."""
+    """Set variables to new values. If any is set, clear the caches of the memoised functions among `variables`."""
     for variable, value in values.items():
         try:
             if value is MISSING:

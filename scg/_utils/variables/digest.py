@@ -1,4 +1,4 @@
-"""Digests of values, which agree between processes that hold the same."""
+"""Hashes of Python values, which are equal in processes that hold equal values."""
 
 import collections
 import contextlib
@@ -34,11 +34,14 @@ _checksums: dict[int, int] = {}  # of arrays that cannot change, by their id
 
 
 class Digest(NamedTuple):
+    """The hash of a value, and whether it covers all of it."""
+
     value: bytes
     is_complete: bool  # False if part of it cannot be pickled, such as a lock or a connection
 
 
 def look_up(module: Any, path: str) -> Any:
+    """Return the attribute of a module at a dotted path. An empty path gives the module."""
     return functools.reduce(getattr, path.split("."), module) if path else module
 
 
@@ -50,33 +53,36 @@ def is_importable_by_name(thing: Any) -> bool:
 
 
 def is_imported(module: str) -> bool:
-    """Rather than pickled along with whatever uses it."""
+    """Whether a worker imports this module, rather than receiving its contents pickled by value."""
     by_value = cloudpickle.list_registry_pickle_by_value()
     return module != "__main__" and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
 
 
 def namespace_of(module: Any) -> dict[str, Any]:
-    """Unlike `vars`, this does not wake a module that loads lazily."""
+    """Return a module's globals. Unlike `vars`, this does not trigger a module that loads lazily."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
 @functools.cache
 def is_followed(module: str | None) -> bool:
+    """Whether a module's variables are tracked: it is not scg, a library that scg uses, or the standard library."""
     package = str(module).partition(".")[0]
     return package not in LIBRARIES and package not in sys.stdlib_module_names
 
 
 def is_installed(module: str) -> bool:
+    """Whether a module's file lies in site-packages or the standard library."""
     return str(namespace_of(sys.modules.get(module)).get("__file__")).startswith(_INSTALLED)
 
 
 def is_users(module: str) -> bool:
+    """Whether a module is the user's own code, rather than an installed package."""
     return is_followed(module) and not is_installed(module)
 
 
 @functools.lru_cache(4096)
 def names_in(code: types.CodeType) -> tuple[frozenset[str], tuple[str, ...], tuple[tuple[str, int], ...]]:
-    """All that the code and the functions within it name; the globals among that; and the imports with their levels."""
+    """Return the names that code and its nested functions use, the globals among them, and (module, level) imports."""
     steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     names, read = set(code.co_names), {x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     imports = [(x.argval, steps[k - 2].argval) for k, x in enumerate(steps) if x.opname == "IMPORT_NAME"]
@@ -86,7 +92,7 @@ def names_in(code: types.CodeType) -> tuple[frozenset[str], tuple[str, ...], tup
 
 
 def _checksum(array: np.ndarray) -> int:
-    """One that nothing can write to is read only once."""
+    """Return an array's CRC-32, which is cached if nothing can write to the array."""
     if id(array) in _checksums and not array.flags.writeable:
         return _checksums[id(array)]
     checksum, base = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data), array
@@ -99,7 +105,7 @@ def _checksum(array: np.ndarray) -> int:
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles only to compare, and notes the modules, classes and functions that it meets."""
+    """A pickler whose output is only hashed. It records the modules, classes and functions that it meets."""
 
     def __init__(self, met: dict[int, Any]) -> None:
         self.file = io.BytesIO()
@@ -127,6 +133,7 @@ class _Pickler(pickle.Pickler):
         return reducer(x) if reducer else NotImplemented
 
     def _parts(self, x: Any) -> Any:
+        """Return what stands for x in a hash, or None to pickle it as usual."""
         if isinstance(x, types.ModuleType):
             is_sent = not is_imported(x.__name__) and x.__name__ != "__main__"
             return [v for name, v in vars(x).items() if not name.startswith("__")] if is_sent else [x.__name__]
@@ -155,10 +162,10 @@ class _Pickler(pickle.Pickler):
 
 
 class _PartialPickler(_Pickler):
-    """For a value that cannot be pickled. Only its data and the user's own objects count."""
+    """The fallback for a value that cannot be pickled, which hashes only its data and the user's own objects."""
 
     def persistent_id(self, x: Any) -> Any:
-        """Equal strings and sets give equal bytes in any process."""
+        """Encode strings and sets so that equal ones give equal bytes in any process."""
         if type(x) in (set, frozenset):
             return repr(sorted(repr(member) for member in x if isinstance(member, PLAIN))).encode()
         return x.encode(errors="replace") + b"." if type(x) is str else None
@@ -171,6 +178,7 @@ class _PartialPickler(_Pickler):
 
 
 def attributes(cls: type) -> dict[str, Any]:
+    """Return a class's own attributes, without those that Python keeps for itself."""
     return {
         name: x
         for name, x in vars(cls).items()
@@ -179,7 +187,7 @@ def attributes(cls: type) -> dict[str, Any]:
 
 
 class Digester:
-    """`met` gains the modules, classes and functions within each value, by their id."""
+    """Computes digests, and collects in `met`, by id, the modules, classes and functions within the values."""
 
     def __init__(self) -> None:
         self.met: dict[int, Any] = {}

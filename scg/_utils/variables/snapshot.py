@@ -24,11 +24,11 @@ from scg._utils.variables.digest import (
 
 _BY_ANY_NAME = frozenset({"eval", "exec", "getattr", "globals", "vars", "__dict__"})
 _OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__", "__dict__")
-MISSING: Any = NotImplemented  # as is an attribute that a class only inherits; this object is the same after pickling
+MISSING: Any = NotImplemented  # an unset or only inherited attribute; this object keeps its identity when pickled
 
 
 class Variable(NamedTuple):
-    """An attribute of a module, or of a class or function in it. A number is a cell of a function's closure."""
+    """An attribute of a module, or of a class or function in it. An integer `name` is a cell of a closure."""
 
     module: str
     owner: str
@@ -38,10 +38,12 @@ class Variable(NamedTuple):
         return ".".join(str(part) for part in self if part != "")
 
     def holder(self) -> tuple[Any, str]:
+        """Return the object and the attribute name with which to get or set the variable."""
         owner = look_up(importlib.import_module(self.module), self.owner)
         return (owner.__closure__[self.name], "cell_contents") if isinstance(self.name, int) else (owner, self.name)
 
     def get(self) -> Any:
+        """Return the variable's value in this process, or `MISSING`."""
         with contextlib.suppress(AttributeError, ImportError, ValueError):
             holder, name = self.holder()
             is_namespace = isinstance(holder, type | types.ModuleType)
@@ -50,7 +52,10 @@ class Variable(NamedTuple):
 
 
 class Snapshot:
-    """Of the callables as they are now. `own` is the digest of what their pickle holds."""
+    """The present values and digests of all the variables that some callables may read.
+
+    `own` is the digest of the callables themselves: of what their pickle holds.
+    """
 
     def __init__(self, callables: Any = None) -> None:
         self._digest = Digester()
@@ -67,17 +72,19 @@ class Snapshot:
             self._take(self._globals())
 
     def _take(self, variables: Iterable[Variable]) -> None:
+        """Record the value and digest of each variable that is new."""
         for variable in list(variables):
             if variable not in self.values:
                 value = variable.get()
                 self.values[variable], self.digests[variable] = value, self._digest(value)
 
     def _meet(self, thing: Any) -> None:
+        """Queue a module, class or function to be followed."""
         if thing is not None:
             self._digest.met[id(thing)] = thing
 
     def _follow(self, thing: Any) -> Iterator[Variable]:
-        """The variables of a class or a function. Of an installed package, only plain public settings count."""
+        """Yield the variables of a class or a function. Of an installed package, only plain public settings count."""
         if isinstance(thing, types.ModuleType):
             if is_imported(name := thing.__name__) and is_followed(name) and thing is sys.modules.get(name):
                 self._modules[name] = thing
@@ -103,6 +110,7 @@ class Snapshot:
         return [] if is_installed(function.__module__) else [*_OF_FUNCTIONS, *cells]
 
     def _read(self, function: types.FunctionType) -> None:
+        """Record the names that a function's code uses, and queue the modules that it may read them from."""
         names, _, imports = names_in(function.__code__)
         module = function.__globals__.get("__name__", "")
         self._meet(sys.modules.get(module))
@@ -114,7 +122,7 @@ class Snapshot:
                 self._meet(sys.modules.get(name.partition(".")[0]))
 
     def _globals(self) -> Iterator[Variable]:
-        """Any that the code names, since it may get a module as a value."""
+        """Yield each global of any module met whose name the code uses, since code may get a module as a value."""
         by_any_name = not self._names.isdisjoint(_BY_ANY_NAME)
         for module, namespace in ((name, vars(x)) for name, x in self._modules.items()):
             installed = is_installed(module)
@@ -127,12 +135,14 @@ class Snapshot:
 
 
 def _is_part_of(module: str, value: Any) -> bool:
+    """Whether a value is a submodule of a module, or a function or class defined in it."""
     if isinstance(value, types.ModuleType):
         return value.__name__.startswith(f"{module}.")
     return isinstance(value, types.FunctionType | type) and value.__module__ == module
 
 
 def _is_setting(name: str, value: Any) -> bool:
+    """Whether an attribute is public, and holds only plain data."""
     if isinstance(value, dict | list | tuple | set):
         members = value.values() if isinstance(value, dict) else value
         return name[0] != "_" and all(_is_setting(name, x) for x in members)

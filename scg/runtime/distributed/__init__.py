@@ -1,1 +1,1 @@
-"""Spreads the samples of a call over the workers of an executor."""
+"""Distributes the samples of a call over the workers of an executor."""

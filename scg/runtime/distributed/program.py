@@ -1,7 +1,7 @@
-"""A program whose samples run in parts, each of whole groups.
+"""A program whose samples are split into parts that run on workers. No part splits a tile of samples.
 
 The parts, and the order in which their results are added, depend on the graph and the number of samples
-alone. Only their packing into tasks adapts.
+alone. Only their packing into tasks adapts, so results do not depend on the workers.
 """
 
 import contextvars
@@ -23,20 +23,22 @@ from scg.ir.ops.noise import CALL
 from scg.pickling import boxes_in, user_code
 from scg.runtime.distributed.workers import Workers
 
-_MAX_PARTS, _MAX_PIECES, _MAX_ELEMENTS = 1024, 2**16, 2**26  # in a call; under way; in their results
-_FEW_PARTS = 128  # below which each sample's black boxes are spread apart
+_MAX_PARTS, _MAX_PIECES, _MAX_ELEMENTS = 1024, 2**16, 2**26  # per call; in flight; in their results
+_FEW_PARTS = 128  # below which each sample's black boxes run as tasks of their own
 _MIN_TASKS, _MAX_TASKS = 4, 1024
 _FIRST_GUESS, _TASK_SECONDS, _BYTES_PER_SECOND = 30.0, 0.002, 2**28  # the work of a call; a task's overhead
 
 
 class _Piece(NamedTuple):
+    """The unit of work: one part of the samples of one call."""
+
     call: int
     part: range
     recorded: range | None = None  # if set, only these samples' black boxes are wanted
 
 
 class _PartRunner:
-    """What a worker keeps between calls."""
+    """The job that a worker keeps between calls. It compiles and runs the program for each size of part."""
 
     def __init__(self, backend: Backend, results: dict[int, list[Expr]], defaults: Arguments) -> None:
         self.backend, self.results, self.defaults = backend, results, defaults
@@ -48,7 +50,7 @@ class _PartRunner:
         return vars(self) | {"programs": {}}
 
     def __call__(self, request: tuple[dict[Hashable, Any], Sequence[_Piece]]) -> tuple[list[Any], float]:
-        """The pieces' results, and the seconds that they took."""
+        """Return the pieces' results, and the seconds that they took."""
         changed, pieces = request
         for box, (function, filled, factory) in zip(self.boxes, self.user_code):  # the program stays as it is
             vars(box).update(function=function, arguments=filled)
@@ -60,6 +62,7 @@ class _PartRunner:
         return [self._answer(arguments, piece) for piece in pieces], time.perf_counter() - start
 
     def _answer(self, arguments: Arguments, piece: _Piece) -> Any:
+        """Return a piece's results, or only what its black boxes returned if it asks for that record."""
         if piece.recorded is None:
             return self.run(arguments, piece, None)
         ledger = Ledger(piece.recorded, {})
@@ -67,6 +70,7 @@ class _PartRunner:
         return ledger.entries
 
     def run(self, arguments: Arguments, piece: _Piece, ledger: Ledger | None) -> list[np.ndarray]:
+        """Run one piece. A ledger records the black boxes' results, or replays them."""
         context = contextvars.copy_context()
         context.run(LEDGER.set, ledger)
         own = {**arguments, CALL: piece.call, **part_arguments(piece.part.start, piece.recorded)}
@@ -80,9 +84,15 @@ class _PartRunner:
 
 
 class DistributedProgram(Program):
-    """`build` gives the results for that many samples, as `part_arguments` places them.
+    """A program that runs the parts of its samples on an executor, and combines their results.
 
-    They are means over the samples. With `by_sample`, all but the first have the samples on a leading axis.
+    Args:
+        executor: Where the parts run.
+        backend: What compiles the program, on each worker.
+        tiling: How the samples are grouped.
+        build: Gives the results for a part of that many samples, which `part_arguments` places in the call.
+        defaults: The arguments that workers keep, so that a call sends only those that differ.
+        by_sample: Whether all results but the first have the samples on a leading axis. Otherwise they are means.
     """
 
     def __init__(
@@ -118,6 +128,7 @@ class DistributedProgram(Program):
         return [np.array(column) for column in zip(*itertools.chain.from_iterable(blocks))]
 
     def _calls(self, arguments: Arguments, calls: Sequence[int]) -> Iterator[list[np.ndarray]]:
+        """Run some calls together, and return an iterator over each one's combined results."""
         check_memory(2 * self.result_bytes, self.job.results[len(self.parts[0])])  # the parts, then joined
         changed = {
             name: x for name, x in arguments.items() if name in self.read and x is not self.job.defaults.get(name)
@@ -139,12 +150,13 @@ class DistributedProgram(Program):
         return (self._joined(list(itertools.islice(answers, len(self.parts)))) for _ in calls)
 
     def _task_count(self, calls: int, argument_bytes: int) -> int:
-        """The number of workers is unknown. So it balances the overhead of all tasks with the length of one."""
+        """Choose a count that balances all tasks' overhead with one task's length, not knowing how many workers run."""
         overhead = _TASK_SECONDS + argument_bytes / _BYTES_PER_SECOND
         best = math.sqrt((_FIRST_GUESS if self.seconds is None else self.seconds) * calls / overhead)
         return min(2 ** round(math.log2(max(best, _MIN_TASKS))), _MAX_TASKS)
 
     def _run_on_workers(self, changed: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
+        """Pack the pieces into tasks, run them, and note how long a call's work took."""
         size = math.ceil(len(pieces) / tasks)
         answers, seconds = zip(
             *self.workers.map([(changed, pieces[k : k + size]) for k in range(0, len(pieces), size)])
@@ -153,6 +165,8 @@ class DistributedProgram(Program):
         return itertools.chain.from_iterable(answers)
 
     def _joined(self, answers: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+        """Combine the parts' results, by weighted means or by concatenation."""
+
         def mean(column: Sequence[np.ndarray]) -> np.ndarray:
             with np.errstate(all="ignore"):
                 partial_means = (x * np.float64(len(part) / self.samples) for x, part in zip(column, self.parts))

@@ -1,7 +1,7 @@
-"""Gets tasks to an executor's workers, and what the tasks need to each worker once.
+"""Sends tasks to an executor's workers, and the job that the tasks share to each worker only once.
 
-An executor cannot address a worker. So a task travels bare, and comes back undone from a process that lacks
-its job, or the present values of what its black boxes read. One task then goes out again with those, and the
+An executor cannot address a worker. So a task travels without the job, and returns a cache miss from a process that
+lacks it, or lacks the present values of what its black boxes read. One task then goes out again with those, and the
 others wait for that one.
 """
 
@@ -26,12 +26,14 @@ from scg._utils.variables.snapshot import Snapshot, Variable
 from scg.errors import GraphError
 from scg.pickling import Process, this_process
 
-_MAX_JOBS, _MEMORY_FRACTION = 32, 1 / 16  # that a worker keeps besides the latest, if a caller dies without a word
+_MAX_JOBS, _MEMORY_FRACTION = 32, 1 / 16  # a worker's cache, besides the latest job: a caller may die unannounced
 _LARGE_JOB = 2**24  # bytes
-_RELEASE_ROUNDS, _RELEASE_SECONDS = 6, 0.01  # which a task lingers, so that other workers take the next
+_RELEASE_ROUNDS, _RELEASE_SECONDS = 6, 0.01  # an eviction task sleeps, so that other workers take the next
 
 
 class Job(Protocol):
+    """A callable that workers cache, and that answers each task's request."""
+
     user_code: Any  # the black boxes' callables, which may be replaced
 
     def __call__(self, request: Any) -> Any: ...
@@ -39,13 +41,15 @@ class Job(Protocol):
 
 @dataclass
 class _CachedJob:
+    """A job in a worker's cache."""
+
     job: Job
     version: bytes  # the digest of its `user_code`
     size: int = 0  # of its pickle
 
 
 class _JobCache:
-    """What this process keeps for its callers."""
+    """The jobs that this process keeps for its callers, with least-recently-used eviction."""
 
     def __init__(self) -> None:
         self.jobs: dict[uuid.UUID, _CachedJob] = {}  # the least recently used first
@@ -71,6 +75,7 @@ _own: weakref.WeakValueDictionary[uuid.UUID, _CachedJob] = (
 
 
 def as_executor(executor: Any) -> Executor:
+    """Return a `concurrent.futures.Executor` for the user's `executor=`, which may be a Dask client."""
     if hasattr(executor, "get_executor"):  # a Dask client
         executor = executor.get_executor(pure=False)
     if not isinstance(executor, Executor):
@@ -79,11 +84,15 @@ def as_executor(executor: Any) -> Executor:
 
 
 class _Done(NamedTuple):
+    """A task's result, and the process that computed it."""
+
     process: Process
     result: Any
 
 
 class _CacheMiss(NamedTuple):
+    """The answer of a process that could not run a task: whether it lacks the job or its callables, and variables."""
+
     process: Process
     job: bool
     user_code: bool
@@ -92,7 +101,7 @@ class _CacheMiss(NamedTuple):
 
 @dataclass(repr=False)
 class _Task:
-    """One object, as Dask would look through the arguments of a function."""
+    """A request for a worker. It is one opaque object, as Dask would search through the arguments of a function."""
 
     token: uuid.UUID
     caller: Process
@@ -110,6 +119,7 @@ class _Task:
         return cached if isinstance(cached, _CacheMiss) else _Done(this_process(), cached.job(self.request))
 
     def _receive(self) -> _CachedJob | _CacheMiss:
+        """Update this process from what the task carries. Return its job, or what is still missing."""
         cached = _worker.jobs.pop(self.token, None) or _own.get(self.token)
         if cached is None and self.pickled:
             _worker.make_room()
@@ -132,6 +142,7 @@ class _Task:
         return cached
 
     def _stale(self) -> list[Variable]:
+        """Return the variables whose values here differ from the caller's."""
         if agreed == self.digests:
             return []
         # A resource that agreed before is not compared again: the black box may have used it since.
@@ -142,6 +153,8 @@ class _Task:
 
 @dataclass(repr=False)
 class _Release:
+    """A task that evicts a job from the worker that runs it."""
+
     token: uuid.UUID
 
     def __call__(self) -> Process:
@@ -152,7 +165,7 @@ class _Release:
 
 
 def _release(executor: Executor, token: uuid.UUID, holders: set[Process]) -> None:
-    """Sends out tasks until each holder has taken one. Some may have died, and the executor may be closed."""
+    """Send out eviction tasks until each holder has run one. Some may have died, and the executor may be closed."""
     with contextlib.suppress(Exception):
         for attempt in range(_RELEASE_ROUNDS):
             futures = [executor.submit(_Release(token)) for _ in range(len(holders) * 2**attempt)]
@@ -160,13 +173,13 @@ def _release(executor: Executor, token: uuid.UUID, holders: set[Process]) -> Non
 
 
 def _release_later(caller: Process, executor: Executor, token: uuid.UUID, holders: set[Process]) -> None:
-    """The collector may call this while its thread holds any lock, even one of `threading`'s."""
+    """Evict a job from a new raw thread: the garbage collector may call this while any lock is held."""
     if holders and caller == this_process():
         _thread.start_new_thread(_release, (executor, token, holders))
 
 
 class Workers:
-    """They keep the job for as long as this object lives."""
+    """A handle on an executor's workers, which cache one job for as long as the handle lives."""
 
     def __init__(self, executor: Executor, job: Job) -> None:
         self.executor, self.token, self.holders = executor, uuid.uuid4(), set[Process]()
@@ -182,6 +195,7 @@ class Workers:
         return pickled
 
     def _supplies(self, miss: _CacheMiss, snapshot: Snapshot) -> tuple[bytes | None, bytes | None]:
+        """Return the pickled job and the pickled changes that a cache miss asks for, each None if it is not needed."""
         user_code = self.cached.job.user_code if miss.user_code else None
         values = {x: snapshot.values[x] for x in miss.variables}
         names = ", ".join(f"`{x}`" for x in values)
@@ -190,7 +204,7 @@ class Workers:
         return self._pickled if miss.job else None, changes
 
     def map(self, requests: Sequence[Any]) -> list[Any]:
-        """`job(request)` for each."""
+        """Return `job(request)` for each request, computed on the workers."""
         answers: list[Any] = [None] * len(requests)
         pending: dict[Future[Any], tuple[int, _CacheMiss | None]] = {}
         waiting: dict[_CacheMiss | None, list[int]] = {}  # for the task that takes to that worker what it lacks
