@@ -26,6 +26,7 @@ class _Peer:
 
 
 class _Jax(_Peer):
+    jax = jax  # for the workloads that only JAX runs
     np, hold, logsumexp = jnp, staticmethod(jax.lax.stop_gradient), staticmethod(jax.nn.logsumexp)
     softplus, sigmoid, relu, lgamma = map(staticmethod, (jax.nn.softplus, jax.nn.sigmoid, jax.nn.relu, jax.lax.lgamma))
 

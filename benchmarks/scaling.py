@@ -16,7 +16,10 @@ import numpy as np
 
 import scg
 from benchmarks.timing import median_times, print_row, seconds
-from benchmarks.workloads import WORKLOADS, core
+from benchmarks.workloads import HEADLINE
+from benchmarks.workloads.base import Workload
+from benchmarks.workloads.discrete import mixed
+from benchmarks.workloads.finance import asian
 from scg.runtime.distributed.workers import as_executor
 
 
@@ -38,7 +41,7 @@ def chain(nodes):
             x = g.stochastic(f"x{k}", scg.Normal(np.tanh(x) + p["t"], 1.0))
         g.cost("c", x**2)
 
-    return core.Workload({"t": 0.3}, 16, "float64", graph, None)
+    return Workload({"t": 0.3}, 16, "float64", graph, None)
 
 
 def _cost_of(build, size):
@@ -51,8 +54,8 @@ def _cost_of(build, size):
 def growth():
     print("| Graph | Size | First gradient, s | Later ones, ms | Added memory, MB |\n|---|---|--:|--:|--:|")
     for build, name, sizes in (
-        (core.mixed, "samples", (10**5, 10**7, 10**8)),
-        (core.asian, "steps", (252, 2520)),
+        (mixed, "samples", (10**5, 10**7, 10**8)),
+        (asian, "steps", (252, 2520)),
         (chain, "nodes", (100, 1000)),
     ):
         for size in sizes:
@@ -70,8 +73,8 @@ def _gradient(w, library):
 
 def _peaks(name, library):
     """Of the process, and what three gradients add to it once the library has run a tiny one."""
-    _gradient(core.mixed(2), library)()
-    w = WORKLOADS[name]()
+    _gradient(mixed(2), library)()
+    w = HEADLINE[name]()
     before, call = megabytes("VmHWM"), _gradient(w, library)
     for _ in range(3):
         call()
@@ -80,7 +83,7 @@ def _peaks(name, library):
 
 def memory():
     print("| Workload | scg's peak, MB | Added | JAX's peak, MB | Added |\n|---|--:|--:|--:|--:|")
-    for name in core.WORKLOADS:
+    for name in HEADLINE:
         print_row(name, *(f"{x:.0f}" for library in ("scg", "jax") for x in in_a_new_process(_peaks, name, library)))
 
 
@@ -92,7 +95,7 @@ def start():
 
 def interrupt():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
-    s, delays = core.mixed(10**12).surrogate(), []
+    s, delays = mixed(10**12).surrogate(), []
     s.programs.gradient_program  # noqa: B018, as that compiles
     for wait in np.linspace(0.2, 0.3, 10):
         threading.Timer(wait, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -112,8 +115,8 @@ def leaks():
         return megabytes("VmRSS"), threading.active_count()
 
     for what, action, count in (
-        ("surrogates", lambda: core.mixed(20_000).surrogate().grad(), 1000),
-        ("calls", core.mixed(16).surrogate().grad, 10**6),
+        ("surrogates", lambda: mixed(20_000).surrogate().grad(), 1000),
+        ("calls", mixed(16).surrogate().grad, 10**6),
     ):
         (memory, threads), (memory_then, threads_then) = after(action, count // 10), after(action, count)
         print(f"{count:,} {what} add {memory_then - memory:.1f} MB and {threads_then - threads} threads")
@@ -147,7 +150,7 @@ def workers():
                 slow = scg.surrogate(g, 512, executor=executor)
                 times.append(np.median([seconds(slow.grad) for _ in range(6)][1:]))
                 if count == 2:
-                    quick = core.mixed(16).surrogate(executor=executor)
+                    quick = mixed(16).surrogate(executor=executor)
                     quick.grad()
                     call = median_times({"call": quick.grad})["call"]
                     task = (

@@ -15,11 +15,9 @@ import numpy as np
 import scg
 from benchmarks.peers import RATE, REPEATS, STEPS, peers_of
 from benchmarks.timing import median_times, print_row, seconds
-from benchmarks.workloads import SUITES, WORKLOADS, hard, sized
+from benchmarks.workloads import JAX_ONLY, SUITES, WORKLOADS
 
-# These import JAX, which the benchmarks of memory must not.
-SUITES = SUITES | {"hard": sized(hard.MODELS)}
-WORKLOADS = WORKLOADS | SUITES["hard"]
+BUILDERS = WORKLOADS | JAX_ONLY
 CALLS = ["grad", "value_and_grad", "hvp", "estimate", "sample", "fit"]
 _CLOSE = 1.5  # A peer whose gradient takes longer than this times the best is not tried for the other calls.
 
@@ -59,7 +57,7 @@ def agree(ours, theirs, draws):
 
 def measure(name, calls=CALLS, rounds=3):
     jax.clear_caches()
-    w, made = WORKLOADS[name](), []
+    w, made = BUILDERS[name](), []
     first = seconds(lambda: made.append(w.surrogate()) or made[0].grad())
     ours, peers = scg_calls(made[0], w.params), peers_of(w)
     jax_first = [seconds(peer["grad"][0]) for peer in peers.values()][0]
@@ -89,7 +87,7 @@ def geometric_mean(values):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["core"], help=f"of {list(SUITES)}, or as 'heston/*/float32'")
+    parser.add_argument("names", nargs="*", default=["headline"], help=f"of {list(SUITES)}, or as 'heston/*/float32'")
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -97,7 +95,7 @@ def main():
     calls, rows = list(dict.fromkeys(["grad", *args.calls])), []
     print_row("Workload", "grad, µs", "Peer", *calls, "First, s", "JAX's, s")
     print(f"|---|--:|---|{'--:|' * (len(calls) + 2)}")
-    for name in (name for x in args.names for name in SUITES.get(x) or fnmatch.filter(WORKLOADS, x)):
+    for name in (name for x in args.names for name in SUITES.get(x) or fnmatch.filter(BUILDERS, x)):
         rows.append(row := measure(name, calls, args.rounds))
         ratios = ("refused" if np.isnan(x) else f"{x:.1f}" for x in row.speedups.values())
         print_row(name, f"{1e6 * row.time:,.0f}", row.peer, *ratios, f"{row.first:.2f}", f"{row.jax_first:.2f}")

@@ -7,6 +7,10 @@ import numpy as np
 
 import scg
 
+LOG_ROOT_TAU = float(0.5 * np.log(2 * np.pi))
+# `logistic`, `vae` and `belief_net` draw from this in turn, so their data depend on the order in which they are built.
+HEADLINE_RNG = np.random.default_rng(0)
+
 
 @dataclass
 class Workload:
@@ -44,3 +48,21 @@ def scaled(size, scale):
 
 def weights(rng, *shape):
     return 0.05 * rng.standard_normal(shape)
+
+
+def named_weights(rng, **shapes):
+    return {name: weights(rng, *shape) for name, shape in shapes.items()}
+
+
+def layers(rng, name, *sizes):
+    params = {f"{name}_w{k}": rng.standard_normal(sizes[k : k + 2]) / sizes[k] ** 0.5 for k in range(len(sizes) - 1)}
+    return params | {f"{name}_b{k}": weights(rng, size) for k, size in enumerate(sizes[1:])}
+
+
+def net(activation, p, name, x, k=0):
+    x = x @ p[f"{name}_w{k}"] + p[f"{name}_b{k}"]
+    return net(activation, p, name, activation(x), k + 1) if f"{name}_w{k + 1}" in p else x
+
+
+def cost_to_go(peer, costs):
+    return peer.jax.lax.cumsum(costs, 0, reverse=True)
