@@ -16,7 +16,7 @@ def gradient_by_hand(p, x, rng):
     def draw(logits):
         return (rng.random((SAMPLES, *logits.shape[-2:])) < expit(logits)).astype(np.float32)
 
-    def log_mass(z, logits):
+    def log_pmf(z, logits):
         return (z * logits - np.logaddexp(0, logits)).sum(-1, keepdims=True)
 
     def leave_one_out(signal):
@@ -25,8 +25,8 @@ def gradient_by_hand(p, x, rng):
     z1 = draw(q1 := dense(p, "q1", x))
     z2 = draw(q2 := dense(p, "q2", z1))
     p1, px = dense(p, "p1", z2), dense(p, "px", z1)
-    second_signal = log_mass(z2, q2) - log_mass(z2, p["prior"]) - log_mass(z1, p1)
-    first_signal = second_signal + log_mass(z1, q1) - log_mass(x, px)
+    second_signal = log_pmf(z2, q2) - log_pmf(z2, p["prior"]) - log_pmf(z1, p1)
+    first_signal = second_signal + log_pmf(z1, q1) - log_pmf(x, px)
     layers = {  # each layer's input, and the slope of the loss in its logits
         "q1": (np.broadcast_to(x, px.shape), (z1 - expit(q1)) * leave_one_out(first_signal)),
         "q2": (z1, (z2 - expit(q2)) * leave_one_out(second_signal)),
@@ -34,9 +34,9 @@ def gradient_by_hand(p, x, rng):
         "px": (z1, expit(px) - x),
     }
     gradient = {"prior": (expit(p["prior"]) - z2).mean((0, 1))}
-    for name, (inputs, slopes) in layers.items():
-        gradient[f"{name}_weights"] = np.tensordot(inputs, slopes, ((0, 1), (0, 1))) / (SAMPLES * len(x))
-        gradient[f"{name}_bias"] = slopes.mean((0, 1))
+    for name, (inputs, gradients) in layers.items():
+        gradient[f"{name}_weights"] = np.tensordot(inputs, gradients, ((0, 1), (0, 1))) / (SAMPLES * len(x))
+        gradient[f"{name}_bias"] = gradients.mean((0, 1))
     return gradient
 
 

@@ -161,13 +161,13 @@ def jax_log_prob(family, argument, value):
     return -0.5 * (value - argument) ** 2 if family == "Normal" else value * argument - jax.nn.softplus(argument)
 
 
-def scored(log_q, cost):
+def score_term(log_q, cost):
     """The samples are on the first axis."""
     return (log_q * jax.lax.stop_gradient(cost - cost.mean(0))).sum() / (SAMPLES - 1)
 
 
 def by_hand_call(model, params):
-    x, hold = jnp.asarray(model.data), jax.lax.stop_gradient
+    x, stop_gradient = jnp.asarray(model.data), jax.lax.stop_gradient
 
     def per_row(terms):
         return terms.reshape(SAMPLES, len(x), -1).sum(-1)
@@ -177,29 +177,39 @@ def by_hand_call(model, params):
         for (name, family), own in zip(model.latents.items(), jax.random.split(key, len(model.latents))):
             logits = model.guide(jnp, p, x, values, name)
             full = logits if values else jnp.broadcast_to(logits, (SAMPLES, *logits.shape))
-            values[name] = jax_draw(family, own, hold(full))
+            values[name] = jax_draw(family, own, stop_gradient(full))
             log_q[name] = per_row(jax_log_prob(family, logits, values[name]))
         cost = -per_row(jax_log_prob(*model.likelihood(jnp, p, values), x))
         priors = {
             n: per_row(jax_log_prob(f, model.prior(jnp, p, values, n), values[n])) for n, f in model.latents.items()
         }
         first, *later = model.latents
-        upper = sum(hold(log_q[name]) for name in later) - sum(priors.values())  # all that a later layer reaches
-        total = cost + hold(log_q[first]) + upper
-        return total.sum() / SAMPLES + scored(log_q[first], total) + sum(scored(log_q[name], upper) for name in later)
+        upper = sum(stop_gradient(log_q[name]) for name in later) - sum(
+            priors.values()
+        )  # all that a later layer reaches
+        total = cost + stop_gradient(log_q[first]) + upper
+        return (
+            total.sum() / SAMPLES
+            + score_term(log_q[first], total)
+            + sum(score_term(log_q[name], upper) for name in later)
+        )
 
     def chain(p, key):
         def step(state, row):
-            z = jnp.argmax(hold(p["moves"])[state] + row, -1)
+            z = jnp.argmax(stop_gradient(p["moves"])[state] + row, -1)
             return z, (state, z)
 
         noise = jax.random.gumbel(key, (len(x), SAMPLES, len(p["means"])), x.dtype)
-        before, z = (s.T for s in jax.lax.scan(step, jnp.zeros(SAMPLES, int), hold(p["own"])[:, None] + noise)[1])
+        before, z = (
+            s.T for s in jax.lax.scan(step, jnp.zeros(SAMPLES, int), stop_gradient(p["own"])[:, None] + noise)[1]
+        )
         log_q = jax_log_prob("Categorical", p["moves"][before] + p["own"], z)
         costs = (
-            hold(log_q) - jax_log_prob("Categorical", p["prior"][before], z) - jax_log_prob("Normal", p["means"][z], x)
+            stop_gradient(log_q)
+            - jax_log_prob("Categorical", p["prior"][before], z)
+            - jax_log_prob("Normal", p["means"][z], x)
         )
-        return costs.sum() / SAMPLES + scored(log_q, jnp.cumsum(costs[:, ::-1], 1)[:, ::-1])
+        return costs.sum() / SAMPLES + score_term(log_q, jnp.cumsum(costs[:, ::-1], 1)[:, ::-1])
 
     return jitted(chain if model.is_chain else layers, params)
 

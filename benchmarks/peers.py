@@ -27,7 +27,7 @@ class _Peer:
 
 class _Jax(_Peer):
     jax = jax  # for the workloads that only JAX runs
-    np, hold, logsumexp = jnp, staticmethod(jax.lax.stop_gradient), staticmethod(jax.nn.logsumexp)
+    np, stop_gradient, logsumexp = jnp, staticmethod(jax.lax.stop_gradient), staticmethod(jax.nn.logsumexp)
     softplus, sigmoid, relu, lgamma = map(staticmethod, (jax.nn.softplus, jax.nn.sigmoid, jax.nn.relu, jax.lax.lgamma))
 
     def __init__(self, dtype, key, draw_in_loop):
@@ -62,7 +62,7 @@ class _Jax(_Peer):
 class _Torch(_Peer):
     def __init__(self, torch, dtype, arrays):
         super().__init__(dtype)
-        self.np, self.hold, self.logsumexp, self.arrays = torch, torch.detach, torch.logsumexp, arrays
+        self.np, self.stop_gradient, self.logsumexp, self.arrays = torch, torch.detach, torch.logsumexp, arrays
         self.softplus, self.sigmoid, self.relu = torch.nn.functional.softplus, torch.sigmoid, torch.relu
         self.lgamma, dtype = torch.lgamma, getattr(torch, dtype)
         self.normal = lambda *shape: torch.randn(shape, dtype=dtype)

@@ -33,10 +33,10 @@ class Workload:
 
 
 def leave_one_out(peer, q):
-    return peer.hold(q - q.mean(0)) * (len(q) / (len(q) - 1))
+    return peer.stop_gradient(q - q.mean(0)) * (len(q) / (len(q) - 1))
 
 
-def divergence(lib, loc, log_scale):
+def kl_to_standard_normal(lib, loc, log_scale):
     """From a standard normal, for each element."""
     return 0.5 * (loc**2 + lib.exp(2 * log_scale) - 1) - log_scale
 

@@ -42,7 +42,7 @@ def cartpole(samples=256, steps=200):
         def step(carry, noise):
             state, alive = carry[0], carry[1] * peer.real(upright(carry[0]))
             a = logit(p["w"], state)
-            push = peer.real(noise < peer.sigmoid(peer.hold(a)))
+            push = peer.real(noise < peer.sigmoid(peer.stop_gradient(a)))
             return (advance(peer.np, state, push), alive), (push, push * a - peer.softplus(a), -alive)
 
         start = tuple(0.1 * peer.uniform(samples) - 0.05 for _ in range(4))
@@ -73,7 +73,7 @@ def policy_net(scale, dtype):
     def by_hand(peer, p):
         def step(x, noise):
             mean = peer.np.tanh(x @ p["w1"] + p["b1"]) @ p["w2"]
-            u = peer.hold(mean + noise)
+            u = peer.stop_gradient(mean + noise)
             x = x @ peer.array(a) + u @ peer.array(b)
             return x, (u, -0.5 * ((u - mean) ** 2).sum(1), (x**2).sum(1))
 
@@ -89,7 +89,7 @@ def lane_change(scale, dtype):
     """A plan and its feedback gains, for a car with noisy actuators that passes parked ones: a kinematic bicycle."""
     rng, samples, steps, parked, dt, wheelbase = np.random.default_rng(0), scaled(127, scale), 51, 5, 0.1, 2.7
     route = np.array([0, 0, 0, 10]) + np.outer(dt * np.arange(steps), [10, 0, 0, 0])  # x, y, heading and speed
-    cars, spread = np.stack([np.linspace(15, 47, parked), rng.normal(-1.5, 0.5, parked)]), np.array([0.3, 0.05])
+    cars, noise_scale = np.stack([np.linspace(15, 47, parked), rng.normal(-1.5, 0.5, parked)]), np.array([0.3, 0.05])
     gains = np.array([[-0.2, 0], [0, -0.2], [0, -1.5], [-0.5, 0]]) + 0.2 * weights(rng, steps, 4, 2)
 
     def drive(lib, state, control):
@@ -105,7 +105,7 @@ def lane_change(scale, dtype):
     def graph(g, p):
         def step(state, stage):
             plan, gain, target = stage
-            control = g.stochastic("control", scg.Normal(plan + (state - target) @ gain, spread))
+            control = g.stochastic("control", scg.Normal(plan + (state - target) @ gain, noise_scale))
             state = drive(np, state, control)
             g.cost("penalty", penalty(np, cars, state, control))
             return state, None
@@ -113,7 +113,7 @@ def lane_change(scale, dtype):
         g.scan(step, g.stochastic("start", scg.Normal(route[0], 0.1)), (p["plan"], p["gains"], route))
 
     def by_hand(peer, p):
-        lib, targets, shocks = peer.np, peer.array(route), peer.array(spread) * peer.normal(steps, samples, 2)
+        lib, targets, shocks = peer.np, peer.array(route), peer.array(noise_scale) * peer.normal(steps, samples, 2)
         start = peer.named(targets[0] + 0.1 * peer.normal(samples, 4))
 
         def step(state, stage):

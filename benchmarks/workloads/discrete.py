@@ -6,7 +6,7 @@ import scg
 from benchmarks.workloads.base import (
     LOG_ROOT_TAU,
     Workload,
-    divergence,
+    kl_to_standard_normal,
     layers,
     leave_one_out,
     named_weights,
@@ -25,7 +25,7 @@ def mixed(samples):
         g.cost("c", (x - 1) ** 2 + scg.softplus(x))
 
     def by_hand(peer, p):
-        b = peer.real(peer.uniform(samples) < peer.sigmoid(peer.hold(p["a"])))
+        b = peer.real(peer.uniform(samples) < peer.sigmoid(peer.stop_gradient(p["a"])))
         x = p["m"] + 2 * b + peer.np.exp(p["s"]) * peer.normal(samples)
         cost = (x - 1) ** 2 + peer.softplus(x)
         peer.named((b, x, cost))
@@ -46,7 +46,9 @@ def mixture(scale, dtype):
 
     def by_hand(peer, p):
         log_p = p["logits"] - peer.logsumexp(p["logits"], 1)[:, None]
-        z = peer.named((peer.uniform(samples, points, 1) > peer.hold(peer.np.exp(log_p)).cumsum(1)[:, :-1]).sum(-1))
+        z = peer.named(
+            (peer.uniform(samples, points, 1) > peer.stop_gradient(peer.np.exp(log_p)).cumsum(1)[:, :-1]).sum(-1)
+        )
         error = peer.named(((peer.array(x) - p["means"][z]) ** 2).sum(-1))
         return (log_p[peer.array(np.arange(points)), z] * leave_one_out(peer, error) + error).sum() / samples
 
@@ -73,16 +75,16 @@ def occupancy(scale, dtype):
         g.cost("kl", sum(scg.kl(x, scg.Normal(0.0, 1.0)).sum() for x in q.values()))
 
     def by_hand(peer, p):
-        lib, known, chance = peer.np, peer.array(sure), peer.sigmoid(p["hidden"])
+        lib, known, probability = peer.np, peer.array(sure), peer.sigmoid(p["hidden"])
         niche, detect = (p[f"{k}_m"] + lib.exp(p[f"{k}_s"]) * peer.normal(samples, *shapes[k]) for k in shapes)
         suited, noticed = peer.array(land) @ niche, peer.array(np.concatenate(days)) @ detect
         noticed = noticed.reshape(samples, *seen.shape)
         base, extra = peer.softplus(suited), (peer.softplus(noticed) - peer.array(seen) * noticed).sum(1) - suited
-        unseen = peer.real(peer.uniform(samples, sites, species) < chance)
-        entropy = (known - 1) * (peer.softplus(p["hidden"]) - chance * p["hidden"])
-        kl = sum(divergence(lib, p[f"{k}_m"], p[f"{k}_s"]).sum() for k in shapes)
+        unseen = peer.real(peer.uniform(samples, sites, species) < probability)
+        entropy = (known - 1) * (peer.softplus(p["hidden"]) - probability * p["hidden"])
+        kl = sum(kl_to_standard_normal(lib, p[f"{k}_m"], p[f"{k}_s"]).sum() for k in shapes)
         peer.named((niche, detect, unseen, base + (known + (1 - known) * unseen) * extra, entropy, kl))
-        return (base + (known + (1 - known) * chance) * extra).sum() / samples + entropy.sum() + kl
+        return (base + (known + (1 - known) * probability) * extra).sum() / samples + entropy.sum() + kl
 
     return Workload(params | {"hidden": weights(rng, sites, species) - 1}, samples, dtype, graph, by_hand)
 
@@ -110,15 +112,18 @@ def semi_supervised(scale, dtype):
         lib, x, encode, decode = peer.np, peer.array(images), p["encode_w0"], p["decode_w0"]
         scores, features = net(peer.softplus, p, "classify", x), peer.softplus(net(None, p, "embed", x))
         log_q = scores - peer.logsumexp(scores, 1)[:, None]
-        out, chance = features @ encode[:hidden] + (encode[hidden:] + p["encode_b0"])[:, None], lib.exp(log_q)
+        out, probability = features @ encode[:hidden] + (encode[hidden:] + p["encode_b0"])[:, None], lib.exp(log_q)
         m, s = out[..., :latent], out[..., latent:]
         style = m + lib.exp(s) * peer.normal(batch, latent)
         h = peer.softplus(style @ decode[:latent] + (decode[latent:] + p["decode_b0"])[:, None])
         logits = h @ p["decode_w1"] + p["decode_b1"]
-        bound = divergence(lib, m, s).sum(-1) + (peer.softplus(logits) - x * logits).sum(-1)
-        label, row = (peer.uniform(batch, 1) > peer.hold(chance).cumsum(1)[:, :-1]).sum(1), peer.array(np.arange(batch))
+        bound = kl_to_standard_normal(lib, m, s).sum(-1) + (peer.softplus(logits) - x * logits).sum(-1)
+        label, row = (
+            (peer.uniform(batch, 1) > peer.stop_gradient(probability).cumsum(1)[:, :-1]).sum(1),
+            peer.array(np.arange(batch)),
+        )
         peer.named((label, style[label, row], bound[label, row]))
-        return (chance * bound.T).sum() + peer.named(float(np.log(classes)) + (chance * log_q).sum(1)).sum()
+        return (probability * bound.T).sum() + peer.named(float(np.log(classes)) + (probability * log_q).sum(1)).sum()
 
     return Workload(params, 1, dtype, graph, by_hand)
 
@@ -150,7 +155,7 @@ def full_mixture(scale, dtype):
         nll = 0.5 * ((white - (inverses * means[:, None]).sum(2)) ** 2).sum(2) + (p["diagonal"] + LOG_ROOT_TAU).sum(1)
         log_q, shares = jax.nn.log_softmax(p["local"]), peer.named(p["mix"] + 0.1 * peer.normal(classes))
         energy = peer.named((jnp.exp(log_q) * (nll + log_q - jax.nn.log_softmax(shares))).sum(1))
-        return energy.sum() + peer.named(divergence(jnp, p["m"], p["s"])).sum()
+        return energy.sum() + peer.named(kl_to_standard_normal(jnp, p["m"], p["s"])).sum()
 
     return Workload(params, 1, dtype, graph, by_hand, jax_only=True)
 

@@ -97,11 +97,13 @@ def autocallable(scale, dtype):
         root, start = dt**0.5 * p["vol"][:, None] * peer.array(factor), lib.log(p["spot"])[:, None] * one
 
         def step(state, noise):
-            log_price = state[0] + peer.hold(drift) + peer.hold(root) @ noise
+            log_price = state[0] + peer.stop_gradient(drift) + peer.stop_gradient(root) @ noise
             paid, *flags = observe(lib.exp(lib.amin(log_price, 0)), *state[1:])
             return (log_price, *flags), (log_price, paid)
 
-        last, (path, paid) = peer.scan(step, (peer.hold(start), one, one < 0), dates, lambda: peer.normal(*start.shape))
+        last, (path, paid) = peer.scan(
+            step, (peer.stop_gradient(start), one, one < 0), dates, lambda: peer.normal(*start.shape)
+        )
         paid = lib.exp(-p["rate"] * peer.array(times[:, None])) * paid
         final = redemption(lib, p, lib.exp(lib.amin(last[0], 0)), *last[1:])
         peer.named((path, paid, final))
@@ -134,15 +136,15 @@ def swap_exposure(scale, dtype):
         return 0.6 * exposure * lib.exp(-dt * p["hazard"].cumsum(0)) * lib.expm1(dt * p["hazard"])
 
     def graph(g, p):
-        decay, spread = transition(np, p)
-        x = g.scan(lambda x, _: (g.stochastic("x", scg.Normal(decay * x, spread)),) * 2, 0.0, length=dates)[1]
+        decay, sigma = transition(np, p)
+        x = g.scan(lambda x, _: (g.stochastic("x", scg.Normal(decay * x, sigma)),) * 2, 0.0, length=dates)[1]
         g.cost("loss", losses(np, p, times, g.input("book", book), x))
 
     def by_hand(peer, p):
-        decay, spread = transition(peer.np, p)
+        decay, sigma = transition(peer.np, p)
 
         def step(x, noise):
-            x = decay * x + spread * noise
+            x = decay * x + sigma * noise
             return x, (x,)
 
         (x,) = peer.scan(step, peer.array(np.zeros(samples)), dates, lambda: peer.normal(samples))[1]

@@ -108,8 +108,8 @@ def knowledge_graph(scale, dtype):
         jax, jnp = peer.jax, peer.np
         rows = peer.named(jax.random.randint(peer.split(), (batch,), 0, facts, "int32"))
         head, relation, tail = peer.array(triples)[rows].T
-        edges = peer.array(popularity.cumsum()[:-1])
-        negatives = peer.named(jnp.searchsorted(edges, peer.uniform(batch, wrong), method="scan_unrolled"))
+        cumulative = peer.array(popularity.cumsum()[:-1])
+        negatives = peer.named(jnp.searchsorted(cumulative, peer.uniform(batch, wrong), method="scan_unrolled"))
         found = p["entity"][jnp.concatenate([head[:, None], tail[:, None], negatives], axis=1)]
         mixed = (found[:, 0] @ p["core"].reshape(31, -1)).reshape(batch, 11, 31)
         query = (mixed * p["relation"][relation][:, :, None]).sum(1)

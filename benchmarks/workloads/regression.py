@@ -6,7 +6,7 @@ import scg
 from benchmarks.workloads.base import (
     HEADLINE_RNG,
     Workload,
-    divergence,
+    kl_to_standard_normal,
     leave_one_out,
     scaled,
     weights,
@@ -44,14 +44,20 @@ def bayesian_net(scale, dtype):
     def graph(g, p):
         w1, w2 = (g.stochastic(f"w{k}", scg.Normal(p[f"m{k}"], np.exp(p[f"s{k}"]))) for k in "12")
         g.cost("error", ((np.tanh(g.input("x", x) @ w1 + p["b"]) @ w2 - y) ** 2).sum())
-        g.cost("kl", divergence(np, p["m1"], p["s1"]).sum() + divergence(np, p["m2"], p["s2"]).sum())
+        g.cost(
+            "kl", kl_to_standard_normal(np, p["m1"], p["s1"]).sum() + kl_to_standard_normal(np, p["m2"], p["s2"]).sum()
+        )
 
     def by_hand(peer, p):
         lib = peer.np
         w1, w2 = (peer.named(p[f"m{k}"] + lib.exp(p[f"s{k}"]) * peer.normal(samples, *p[f"m{k}"].shape)) for k in "12")
         fitted = (lib.tanh(peer.array(x) @ w1 + p["b"]) @ w2[..., None])[..., 0]
         error = peer.named(((fitted - peer.array(y)) ** 2).sum(1))
-        return error.mean() + divergence(lib, p["m1"], p["s1"]).sum() + divergence(lib, p["m2"], p["s2"]).sum()
+        return (
+            error.mean()
+            + kl_to_standard_normal(lib, p["m1"], p["s1"]).sum()
+            + kl_to_standard_normal(lib, p["m2"], p["s2"]).sum()
+        )
 
     return Workload(params, samples, dtype, graph, by_hand)
 
@@ -66,13 +72,13 @@ def hierarchical(scale, dtype):
         effect = g.stochastic("effect", scg.Normal(p["m"], np.exp(p["s"])))
         log_rate = effect[g.input("group", group)] + g.input("x", x) @ p["beta"]
         g.cost("nll", (np.exp(log_rate) - g.input("y", y) * log_rate).sum())
-        g.cost("kl", divergence(np, p["m"], p["s"]).sum())
+        g.cost("kl", kl_to_standard_normal(np, p["m"], p["s"]).sum())
 
     def by_hand(peer, p):
         effect = peer.named(p["m"] + peer.np.exp(p["s"]) * peer.normal(samples, groups))
         log_rate = effect[:, peer.array(group)] + peer.array(x) @ p["beta"]
         nll = peer.named((peer.np.exp(log_rate) - peer.array(y) * log_rate).sum(1))
-        return nll.mean() + divergence(peer.np, p["m"], p["s"]).sum()
+        return nll.mean() + kl_to_standard_normal(peer.np, p["m"], p["s"]).sum()
 
     return Workload(params, samples, dtype, graph, by_hand)
 
@@ -93,12 +99,14 @@ def spike_and_slab(scale, dtype):
 
     def by_hand(peer, p):
         lib, logits = peer.np, p["logits"]
-        chance, log_total = peer.sigmoid(logits), peer.softplus(logits)
-        on = peer.named(peer.real(peer.uniform(samples, features) < chance))
+        probability, log_total = peer.sigmoid(logits), peer.softplus(logits)
+        on = peer.named(peer.real(peer.uniform(samples, features) < probability))
         w = peer.named(p["m"] + lib.exp(p["s"]) * peer.normal(samples, features))
         squares = ((on * w) @ peer.array(x.T) - peer.array(y)) ** 2 * (lib.exp(-2 * p["noise"]) / df)
         nll = peer.named((df + 1) / 2 * lib.log1p(squares).sum(1) + rows * (p["noise"] - log_peak))
-        kl = chance * (logits - log_on + log_off + divergence(lib, p["m"], p["s"])) - log_total - log_off
+        kl = (
+            probability * (logits - log_on + log_off + kl_to_standard_normal(lib, p["m"], p["s"])) - log_total - log_off
+        )
         return ((on @ logits - log_total.sum()) * leave_one_out(peer, nll) + nll).mean() + peer.named(kl).sum()
 
     return Workload(params, samples, dtype, graph, by_hand)
@@ -129,7 +137,9 @@ def mixed_logit(scale, dtype):
         nll = (peer.logsumexp(utility, 2) - (picked * utility).sum(2)).sum((0, 1))
         squares = (lib.exp(2 * p["taste_s"]) + (p["taste_m"] - mean) ** 2) * lib.exp(-2 * log_spread)
         local_kl = (0.5 * (squares - 1) + log_spread - p["taste_s"]).sum((1, 2))
-        kl = divergence(lib, p["mean_m"], p["mean_s"]) + divergence(lib, p["spread_m"], p["spread_s"])
+        kl = kl_to_standard_normal(lib, p["mean_m"], p["mean_s"]) + kl_to_standard_normal(
+            lib, p["spread_m"], p["spread_s"]
+        )
         peer.named((mean, lib.exp(log_spread), taste, nll, local_kl, kl))
         return (nll + local_kl).mean() + kl.sum()
 

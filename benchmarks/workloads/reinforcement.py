@@ -34,10 +34,10 @@ def gridworld(scale, dtype):
 
     def by_hand(peer, p):
         log_p, table = p["logits"] - peer.logsumexp(p["logits"], 1)[:, None], peer.array(moves)
-        edges = peer.np.exp(peer.hold(log_p)).cumsum(1)[:, :-1]
+        cumulative = peer.np.exp(peer.stop_gradient(log_p)).cumsum(1)[:, :-1]
 
         def step(cell, noise):
-            action, moved = (noise[0][:, None] > edges[cell]).sum(1), noise[1] < grip
+            action, moved = (noise[0][:, None] > cumulative[cell]).sum(1), noise[1] < grip
             after = peer.np.where(moved, table[cell, action], cell)
             return after, (cell, action, moved, after)
 
@@ -80,7 +80,7 @@ def salesman(scale, dtype):
             query = origins[row, here] + peer.real(free) @ goals / left
             logits = 10 * lib.tanh(query @ keys.mT / hidden**0.5)
             odds = lib.where(free, lib.exp(logits), 0)  # The logits are bounded, so they need no shift.
-            running = peer.hold(odds).cumsum(-1)
+            running = peer.stop_gradient(odds).cumsum(-1)
             city = (running[..., :-1] <= noise * running[..., -1:]).sum(-1)
             picked = column == city[..., None]
             log_p = lib.where(picked, logits, 0).sum(-1) - lib.log(odds.sum(-1))
@@ -223,7 +223,7 @@ def tabular_mdp(scale, dtype):
     rng, samples, steps, states, actions = np.random.default_rng(0), int(100 * scale), 50, 2000, 2
     transitions = rng.random((states, actions, states)) ** 4
     transitions /= transitions.sum(-1, keepdims=True)
-    edges = transitions.cumsum(-1).astype(dtype)  # ahead of time, where the graph sums each row that it draws from
+    cumulative = transitions.cumsum(-1).astype(dtype)  # ahead of time, where the graph sums each row that it draws from
     rewards, discounts = rng.random((states, actions)), 0.95 ** np.arange(steps)
 
     def graph(g, p):
@@ -238,11 +238,11 @@ def tabular_mdp(scale, dtype):
 
     def by_hand(peer, p):
         jax, jnp = peer.jax, peer.np
-        log_p, table = jax.nn.log_softmax(p["logits"]), peer.array(edges)
+        log_p, table = jax.nn.log_softmax(p["logits"]), peer.array(cumulative)
 
         def step(state, uniform):
             row, u = log_p[state], uniform[0]
-            action = (u[..., None] > jnp.exp(peer.hold(row)).cumsum(-1)[..., :-1]).sum(-1)
+            action = (u[..., None] > jnp.exp(peer.stop_gradient(row)).cumsum(-1)[..., :-1]).sum(-1)
             after = (uniform[1][:, None] > table[state, action]).sum(1).clip(max=states - 1)
             return after, (state, action)
 

@@ -12,7 +12,7 @@ from benchmarks.workloads.base import (
 
 def tandem_queue(scale, dtype):
     """Time spent in three queues in a row, against the price of faster service: perturbation analysis."""
-    samples, customers, stations, spread = scaled(200, scale), 151, 3, 0.5
+    samples, customers, stations, sigma = scaled(200, scale), 151, 3, 0.5
 
     def serve(lib, backlogs, gap, services):
         """A backlog is the time from a customer's arrival at the first station until they leave this one."""
@@ -25,7 +25,7 @@ def tandem_queue(scale, dtype):
     def graph(g, p):
         def step(backlogs, _):
             gap = g.stochastic("gap", scg.Exponential(1.0))
-            backlogs = serve(np, backlogs, gap, g.stochastic("service", scg.LogNormal(p["m"], spread)))
+            backlogs = serve(np, backlogs, gap, g.stochastic("service", scg.LogNormal(p["m"], sigma)))
             g.cost("time", backlogs[-1] / customers)
             return backlogs, None
 
@@ -36,9 +36,7 @@ def tandem_queue(scale, dtype):
         lib = peer.np
 
         def draw():
-            return -lib.log1p(-peer.uniform(samples)), lib.exp(
-                p["m"][:, None] + spread * peer.normal(stations, samples)
-            )
+            return -lib.log1p(-peer.uniform(samples)), lib.exp(p["m"][:, None] + sigma * peer.normal(stations, samples))
 
         def step(backlogs, drawn):
             backlogs = serve(lib, backlogs, *drawn)
@@ -78,7 +76,7 @@ def activity_network(scale, dtype):
 
 def supply_chain(scale, dtype):
     """Base-stock levels of a depot and its stores over a year, with lead times, rationing and lost sales."""
-    rng, samples, weeks, stores, spread = np.random.default_rng(0), scaled(101, scale), 53, 13, 0.4
+    rng, samples, weeks, stores, sigma = np.random.default_rng(0), scaled(101, scale), 53, 13, 0.4
     typical = rng.uniform(5, 25, stores)
     start = 1.2 * typical, typical, *np.full(3, typical.sum())  # in the order that `week` unpacks
 
@@ -93,7 +91,7 @@ def supply_chain(scale, dtype):
 
     def graph(g, p):
         def step(state, _):
-            demand = g.stochastic("demand", scg.LogNormal(np.log(typical), spread))
+            demand = g.stochastic("demand", scg.LogNormal(np.log(typical), sigma))
             state, cost = week(np, lambda x: np.maximum(x, 0), p, state, demand)
             g.cost("cost", cost)
             return state, None
@@ -107,7 +105,7 @@ def supply_chain(scale, dtype):
             state, cost = week(peer.np, peer.relu, p, state, demand)
             return state, (demand, cost)
 
-        _, ys = peer.scan(step, first, weeks, lambda: median * peer.np.exp(spread * peer.normal(samples, stores)))
+        _, ys = peer.scan(step, first, weeks, lambda: median * peer.np.exp(sigma * peer.normal(samples, stores)))
         return peer.named(ys)[1].sum() / samples
 
     return Workload({"store": 4.2 * typical, "depot": 3.2 * typical.sum()}, samples, dtype, graph, by_hand)
@@ -147,9 +145,9 @@ def wildfire(scale, dtype):
         def step(state, noise):
             heat, green = state
             rate = hazard(lib, *drivers, heat)
-            chance = -lib.expm1(-rate)
-            spark = noise < chance
-            caught, log_p = green * spark, lib.where(spark, lib.log(chance), -rate)
+            probability = -lib.expm1(-rate)
+            spark = noise < probability
+            caught, log_p = green * spark, lib.where(spark, lib.log(probability), -rate)
             return (fade * heat + caught, green - caught), (spark, green - caught, log_p)
 
         start = tuple(peer.array(np.tile(x, (samples, 1, 1))) for x in (lit, fuel))

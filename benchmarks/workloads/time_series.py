@@ -8,7 +8,7 @@ from benchmarks.workloads.base import (
     LOG_ROOT_TAU,
     Workload,
     cost_to_go,
-    divergence,
+    kl_to_standard_normal,
     leave_one_out,
     named_weights,
     scaled,
@@ -81,7 +81,7 @@ def epidemic(scale, dtype):
         state = tuple(peer.array(np.full(samples, x)) for x in start)
         shock, expected = peer.scan(step, state, days, lambda: peer.normal(samples))[1]
         nll = expected - peer.array(cases[:, None]) * lib.log(expected) + peer.array(log_factorials[:, None])
-        kl = divergence(lib, p["m"] - peer.array(prior), p["s"])
+        kl = kl_to_standard_normal(lib, p["m"] - peer.array(prior), p["s"])
         peer.named((shock, nll, kl))
         return nll.sum() / samples + kl.sum()
 
@@ -113,7 +113,7 @@ def hidden_markov(scale, dtype):
         jax, jnp = peer.jax, peer.np
         x, means = peer.array(xs), peer.named(p["m"] + jnp.exp(p["s"]) * peer.normal(states, size))
         evidence, moves = x @ p["w"], jnp.exp(p["post"])  # q(j | i) = moves[i, j] * lifts[j] / totals[i]
-        lifts = jnp.exp(evidence := evidence - peer.hold(evidence.max(-1, keepdims=True)))
+        lifts = jnp.exp(evidence := evidence - peer.stop_gradient(evidence.max(-1, keepdims=True)))
         totals = lifts @ moves.T
 
         def step(before, row):
@@ -126,7 +126,7 @@ def hidden_markov(scale, dtype):
         energy = peer.named((after * (evidence + nll) - before * jnp.log(totals)).sum(-1)).sum()
         transitions = peer.named(p["prior"] + 0.1 * peer.normal(states, states))
         energy += (pairs * (p["post"] - jax.nn.log_softmax(transitions))).sum()
-        return energy + peer.named(divergence(jnp, p["m"], p["s"])).sum()
+        return energy + peer.named(kl_to_standard_normal(jnp, p["m"], p["s"])).sum()
 
     return Workload(params, 1, dtype, graph, by_hand, jax_only=True)
 
@@ -148,14 +148,14 @@ def particle_filter(scale, dtype):
 
     def by_hand(peer, p):
         jax, jnp = peer.jax, peer.np
-        search = jax.vmap(lambda edges, u: jnp.searchsorted(edges, u, method="scan_unrolled"))
+        search = jax.vmap(lambda cumulative, u: jnp.searchsorted(cumulative, u, method="scan_unrolled"))
 
         def step(state, noise):
             x = jnp.tanh(state[0] @ p["a"]) + jnp.exp(p["drift"]) * noise[0]
             squares = ((x - peer.array(ys)[state[1]]) ** 2).sum(2)
             log_w = -0.5 * squares * jnp.exp(-2 * p["noise"]) - size * (p["noise"] + LOG_ROOT_TAU)
             total = peer.logsumexp(log_w, 1)
-            parents = search(peer.hold(jnp.exp(log_w - total[:, None])).cumsum(1)[:, :-1], noise[1])
+            parents = search(peer.stop_gradient(jnp.exp(log_w - total[:, None])).cumsum(1)[:, :-1], noise[1])
             log_p = jnp.take_along_axis(log_w, parents, 1).sum(1) - particles * total
             return (jnp.take_along_axis(x, parents[..., None], 1), state[1] + 1), (x, parents, log_count - total, log_p)
 

@@ -9,7 +9,7 @@ from benchmarks.workloads.base import (
     HEADLINE_RNG,
     LOG_ROOT_TAU,
     Workload,
-    divergence,
+    kl_to_standard_normal,
     layers,
     leave_one_out,
     named_weights,
@@ -67,7 +67,7 @@ def belief_net(samples=4, batch=100, pixels=784, latent=200):
     def by_hand(peer, p):
         x = peer.array(images)
         a = x @ p["we"] + p["be"]
-        z = peer.real(peer.uniform(samples, batch, latent) < peer.sigmoid(peer.hold(a)))
+        z = peer.real(peer.uniform(samples, batch, latent) < peer.sigmoid(peer.stop_gradient(a)))
         log_q = peer.named(peer.named(z) * a - peer.softplus(a)).sum(-1)
         logits = (z.reshape(-1, latent) @ p["wd"] + p["bd"]).reshape(samples, batch, pixels)
         nll = peer.named(peer.softplus(logits) - x * logits).sum(-1)
@@ -126,7 +126,7 @@ def topic_model(scale, dtype):
         z = peer.named(m + lib.exp(s) * peer.normal(documents, topics))
         logits = normalised(lib, lib.exp(z - peer.logsumexp(z, 1)[:, None]) @ p["topics"])
         nll = peer.named(x.sum(1) * peer.logsumexp(logits, 1) - (x * logits).sum(1))
-        return (nll + peer.named(divergence(lib, m, s).sum(1))).sum()
+        return (nll + peer.named(kl_to_standard_normal(lib, m, s).sum(1))).sum()
 
     return Workload(params, 1, dtype, graph, by_hand)
 
@@ -156,7 +156,7 @@ def single_cell(scale, dtype):
         logits = scores + (log_depth - peer.logsumexp(scores, 1)[:, None]) - p["log_shape"]
         nll = ((x + shape) * peer.softplus(logits) - x * logits - peer.lgamma(x + shape)).sum(1)
         nll = peer.named(nll + peer.lgamma(shape).sum() + peer.array(log_factorials))
-        return (nll + peer.named(divergence(lib, m, s).sum(1))).sum()
+        return (nll + peer.named(kl_to_standard_normal(lib, m, s).sum(1))).sum()
 
     return Workload(params | {"log_shape": 0.7 + weights(rng, genes)}, 1, dtype, graph, by_hand)
 
@@ -189,8 +189,8 @@ def neural_process(scale, dtype):
     def by_hand(peer, p):
         lib, data = peer.np, peer.array(pairs)
         (m, s), (m0, s0) = beliefs(peer.relu, peer.sigmoid, p, data)
-        mean, spread = predict(lib, peer.relu, peer.softplus, p, data, peer.named(m + s * peer.normal(curves, latent)))
-        nll = peer.named((0.5 * ((data[..., 1] - mean) / spread) ** 2 + lib.log(spread) + LOG_ROOT_TAU).sum(1))
+        mean, sigma = predict(lib, peer.relu, peer.softplus, p, data, peer.named(m + s * peer.normal(curves, latent)))
+        nll = peer.named((0.5 * ((data[..., 1] - mean) / sigma) ** 2 + lib.log(sigma) + LOG_ROOT_TAU).sum(1))
         return (nll + peer.named((0.5 * ((s**2 + (m - m0) ** 2) / s0**2 - 1) - lib.log(s / s0)).sum(1))).sum()
 
     return Workload(params, 1, dtype, graph, by_hand)
@@ -269,7 +269,7 @@ def conv_vae(scale, dtype):
         m, s = encode(*tools, x)
         logits = decode(*tools, peer.named(m + jnp.exp(s) * peer.normal(batch, latent)))
         nll = peer.named((peer.softplus(logits) - x * logits).sum((1, 2, 3)))
-        return (nll + peer.named(divergence(jnp, m, s).sum(1))).sum()
+        return (nll + peer.named(kl_to_standard_normal(jnp, m, s).sum(1))).sum()
 
     return Workload(params, 1, dtype, graph, by_hand, jax_only=True)
 
