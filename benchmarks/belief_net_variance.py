@@ -27,7 +27,7 @@ def gradient_by_hand(p, x, rng):
     p1, px = dense(p, "p1", z2), dense(p, "px", z1)
     second_signal = log_pmf(z2, q2) - log_pmf(z2, p["prior"]) - log_pmf(z1, p1)
     first_signal = second_signal + log_pmf(z1, q1) - log_pmf(x, px)
-    layers = {  # each layer's input, and the slope of the loss in its logits
+    layers = {  # each layer's input, and the gradient of the loss in its logits
         "q1": (np.broadcast_to(x, px.shape), (z1 - expit(q1)) * leave_one_out(first_signal)),
         "q2": (z1, (z2 - expit(q2)) * leave_one_out(second_signal)),
         "p1": (z2, expit(p1) - z1),
@@ -41,7 +41,7 @@ def gradient_by_hand(p, x, rng):
 
 
 def total_variance(gradient, repeats):
-    """Summed over all parameters."""
+    """Return a gradient estimator's variance, summed over all parameters."""
     mean = squares = 0.0
     for _ in range(repeats):
         flat = np.concatenate([value.ravel() for _, value in sorted(gradient().items())], dtype=float)

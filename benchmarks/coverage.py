@@ -14,7 +14,7 @@ from tabulate import tabulate
 import scg
 
 AT = 0.3
-COSTS = {  # of x ~ Normal(t, 1), with the slope of their mean
+COSTS = {  # of x ~ Normal(t, 1), with the derivative of their mean
     "x > 0": (lambda x: x > 0, stats.norm.pdf(AT)),
     "cos x": (np.cos, -np.exp(-0.5) * np.sin(AT)),
     "x > 3": (lambda x: x > 3, stats.norm.pdf(3 - AT)),

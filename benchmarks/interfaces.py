@@ -1,7 +1,7 @@
 """Each call that users make, on a small and a large graph: `python -m benchmarks.interfaces`.
 
 The model is Bayesian logistic regression with a gamma prior on the weights' precision, and a Bernoulli
-indicator of an outlier for each row, which is summed out.
+indicator of an outlier for each row, which is marginalised.
 """
 
 import numpy as np

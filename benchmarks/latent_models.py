@@ -162,7 +162,7 @@ def jax_log_prob(family, argument, value):
 
 
 def score_term(log_q, cost):
-    """The samples are on the first axis."""
+    """Return the score-function term with a leave-one-out baseline. The samples are on the first axis."""
     return (log_q * jax.lax.stop_gradient(cost - cost.mean(0))).sum() / (SAMPLES - 1)
 
 

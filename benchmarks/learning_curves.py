@@ -40,7 +40,7 @@ def learning_curve(g, steps, rate, judge, points, data=None):
 
 
 def coin_curve(estimator, steps, points=1000):
-    """The chance of b = 1, while E[(b − 0.499)²] is minimised. The best is 0."""
+    """The probability of b = 1, while E[(b − 0.499)²] is minimised. The best is 0."""
     g = scg.Graph()
     b = g.stochastic("b", scg.Bernoulli(logits=g.param("logit", 0.0)), **ESTIMATORS[estimator])
     g.cost("c", (b - 0.499) ** 2)

@@ -12,7 +12,7 @@ REPEATS, STEPS, RATE = 100, 100, 1e-5  # of `estimate` and `fit`
 
 
 class _Peer:
-    """What `by_hand` may use. It lasts for one call."""
+    """The array library, random numbers and loops that a workload's `by_hand` may use. It lasts for one call."""
 
     def __init__(self, dtype):
         self.dtype, self.values = dtype, []
@@ -71,7 +71,7 @@ class _Torch(_Peer):
         self.used = 0
 
     def array(self, x):
-        """Converted on the first call alone."""
+        """Return x as a tensor, which is converted on the first call alone."""
         if self.used == len(self.arrays):
             self.arrays.append(super().array(x))
         self.used += 1
@@ -92,7 +92,7 @@ class _Torch(_Peer):
 
 
 def jax_calls(w, generator, draw_in_loop):
-    """By scg's name for each call, the ways to make it."""
+    """Return the JAX versions of each of scg's calls, in lists by the call's name."""
     params, optimizer = jax.tree.map(jnp.asarray, w.params), optax.adam(RATE)
 
     def loss(p, key):
@@ -193,7 +193,7 @@ def torch_calls(w):
 
 
 def peers_of(w):
-    """PyTorch is skipped if it is absent."""
+    """Return each peer's calls for a workload, by the peer's name. PyTorch is skipped if it is absent."""
     peers = {"jax": jax_calls(w, "threefry2x32", False), "jax, rbg": jax_calls(w, "rbg", False)}
     if "scan" in str(
         jax.make_jaxpr(lambda p, key: w.by_hand(_Jax(w.dtype, key, True), p))(w.params, jax.random.key(0))

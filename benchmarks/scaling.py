@@ -72,7 +72,7 @@ def _gradient(w, library):
 
 
 def _peaks(name, library):
-    """Of the process, and what three gradients add to it once the library has run a tiny one."""
+    """Return the process's peak memory, and what three gradients add to it once the library has run a tiny one."""
     _gradient(mixed(2), library)()
     w = HEADLINE[name]()
     before, call = megabytes("VmHWM"), _gradient(w, library)

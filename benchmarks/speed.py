@@ -1,4 +1,4 @@
-"""scg's calls, beside the same estimator written by hand: `python -m benchmarks.speed [SUITE or PATTERN ...]`.
+"""scg's calls, beside the same estimator written by hand: `python -m benchmarks.speed [SUITE, MODEL or PATTERN ...]`.
 
 A speed-up is the fastest peer's median time over scg's, in this run. It counts only if scg's gradients
 agree with JAX's.
@@ -43,7 +43,7 @@ def scg_calls(s, params):
 
 
 def agree(ours, theirs, draws):
-    """Per parameter, the two means agree along the direction of an independent draw."""
+    """Whether two gradients' means agree, for each parameter, along the direction of an independent draw."""
     direction = theirs()
     a, b = (
         np.array(
@@ -56,6 +56,7 @@ def agree(ours, theirs, draws):
 
 
 def measure(name, calls=CALLS, rounds=3):
+    """Time a workload's calls beside its peers', after checking that the gradients agree."""
     jax.clear_caches()
     w, made = BUILDERS[name](), []
     first = seconds(lambda: made.append(w.surrogate()) or made[0].grad())
@@ -85,17 +86,27 @@ def geometric_mean(values):
     return np.exp(np.nanmean(np.log(values)))
 
 
+def selected(word):
+    """Return the names of the workloads in a suite, of a model at all its sizes, or that match a pattern."""
+    names = list(SUITES.get(word, ())) or fnmatch.filter(BUILDERS, word) or fnmatch.filter(BUILDERS, f"{word}/*")
+    if not names:
+        raise SystemExit(f"{word!r} names no model, and none of the suites {list(SUITES)}")
+    return names
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["headline"], help=f"of {list(SUITES)}, or as 'heston/*/float32'")
+    parser.add_argument(
+        "names", nargs="*", default=["headline"], help=f"of {list(SUITES)}, or as heston or '*/1/float32'"
+    )
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    warnings.simplefilter("ignore")  # the doubts of `estimate`
+    warnings.simplefilter("ignore")  # the diagnostics of `estimate`
     calls, rows = list(dict.fromkeys(["grad", *args.calls])), []
     print_row("Workload", "grad, µs", "Peer", *calls, "First, s", "JAX's, s")
     print(f"|---|--:|---|{'--:|' * (len(calls) + 2)}")
-    for name in (name for x in args.names for name in SUITES.get(x) or fnmatch.filter(BUILDERS, x)):
+    for name in (name for x in args.names for name in selected(x)):
         rows.append(row := measure(name, calls, args.rounds))
         ratios = ("refused" if np.isnan(x) else f"{x:.1f}" for x in row.speedups.values())
         print_row(name, f"{1e6 * row.time:,.0f}", row.peer, *ratios, f"{row.first:.2f}", f"{row.jax_first:.2f}")

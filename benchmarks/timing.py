@@ -12,6 +12,7 @@ def seconds(call):
 
 
 def median_times(calls, rounds=3, budget=0.1):
+    """Return each call's median seconds. The calls take turns, for `budget` seconds each in every round."""
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():

@@ -12,7 +12,7 @@ SAMPLES = 16
 
 def per_sample(s, repeats, inputs=None):
     """By parameter, the mean gradient, and the variance of a call's times its number of samples."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # doubts of the error bars
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # diagnostics of the error bars
         result = s.estimate(inputs=inputs, repeats=repeats, seed=0)
     return result.grad, {name: error**2 * repeats * s.samples for name, error in result.stderr.items()}
 

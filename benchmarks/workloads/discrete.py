@@ -35,7 +35,7 @@ def mixed(samples):
 
 
 def mixture(scale, dtype):
-    """A scored class for each point, with credit per point."""
+    """A class for each point, by the score function with a cost for each point."""
     rng, points, classes, samples = np.random.default_rng(0), scaled(500, scale), 7, 8
     x = rng.standard_normal((points, 3))
     params = {"logits": weights(rng, points, classes), "means": rng.standard_normal((classes, 3))}
@@ -56,7 +56,7 @@ def mixture(scale, dtype):
 
 
 def occupancy(scale, dtype):
-    """Which species live at which sites, from visits that may miss them: drawn effects, and presence summed out."""
+    """Which species live at which sites, from visits that may miss them: drawn effects, and presence marginalised."""
     rng, sites, species, visits, samples = np.random.default_rng(0), scaled(151, scale), 19, 5, 3
     land, days = rng.standard_normal((sites, 7)), rng.standard_normal((visits, sites, 3))
     land[:, 0] = days[..., 0] = 1
@@ -90,7 +90,7 @@ def occupancy(scale, dtype):
 
 
 def semi_supervised(scale, dtype):
-    """The unlabelled bound of Kingma's M2 autoencoder: a class that is summed out, and a style drawn given it."""
+    """The unlabelled bound of Kingma's M2 autoencoder: a marginalised class, and a style drawn given it."""
     rng, batch, pixels, hidden, classes, latent = np.random.default_rng(0), scaled(31, scale), 197, 63, 7, 11
     images = 1.0 * (rng.random((batch, pixels)) < 0.2)
     params = layers(rng, "classify", pixels, hidden, classes) | layers(rng, "embed", pixels, hidden)

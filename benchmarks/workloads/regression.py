@@ -84,7 +84,7 @@ def hierarchical(scale, dtype):
 
 
 def spike_and_slab(scale, dtype):
-    """Robust regression that selects its features: scored switches, times pathwise weights."""
+    """Robust regression that selects its features: score-function switches, times pathwise weights."""
     rng, rows, features, samples, df, prior = np.random.default_rng(0), scaled(250, scale), 43, 15, 4, 0.1
     x = rng.standard_normal((rows, features))
     y = x[:, :4].sum(1) + rng.standard_t(df, rows)
@@ -113,7 +113,7 @@ def spike_and_slab(scale, dtype):
 
 
 def mixed_logit(scale, dtype):
-    """A panel of choices: each person's tastes vary about a drawn mean, with a drawn spread."""
+    """A panel of choices: each person's tastes vary about a drawn mean, with a drawn scale."""
     rng, people, tasks, options, traits, samples = np.random.default_rng(0), scaled(201, scale), 11, 5, 7, 5
     x, chosen = rng.standard_normal((people, tasks, options, traits)), rng.integers(options, size=(people, tasks, 1))
     shapes = {"mean": (traits,), "spread": (traits,), "taste": (people, traits)}

@@ -112,7 +112,7 @@ def supply_chain(scale, dtype):
 
 
 def wildfire(scale, dtype):
-    """A cellular automaton of a fire, fitted to the hour at which each cell burned: scored ignitions on a grid."""
+    """A cellular automaton of a fire, fitted to the hour at which each cell burned: Bernoulli ignitions on a grid."""
     rng, side, hours, traits, samples = np.random.default_rng(0), scaled(23, scale**0.5), 15, 3, 15
     terrain, (down, across) = rng.standard_normal((side, side, traits)), np.indices((side, side)) - side // 2
     lit = 1.0 * (np.maximum(abs(down), abs(across)) <= 1)

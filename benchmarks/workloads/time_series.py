@@ -89,7 +89,7 @@ def epidemic(scale, dtype):
 
 
 def hidden_markov(scale, dtype):
-    """A Markov posterior over a batch of chains, summed out, with drawn emission means and transitions."""
+    """A Markov posterior over a batch of chains, marginalised, with drawn emission means and transitions."""
     rng, batch, steps, states, size = np.random.default_rng(0), scaled(21, scale), 61, 9, 3
     xs = rng.standard_normal((steps, batch, size))
     params = named_weights(rng, prior=(states, states), post=(states, states), w=(size, states))
@@ -132,7 +132,7 @@ def hidden_markov(scale, dtype):
 
 
 def particle_filter(scale, dtype):
-    """The bound of a bootstrap filter, with scored resampling: as many classes as draws, and gathers."""
+    """The bound of a bootstrap filter, with score-function resampling: as many classes as draws, and gathers."""
     rng, particles, steps, samples, size = np.random.default_rng(0), scaled(101, scale), 35, 5, 3
     ys, log_count = rng.standard_normal((steps, size)), float(np.log(particles))
     params = {"a": 0.7 * np.eye(size) + weights(rng, size, size), "drift": np.full(size, -1), "noise": 0.0}

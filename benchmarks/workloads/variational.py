@@ -52,7 +52,7 @@ def vae(batch=100, pixels=784, hidden=200, latent=20):
 
 
 def belief_net(samples=4, batch=100, pixels=784, latent=200):
-    """A sigmoid belief net: binary latents, credit per image, leave-one-out baseline."""
+    """A sigmoid belief net: binary latents, a cost for each image, leave-one-out baseline."""
     images = (HEADLINE_RNG.random((batch, pixels)) < 0.13).astype("float32")
     params = {"we": weights(HEADLINE_RNG, pixels, latent), "be": weights(HEADLINE_RNG, latent)}
     params |= {"wd": weights(HEADLINE_RNG, latent, pixels), "bd": weights(HEADLINE_RNG, pixels)}
