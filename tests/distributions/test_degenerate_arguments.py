@@ -8,8 +8,8 @@ import scg
 from tests.support import DTYPES, assert_mean, assert_unbiased, compiled
 
 MASK = np.array([0.0, 1.0])
-# Each is made from a spread, and has the constant that it draws when that is 0.
-SPREADS = {
+# Each is made from a scale or a concentration, and has the constant that it draws when that is 0.
+DISPERSED = {
     **{
         f.__name__: (lambda s, f=f: f(2.0, s), 2)
         for f in (scg.Normal, scg.Laplace, scg.Logistic, scg.Gumbel, scg.Cauchy)
@@ -29,9 +29,9 @@ SPREADS = {
 }
 
 
-@pytest.mark.parametrize("name", SPREADS)
+@pytest.mark.parametrize("name", DISPERSED)
 def test_a_spread_of_zero_draws_the_constant(name):
-    make, constant = SPREADS[name]
+    make, constant = DISPERSED[name]
     g = scg.Graph()
     g.stochastic("plain", make(0.0))
     g.stochastic("x", make(g.input("spread", MASK)))
@@ -46,7 +46,7 @@ def test_a_spread_of_zero_draws_the_constant(name):
     ("name", "estimator"),
     [
         (n, e)
-        for n in SPREADS
+        for n in DISPERSED
         for e in ("pathwise", "score")
         if (n, e) not in [("NegativeBinomial", "pathwise"), ("Uniform", "score")]
     ],
@@ -54,7 +54,7 @@ def test_a_spread_of_zero_draws_the_constant(name):
 def test_a_constant_element_adds_nothing_to_the_gradient(name, estimator):
     def gradient(mask):
         def build(g, t):
-            x = g.stochastic("x", SPREADS[name][0](t * g.input("mask", mask)), estimator=estimator)
+            x = g.stochastic("x", DISPERSED[name][0](t * g.input("mask", mask)), estimator=estimator)
             g.cost("c", np.tanh(x - 1) * g.input("weight", np.array([1.0 - mask[0], 1.0])))
 
         return compiled(build, 0.8, samples=64, backend="autograd").grad()["t"]
@@ -175,7 +175,7 @@ def gamma(g, t):
     return g.stochastic("x", scg.Gamma(t, 1))
 
 
-def share(g, t):
+def proportion(g, t):
     return g.stochastic("x", scg.Beta(t, 1))
 
 
@@ -190,10 +190,10 @@ TINY = {  # a cost, whose mean has the slope of ψ(t), or of −1 / t, times a n
     "a precision": (lambda g, t: scg.Normal(0, 1 / np.sqrt(gamma(g, t))).log_prob(2), 0.5),
     "a variance": (lambda g, t: scg.Normal(0, np.sqrt(gamma(g, t))).log_prob(0), -0.5),
     "a count": (lambda g, t: scg.NegativeBinomial(gamma(g, t), probs=0.5).log_prob(2), 1),
-    "Bernoulli": (lambda g, t: scg.Bernoulli(probs=share(g, t)).log_prob(1), 1),
-    "Binomial": (lambda g, t: scg.Binomial(2, probs=share(g, t)).log_prob(2), 2),
-    "Geometric": (lambda g, t: scg.Geometric(probs=share(g, t)).log_prob(0), 1),
-    "NegativeBinomial": (lambda g, t: scg.NegativeBinomial(2, probs=1 - share(g, t)).log_prob(0), 2),
+    "Bernoulli": (lambda g, t: scg.Bernoulli(probs=proportion(g, t)).log_prob(1), 1),
+    "Binomial": (lambda g, t: scg.Binomial(2, probs=proportion(g, t)).log_prob(2), 2),
+    "Geometric": (lambda g, t: scg.Geometric(probs=proportion(g, t)).log_prob(0), 1),
+    "NegativeBinomial": (lambda g, t: scg.NegativeBinomial(2, probs=1 - proportion(g, t)).log_prob(0), 2),
     "Categorical": (lambda g, t: scg.Categorical(probs=scg.array([gamma(g, t), 1])).log_prob(0), 1),
     "Multinomial": (
         lambda g, t: scg.Multinomial(2, probs=g.stochastic("x", scg.Dirichlet(scg.array([t, 1])))).log_prob([1, 1]),

@@ -111,12 +111,12 @@ def test_values_and_draws_in_a_graph(name, backend, dtype):
         if name == "VonMises":
             assert np.all(np.abs(draws) <= np.pi + 1e-6)
             draws = row[0] + (draws - row[0] + np.pi) % (2 * np.pi) - np.pi
-        ends, chances = cells(theirs, name in DISCRETE)
-        observed = np.bincount(np.searchsorted(ends, draws), minlength=len(chances))
-        possible = chances > 1e-12
+        ends, probabilities = cells(theirs, name in DISCRETE)
+        observed = np.bincount(np.searchsorted(ends, draws), minlength=len(probabilities))
+        possible = probabilities > 1e-12
         assert not observed[~possible].any()
         if possible.sum() > 1:
-            fit = stats.chisquare(observed[possible], count * chances[possible], sum_check=False)
+            fit = stats.chisquare(observed[possible], count * probabilities[possible], sum_check=False)
             assert fit.pvalue > 1e-5, row
 
 
@@ -137,16 +137,16 @@ def mean_of(cost, theirs, discrete):
 
 
 @functools.cache
-def true_slopes(name, k):
+def true_derivatives(name, k):
     """The cost, and the derivative of its mean in each argument that is inside its domain."""
     family, row = FAMILIES[name], rows_of(name)[k]
-    cost, slopes = bump(name, family.theirs(*row)), {}
+    cost, derivatives = bump(name, family.theirs(*row)), {}
     spread = np.diff(family.theirs(*row).ppf([0.2, 0.7]))[0] or 1.0
     for j in set(np.flatnonzero(np.isfinite(row))) - set(family.fixed):
         h = 1e-4 * (min(abs(row[j]), max(spread, 1e-3 * abs(row[j]))) or spread) * (np.arange(len(row)) == j)
         up, down = (mean_of(cost, family.theirs(*at), name in DISCRETE) for at in (row + h, row - h))
-        slopes[j] = (up - down) / (2 * h[j])
-    return cost, slopes
+        derivatives[j] = (up - down) / (2 * h[j])
+    return cost, derivatives
 
 
 def inner_rows(name):
@@ -169,13 +169,13 @@ def test_gradients(name, estimator, dtype):
     for k in inner_rows(name):
         if estimator == "enumerate" and rows_of(name)[k][0] > 1000:
             continue  # as slow as it is long
-        cost, slopes = true_slopes(name, k)
+        cost, derivatives = true_derivatives(name, k)
         arguments = [v if j in family.fixed else g.param(f"{k} {j}", v) for j, v in enumerate(rows_of(name)[k])]
         x = g.stochastic(f"x {k}", family.ours(*arguments), None, estimator)
         g.cost(f"cost {k}", cost(x))
         refused = family.moving_support if estimator == "score" else ()
-        truths |= {f"{k} {j}": slope for j, slope in slopes.items() if j not in refused}
-    telling = 0.05 * max(map(abs, true_slopes(name, 0)[1].values()))
+        truths |= {f"{k} {j}": slope for j, slope in derivatives.items() if j not in refused}
+    telling = 0.05 * max(map(abs, true_derivatives(name, 0)[1].values()))
     s = scg.surrogate(g, 2048, wrt=truths)
     draws = [s.grad(seed=seed) for seed in range(60)]
     reference = scg.surrogate(g, 2048, wrt=truths, backend="autograd").grad(seed=0)

@@ -24,7 +24,7 @@ class Ramp(scg.Distribution):
 
 
 class Steps(scg.Distribution):
-    """Uniform on (0, 1) with the chance p, else on (1, 2)."""
+    """Uniform on (0, 1) with probability p, else on (1, 2)."""
 
     def __init__(self, p):
         self.p = self.argument("p", p, (0, 1))

@@ -225,8 +225,8 @@ def test_formulas_as_users_write_them(name):
 def test_through_a_named_node_and_a_loop(dtype):
     def build(g, t):
         def step(carry, exposure):
-            chance = g.deterministic("chance", 1 - np.exp(-t * exposure))
-            return carry, scg.Bernoulli(probs=chance).log_prob(0) + np.log(1 - scg.Exponential(t).cdf(exposure))
+            probability = g.deterministic("chance", 1 - np.exp(-t * exposure))
+            return carry, scg.Bernoulli(probs=probability).log_prob(0) + np.log(1 - scg.Exponential(t).cdf(exposure))
 
         g.cost("c", g.scan(step, 0.0, np.array([20.0, 900.0]))[1])
 

@@ -8,7 +8,7 @@ import scg
 from tests.support import BACKENDS, DTYPES, assert_mean, assert_unbiased, compiled
 
 ROOT = np.array([[1.0, 0, 0], [0.5, 2, 0], [-0.75, 0.25, 0.5]])
-SHARES, LOC = np.array([0.125, 0.5, 0.375]), np.array([0.5, -1.0, 2.0])
+PROPORTIONS, LOC = np.array([0.125, 0.5, 0.375]), np.array([0.5, -1.0, 2.0])
 WEIGHTS = np.array([1.0, -2.0, 0.5])
 
 
@@ -24,16 +24,16 @@ def normal(t):
     return stats.multivariate_normal(t * LOC, covariance(t))
 
 
-def shares(t):
+def proportions(t):
     return scg.softmax(t * LOC)
 
 
-def multinomial(n, p=shares):
+def multinomial(n, p=proportions):
     return lambda t: scg.Multinomial(n, probs=3 * p(t)), lambda t: stats.multinomial(n, p(t))
 
 
 def dirichlet(total):
-    return lambda t: scg.Dirichlet(total * (SHARES + t)), lambda t: stats.dirichlet(total * (SHARES + t))
+    return lambda t: scg.Dirichlet(total * (PROPORTIONS + t)), lambda t: stats.dirichlet(total * (PROPORTIONS + t))
 
 
 PAIRS = {
@@ -41,8 +41,8 @@ PAIRS = {
     "precision": (lambda t: scg.MultivariateNormal(t * LOC, precision_matrix=np.linalg.inv(covariance(t))), normal),
     "scale_tril": (lambda t: scg.MultivariateNormal(t * LOC, scale_tril=root(t)), normal),
     "independent": (
-        lambda t: scg.Independent(scg.Normal(t * LOC, SHARES + t), 1),
-        lambda t: stats.multivariate_normal(t * LOC, (SHARES + t) ** 2),
+        lambda t: scg.Independent(scg.Normal(t * LOC, PROPORTIONS + t), 1),
+        lambda t: stats.multivariate_normal(t * LOC, (PROPORTIONS + t) ** 2),
     ),
     "Dirichlet": dirichlet(3.0),
     "sparse Dirichlet": dirichlet(0.5),
@@ -143,8 +143,8 @@ def test_a_mixture_of_vectors():
         return scg.MixtureSameFamily(scg.Categorical(logits=t * LOC[:2]), components)
 
     weights = special.softmax(LOC[:2])
-    truth = np.log(weights @ stats.norm.pdf(SHARES, ROOT[:2], 0.5).prod(-1))
-    assert mixture(1.0).log_prob(SHARES) == pytest.approx(truth)
+    truth = np.log(weights @ stats.norm.pdf(PROPORTIONS, ROOT[:2], 0.5).prod(-1))
+    assert mixture(1.0).log_prob(PROPORTIONS) == pytest.approx(truth)
     assert_unbiased(
         lambda g, t: g.cost("c", g.stochastic("x", mixture(t))),
         lambda t: special.softmax(t * LOC[:2]) @ ROOT[:2].sum(1) * t,
@@ -155,10 +155,10 @@ def test_a_mixture_is_pathwise_only_if_its_weights_stay():
     def build(moving):
         def graph(g, t):
             weights = scg.Categorical(logits=LOC * (t if moving else 1))
-            g.cost("c", g.stochastic("x", scg.MixtureSameFamily(weights, scg.Gamma(t * SHARES, 1))))
+            g.cost("c", g.stochastic("x", scg.MixtureSameFamily(weights, scg.Gamma(t * PROPORTIONS, 1))))
 
         return graph
 
     assert [compiled(build(moving)).estimator("x") for moving in (False, True)] == ["pathwise", "score"]
-    assert_unbiased(build(False), lambda t: t * special.softmax(LOC) @ SHARES)
-    assert_unbiased(build(True), lambda t: t * special.softmax(t * LOC) @ SHARES, samples=8192)
+    assert_unbiased(build(False), lambda t: t * special.softmax(LOC) @ PROPORTIONS)
+    assert_unbiased(build(True), lambda t: t * special.softmax(t * LOC) @ PROPORTIONS, samples=8192)

@@ -109,8 +109,8 @@ def test_counts_and_shares_keep_their_digits_at_any_total(dtype, error, backend)
         return np.stack([*(x.log_prob(k) for x in families), scg.Beta(k, n - k).log_prob(p)])
 
     def exact(k, n):
-        ways, chance = lgamma(n) - lgamma(k + 1) - lgamma(n - k), k * mpmath.log(p) + (n - k) * mpmath.log(1 - p)
-        return [float(ways + chance + mpmath.log(x)) for x in (n / (n - k), 1, k / (p * (1 - p)))]
+        ways, probability = lgamma(n) - lgamma(k + 1) - lgamma(n - k), k * mpmath.log(p) + (n - k) * mpmath.log(1 - p)
+        return [float(ways + probability + mpmath.log(x)) for x in (n / (n - k), 1, k / (p * (1 - p)))]
 
     with mpmath.workdps(40):
         truth = np.transpose([exact(*map(mpmath.mpf, pair)) for pair in zip(k, n)])

@@ -141,8 +141,8 @@ def test_their_own_log_prob_averages_to_the_entropy(name, dtype):
 @both_dtypes
 def test_a_class_drawn_from_underflowed_shares(dtype):
     def build(g, t):
-        shares = g.stochastic("shares", scg.Dirichlet(scg.array([t, 0.02])))
-        g.cost("c", g.stochastic("z", scg.Categorical(probs=shares)))
+        proportions = g.stochastic("shares", scg.Dirichlet(scg.array([t, 0.02])))
+        g.cost("c", g.stochastic("z", scg.Categorical(probs=proportions)))
 
     assert_unbiased(build, lambda t: 0.02 / (t + 0.02), 0.01, samples=20_000, dtype=dtype)
 
@@ -293,8 +293,8 @@ def test_negative_factors_survive_cancellation(function):
 @both_dtypes
 def test_a_coin_from_a_saturated_beta_draw(dtype):
     def build(g, t):
-        chance = g.stochastic("chance", scg.Beta(t, 0.01))
-        g.cost("c", g.stochastic("b", scg.Bernoulli(probs=chance), estimator="score"))
+        probability = g.stochastic("chance", scg.Beta(t, 0.01))
+        g.cost("c", g.stochastic("b", scg.Bernoulli(probs=probability), estimator="score"))
 
     assert_unbiased(build, lambda t: t / (t + 0.01), 0.01, samples=20_000, dtype=dtype)
 
