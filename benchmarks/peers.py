@@ -12,7 +12,7 @@ REPEATS, STEPS, RATE = 100, 100, 1e-5  # of `estimate` and `fit`
 
 
 class _Peer:
-    """What `by_hand` may use. It lasts for one call."""
+    """The array library, random numbers and loops that a workload's `by_hand` may use. It lasts for one call."""
 
     def __init__(self, dtype):
         self.dtype, self.values = dtype, []
@@ -26,7 +26,8 @@ class _Peer:
 
 
 class _Jax(_Peer):
-    np, hold, logsumexp = jnp, staticmethod(jax.lax.stop_gradient), staticmethod(jax.nn.logsumexp)
+    jax = jax  # for the workloads that only JAX runs
+    np, stop_gradient, logsumexp = jnp, staticmethod(jax.lax.stop_gradient), staticmethod(jax.nn.logsumexp)
     softplus, sigmoid, relu, lgamma = map(staticmethod, (jax.nn.softplus, jax.nn.sigmoid, jax.nn.relu, jax.lax.lgamma))
 
     def __init__(self, dtype, key, draw_in_loop):
@@ -61,7 +62,7 @@ class _Jax(_Peer):
 class _Torch(_Peer):
     def __init__(self, torch, dtype, arrays):
         super().__init__(dtype)
-        self.np, self.hold, self.logsumexp, self.arrays = torch, torch.detach, torch.logsumexp, arrays
+        self.np, self.stop_gradient, self.logsumexp, self.arrays = torch, torch.detach, torch.logsumexp, arrays
         self.softplus, self.sigmoid, self.relu = torch.nn.functional.softplus, torch.sigmoid, torch.relu
         self.lgamma, dtype = torch.lgamma, getattr(torch, dtype)
         self.normal = lambda *shape: torch.randn(shape, dtype=dtype)
@@ -70,7 +71,7 @@ class _Torch(_Peer):
         self.used = 0
 
     def array(self, x):
-        """Converted on the first call alone."""
+        """Return x as a tensor, which is converted on the first call alone."""
         if self.used == len(self.arrays):
             self.arrays.append(super().array(x))
         self.used += 1
@@ -91,7 +92,7 @@ class _Torch(_Peer):
 
 
 def jax_calls(w, generator, draw_in_loop):
-    """By scg's name for each call, the ways to make it."""
+    """Return the JAX versions of each of scg's calls, in lists by the call's name."""
     params, optimizer = jax.tree.map(jnp.asarray, w.params), optax.adam(RATE)
 
     def loss(p, key):
@@ -192,7 +193,7 @@ def torch_calls(w):
 
 
 def peers_of(w):
-    """PyTorch is skipped if it is absent."""
+    """Return each peer's calls for a workload, by the peer's name. PyTorch is skipped if it is absent."""
     peers = {"jax": jax_calls(w, "threefry2x32", False), "jax, rbg": jax_calls(w, "rbg", False)}
     if "scan" in str(
         jax.make_jaxpr(lambda p, key: w.by_hand(_Jax(w.dtype, key, True), p))(w.params, jax.random.key(0))

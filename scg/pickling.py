@@ -13,6 +13,7 @@ import io
 import os
 import pickle
 import sys
+import types
 import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -167,6 +168,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is Expr:  # all graphs share it, so it must be the reader's own
             return _constant, (thing.op, thing.args, thing.attr)
+        if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # which cloudpickle misses
+            return importlib.import_module, (thing.__name__,)
         if isinstance(thing, Portable):
             return copyreg.__newobj__, (type(thing),), thing.__getstate__()  # type: ignore[attr-defined]
         return super().reducer_override(thing)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from scg.distributions.base import TwoTailed
+from scg.distributions.base import FromLogSurvival, TwoTailed
 from scg.ir.decompose.formulas import smooth, upcast
 from scg.ir.expr import Array, Shape
 from scg.ir.interval import NONNEGATIVE
@@ -18,17 +18,28 @@ def _nan_if_nan(value: Array) -> Array:
 
 
 class Uniform(TwoTailed):
+    """The continuous uniform distribution on an interval.
+
+    Density: 1 / (high − low), for low ≤ x ≤ high.
+
+    The score-function estimator is refused if a parameter moves an end.
+
+    Args:
+        low: The lower end.
+        high: The upper end, at least `low`. If they are equal, the draw is that constant.
+    """
+
     regular_at_ends = True
 
     def __init__(self, low: Array, high: Array) -> None:
         self.low, self.high = self.argument("low", low), self.argument("high", high)
-        self.width = self._add_spread(self.require("`high - low`", self.high - self.low, NONNEGATIVE))
+        self.width = self._add_dispersion(self.require("`high - low`", self.high - self.low, NONNEGATIVE))
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         return self._with_atoms(self._icdf(noise.uniform(shape)))
 
     def log_density(self, value: Array) -> Array:
-        return self._unless_constant(value, _nan_if_nan(value) - np.log(self.width))
+        return self._mask_point_masses(value, _nan_if_nan(value) - np.log(self.width))
 
     def bounds(self) -> tuple[Array, Array]:
         return self.low, self.high
@@ -54,12 +65,19 @@ class Uniform(TwoTailed):
 
 @smooth
 def _log_one_minus_power(log_x: Array, log_complement: Array, power: Array) -> Array:
-    """log(1 − x^power), also where x is so near 1 that log x has underflowed."""
+    """Return log(1 − x^power) from log x and log(1 − x), also where x is so near 1 that log x has underflowed."""
     return where(log_complement < -60, log_complement + np.log(power), log1mexp(power * log_x))
 
 
-class Kumaraswamy(TwoTailed):
-    """P(X > x) = (1 − x^concentration1)^concentration0."""
+class Kumaraswamy(FromLogSurvival):
+    """The Kumaraswamy distribution, which resembles a beta but has a closed-form quantile.
+
+    Density: a b x^(a − 1) (1 − x^a)^(b − 1), for 0 ≤ x ≤ 1.
+
+    Args:
+        concentration1: The shape a > 0. A larger one moves draws towards 1.
+        concentration0: The shape b > 0. A larger one moves draws towards 0.
+    """
 
     entropy_pays = "always"
 
@@ -78,9 +96,11 @@ class Kumaraswamy(TwoTailed):
         return 0.0, 1.0
 
     def _log_rest(self, value: Array) -> Array:
+        """Return log(1 − value^concentration1)."""
         return _log_one_minus_power(np.log(value), np.log1p(-value), self.concentration1)
 
     def _moment(self, n: int) -> Array:
+        """Return E[xⁿ]."""
         b = upcast(self.concentration0)
         return b * special.beta(1 + n / upcast(self.concentration1), b)
 
@@ -94,17 +114,16 @@ class Kumaraswamy(TwoTailed):
         a, b = upcast(self.concentration1), upcast(self.concentration0)
         return (1 - 1 / b) + (1 - 1 / a) * (special.digamma(b + 1) + np.euler_gamma) - np.log(a) - np.log(b)
 
-    def _tail(self, value: Array, upper: bool) -> Array:
-        log_sf = self._log_tail(value, upper=True)
-        return np.exp(log_sf) if upper else -np.expm1(log_sf)
+    def _log_survival(self, value: Array) -> Array:
+        return self.concentration0 * self._log_rest(value)
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
         if upper:
-            return self.concentration0 * self._log_rest(value)
+            return self._log_survival(value)
         return _log_one_minus_power(self._log_rest(value), self.concentration1 * np.log(value), self.concentration0)
 
     def _icdf(self, u: Array) -> Array:
-        """By way of the logit, which keeps the distance from either end."""
+        """Compute the quantile through its logit, which stays precise near both 0 and 1."""
         log_rest = np.log1p(-u) / self.concentration0
         log_power = log1mexp(log_rest)
         root = 1 / self.concentration1

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from scg.distributions.base import Distribution, TwoTailed, log_of_tail
+from scg.distributions.base import Distribution, TwoTailed, log_tail_probability
 from scg.distributions.discrete import Categorical
 from scg.errors import GraphError
 from scg.frontend.functions import logsumexp
@@ -15,7 +15,22 @@ from scg.ir.ops.shapes import broadcast_shapes
 
 
 class MixtureSameFamily(TwoTailed):
-    """A `Categorical` picks one of the components, which lie on the last axis of their batch."""
+    """A finite mixture: a categorical draw picks one of K components of the same family.
+
+    Density: Σ wₖ pₖ(x), on the union of the components' supports.
+
+    The choice of component is discrete, so a draw is not pathwise in the weights.
+
+    Args:
+        mixture_distribution: A `Categorical` of K classes, whose probabilities are the weights wₖ.
+        component_distribution: The components pₖ, on the last axis of its batch shape. For vectors of independent
+            elements, wrap it in `Independent`.
+
+    Example:
+        >>> d = scg.MixtureSameFamily(scg.Categorical(probs=[0.25, 0.75]), scg.Normal([-2.0, 2.0], 1.0))
+        >>> float(d.mean), float(d.variance)
+        (1.0, 4.0)
+    """
 
     def __init__(self, mixture_distribution: Categorical, component_distribution: Distribution) -> None:
         self.adopt(mixture_distribution, component_distribution)
@@ -36,7 +51,7 @@ class MixtureSameFamily(TwoTailed):
 
     @property
     def pathwise(self) -> bool:
-        return self.component_distribution.pathwise  # the choice of component is a jump if the weights move
+        return self.component_distribution.pathwise  # the choice of component is a discontinuity if the weights move
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         chosen = self.mixture_distribution.draw(noise, shape).reshape(shape + (1,) * -self._axis)
@@ -58,10 +73,14 @@ class MixtureSameFamily(TwoTailed):
         each = self.component_distribution.outside(np.expand_dims(value, self._axis))
         return None if each is None else each.all(-1)
 
-    def edges(self) -> tuple[Array, ...]:
-        return *self.mixture_distribution.edges(), *self.component_distribution.edges()
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
+        return (
+            *self.mixture_distribution.vanishing_probabilities(),
+            *self.component_distribution.vanishing_probabilities(),
+        )
 
     def _average(self, x: Array) -> Array:
+        """Return the weighted mean of x over its axis of components."""
         probs = self.mixture_distribution.probs
         return outcome_mul(probs.reshape(probs.shape + (1,) * len(self.event_shape)), x).sum(self._axis)
 
@@ -81,13 +100,24 @@ class MixtureSameFamily(TwoTailed):
     def _log_tail(self, value: Array, upper: bool) -> Array:
         each = self.component_distribution._either_tail(value[..., None], upper, log=True)
         log_tail = self.mixture_distribution.log_average(each)
-        return log_of_tail(self._tail(value, upper), self._tail(value, not upper), log_tail)
+        return log_tail_probability(self._tail(value, upper), self._tail(value, not upper), log_tail)
 
 
 class Independent(Distribution):
-    """Takes the last axes of a batch for one event, over which `log_prob` sums.
+    """A distribution that takes the last batch axes of another as one event, over which `log_prob` sums.
 
-    Only a mixture's components need this. Elsewhere it changes nothing but the shape of `log_prob`.
+    Density: ∏ pᵢ(xᵢ) over those axes, with each xᵢ in the support of the base.
+
+    Only a mixture's components need this. Elsewhere it changes only shapes, such as that of `log_prob`.
+
+    Args:
+        base_distribution: The distribution of the elements.
+        reinterpreted_batch_ndims: How many of its last batch axes join the event.
+
+    Example:
+        >>> d = scg.Independent(scg.Normal(np.zeros((5, 3)), 1.0), 1)
+        >>> d.batch_shape, d.event_shape
+        ((5,), (3,))
     """
 
     def __init__(self, base_distribution: Distribution, reinterpreted_batch_ndims: int) -> None:
@@ -95,10 +125,10 @@ class Independent(Distribution):
         base = self.base_dist = base_distribution
         if reinterpreted_batch_ndims not in range(len(base.batch_shape) + 1):
             raise GraphError(f"{base} does not have {reinterpreted_batch_ndims!r} axes of independent elements.")
-        cut = len(base.batch_shape) - reinterpreted_batch_ndims
-        self.batch_shape, self._joined = base.batch_shape[:cut], base.batch_shape[cut:]
+        batch_ndim = len(base.batch_shape) - reinterpreted_batch_ndims
+        self.batch_shape, self._joined = base.batch_shape[:batch_ndim], base.batch_shape[batch_ndim:]
         self.event_shape, self.discrete = self._joined + base.event_shape, base.discrete
-        self._spreads = base._spreads
+        self._dispersions = base._dispersions
         self.joined_axes = tuple(range(-reinterpreted_batch_ndims, 0))
 
     @property
@@ -118,8 +148,8 @@ class Independent(Distribution):
         each = self.base_dist.outside(value)
         return None if each is None else each.any(self.joined_axes)
 
-    def edges(self) -> tuple[Array, ...]:
-        return self.base_dist.edges()
+    def vanishing_probabilities(self) -> tuple[Array, ...]:
+        return self.base_dist.vanishing_probabilities()
 
     def _location(self) -> Array:
         return self.base_dist._location()

@@ -1,4 +1,4 @@
-"""`np.einsum`, as a chain of matrix products in which each free axis stays an axis, and so keeps its credit."""
+"""`np.einsum`, as a chain of matrix products. Free axes are never merged, so per-element credit assignment survives."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scg.frontend.operands import held_as, one_of
+from scg.frontend.operands import check_option, node_dtype
 from scg.ir.expr import Array, Expr
 from scg.ir.ops.elementwise import as_expr, cast, promote
 from scg.ir.ops.reductions import matmul
@@ -17,32 +17,36 @@ from scg.ir.ops.shapes import RESHAPE, SLICE, TRANSPOSE, reshape, squeezed, tran
 from scg.ir.ops.windows import WINDOWS
 from scg.ir.protocol import handles
 
-Labels = list[Any]  # one for each axis, or Ellipsis for several
+Subscripts = list[Any]  # one for each axis, or Ellipsis for several
 
 
 class _Factor(NamedTuple):
+    """An operand or a partial product, with the subscript of each axis."""
+
     value: Expr
-    labels: Labels
+    labels: Subscripts
 
     def size(self, label: Hashable) -> int:
         return self.value.shape[self.labels.index(label)] if label in self.labels else 1
 
     def arranged(self, *groups: Sequence[Hashable]) -> Expr:
-        """With one axis for each group of labels. A label that it lacks has size one."""
+        """Return the value with one axis for each group of labels. A label that it lacks has size one."""
         order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
         return reshape(transpose(self.value, order), tuple(math.prod(map(self.size, group)) for group in groups))
 
     def keeping(self, wanted: Collection[Hashable]) -> "_Factor":
+        """Sum over the axes whose labels are not wanted."""
         summed = tuple(a for a, label in enumerate(self.labels) if label not in wanted)
         return _Factor(self.value.sum(summed), [label for label in self.labels if label in wanted])
 
 
-def _each(labels: Labels) -> list[Labels]:
+def _each(labels: Subscripts) -> list[Subscripts]:
+    """Put each label in a group of its own."""
     return [[label] for label in labels]
 
 
-def _factor(x: Expr, labels: Labels) -> _Factor:
-    """Without repeated labels, and without the axes of size one, which broadcast."""
+def _factor(x: Expr, labels: Subscripts) -> _Factor:
+    """Return an operand's diagonal on repeated labels, without its axes of size one, which broadcast."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first, second = [a for a, label in enumerate(labels) if label == repeated[0]][:2]
         if x.shape[first] != x.shape[second]:
@@ -53,12 +57,14 @@ def _factor(x: Expr, labels: Labels) -> _Factor:
 
 
 def _is_windowed(x: Expr) -> bool:
+    """Whether x is a view of sliding windows."""
     while x.op in (RESHAPE, TRANSPOSE, SLICE):
         x = x.args[0]
     return x.op is WINDOWS
 
 
 def _product(a: _Factor, b: _Factor, wanted: Collection[Hashable]) -> _Factor:
+    """Multiply two factors and sum over the labels that are not wanted, by a matrix product where one fits."""
     inner = [label for label in a.labels if label not in wanted]
     if _is_windowed(a.value) or _is_windowed(b.value):  # Patches are copied out, and fastest with their channels last.
         inner.sort(key=a.size)
@@ -73,8 +79,8 @@ def _product(a: _Factor, b: _Factor, wanted: Collection[Hashable]) -> _Factor:
     return _Factor(reshape(product, squeezed(product.shape)), labels)
 
 
-def contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Labels) -> Expr:
-    """The sum of products over each label that the output lacks. Of the pairs, the cheapest goes first."""
+def contract(operands: Sequence[Array], inputs: Sequence[Subscripts], output: Subscripts) -> Expr:
+    """Return the sum of products over each label that the output lacks, greedily taking the cheapest pair first."""
     values, sizes = promote(operands), {}  # type: ignore[var-annotated]
     for x, labels in zip(values, inputs):
         for label, size in zip(labels, x.shape):
@@ -99,14 +105,15 @@ def contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Labels
     return cast(factors[0].arranged(*_each(output)), values[0].dtype)
 
 
-def _letters(term: str) -> Labels:
+def _letters(term: str) -> Subscripts:
     letters = term.replace("...", "…")
     if not all(letter == "…" or (letter.isascii() and letter.isalpha()) for letter in letters):
         raise ValueError(f"subscripts must be letters or '...', not {term!r}")
     return [... if letter == "…" else letter for letter in letters]
 
 
-def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Labels], Labels | None]:
+def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Subscripts], Subscripts | None]:
+    """Return the operands, their subscripts and the output's (None if implicit), from either of NumPy's syntaxes."""
     if isinstance(arguments[0], str):
         inputs, arrow, output = arguments[0].replace(" ", "").partition("->")
         return arguments[1:], [_letters(term) for term in inputs.split(",")], _letters(output) if arrow else None
@@ -115,8 +122,8 @@ def _parse(arguments: Sequence[Any]) -> tuple[Sequence[Array], list[Labels], Lab
     return arguments[: 2 * len(sublists) : 2], sublists, last
 
 
-def _spelled_out(labels: Labels, count: int) -> Labels:
-    """The ellipsis as `count` labels, which are numbered from its end so that they broadcast."""
+def _spelled_out(labels: Subscripts, count: int) -> Subscripts:
+    """Replace the ellipsis by `count` labels, which are numbered from its end so that they broadcast."""
     if ... not in labels:
         return labels
     place = labels.index(...)
@@ -125,10 +132,10 @@ def _spelled_out(labels: Labels, count: int) -> Labels:
 
 @handles(np.einsum)
 def _einsum(*arguments: Any, optimize: Any = False, dtype: Any = None, order: str = "K", casting: str = "safe") -> Expr:
-    """`optimize` and `order` change no value: the order of the products and their layout are always ours."""
-    one_of(casting, "casting", "safe", "same_kind", "unsafe")
+    """Ignore `optimize` and `order`, which change no value: the compiler chooses the products and their layout."""
+    check_option(casting, "casting", "safe", "same_kind", "unsafe")
     operands, inputs, output = _parse(arguments)
-    values = [x if dtype is None else cast(x, held_as(dtype, *operands)) for x in promote(operands)]
+    values = [x if dtype is None else cast(x, node_dtype(dtype, *operands)) for x in promote(operands)]
     if len(inputs) != len(values):
         raise ValueError(f"there are subscripts for {len(inputs)} operands, but {len(values)} operands")
     spare = [x.ndim - len(labels) + (... in labels) for x, labels in zip(values, inputs)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from scg.errors import GraphError
 from scg.frontend.callbacks import applied_elementwise
-from scg.frontend.operands import along, as_nodes, known
+from scg.frontend.operands import along, as_nodes, require_static
 from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import CONSTANT, Array, Expr, constant, value_of
 from scg.ir.interval import POSITIVE
@@ -30,12 +30,12 @@ def _piecewise_linear(x: Array, xp: Array, fp: Array, period: Array) -> Expr:
     # Beyond either end, both neighbours are that end.
     above = np.searchsorted(xp, x, "right")
     start, width = pick(xp, above - 1), pick(xp, above) - pick(xp, above - 1)
-    share = where(np.isnan(x), x, where(width == 0, 0.0, (x - start) / width))
-    return between(pick(fp, above - 1), pick(fp, above), share)
+    fraction = where(np.isnan(x), x, where(width == 0, 0.0, (x - start) / width))
+    return between(pick(fp, above - 1), pick(fp, above), fraction)
 
 
 def _with_checked_knots(x: Expr, xp: Array, fp: Expr, period: Array) -> Expr:
-    """Knots that only a call knows must differ, or the result might hide a jump."""
+    """Interpolate between knots that are nodes. Each call checks that they increase, as a tie is a discontinuity."""
     knots = xp if period is None else pick(xp % period, np.argsort(xp % period))
     gap = np.diff(knots).min(initial=1.0)
     gap = CHECKED.make(detach(gap), attr=(POSITIVE, "Each step of the `xp` of `interp`"))
@@ -48,7 +48,7 @@ def _interp(x: Array, xp: Array, fp: Array, left: Array = None, right: Array = N
     if xp.ndim != 1 or xp.shape != fp.shape or xp.size == 0:
         raise GraphError(f"`interp` needs `xp` and `fp` of one length, not shapes {xp.shape} and {fp.shape}.")
     if period is not None:
-        period, left, right = abs(known(period, "the period")), None, None
+        period, left, right = abs(require_static(period, "the period")), None, None
         if period == 0:
             raise ValueError("the period cannot be zero")
     if xp.op is not CONSTANT:
@@ -57,7 +57,7 @@ def _interp(x: Array, xp: Array, fp: Array, left: Array = None, right: Array = N
         knots = value_of(xp) if period is None else np.sort(value_of(xp) % period)
         if not np.all(np.diff(knots) >= 0):
             raise GraphError("`interp` needs an increasing `xp`. Sort it, and `fp` with it.")
-        steps = np.any(np.diff(knots) == 0)  # a repeated knot is a jump
+        steps = np.any(np.diff(knots) == 0)  # a repeated knot is a discontinuity
         result = (_piecewise_linear if steps else continuous(_piecewise_linear))(x, xp, fp, period)
     result = result if left is None else where(x < xp[0], left, result)
     return result if right is None else where(x > xp[-1], right, result)
@@ -75,7 +75,7 @@ def _select(conditions: Sequence[Array], choices: Sequence[Array], default: Arra
 
 @handles(np.piecewise)
 def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **options: Any) -> Array:
-    """In NumPy, each function sees a vector of the elements that its condition selects."""
+    """Mask each piece. NumPy instead calls each function on the vector of elements that its condition selects."""
     x = as_operand(x)
     several = np.ndim(conditions[0]) >= x.ndim if isinstance(conditions, list | tuple) else np.ndim(conditions) > x.ndim
     masks = [as_operand(mask).astype(bool) for mask in (conditions if several else [conditions])]
@@ -93,7 +93,7 @@ def _piecewise(x: Array, conditions: Any, pieces: Sequence[Any], *args: Any, **o
 
 
 def _piece(piece: Any, x: Array, mask: Array) -> Array:
-    """An array that holds the piece's values where the mask is true."""
+    """Return an array that holds the piece's values where the mask is true."""
     context = next((e.context for e in (x, mask) if isinstance(e, Expr)), None)
     if callable(piece):
         if context and (everywhere := applied_elementwise(piece, x, context)) is not None:
@@ -141,9 +141,9 @@ def _linspace(
     axis: int = 0,
 ) -> Any:
     start, stop = promote((start, stop), "f")
-    shares, step = np.linspace(0, 1, operator.index(known(num, "`num`")), endpoint, retstep=True)
-    share = along(constant(shares, start.dtype), 0, 1 + max(start.ndim, stop.ndim))
-    grid = np.moveaxis(where(share == 1, stop, start + share * (stop - start)), 0, axis)
+    fractions, step = np.linspace(0, 1, operator.index(require_static(num, "`num`")), endpoint, retstep=True)
+    fraction = along(constant(fractions, start.dtype), 0, 1 + max(start.ndim, stop.ndim))
+    grid = np.moveaxis(where(fraction == 1, stop, start + fraction * (stop - start)), 0, axis)
     if dtype is not None:
         grid = (grid if np.dtype(dtype).kind == "f" else np.floor(grid)).astype(dtype)
     return (grid, step * (stop - start)) if retstep else grid

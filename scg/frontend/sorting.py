@@ -1,6 +1,6 @@
 """Sorting, searching and quantiles.
 
-Positions jump, but the values found at them do not. So those formulas are `continuous`.
+Sorted positions are discontinuous, but the values found at them are not. So those formulas are `continuous`.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
-from scg.frontend.operands import Axis, as_nodes, axes_of, one_of, with_one_axis
+from scg.frontend.operands import Axis, as_nodes, axes_of, check_option, with_one_axis
 from scg.ir.decompose.formulas import continuous
 from scg.ir.expr import CONSTANT, FLOAT64, INT, Array, Expr, constant, value_of
 from scg.ir.interval import UNIT
@@ -35,8 +35,10 @@ def _sorted(x: Expr) -> Expr:
 
 
 def _along_any_axis(on_last_axis: Callable[[Expr], Expr]) -> Callable[..., Expr]:
+    """Return the handler of `sort` or `argsort`, given its form for the last axis."""
+
     def handler(x: Expr, axis: int | None = -1, kind: str | None = None, stable: bool | None = None) -> Expr:
-        one_of(kind, "kind", *_SORTS)
+        check_option(kind, "kind", *_SORTS)
         x, axis = with_one_axis(x, axis)
         return move_axis(on_last_axis(move_axis(x, axis, -1)), -1, axis)
 
@@ -44,7 +46,7 @@ def _along_any_axis(on_last_axis: Callable[[Expr], Expr]) -> Callable[..., Expr]
 
 
 def _partitioning(function: Callable[..., Any]) -> Callable[..., Expr]:
-    """What is sorted is also partitioned."""
+    """Return the handler of `partition` or `argpartition`. It sorts fully, which partitions at every position."""
 
     def handler(x: Expr, kth: Any, axis: int | None = -1, kind: str | None = None) -> Expr:
         np.partition(np.empty(x.size if axis is None else x.shape[axis], bool), kth)  # checks kth
@@ -62,7 +64,7 @@ HANDLERS[np.partition], HANDLERS[np.argpartition] = _partitioning(np.sort), _par
 
 @handles(np.searchsorted)
 def _searchsorted(a: Array, v: Array, side: str = "left", sorter: Array = None) -> Expr:
-    one_of(side, "side", "left", "right")
+    check_option(side, "side", "left", "right")
     a, v = promote((a, v), "i")
     if a.ndim != 1:
         raise GraphError(f"A sorted table must be a vector, not shape {a.shape}.")
@@ -86,7 +88,7 @@ def _digitize(x: Array, bins: Array, right: bool = False) -> Expr:
 
 
 def _order_statistic(x: Expr, position: Array, skip_nan: bool) -> Expr:
-    """On the last axis, at positions that may lie between two elements."""
+    """Return the sorted last axis at some positions, interpolating linearly between two elements."""
     x = gather(x, _order(x), -1)
     below = np.floor(position)
     index = cast(below, INT)
@@ -96,6 +98,8 @@ def _order_statistic(x: Expr, position: Array, skip_nan: bool) -> Expr:
 
 
 def _quantiles(skip_nan: bool) -> Callable[..., Expr]:
+    """Return the handler of `np.quantile` or `np.nanquantile`."""
+
     def handler(a: Array, q: Array, axis: Axis = None, method: str = "linear", keepdims: bool = False) -> Expr:
         q, a = as_operand(q), promote([a, *as_nodes(q, a)], "f")[0]
         axes = axes_of(a, axis)
@@ -103,7 +107,7 @@ def _quantiles(skip_nan: bool) -> Callable[..., Expr]:
         n, rest = math.prod(a.shape[k] for k in axes), tuple(a.shape[k] for k in kept)
         shape = q.shape + (tuple(1 if k in axes else size for k, size in enumerate(a.shape)) if keepdims else rest)
         if isinstance(q, Expr) or skip_nan:
-            one_of(method, "method", "linear")
+            check_option(method, "method", "linear")
         rows = reshape(transpose(a, [*kept, *axes]), (*rest, n))
         if isinstance(q, Expr):
             level = CHECKED.make(as_expr(q, "f").ravel(), attr=(UNIT, "A quantile's level"))

@@ -11,7 +11,7 @@ import numpy as np
 
 from scg.compiler.rewrites.complements import exact_sum, is_tail, unwrapped
 from scg.compiler.rewrites.logarithms import exact_log, factored, is_drawn_in_logs, log_of_one_minus_exp
-from scg.distributions.counts import WAITING_LOG_MASS
+from scg.distributions.counts import NEGATIVE_BINOMIAL_LOG_PMF
 from scg.ir.expr import CONSTANT, FLOAT32, FLOAT64, INT, Array, Expr, constant
 from scg.ir.interval import UNIT, Interval
 from scg.ir.ops import elementwise as ew
@@ -188,7 +188,7 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     log1mexp: lambda e: log_of_one_minus_exp(e.args[0]),
     gammaln: _with_tiny(0, lambda log_a, a: -log_a),
     log_gamma_density: _with_tiny(0, lambda log_a, a, x, log_x: log_a + (a - 1) * log_x - x),
-    WAITING_LOG_MASS: _with_tiny(1, _tiny_count),
+    NEGATIVE_BINOMIAL_LOG_PMF: _with_tiny(1, _tiny_count),
     CHECKED: _checked,
     VIOLATION: _violation,
     **dict.fromkeys((PRESUMED, WATCHED), lambda e: e.args[0]),
