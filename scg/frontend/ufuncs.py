@@ -184,7 +184,7 @@ signbit = ew.Elementwise(
 _exponent = ew.Elementwise(
     "frexp_exponent", lambda x: np.frexp(x)[1].astype(INT), smoothness=DISCONTINUOUS, label="frexp", result=INT
 )
-_bit_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT), smoothness=DISCONTINUOUS)
+_bitwise_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT), smoothness=DISCONTINUOUS)
 _spacing = ew.Elementwise("spacing", np.spacing, smoothness=DISCONTINUOUS)
 _nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None], smoothness=SMOOTH)
 _fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_derivative], smoothness=DISCONTINUOUS, least="i")
@@ -214,7 +214,7 @@ HANDLERS.update(
         np.isposinf: lambda x: x == np.inf,
         np.isneginf: lambda x: x == -np.inf,
         np.square: promoting("i", lambda x: x * x),
-        np.bitwise_count: _on_integers(_bit_count),
+        np.bitwise_count: _on_integers(_bitwise_count),
         np.logaddexp2: promoting("f", lambda x, y: np.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2)),
         np.allclose: lambda a, b, **options: _isclose(a, b, **options).all(),
         np.fix: np.trunc,

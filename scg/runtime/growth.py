@@ -65,12 +65,16 @@ class GrowingPrograms(Programs):
     def __init__(self, calls: Calls, backend: Backend, executor: Executor | None = None) -> None:
         super().__init__(calls, backend, executor)
         self.first = self.usual = _Room({}, Programs(calls, backend, executor))
-        self._keys = [loop.attr.horizon for loop in self.request.graph.stopping_loops]  # None for a given length
         self._rooms: dict[Programs, _Room] = {}  # those that have run
         self._patience = self._calls_left = 0  # in the usual room, between two tries of the first
         self._thread = threading.local()  # Its `room` holds this thread's last call, which may need explaining.
         for name in ("value_program", "gradient_program", "loss_program", "curvature_program"):
             setattr(self, name, _Growing(self, operator.attrgetter(name)))
+
+    @property
+    def _keys(self) -> list[Hashable]:
+        """For each loop with `until`, its key among the horizons, or None if it has a length."""
+        return [loop.attr.horizon for loop in self.request.graph.stopping_loops]
 
     @property
     def sums_program(self) -> Program:
