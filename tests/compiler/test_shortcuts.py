@@ -1,4 +1,7 @@
-"""Ways in which the compiler saves work, each at a size that sets it off, against NumPy."""
+"""Ways in which the compiler saves work, each at a size that sets it off, against NumPy.
+
+`tests/backends/test_optimisations.py` checks that those of the native back end fire.
+"""
 
 import functools
 
@@ -22,7 +25,7 @@ def whole_numbers(*shape, density=1.0):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "inner", "columns", "turned"), [(101, 531, 203, False), (300, 67, 97, True)])
+@pytest.mark.parametrize(("rows", "inner", "columns", "transposed"), [(101, 531, 203, False), (300, 67, 97, True)])
 def test_a_product_is_the_same_whether_or_not_zeros_are_skipped(rows, inner, columns, transposed, dtype):
     rng, g = np.random.default_rng(0), scg.Graph(dtype)
     a, b = g.input("a", np.zeros((inner, rows) if transposed else (rows, inner))), rng.normal(size=(inner, columns))
@@ -206,7 +209,7 @@ def test_few_draws_are_the_first_of_many(count, dtype):
 
 @pytest.mark.parametrize("samples", [1, 3])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_long_loop_draws_the_same_ahead_of_time(samples, dtype):
+def test_hoisted_noise_is_the_same(samples, dtype):
     def build(g, t):
         def step(x, _):
             shock = g.stochastic("shock", scg.Normal(t, 1.0)) + g.stochastic("size", scg.Gamma(2.0, 1.0))
