@@ -15,7 +15,7 @@ from scg.distributions.counts import (
     Multinomial,
     NegativeBinomial,
     Poisson,
-    failures_times_surprise,
+    geometric_failure_term,
 )
 from scg.distributions.discrete import Bernoulli, Categorical, OneHotCategorical
 from scg.distributions.gamma import Beta, Dirichlet, Gamma, InverseGamma, gamma_log_density
@@ -34,12 +34,26 @@ from scg.ir.ops.markers import LOG_DENSITY
 from scg.ir.ops.shapes import broadcast_shapes
 from scg.ir.ops.special import log_minus_digamma
 
-Formula = Callable[[Any, Any], Array]
+PairFormula = Callable[[Any, Any], Array]
 
 
 @quiet
 def kl(q: Distribution, p: Distribution) -> Any:
-    """KL(q ‖ p) for each element. It is infinite where q leaves the support of p."""
+    """Return the Kullback-Leibler divergence KL(q ‖ p) = E[log q(x) − log p(x)] for x ~ q, in closed form.
+
+    There is one value for each element of the two broadcast batches. It is infinite where q leaves the support of p.
+
+    Args:
+        q: The distribution under which the mean is taken.
+        p: The distribution that it is compared with, of the same event shape.
+
+    Raises:
+        GraphError: If the pair has no closed form. The message shows how to estimate it from a draw.
+
+    Example:
+        >>> scg.kl(scg.Normal([0.0, 2.0], 1.0), scg.Normal(0.0, 1.0)).tolist()
+        [0.0, 2.0]
+    """
     if not (isinstance(q, Distribution) and isinstance(p, Distribution)):
         raise GraphError(f"`kl` takes two of scg's distributions: got {q!r} and {p!r}.")
     if q.event_shape != p.event_shape or len({d.classes for d in (q, p) if isinstance(d, Categorical)}) > 1:
@@ -55,19 +69,20 @@ def kl(q: Distribution, p: Distribution) -> Any:
 
 
 def _divergence(q: Distribution, p: Distribution) -> Array:
-    mine, theirs = family(q), family(p)
-    if mine is theirs and mine in _ALIKE:
-        return _ALIKE[mine](q, p)
-    if (mine, theirs) == (Bernoulli, Poisson):
+    """Return KL(q ‖ p), or None if no formula fits the pair."""
+    q_family, p_family = family(q), family(p)
+    if q_family is p_family and q_family in _SAME_FAMILY:
+        return _SAME_FAMILY[q_family](q, p)
+    if (q_family, p_family) == (Bernoulli, Poisson):
         return -q.entropy() + p.rate - outcome_mul(q.probs, np.log(p.rate))  # type: ignore[attr-defined]
-    if q.discrete or p.discrete or q.event_shape or VonMises in (mine, theirs):
+    if q.discrete or p.discrete or q.event_shape or VonMises in (q_family, p_family):
         return None
     (low, high), (lowest, highest) = q.bounds(), p.bounds()
     leaves = (False if is_infinite(lowest) else low < lowest) | (False if is_infinite(highest) else high > highest)
     if not isinstance(leaves, Expr) and np.all(leaves):
         return np.float64(np.inf)
-    families, cross_entropy = _CROSS_ENTROPIES.get(theirs, ((), None))
-    if mine not in families or cross_entropy is None:
+    families, cross_entropy = _CROSS_ENTROPIES.get(p_family, ((), None))
+    if q_family not in families or cross_entropy is None:
         return None
     return -exclude(leaves, q.entropy() - cross_entropy(q, p))
 
@@ -76,8 +91,8 @@ def _divergence(q: Distribution, p: Distribution) -> Array:
 
 
 def _normals(q: Any, p: Any) -> Array:
-    spread = np.square(q.scale / p.scale) + np.square((getattr(q, "loc", 0) - getattr(p, "loc", 0)) / p.scale)
-    return 0.5 * (spread - 1) + (np.log(p.scale) - np.log(q.scale))
+    second_moment = np.square(q.scale / p.scale) + np.square((getattr(q, "loc", 0) - getattr(p, "loc", 0)) / p.scale)
+    return 0.5 * (second_moment - 1) + (np.log(p.scale) - np.log(q.scale))
 
 
 def _cauchys(q: Cauchy, p: Cauchy) -> Array:
@@ -95,33 +110,38 @@ def _weibulls(q: Weibull, p: Weibull) -> Array:
 
 
 @smooth
-def _surprise(mass: Array, log_q: Array, log_p: Array) -> Array:
-    """q log(q / p). A mass that has only underflowed still makes it infinite where p is 0."""
-    return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, outcome_mul(mass, log_q - log_p))
+def _relative_entropy(q: Array, log_q: Array, log_p: Array) -> Array:
+    """Return q log(q / p). It is infinite where p is 0, even if q has underflowed to 0."""
+    return where((log_p == -np.inf) & (log_q > -np.inf), np.inf, outcome_mul(q, log_q - log_p))
 
 
-def _coins(q: Any, p: Any) -> Array:
-    return _surprise(q.odds.p, q.odds.log_p, p.odds.log_p) + _surprise(q.odds.q, q.odds.log_q, p.odds.log_q)
+def _bernoullis(q: Any, p: Any) -> Array:
+    return _relative_entropy(q.odds.p, q.odds.log_p, p.odds.log_p) + _relative_entropy(
+        q.odds.q, q.odds.log_q, p.odds.log_q
+    )
 
 
-def _classes(q: Any, p: Any) -> Array:
-    return _surprise(q.probs, q.logits, p.logits).sum(-1)
+def _categoricals(q: Any, p: Any) -> Array:
+    return _relative_entropy(q.probs, q.logits, p.logits).sum(-1)
 
 
 def _geometrics(q: Any, p: Any) -> Array:
-    own, other = (failures_times_surprise(q.odds.logit, d.odds.logit) for d in (q, p))
+    own, other = (geometric_failure_term(q.odds.logit, d.odds.logit) for d in (q, p))
     return q.odds.log_p - p.odds.log_p + (other - own)
 
 
 def _same(x: Array, y: Array) -> bool:
+    """Whether x and y are known to be equal: the same node, or equal plain arrays."""
     return x is y if isinstance(x, Expr) or isinstance(y, Expr) else bool(np.all(x == y))
 
 
-def _per_trial(formula: Formula) -> Formula:
+def _per_trial(formula: PairFormula) -> PairFormula:
+    """Extend the divergence of one trial to `total_count` of them. It gives None unless the counts are the same."""
     return lambda q, p: absorbing_mul(q.total_count, formula(q, p)) if _same(q.total_count, p.total_count) else None
 
 
 def _transformed(q: TransformedDistribution, p: TransformedDistribution) -> Array:
+    """Return the divergence of the bases, which equal transforms preserve; None if the transforms differ."""
     alike = list(map(type, q.transforms)) == list(map(type, p.transforms)) and all(
         _same(vars(a)[name], vars(b)[name]) for a, b in zip(q.transforms, p.transforms) for name in vars(a)
     )
@@ -136,20 +156,22 @@ def _by_cross_entropy(q: Any, p: Any) -> Array:
     return p.cross_entropy(q) - q.cross_entropy(q)
 
 
-_ALIKE: dict[type, Formula] = {
+_SAME_FAMILY: dict[type, PairFormula] = {
     **dict.fromkeys((Normal, LogNormal, HalfNormal), _normals),
     **dict.fromkeys((Gamma, InverseGamma), _gammas),
     **dict.fromkeys((Beta, Dirichlet, VonMises), _by_cross_entropy),
-    **dict.fromkeys((Categorical, OneHotCategorical), _classes),
+    **dict.fromkeys((Categorical, OneHotCategorical), _categoricals),
     MultivariateNormal: lambda q, p: p.cross_entropy(q) - q.entropy(),
     Cauchy: _cauchys,
     Weibull: _weibulls,
-    Bernoulli: _coins,
+    Bernoulli: _bernoullis,
     Geometric: _geometrics,
-    Binomial: _per_trial(_coins),
-    Multinomial: _per_trial(_classes),
-    NegativeBinomial: _per_trial(lambda q, p: _coins(q, p) / q.odds.q),
-    Poisson: lambda q, p: _surprise(upcast(q.rate), np.log(upcast(q.rate)), np.log(upcast(p.rate))) - q.rate + p.rate,
+    Binomial: _per_trial(_bernoullis),
+    Multinomial: _per_trial(_categoricals),
+    NegativeBinomial: _per_trial(lambda q, p: _bernoullis(q, p) / q.odds.q),
+    Poisson: lambda q, p: (
+        _relative_entropy(upcast(q.rate), np.log(upcast(q.rate)), np.log(upcast(p.rate))) - q.rate + p.rate
+    ),
     TransformedDistribution: _transformed,
     Independent: _independents,
 }
@@ -158,6 +180,7 @@ _ALIKE: dict[type, Formula] = {
 
 
 def _mean_log_between(low: Array, high: Array) -> Array:
+    """Return E[log x] for x ~ Uniform(low, high)."""
     return (outcome_mul(high, np.log(high)) - outcome_mul(low, np.log(low))) / (high - low) - 1
 
 
@@ -188,9 +211,9 @@ _LOG_MEAN_DECAY: dict[type, Callable[[Any, Array], Array]] = {
 
 @smooth
 def _mean_distance(offset: Array, scale: Array, kind: type) -> Array:
-    """E|x − c|, where the mean of x is `offset` from c."""
+    """Return E|x − c| for a normal or a Laplace x, whose mean is `offset` from c."""
     if kind is Laplace:
-        distance = where(offset < 0, -offset, offset)  # `abs` has no slope at 0, and would lose the curvature
+        distance = where(offset < 0, -offset, offset)  # `abs` has derivative 0 at 0, and would lose the curvature
         return distance + scale * np.exp(-distance / scale)
     z = offset / scale * math.sqrt(0.5)
     return scale * math.sqrt(2 / math.pi) * np.exp(-z * z) + offset * special.erf(z)
@@ -198,6 +221,7 @@ def _mean_distance(offset: Array, scale: Array, kind: type) -> Array:
 
 @smooth
 def _infinite_with(moment: Array, value: Array) -> Array:
+    """Return the value, or ∞ where the moment that it rests on does not exist."""
     return where(np.isfinite(moment), value, np.inf)
 
 
@@ -235,7 +259,7 @@ def _uniform_to_beta(q: Uniform, p: Beta) -> Array:
 
 _WITH_MOMENTS = (*_MEAN_LOG, Normal, Laplace, Logistic, Gumbel, Cauchy, StudentT, TruncatedNormal)
 # For each p: the families of q, and the formula.
-_CROSS_ENTROPIES: dict[type, tuple[Any, Formula | None]] = {
+_CROSS_ENTROPIES: dict[type, tuple[Any, PairFormula | None]] = {
     Normal: (_WITH_MOMENTS, _to_normal),
     HalfNormal: (_WITH_MOMENTS, _to_normal),
     TruncatedNormal: (_WITH_MOMENTS, _to_normal),

@@ -14,22 +14,25 @@ from scg.ir.ops.noise import Noise
 from scg.ir.ops.special import LOG_SQRT_2PI
 
 
-def _transposed(matrix: Array) -> Array:
-    return np.swapaxes(matrix, -1, -2)
-
-
-def _diagonal(matrix: Array) -> Array:
-    return np.diagonal(matrix, 0, -2, -1)
-
-
 @smooth
 def _cholesky(matrix: Expr) -> Expr:
-    """Where the matrix touches singularity a column changes its sign, but the distribution does not change."""
+    """Return the Cholesky factor, as smooth: at a singular matrix a column flips, but the distribution does not."""
     return CHOLESKY.make(matrix)
 
 
 class MultivariateNormal(Distribution):
-    """Takes exactly one of the three matrices. The gradient in a symmetric one is symmetric."""
+    """The normal distribution of a vector of n correlated elements, on the last axis.
+
+    Density: exp(−(x − loc)ᵀ Σ⁻¹ (x − loc) / 2) / √((2π)ⁿ det Σ), for any real vector x.
+
+    Give exactly one of the three matrices, on the last two axes. The gradient in a symmetric one is symmetric.
+
+    Args:
+        loc: The mean: a vector, or one number for all elements.
+        covariance_matrix: Σ, symmetric and positive definite.
+        precision_matrix: Σ⁻¹, symmetric and positive definite.
+        scale_tril: The Cholesky factor L of Σ = L Lᵀ, lower triangular with a positive diagonal.
+    """
 
     entropy_pays = "unless pathwise"
 
@@ -56,40 +59,45 @@ class MultivariateNormal(Distribution):
             )
         self.scale_tril = self._triangle(matrix) if name == "scale_tril" else self._factor(matrix, name)
         self._map = object()  # by which `log_prob` knows a draw of this distribution, and need not solve for it
-        self._log_volume = np.log(_diagonal(self.scale_tril)).sum(-1) + size * LOG_SQRT_2PI
+        self._log_volume = np.log(np.linalg.diagonal(self.scale_tril)).sum(-1) + size * LOG_SQRT_2PI
 
     def _triangle(self, matrix: Array) -> Array:
+        """Return `scale_tril`, checked to be lower triangular with a positive diagonal."""
         above = np.triu(matrix, 1).any((-2, -1), keepdims=True)
         zero = self.forbid(above, "`scale_tril` of MultivariateNormal must be lower triangular. Use `np.tril`")
-        diagonal = self.require("The diagonal of `scale_tril`", _diagonal(matrix), POSITIVE)
+        diagonal = self.require("The diagonal of `scale_tril`", np.linalg.diagonal(matrix), POSITIVE)
         return np.tril(matrix, -1) + (diagonal[..., None] + zero) * np.eye(matrix.shape[-1])
 
     def _factor(self, matrix: Array, name: str) -> Array:
-        sizes = np.sqrt(np.abs(_diagonal(matrix)))
-        uneven = np.abs(matrix - _transposed(matrix)) > 1e-3 * sizes[..., None] * sizes[..., None, :]
-        zero = self.forbid(uneven.any((-2, -1), keepdims=True), f"`{name}` of MultivariateNormal must be symmetric")
-        matrix = 0.5 * (matrix + _transposed(matrix)) + zero
+        """Return the covariance's Cholesky factor, given a covariance or a precision matrix, which is checked."""
+        sizes = np.sqrt(np.abs(np.linalg.diagonal(matrix)))
+        asymmetric = np.abs(matrix - matrix.mT) > 1e-3 * sizes[..., None] * sizes[..., None, :]
+        zero = self.forbid(asymmetric.any((-2, -1), keepdims=True), f"`{name}` of MultivariateNormal must be symmetric")
+        matrix = 0.5 * (matrix + matrix.mT) + zero
         # Read backwards, a precision's factor is the transposed inverse of the covariance's.
         matrix = matrix if name == "covariance_matrix" else matrix[..., ::-1, ::-1]
         factor = _cholesky(matrix) if isinstance(matrix, Expr) else CHOLESKY.evaluate(matrix, matrix)
-        failed = ~(_diagonal(factor) > 0).all(-1)[..., None, None]
+        diagonal: Array = np.linalg.diagonal(factor)
+        failed = ~(diagonal > 0).all(-1)[..., None, None]
         factor = factor + self.forbid(failed, f"`{name}` of MultivariateNormal must be positive definite")
         if name == "covariance_matrix":
             return factor
-        return solve_lower(_transposed(factor[..., ::-1, ::-1]), np.eye(matrix.shape[-1]))
+        return solve_lower(factor[..., ::-1, ::-1].mT, np.eye(matrix.shape[-1]))
 
     @property
     def covariance_matrix(self) -> Array:
-        return self.scale_tril @ _transposed(self.scale_tril)
+        """The covariance Σ, whichever matrix was given."""
+        return self.scale_tril @ self.scale_tril.mT
 
     @property
     def precision_matrix(self) -> Array:
+        """The inverse of the covariance, whichever matrix was given."""
         inverse = solve_lower(self.scale_tril, np.eye(self.event_shape[0]))
-        return _transposed(inverse) @ inverse
+        return inverse.mT @ inverse
 
     def draw(self, noise: Noise, shape: Shape) -> Array:
         z = noise.normal(shape + self.event_shape)
-        offset = (z[..., None, :] @ _transposed(self.scale_tril))[..., 0, :]
+        offset = (z[..., None, :] @ self.scale_tril.mT)[..., 0, :]
         return self.loc + IMAGE.make(offset, z, attr=self._map)
 
     def log_density(self, value: Array) -> Array:
@@ -102,9 +110,13 @@ class MultivariateNormal(Distribution):
         return WHOLE_LINE
 
     def cross_entropy(self, q: "MultivariateNormal") -> Array:
-        """−E[log p(x)] for x ~ q."""
-        spread = np.square(solve_lower(self.scale_tril, q.scale_tril)).sum((-2, -1))
-        return 0.5 * spread - self.log_density(q.mean)
+        """Return −E[log p(x)], where p is this distribution.
+
+        Args:
+            q: The multivariate normal distribution of x.
+        """
+        trace = np.square(solve_lower(self.scale_tril, q.scale_tril)).sum((-2, -1))
+        return 0.5 * trace - self.log_density(q.mean)
 
     def _mean(self) -> Array:
         return self.loc

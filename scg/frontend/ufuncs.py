@@ -1,4 +1,4 @@
-"""The elementwise functions of NumPy that are no primitives of their own."""
+"""The elementwise functions of NumPy that are written in terms of primitives, or that check their operands first."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from scg.errors import GraphError
-from scg.frontend.operands import as_nodes, held_as, promoting
+from scg.frontend.operands import as_nodes, node_dtype, promoting
 from scg.ir.decompose.formulas import smooth
 from scg.ir.expr import BITS, BOOL, INT, Array, Expr
 from scg.ir.ops import elementwise as ew
@@ -15,23 +15,39 @@ from scg.ir.ops.elementwise import as_expr, cast, promote, where
 from scg.ir.ops.lookup import pick
 from scg.ir.ops.shapes import scalar_of
 from scg.ir.protocol import HANDLERS, handles
+from scg.ir.smoothness import (
+    DISCONTINUOUS,
+    SMOOTH,
+)
 
 
 def _truth(x: Array) -> Expr:
     return cast(as_expr(x), BOOL)
 
 
-def _bitwise(op: ew.Elementwise) -> Callable[..., Expr]:
+def _refusing_floats(op: ew.Elementwise, least: str, needs: str) -> Callable[..., Expr]:
+    """Return a handler that promotes its operands to at least the kind `least`, and refuses floats."""
+
     def handler(*operands: Array) -> Expr:
-        args = promote(operands, op.least)
+        args = promote(operands, least)
         if args[0].is_float:
-            raise GraphError(f"`{op.name}` needs booleans or integers. Compare first, as in `(a > 0) & (b > 0)`.")
+            raise GraphError(f"`{op.name}` needs {needs}.")
         return op.make(*args)
 
     return handler
 
 
+def _bitwise(op: ew.Elementwise) -> Callable[..., Expr]:
+    return _refusing_floats(op, op.least, "booleans or integers. Compare first, as in `(a > 0) & (b > 0)`")
+
+
+def _on_integers(op: ew.Elementwise) -> Callable[..., Expr]:
+    return _refusing_floats(op, "i", "integers. Write `x.astype(int)`")
+
+
 def _or_on_booleans(arithmetic: ew.Elementwise, logic: ew.Elementwise) -> Callable[..., Expr]:
+    """Return a handler that uses `logic` if the operands are booleans, as NumPy does, and otherwise `arithmetic`."""
+
     def handler(x: Array, y: Array) -> Expr:
         args = promote((x, y))
         return (logic if args[0].dtype == BOOL else arithmetic).make(*args)
@@ -39,7 +55,7 @@ def _or_on_booleans(arithmetic: ew.Elementwise, logic: ew.Elementwise) -> Callab
     return handler
 
 
-def _unless_whole(op: ew.Elementwise) -> Callable[[Expr], Expr]:
+def _identity_on_integers(op: ew.Elementwise) -> Callable[[Expr], Expr]:
     return lambda x: op.make(x) if x.is_float else x
 
 
@@ -57,7 +73,7 @@ def _power(x: Array, p: Array) -> Expr:
 
 @handles(np.astype)
 def _astype(x: Expr, dtype: Any) -> Expr:
-    return x if x.dtype == dtype == BITS else cast(x, held_as(dtype, x))
+    return x if x.dtype == dtype == BITS else cast(x, node_dtype(dtype, x))
 
 
 @handles(np.where)
@@ -127,20 +143,10 @@ def _ldexp(x: Array, exponent: Array) -> Expr:
     return x
 
 
-def _on_integers(op: ew.Elementwise) -> Callable[..., Expr]:
-    def handler(*operands: Array) -> Expr:
-        args = promote(operands, "i")
-        if args[0].is_float:
-            raise GraphError(f"`{op.name}` needs integers. Write `x.astype(int)`.")
-        return op.make(*args)
-
-    return handler
-
-
 @handles(np.sinc)
 @smooth
 def _sinc(x: Expr) -> Expr:
-    """Near zero by its series, as the quotient's derivatives cancel there."""
+    """Use the Taylor series near zero, where the quotient's derivatives cancel."""
     angle = math.pi * x
     series = np.polyval([(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))], angle * angle)
     return where(np.abs(angle) < 0.5, series, np.sin(angle) / angle)
@@ -167,23 +173,27 @@ def _isin(x: Array, candidates: Array, assume_unique: bool = False, invert: bool
     return found ^ bool(invert)
 
 
-def _fmod_slope(result: Array, x: Array, y: Array) -> Array:
+def _fmod_derivative(result: Array, x: Array, y: Array) -> Array:
     return np.rint((result - x) / y)
 
 
-signbit = ew.Elementwise("signbit", np.signbit, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0))
+signbit = ew.Elementwise(
+    "signbit", np.signbit, smoothness=DISCONTINUOUS, result=BOOL, lower=lambda x: (x < 0) | (1 / x < 0)
+)
 # These have no native form, and run as their NumPy functions. Each needs a name to be pickled by.
-_exponent = ew.Elementwise("frexp_exponent", lambda x: np.frexp(x)[1].astype(INT), label="frexp", result=INT)
-_bitwise_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT))
-_spacing = ew.Elementwise("spacing", np.spacing)
-_nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None])
-_fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_slope], least="i", jumps=lambda e, _: e.args)
-_gcd, _lcm = ew.Elementwise("gcd", np.gcd), ew.Elementwise("lcm", np.lcm)
+_exponent = ew.Elementwise(
+    "frexp_exponent", lambda x: np.frexp(x)[1].astype(INT), smoothness=DISCONTINUOUS, label="frexp", result=INT
+)
+_bit_count = ew.Elementwise("bitwise_count", lambda x: np.bitwise_count(x).astype(INT), smoothness=DISCONTINUOUS)
+_spacing = ew.Elementwise("spacing", np.spacing, smoothness=DISCONTINUOUS)
+_nextafter = ew.Elementwise("nextafter", np.nextafter, [lambda *_: 1, None], smoothness=SMOOTH)
+_fmod = ew.Elementwise("fmod", np.fmod, [lambda *_: 1, _fmod_derivative], smoothness=DISCONTINUOUS, least="i")
+_gcd, _lcm = (ew.Elementwise(f.__name__, f, smoothness=DISCONTINUOUS) for f in (np.gcd, np.lcm))
 HANDLERS.update({np.gcd: _on_integers(_gcd), np.lcm: _on_integers(_lcm)})
 
 _BITWISE = ew.bitwise_and, ew.bitwise_or, ew.bitwise_xor, ew.invert, ew.left_shift, ew.right_shift
 HANDLERS.update({op.function: _bitwise(op) for op in _BITWISE})
-HANDLERS.update({op.function: _unless_whole(op) for op in (ew.floor, ew.ceil, ew.rint, ew.trunc)})
+HANDLERS.update({op.function: _identity_on_integers(op) for op in (ew.floor, ew.ceil, ew.rint, ew.trunc)})
 HANDLERS.update(
     {
         np.add: _or_on_booleans(ew.add, ew.bitwise_or),
@@ -204,7 +214,7 @@ HANDLERS.update(
         np.isposinf: lambda x: x == np.inf,
         np.isneginf: lambda x: x == -np.inf,
         np.square: promoting("i", lambda x: x * x),
-        np.bitwise_count: _on_integers(_bitwise_count),
+        np.bitwise_count: _on_integers(_bit_count),
         np.logaddexp2: promoting("f", lambda x, y: np.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2)),
         np.allclose: lambda a, b, **options: _isclose(a, b, **options).all(),
         np.fix: np.trunc,

@@ -44,7 +44,11 @@ class Loss:
         plan, needed = self.plan, self.plan.facts.checks.needed
         sums = [(node, *pair) for node, x in self.contributions.items() for pair in x.reevaluation.expectations]
         sums += [(node, x.probabilities, x.costs) for node, x in plan.marginals.sums]
-        unseen = [unseen_outcomes(*x) for x in sums if x[0].distribution.edges() and x[0].log_density in self.varying]
+        unseen = [
+            unseen_outcomes(*x)
+            for x in sums
+            if x[0].distribution.vanishing_probabilities() and x[0].log_density in self.varying
+        ]
         blind = [node for node in plan.detached if node.expr in needed and not self._sees_impossible_outcomes(node)]
         return unseen + find_zero_probabilities(plan.request.graph, blind, needed, self.varying)
 

@@ -1,7 +1,7 @@
-"""A program whose samples run in parts, each of whole groups.
+"""A program whose samples are split into parts that run on workers. No part splits a tile of samples.
 
 The parts, and the order in which their results are added, depend on the graph and the number of samples
-alone. Only their packing into tasks adapts.
+alone. Only their packing into tasks adapts, so results do not depend on the workers.
 """
 
 import contextvars
@@ -23,20 +23,22 @@ from scg.ir.ops.noise import CALL
 from scg.pickling import boxes_in, user_code
 from scg.runtime.distributed.workers import Workers
 
-_MOST_PARTS, _MOST_PIECES, _MOST_ELEMENTS = 1024, 2**16, 2**26  # in a call; under way; in their results
-_FEW_PARTS = 128  # below which each sample's black boxes are spread apart
-_LEAST_TASKS, _MOST_TASKS = 4, 1024
+_MAX_PARTS, _MAX_PIECES, _MAX_ELEMENTS = 1024, 2**16, 2**26  # per call; in flight; in their results
+_FEW_PARTS = 128  # below which each sample's black boxes run as tasks of their own
+_MIN_TASKS, _MAX_TASKS = 4, 1024
 _FIRST_GUESS, _TASK_SECONDS, _BYTES_PER_SECOND = 30.0, 0.002, 2**28  # the work of a call; a task's overhead
 
 
 class _Piece(NamedTuple):
+    """The unit of work: one part of the samples of one call."""
+
     call: int
     part: range
     recorded: range | None = None  # if set, only these samples' black boxes are wanted
 
 
-class _Job:
-    """What a worker keeps between calls."""
+class _PartRunner:
+    """The job that a worker keeps between calls. It compiles and runs the program for each size of part."""
 
     def __init__(self, backend: Backend, results: dict[int, list[Expr]], defaults: Arguments) -> None:
         self.backend, self.results, self.defaults = backend, results, defaults
@@ -48,7 +50,7 @@ class _Job:
         return vars(self) | {"programs": {}}
 
     def __call__(self, request: tuple[dict[Hashable, Any], Sequence[_Piece]]) -> tuple[list[Any], float]:
-        """The pieces' results, and the seconds that they took."""
+        """Return the pieces' results, and the seconds that they took."""
         changed, pieces = request
         for box, (function, filled, factory) in zip(self.boxes, self.user_code):  # the program stays as it is
             vars(box).update(function=function, arguments=filled)
@@ -60,6 +62,7 @@ class _Job:
         return [self._answer(arguments, piece) for piece in pieces], time.perf_counter() - start
 
     def _answer(self, arguments: Arguments, piece: _Piece) -> Any:
+        """Return a piece's results, or only what its black boxes returned if it asks for that record."""
         if piece.recorded is None:
             return self.run(arguments, piece, None)
         ledger = Ledger(piece.recorded, {})
@@ -67,6 +70,7 @@ class _Job:
         return ledger.entries
 
     def run(self, arguments: Arguments, piece: _Piece, ledger: Ledger | None) -> list[np.ndarray]:
+        """Run one piece. A ledger records the black boxes' results, or replays them."""
         context = contextvars.copy_context()
         context.run(LEDGER.set, ledger)
         own = {**arguments, CALL: piece.call, **part_arguments(piece.part.start, piece.recorded)}
@@ -80,9 +84,15 @@ class _Job:
 
 
 class DistributedProgram(Program):
-    """`build` gives the results for that many samples, as `part_arguments` places them.
+    """A program that runs the parts of its samples on an executor, and combines their results.
 
-    They are means over the samples. With `by_sample`, all but the first have the samples on a leading axis.
+    Args:
+        executor: Where the parts run.
+        backend: What compiles the program, on each worker.
+        tiling: How the samples are grouped.
+        build: Gives the results for a part of that many samples, which `part_arguments` places in the call.
+        defaults: The arguments that workers keep, so that a call sends only those that differ.
+        by_sample: Whether all results but the first have the samples on a leading axis. Otherwise they are means.
     """
 
     def __init__(
@@ -96,10 +106,10 @@ class DistributedProgram(Program):
     ) -> None:
         build = functools.cache(build)
         some = build(tiling.rest or tiling.size)
-        fitting = _MOST_PARTS if by_sample else _MOST_ELEMENTS // sum(e.size for e in some) + 2  # results, at once
-        self.samples, self.parts, self.by_sample = tiling.samples, tiling.parts(min(fitting, _MOST_PARTS)), by_sample
-        self.block = math.ceil(min(fitting, _MOST_PIECES) / len(self.parts))  # calls
-        self.job = _Job(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
+        fitting = _MAX_PARTS if by_sample else _MAX_ELEMENTS // sum(e.size for e in some) + 2  # results, at once
+        self.samples, self.parts, self.by_sample = tiling.samples, tiling.parts(min(fitting, _MAX_PARTS)), by_sample
+        self.block = math.ceil(min(fitting, _MAX_PIECES) / len(self.parts))  # calls
+        self.job = _PartRunner(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
         operations = topological_order([e for results in self.job.results.values() for e in results])
         self.read = {e.attr[0] for e in operations if e.op is ARGUMENT}
         self.result_bytes = sum(e.nbytes for part in self.parts for e in self.job.results[len(part)])
@@ -118,29 +128,35 @@ class DistributedProgram(Program):
         return [np.array(column) for column in zip(*itertools.chain.from_iterable(blocks))]
 
     def _calls(self, arguments: Arguments, calls: Sequence[int]) -> Iterator[list[np.ndarray]]:
+        """Run some calls together, and return an iterator over each one's combined results."""
         check_memory(2 * self.result_bytes, self.job.results[len(self.parts[0])])  # the parts, then joined
         changed = {
             name: x for name, x in arguments.items() if name in self.read and x is not self.job.defaults.get(name)
         }
-        tasks = self._tasks(len(calls), sum(np.asarray(x).nbytes for x in changed.values()))
+        tasks = self._task_count(len(calls), sum(np.asarray(x).nbytes for x in changed.values()))
         pieces = [_Piece(call, part) for call in calls for part in self.parts]
         answers: Iterator[list[np.ndarray]]
         if self.records and len(pieces) < 2 * tasks:
             size = math.ceil(self.samples * len(calls) / tasks)
             slices = [x._replace(recorded=x.part[k : k + size]) for x in pieces for k in range(0, len(x.part), size)]
-            entries = {key: rows for answer in self._ask(changed, slices, len(slices)) for key, rows in answer.items()}
+            entries = {
+                key: rows
+                for answer in self._run_on_workers(changed, slices, len(slices))
+                for key, rows in answer.items()
+            }
             answers = (self.job.run(arguments, piece, Ledger(range(0), entries)) for piece in pieces)
         else:
-            answers = self._ask(changed, pieces, tasks)
+            answers = self._run_on_workers(changed, pieces, tasks)
         return (self._joined(list(itertools.islice(answers, len(self.parts)))) for _ in calls)
 
-    def _tasks(self, calls: int, argument_bytes: int) -> int:
-        """The number of workers is unknown. So it balances the overhead of all tasks with the length of one."""
+    def _task_count(self, calls: int, argument_bytes: int) -> int:
+        """Choose a count that balances all tasks' overhead with one task's length, not knowing how many workers run."""
         overhead = _TASK_SECONDS + argument_bytes / _BYTES_PER_SECOND
         best = math.sqrt((_FIRST_GUESS if self.seconds is None else self.seconds) * calls / overhead)
-        return min(2 ** round(math.log2(max(best, _LEAST_TASKS))), _MOST_TASKS)
+        return min(2 ** round(math.log2(max(best, _MIN_TASKS))), _MAX_TASKS)
 
-    def _ask(self, changed: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
+    def _run_on_workers(self, changed: Arguments, pieces: Sequence[_Piece], tasks: int) -> Iterator[Any]:
+        """Pack the pieces into tasks, run them, and note how long a call's work took."""
         size = math.ceil(len(pieces) / tasks)
         answers, seconds = zip(
             *self.workers.map([(changed, pieces[k : k + size]) for k in range(0, len(pieces), size)])
@@ -149,10 +165,12 @@ class DistributedProgram(Program):
         return itertools.chain.from_iterable(answers)
 
     def _joined(self, answers: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+        """Combine the parts' results, by weighted means or by concatenation."""
+
         def mean(column: Sequence[np.ndarray]) -> np.ndarray:
             with np.errstate(all="ignore"):
-                shares = (x * np.float64(len(part) / self.samples) for x, part in zip(column, self.parts))
-                return np.array(sum(shares), column[0].dtype)
+                partial_means = (x * np.float64(len(part) / self.samples) for x, part in zip(column, self.parts))
+                return np.array(sum(partial_means), column[0].dtype)
 
         status, *others = zip(*answers)
         return [mean(status), *map(np.concatenate if self.by_sample else mean, others)]
