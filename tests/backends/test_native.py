@@ -152,7 +152,7 @@ def test_work_on_a_looked_up_row_moves_to_the_table(samples, monkeypatch):
         return [*s.grad(seed=1).values(), *s.hvp(s.params, seed=1).values(), *s.sample(seed=1).values()]
 
     moved = results()
-    monkeypatch.setattr("scg.compiler.outputs.hoist_over_gathers", lambda roots, samples: roots)
+    monkeypatch.setattr("scg.compiler.transforms.per_sample.hoist_over_gathers", lambda roots, samples: roots)
     for ours, plain in zip(moved, results()):
         np.testing.assert_allclose(ours, plain, 1e-9, 1e-9)
 

@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import scg
 from scg.backends.native.runtime.autotuner import ThreadAutotuner
+from scg.compiler.estimation.counterfactuals import work
 from scg.ir.expr import topological_order
 from scg.ir.ops.linalg import SOLVE
 from scg.ir.ops.loops import STACK
@@ -164,15 +165,16 @@ def test_draws_from_many_classes(draws, is_node, dtype):
 
 
 def test_the_choice_of_estimator_does_not_depend_on_the_dtype():
-    def plan(dtype):
+    def estimated_work(dtype):
         def build(g, t):
             arm = g.stochastic("arm", scg.Categorical(logits=t * g.stochastic("x", scg.Normal(0.0, 1.0))))
             g.cost("c", np.sin(arm * g.stochastic("y", scg.Gamma(2.0, 1.0))))
 
-        return compiled(build, np.ones(300), dtype).programs.plan
+        terms = compiled(build, np.ones(300), dtype).programs.plan.terms
+        return work(topological_order([term.value for term in terms]))
 
-    double, single = map(plan, DTYPES)
-    assert double.marginals.plain_work == single.marginals.plain_work
+    double, single = map(estimated_work, DTYPES)
+    assert double == single > 0
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
