@@ -171,7 +171,7 @@ def test_the_choice_of_estimator_does_not_depend_on_the_dtype():
             g.cost("c", np.sin(arm * g.stochastic("y", scg.Gamma(2.0, 1.0))))
 
         terms = compiled(build, np.ones(300), dtype).programs.plan.terms
-        return work(topological_order([term.value for term in terms]))
+        return work(e for e in topological_order([term.value for term in terms]) if e.args)
 
     double, single = map(estimated_work, DTYPES)
     assert double == single > 0
