@@ -31,7 +31,7 @@ class Jumps:
         self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
         self.matrices = Matrices(self.ranges, self.continuous)
         self.facts = Facts(
-            self.ranges.__getitem__, self.continuous.__contains__, self._keeps_sign, self.matrices.stays_regular
+            self.ranges.__getitem__, self.continuous.__contains__, self._keeps_sign, self.matrices.stays_invertible
         )
         # A comparison also flips where a side turns NaN.
         partial = (e for e in self.continuous if self._may_leave_domain(e))
@@ -65,7 +65,7 @@ class Jumps:
     def poles(self, e: Expr) -> list[Expr]:
         """Those through which none may arrive, because e divides by something that can pass zero."""
         divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
-        is_safe = self.matrices.stays_regular if isinstance(e.op, MatrixPrimitive) else self._keeps_sign
+        is_safe = self.matrices.stays_invertible if isinstance(e.op, MatrixPrimitive) else self._keeps_sign
         return [arg for arg in divisors if not is_safe(arg)]
 
     def kinks(self, e: Expr) -> list[Expr]:
@@ -116,7 +116,7 @@ class Jumps:
             e = factors.pop()
             if e not in self.continuous or self.ranges[e].excludes_zero:
                 continue
-            if e.op in (DET, LOG_DET) and self.matrices.stays_regular(e.args[0]):
+            if e.op in (DET, LOG_DET) and self.matrices.stays_invertible(e.args[0]):
                 continue
             moves = isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
             if not (moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)):

@@ -17,10 +17,10 @@ from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, pad_rank, scalar_of
 
 _DEPTH = 8  # of the operations looked through
-_FOLDING = (ew.power, ew.sin, ew.cos, ew.cosh)  # smooth functions that turn back, as those with a kink may
+_NON_MONOTONIC = (ew.power, ew.sin, ew.cos, ew.cosh)  # smooth functions that turn back, as those with a kink may
 
 
-class _Form(IntEnum):
+class _Definiteness(IntEnum):
     """What is known of xᵀ A x, for x other than zero."""
 
     UNKNOWN = 0
@@ -57,20 +57,20 @@ class Matrices:
     def __init__(self, ranges: Mapping[Expr, Interval], continuous: Collection[Expr]) -> None:
         self.ranges, self.continuous = ranges, continuous
 
-    def stays_regular(self, a: Expr, depth: int = _DEPTH) -> bool:
+    def stays_invertible(self, a: Expr, depth: int = _DEPTH) -> bool:
         a = _bare(a)
-        if a not in self.continuous or a.op is CHOLESKY or self._form(a, depth) is _Form.POSITIVE:
+        if a not in self.continuous or a.op is CHOLESKY or self._definiteness(a, depth) is _Definiteness.POSITIVE:
             return True
         if a.shape[-1] == 1 or not depth:
             return a.shape[-1] == 1 and self.ranges[a].excludes_zero
         if a.op is MATMUL or a.op is SOLVE:
-            return all(x.shape[-2:] == a.shape[-2:] and self.stays_regular(x, depth - 1) for x in a.args)
+            return all(x.shape[-2:] == a.shape[-2:] and self.stays_invertible(x, depth - 1) for x in a.args)
         if a.op is ew.multiply:  # scaled rows or columns
             return any(
                 x.shape[-2:] == a.shape[-2:]
                 and (scale.ndim < 2 or 1 in scale.shape[-2:])
                 and (scale not in self.continuous or self.ranges[scale].excludes_zero)
-                and self.stays_regular(x, depth - 1)
+                and self.stays_invertible(x, depth - 1)
                 for x, scale in (a.args, a.args[::-1])
             )
         return a.op is ew.add and any(self._is_triangle(*parts) for parts in (a.args, a.args[::-1]))
@@ -78,22 +78,22 @@ class Matrices:
     def may_touch_singularity(self, a: Expr, keeps_sign: Callable[[Expr], bool]) -> bool:
         """Whether a matrix may turn singular and yet stay positive semidefinite, as x @ x.T does.
 
-        That takes an operation that folds a draw back. Otherwise it turns indefinite, and its factor is NaN.
+        That takes an operation that turns_back a draw back. Otherwise it turns indefinite, and its factor is NaN.
         """
 
         def parts(e: Expr) -> list[Expr]:
             is_opaque = e.op is STOCHASTIC or (e.op is ew.add and any(map(self._is_jitter, e.args)))
-            is_safe = e.ndim > 1 and e.shape[-2:] == a.shape[-2:] and self.stays_regular(e)
+            is_safe = e.ndim > 1 and e.shape[-2:] == a.shape[-2:] and self.stays_invertible(e)
             return [] if is_opaque or is_safe else [x for x in e.args if x in self.continuous]
 
-        def folds(e: Expr) -> bool:
+        def turns_back(e: Expr) -> bool:
             signed = [x for x in parts(e) if not keeps_sign(x)]
             if e.op is MATMUL:  # With columns to spare, the singular ones are too few for a path to cross.
                 return len(signed) == 2 and e.args[0].shape[-1] < a.shape[-1] + 2
-            turns = e.op in _FOLDING or ew.is_piecewise(e)
+            turns = e.op in _NON_MONOTONIC or ew.is_piecewise(e)
             return len(signed) == 2 if e.op is ew.multiply else bool(signed) and turns
 
-        return any(map(folds, topological_order([a], parts)))
+        return any(map(turns_back, topological_order([a], parts)))
 
     def _is_jitter(self, a: Expr) -> bool:
         """A diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""
@@ -102,7 +102,7 @@ class Matrices:
         is_fixed = (
             pattern is not None and factor not in self.continuous and np.array_equal(pattern, np.eye(a.shape[-1]))
         )
-        return bool(is_fixed) or self._diagonal_form(a) is _Form.POSITIVE
+        return bool(is_fixed) or self._diagonal_definiteness(a) is _Definiteness.POSITIVE
 
     def _is_triangle(self, off_diagonal: Expr, diagonal: Expr) -> bool:
         """As in `np.tril(x, -1) + np.diag(np.exp(s))`."""
@@ -110,43 +110,43 @@ class Matrices:
         if part is None or off_diagonal.shape[-2:] != diagonal.shape[-2:]:
             return False
         strict = not np.triu(part[0]).any() or not np.tril(part[0]).any()
-        return strict and self._diagonal_form(_bare(diagonal)) is _Form.POSITIVE
+        return strict and self._diagonal_definiteness(_bare(diagonal)) is _Definiteness.POSITIVE
 
-    def _sign(self, x: Expr) -> _Form:
-        return _Form(self.ranges[x].within(NONNEGATIVE) + self.ranges[x].within(POSITIVE))
+    def _sign(self, x: Expr) -> _Definiteness:
+        return _Definiteness(self.ranges[x].within(NONNEGATIVE) + self.ranges[x].within(POSITIVE))
 
-    def _diagonal_form(self, a: Expr) -> _Form:
+    def _diagonal_definiteness(self, a: Expr) -> _Definiteness:
         pattern, factor = (value_of(a), None) if a.op is CONSTANT else _constant_part(a) or (None, None)
         if pattern is None or pattern.ndim != 2 or not np.array_equal(pattern, np.diag(np.diag(pattern))):
-            return _Form.UNKNOWN
-        form = _Form.POSITIVE if np.all(np.diag(pattern) > 0) else _Form.UNKNOWN
+            return _Definiteness.UNKNOWN
+        form = _Definiteness.POSITIVE if np.all(np.diag(pattern) > 0) else _Definiteness.UNKNOWN
         return form if factor is None else min(form, self._sign(factor))
 
-    def _form(self, a: Expr, depth: int) -> _Form:
+    def _definiteness(self, a: Expr, depth: int) -> _Definiteness:
         a = _bare(a)
 
-        def of(x: Expr) -> _Form:
-            return self._form(x, depth - 1) if depth and x.shape[-2:] == a.shape[-2:] else _Form.UNKNOWN
+        def of(x: Expr) -> _Definiteness:
+            return self._definiteness(x, depth - 1) if depth and x.shape[-2:] == a.shape[-2:] else _Definiteness.UNKNOWN
 
-        if diagonal := self._diagonal_form(a):
+        if diagonal := self._diagonal_definiteness(a):
             return diagonal
         if a.op is CONSTANT:
             value = value_of(a).astype(float)
             definite = value.size and np.isfinite(value).all() and np.linalg.eigvalsh(value + value.mT).min() > 0
-            return _Form.POSITIVE if definite else _Form.UNKNOWN
+            return _Definiteness.POSITIVE if definite else _Definiteness.UNKNOWN
         if a.op is ew.add:
             forms = [of(x) for x in a.args]
-            return max(forms) if min(forms) else _Form.UNKNOWN
+            return max(forms) if min(forms) else _Definiteness.UNKNOWN
         if a.op is ew.multiply or a.op is ew.divide:
             for x, y in (a.args, a.args[::-1])[: 2 if a.op is ew.multiply else 1]:
                 if _is_scalar(y):
                     return min(of(x), self._sign(y))
                 if a.op is ew.multiply and x.ndim > 1 and x.shape[-1] == 1 and x.mT is pad_rank(y, x.ndim):  # outer
-                    return _Form.NONNEGATIVE
+                    return _Definiteness.NONNEGATIVE
         if a.op is MATMUL:
             left, right = a.args
             if left.mT is right:
-                return _Form.POSITIVE if _bare(left).op is CHOLESKY else _Form.NONNEGATIVE
+                return _Definiteness.POSITIVE if _bare(left).op is CHOLESKY else _Definiteness.NONNEGATIVE
             if left.op is MATMUL and left.args[0].mT is right and depth:  # x @ s @ x.T
-                return min(self._form(left.args[1], depth - 1), _Form.NONNEGATIVE)
-        return _Form.UNKNOWN
+                return min(self._definiteness(left.args[1], depth - 1), _Definiteness.NONNEGATIVE)
+        return _Definiteness.UNKNOWN

@@ -23,15 +23,15 @@ from scg.ir.ops.reductions import CUMSUM, LOGSUMEXP, MATMUL, MAX, MIN, SUM
 from scg.ir.ops.samples import PerSample
 from scg.ir.ops.shapes import BROADCAST
 
-Values = dict[Expr, Any]
+_Evaluated = dict[Expr, Any]
 
 _ELEMENTWISE, _NEAR, _FAR = 64, 32, 512  # operations that each kind of probe follows from a switch, each way
 _LINES, _GRID, _ZOOMS, _AROUND = 256, 17, 22, 8
 TINY = 1e-6  # A guard up to this stands for 0.
-_GUARD = 1e-4  # A step of this share of a formula's own variation counts as none, as that of softplus's guard does.
+_GUARD = 1e-4  # A step of this fraction of a formula's own variation counts as none, as that of softplus's guard does.
 _TRIALS, _ENOUGH_TRIALS, _ENOUGH_WORK = 32, 4, 2**19
 # These can give one result for two values of their argument; or for two arrays.
-_FOLDING = (ew.absolute, ew.sin, ew.cos, ew.tan, ew.versine, ew.mod, ew.power)
+_NON_INJECTIVE = (ew.absolute, ew.sin, ew.cos, ew.tan, ew.versine, ew.mod, ew.power)
 _COMBINING = (SUM, CUMSUM, MATMUL, LOGSUMEXP, MAX, MIN, SCATTER)
 
 
@@ -41,7 +41,7 @@ class StepKind(Enum):
     NO_BOUNDARY = 3  # the switch has one outcome, but for single points
 
 
-def _outcome(switch: Expr, values: Values) -> Any:
+def _outcome(switch: Expr, values: _Evaluated) -> Any:
     """Which of its continuous pieces an operation is on."""
     args = [values[arg] for arg in switch.args]
     if switch.op is ew.arctan2:
@@ -125,7 +125,7 @@ class _Probe:
         order = topological_order(roots, lambda e: e.args if e in inner else ())
         leaves, context = [e for e in order if e not in inner], Context(FLOAT64)
 
-        def widened(k: int, e: Expr) -> Expr:
+        def upcast_leaf(k: int, e: Expr) -> Expr:
             dtype = FLOAT64 if e.is_float else e.dtype
             return constant(value_of(e), dtype) if e.op is CONSTANT else argument(context, k, e.shape, dtype)
 
@@ -134,7 +134,7 @@ class _Probe:
                 return args[0]
             return ew.cast(args[0], FLOAT64) if e.op is ew.CAST and e.is_float else e.op.make(*args, attr=e.attr)
 
-        copy = dict(zip(order, rewrite(order, rule, {e: widened(k, e) for k, e in enumerate(leaves)})))
+        copy = dict(zip(order, rewrite(order, rule, {e: upcast_leaf(k, e) for k, e in enumerate(leaves)})))
         self.switch, self.costs = copy[switch], {e: copy[e] for e in roots if e in surroundings.costs}
         self.sinks = {
             copy[e] for e in roots if e in surroundings.densities or not after.issuperset(surroundings.users(e))
@@ -160,7 +160,7 @@ class _Probe:
             x = low + np.abs(x) if np.isfinite(low) else high - np.abs(x)
         return np.asarray(x if leaf.is_float else np.rint(x), leaf.dtype)
 
-    def evaluate(self, order: Sequence[Expr], given: Values) -> Values:
+    def evaluate(self, order: Sequence[Expr], given: _Evaluated) -> _Evaluated:
         values = dict(given)
         for e in order:
             if e not in values:
@@ -171,11 +171,11 @@ class _Probe:
         return e.op.evaluate(e, *args)
 
     @staticmethod
-    def between(start: Values, end: Values, share: Any) -> Values:
-        return start | {leaf: np.asarray(start[leaf] + share * (x - start[leaf])) for leaf, x in end.items()}
+    def between(start: _Evaluated, end: _Evaluated, fraction: Any) -> _Evaluated:
+        return start | {leaf: np.asarray(start[leaf] + fraction * (x - start[leaf])) for leaf, x in end.items()}
 
     def is_switch(self, e: Expr) -> bool:
-        """Other switches may share the boundary, as `x <= 1` does with `x > 1`."""
+        """Other switches may fraction the boundary, as `x <= 1` does with `x > 1`."""
         steps = not e.is_float or (isinstance(e.op, ew.Elementwise) and e.op.partials is None)
         steps = steps or not e.op.smoothness.is_declared
         return e is self.switch or (steps and any(arg.is_float for arg in e.args))
@@ -187,7 +187,7 @@ class _Probe:
         if e.op is ew.multiply and sum(stepping) == 1:  # by a factor that vanishes on the boundary
             return not set(self.moving).isdisjoint(topological_order([e.args[stepping[0]]]))
         selects = (e.op is ew.where and stepping[0]) or (e.op is GATHER and stepping[1])
-        return selects or sum(stepping) > 1 or e.op in _FOLDING or e.op in _COMBINING
+        return selects or sum(stepping) > 1 or e.op in _NON_INJECTIVE or e.op in _COMBINING
 
     def may_be_masked(self, sinks: Collection[Expr]) -> bool:
         """Whether a step that no trial has shown could still reach one of the sinks."""
@@ -218,10 +218,12 @@ class _ElementwiseProbe(_Probe):
         scale = np.where((scale > 0) & (scale < 1e30), scale, 1)
         start |= {leaf: self.random(leaf, scale.shape, scale) for leaf in self.ranges}
         end = {leaf: self.random(leaf, scale.shape, scale) for leaf in self.moving}
-        shares, crosses = self._boundaries(start, end)
+        fractions, crosses = self._boundaries(start, end)
         if not crosses.any():
             return StepKind.NO_BOUNDARY
-        sides = {e: x + 0 * shares for e, x in self.evaluate(self.order, self.between(start, end, shares)).items()}
+        sides = {
+            e: x + 0 * fractions for e, x in self.evaluate(self.order, self.between(start, end, fractions)).items()
+        }
         around = self.evaluate(self.order, start | {leaf: self._around(leaf, sides[leaf][:, :1]) for leaf in end})
         stepping: dict[Expr, np.ndarray] = {}  # on which lines
         for e in self.order:
@@ -233,7 +235,9 @@ class _ElementwiseProbe(_Probe):
                     factor = e.args[arriving[0]]
                     lines &= self._is_step(sides[factor] * [0, 1], around[factor] if may_cancel else 0.0)
                 elif may_cancel:
-                    lines &= self._is_step(sides[e], np.where(self._adds_a_charge(e, around), 0.0, around[e]))
+                    lines &= self._is_step(
+                        sides[e], np.where(self._cases_differ_by_a_constant(e, around), 0.0, around[e])
+                    )
                 elif e is not self.switch and e.op not in (ew.add, ew.subtract):
                     lines &= self._is_step(sides[e], 0.0)
                 stepping |= {e: lines} if lines.any() else {}
@@ -241,7 +245,7 @@ class _ElementwiseProbe(_Probe):
         sinks = {*self.sinks, *self.costs.values()}
         return StepKind.FOUND if stepping.keys() & sinks or self.may_be_masked(sinks) else StepKind.CANCELS
 
-    def _constants(self) -> Values:
+    def _constants(self) -> _Evaluated:
         """One element of each for each line. Half of the lines seek out distinct values, as a mask's few ones."""
         arrays = {e: value_of(e) for e in self.order if e.op is CONSTANT}
         places = self.rng.random((max((e.ndim for e in arrays), default=0), _LINES))  # along the axes, from the last
@@ -256,7 +260,7 @@ class _ElementwiseProbe(_Probe):
             for e, x in arrays.items()
         }
 
-    def _boundaries(self, start: Values, end: Values) -> tuple[np.ndarray, np.ndarray]:
+    def _boundaries(self, start: _Evaluated, end: _Evaluated) -> tuple[np.ndarray, np.ndarray]:
         """For each line, two close points on it, and whether the outcome differs between them.
 
         Where it has not changed yet, the search closes in on where a comparison's sides are nearest.
@@ -281,11 +285,11 @@ class _ElementwiseProbe(_Probe):
 
     def _around(self, leaf: Expr, x: np.ndarray) -> np.ndarray:
         (low, _), (high, _) = self.ranges[leaf]
-        # In equal shares, leaves may stay on the boundary.
+        # In equal fractions, leaves may stay on the boundary.
         reach = self.rng.uniform(0.5, 1, _AROUND) * np.linspace(-1, 1, _AROUND)
         return np.clip(x + np.maximum(np.abs(x), 1) * reach, low, high)
 
-    def _adds_a_charge(self, e: Expr, around: Values) -> Any:
+    def _cases_differ_by_a_constant(self, e: Expr, around: _Evaluated) -> Any:
         """On which lines two cases differ by a fixed amount. Neither then approximates the other, however steep."""
         if e.op is not ew.where:
             return False
@@ -315,8 +319,8 @@ class _ArrayProbe(_Probe):
         enough = min(_ENOUGH_TRIALS, math.ceil(_ENOUGH_WORK / sum(e.size for e in self.before)))
         for scale in islice(scales * _TRIALS, 8 * enough):
             start, end = ({e: self._random_array(e, scale) for e in leaves} for leaves in (self.ranges, self.moving))
-            if (shares := self._boundary(start, end)) is not None:
-                stepping = self._stepping(start, end, *shares)
+            if (fractions := self._boundary(start, end)) is not None:
+                stepping = self._stepping(start, end, *fractions)
                 if not self.sinks.isdisjoint(stepping):
                     return StepKind.FOUND
                 trials += bool(stepping)
@@ -328,14 +332,14 @@ class _ArrayProbe(_Probe):
         x = self.random(leaf, leaf.shape, scale)
         return np.sort(x) if leaf in self.rising else x
 
-    def _boundary(self, start: Values, end: Values) -> tuple[float, float] | None:
+    def _boundary(self, start: _Evaluated, end: _Evaluated) -> tuple[float, float] | None:
         """So close together that no other element is likely to switch between them, or near them."""
 
-        def differs(share: float) -> bool:
-            return bool(_differ(first, outcome(share)).any())
+        def differs(fraction: float) -> bool:
+            return bool(_differ(first, outcome(fraction)).any())
 
-        def outcome(share: float) -> Any:
-            return _outcome(self.switch, self.evaluate(self.before, self.between(start, end, share)))
+        def outcome(fraction: float) -> Any:
+            return _outcome(self.switch, self.evaluate(self.before, self.between(start, end, fraction)))
 
         first, count = outcome(0.0), max(self.switch.size, 1)
         low, high = 0.0, next(filter(differs, dict.fromkeys((min(64 / count, 1.0), 1.0))), 0.0)
@@ -344,11 +348,11 @@ class _ArrayProbe(_Probe):
             low, high = (low, middle) if differs(middle) else (middle, high)
         return (low, high) if high else None
 
-    def _stepping(self, start: Values, end: Values, low: float, high: float) -> dict[Expr, float]:
+    def _stepping(self, start: _Evaluated, end: _Evaluated, low: float, high: float) -> dict[Expr, float]:
         """What steps between the two points, and by how much. Nothing, if the trial met a NaN."""
         # A continuous change across the boundary lies between those over as short a stretch on either side.
-        shares = low, high, high + 16 * (high - low), low - 16 * (high - low)
-        points = [self.evaluate(self.order, self.between(start, end, share)) for share in shares]
+        fractions = low, high, high + 16 * (high - low), low - 16 * (high - low)
+        points = [self.evaluate(self.order, self.between(start, end, fraction)) for fraction in fractions]
         steps: dict[Expr, float] = {}
         for e in self.order:
             arriving = [arg in steps for arg in e.args]
@@ -357,8 +361,8 @@ class _ArrayProbe(_Probe):
             left, right, further, earlier = (values[e].astype(float) for values in points)
             if e.size and not np.isfinite(left).any():
                 return {}
-            slopes = ((further - right) / 16, (left - earlier) / 16) if e.is_float else (0 * left, 0 * left)
-            step, drift = _largest(right - left - sum(slopes) / 2), 2 * _largest(slopes[0] - slopes[1])
+            drifts = ((further - right) / 16, (left - earlier) / 16) if e.is_float else (0 * left, 0 * left)
+            step, drift = _largest(right - left - sum(drifts) / 2), 2 * _largest(drifts[0] - drifts[1])
             may_cancel = any(arriving) and self.may_cancel(e, arriving) and not self._only_masks(e, steps, *points[:2])
             if may_cancel:  # Tables may have been rounded to the graph's type.
                 inward = max((steps[arg] for arg in e.args if arg in steps and arg.is_float), default=0)
@@ -373,16 +377,16 @@ class _ArrayProbe(_Probe):
             (self.passed if may_cancel or step > drift else self.masked).update([e] * any(arriving))
         return steps
 
-    def _only_masks(self, e: Expr, steps: dict[Expr, float], left: Values, right: Values) -> bool:
+    def _only_masks(self, e: Expr, steps: dict[Expr, float], left: _Evaluated, right: _Evaluated) -> bool:
         """As the maximum or the product of many indicators does: it seldom shows the step of one, but may."""
         if e.op in (MAX, MIN):  # Steps that all go one way cannot cancel.
             change = right[e.args[0]].astype(float) - left[e.args[0]]
             return min(_largest(change[change > 0]), _largest(change[change < 0])) <= _GUARD * steps[e.args[0]]
         factors = [arg for arg in e.args if arg not in steps] if e.op is ew.multiply else []
-        sloping = topological_order(
+        differentiated = topological_order(
             factors, lambda x: [arg for i, arg in enumerate(x.args) if x.op.differentiable(x, i)]
         )
-        return bool(factors) and set(self.moving).isdisjoint(sloping)
+        return bool(factors) and set(self.moving).isdisjoint(differentiated)
 
 
 def _largest(x: np.ndarray) -> float:

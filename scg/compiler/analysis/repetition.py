@@ -21,44 +21,46 @@ _MOST_FACTORS = 8  # with which one expression is visited
 def refuse_repeated_log_probs(graph: FrozenGraph, costs: Sequence[Cost]) -> None:
     """With any factor but 1, such as one over the number of rows, the user has meant it."""
     flow = graph.flow
-    forms = _forms(flow)
-    log_probs = {forms.get(node.log_prob): f"The log-probability of the {node}" for node in graph.stochastic}
-    own = {e: log_probs[form] for e, form in forms.items() if form in log_probs}
+    classes = _equivalence_classes(flow)
+    log_probs = {classes.get(node.log_prob): f"The log-probability of the {node}" for node in graph.stochastic}
+    own = {e: log_probs[key] for e, key in classes.items() if key in log_probs}
     own |= {e: "A `kl`" for e in flow.order if e.op is LOG_DENSITY and e.attr == "kl"}
     holders = flow.downstream(own)
     for cost in costs:
         pending: list[tuple[Expr, float, Expr | None]] = [(cost.expr, 1.0, None)]  # with the sum that repeats it
         seen: dict[tuple[Expr, bool], set[float]] = {}
         while pending:
-            e, factor, repeater = pending.pop()
-            factors = seen.setdefault((e, repeater is None), set())
+            e, factor, broadcasting_sum = pending.pop()
+            factors = seen.setdefault((e, broadcasting_sum is None), set())
             if e not in holders or factor in factors or len(factors) >= _MOST_FACTORS:
                 continue
             factors.add(factor)
-            if e in own and repeater is not None and math.isclose(factor, 1):
-                copies = _count(repeater) // min(_count(arg) for arg in repeater.args if arg in holders)
+            if e in own and broadcasting_sum is not None and math.isclose(factor, 1):
+                copies = _count(broadcasting_sum) // min(_count(arg) for arg in broadcasting_sum.args if arg in holders)
                 raise GraphError(
                     f"{own[e]} counts {copies:,} times in the {cost}, as a sum broadcasts it against a larger "
                     "addend. For an ELBO, sum the likelihood first, as in `q.log_prob(z) - likelihood.sum()`, or give "
                     "each term a cost of its own. If you mean each copy, write `np.broadcast_to` on it.",
-                    repeater.site,
+                    broadcasting_sum.site,
                 )
             for part, scale in _addends(e, flow):
                 repeats = e.op in (ew.add, ew.subtract) and _is_broadcast(part, e)
-                pending.append((part, factor * abs(scale), e if repeats and repeater is None else repeater))
+                pending.append(
+                    (part, factor * abs(scale), e if repeats and broadcasting_sum is None else broadcasting_sum)
+                )
 
 
-def _forms(flow: Flow) -> dict[Expr, int]:
+def _equivalence_classes(flow: Flow) -> dict[Expr, int]:
     """A number for each expression. Those that differ only in names and in `stop_gradient` share one."""
-    forms: dict[Expr, int] = {}
+    classes: dict[Expr, int] = {}
     numbers: dict[object, int] = {}
     for e in flow.order:
         if e.op is NAMED or e.op is STOP_GRADIENT:
-            forms[e] = forms[e.args[0]]
+            classes[e] = classes[e.args[0]]
         else:
-            form = (e.op, e.attr, *(forms[arg] for arg in e.args)) if e.args else e
-            forms[e] = numbers.setdefault(form, len(numbers))
-    return forms
+            key = (e.op, e.attr, *(classes[arg] for arg in e.args)) if e.args else e
+            classes[e] = numbers.setdefault(key, len(numbers))
+    return classes
 
 
 def _is_broadcast(part: Expr, total: Expr) -> bool:

@@ -147,8 +147,10 @@ class Ties:
     def _rank_extremes(self, objective: Sequence[Expr], crossing: Sequence[Switch]) -> None:
         """Whatever else ranks the elements of an array must agree with its maximum on which of them wins a tie."""
         flow = self.flow
-        sloped = flow.upstream(objective, lambda e, i: differentiable(e, i) and e.op is not OFFSET) & self.moving
-        extremes = set(filter(_is_extreme, sloped))
+        differentiated = (
+            flow.upstream(objective, lambda e, i: differentiable(e, i) and e.op is not OFFSET) & self.moving
+        )
+        extremes = set(filter(_is_extreme, differentiated))
         in_sort = self._arrays(e.args[0] for e in flow.order if e.op is ARGSORT)
         places = (e for e in flow.order if e.op is MIN and not e.is_float)  # `argmax` takes the least that holds one.
         found = flow.upstream(places, lambda e, i: not e.is_float or e.op is RESHAPE)

@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 2**22  # of a table
 _CHEAP = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.where, ew.CAST, ew.maximum, ew.minimum)
 
 
-class _Row(NamedTuple):
+class _TableRow(NamedTuple):
     """A value that equals `table[index]`."""
 
     table: Expr
@@ -33,7 +33,7 @@ def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
     if not any(e.op is GATHER for e in flow.order):
         return list(roots)
     random = flow.per_sample()
-    rows: dict[Expr, _Row] = {}
+    rows: dict[Expr, _TableRow] = {}
 
     def is_shared(e: Expr) -> bool:
         return e not in random and not e.loops
@@ -47,7 +47,7 @@ def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
                 return _look_up(first.table.ravel(), first.index_ * size + index, e)
             uses = (samples if e in random else 1) * math.prod(loop_id.length for loop_id in e.loops)
             if is_shared(e.args[0]) and 0 < 2 * size <= uses:
-                rows[e] = _Row(reshape(move_axis(args[0], e.attr, 0), (size, *e.shape)), index, False)
+                rows[e] = _TableRow(reshape(move_axis(args[0], e.attr, 0), (size, *e.shape)), index, False)
         elif (row := _of_rows(e, args, [rows.get(x) for x in e.args if not is_shared(x)], rows)) is not None:
             rows[e] = row
             if row.pays:
@@ -57,7 +57,9 @@ def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
     return rewrite(roots, rule)
 
 
-def _of_rows(e: Expr, args: Sequence[Expr], varying: Sequence[_Row | None], rows: dict[Expr, _Row]) -> _Row | None:
+def _of_rows(
+    e: Expr, args: Sequence[Expr], varying: Sequence[_TableRow | None], rows: dict[Expr, _TableRow]
+) -> _TableRow | None:
     """If all that varies in e are rows at one index. Its table is then the operation, batched over the rows."""
     found = [row for row in varying if row is not None]
     if not found or len(found) < len(varying) or len({row.index_ for row in found}) > 1:
@@ -72,7 +74,7 @@ def _of_rows(e: Expr, args: Sequence[Expr], varying: Sequence[_Row | None], rows
         or isinstance(e.op, Rearrangement | Marker)
         or (isinstance(e.op, ew.Elementwise) and not e.is_float)
     )
-    return _Row(table, found[0].index_, not is_cheap or any(row.pays for row in found))
+    return _TableRow(table, found[0].index_, not is_cheap or any(row.pays for row in found))
 
 
 def _look_up(table: Expr, index: Expr, like: Expr) -> Expr:

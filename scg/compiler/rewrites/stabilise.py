@@ -136,29 +136,29 @@ def _arctanh(e: Expr) -> Array:
     return rewrap(core.args[0]) if core.op is ew.tanh else None
 
 
-def _is_narrowed(x: Expr) -> bool:
+def _is_downcast(x: Expr) -> bool:
     return x.op is ew.CAST and x.is_float and x.args[0].dtype == FLOAT64
 
 
 def _round_trip(e: Expr) -> Array:
     (x,) = e.args
-    return x.args[0] if e.dtype == FLOAT64 and _is_narrowed(x) else None
+    return x.args[0] if e.dtype == FLOAT64 and _is_downcast(x) else None
 
 
-def _hold(e: Expr) -> Array:
+def _detach(e: Expr) -> Array:
     (x,) = e.args
-    return detach(x.args[0]) if _is_narrowed(x) else None
+    return detach(x.args[0]) if _is_downcast(x) else None
 
 
 def _undone(result: Expr) -> Array:
-    """(a + t) − a and (a · t) / a are t. If the bracket is held, a derivative in a remains."""
+    """(a + t) − a and (a · t) / a are t. If the bracket is is_detached, a derivative in a remains."""
     if result.op not in (ew.subtract, ew.divide):
         return result
     x, a = result.args
     if result.op is ew.subtract and scalar_of(a) == 0:
         return x
-    held = x.op is DETACH
-    x = x.args[0] if held else x
+    is_detached = x.op is DETACH
+    x = x.args[0] if is_detached else x
     x = x.args[0] if x.op is ATOM else x
     x = x.args[0] if x.op is ew.within else x
     if x.op is ew.add and result.op is ew.divide and scalar_of(x.args[0]) == 0:  # a `loc` of 0
@@ -166,8 +166,8 @@ def _undone(result: Expr) -> Array:
     if x.op is not (ew.add if result.op is ew.subtract else ew.multiply) or not any(arg is a for arg in x.args):
         return result
     t = x.args[x.args[0] is a]
-    if not held or a.op is CONSTANT:
-        return detach(t) if held else t
+    if not is_detached or a.op is CONSTANT:
+        return detach(t) if is_detached else t
     return detach(t) + (detach(a) - a) if result.op is ew.subtract else detach(t) * (detach(a) / a)
 
 
@@ -194,7 +194,7 @@ _RULES: dict[object, Callable[[Expr], Array]] = {
     **dict.fromkeys((PRESUMED, WATCHED), lambda e: e.args[0]),
     ew.arctanh: _arctanh,
     ew.CAST: _round_trip,
-    DETACH: _hold,
+    DETACH: _detach,
     UNDOING: lambda e: _undone(e.args[0]),
     PREIMAGE: _preimage,
 }

@@ -16,32 +16,32 @@ from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.samples import PerSample
 from scg.ir.ops.shapes import broadcast, full
 
-Spread = Callable[[Expr, list[Expr], list[bool]], Expr]
+_PerSampleRule = Callable[[Expr, list[Expr], list[bool]], Expr]
 
 
-def _rule(
+def _batching_rule(
     batched: Collection[Expr],
     copied: Iterable[LoopId],
     count: int,
-    spread: Spread,
-    any_goes: Callable[[Expr], Expr] = np.any,
+    per_sample: _PerSampleRule,
+    any_continues: Callable[[Expr], Expr] = np.any,
 ) -> Callable[[Expr, list[Expr]], Expr]:
-    """A rewrite rule. The `copied` loops get new labels, as one label must stand for one loop."""
-    labels = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
+    """A rewrite rule. The `copied` loops get new loop_ids, as one label must stand for one loop."""
+    loop_ids = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
 
     def rule(e: Expr, args: list[Expr]) -> Expr:
-        if e.op is STEP and e.attr.loop_id in labels:
-            return step_number(labels[e.attr.loop_id], e.context)
-        if e.op is CARRY and e.attr.loop_id in labels:
+        if e.op is STEP and e.attr.loop_id in loop_ids:
+            return step_number(loop_ids[e.attr.loop_id], e.context)
+        if e.op is CARRY and e.attr.loop_id in loop_ids:
             shape = (count, *e.shape) if e in batched else e.shape
-            return carry(labels[e.attr.loop_id], e.attr.position, shape, e.dtype, e.context)
-        if e.op is LOOP and e.attr in labels:
+            return carry(loop_ids[e.attr.loop_id], e.attr.position, shape, e.dtype, e.context)
+        if e.op is LOOP and e.attr in loop_ids:
             step, steps, proceed, *rest = args
             triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
-            return make_loop(step, triples, steps, any_goes(proceed) if Loop.of(e).proceed in batched else proceed)
+            return make_loop(step, triples, steps, any_continues(proceed) if Loop.of(e).proceed in batched else proceed)
         flags = [arg in batched for arg in e.args]
         if isinstance(e.op, PerSample):
-            return spread(e, args, flags)
+            return per_sample(e, args, flags)
         return e.op.batch(e, args, flags) if e in batched else e.with_args(args)
 
     return rule
@@ -62,14 +62,14 @@ class Batcher:
         return [results[root] for root in self.roots]
 
     def _rewritten(self, roots: Sequence[Expr], first: Expr, count: int, shared: bool) -> list[Expr]:
-        def any_goes(proceed: Expr) -> Expr:
+        def any_continues(proceed: Expr) -> Expr:
             if self.watched is not None:
                 numbers = first + positions(count, -1)
                 proceed = proceed & (self.watched[0] <= numbers) & (numbers < self.watched[1])
             return proceed.any()
 
-        spread = partial(self.sampling.for_samples, first=first, count=count)
-        batch = _rule(self.batched, self.flow.loops, count, spread, any_goes)
+        per_sample = partial(self.sampling.for_samples, first=first, count=count)
+        batch = _batching_rule(self.batched, self.flow.loops, count, per_sample, any_continues)
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
             if e.op in (MATMUL, SOLVE):  # always refolded, so that a matrix's gradient is one product and not many
@@ -98,21 +98,21 @@ def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: I
         step = step_number(LoopId(count), e.context)
         return stack(make_loop(step), e.with_args([AT_STEP.make(x, step) if f else x for x, f in zip(args, flags)]))
 
-    rule = _rule(batched, changed_loops(flow, [source]), count, in_turn)
+    rule = _batching_rule(batched, changed_loops(flow, [source]), count, in_turn)
     results = rewrite(roots, rule, {e: e for e in flow.leaves} | {source: values})
     return [new if root in batched else new[None] for root, new in zip(roots, results)]
 
 
 def changed_loops(flow: Flow, sources: Collection[Expr]) -> set[LoopId]:
     """Those that would not be the same expression with other sources: in full, or as parts of such loops."""
-    labels: set[LoopId] = set()
+    loop_ids: set[LoopId] = set()
     while flow.loops:
         changed = set(sources)
         for e in flow.order:
-            if e not in flow.leaves and (not changed.isdisjoint(e.args) or not labels.isdisjoint(e.loops)):
+            if e not in flow.leaves and (not changed.isdisjoint(e.args) or not loop_ids.isdisjoint(e.loops)):
                 changed.add(e)
         found = {loop_id for loop_id, loop in flow.loops.items() if loop in changed}
-        if found == labels:
+        if found == loop_ids:
             break
-        labels = found
-    return labels
+        loop_ids = found
+    return loop_ids

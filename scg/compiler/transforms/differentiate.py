@@ -25,7 +25,7 @@ from scg.ir.regions import LoopRun, region
 
 _MOST_PIECES = 64  # that one assembly takes by merging; merging without end would take quadratic time
 _CHEAP = {ew.add, ew.subtract, ew.multiply, ew.negative, ew.absolute, ew.where, ew.CAST}
-_MOST_REDONE = 4  # operations, to save one stack
+_MOST_REMATERIALISED = 4  # operations, to save one stack
 
 
 def is_zero(e: Expr) -> bool:
@@ -126,17 +126,17 @@ class Backward:
 
     def _trace_loop(self, run: LoopRun, boxes: dict[Expr, Any]) -> None:
         results = tuple(result for result in run.results if result in self.live)
-        triples = [triple for triple in run.triples if triple[0] in self.live]
+        carries = [parts for parts in run.triples if parts[0] in self.live]
         items = (e for e in run.body.items if isinstance(e, Expr))
         slices = [e for e in items if e.op is AT_STEP and e.args[1] is run.step and e in self.live]
         captures = [e for e in run.body.captures if e in boxes]
-        inputs = [*(init for _, init, _ in triples), *(e.args[0] for e in slices), *captures]
+        inputs = [*(init for _, init, _ in carries), *(e.args[0] for e in slices), *captures]
         if not results or not any(e in boxes for e in inputs):
             return
 
         def pull_back(_: Any, argnums: Sequence[int], gs: Sequence[Cotangent]) -> list[Cotangent]:
             arriving = {result: g for result, g in zip(results, gs) if not g.is_zero}
-            cotangents = self._reverse_loop(run, arriving, triples, slices, captures)
+            cotangents = self._reverse_loop(run, arriving, carries, slices, captures)
             return [cotangents[k] for k in argnums]
 
         traced = _traced(*map(boxes.get, inputs), result=results, pull_back=pull_back)
@@ -146,7 +146,7 @@ class Backward:
         self,
         run: LoopRun,
         arriving: dict[Expr, Cotangent],
-        triples: Sequence[Sequence[Expr]],
+        carries: Sequence[Sequence[Expr]],
         slices: Sequence[Expr],
         captures: Sequence[Expr],
     ) -> list[Cotangent]:
@@ -154,12 +154,12 @@ class Backward:
         context, positions = run.loop.context, itertools.count()
         loop_id = LoopId(run.loop_id.length, reverse=not run.loop_id.reverse, backward=True)
         step = step_number(loop_id, context)
-        variables = [triple[0] for triple in triples]
+        variables = [variable for variable, _, _ in carries]
         adjoints = [
             Cotangent(*(carry(loop_id, next(positions), e.shape, t, context) for t in (e.dtype, BOOL)[: 1 + has_mask]))
             for e, has_mask in ((e, e in self.rule.tracked) for e in variables)
         ]
-        outputs, seeds = [update for _, _, update in triples], list(adjoints)
+        outputs, seeds = [update for _, _, update in carries], list(adjoints)
         for result, g in arriving.items():
             if result.op is not LAST:
                 at_step = AT_STEP if result.op is STACK else PIN
@@ -176,7 +176,7 @@ class Backward:
             carried += [] if adjoint.used is None else [(adjoint.used, _mask(start), _mask(update))]
         count = run.count if scalar_of(run.proceed) else STEPS.make(run.loop, run.step)
         loop = make_loop(step, carried, count)
-        per_slice, per_capture = found[len(triples) : len(triples) + len(slices)], found[len(triples) + len(slices) :]
+        per_slice, per_capture = found[len(carries) : len(carries) + len(slices)], found[len(carries) + len(slices) :]
         return [
             *(adjoint.map(partial(LAST.make, loop)) for adjoint in adjoints),
             *(_zero(e.args[0]) if g.is_zero else g.map(partial(stack, loop)) for e, g in zip(slices, per_slice)),
@@ -198,22 +198,22 @@ def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
     def reached(is_leaf: Callable[[Expr], bool]) -> list[Expr]:
         return topological_order(roots, lambda e: e.args if run.loop_id in e.loops and not is_leaf(e) else ())
 
-    redone = _redone(run.loop_id, list(filter(is_forward, reached(is_forward))), is_forward)
+    recomputed = _rematerialised(run.loop_id, list(filter(is_forward, reached(is_forward))), is_forward)
     replaced = {}
-    for e in reached(lambda e: is_forward(e) and e not in redone):
+    for e in reached(lambda e: is_forward(e) and e not in recomputed):
         if run.loop_id not in e.loops:
             replaced[e] = e
-        elif is_forward(e) and e not in redone:
+        elif is_forward(e) and e not in recomputed:
             replaced[e] = step if e is run.step else AT_STEP.make(stack(run.loop, e, zero_filled=False), step)
     return rewrite(roots, replaced=replaced)
 
 
-def _redone(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
+def _rematerialised(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
     """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say.
 
     A comparison or an index is never among them, as a back end may round the same formula otherwise a second time.
     """
-    wanted, costs, redone = set(needed), dict[Expr, float](), set()
+    wanted, costs, recomputed = set(needed), dict[Expr, float](), set()
 
     def is_cheap(e: Expr) -> bool:
         return e.op in _CHEAP and e.is_float
@@ -224,7 +224,7 @@ def _redone(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr]
     for e in topological_order(needed, inputs):
         cost = sum(costs[x] for x in inputs(e) if 4 * x.size > e.size or not is_forward(e))
         if is_forward(e):
-            cost = cost + 1 if is_cheap(e) and cost < _MOST_REDONE else math.inf
-            redone |= {e} if cost < math.inf else set()
+            cost = cost + 1 if is_cheap(e) and cost < _MOST_REMATERIALISED else math.inf
+            recomputed |= {e} if cost < math.inf else set()
         costs[e] = 0 if e in wanted else cost
-    return redone
+    return recomputed

@@ -88,8 +88,8 @@ class ChainRule:
         # A cube root's argument passes through its singular point, so a slope of zero there need be no extremum.
         self.crossing = upstream_of_arguments([e for e in self.singular if e.op is ew.cbrt], live)
         # Nor need it be one in the slope of a higher power, where it would hide the curvature of `sqrt(t ** 4)`.
-        slopes = flow.upstream((e.args[1] for e in live if e.op is ew.chain), lambda e, i: e.op is ew.multiply)
-        self.crossing |= {e for e in slopes if e.op is ew.power and (scalar_of(e.args[1]) or 0) > 2}
+        factors = flow.upstream((e.args[1] for e in live if e.op is ew.chain), lambda e, i: e.op is ew.multiply)
+        self.crossing |= {e for e in factors if e.op is ew.power and (scalar_of(e.args[1]) or 0) > 2}
 
     def pull_back(self, e: Expr, i: int, g: Cotangent) -> Cotangent:
         """The cotangent of argument i."""
@@ -103,20 +103,20 @@ class ChainRule:
             return where(spoilt, np.nan, e.op.vjp(e, i, where(is_finite, g.value, 0.0), e in self.masked))
         # Where a divisor is 0, its own slope says whether it moves.
         is_singular = (e, i) in self.steps or (e in self.singular and (e.op is not ew.divide or i == 1))
-        slope = e.op.partial_derivative(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
+        partial = e.op.partial_derivative(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
         if (e, i) in self.steps and e.op is ew.power and i:  # so that the samples beside the step show it too
-            slope = e * np.log(e.args[0])
-        if not isinstance(slope, Expr) or slope.dtype == BOOL:
+            partial = e * np.log(e.args[0])
+        if not isinstance(partial, Expr) or partial.dtype == BOOL:
             return e.op.vjp(e, i, g.value, e in self.masked or e.op is ew.chain)
         if not is_singular:
-            return sum_to(ew.chain(g.value, slope), e.args[i].shape)
-        product = ew.absorbing_mul(slope, g.value) if absorbs else g.value * slope
+            return sum_to(ew.chain(g.value, partial), e.args[i].shape)
+        product = ew.absorbing_mul(partial, g.value) if absorbs else g.value * partial
         if (e.op is ew.power or (e.op is ew.divide and i)) and (e, i) not in self.steps:
-            product = where(np.isfinite(e.args[0]), product, ew.absorbing_mul(g.value, slope))
+            product = where(np.isfinite(e.args[0]), product, ew.absorbing_mul(g.value, partial))
         # A NaN that is used spoils the value itself, so it needs no mask.
         matters = ~np.isnan(e) if g.used is None else g.used & ~np.isnan(e)
         # Elsewhere a zero cotangent wins. It may still have a slope, which second derivatives need.
-        return sum_to(where(matters, product, ew.outcome_mul(g.value, slope)), e.args[i].shape)
+        return sum_to(where(matters, product, ew.outcome_mul(g.value, partial)), e.args[i].shape)
 
     def _used(self, e: Expr, i: int, used: Expr | None) -> Expr | None:
         arg, ignores = e.args[i], self._may_ignore(e, i)

@@ -23,11 +23,11 @@ def continuous(formula: Formula, order: int = 1) -> Formula:
 
     @functools.wraps(formula)
     @quiet
-    def vouched(*args: Any, **options: Any) -> Any:
+    def marked(*args: Any, **options: Any) -> Any:
         result = formula(*(FORMULA_INPUT.make(x) if isinstance(x, Expr) else x for x in args), **options)
         return FORMULA.make(result, attr=order) if isinstance(result, Expr) else result
 
-    return vouched
+    return marked
 
 
 def smooth(formula: Formula) -> Formula:
@@ -50,12 +50,12 @@ def in_float64(formula: Formula) -> Formula:
 
     @functools.wraps(formula)
     @quiet
-    def widened(*args: Array) -> Any:
+    def in_double(*args: Array) -> Any:
         nodes = [x for x in args if isinstance(x, Expr)]
         dtype = promote(nodes, "f")[0].dtype if nodes else np.result_type(*args, 1.0)
         return cast(formula(*map(upcast, args)), dtype)[()]
 
-    return widened
+    return in_double
 
 
 def standardised(x: Array, loc: Array, scale: Array) -> Any:

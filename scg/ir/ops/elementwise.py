@@ -275,7 +275,7 @@ def _power_range(x: Interval, p: Interval) -> Interval:
     return POSITIVE if x.within(POSITIVE) else NONNEGATIVE if x.within(NONNEGATIVE) else REAL
 
 
-def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
+def _power_partial(y: Expr, x: Expr, p: Expr) -> Expr:
     n = scalar_of(p)
     if n is None:
         return absorbing_mul(p, x ** (p - 1))
@@ -304,7 +304,7 @@ def _at_branch_cut(e: Expr, facts: Facts) -> bool:
     return not (x.within(POSITIVE) or y.excludes_zero)
 
 
-def _share(first: Expr, second: Expr) -> Expr:
+def _maximum_partial(first: Expr, second: Expr) -> Expr:
     """The derivative of the maximum in its first argument. A tie is split, so max(x, x) has slope 1."""
     return where(first > second, 1.0, 0.5 * cast(first == second, first.dtype))
 
@@ -319,8 +319,8 @@ def _lower_absorbing_mul(weight: Expr, x: Expr) -> Expr:
     return weight * x if plain else where(weight == 0, 0.0, weight * x)
 
 
-def _chain(g: Array, slope: Array) -> Array:
-    return where((g == 0) | (slope == 0), 0.0, g * slope)
+def _chain(g: Array, partial: Array) -> Array:
+    return where((g == 0) | (partial == 0), 0.0, g * partial)
 
 
 def _unless_excluded(z: Expr, weight: Expr, x: Expr) -> Expr:
@@ -331,7 +331,7 @@ def _nan_if(condition: Array, x: Array) -> Array:
     return where(condition, np.nan, np.zeros_like(x))
 
 
-def _tail(x: Expr) -> Array:
+def _exp_neg_abs(x: Expr) -> Array:
     """The one exponential that softplus(±x) and sigmoid(±x) share."""
     return np.exp(-np.abs(x))
 
@@ -344,7 +344,7 @@ def _wrap(x: Array) -> Array:
     return x - 2 * math.pi * np.rint(x * (0.5 / math.pi))
 
 
-def _gap(x: Expr, y: Expr) -> Expr:
+def _difference(x: Expr, y: Expr) -> Expr:
     return where(np.isnan(x - y), 0.0, x - y)  # equal infinities have no difference
 
 
@@ -380,14 +380,16 @@ chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.t
 divide = Elementwise(
     "divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)], lambda x, y: x.times(y.inverse()),
     smoothness=SmoothExcept(poles=lambda e, _: e.args[1:], finite_derivative=lambda x, y: y.excludes_zero), linear=(0,))
-power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: absorbing_mul(y, np.log(x))], _power_range,
+power = Elementwise("power", np.power, [_power_partial, lambda y, x, p: absorbing_mul(y, np.log(x))], _power_range,
                     smoothness=_POWER)
 absolute = Elementwise("absolute", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude,
                        smoothness=SmoothExcept(kinks=at_zero), label="abs", least="i")
-maximum = Elementwise("maximum", np.maximum, [lambda z, x, y: _share(x, y), lambda z, x, y: _share(y, x)],
+maximum = Elementwise("maximum", np.maximum,
+                      [lambda z, x, y: _maximum_partial(x, y), lambda z, x, y: _maximum_partial(y, x)],
                       lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)),
                       smoothness=SmoothExcept(kinks=at_tie), least="b", masks=(0, 1), selects=True)
-minimum = Elementwise("minimum", np.minimum, [lambda z, x, y: _share(y, x), lambda z, x, y: _share(x, y)],
+minimum = Elementwise("minimum", np.minimum,
+                      [lambda z, x, y: _maximum_partial(y, x), lambda z, x, y: _maximum_partial(x, y)],
                       lambda x, y: Interval(min(x.low, y.low), min(x.high, y.high)),
                       smoothness=SmoothExcept(kinks=at_tie), least="b", masks=(0, 1), selects=True)
 # A selection is smooth in its branches. Its jump is that of the comparison that makes its condition.
@@ -437,14 +439,15 @@ mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y:
                   smoothness=DISCONTINUOUS, least="i")
 
 sigmoid: Elementwise = increasing(special.expit, SMOOTH, lambda y, x: y * sigmoid(-x), name="sigmoid",
-                                  lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
+                                  lower=lambda x: where(x >= 0, 1.0, _exp_neg_abs(x)) * (1 / (1 + _exp_neg_abs(x))))
 softplus: Elementwise = Elementwise(
     "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),
-    smoothness=SMOOTH, lower=lambda x: np.maximum(x, 0) + np.log1p(_tail(x)))
+    smoothness=SMOOTH, lower=lambda x: np.maximum(x, 0) + np.log1p(_exp_neg_abs(x)))
 logaddexp = Elementwise(
-    "logaddexp", np.logaddexp, [lambda z, x, y: sigmoid(_gap(x, y)), lambda z, x, y: sigmoid(-_gap(x, y))],
+    "logaddexp", np.logaddexp,
+    [lambda z, x, y: sigmoid(_difference(x, y)), lambda z, x, y: sigmoid(-_difference(x, y))],
     lambda x, y: Interval(max(x.low, y.low), REAL.high),
-    smoothness=SMOOTH, lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(_gap(x, y))))
+    smoothness=SMOOTH, lower=lambda x, y: np.maximum(x, y) + np.log1p(_exp_neg_abs(_difference(x, y))))
 # Clips a draw that rounding may have taken just outside its support. In exact arithmetic it is the identity.
 within = Elementwise("within", np.clip, [_ONE, None, None], lambda x, *_: x, smoothness=SMOOTH_IF_VALID, lower=np.clip)
 

@@ -90,7 +90,7 @@ class _Solve(MatrixPrimitive):
         is_small = a.shape[-1] <= (_SMALL_SQUARE if e.attr == "all" else _SMALL_TRIANGLE)
         if e.args[1].shape[-2:] == a.shape[-2:] and e.args[1] is pad_rank(identity(a), e.ndim):
             if not is_small and e.attr == "all" and e.dtype != FLOAT64:  # as NumPy would, and shared with solutions
-                return cast(_wide_inverse(a, e.attr), e.dtype)
+                return cast(_inverse_in_float64(a, e.attr), e.dtype)
         elif self._inverse_pays(e, is_small):
             return _by_inverse(a, b, e.attr)
         if not is_small:
@@ -102,7 +102,7 @@ class _Solve(MatrixPrimitive):
         (a, b), (rows, columns) = e.args, e.shape[-2:]
         if not e.size or (e.attr != "all" and rows <= elimination.UNROLLED):
             return False
-        if steps := [label.length for label in b.loops - a.loops]:
+        if steps := [loop_id.length for loop_id in b.loops - a.loops]:
             return _ROWS_PER_COLUMN * columns * math.prod(steps) >= rows
         if is_small:
             return columns >= 2 * rows
@@ -138,14 +138,14 @@ def _by_inverse(a: Expr, b: Expr, part: str) -> Expr:
 
     So float32 works in float64, and float64 corrects its result by the residual.
     """
-    inverse = _wide_inverse(a, part)
+    inverse = _inverse_in_float64(a, part)
     x = matmul(inverse, cast(b, FLOAT64))
     for _ in range(0 if b.dtype != FLOAT64 else 2 if part == "all" else 1):  # a factor is better conditioned
         x = x + matmul(inverse, b - matmul(_part(a, part), x))
     return cast(x, b.dtype)
 
 
-def _wide_inverse(a: Expr, part: str) -> Expr:
+def _inverse_in_float64(a: Expr, part: str) -> Expr:
     wide = cast(a, FLOAT64)
     return solve(wide, identity(wide), part)
 
@@ -163,8 +163,10 @@ def substitute(a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
 
         # As xᵀ aᵀ = bᵀ, because BLAS takes columns first and would otherwise need copies.
         a, rows = a.reshape(n, n), np.moveaxis(b, -2, 0)
-        turned = a.flags.f_contiguous
-        x = get_blas_funcs("trsm", (b,))(1, a if turned else a.T, rows.reshape(n, -1).T, 1, lower == turned, turned)
+        is_transposed = a.flags.f_contiguous
+        x = get_blas_funcs("trsm", (b,))(
+            1, a if is_transposed else a.T, rows.reshape(n, -1).T, 1, lower == is_transposed, is_transposed
+        )
         return np.moveaxis(x.T.reshape(rows.shape), 0, -2)
     x = np.array(b)
     for k in range(n) if lower else reversed(range(n)):
@@ -215,8 +217,8 @@ class _Determinant(MatrixPrimitive):
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         (a,), g = e.args, g[..., None, None]
-        slope = COFACTORS.make(a) if self is DET else solve(a.mT, identity(a))
-        return absorbing_mul(g, slope) if masked else g * slope
+        partial = COFACTORS.make(a) if self is DET else solve(a.mT, identity(a))
+        return absorbing_mul(g, partial) if masked else g * partial
 
     def lower(self, e: Expr) -> Expr | None:
         (a,) = e.args

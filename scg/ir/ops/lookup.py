@@ -97,12 +97,12 @@ class _Scatter(Primitive):
         if size > _DENSE_SCATTER * (1 if e.size < values.size * size else 4):
             return None
 
-        def spread(x: Expr) -> Expr:
+        def with_new_axis(x: Expr) -> Expr:
             cut = x.ndim + axis + 1
             return reshape(x, (*x.shape[:cut], 1, *x.shape[cut:]))
 
-        hits = where(spread(index) == positions(size, axis), spread(values), 0.0)
-        return reshape(sum_to(hits, (*e.shape[:axis], 1, *e.shape[axis:])), e.shape)
+        matches = where(with_new_axis(index) == positions(size, axis), with_new_axis(values), 0.0)
+        return reshape(sum_to(matches, (*e.shape[:axis], 1, *e.shape[axis:])), e.shape)
 
 
 GATHER, SCATTER = _Gather("gather", "take"), _Scatter("scatter")

@@ -84,8 +84,8 @@ class _LogSumExp(Reduction):
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
         terms = self._shifted(e)[1]
-        shares = absorbing_mul(terms, 1 / SUM.over(terms, e.attr))  # zero in a row that is all −∞
-        return outcome_mul(g, shares) if masked else g * shares
+        weights = absorbing_mul(terms, 1 / SUM.over(terms, e.attr))  # zero in a row that is all −∞
+        return outcome_mul(g, weights) if masked else g * weights
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return ranges[0].plus(Interval.closed(0.0, math.log(max(count(e), 1))))

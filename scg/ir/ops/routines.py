@@ -17,7 +17,7 @@ from scg.ir.smoothness import (
     DISCONTINUOUS,
 )
 
-Step = Callable[..., Sequence[Array]]
+LoopBody = Callable[..., Sequence[Array]]
 
 
 class Routine(Elementwise):
@@ -28,7 +28,7 @@ class Routine(Elementwise):
         self.body = body
 
 
-def _repeat_on_arrays(step: Step, going: Any, *state: Any) -> np.ndarray:
+def _repeat_on_arrays(step: LoopBody, going: Any, *state: Any) -> np.ndarray:
     going, *rest = np.broadcast_arrays(going, *map(upcast, state))
     result, places = np.array(rest[0], order="C"), np.arange(going.size).reshape(going.shape)
     while (places := places[going]).size:
@@ -45,7 +45,7 @@ class _Repeat(Elementwise):
 REPEAT = _Repeat("repeat", _repeat_on_arrays, smoothness=DISCONTINUOUS)  # attr is the step
 
 
-def repeat(step: Step, going: Array, *state: Array) -> Any:
+def repeat(step: LoopBody, going: Array, *state: Array) -> Any:
     """`while going: going, *state = step(*state)` in each element, on float64. Gives the first of the state."""
     if not any(isinstance(x, Expr) for x in (going, *state)):
         return _repeat_on_arrays(step, going, *state)
@@ -59,5 +59,5 @@ def only_where(condition: Array, function: Formula, otherwise: Array, *args: Arr
 
 
 @functools.cache
-def _once(function: Formula) -> Step:
+def _once(function: Formula) -> LoopBody:
     return lambda _, *args: (False, function(*args), *args)

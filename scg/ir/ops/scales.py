@@ -20,7 +20,7 @@ class _Atom(Marker):
     """A draw that may be a constant, even one at an end of its range, if one of the other arguments is 0."""
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        if all(spread.excludes_zero for spread in ranges[1:]):
+        if all(scale.excludes_zero for scale in ranges[1:]):
             return ranges[0]
         return Interval.closed(ranges[0].low[0], ranges[0].high[0])
 
@@ -33,5 +33,5 @@ def presumed_positive(x: Array) -> Any:
     return PRESUMED.make(x) if isinstance(x, Expr) else x
 
 
-def with_atoms(x: Array, spreads: Sequence[Array]) -> Any:
-    return ATOM.make(x, *map(as_expr, spreads)) if spreads and isinstance(x, Expr) else x
+def with_atoms(x: Array, scales: Sequence[Array]) -> Any:
+    return ATOM.make(x, *map(as_expr, scales)) if scales and isinstance(x, Expr) else x

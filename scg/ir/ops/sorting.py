@@ -44,9 +44,9 @@ class _Between(Marker):
 _BETWEEN = _Between("between", "interpolation")
 
 
-def between(low: Expr, high: Expr, share: Expr) -> Expr:
-    """For a share from 0 to 1. At 0 it is `low`, even if `high` is not finite."""
-    return _BETWEEN.make(low + absorbing_mul(share, high - low), low, high)
+def between(low: Expr, high: Expr, weight: Expr) -> Expr:
+    """For a weight from 0 to 1. At 0 it is `low`, even if `high` is not finite."""
+    return _BETWEEN.make(low + absorbing_mul(weight, high - low), low, high)
 
 
 class _Argsort(Primitive):

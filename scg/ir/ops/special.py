@@ -92,7 +92,7 @@ def _trigamma_rise(_: Array, x: Array, step: Array) -> Array:
     return where((x > 1e4) & (step > -0.5 * x), far_out, where(step == 0, 0.0, trigamma(x + step) - trigamma(x)))
 
 
-def _hazard_slope(y: Array, x: Array) -> Array:
+def _hazard_partial(y: Array, x: Array) -> Array:
     """Far to the left, x + y would cancel."""
     r = 1 / (x * x)
     return where(x < -100, polynomial(r, [-1, 1, -6, 50, -518]), absorbing_mul(-y, x + y))
@@ -109,17 +109,17 @@ def _log1p_square(z: Array) -> Array:
     return where(small, log, 2 * log)
 
 
-def _log1p_square_slope(z: Array) -> Array:
+def _log1p_square_partial(z: Array) -> Array:
     small = np.abs(z) < 1e17
     return 2 * where(small, z, 1) / where(small, 1 + z * z, z)
 
 
-def _erfcx_slope(y: Array, x: Array) -> Array:
+def _erfcx_partial(y: Array, x: Array) -> Array:
     r = 0.5 / (x * x)
     return where(x > 100, _ERF_SLOPE * r * polynomial(r, [-1, 3, -15, 105]), 2 * x * y - _ERF_SLOPE)
 
 
-def _exprel_slope(y: Array, x: Array) -> Array:
+def _exprel_partial(y: Array, x: Array) -> Array:
     series = polynomial(x, [k / math.factorial(k + 1) for k in range(1, 13)])
     return where(np.abs(x) < 0.25, series, (np.exp(x) - y) / x)
 
@@ -148,7 +148,7 @@ def shape_differences(log_tail: Formula, args: Sequence[Array], k: int) -> Array
     return differences(log_tail, args, k, 2e-3 * args[k] * np.sqrt(sum(1 / (1 + a) for a in shapes) / len(shapes)))
 
 
-def shape_slope(lower: Formula, upper: Formula, args: Sequence[Array], k: int) -> Array:
+def shape_partial(lower: Formula, upper: Formula, args: Sequence[Array], k: int) -> Array:
     """Of the lower tail. It is from the logarithm of the smaller one, or from that one itself where it is 0."""
     is_lower = lower(*args) < 0.5
 
@@ -163,18 +163,18 @@ def shape_slope(lower: Formula, upper: Formula, args: Sequence[Array], k: int) -
 def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> list[Elementwise]:
     """A distribution function and its complement, then their inverses. The last argument is the variable."""
 
-    def slope(k: int, *args: Array) -> Array:
-        return shape_slope(lower, upper, args, k)
+    def in_shape(k: int, *args: Array) -> Array:
+        return shape_partial(lower, upper, args, k)
 
     def partial(k: int, sign: int, inverse: bool) -> Formula:
         @in_float64
         def of_tail(y: Array, *args: Array) -> Array:
-            return sign * (density(*args) if k == last else slope(k, *args))
+            return sign * (density(*args) if k == last else in_shape(k, *args))
 
         @in_float64
         def of_inverse(y: Array, *args: Array) -> Array:
             at = (*args[:-1], y)
-            return sign / density(*at) if k == last else absorbing_mul(-slope(k, *at), 1 / density(*at))
+            return sign / density(*at) if k == last else absorbing_mul(-in_shape(k, *at), 1 / density(*at))
 
         return of_inverse if inverse else of_tail
 
@@ -223,7 +223,7 @@ def _log_student_peak(df: Array) -> Array:
 
 
 @in_float64
-def _student_peak_slope(df: Array) -> Array:
+def _student_peak_partial(df: Array) -> Array:
     plain = 0.5 * (digamma(0.5 * df + 0.5) - digamma(0.5 * df) - 1 / df)
     return where(df > _LARGE_DF, -_peak_series(df, 1) / (df * df), plain)
 
@@ -242,8 +242,8 @@ def _student_density(df: Array, t: Array) -> Array:
     return np.exp(log_student_density(df, t))
 
 
-def log_student_df_slope(log_tail: Formula, df: Array, t: Array) -> Array:
-    """The slope of log P(T < t) in df, for t ≤ 0. Near the normal limit, it is from Fisher's series in 1 / df."""
+def log_student_df_partial(log_tail: Formula, df: Array, t: Array) -> Array:
+    """The partial of log P(T < t) in df, for t ≤ 0. Near the normal limit, it is from Fisher's series in 1 / df."""
     square = t * t
     first, second = t * (square + 1) / 4, t * polynomial(square, [-3, -5, -7, 3]) / 96
     shift = _hazard(t) / df
@@ -252,9 +252,9 @@ def log_student_df_slope(log_tail: Formula, df: Array, t: Array) -> Array:
 
 
 @in_float64
-def _student_df_slope(df: Array, t: Array) -> Array:
+def _student_df_partial(df: Array, t: Array) -> Array:
     smaller = where(t < 0, t, -t)
-    change = stdtr(df, smaller) * log_student_df_slope(lambda *x: np.log(stdtr(*x)), df, smaller)
+    change = stdtr(df, smaller) * log_student_df_partial(lambda *x: np.log(stdtr(*x)), df, smaller)
     return where(stdtr(df, smaller) < 1e-300, 0.0, where(t < 0, change, -change))
 
 
@@ -265,20 +265,21 @@ _GAMMA_POLES = SmoothExcept(poles_outside=NONNEGATIVE)
 log1mexp = Elementwise("log1mexp", _log1mexp, [lambda y, x: -1 / np.expm1(-x)], _BELOW_ZERO,
                        smoothness=SmoothExcept(domain=_BELOW_ZERO), lower=_log1mexp)
 # log(1 + z²), also where z² would overflow. As primitives, their derivatives need not pass through the cases.
-_LOG1P_SQUARE_SLOPE = Elementwise("log1p_square_slope", _log1p_square_slope, [lambda y, z: 2 / (1 + z * z) - y * y],
-                                  smoothness=SMOOTH, lower=_log1p_square_slope, label="log_prob")
-log1p_square = Elementwise("log1p_square", _log1p_square, [lambda y, z: _LOG1P_SQUARE_SLOPE(z)], NONNEGATIVE,
+_LOG1P_SQUARE_PARTIAL = Elementwise(
+    "log1p_square_partial", _log1p_square_partial, [lambda y, z: 2 / (1 + z * z) - y * y],
+    smoothness=SMOOTH, lower=_log1p_square_partial, label="log_prob")
+log1p_square = Elementwise("log1p_square", _log1p_square, [lambda y, z: _LOG1P_SQUARE_PARTIAL(z)], NONNEGATIVE,
                            smoothness=SMOOTH, lower=_log1p_square, label="log_prob")
-exprel = increasing(special.exprel, SMOOTH, _exprel_slope)
+exprel = increasing(special.exprel, SMOOTH, _exprel_partial)
 
 erf = increasing(special.erf, SMOOTH, lambda y, x: _ERF_SLOPE * np.exp(-x * x))
 erfc = _scipy(special.erfc, [lambda y, x: -_ERF_SLOPE * np.exp(-x * x)], Interval.open(0.0, 2.0), smoothness=SMOOTH)
-erfcx = _scipy(special.erfcx, [_erfcx_slope], POSITIVE, smoothness=SMOOTH)
+erfcx = _scipy(special.erfcx, [_erfcx_partial], POSITIVE, smoothness=SMOOTH)
 erfinv = increasing(special.erfinv, SmoothExcept(domain=Interval.closed(-1.0, 1.0)),
                     lambda y, x: np.exp(y * y) / _ERF_SLOPE)
 ndtr = increasing(special.ndtr, SMOOTH, lambda y, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 ndtri = increasing(special.ndtri, SmoothExcept(domain=UNIT), lambda y, x: math.sqrt(2 * math.pi) * np.exp(0.5 * y * y))
-_hazard = Elementwise("hazard", _normal_hazard, [_hazard_slope], POSITIVE,
+_hazard = Elementwise("hazard", _normal_hazard, [_hazard_partial], POSITIVE,
                       smoothness=SMOOTH, lower=_normal_hazard, label="log_ndtr")
 log_ndtr = increasing(special.log_ndtr, SMOOTH, lambda y, x: _hazard(x))
 ndtri_exp = increasing(special.ndtri_exp, SmoothExcept(domain=_BELOW_ZERO), lambda y, x: 1 / _hazard(y))
@@ -310,10 +311,10 @@ log_gamma_density: Elementwise = Elementwise(
     smoothness=SMOOTH_IF_VALID, lower=_log_gamma_density, label="log_prob", linear=(2,), masks=(2,))
 
 # The log-density of Student's t at 0, and its derivative in the degrees of freedom.
-_STUDENT_PEAK_SLOPE = Elementwise(
-    "student_peak_slope", _student_peak_slope, [lambda y, df: _student_peak_curvature(df)],
-    smoothness=SMOOTH_IF_VALID, lower=_student_peak_slope, label="log_prob")
-log_student_peak = Elementwise("log_student_peak", _log_student_peak, [lambda y, df: _STUDENT_PEAK_SLOPE(df)],
+_STUDENT_PEAK_PARTIAL = Elementwise(
+    "student_peak_partial", _student_peak_partial, [lambda y, df: _student_peak_curvature(df)],
+    smoothness=SMOOTH_IF_VALID, lower=_student_peak_partial, label="log_prob")
+log_student_peak = Elementwise("log_student_peak", _log_student_peak, [lambda y, df: _STUDENT_PEAK_PARTIAL(df)],
                                smoothness=SMOOTH_IF_VALID, lower=_log_student_peak, label="log_prob")
 
 gammainc, gammaincc, gammaincinv, gammainccinv = _tails(
@@ -323,9 +324,9 @@ betainc, betaincc, betaincinv, betainccinv = _tails(
     (special.betainc, special.betaincc, special.betaincinv, special.betainccinv),
     lambda a, b, x: beta_density(a, b, x, 1 - x), UNIT)
 stdtr: Elementwise = _scipy(
-    special.stdtr, [lambda y, df, t: _student_df_slope(df, t), lambda y, df, t: _student_density(df, t)], UNIT,
+    special.stdtr, [lambda y, df, t: _student_df_partial(df, t), lambda y, df, t: _student_density(df, t)], UNIT,
     smoothness=SmoothExcept(domain=POSITIVE))
-stdtrit = _scipy(special.stdtrit, [lambda t, df, p: -_student_df_slope(df, t) / _student_density(df, t),
+stdtrit = _scipy(special.stdtrit, [lambda t, df, p: -_student_df_partial(df, t) / _student_density(df, t),
                                    lambda t, df, p: 1 / _student_density(df, t)],
                  smoothness=SmoothExcept(domain=UNIT, has_shape_parameters=True))
 

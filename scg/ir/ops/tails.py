@@ -19,9 +19,9 @@ from scg.ir.ops.special import (
     log_beta_density,
     log_gamma_density,
     log_student_density,
-    log_student_df_slope,
+    log_student_df_partial,
     shape_differences,
-    shape_slope,
+    shape_partial,
 )
 from scg.ir.smoothness import (
     SMOOTH,
@@ -102,29 +102,29 @@ def _far_student(df: Any, t: Any) -> Any:
 
 
 def _in_shape(k: int, own: Formula, other: Formula) -> Formula:
-    """The slope of a log-tail in a shape argument. It has no closed form: we difference the smaller tail."""
+    """The partial of a log-tail in a shape argument. It has no closed form: we difference the smaller tail."""
 
     @in_float64
     def partial(y: Array, *args: Array) -> Array:
         is_smaller = y < _LOG_HALF
-        slope = shape_differences(lambda *x: where(is_smaller, own(*x), other(*x)), args, k)
-        return where(is_smaller | (args[k] == 0), slope, absorbing_mul(-np.exp(other(*args) - y), slope))
+        change = shape_differences(lambda *x: where(is_smaller, own(*x), other(*x)), args, k)
+        return where(is_smaller | (args[k] == 0), change, absorbing_mul(-np.exp(other(*args) - y), change))
 
     return partial
 
 
-def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, shape_slope: Formula) -> Elementwise:
+def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, in_shape: Formula) -> Elementwise:
     @in_float64
     def hazard(y: Array, a: Array, x: Array) -> Array:
         return sign * gamma_density(a, x, y)
 
     value = _log_tail(tail, other, far)
     smoothness = SmoothExcept(domain=NONNEGATIVE, has_shape_parameters=True)
-    return Elementwise(f"log_{tail.__name__}", value, [shape_slope, hazard], _LOG_PROBABILITY, smoothness=smoothness)
+    return Elementwise(f"log_{tail.__name__}", value, [in_shape, hazard], _LOG_PROBABILITY, smoothness=smoothness)
 
 
 def _in_nearer_end(sign: int, is_log: bool) -> Formula:
-    """x and y = 1 − x are one variable. The slope goes to the smaller, which has more digits."""
+    """x and y = 1 − x are one variable. The partial goes to the smaller, which has more digits."""
 
     @in_float64
     def partial(result: Array, a: Array, b: Array, x: Array, y: Array) -> Array:
@@ -138,7 +138,7 @@ def _swapped(tail: Formula) -> Formula:
 
 
 def _beta_in_shape(k: int) -> Formula:
-    return in_float64(lambda _, *args: shape_slope(beta_tail, _swapped(beta_tail), args, k))
+    return in_float64(lambda _, *args: shape_partial(beta_tail, _swapped(beta_tail), args, k))
 
 
 def _log_beta_in_shape(k: int) -> Formula:
@@ -148,15 +148,15 @@ def _log_beta_in_shape(k: int) -> Formula:
 @in_float64
 def _student_in_df(y: Array, df: Array, t: Array) -> Array:
     smaller = where(t < 0, t, -t)
-    slope = log_student_df_slope(log_stdtr, df, smaller)
-    return where(t < 0, slope, absorbing_mul(-np.exp(log_stdtr(df, smaller) - y), slope))
+    partial = log_student_df_partial(log_stdtr, df, smaller)
+    return where(t < 0, partial, absorbing_mul(-np.exp(log_stdtr(df, smaller) - y), partial))
 
 
 def _log_rise(u: Array) -> Array:
     return where(u < -40, u, log1mexp(-np.exp(u)))
 
 
-def _log_rise_slope(y: Array, u: Array) -> Array:
+def _log_rise_partial(y: Array, u: Array) -> Array:
     return where(u > 7, 0.0, np.exp(u - y - np.exp(u)))
 
 
@@ -180,5 +180,5 @@ log_stdtr: Elementwise = Elementwise(
     [_student_in_df, in_float64(lambda y, df, t: np.exp(log_student_density(df, t) - y))], _LOG_PROBABILITY,
     smoothness=SMOOTH_IF_VALID)
 # log(1 − exp(−exp(u))): the chance of an event at the rate exp(u).
-log_rise = Elementwise("log_rise", _log_rise, [_log_rise_slope], _LOG_PROBABILITY, smoothness=SMOOTH, lower=_log_rise)
+log_rise = Elementwise("log_rise", _log_rise, [_log_rise_partial], _LOG_PROBABILITY, smoothness=SMOOTH, lower=_log_rise)
 # fmt: on
