@@ -32,7 +32,10 @@ deriving_from: ContextVar["Expr | None"] = ContextVar("deriving_from", default=N
 
 
 class Context:
-    """What the expressions of one graph share: their float type, and the table that makes equal ones one."""
+    """The state that the expressions of one graph share: their float type, and the hash-consing table.
+
+    That table makes equal expressions one object, so common subexpressions are eliminated as they are built.
+    """
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
@@ -46,15 +49,15 @@ class Context:
 
     @property
     def scope(self) -> tuple[Any, ...]:
-        """The loops whose steps are being declared."""
+        """The loops whose bodies are being declared, from the outermost."""
         return ()
 
     def is_discrete(self, e: "Expr") -> bool:
-        """Whether a stochastic node holds whole numbers, even if as floats."""
+        """Return whether a stochastic node takes whole numbers, even if it stores them as floats."""
         return False
 
     def describe(self, e: "Expr") -> str:
-        """The node to name in an error about e."""
+        """Return the words that name the user's node in an error about e."""
         return UNNAMED
 
 
@@ -97,16 +100,18 @@ class Expr(ArrayProtocol):
 
     @property
     def source(self) -> "Expr":
-        """The expression of the user's that this is, or derives from."""
+        """The user's expression that a pass derived this one from, or else this one itself."""
         return self.origin if isinstance(self.origin, Expr) else self
 
     @property
     def site(self) -> Site:
+        """The line of the user's code that made this expression, or its source."""
         origin = self.source.origin
         assert isinstance(origin, Site)
         return origin
 
     def with_args(self, args: Sequence["Expr"]) -> "Expr":
+        """Return the same operation on other arguments."""
         unchanged = all(map(operator.is_, args, self.args))
         return self if unchanged else self.op.make(*args, attr=self.attr)
 
@@ -115,12 +120,17 @@ class Expr(ArrayProtocol):
 
 
 class Primitive:
-    """An operation, with all that the compiler knows of it. The defaults claim nothing."""
+    """An operation, with all that the compiler knows about it.
+
+    A subclass needs `evaluate` and `vjp`, and `infer` if the result's type is not that of the first argument. A back
+    end that has no code for it calls `evaluate`. Until it declares its `smoothness`, it may jump anywhere; see
+    `scg.ir.smoothness`. For a function of single elements, use `Elementwise` instead.
+    """
 
     attr_type: Any = None  # the NamedTuple into which `make` turns the attribute, if that has several fields
     smoothness: SmoothExcept = UNDECLARED
     selects = False  # whether the result is the greatest or the least of its inputs, and tied ones share the derivative
-    linear = False  # in each float argument, with the others held
+    linear = False  # in each float argument, while the others stay fixed
     calls_lapack = False
     folds = True  # whether constant arguments give a constant
 
@@ -136,6 +146,7 @@ class Primitive:
         return self.display_name
 
     def make(self, *args: Expr, attr: Any = None, context: Context = NO_CONTEXT) -> Expr:
+        """Return the expression for this operation on the arguments, folding constants and reusing an equal one."""
         for arg in args:
             if arg.context is not context and arg.context is not NO_CONTEXT:
                 if context is not NO_CONTEXT:
@@ -160,14 +171,15 @@ class Primitive:
         return e
 
     def key(self, args: Sequence[Expr], attr: Any) -> Hashable:
-        """In the owner's table."""
+        """Return what identifies the expression in its context's hash-consing table."""
         return self, attr, *map(id, args)
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
-        """The result's shape and dtype."""
+        """Return the result's shape and dtype."""
         return args[0].shape, args[0].dtype
 
     def free_loops(self, args: Sequence[Expr], attr: Any) -> frozenset[Any]:
+        """Return the ids of the loops whose variables the result depends on."""
         loops = _NO_LOOPS
         for arg in args:
             if not arg.loops <= loops:
@@ -175,49 +187,53 @@ class Primitive:
         return loops
 
     def evaluate(self, e: Expr, *values: Any) -> Any:
-        """The result, from NumPy arrays."""
+        """Compute the result from the arguments' values, which are NumPy arrays."""
         raise NotImplementedError(self.name)
 
     def differentiable(self, e: Expr, i: int) -> bool:
-        """Whether a derivative passes from the result to argument i."""
+        """Return whether a derivative passes from the result to argument i."""
         return e.is_float and e.args[i].is_float
 
     def vjp(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        """The cotangent of argument i. If `masked`, a zero in g must stay zero even against NaN."""
+        """Return the cotangent of argument i, given the result's cotangent g.
+
+        If `masked`, g may be zero where the derivative is not finite, and the product must then be zero.
+        """
         raise NotImplementedError(self.name)
 
     def is_linear(self, e: Expr, i: int) -> bool:
+        """Return whether the result is linear in argument i while the others stay fixed."""
         return self.linear and self.differentiable(e, i)
 
     def masks(self, e: Expr, i: int) -> bool:
-        """Whether the result may ignore some elements of argument i, whatever they hold."""
+        """Return whether the result may ignore some elements of argument i, even if they are NaN."""
         return False
 
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
-        """The operation on arguments of which some have gained a leading axis of samples.
+        """Return the operation on `args`, of which the `batched` ones have gained a leading axis of samples.
 
-        Most operations count their axes from the end, and so need no change.
+        The default suits an operation of one argument that counts its axes from the end.
         """
         return self.make(*args, attr=e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
-        """{a: b} if index k on axis a of argument i reaches only index k on axis b of the result."""
+        """Map each axis a of argument i to an axis b of the result, if index k on a affects only index k on b."""
         return {}
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        """Where the result lies, given where the arguments do."""
+        """Return a range that holds the result, given ranges that hold the arguments."""
         return REAL
 
     def jumps(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
-        """The arguments in which the result may be discontinuous."""
+        """Return the arguments in which the result may be discontinuous, by the declared smoothness."""
         return e.args if self.smoothness.may_be_discontinuous(e, Facts(range_of)) else ()
 
     def poles(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
-        """The arguments at whose zero the result is discontinuous."""
+        """Return the arguments at whose zero the result is discontinuous, by the declared smoothness."""
         return self.smoothness.poles(e, Facts(range_of))
 
     def lower(self, e: Expr) -> Expr | None:
-        """The same value in simpler operations, once derivatives are taken."""
+        """Return the same value in simpler operations, or None. Lowering comes after differentiation."""
         return None
 
 
@@ -249,13 +265,14 @@ CONSTANT = _Constant("constant")
 
 
 def constant(value: Any, dtype: np.dtype) -> Expr:
-    """Takes a copy, so that a later change to the array does not reach the graph."""
+    """Return a constant expression. It copies the value, so a later change to the array does not reach the graph."""
     with np.errstate(over="ignore"):
         array = np.asarray(value, dtype)
     return CONSTANT.make(attr=(array.shape, dtype, array.tobytes()))
 
 
 def value_of(e: Expr) -> np.ndarray:
+    """Return a constant's value, as a read-only array."""
     shape, dtype, data = e.attr
     return np.ndarray(shape, dtype, data)
 
@@ -288,12 +305,16 @@ ARGUMENT = _Argument("argument")
 
 
 def argument(context: Context, name: Hashable, shape: Shape, dtype: np.dtype, known: Interval = REAL) -> Expr:
+    """Return the expression for a value that each call supplies under this name, within the `known` range."""
     return ARGUMENT.make(attr=(name, shape, dtype, known), context=context)
 
 
 @contextmanager
 def derived_from(e: Expr | None) -> Iterator[None]:
-    """Within this, new expressions point back to e. A pass may move `deriving_from` on as it goes."""
+    """Record e as the source of all expressions made in this block, so that errors point to the user's line.
+
+    A pass may change the source as it goes, by setting `deriving_from`.
+    """
     token = deriving_from.set(None if e is None else e.source)
     try:
         yield
@@ -302,7 +323,10 @@ def derived_from(e: Expr | None) -> Iterator[None]:
 
 
 def topological_order(roots: Sequence[Expr], inputs: Callable[[Expr], Sequence[Expr]] | None = None) -> list[Expr]:
-    """The roots and all that they are made from, each after its inputs. Never recurses."""
+    """Return the roots and all that they depend on, each after its inputs. It uses no recursion.
+
+    By default an expression's inputs are its arguments.
+    """
     order: list[Expr] = []
     seen: set[Expr] = set()
     stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
@@ -324,7 +348,7 @@ def rewrite(
     rule: Callable[[Expr, list[Expr]], Expr] | None = None,
     replaced: dict[Expr, Expr] | None = None,
 ) -> list[Expr]:
-    """The roots, rebuilt from the leaves up by `rule(old, new_args)`, with some expressions replaced."""
+    """Rebuild the roots from the leaves up, by `rule(old, new_args)`, with the `replaced` expressions substituted."""
     new = dict(replaced or {})
     with derived_from(None):
         for e in topological_order(roots, lambda e: () if e in new else e.args):

@@ -1,4 +1,4 @@
-"""How values flow through a program, around loops too, and the walks that analyses share."""
+"""The dataflow graph of some expressions, with loops as cycles, and the traversals that analyses share."""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
@@ -15,18 +15,24 @@ IsLeaf = Callable[[Expr], bool]
 
 
 def differentiable(e: Expr, i: int) -> bool:
+    """Return whether a derivative passes along input i of e. It serves as an `EdgeFilter`."""
     return e.op.differentiable(e, i)
 
 
 class Flow:
-    """The expressions under some roots, and the edges along which values pass.
+    """The expressions that some roots depend on, and the edges along which values pass between them.
 
-    These are the arguments, except that a loop's result takes its value from the body alone, and that a
-    carry has two: 0 from its initial value and 1 from its update. So loops are cycles here.
+    The edges are the arguments, with two exceptions. A loop's result takes its value from the body alone. A carry has
+    two inputs: number 0 is its initial value, and number 1 its update.
+
+    Attributes:
+        order: The expressions, in topological order.
+        edges: For each expression, its inputs, as (number, input).
+        users: For each expression, those that it is an input of, as (number, user).
     """
 
     def __init__(self, roots: Sequence[Expr], is_leaf: IsLeaf | None = None) -> None:
-        """What `is_leaf` holds for is taken to have no inputs."""
+        """Expressions for which `is_leaf` holds are taken to have no inputs."""
         self.order = topological_order(roots, is_leaf and (lambda e: () if is_leaf(e) else e.args))
         self.leaves = set(filter(is_leaf, self.order)) if is_leaf else set()
         self.loops: dict[LoopId, Expr] = {e.attr: e for e in self.order if e.op is LOOP}
@@ -50,7 +56,7 @@ class Flow:
         return () if e.op is LOOP else tuple(enumerate(e.args))
 
     def upstream(self, starts: Iterable[Expr], along: EdgeFilter | None = None) -> set[Expr]:
-        """The starts, and all that reaches them by edges for which `along(user, i)` holds."""
+        """Return the starts, and all that reaches them by edges for which `along(user, i)` holds."""
         found = set(starts)
         pending = list(found)
         while pending:
@@ -62,7 +68,7 @@ class Flow:
         return found
 
     def downstream(self, starts: Iterable[Expr], along: EdgeFilter | None = None) -> set[Expr]:
-        """The starts, and all that they reach."""
+        """Return the starts, and all that they reach by edges for which `along(user, i)` holds."""
         found = {e for e in starts if e in self.users}
         pending = list(found)
         while pending:
@@ -73,7 +79,10 @@ class Flow:
         return found
 
     def random(self) -> set[Expr]:
-        """The draws and black boxes, and all that they reach."""
+        """Return the stochastic nodes and black boxes of a declared graph, and all that they reach.
+
+        Once passes have replaced the nodes by their samplers, use `per_sample`.
+        """
         return self.downstream(e for e in self.order if e.op is STOCHASTIC or e.op is BLACKBOX)
 
     def per_sample(self) -> set[Expr]:
@@ -81,7 +90,7 @@ class Flow:
         return self.downstream(e for e in self.order if isinstance(e.op, PerSample))
 
     def run_to_fixed_point(self, visit: Callable[[Expr], Iterable[Expr]], backward: bool = False) -> None:
-        """Visits everything in order, and again whatever `visit` returns, until it returns nothing new."""
+        """Run a worklist algorithm: visit each expression in order, and again whichever ones `visit` returns."""
         order = self.order[::-1] if backward else self.order
         position = {e: k for k, e in enumerate(order)}
         queue, queued = list(range(len(order))), [True] * len(order)
@@ -96,7 +105,10 @@ class Flow:
     def gather_bits(
         self, own: dict[Expr, int], passes: Callable[[Expr], bool], backward: bool = False
     ) -> dict[Expr, int]:
-        """For each expression, the union of `own` over what reaches it through expressions that pass."""
+        """Return for each expression the union of the bit sets in `own` that reach it.
+
+        Bits travel on only through expressions for which `passes` holds.
+        """
         arriving = dict.fromkeys(self.order, 0)
         onward = self.edges if backward else self.users
 

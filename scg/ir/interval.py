@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A value and a nudge: (0, 1) lies just above zero, (1, -1) just below one. Ends order as tuples.
+# An end is a value and an infinitesimal offset: (0, 1) is just above zero, and (1, -1) just below one.
+# Ends compare as tuples.
 End = tuple[float, int]
 _ZERO: End = (0.0, 0)
 
@@ -24,6 +25,8 @@ def _times(a: End, b: End) -> End:
 
 
 class Interval(NamedTuple):
+    """A range of real numbers. Its arithmetic gives a range that holds every possible result."""
+
     low: End
     high: End
 
@@ -37,6 +40,7 @@ class Interval(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Interval":
+        """Return the smallest range that holds the values, or all reals if there are none or some are not finite."""
         finite = values.size and np.isfinite(values).all()
         return cls.closed(float(values.min()), float(values.max())) if finite else REAL
 
@@ -52,7 +56,7 @@ class Interval(NamedTuple):
         return Interval.open(self.low[0], self.high[0])
 
     def contains(self, x: Any) -> Any:
-        """Elementwise, on arrays and expressions. NaN is in no interval."""
+        """Test each element of an array or an expression. NaN is in no interval."""
         (low, low_open), (high, high_open) = self
         return (x > low if low_open else x >= low) & (x < high if high_open else x <= high)
 
@@ -60,9 +64,11 @@ class Interval(NamedTuple):
         return other.low <= self.low and self.high <= other.high
 
     def hull(self, other: "Interval") -> "Interval":
+        """Return the smallest range that holds both."""
         return Interval(min(self.low, other.low), max(self.high, other.high))
 
     def meet(self, other: "Interval") -> "Interval":
+        """Return the intersection, or `other` if that is empty."""
         low, high = max(self.low, other.low), min(self.high, other.high)
         return Interval(low, high) if low <= high else other
 
@@ -78,6 +84,7 @@ class Interval(NamedTuple):
         return _tidy(min(corners), max(corners))
 
     def inverse(self) -> "Interval":
+        """Return the range of 1 / x."""
         if self.high < _ZERO:
             return self.negated().inverse().negated()
         if not self.excludes_zero:
@@ -86,6 +93,7 @@ class Interval(NamedTuple):
         return _tidy(low, high)
 
     def magnitude(self) -> "Interval":
+        """Return the range of |x|."""
         mirror = self.negated()
         return Interval(max(self.low, mirror.low, _ZERO), max(self.high, mirror.high))
 
@@ -93,14 +101,14 @@ class Interval(NamedTuple):
         return self.magnitude().times(self.magnitude())
 
     def through(self, increasing: Callable[[float], Any]) -> "Interval":
-        """The image under a strictly increasing function."""
+        """Return the image under a strictly increasing function."""
         with np.errstate(all="ignore"):
             low, high = ((float(increasing(value)), nudge) for value, nudge in self)
         return _tidy(low, high)
 
 
 def _tidy(low: End, high: End) -> Interval:
-    """An end that overflowed, or is not a number, bounds nothing."""
+    """Return the range between two ends. An end that overflowed or is NaN becomes unbounded."""
     return Interval(low if math.isfinite(low[0]) else REAL.low, high if math.isfinite(high[0]) else REAL.high)
 
 

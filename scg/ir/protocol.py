@@ -23,6 +23,8 @@ _ABOUT_MEMORY = frozenset({"copy", "subok", "device", "overwrite_input"})
 
 
 def handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register the decorated function as what these NumPy or SciPy functions do on expressions."""
+
     def register(handler: Callable[..., Any]) -> Callable[..., Any]:
         HANDLERS.update(dict.fromkeys(functions, handler))
         return handler
@@ -31,6 +33,7 @@ def handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 
 def call_on_nodes(function: Any, args: Any, kwargs: dict[str, Any], name: str | None = None) -> Any:
+    """Call the handler of a NumPy function, and turn its failures into errors that name that function."""
     name, handler = name or function.__name__, HANDLERS.get(function)
     if handler is None:
         raise GraphError(f"`{name}` does not work on nodes. {way_round(function)}")
@@ -57,7 +60,7 @@ def _signature(function: Any) -> inspect.Signature | None:
 
 
 def _in_one_form(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Required arguments by position and optional ones by name, so that a handler lists only what it supports."""
+    """Pass required arguments by position and optional ones by name, so a handler lists only what it supports."""
     signature = _signature(function)
     if signature is None:
         return args, kwargs
@@ -88,6 +91,8 @@ def _refused(name: str, instead: str) -> Callable[..., NoReturn]:
 
 
 class ArrayProtocol(NDArrayOperatorsMixin):
+    """The operators and methods of a NumPy array, each forwarded to the handler of its NumPy function."""
+
     __slots__ = ()
     shape: tuple[int, ...]
     __pandas_priority__ = 5000  # `series * node` is ours, not pandas's

@@ -1,4 +1,4 @@
-"""Where each expression's values can lie."""
+"""Interval analysis: finds a range that holds each expression's values."""
 
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -9,20 +9,21 @@ from scg.ir.interval import REAL, Interval
 from scg.ir.ops.elementwise import Elementwise, multiply
 from scg.ir.ops.loops import CARRY, LOOP
 
-# A carry whose range keeps growing jumps to the next of these ends, so that the search stops.
+# Widening: a carry's range that keeps growing moves out to the next of these ends, so that the iteration stops.
 _EXACT_GROWTHS = 2
 _LOWS = [(1.0, 0), (0.0, 1), (0.0, 0), (-1.0, 0), REAL.low]
 _HIGHS = [(-1.0, 0), (0.0, -1), (0.0, 0), (1.0, 0), REAL.high]
 
 
 def _widened(old: Interval, new: Interval) -> Interval:
+    """Return a range that holds both, with each growing end moved out to the next threshold."""
     low = old.low if old.low <= new.low else next((end for end in _LOWS if end <= new.low), REAL.low)
     high = old.high if old.high >= new.high else next((end for end in _HIGHS if end >= new.high), REAL.high)
     return Interval(low, high)
 
 
 def _product_range(e: Expr, ranges: dict[Expr, Interval]) -> Interval:
-    """A factor that appears twice is a square, also in `0.5 * y * y`."""
+    """Return a product's range. A factor that appears twice is a square, also in `0.5 * y * y`."""
     for y, other in (e.args, e.args[::-1]):
         if other is y:
             return ranges[y].squared()
@@ -33,7 +34,7 @@ def _product_range(e: Expr, ranges: dict[Expr, Interval]) -> Interval:
 
 
 def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr, Interval]:
-    """Of all expressions, or of the `wanted` ones, among which must be all that they are made from."""
+    """Return a range for each expression, or only for the `wanted` ones, which must include all their inputs."""
     ranges: dict[Expr, Interval] = {}
     growths: Counter[Expr] = Counter()
 
@@ -65,7 +66,7 @@ def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr,
 
 
 def may_be_singular(flow: Flow, expressions: Iterable[Expr]) -> set[Expr]:
-    """Those whose arguments may lie where the slope is infinite or undefined."""
+    """Return those of the expressions whose arguments may lie where a derivative is infinite or undefined."""
     ops = {e: e.op for e in expressions if isinstance(e.op, Elementwise) and e.op.is_ever_singular(e)}
     ranges = find_ranges(flow, flow.upstream(ops)) if ops else {}
     return {e for e, op in ops.items() if op.may_be_singular(e, ranges.__getitem__)}

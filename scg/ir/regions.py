@@ -1,4 +1,4 @@
-"""Sorts expressions into straight-line regions and the loops between them, for whatever runs them."""
+"""Schedules expressions into straight-line regions and nested loops, for back ends and differentiation."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,22 @@ from scg.ir.ops.loops import CARRY, LOOP, Loop, LoopId, LoopResult, carry_parts
 
 @dataclass(eq=False)
 class Region:
+    """A straight-line sequence of operations and loops."""
+
     items: list["Expr | LoopRun"]  # each after all that it reads
     captures: list[Expr]  # read here, computed outside
 
 
 class LoopRun:
-    """One run of a loop, which gives all the results that a region needs of it. Unneeded carries are gone."""
+    """One execution of a loop, which gives all the results that a region needs from it.
+
+    Attributes:
+        count: The most steps to take.
+        proceed: The continue condition, which is tested after each step.
+        triples: (variable, initial value, update) for each carry that those results need.
+        body: The region that computes one step.
+        inputs: What must be computed before the loop starts.
+    """
 
     def __init__(self, loop: Expr, results: Sequence[Expr]) -> None:
         self.loop, self.results = loop, results
@@ -35,7 +45,7 @@ class LoopRun:
 
 
 def region(roots: Sequence[Expr], given: Collection[Expr] = ()) -> Region:
-    """What computes the roots from the `given` expressions."""
+    """Return the region that computes the roots from the `given` expressions."""
     level = frozenset().union(*(root.loops for root in roots))
     return _arrange(roots, _live(roots, given.__contains__, {}, None), given.__contains__, level)
 
@@ -43,7 +53,7 @@ def region(roots: Sequence[Expr], given: Collection[Expr] = ()) -> Region:
 def _live(
     roots: Sequence[Expr], outside: Callable[[Expr], bool], loops: dict[LoopId, Expr], own: LoopId | None
 ) -> list[Expr]:
-    """All that the roots need, inner loops' bodies included."""
+    """Return all that the roots need, including the bodies of inner loops."""
 
     def inputs(e: Expr) -> Sequence[Expr]:
         if outside(e):
@@ -62,6 +72,7 @@ def _live(
 def _arrange(
     roots: Sequence[Expr], live: Sequence[Expr], outside: Callable[[Expr], bool], level: frozenset[LoopId]
 ) -> Region:
+    """Order the expressions at one level of loop nesting. Each inner loop becomes one `LoopRun`."""
     results: dict[Expr, list[Expr]] = {}
     for e in live:
         if isinstance(e.op, LoopResult) and e.loops <= level and not outside(e):

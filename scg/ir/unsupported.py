@@ -1,4 +1,4 @@
-"""The nearest way to write what NumPy has and nodes do not."""
+"""Advice for the NumPy functions that do not work on nodes."""
 
 from typing import Any
 
@@ -40,6 +40,7 @@ _INSTEAD = {function: way for way, functions in _WAYS.items() for function in fu
 
 
 def way_round(function: Any) -> str:
+    """Return a sentence that says what to write instead of this function."""
     if getattr(function, "__module__", None) == "numpy.fft":
         return "Nodes are real: multiply by matrices of sines and cosines, or use `np.convolve`."
     return _INSTEAD.get(function, "Compose it from supported functions, or wrap it in `scg.blackbox`.")

@@ -1,4 +1,4 @@
-"""Tells a result that cannot vary from one that has not varied yet."""
+"""Tells a result that cannot vary between samples from one that has merely not varied yet."""
 
 import functools
 import operator
@@ -27,7 +27,7 @@ _TINY_DIVISOR = 1e-3
 
 
 class Exactness(Reference):
-    """Runs a program of independent samples, with NaN for every number that a draw could change."""
+    """An interpreter for a batched program that puts NaN in every element that a draw could change."""
 
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(results)
@@ -38,18 +38,19 @@ class Exactness(Reference):
     def smooth(self) -> list[bool]:
         """Whether each result has no jump or kink in the noise. If such a one is the same in many draws, it is in all.
 
-        Antithetic pairs make a linear gradient so. It holds only while no function has saturated.
+        Antithetic pairs make a linear gradient constant in this way. It holds only while no function has saturated.
         """
         eventful = self._flow.downstream(filter(self._is_event, self._random), lambda e, _: e.op is not OFFSET)
         return [e not in eventful for e in self._roots]
 
     @functools.cached_property
     def may_saturate(self) -> list[bool]:
-        """Whether the noise reaches each result through a function that levels off."""
+        """Whether the noise reaches each result through a function that levels off, such as tanh."""
         reached = self._flow.downstream(e for e in self._random if e.op in SATURATING)
         return [e in reached for e in self._roots]
 
     def _is_event(self, e: Expr) -> bool:
+        """Return whether e may jump or have a kink, or is steep enough to act as if it did."""
         if e.op is ew.divide and e.args[1] in self._random:  # x / √(x² + tiny) is a step in all but name
             floor, is_open = self._ranges[e.args[1]].magnitude().low
             return 0 < floor < _TINY_DIVISOR and not is_open
@@ -60,7 +61,7 @@ class Exactness(Reference):
         return find_ranges(self._flow)
 
     def fixed(self, arguments: Arguments) -> list[np.ndarray]:
-        """For each element of each result, whether no draw can change it."""
+        """Return for each element of each result whether no draw can change it."""
         return [~np.isnan(x) for x in self({**arguments, SEED: 0, CALL: 0})]
 
     def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
@@ -95,7 +96,7 @@ class Exactness(Reference):
 
 
 def is_event(e: Expr) -> bool:
-    """Whether it may jump or have a kink."""
+    """Return whether e may jump or have a kink for some arguments, by its primitive's declaration."""
     declared, nothing_known = e.op.smoothness, Facts()
     if isinstance(e.op, Marker):  # A formula's kinks are those of the operations inside it.
         return not e.is_float

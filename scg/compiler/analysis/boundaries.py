@@ -24,7 +24,7 @@ _DEPTH, _TERMS = 12, 32  # beyond these, an expression is left unexpanded
 
 
 def tests_in(condition: Expr) -> list[Expr]:
-    """The conditions that `&`, `|` and `~` combine into this one."""
+    """Return the conditions that `&`, `|` and `~` combine into this one."""
 
     def parts(e: Expr) -> tuple[Expr, ...]:
         return e.args if e.op in _CONNECTIVES and e.dtype == BOOL else ()
@@ -33,7 +33,7 @@ def tests_in(condition: Expr) -> list[Expr]:
 
 
 def branches_agree(test: Expr, first: Expr, second: Expr) -> bool:
-    """Whether the branches are equal wherever the two sides of the comparison are."""
+    """Return whether the branches are proved equal wherever the two sides of the comparison are."""
     if test.op not in _COMPARISONS:
         return False
     a, b = test.args
@@ -46,7 +46,7 @@ def branches_agree(test: Expr, first: Expr, second: Expr) -> bool:
 
 
 def _solutions(side: Expr, value: Expr) -> Iterator[list[dict[Expr, Expr]]]:
-    """Ways to state side = value by substitution. Each is a list of cases that cover the boundary."""
+    """Yield ways to solve side = value for a subexpression. Each is a list of substitutions that cover all cases."""
     for _ in range(_DEPTH):
         if side.op is CONSTANT or not side.is_float:
             return
@@ -72,10 +72,12 @@ def _solutions(side: Expr, value: Expr) -> Iterator[list[dict[Expr, Expr]]]:
 
 
 def _constant(p: Polynomial) -> Any:
+    """Return a constant polynomial's value, and None for any other."""
     return p.get(_ONE, 0.0) if p.keys() <= {_ONE} else None
 
 
 def _sum(p: Polynomial, q: Polynomial, sign: float, tolerance: float) -> Polynomial:
+    """Return p + sign · q, without the terms that cancel to within the relative tolerance."""
     total = dict(p)
     for monomial, coefficient in q.items():
         before = total.pop(monomial, 0.0)
@@ -97,6 +99,8 @@ def _product(p: Polynomial, q: Polynomial) -> Polynomial:
 
 
 class _Expansion:
+    """Expands expressions into polynomials under one substitution. An atom is a part that cannot be expanded."""
+
     def __init__(self, substitution: dict[Expr, Expr]) -> None:
         self.atoms: dict[Any, int] = {}
         self.known: dict[Expr, Polynomial] = {}
@@ -120,6 +124,7 @@ class _Expansion:
         return self.known[e]
 
     def combine(self, e: Expr, args: list[Polynomial]) -> Polynomial:
+        """Return the polynomial of e, given those of its arguments."""
         op, numbers = e.op, [_constant(arg) for arg in args]
         if op is NAMED or (op is ew.CAST and e.is_float):
             return args[0]

@@ -1,4 +1,9 @@
-"""Where one operation is discontinuous in a continuous draw."""
+"""Finds where one operation is discontinuous in a continuous draw.
+
+It applies each primitive's declaration (see `scg.ir.smoothness`) to what is known about its arguments, and adds a few
+patterns that span several operations. It sees the user's expressions before any rewrite, so that a simplification
+cannot hide a jump.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -22,6 +27,14 @@ from scg.ir.smoothness import (
 
 
 class Jumps:
+    """The jumps, poles and kinks of a graph's operations.
+
+    Attributes:
+        continuous: The expressions that a continuous draw or a black box reaches through differentiable operations.
+        may_be_nan: Those that such a draw may make NaN, by leaving a function's domain.
+        nan_may_move: Those that are not proved to be NaN in the same elements for all draws.
+    """
+
     def __init__(self, graph: FrozenGraph) -> None:
         flow, self.ranges = graph.flow, graph.ranges
         sources = [e for e in flow.order if e.op is BLACKBOX or (e.is_float and any(x.op is NOISE for x in e.args))]
@@ -41,7 +54,7 @@ class Jumps:
         self.nan_may_move = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC)
 
     def steps(self, e: Expr) -> Iterable[Expr]:
-        """The arguments through which no derivative may arrive, because e steps."""
+        """Return the arguments that no pathwise derivative may reach, because e may jump in them."""
         if not e.op.smoothness.is_declared:  # It may even jump everywhere, so no probe can clear it.
             return e.args
         args = e.op.jumps(e, self.ranges.__getitem__)
@@ -56,27 +69,34 @@ class Jumps:
         return () if self.continuous.isdisjoint(args) else args
 
     def switches(self, e: Expr) -> bool:
-        """Whether e may step in arguments that no continuous draw reaches. A pole is no step."""
+        """Return whether e may jump in arguments that no continuous draw reaches. A pole does not count.
+
+        A parameter that reaches such a switch may make the objective a staircase.
+        """
         if not e.op.smoothness.is_declared or e.op is BLACKBOX:  # No parameter may reach these at all.
             return False
         is_sign = e.op is ew.divide and e.args[1].op is ew.absolute and e.args[1].args[0] is e.args[0]
         return (is_sign or e.op.smoothness.jumps(e, self.facts)) and self.continuous.isdisjoint(e.args)
 
     def poles(self, e: Expr) -> list[Expr]:
-        """Those through which none may arrive, because e divides by something that can pass zero."""
+        """Return the arguments that no pathwise derivative may reach, because e divides by them and they can pass 0."""
         divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
         is_safe = self.matrices.stays_invertible if isinstance(e.op, MatrixPrimitive) else self._keeps_sign
         return [arg for arg in divisors if not is_safe(arg)]
 
     def kinks(self, e: Expr) -> list[Expr]:
-        """Those through which no second derivative may arrive, because the slope of e steps."""
+        """Return the arguments that no pathwise second derivative may reach, because e may have a kink or a cusp."""
         if not any(arg in self.continuous for arg in e.args):
             return []
         declared = e.op.smoothness
         return list(e.args) if declared.kinks(e, self.facts) or declared.cusps(e, self.facts) else []
 
     def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
-        """An argument, less the comparisons that switch between branches that agree, and the poles that they guard."""
+        """Return the expressions to search for jumps in place of `source`, which is input i of e.
+
+        This skips a comparison that chooses between branches that agree on its boundary, and a division that a
+        condition keeps away from its pole. Their arguments are searched instead.
+        """
         if e.op is ew.where and i:
             return self._past_guarded_pole(e.args[0], i == 1, source)
         if e.op is ew.where:
@@ -92,7 +112,7 @@ class Jumps:
         return parts
 
     def _past_guarded_pole(self, condition: Expr, taken: bool, branch: Expr) -> list[Expr]:
-        """In `where(n > 1, y / n, y)`, the divisor is far from zero wherever the quotient is used."""
+        """Return what to search in a branch, skipping a guarded division as in `where(n > 1, y / n, y)`."""
         if condition.op not in (ew.less, ew.less_equal):
             return [branch]
         small, large = condition.args if taken else condition.args[::-1]
@@ -104,13 +124,14 @@ class Jumps:
         return [part for x in factors for part in (x.args if x in guarded else [x])] if guarded else [branch]
 
     def _may_leave_domain(self, e: Expr) -> bool:
+        """Return whether a continuous draw may take e's argument outside its declared domain."""
         if e.op.smoothness.has_shape_parameters:  # All such functions accept a variable from 0 to 1.
             return not all(self.ranges[x].within(UNIT if x is e.args[-1] else POSITIVE) for x in e.args)
         domain = e.op.smoothness.domain_of(e)
         return domain != REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)
 
     def _keeps_sign(self, e: Expr) -> bool:
-        """Whether no continuous draw can take e to zero."""
+        """Return whether no continuous draw can take e to zero."""
         factors, seen = [e], {e}
         while factors:
             e = factors.pop()
@@ -136,7 +157,7 @@ def _is_indicator(e: Expr) -> bool:
 
 
 def _negative_logs(exponent: Expr) -> Iterator[Expr]:
-    """The x of each −c · log x in the first few terms of a sum. Its exponential divides by a power of x."""
+    """Yield the x of each −c · log x among the first few terms of a sum, whose exponential has a pole at x = 0."""
     pending = [(exponent, 1.0)]
     for _, (e, sign) in zip(range(16), pending):
         if e.op in (ew.log, LOG_DET) and sign < 0:

@@ -21,7 +21,7 @@ _NON_MONOTONIC = (ew.power, ew.sin, ew.cos, ew.cosh)  # smooth functions that tu
 
 
 class _Definiteness(IntEnum):
-    """What is known of xᵀ A x, for x other than zero."""
+    """What is proved about the sign of xᵀ A x, for all x other than zero."""
 
     UNKNOWN = 0
     NONNEGATIVE = 1
@@ -29,7 +29,7 @@ class _Definiteness(IntEnum):
 
 
 def _bare(a: Expr) -> Expr:
-    """Without its name, a transposition, or a change to the stack alone."""
+    """Return the matrix without its name, its transposition, and changes to its stack axes alone."""
     while a.op is NAMED or (
         a.op in (RESHAPE, BROADCAST, TRANSPOSE)
         and a.args[0].shape[-2:] == a.shape[-2:]
@@ -40,12 +40,12 @@ def _bare(a: Expr) -> Expr:
 
 
 def _is_scalar(x: Expr) -> bool:
-    """One number for each matrix."""
+    """Return whether x holds one number for each matrix."""
     return all(size == 1 for size in x.shape[-2:])
 
 
 def _constant_part(a: Expr) -> tuple[np.ndarray, Expr] | None:
-    """A constant matrix, and what multiplies it element by element."""
+    """Split a into a constant matrix and what multiplies that element by element, if it has this form."""
     if a.op is ew.where and scalar_of(a.args[2]) == 0:
         pairs = [a.args[:2]]
     else:
@@ -54,10 +54,13 @@ def _constant_part(a: Expr) -> tuple[np.ndarray, Expr] | None:
 
 
 class Matrices:
+    """Proofs about matrices, from the ranges of a graph's expressions and from what a continuous draw reaches."""
+
     def __init__(self, ranges: Mapping[Expr, Interval], continuous: Collection[Expr]) -> None:
         self.ranges, self.continuous = ranges, continuous
 
     def stays_invertible(self, a: Expr, depth: int = _DEPTH) -> bool:
+        """Return whether it is proved that no continuous draw can make the matrix singular."""
         a = _bare(a)
         if a not in self.continuous or a.op is CHOLESKY or self._definiteness(a, depth) is _Definiteness.POSITIVE:
             return True
@@ -76,9 +79,10 @@ class Matrices:
         return a.op is ew.add and any(self._is_triangle(*parts) for parts in (a.args, a.args[::-1]))
 
     def may_touch_singularity(self, a: Expr, keeps_sign: Callable[[Expr], bool]) -> bool:
-        """Whether a matrix may turn singular and yet stay positive semidefinite, as x @ x.T does.
+        """Return whether a matrix may become singular and yet stay positive semidefinite, as x @ x.T may.
 
-        That takes an operation that turns_back a draw back. Otherwise it turns indefinite, and its factor is NaN.
+        That takes an operation that is not monotonic in a draw. Otherwise the matrix goes on to become indefinite, and
+        its Cholesky factor is NaN.
         """
 
         def parts(e: Expr) -> list[Expr]:
@@ -96,7 +100,7 @@ class Matrices:
         return any(map(turns_back, topological_order([a], parts)))
 
     def _is_jitter(self, a: Expr) -> bool:
-        """A diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""
+        """Return whether a is a diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""
         a = _bare(a)
         pattern, factor = _constant_part(a) or (None, None)
         is_fixed = (
@@ -105,7 +109,7 @@ class Matrices:
         return bool(is_fixed) or self._diagonal_definiteness(a) is _Definiteness.POSITIVE
 
     def _is_triangle(self, off_diagonal: Expr, diagonal: Expr) -> bool:
-        """As in `np.tril(x, -1) + np.diag(np.exp(s))`."""
+        """Return whether the sum is triangular with a positive diagonal, like `tril(x, -1) + diag(exp(s))`."""
         part = _constant_part(_bare(off_diagonal))
         if part is None or off_diagonal.shape[-2:] != diagonal.shape[-2:]:
             return False
@@ -116,6 +120,7 @@ class Matrices:
         return _Definiteness(self.ranges[x].within(NONNEGATIVE) + self.ranges[x].within(POSITIVE))
 
     def _diagonal_definiteness(self, a: Expr) -> _Definiteness:
+        """Return the definiteness of a multiple of a constant diagonal matrix; UNKNOWN for any other."""
         pattern, factor = (value_of(a), None) if a.op is CONSTANT else _constant_part(a) or (None, None)
         if pattern is None or pattern.ndim != 2 or not np.array_equal(pattern, np.diag(np.diag(pattern))):
             return _Definiteness.UNKNOWN
@@ -123,6 +128,7 @@ class Matrices:
         return form if factor is None else min(form, self._sign(factor))
 
     def _definiteness(self, a: Expr, depth: int) -> _Definiteness:
+        """Prove what can be proved of a's definiteness, looking through at most `depth` operations."""
         a = _bare(a)
 
         def of(x: Expr) -> _Definiteness:

@@ -1,7 +1,8 @@
-"""Measures the step that a switch makes: finds points on its boundary, and evaluates what follows on both sides.
+"""Tests numerically whether a switch makes the objective jump, by evaluating it on both sides of a boundary.
 
-A switch is a comparison, a rounding or the like. The expressions that it is made from take random values, so the
-verdict depends on the formula alone, and not on the data or the parameters' values. Everything runs in float64.
+A switch is a comparison, a rounding or the like, and its boundary is where its outcome changes. The expressions that it
+is made from take random values, so the verdict depends on the formula alone, and not on the data or the parameters'
+values. Everything runs in float64.
 """
 
 import math
@@ -36,13 +37,15 @@ _COMBINING = (SUM, CUMSUM, MATMUL, LOGSUMEXP, MAX, MIN, SCATTER)
 
 
 class StepKind(Enum):
-    FOUND = 1
+    """What a switch does to the objective."""
+
+    FOUND = 1  # it makes a jump
     CANCELS = 2  # the cases meet
     NO_BOUNDARY = 3  # the switch has one outcome, but for single points
 
 
 def _outcome(switch: Expr, values: _Evaluated) -> Any:
-    """Which of its continuous pieces an operation is on."""
+    """Return a value that tells which of its continuous pieces the switch is on."""
     args = [values[arg] for arg in switch.args]
     if switch.op is ew.arctan2:
         return (args[0] < 0) * 2 + (args[1] < 0)
@@ -54,11 +57,12 @@ def _outcome(switch: Expr, values: _Evaluated) -> Any:
 
 
 def _differ(a: Any, b: Any) -> Any:
+    """Compare elementwise, with NaN equal to NaN."""
     return (a != b) & ((a == a) | (b == b))
 
 
 def _nearest(starts: Iterable[Expr], onward: Callable[[Expr], Iterable[Expr]], most: int) -> set[Expr]:
-    """By breadth-first search."""
+    """Return the first `most` expressions that a breadth-first search from the starts visits."""
     queue = list(dict.fromkeys(starts))
     seen = set(queue)
     for e in islice(queue, most):
@@ -74,6 +78,7 @@ def _is_elementwise(e: Expr) -> bool:
 
 
 def _is_computed(e: Expr) -> bool:
+    """Return whether a probe can evaluate e from its arguments alone."""
     return bool(e.args) and e.op not in (STOCHASTIC, AT_STEP) and not isinstance(e.op, LoopResult | PerSample)
 
 
@@ -94,10 +99,14 @@ class Surroundings(NamedTuple):
     rising: Container[Expr]  # the inputs whose default values rise, as knots do
 
     def users(self, e: Expr) -> list[Expr]:
+        """Return the watched expressions that use e."""
         return [user for _, user in self.flow.users[e] if user in self.watched]
 
     def step_of(self, switch: Expr) -> StepKind:
-        """What seems a step element by element may still cancel in a sum or a look-up."""
+        """Probe the switch, first element by element and then on whole arrays.
+
+        What seems a jump in one element may still cancel in a sum or a look-up.
+        """
         with np.errstate(all="ignore"):
             found = _ElementwiseProbe(self, switch).step() if _is_elementwise(switch) else StepKind.FOUND
             is_coupled = sum(arg in self.moving for arg in switch.args) > 1  # as in `x == x.max()`
@@ -108,9 +117,10 @@ class Surroundings(NamedTuple):
 
 
 class _Probe:
-    """A copy in float64 of the operations around a switch, as a function of the leaves that they start from.
+    """A float64 copy of the operations around a switch, as a function of the leaves that they start from.
 
-    A step cancels only at an operation that can make it do so. At any other it may just be masked in the trials.
+    A jump counts as cancelled only at an operation that can cancel one. If it vanishes at any other, the random trials
+    may just have masked it. The sinks are the copied expressions in which a jump is final.
     """
 
     def __init__(self, surroundings: Surroundings, switch: Expr, follows: Callable[[Expr], bool], most: int) -> None:
@@ -150,6 +160,7 @@ class _Probe:
         self.masked: set[Expr] = set()  # what has done neither in some trial, though an argument stepped
 
     def random(self, leaf: Expr, shape: tuple[int, ...], scale: Any) -> np.ndarray:
+        """Draw values for a leaf within its range, of about this scale."""
         (low, _), (high, _) = self.ranges[leaf]
         x = scale * self.rng.normal(size=shape)
         if leaf.dtype == BOOL or (not leaf.is_float and np.isinf(low)):  # an integer may be an index
@@ -172,16 +183,17 @@ class _Probe:
 
     @staticmethod
     def between(start: _Evaluated, end: _Evaluated, fraction: Any) -> _Evaluated:
+        """Return the point at this fraction of the way from start to end."""
         return start | {leaf: np.asarray(start[leaf] + fraction * (x - start[leaf])) for leaf, x in end.items()}
 
     def is_switch(self, e: Expr) -> bool:
-        """Other switches may fraction the boundary, as `x <= 1` does with `x > 1`."""
+        """Return whether e may jump by itself. Other switches may share the boundary, as `x <= 1` does with `x > 1`."""
         steps = not e.is_float or (isinstance(e.op, ew.Elementwise) and e.op.partials is None)
         steps = steps or not e.op.smoothness.is_declared
         return e is self.switch or (steps and any(arg.is_float for arg in e.args))
 
     def may_cancel(self, e: Expr, stepping: Sequence[bool]) -> bool:
-        """Given which of its arguments step."""
+        """Return whether e can be continuous although the arguments flagged in `stepping` jump."""
         if not e.is_float:
             return False
         if e.op is ew.multiply and sum(stepping) == 1:  # by a factor that vanishes on the boundary
@@ -190,7 +202,7 @@ class _Probe:
         return selects or sum(stepping) > 1 or e.op in _NON_INJECTIVE or e.op in _COMBINING
 
     def may_be_masked(self, sinks: Collection[Expr]) -> bool:
-        """Whether a step that no trial has shown could still reach one of the sinks."""
+        """Return whether a jump that no trial has shown could still reach one of the sinks."""
         unknown: set[Expr] = set()
         for e in self.order:
             if e not in self.passed and (e in self.masked or not unknown.isdisjoint(e.args)):
@@ -199,7 +211,7 @@ class _Probe:
 
 
 class _ElementwiseProbe(_Probe):
-    """Searches many lines at once. Each is a row, which stands for one element of the arrays."""
+    """Searches many random line segments at once. Each is a row, which stands for one element of the arrays."""
 
     def __init__(self, surroundings: Surroundings, switch: Expr) -> None:
         super().__init__(surroundings, switch, _is_elementwise, _ELEMENTWISE)
@@ -208,6 +220,7 @@ class _ElementwiseProbe(_Probe):
         return args[0] if e.op is BROADCAST else super().apply(e, args)
 
     def step(self) -> StepKind:
+        """Find a boundary on each line, and follow the jump there through the operations after the switch."""
         if any(e.size == 0 for e in self.order):
             return StepKind.NO_BOUNDARY
         start = self._constants()
@@ -246,7 +259,7 @@ class _ElementwiseProbe(_Probe):
         return StepKind.FOUND if stepping.keys() & sinks or self.may_be_masked(sinks) else StepKind.CANCELS
 
     def _constants(self) -> _Evaluated:
-        """One element of each for each line. Half of the lines seek out distinct values, as a mask's few ones."""
+        """Pick an element of each constant for each line. Half of the lines favour rare values, as a mask's ones."""
         arrays = {e: value_of(e) for e in self.order if e.op is CONSTANT}
         places = self.rng.random((max((e.ndim for e in arrays), default=0), _LINES))  # along the axes, from the last
         varied = [x for x in arrays.values() if x.size > 1]
@@ -261,9 +274,9 @@ class _ElementwiseProbe(_Probe):
         }
 
     def _boundaries(self, start: _Evaluated, end: _Evaluated) -> tuple[np.ndarray, np.ndarray]:
-        """For each line, two close points on it, and whether the outcome differs between them.
+        """Return for each line two close points on it, and whether the switch's outcome differs between them.
 
-        Where it has not changed yet, the search closes in on where a comparison's sides are nearest.
+        Where the outcome has not changed yet, the search closes in on the point where a comparison's sides are nearest.
         """
         ends, rows = np.tile([0.0, 1.0], (_LINES, 1)), np.arange(_LINES)[:, None]
         for _ in range(_ZOOMS):
@@ -284,13 +297,14 @@ class _ElementwiseProbe(_Probe):
         return ends, crosses
 
     def _around(self, leaf: Expr, x: np.ndarray) -> np.ndarray:
+        """Return a few points around x, over which to measure how much a formula ordinarily varies."""
         (low, _), (high, _) = self.ranges[leaf]
-        # In equal fractions, leaves may stay on the boundary.
+        # With equal steps, the leaves might stay on the boundary.
         reach = self.rng.uniform(0.5, 1, _AROUND) * np.linspace(-1, 1, _AROUND)
         return np.clip(x + np.maximum(np.abs(x), 1) * reach, low, high)
 
     def _cases_differ_by_a_constant(self, e: Expr, around: _Evaluated) -> Any:
-        """On which lines two cases differ by a fixed amount. Neither then approximates the other, however steep."""
+        """Return the lines where a `where`'s branches differ by a fixed amount: a jump, however steep they are."""
         if e.op is not ew.where:
             return False
         gap = np.broadcast_to(np.abs(around[e.args[1]] - around[e.args[2]]), (_LINES, _AROUND))
@@ -298,7 +312,10 @@ class _ElementwiseProbe(_Probe):
         return (least > TINY) & (np.ptp(gap, axis=1, keepdims=True) < TINY * least)
 
     def _is_step(self, sides: np.ndarray, around: Any) -> np.ndarray:
-        """A NaN is none: where it matters, the call fails."""
+        """Return the lines on which the two sides differ by more than rounding and a small part of the variation.
+
+        A NaN is no jump: where it matters, the call fails.
+        """
         around = np.atleast_2d(np.where(np.isfinite(around), around, np.nan))
         variation = np.nan_to_num(np.fmax.reduce(around, 1) - np.fmin.reduce(around, 1))
         rounding = max(self.rounding, 1e-9) * np.abs(sides).min(1)
@@ -306,9 +323,10 @@ class _ElementwiseProbe(_Probe):
 
 
 class _ArrayProbe(_Probe):
-    """Searches one line at a time, on whole arrays. A sum dilutes a step, so it is judged by what went into it."""
+    """Searches one line at a time, on whole arrays. A sum dilutes a jump, so it is judged by what went into it."""
 
     def step(self, otherwise: StepKind) -> StepKind:
+        """Run trials until one shows a jump or enough show none. If none meets a boundary, return `otherwise`."""
         by_loops: dict[frozenset[Any], list[Expr]] = {}
         for cost, copy in self.costs.items():
             by_loops.setdefault(cost.loops, []).append(copy.sum())
@@ -333,7 +351,10 @@ class _ArrayProbe(_Probe):
         return np.sort(x) if leaf in self.rising else x
 
     def _boundary(self, start: _Evaluated, end: _Evaluated) -> tuple[float, float] | None:
-        """So close together that no other element is likely to switch between them, or near them."""
+        """Bisect for two fractions of the line between which the outcome changes, or return None.
+
+        They are so close together that no other element is likely to switch between them, or near them.
+        """
 
         def differs(fraction: float) -> bool:
             return bool(_differ(first, outcome(fraction)).any())
@@ -349,7 +370,7 @@ class _ArrayProbe(_Probe):
         return (low, high) if high else None
 
     def _stepping(self, start: _Evaluated, end: _Evaluated, low: float, high: float) -> dict[Expr, float]:
-        """What steps between the two points, and by how much. Nothing, if the trial met a NaN."""
+        """Return what jumps between the two points, and by how much. A trial that meets NaN gives nothing."""
         # A continuous change across the boundary lies between those over as short a stretch on either side.
         fractions = low, high, high + 16 * (high - low), low - 16 * (high - low)
         points = [self.evaluate(self.order, self.between(start, end, fraction)) for fraction in fractions]
@@ -378,7 +399,7 @@ class _ArrayProbe(_Probe):
         return steps
 
     def _only_masks(self, e: Expr, steps: dict[Expr, float], left: _Evaluated, right: _Evaluated) -> bool:
-        """As the maximum or the product of many indicators does: it seldom shows the step of one, but may."""
+        """Return whether e can hide a jump but not cancel it, as the maximum or product of many indicators does."""
         if e.op in (MAX, MIN):  # Steps that all go one way cannot cancel.
             change = right[e.args[0]].astype(float) - left[e.args[0]]
             return min(_largest(change[change > 0]), _largest(change[change < 0])) <= _GUARD * steps[e.args[0]]

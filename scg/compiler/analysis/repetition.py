@@ -19,7 +19,10 @@ _MOST_FACTORS = 8  # with which one expression is visited
 
 
 def refuse_repeated_log_probs(graph: FrozenGraph, costs: Sequence[Cost]) -> None:
-    """With any factor but 1, such as one over the number of rows, the user has meant it."""
+    """Raise if a sum broadcasts a node's own log-probability, or a KL, into a cost with a factor of 1.
+
+    Any other factor, such as one over the number of rows, shows that the user means the copies.
+    """
     flow = graph.flow
     classes = _equivalence_classes(flow)
     log_probs = {classes.get(node.log_prob): f"The log-probability of the {node}" for node in graph.stochastic}
@@ -51,7 +54,7 @@ def refuse_repeated_log_probs(graph: FrozenGraph, costs: Sequence[Cost]) -> None
 
 
 def _equivalence_classes(flow: Flow) -> dict[Expr, int]:
-    """A number for each expression. Those that differ only in names and in `stop_gradient` share one."""
+    """Number the expressions, so that those which differ only in names and `stop_gradient` share a number."""
     classes: dict[Expr, int] = {}
     numbers: dict[object, int] = {}
     for e in flow.order:
@@ -64,18 +67,18 @@ def _equivalence_classes(flow: Flow) -> dict[Expr, int]:
 
 
 def _is_broadcast(part: Expr, total: Expr) -> bool:
-    """To add something to a carry is to ask for it at each step."""
+    """Return whether the sum repeats this addend. Adding it to a carry at each step counts as intended."""
     accumulates = any(arg.op is CARRY for arg in total.args)
     return part.size < total.size if accumulates else _count(part) < _count(total)
 
 
 def _count(e: Expr) -> int:
-    """Its elements, at all steps of its loops."""
+    """Return the number of e's elements, over all steps of its loops."""
     return e.size * math.prod(loop_id.length for loop_id in e.loops)
 
 
 def _addends(e: Expr, flow: Flow) -> Iterator[tuple[Expr, float]]:
-    """The arguments that e sums, each with its factor, if that is a plain number."""
+    """Yield the arguments that e sums, each with its factor, if that is a constant scalar."""
     if e.op in (ew.add, ew.subtract):
         yield from ((arg, 1.0) for arg in e.args)
     elif e.op is CARRY:

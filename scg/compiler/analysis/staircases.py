@@ -1,7 +1,7 @@
-"""Finds where a parameter reaches a step that no continuous draw smooths.
+"""Finds where a parameter reaches a jump that no continuous draw smooths.
 
-The objective is then a staircase. Its slope between the steps is a true derivative, but leaves the steps out, so it
-can lead away from the optimum. Cases that meet, such as the value at an `argmin`, make no step.
+The objective is then a staircase. Its derivative between the steps is a true one, but leaves the steps out, so it can
+lead away from the optimum. Cases that meet, such as the value at an `argmin`, make no step.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -24,12 +24,18 @@ _TOLERANCE = 1e-3  # An error up to this ends an iteration.
 
 
 def passes_slope(e: Expr, i: int) -> bool:
+    """Return whether a derivative passes along input i of e without going through a stochastic node."""
     return differentiable(e, i) and e.op is not STOCHASTIC
 
 
 class Staircases:
+    """Decides for each switch, such as a comparison or a rounding, whether it makes the objective jump.
+
+    Call `step_of(switch)`. It tries a few known patterns and a symbolic proof, and then probes numerically.
+    """
+
     def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], wrt: Sequence[Param], watched: set[Expr]) -> None:
-        """A step matters in the `watched` expressions."""
+        """A jump is followed from its switch through the `watched` expressions only."""
         flow, params, self.graph = graph.flow, [param.expr for param in wrt], graph
         own = {cost.expr for cost in costs}
         stacks = flow.upstream((graph.lifted[cost] for cost in costs), lambda e, i: e not in own and i == 1) - own
@@ -60,7 +66,7 @@ class Staircases:
         ).step_of(switch)
 
     def _cases(self, users: Collection[Expr]) -> Iterator[tuple[Expr, Expr] | None]:
-        """For each use of a test, the two values that it chooses between, if it does just that."""
+        """Yield for each use of a test the two values that it chooses between, or None if it does something else."""
         for user in users:
             if user.op is ew.where and user.dtype != BOOL:
                 yield user.args[1], user.args[2]
@@ -72,7 +78,10 @@ class Staircases:
                 yield None
 
     def _guards_a_pole(self, test: Expr, user: Expr) -> bool:
-        """As in `where(x > 0, log(x), 0)`, or `y / where(abs(x) > 1e-9, x, 1)`. A pole is no staircase."""
+        """Return whether the test only keeps `user` from a pole, which is no staircase.
+
+        Examples are `where(x > 0, log(x), 0)` and `y / where(abs(x) > 1e-9, x, 1)`.
+        """
         if user.op is not ew.where or test.op not in (ew.less, ew.less_equal) or not _is_below(test, TINY):
             return False
         flow = self.graph.flow
@@ -84,7 +93,7 @@ class Staircases:
         return any(_has_pole(*use) for use in uses)
 
     def _ends_an_iteration(self, test: Expr) -> bool:
-        """Whether it compares the size of an error with a tolerance, in the `until` of a loop that only computes."""
+        """Return whether the test compares an error with a tolerance, to stop a loop that has no draws or costs."""
         flow = self.graph.flow
         if test.op not in (ew.less, ew.less_equal) or not test.loops:
             return False
@@ -99,7 +108,7 @@ class Staircases:
         )
 
     def _counts_its_steps(self, frame: Frame) -> bool:
-        """Whether a result that matters gains a fixed amount at each step, as a clock does, and so never converges."""
+        """Return whether a watched result gains a fixed amount at each step, like a clock, and cannot converge."""
         flow = self.graph.flow
         for carry in (e.args[1] for e in self.surroundings.watched if e.op is LAST and e.args[0] is frame.loop):
             updates = flow.upstream([carry], _passes_update)
@@ -110,18 +119,22 @@ class Staircases:
 
 
 def _passes_update(e: Expr, i: int) -> bool:
+    """Return whether input i of e is a carry's update, or is passed on unchanged."""
     return i == 1 if e.op is CARRY else e.op in (ew.where, ew.CAST, NAMED)
 
 
 def _is_below(test: Expr, most: float) -> bool:
+    """Return whether one side of the comparison is a constant from 0 to `most`."""
     return any(x is not None and 0 <= x <= most for x in map(scalar_of, test.args))
 
 
 def _has_pole(e: Expr, i: int) -> bool:
+    """Return whether e is unbounded where its argument i is 0."""
     is_reciprocal = e.op is ew.power and (scalar_of(e.args[1]) or 0) < 0
     return e.op is ew.divide if i else e.op is ew.log or is_reciprocal
 
 
 def _is_size(e: Expr) -> bool:
+    """Return whether e is an absolute value or a square."""
     is_square = e.op is ew.multiply and e.args[0] is e.args[1] or e.op is ew.power and scalar_of(e.args[1]) == 2
     return e.op is ew.absolute or is_square

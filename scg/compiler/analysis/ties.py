@@ -1,8 +1,11 @@
-"""Finds the switches whose own convention at a tie may miss the derivative of the whole.
+"""Finds the switches whose own derivative at a tie may make the derivative of the whole wrong.
 
-At a tie, `abs` takes the slope 0, `maximum` splits it, and `where` follows its condition. Each is sound alone, and
-so is any sum of the symmetric ones. Nested or mixed, they can miss the slope of a function that is smooth, such as
-`where(x > 0, x, expm1(minimum(x, 0)))`.
+A switch changes its case where two sides are equal, which is a tie. There, `abs` takes the derivative 0, `maximum`
+splits it, and `where` follows its condition. Each is sound alone, and so is any sum of the symmetric ones. Nested or
+mixed, they can miss the derivative of a smooth function, such as `where(x > 0, x, expm1(minimum(x, 0)))`.
+
+`scg.compiler.rewrites.ties` mends that by a perturbation: an imagined small move of the inputs, whose tangent says to
+which side each switch goes.
 """
 
 import itertools
@@ -45,6 +48,7 @@ class Switch(NamedTuple):
 
     @property
     def sides(self) -> tuple[Expr, Expr]:
+        """The two expressions that are equal at the tie."""
         compared = self.test.args[: 1 if self.test.op.smoothness.kinks is at_zero else 2]
         first, *others = compared if self.size is None else [self.size]
         if others and others[0] is first and first.op is ew.divide:  # `isnan` of 0 / 0
@@ -63,12 +67,12 @@ def _is_symmetric(e: Expr) -> bool:
 
 
 def passes_tangent(e: Expr) -> bool:
-    """Whether an operation is local, so that its tangent is as cheap as its value."""
+    """Return whether e only maps or moves single elements, so that its tangent is as cheap as its value."""
     return isinstance(e.op, ew.Elementwise | Marker | Rearrangement) or e.op is GATHER
 
 
 def terms_of_size(e: Expr) -> Sequence[Expr]:
-    """For a step of a norm or a square, what must all be 0 for it to be."""
+    """If e is a step in computing a norm or a square, return the arguments that must all be 0 for e to be 0."""
     is_square = e.op is ew.multiply and e.args[0] is e.args[1]
     is_power = e.op is ew.power and (scalar_of(e.args[1]) or 0) > 0
     if is_square or is_power or e.op in (ew.sqrt, ew.absolute) or (e.op is ew.subtract and scalar_of(e.args[1]) == 0):
@@ -77,6 +81,22 @@ def terms_of_size(e: Expr) -> Sequence[Expr]:
 
 
 class Ties:
+    """The switches under an objective that need more than their own derivative at a tie, sorted by what they need.
+
+    Attributes:
+        moving: The expressions that the variables of differentiation reach.
+        coupled: Switches that can tie together, and must all take the side that the perturbation gives.
+        points: Tests that hold or fail only at single points, such as `t == 0`. Each comes with the parts whose
+            moving ends the tie.
+        fixed_sides: Kinks that their ranges keep on one side: 1 for the first, and −1 for the second.
+        signed_roots: Products of a sign and a root, whose derivative is refused at the tie, with that sign and root.
+        hypotenuses: Uses of `hypot` that second derivatives pass through.
+        twins: Sums and matrix products that the perturbation is followed through.
+        by_position: Maxima and minima in which one tied element takes the whole derivative, chosen by position.
+        first_wins: Those of them in which that is the first, as in `argmax`.
+        by_move: Those of them in which the perturbation decides before position does.
+    """
+
     def __init__(
         self,
         flow: Flow,
@@ -86,7 +106,10 @@ class Ties:
         step_of: Callable[[Expr], StepKind],
         order: int,
     ) -> None:
-        """Only what derives from the expressions that the user has `written` is looked at."""
+        """Only switches that derive from the `written` expressions, the user's own, are examined.
+
+        `step_of` says whether the cases of a test meet, and `order` is that of the derivative.
+        """
         self.flow, self.order, self._step_of, self._written = flow, order, step_of, written
         self.moving = flow.downstream(wrt, differentiable)
         reached = flow.upstream(objective, lambda e, i: e.op not in (DETACH, OFFSET) and not _forbids(e))
@@ -96,8 +119,7 @@ class Ties:
         self._found = [x for x in self._found if not self._never_ties(x)]
         self.twins = self._twins()
 
-        self.fixed_sides: dict[Expr, int] = {}  # kinks that take their first or second side, as 1 or −1
-        # Tests that hold at single points, or fail there; each with the parts whose moving would end that.
+        self.fixed_sides: dict[Expr, int] = {}
         self.points: dict[Switch, list[Expr]] = {}
         crossing: list[Switch] = []
         for switch in map(self._narrowed, self._found):
@@ -111,9 +133,8 @@ class Ties:
                 crossing.append(switch)
             elif self._is_special_case(switch, side):
                 self.points[switch] = self._vanishing_parts(switch)
-        # These all take the side that one small move would give.
         self.coupled = set(filter(self._cases_meet, self._coupled(crossing)))
-        # A root has the slope 0 at its kink, whichever side a sign takes. So these are refused there.
+        # A root has the derivative 0 at its kink, whichever side a sign takes. So these are refused there.
         self.signed_roots = {e: (x, root) for x in crossing for e, root in self._signed_roots(x.site)}
         self._rank_extremes(objective, crossing)
         # Between them, `t > 0` and `t < 0` leave a single point. One of the two must take it in.
@@ -125,7 +146,7 @@ class Ties:
                 unpaired.add((switch.test.op, *switch.sides))
 
     def _twins(self) -> set[Expr]:
-        """Sums or products of one shape and from one source, as `X @ t` and `-X @ t`, which may well tie together."""
+        """Find sums or products of one shape and one source, such as `X @ t` and `-X @ t`, which may tie together."""
 
         def only_input(e: Expr) -> Expr | None:
             inputs = [arg for i, arg in enumerate(e.args) if self._passes(e, i)]
@@ -141,11 +162,11 @@ class Ties:
         return {e for kind in kinds.values() if len(kind) > 1 for e in kind}
 
     def is_followed(self, e: Expr) -> bool:
-        """Whether the small move passes through it. Otherwise one starts there."""
+        """Return whether the perturbation passes through e. Otherwise a fresh one starts at e."""
         return passes_tangent(e) or e in self.twins
 
     def _rank_extremes(self, objective: Sequence[Expr], crossing: Sequence[Switch]) -> None:
-        """Whatever else ranks the elements of an array must agree with its maximum on which of them wins a tie."""
+        """Make each maximum or minimum agree on the winner of a tie with whatever else ranks the same elements."""
         flow = self.flow
         differentiated = (
             flow.upstream(objective, lambda e, i: differentiable(e, i) and e.op is not OFFSET) & self.moving
@@ -158,7 +179,7 @@ class Ties:
         in_extreme = self._arrays(e.args[0] for e in extremes)
 
         def compares(switch: Switch, arrays: set[Expr]) -> bool:
-            """Two elements of one of them."""
+            """Return whether the switch compares two elements of one of the arrays."""
             first, second = switch.sides
             return bool(arrays and self._arrays([first]) & self._arrays([second]) & arrays & self.moving)
 
@@ -166,14 +187,14 @@ class Ties:
         self.coupled.update(filter(self._cases_meet, ranking))
         in_switch = self._arrays(side for x in ranking for side in x.sides)
         self.first_wins = {e for e in extremes if e.op is MAX and e.args[0] in in_argmax - in_sort}
-        # These have a single winner, which position decides, as in a stable sort. Half a slope would miss curvature.
+        # Position decides, as in a stable sort. For second derivatives, splitting a tie would miss curvature.
         self.by_position = {e for e in extremes if self.order > 1 or e.args[0] in in_sort | in_switch} | self.first_wins
-        # In these the small move decides first, so that they agree with the other switches.
+        # In these the perturbation decides first, so that they agree with the other switches.
         rivals = self.by_position if len(extremes) > 1 or self.coupled else set()
         self.by_move = {e for e in rivals if e.op is not ACCUMULATE and e.args[0] not in in_sort | in_argmax}
 
     def _arrays(self, views: Iterable[Expr]) -> set[Expr]:
-        """With those whose elements they only rearrange."""
+        """Return the views, and the arrays whose elements they only rearrange."""
         return self.flow.upstream(
             filter(self.flow.edges.__contains__, views), lambda e, i: isinstance(e.op, Rearrangement | Marker)
         )
@@ -185,12 +206,12 @@ class Ties:
 
     @cached_property
     def may_turn_nan(self) -> set[Expr]:
-        """What must keep its value at a tie, as it may be what keeps an operation from a singular point."""
+        """The expressions that must keep their value at a tie, as it may keep an operation from a singular point."""
         arguments = (e.args[e.op is ew.divide] for e in may_be_singular(self.flow, self.flow.order))
         return self.flow.upstream(arguments, lambda e, i: passes_tangent(e) and e.is_float)
 
     def upstream(self, switches: Collection[Switch], others: Iterable[Expr] = ()) -> set[Expr]:
-        """The moving expressions from which the switches' sides, and any others, are made by local operations."""
+        """Return the moving expressions through which the perturbation reaches the switches' sides and the `others`."""
         sides = (e for x in switches for e in (*x.sides, *self.points.get(x, ())) if e in self.moving)
         return self.flow.upstream([*sides, *others], lambda e, i: self.is_followed(e) and self._passes(e, i))
 
@@ -198,7 +219,10 @@ class Ties:
         return e.args[i] in self.moving and differentiable(e, i)
 
     def _signed_roots(self, site: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """As `sign(t) * sqrt(t * t)`, or `where(t < 0, -root, root)`."""
+        """Yield (product, root) where this site gives a root its sign, as in `sign(t) * sqrt(t * t)`.
+
+        `where(t < 0, -root, root)` counts too.
+        """
 
         def roots(e: Expr) -> list[Expr]:
             factors = topological_order(
@@ -215,19 +239,22 @@ class Ties:
             yield from ((site, root) for root in set(roots(branches[0])).intersection(roots(branches[1])))
 
     def _cases_meet(self, switch: Switch) -> bool:
-        """Otherwise another side would change the value."""
+        """Return whether the switch is continuous, so that taking its other side at a tie leaves the value as it is."""
         test = switch.test.source
         return is_kink(switch.site) or (test in self._written and self._step_of(test) is StepKind.CANCELS)
 
     def _is_special_case(self, switch: Switch, side: int) -> bool:
-        """As `t == 0`, or `abs(t) > 0`. In `x == x.max()`, both sides move and stay equal."""
+        """Return whether the test singles out a point, as `t == 0` and `abs(t) > 0` do.
+
+        `x == x.max()` does not, as both of its sides move and stay equal.
+        """
         if switch.test.op is ew.sign or switch.sides[0] is switch.sides[1]:
             return False
         changes = switch.test.op not in _ORDERS or side == (1 if switch.test.op is ew.less_equal else -1)
         return changes and (not self.moving.issuperset(switch.sides) or self._guards_a_division(switch))
 
     def _narrowed(self, switch: Switch) -> Switch:
-        """A tiny band around 0 stands for that point, if what it puts in place of a quotient is no series."""
+        """Treat a test such as `abs(t) < 1e-8` as `t == 0`, if it replaces a quotient by something constant in t."""
         if switch.site.op is not ew.where or switch.test.op not in (ew.less, ew.less_equal):
             return switch
         for size, width in (switch.sides, switch.sides[::-1]):
@@ -238,30 +265,31 @@ class Ties:
         return switch
 
     def _made_from(self, switch: Switch, through_exp: bool) -> set[Expr]:
-        """What the test reads, and what local operations make of that."""
+        """Return what the test reads, and all that elementwise operations and indexing compute from that."""
         tested = (x for side in switch.sides for x in topological_order([side], terms_of_size) if x in self.moving)
         return self.flow.downstream(
             tested, lambda e, i: passes_tangent(e) and differentiable(e, i) and (through_exp or e.op is not ew.exp)
         )
 
     def _guards_a_division(self, switch: Switch) -> bool:
-        """Whether a divisor is made from what the test reads, so that the general case may be 0 / 0 there."""
+        """Return whether a divisor is made from what the test reads, so that the general case may be 0 / 0 there."""
         nearby = self._made_from(switch, through_exp=False)
         return any(user.op is ew.divide and i for e in nearby for i, user in self.flow.users[e])
 
     def _vanishing_parts(self, switch: Switch) -> list[Expr]:
-        """A norm has no slope at 0, which would hide that its elements move."""
+        """Return what must move to end the tie. A norm's derivative at 0 is 0, so for a norm that is its terms."""
         moving = [side for side in switch.sides if side in self.moving]
         if len(moving) > 1 or not self._guards_a_division(switch):
             return moving
         return [e for e in topological_order(moving, terms_of_size) if not terms_of_size(e)]
 
     def _never_ties(self, switch: Switch) -> bool:
+        """Return whether a tie has probability 0, as one side holds continuous noise or is a huge constant."""
         return any(e in self._without_atoms or abs(scalar_of(e) or 0) > 1e30 for e in switch.sides)
 
     @cached_property
     def _without_atoms(self) -> set[Expr]:
-        """Sums that hold continuous noise, and smooth functions of those."""
+        """The expressions that take no single value with positive probability: continuous noise, shifted or mapped."""
 
         def keeps(e: Expr, i: int) -> bool:
             if e.op in (ew.multiply, ew.divide):  # a scale of 0 would collapse it
@@ -274,10 +302,11 @@ class Ties:
         return self.flow.downstream((e for e in self.flow.order if e.op is NOISE), keeps)
 
     def _coupled(self, crossing: Sequence[Switch]) -> set[Switch]:
-        # The slope of `sign`, and that of `abs` in a special case, would hide that anything moves.
+        """Return those of the switches whose own derivative at a tie may conflict with that of another."""
+        # The derivative of `sign`, and that of `abs` in a special case, would hide that anything moves.
         tested = self.upstream(self.points)
         coupled = {x for x in crossing if x.site.op is ew.sign or x.site in tested}
-        if self.order > 1:  # Half a slope, squared, is not half the curvature.
+        if self.order > 1:  # Half a derivative, squared, is not half the curvature.
             coupled.update(x for x in crossing if is_kink(x.site))
         for group in self._groups(crossing):
             pairs = itertools.combinations(group, 2)
@@ -290,7 +319,7 @@ class Ties:
         return coupled
 
     def _groups(self, switches: Sequence[Switch]) -> Iterator[list[Switch]]:
-        """Those that are made from common expressions, in order."""
+        """Group the switches whose sides are made from common expressions, by union-find. Each group is in order."""
         parents: dict[Expr, Expr] = {}
 
         def leader(e: Expr) -> Expr:
@@ -312,6 +341,7 @@ class Ties:
         return iter(groups.values())
 
     def _may_conflict(self, earlier: Switch, later: Switch) -> bool:
+        """Return whether the two can tie at once, with derivatives that no single direction would give."""
         if earlier.test is later.test or _exclude_each_other(earlier, later):
             return False
         is_symmetric = self.order == 1 and _is_symmetric(earlier.site) and _is_symmetric(later.site)
@@ -332,6 +362,7 @@ def _is_root(e: Expr) -> bool:
 
 
 def _switches(e: Expr) -> Iterator[Switch]:
+    """Yield the switches whose site is e."""
     if is_kink(e) or e.op is ew.sign:
         yield Switch(e, e)
     elif e.op is ew.where and any(np.isnan(scalar_of(branch) or 0) for branch in e.args[1:]):
@@ -342,7 +373,10 @@ def _switches(e: Expr) -> Iterator[Switch]:
 
 
 def tests_under(decision: Expr) -> list[Expr]:
-    """What a boolean or an integer is made from, with no float between. A boolean looks past `any` and `all` too."""
+    """Return the tests that a boolean or an integer is made from, with no float between.
+
+    For a boolean, this looks through `any` and `all` too.
+    """
 
     def parts(e: Expr) -> Sequence[Expr]:
         combines = isinstance(e.op, ew.Elementwise) or (decision.dtype == BOOL and (e.op is SUM or passes_tangent(e)))
@@ -352,7 +386,7 @@ def tests_under(decision: Expr) -> list[Expr]:
 
 
 def _exclude_each_other(earlier: Switch, later: Switch) -> bool:
-    """Whether they compare one value with two different levels, as the halves of `clip` do."""
+    """Return whether the two compare one value with different levels, as the halves of `clip` do."""
     is_clip = {earlier.site.op, later.site.op} == {ew.maximum, ew.minimum}
     for (x, level), (y, other) in itertools.product(*((s.sides, s.sides[::-1]) for s in (earlier, later))):
         is_result = y is earlier.site and _is_symmetric(earlier.site)

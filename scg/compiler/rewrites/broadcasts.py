@@ -1,6 +1,7 @@
-"""Does work before a broadcast and not after, so that it is done once for all the copies.
+"""Moves work before a broadcast, so that it is done once for all the copies.
 
-Enumeration makes many: each element of a node takes the same outcome, and so looks up the same row.
+Enumeration makes many copies, as each element of a node takes the same outcome. A class's row is then looked up,
+factorised and differentiated once, and not for each element.
 """
 
 from collections.abc import Collection, Sequence
@@ -22,12 +23,12 @@ _ALIKE = {
 
 
 def unbroadcast(x: Expr) -> Expr:
-    """With size one on the axes along which it is known to repeat."""
+    """Return x with size one on the axes along which it is known to repeat."""
     return pad_rank(x.args[0], x.ndim) if x.op is BROADCAST and x.size else x
 
 
 def broadcast_late(roots: Sequence[Expr]) -> list[Expr]:
-    """For use before differentiating: the backward pass then sums over the copies first."""
+    """Move broadcasts towards the roots. Run it before differentiating: the backward pass then sums copies first."""
 
     def rule(old: Expr, args: list[Expr]) -> Expr:
         e = old.with_args(args)
@@ -43,7 +44,7 @@ def broadcast_late(roots: Sequence[Expr]) -> list[Expr]:
 
 
 def without_copies(e: Expr) -> Expr | None:
-    """What broadcasts to e, if that takes less work."""
+    """Return a cheaper expression that broadcasts to e, or None."""
     if not any(x.op is BROADCAST and x.size for x in e.args):
         return None
     if isinstance(e.op, Elementwise) or (isinstance(e.op, Marker) and len(e.args) == 1):

@@ -1,6 +1,6 @@
-"""How far a saturating function is from its limits, without the subtraction that rounds the distance away.
+"""Computes a saturating function's distance from its limits without the subtraction that rounds it away.
 
-So `1 - ndtr(x)` is `ndtr(-x)`, and a difference of two distribution functions is taken in the nearer tail.
+So `1 - ndtr(x)` becomes `ndtr(-x)`, and a difference of two CDFs is taken in the nearer tail.
 """
 
 import itertools
@@ -29,7 +29,10 @@ _RANGES: dict[object, Interval] = {ew.exp: POSITIVE, **dict.fromkeys((sigmoid, s
 
 
 def unwrapped(x: Expr) -> tuple[Expr, Rewrap]:
-    """x less what only moves, holds or checks it, and a function that does the same to another value."""
+    """Strip from x the operations that only move, detach, cast or check its elements.
+
+    Returns the core, and a function that applies the stripped operations to another value.
+    """
     layers: list[Expr] = []
     while (inner := _inside(x)) is not None:
         layers.append(x)
@@ -48,6 +51,7 @@ def unwrapped(x: Expr) -> tuple[Expr, Rewrap]:
 
 
 def _inside(x: Expr) -> Expr | None:
+    """Return what x wraps, or None if x is no such wrapper."""
     if x.op is STACK:
         return x.args[1] if runs_in_full(x.args[0]) else None
     moves = isinstance(x.op, Rearrangement) and x.op is not ASSEMBLE
@@ -56,12 +60,12 @@ def _inside(x: Expr) -> Expr | None:
 
 
 def pieces(x: Expr) -> Sequence[Expr]:
-    """The branches of a `where`, or the parts of a concatenation."""
+    """Return the branches of a `where` or the parts of a concatenation, and nothing for any other expression."""
     return x.args[1:] if x.op is ew.where else x.args if x.op is ASSEMBLE and is_concatenation(x) else ()
 
 
 def joined(x: Expr, parts: Sequence[Array]) -> Expr:
-    """x with other pieces."""
+    """Return the `where` or concatenation x with other pieces."""
     if x.op is ew.where:
         return broadcast(where(x.args[0], *parts), x.shape)
     return x.with_args([broadcast(new, old.shape) for new, old in zip(promote([x, *parts])[1:], x.args)])
@@ -72,13 +76,16 @@ def is_constant(x: Expr) -> bool:
 
 
 class _Span(NamedTuple):
-    """The value low + (high − low) · p. Both p and its complement q are exact; q is None if that is not known."""
+    """A value written as low + (high − low) · p, with q = 1 − p computed separately and so without cancellation.
+
+    Whichever of p and q has no such form is None.
+    """
 
     low: float
     high: float
     p: Array
     q: Array
-    is_tail: bool = True  # rather than an elementary function, whose complement is not worth its time everywhere
+    is_tail: bool = True  # a CDF, and not an elementary function, whose complement is not always worth its time
 
     @property
     def is_whole(self) -> bool:
@@ -105,7 +112,7 @@ _SPANS: dict[object, Callable[..., _Span]] = {
 
 
 def _affine(x: Expr) -> tuple[float, float, Expr] | None:
-    """Numbers a and b, and y, with x = a + b · y."""
+    """Return (a, b, y) with x = a + b · y for numbers a and b, if x is one such step."""
     if x.op is ew.negative:
         return 0, -1, x.args[0]
     if x.op in (ew.add, ew.subtract, ew.multiply, ew.divide):
@@ -119,7 +126,7 @@ def _affine(x: Expr) -> tuple[float, float, Expr] | None:
 
 
 def _logit_of(x: Expr) -> Expr | None:
-    """t, for a sigmoid that is written out as 1 / (1 + exp(−t)) or exp(t) / (1 + exp(t))."""
+    """Return t, if x is a sigmoid that is written out as 1 / (1 + exp(−t)) or exp(t) / (1 + exp(t))."""
     form = _affine(x.args[1]) if x.op is ew.divide else None
     if form is None or form[:2] != (1, 1) or form[2].op is not ew.exp:
         return None
@@ -128,6 +135,7 @@ def _logit_of(x: Expr) -> Expr | None:
 
 
 def _span(x: Expr, depth: int = _DEPTH) -> _Span:
+    """Write x as a `_Span`, looking through at most `depth` operations. If nothing is known, its q is None."""
     core, rewrap = unwrapped(x)
     if core.op in _SPANS:
         found = _SPANS[core.op](core, *core.args)
@@ -147,12 +155,12 @@ def _span(x: Expr, depth: int = _DEPTH) -> _Span:
 
 
 def _is_checked(x: Expr) -> bool:
-    """Whether x is a distribution's argument, in whatever float type."""
+    """Return whether x is a distribution's argument, in whatever float type."""
     return (x.args[0] if x.op is ew.CAST else x).op is CHECKED
 
 
 def _span_of_pieces(x: Expr, depth: int) -> _Span | None:
-    """For probabilities beside constants, as in the cumulative ones of an ordinal model."""
+    """Return the span of probabilities that are joined with constants, as an ordinal model's cumulative ones are."""
     spans = []
     for piece in pieces(x):
         span = _Span(0, 1, piece, 1 - piece, is_tail=False) if is_constant(piece) else _span(piece, depth)
@@ -166,12 +174,13 @@ def _span_of_pieces(x: Expr, depth: int) -> _Span | None:
 
 
 def _distribution_function(x: Expr, depth: int) -> _Span | None:
+    """Return the span of x, if x is a CDF or its complement and both tails are known."""
     span = _span(x, depth)
     return span if span.is_tail and span[:2] == (0, 1) and span.is_whole else None
 
 
 def _span_of_mixture(x: Expr, depth: int) -> _Span | None:
-    """For w · p + (1 − w) · p′."""
+    """Return the span of w · p + (1 − w) · p′, for two CDFs."""
     if any(term.op is not ew.multiply for term in x.args):
         return None
     for (v, p), (w, r) in itertools.product(*((term.args, term.args[::-1]) for term in x.args)):
@@ -188,7 +197,7 @@ def _sum_to_one(v: Expr, w: Expr) -> bool:
 
 
 def _span_of_product(x: Expr, depth: int) -> _Span | None:
-    """For a product or a power of distribution functions, which is that of a maximum."""
+    """Return the span of a product or a power of CDFs, which is the CDF of a maximum."""
     first = _distribution_function(x.args[0], depth)
     last = first and (_distribution_function(x.args[1], depth) if x.op is ew.multiply else first)
     if first is None or last is None:
@@ -206,7 +215,7 @@ _COMBINATIONS: dict[object, Callable[[Expr, int], _Span | None]] = {
 
 
 def is_tail(x: Expr) -> bool:
-    """Whether x is a multiple of a distribution function."""
+    """Return whether x is a multiple of a CDF or of its complement."""
     span = _span(x)
     return span.is_tail and span.low == 0 and not _is_checked(x)
 
@@ -216,7 +225,10 @@ def _times(factor: float, x: Array) -> Array:
 
 
 def exact_sum(x: Expr, only_tails: bool = False) -> Expr | None:
-    """A sum or difference that nears 0 as a function saturates, in a form that does not cancel."""
+    """Rewrite a sum or difference that nears 0 as a function saturates, so that it does not cancel; or return None.
+
+    With `only_tails`, a constant less an elementary function, such as `1 - sigmoid(x)`, is left alone.
+    """
     core, rewrap = unwrapped(x)
     if core.op not in (ew.add, ew.subtract):
         return None
@@ -230,18 +242,20 @@ def exact_sum(x: Expr, only_tails: bool = False) -> Expr | None:
 
 
 def _exceeds(x: Expr, y: Expr) -> Expr:
+    """Return x > y, comparing the arguments instead if both are the same increasing function."""
     return _exceeds(x.args[0], y.args[0]) if x.op is y.op and x.op in (TAILS, sigmoid, sp.ndtr) else x > y
 
 
 def _either(condition: Expr, x: Expr, y: Expr) -> Expr:
-    """`where`, inside a function that both sides share, so that it runs once."""
+    """Return `where(condition, x, y)`, moved inside a function that both sides share, so that it runs once."""
     if x.op is y.op and x.op in (TAILS, sigmoid, ew.softplus, ew.negative, sp.ndtr, sp.log_ndtr):
         return x.with_args([_either(condition, *pair) for pair in zip(x.args, y.args)])
     return where(condition, x, y)
 
 
 def _difference(x: Expr, y: Expr) -> Array:
-    if y.op is DETACH and y.args[0] is x:  # an exact 0 that is there for its slope
+    """Return x − y for two saturating functions with the same limits, taken in the nearer tail; or None."""
+    if y.op is DETACH and y.args[0] is x:  # an exact 0 that is there for its derivative
         return None
     first = _span(x)
     if not first.is_whole or unwrapped(first.p)[0].op is ew.exp:

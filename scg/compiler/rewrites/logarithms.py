@@ -1,4 +1,7 @@
-"""The logarithm of an expression that may underflow, from the values that it was computed from."""
+"""Finds the logarithm of an expression that may underflow, from the values that it was computed from.
+
+Each `_of_...` rule factors one operation, and returns None if it finds nothing to gain.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +24,7 @@ _DEPTH = 6  # of the arithmetic that is searched
 
 
 class Factored(NamedTuple):
-    """exp(log) · rest, where `log` is known without rounding the product. None stands for a rest of 1."""
+    """A value written as exp(log) · rest, where `log` is known without underflow. A `rest` of None stands for 1."""
 
     log: Array
     rest: Array = None
@@ -46,12 +49,16 @@ _LOGS: dict[object, Callable[..., Array]] = {
 
 
 def exact_log(x: Expr) -> Array:
-    """None if nothing is known that `np.log` would not give."""
+    """Return log x computed without forming x, or None if that would be no better than `np.log`."""
     found = factored(x, must_be_positive=True)
     return found and (found.log if found.rest is None else found.log + np.log(found.rest))
 
 
 def factored(x: Expr, depth: int = _DEPTH, must_be_positive: bool = False) -> Factored | None:
+    """Write x as exp(log) · rest, looking through at most `depth` operations; or return None.
+
+    With `must_be_positive`, the caller takes the logarithm anyway, so the result may be NaN where x is negative.
+    """
     core, rewrap = unwrapped(x)
     found = None
     if core.op in _LOGS:
@@ -64,7 +71,7 @@ def factored(x: Expr, depth: int = _DEPTH, must_be_positive: bool = False) -> Fa
 
 
 def is_drawn_in_logs(x: Expr, depth: int = _DEPTH) -> bool:
-    """Whether x is made of gamma draws, which underflow in ordinary use."""
+    """Return whether x is made from gamma draws, which are sampled as logarithms and underflow in ordinary use."""
     core = unwrapped(x)[0]
     if core.op is LOG_GAMMA or not depth:
         return core.op is LOG_GAMMA
@@ -73,7 +80,7 @@ def is_drawn_in_logs(x: Expr, depth: int = _DEPTH) -> bool:
 
 
 def log_of_one_minus_exp(t: Expr) -> Array:
-    """None unless t itself may have underflowed."""
+    """Return log(1 − exp(t)) from the logarithm of −t, if t itself may have underflowed; or None."""
     found = factored(t.args[0] if t.op is ew.negative else -t)
     if found is None or not (found.rest is None or is_drawn_in_logs(t)):
         return None
@@ -81,6 +88,7 @@ def log_of_one_minus_exp(t: Expr) -> Array:
 
 
 def _each(parts: Sequence[Expr], depth: int, must_be_positive: bool = False) -> list[Factored] | None:
+    """Factor each part, or return None if none of them has a known logarithm."""
     found = [factored(part, depth, must_be_positive) for part in parts]
     return [known or Factored(0.0, part) for known, part in zip(found, parts)] if any(found) else None
 
@@ -151,7 +159,7 @@ def _of_difference(x: Expr, depth: int) -> Factored | None:
 
 
 def _of_one_minus_square(x: Expr) -> Factored | None:
-    """1 − tanh²."""
+    """Factor 1 − tanh², the Jacobian of a tanh transform."""
     one, y = x.args
     if x.op is ew.add:
         one, y = (one, y.args[0]) if y.op is ew.negative else (x, y)

@@ -1,6 +1,7 @@
-"""Moves work on a row that is looked up, as in `softmax(table[state])`, to the table.
+"""Hoists work on a row that is looked up, as in `softmax(table[state])`, over the gather and onto the table.
 
-It is then done once for each row, and not once for each sample and step.
+If the table has fewer rows than there are look-ups, that is less work: a tabular policy's softmax is computed once for
+each state, and not for each sample and step.
 """
 
 import math
@@ -29,6 +30,7 @@ class _TableRow(NamedTuple):
 
 
 def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
+    """Rewrite f(table[index]) as f(table)[index], wherever that saves work at this number of samples."""
     flow = Flow(roots)
     if not any(e.op is GATHER for e in flow.order):
         return list(roots)
@@ -60,7 +62,10 @@ def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
 def _of_rows(
     e: Expr, args: Sequence[Expr], varying: Sequence[_TableRow | None], rows: dict[Expr, _TableRow]
 ) -> _TableRow | None:
-    """If all that varies in e are rows at one index. Its table is then the operation, batched over the rows."""
+    """Return e as a row of a new table, if all that varies in it are rows at one index.
+
+    The new table is e's operation, batched over the rows.
+    """
     found = [row for row in varying if row is not None]
     if not found or len(found) < len(varying) or len({row.index_ for row in found}) > 1:
         return None
@@ -78,5 +83,5 @@ def _of_rows(
 
 
 def _look_up(table: Expr, index: Expr, like: Expr) -> Expr:
-    """As a branch of `where`, a row that no sample reaches may hold NaN and not spoil the gradient."""
+    """Return `table[index]`, through a `where`, so that NaN in a row that no sample uses cannot spoil the gradient."""
     return reshape(gather(ew.where(True, table, False), index, 0), like.shape)

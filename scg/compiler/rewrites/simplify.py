@@ -1,4 +1,7 @@
-"""Small rewrites that make a differentiated program cheaper. The reference back end runs without them."""
+"""Algebraic simplification and lowering of a differentiated program. The reference back end runs without them.
+
+A rule takes an expression, and returns one that broadcasts to the same value, or None.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +35,7 @@ _FEW_ROWS = 8  # A table has this many for each that is looked up.
 
 
 def simplify(roots: Sequence[Expr]) -> list[Expr]:
-    """Applies the rules from the leaves up, and again to whatever they produce."""
+    """Apply the rules and the primitives' lowerings from the leaves up, and again to whatever they produce."""
     done: dict[Expr, Expr] = {}
     becomes: dict[Expr, Expr] = {}
     pending = list(roots)[::-1]
@@ -58,6 +61,7 @@ def simplify(roots: Sequence[Expr]) -> list[Expr]:
 
 
 def _improve(e: Expr) -> Expr | None:
+    """Return the result of the first rule that applies to e, or None."""
     if e.size == 0:
         return full(e.shape, 0, e.dtype) if e.op is not BROADCAST or scalar_of(e) != 0 else None
     for rule in (without_copies, *_RULES.get(e.op, ()), e.op.lower):
@@ -90,13 +94,14 @@ def _product(e: Expr) -> Expr | None:
 
 
 def _quotient(e: Expr) -> Expr | None:
-    """Only where the product is exact: a rounding error could flip a later comparison."""
+    """Multiply by a constant's reciprocal, but only if that is exact: a rounding error could flip a comparison."""
     divisor = scalar_of(e.args[1])
     exact = divisor and abs(math.frexp(divisor)[0]) == 0.5 and 2**-100 < abs(divisor) < 2**100
     return e.args[0] * (1 / divisor) if exact else None
 
 
 def _power(e: Expr) -> Array:
+    """Write a small whole or half-integer power with products and a square root."""
     x, n = e.args[0], scalar_of(e.args[1])
     if n is None or not math.isfinite(n) or abs(n) > 8 or n % 0.5:
         return None
@@ -116,6 +121,7 @@ def _known_condition(e: Expr) -> Expr | None:
 
 
 def _undoes(inner: Primitive) -> Rule:
+    """Return the rule f(inner(x)) → x."""
     return lambda e: e.args[0].args[0] if e.args[0].op is inner else None
 
 
@@ -125,6 +131,7 @@ def _magnitude(e: Expr) -> Expr | None:
 
 
 def _sigmoid_of_tail(e: Expr) -> Expr | None:
+    """Write sigmoid(−|x|) without the cases that an argument of either sign needs."""
     (x,) = e.args
     return np.exp(x) / (1 + np.exp(x)) if x.op is ew.negative and x.args[0].op is ew.absolute else None
 
@@ -145,24 +152,26 @@ def _transpose(e: Expr) -> Expr | None:
 
 
 def _at_step(e: Expr) -> Expr | None:
+    """Replace `xs[step]` by one row, if all rows are copies of it."""
     rows = unbroadcast(e.args[0])
     return reshape(rows, rows.shape[1:]) if len(rows) == 1 < len(e.args[0]) else None
 
 
 def _lists_all(index: Expr, size: int) -> int | None:
-    """The axis along which an index is 0, 1, ..., size − 1, if it is just that."""
+    """Return the axis along which a constant index is 0, 1, ..., size − 1, if it is just that."""
     listed = index.op is CONSTANT and index.size == size in index.shape and size > 1
     return index.shape.index(size) if listed and (value_of(index).ravel() == np.arange(size)).all() else None
 
 
 def _gather(e: Expr) -> Array:
-    """Enumeration looks up the same outcome in each element, and every outcome in turn."""
+    """Turn a gather of all rows in order, as enumeration makes, into a transposition."""
     table, index = e.args
     along = _lists_all(index, table.shape[e.attr])
     return np.swapaxes(table, along, e.attr) if along is not None and table.shape[along] == 1 else None
 
 
 def _scatter(e: Expr) -> Array:
+    """Sum the values that share an index before scattering them. A scatter to all rows in order is a transposition."""
     (values, index), axis = e.args, e.attr.axis
     index = unbroadcast(index)
     shape = np.broadcast_shapes(with_size(e.shape, axis, 1), index.shape)
@@ -173,7 +182,7 @@ def _scatter(e: Expr) -> Array:
 
 
 def _listed(x: Expr) -> tuple[Expr, Expr] | None:
-    """If x is a scatter of a few whole rows: them and their index, as (before, rows, after) and (1, rows, 1)."""
+    """If x scatters a few whole rows, return them and their index, as (before, rows, after) and (1, rows, 1)."""
     e = x.args[0] if x.op is RESHAPE else x
     if e.op is not SCATTER or e.size < _FEW_ROWS * e.args[0].size:
         return None
@@ -187,12 +196,12 @@ def _listed(x: Expr) -> tuple[Expr, Expr] | None:
 
 
 def _pieces(x: Expr) -> Sequence[Expr]:
-    """So that the rows of many lookups are each copied once."""
+    """Return the parts of an earlier merge of scatters, so that the rows of many look-ups are each copied once."""
     return x.args if x.op is ASSEMBLE and len(x.attr.shape) == 2 and is_concatenation(x) else [x]
 
 
 def _sum_of_scatters(e: Expr) -> Expr | None:
-    """The lookups of one large table then share one array of zeros."""
+    """Merge a sum of scatters into one, so that the gradients of a large table's look-ups share one array."""
     first, second = (_listed(x) if x.shape == e.shape else None for x in e.args)
     if first is None or second is None or first[0].shape[::2] != second[0].shape[::2]:
         return None

@@ -1,8 +1,8 @@
-"""Undoes a function exactly, rather than in floating point.
+"""Numerical stabilisation: undoes a function symbolically, rather than in floating point.
 
-A gamma draw may underflow to 0, and a tanh round to 1, while the value that each was computed from is still
-exact. So `log(x)` takes the draw's logarithm from the sampler, and a density gets back the value from before
-a transform. Other libraries clamp here, which biases the gradient. Likewise `1 - d.cdf(x)` becomes the other tail.
+A gamma draw may underflow to 0, and a tanh round to 1, while the value that each was computed from is still exact. So
+`log(x)` takes the draw's logarithm from the sampler, and a density gets back the value from before a transform.
+Clamping instead would bias the gradient. Likewise `1 - d.cdf(x)` becomes the other tail.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _TINY = 1e-20  # A concentration below this counts only by its logarithm.
 
 
 def stabilised(e: Expr) -> Expr:
-    """e or a more exact form of it, for arguments that are cancelled already."""
+    """Return e or a more accurate form of it. Its arguments must be stabilised already."""
     rule = _RULES.get(e.op)
     better = rule(e) if rule and (e.is_float or e.op in _TESTS) else None
     return e if better is None else broadcast(cast(better, e.dtype), e.shape)
@@ -41,6 +41,7 @@ def _log(e: Expr) -> Array:
 
 
 def _power(e: Expr) -> Array:
+    """Take a fractional power through the base's logarithm, if that is known."""
     power = e.args[1] if e.op is ew.power else constant(0.5, e.dtype)
     found = None if (scalar_of(power) or 0.5) % 1 == 0 or scalar_of(power) == 0 else factored(e.args[0])
     if found is None:
@@ -50,7 +51,7 @@ def _power(e: Expr) -> Array:
 
 
 def _quotient(e: Expr) -> Array:
-    """A tail or a draw may have underflowed, while the quotient is moderate: a hazard is one."""
+    """Divide through logarithms where a tail or a draw may underflow, but not the quotient, as in a hazard."""
     x, divisor = e.args
     if _undone(e) is not e:  # which is better still, if it is asked for
         return None
@@ -62,7 +63,7 @@ def _quotient(e: Expr) -> Array:
 
 
 def _has_atom(x: Expr) -> bool:
-    """Whether a draw among its nearest parts may be exactly 0. The chain rule must then see the division."""
+    """Return whether a draw among x's nearest parts may be exactly 0. The chain rule must then see the division."""
     pending = [x]
     for _, e in zip(range(64), pending):
         pending += e.args
@@ -74,7 +75,7 @@ def _sum(e: Expr) -> Array:
 
 
 def _before_rounding(e: Expr) -> Array:
-    """A difference or a comparison of a count's draw, which float32 holds only up to 2²⁴."""
+    """Subtract or compare a drawn count in float64, as float32 holds whole numbers only up to 2²⁴."""
     sources = [x.args[0] if x.op is ew.CAST and x.dtype == FLOAT32 else x for x in e.args]
     drawn = [x.op is DETACH and x.dtype == FLOAT64 and x is not arg for x, arg in zip(sources, e.args)]
     exact = [is_drawn or x.dtype == INT or x.op is CONSTANT for x, is_drawn in zip(sources, drawn)]
@@ -90,7 +91,7 @@ def _difference(e: Expr) -> Array:
 
 
 def _rounded_ends(x: Expr, domain: Interval) -> list[tuple[float, Expr]]:
-    """The open ends of the domain onto which x may have rounded, each with the logarithm that shows if it did."""
+    """Return the domain's open ends that x may have rounded onto, each with the log of x's distance from it."""
     is_probability = domain.within(UNIT)
     if not (is_probability or is_drawn_in_logs(x)):
         return []
@@ -100,6 +101,7 @@ def _rounded_ends(x: Expr, domain: Interval) -> list[tuple[float, Expr]]:
 
 
 def _checked(e: Expr) -> Array:
+    """Let a distribution's argument take an open end of its domain, if rounding alone can put it there."""
     (x,), (domain, what) = e.args, e.attr
     for end, _ in _rounded_ends(x, domain):
         domain = domain.hull(Interval((end, 0), (end, 0)))
@@ -108,6 +110,7 @@ def _checked(e: Expr) -> Array:
 
 
 def _violation(e: Expr) -> Array:
+    """Clear a failed requirement where the value has only rounded onto an open end of its domain."""
     failed, x = e.args
     for end, log in _rounded_ends(x, e.attr.domain):
         failed = failed & ~((x == end) & np.isfinite(log))
@@ -115,7 +118,10 @@ def _violation(e: Expr) -> Array:
 
 
 def _with_tiny(k: int, formula: Callable[..., Array]) -> Callable[[Expr], Array]:
-    """For a primitive whose argument k is a concentration. The formula takes its logarithm, then all arguments."""
+    """Return a rule that switches to `formula` where argument k, a concentration, is tiny and may have underflowed.
+
+    The formula takes that argument's logarithm, and then all the arguments.
+    """
 
     def rule(e: Expr) -> Array:
         log = exact_log(e.args[k]) if is_drawn_in_logs(e.args[k]) else None
@@ -141,17 +147,19 @@ def _is_downcast(x: Expr) -> bool:
 
 
 def _round_trip(e: Expr) -> Array:
+    """Remove a downcast that is followed by an upcast."""
     (x,) = e.args
     return x.args[0] if e.dtype == FLOAT64 and _is_downcast(x) else None
 
 
 def _detach(e: Expr) -> Array:
+    """Move a downcast out of a stop-gradient, so that an upcast after it can remove it."""
     (x,) = e.args
     return detach(x.args[0]) if _is_downcast(x) else None
 
 
 def _undone(result: Expr) -> Array:
-    """(a + t) − a and (a · t) / a are t. If the bracket is is_detached, a derivative in a remains."""
+    """Simplify (a + t) − a and (a · t) / a to t. If the bracket is detached, a derivative in a remains."""
     if result.op not in (ew.subtract, ew.divide):
         return result
     x, a = result.args
@@ -172,6 +180,7 @@ def _undone(result: Expr) -> Array:
 
 
 def _preimage(e: Expr) -> Expr:
+    """Replace the inverse of a linear map, applied to that map's image of z, by z."""
     result, image = e.args
     return image.args[1] if image.op is IMAGE and image.attr is e.attr else result
 

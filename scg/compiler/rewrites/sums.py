@@ -28,6 +28,7 @@ _LONG_CUMSUM, _FEW_CUMSUMS = 256, 3
 
 
 def _sum(e: Expr) -> Expr | None:
+    """Move a sum inside the operation that it is applied to, and accumulate a long float32 one in float64."""
     (x,), axes = e.args, e.attr
 
     def over(y: Expr) -> Expr:
@@ -64,12 +65,15 @@ def _sum(e: Expr) -> Expr | None:
 
 
 def _is_stacked(e: Expr) -> bool:
+    """Return whether e is a sequential loop's stack, perhaps reshaped or transposed."""
     while e.op in (RESHAPE, TRANSPOSE):
         e = e.args[0]
     return e.op is STACK and not e.args[0].attr.parallel
 
 
 def _holds_scatter(e: Expr) -> bool:
+    """Return whether one of e's addends is a scatter."""
+
     def addends(x: Expr) -> Sequence[Expr]:
         return x.args if x.op in (ew.add, ew.subtract, ew.negative, RESHAPE, TRANSPOSE) else ()
 
@@ -77,6 +81,7 @@ def _holds_scatter(e: Expr) -> bool:
 
 
 def _total(e: Expr) -> Expr | None:
+    """Move work out of a sum over a loop's steps, and accumulate a long float32 one in float64."""
     loop, y = e.args
     if loop.attr not in y.loops and runs_in_full(loop):
         return y * loop.attr.length
@@ -96,12 +101,13 @@ def _total(e: Expr) -> Expr | None:
 
 
 def _stack(e: Expr) -> Expr | None:
+    """Replace the stack of a loop-invariant value by a broadcast."""
     loop, y = e.args
     return y if loop.attr not in y.loops and (runs_in_full(loop) or not e.attr) else None
 
 
 def _cumsum_in_blocks(e: Expr) -> Expr | None:
-    """A few long sums would leave most lanes empty. So blocks of them run side by side, and get their offsets after."""
+    """Split a few long running sums into blocks that fill the vector lanes, and add the blocks' offsets after."""
     (x,), (axis, reverse, exclusive) = e.args, e.attr
     length = e.shape[axis]
     if length < _LONG_CUMSUM or e.size > _FEW_CUMSUMS * length or not e.is_float:
@@ -116,7 +122,7 @@ def _cumsum_in_blocks(e: Expr) -> Expr | None:
 
 
 def _running_sums(x: Expr, axis: int, reverse: bool, exclusive: bool) -> tuple[Expr, Expr]:
-    """The last, and all of them."""
+    """Return the total and the running sums along an axis, computed by a loop."""
     wide = FLOAT64 if x.dtype == FLOAT32 and x.shape[axis] > _EXACT_FLOAT32_SUM else x.dtype
 
     def add(step: Expr, before: Expr) -> tuple[Expr, Expr]:
@@ -127,7 +133,7 @@ def _running_sums(x: Expr, axis: int, reverse: bool, exclusive: bool) -> tuple[E
 
 
 def _thin_product(e: Expr) -> Expr | None:
-    """A product with a vector or a tiny matrix, or of many small matrices, fuses better as a sum of products."""
+    """Write a product with a vector or a tiny matrix, or of many small ones, as a sum of products, which fuses."""
     a, b = e.args
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
     least, middle, _ = sorted((rows, inner, columns))

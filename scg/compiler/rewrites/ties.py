@@ -1,8 +1,8 @@
 """Breaks ties consistently, so that a function written in cases gets its true derivative where the cases meet.
 
-Switches that can tie together all take the side that one small move of their common inputs would give. The derivative
-is then that of one smooth piece: the true one if there is any, and otherwise a subgradient. A case that holds at a
-single point has no say in the derivative. The general case gives it there, or else it is refused.
+Switches that can tie together all take the side that one small perturbation of their common inputs would give. The
+derivative is then that of one smooth piece: the true one if there is any, and otherwise a subgradient. A case that
+holds at a single point has no say in the derivative. The general case gives it there, or else it is refused.
 """
 
 import functools
@@ -33,7 +33,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and no two of t
 
 
 def _leads(a: Expr, b: Expr, side: Expr) -> Array:
-    """The slope of the maximum in a."""
+    """Return the derivative of max(a, b) in a. At a tie, the sign of `side` says whether a is about to lead."""
     return where(a == b, 0.5 + 0.5 * np.sign(side), cast(a > b, a.dtype))
 
 
@@ -87,19 +87,23 @@ SIDED_ABSOLUTE, SIDED_MAXIMUM, SIDED_MINIMUM = map(_sided, (ew.absolute, ew.maxi
 
 
 def break_ties(roots: Sequence[Expr], ties: Ties) -> list[Expr]:
+    """Rewrite the roots so that their values stay, and their derivatives are consistent at the ties."""
     changed = ties.coupled, ties.points, ties.fixed_sides, ties.hypotenuses, ties.by_position, ties.signed_roots
     return rewrite(roots, _TieBreaker(ties).rule) if any(changed) else list(roots)
 
 
 def _with_leaders(e: Expr, tangent: Expr) -> Expr:
-    """A maximum or minimum in which the tied elements lose that the move leaves behind."""
+    """Return the maximum or minimum e, without the tied elements that the perturbation leaves behind."""
     (x,), far = e.args, -np.inf if e.op is MAX else np.inf
     best = e.with_args([where(x == e, tangent, far)])
     return e.with_args([where((x == e) & (tangent < best if e.op is MAX else tangent > best), far, x)])
 
 
 def _with_one_winner(e: Expr, first_wins: bool) -> Expr:
-    """A maximum or minimum in which all but one of the tied elements lose: by default, the last is the greatest."""
+    """Return the maximum or minimum e, with only one of its tied elements left to take the derivative.
+
+    As in a stable sort, the last counts as the greatest, unless `first_wins`.
+    """
     (x,) = e.args
     if e.op is ACCUMULATE:  # Here the earliest stays ahead.
         axis, _, op = e.attr
@@ -118,6 +122,8 @@ def _rearranges(e: Expr) -> bool:
 
 
 class _TieBreaker:
+    """A rewrite rule that pushes the perturbation's tangent forward, and gives each switch the side that it implies."""
+
     def __init__(self, ties: Ties) -> None:
         self.ties, self.switches = ties, dict[Expr, list[Switch]]()
         for switch in sorted(ties.coupled | ties.points.keys(), key=lambda x: ties.flow.position[x.test]):
@@ -161,12 +167,16 @@ class _TieBreaker:
         return result
 
     def _direction(self, e: Expr) -> Expr:
-        """An arbitrary move, which no symmetry of the formula cancels. It rises along an array, as `sort` does."""
+        """Return an arbitrary tangent for e, which no symmetry of the formula cancels.
+
+        It rises along the array, so it orders tied elements as a stable sort does.
+        """
         numbers = np.arange(e.size if self.elements_meet else 1)
         moves = np.sort(1 + (len(self.tangents) * math.sqrt(2) + numbers**1.5 * _GOLDEN) % 1)
         return constant(moves.reshape(e.shape if self.elements_meet else ()), e.dtype)
 
     def _tangent(self, e: Expr) -> Expr:
+        """Return e's tangent from those of its arguments, by forward-mode differentiation."""
         known = {i: self.tangents[x] for i, x in enumerate(e.args) if x in self.tangents and differentiable(e, i)}
         if isinstance(e.op, Elementwise):
             terms = [e.op.times_derivative(e, i, cast(t, e.dtype), masked=True) for i, t in known.items()]
@@ -181,6 +191,7 @@ class _TieBreaker:
         return e.with_args([part if x.is_float else x for part, x in zip(parts, e.args)])
 
     def _tangent_of_tangent(self, tangent: Expr) -> Expr:
+        """Return the second derivative along the perturbation, from the first."""
         for e in topological_order([tangent], lambda e: e.args if e not in self.tangents and passes_tangent(e) else ()):
             if e not in self.tangents and e.is_float and passes_tangent(e) and self.tangents.keys() & e.args:
                 self.tangents[e] = self._tangent(e)
@@ -190,13 +201,16 @@ class _TieBreaker:
         return [self.new.get(side, side) for side in switch.sides]
 
     def _side(self, switch: Switch) -> Expr:
-        """The first derivative of the difference of the switch's sides that is not zero, up to the order wanted."""
+        """Return the first nonzero derivative of the difference of the switch's sides, up to the order wanted."""
         first, second = (self.tangents.get(side, constant(0, side.dtype)) for side in self._sides(switch))
         slope = first if scalar_of(second) == 0 else first - second
         return slope if self.ties.order == 1 else where(slope == 0, self._tangent_of_tangent(slope), slope)
 
     def _chosen(self, e: Expr, args: list[Expr]) -> tuple[Expr, Expr]:
-        """A `where` or a cast whose condition takes its side of each tie; and that with its refusals."""
+        """Rebuild a `where` or a cast so that its condition takes the perturbation's side of each tie.
+
+        Returns it twice: plain, and marked so that its derivative is NaN where that side would change the value.
+        """
         condition, *branches = args
         meet = branches[0] == branches[1] if branches else constant(False, BOOL)
         crossed: dict[Expr, Expr] = {}
@@ -226,7 +240,7 @@ class _TieBreaker:
         return new, ew.special_case(taken != wanted, sum(tested[1:], tested[0]), new) if e.is_float else new
 
     def _motion(self, switch: Switch) -> tuple[Expr, Expr]:
-        """Whether a move ends the tie; and what moves then, in a form that has a slope."""
+        """Return whether the perturbation ends the tie, and a differentiable form of what it moves."""
         parts, (first, second) = self.ties.points[switch], self._sides(switch)
         least = 100 * np.finfo(first.dtype).eps  # A smaller tangent is that of a value which has only rounded.
         if all(any(part is side for side in switch.sides) for part in parts):
@@ -246,4 +260,5 @@ class _TieBreaker:
 
 
 def _with_tests(condition: Expr, tests: dict[Expr, Expr]) -> Expr:
+    """Return the condition with some of its tests replaced."""
     return rewrite([condition], replaced={e: tests.get(e, e) for e in tests_under(condition)})[0]

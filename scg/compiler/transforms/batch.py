@@ -1,4 +1,7 @@
-"""Gives expressions a leading axis: of samples, or of the values that one expression might take."""
+"""Batching, as by `vmap`: gives expressions a leading axis of samples, or of the values of one expression.
+
+Samples are batched before differentiating, so that a weight's gradient is one matrix product.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -26,7 +29,11 @@ def _batching_rule(
     per_sample: _PerSampleRule,
     any_continues: Callable[[Expr], Expr] = np.any,
 ) -> Callable[[Expr, list[Expr]], Expr]:
-    """A rewrite rule. The `copied` loops get new loop_ids, as one label must stand for one loop."""
+    """Return the rewrite rule that gives the `batched` expressions a leading axis of size `count`.
+
+    The `copied` loops get new ids, as one id must stand for one loop. `per_sample` batches the `PerSample` operations,
+    and `any_continues` reduces a batched continue condition to one flag.
+    """
     loop_ids = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
 
     def rule(e: Expr, args: list[Expr]) -> Expr:
@@ -48,13 +55,15 @@ def _batching_rule(
 
 
 class Batcher:
+    """Batches the roots over the samples of a tile, with noise from the given sampling scheme."""
+
     def __init__(self, roots: Sequence[Expr], sampling: Sampling, watched: Expr | None = None) -> None:
-        """Loops go on for the samples from `watched[0]` to before `watched[1]`; by default, for all."""
+        """A loop goes on while any sample from `watched[0]` to before `watched[1]` does; by default, any at all."""
         self.roots, self.flow, self.sampling, self.watched = roots, Flow(roots), sampling, watched
         self.batched = self.flow.per_sample()
 
     def tile(self, first: Expr, count: int) -> list[Expr]:
-        """The roots for `count` samples, from number `first`. A root that they all share gains no axis."""
+        """Return the roots for `count` samples, from number `first`. A root that they all share gains no axis."""
         results = dict(zip(self.roots, self._rewritten(self.roots, first, count, shared=False)))
         # Such a root may come from a loop that also has random carries. Without them, it is the same in all tiles.
         stuck = [root for root, e in results.items() if e.loops and root not in self.batched]
@@ -62,6 +71,8 @@ class Batcher:
         return [results[root] for root in self.roots]
 
     def _rewritten(self, roots: Sequence[Expr], first: Expr, count: int, shared: bool) -> list[Expr]:
+        """Batch the roots. With `shared`, loops drop whatever differs between samples, which these do not need."""
+
         def any_continues(proceed: Expr) -> Expr:
             if self.watched is not None:
                 numbers = first + positions(count, -1)
@@ -84,7 +95,7 @@ class Batcher:
 
 
 def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: IsLeaf) -> list[Expr]:
-    """The roots as the source takes each of the values, on a leading axis. All noise stays as it is.
+    """Return the roots as `source` takes each of the `values` in turn, on a leading axis, with the same noise.
 
     That axis has size 1 for a root that the source does not reach.
     """
@@ -92,7 +103,7 @@ def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: I
     batched = flow.downstream([source])
 
     def in_turn(e: Expr, args: list[Expr], flags: list[bool]) -> Expr:
-        """A black box is called for one value after another."""
+        """Batch a black box by a loop that calls it for one value after another."""
         if not any(flags):
             return e.with_args(args)
         step = step_number(LoopId(count), e.context)
@@ -104,7 +115,7 @@ def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: I
 
 
 def changed_loops(flow: Flow, sources: Collection[Expr]) -> set[LoopId]:
-    """Those that would not be the same expression with other sources: in full, or as parts of such loops."""
+    """Return the ids of the loops that replacing the sources would change, directly or through another such loop."""
     loop_ids: set[LoopId] = set()
     while flow.loops:
         changed = set(sources)

@@ -1,7 +1,8 @@
-"""Records autograd's backward pass as expressions.
+"""Reverse-mode differentiation, which records autograd's backward pass as expressions.
 
-autograd traces the program with expressions as its values, so the cotangents that it computes are
-expressions too. Each primitive supplies its own vector-Jacobian product, and a loop's is another loop.
+autograd traces the program with expressions as its values, so the cotangents that it computes are expressions too. Each
+primitive supplies its own vector-Jacobian product, as autograd's stock rules are wrong for some shapes and dtypes, or
+cannot be recorded. That of a loop is another loop, which runs backwards.
 """
 
 import itertools
@@ -33,7 +34,7 @@ def is_zero(e: Expr) -> bool:
 
 
 def _add(x: Expr, y: Expr) -> Expr:
-    """The cotangents of x[0], x[1], ... go into one array, rather than each into zeros of its own."""
+    """Add two cotangents. Those of x[0], x[1], ... go into one array, rather than each into zeros of its own."""
     if is_zero(x) or is_zero(y):
         return y if is_zero(x) else x
     rest, last = x.args if x.op is ew.add and x.args[0].shape == x.args[1].shape else (None, x)
@@ -54,7 +55,7 @@ def _zero(like: Expr) -> Cotangent:
 
 
 def _mask(g: Cotangent) -> Expr:
-    """Its `used`, spelt out."""
+    """Return the cotangent's `used` as an array, also where it is implicit."""
     return full(g.value.shape, not g.is_zero, BOOL) if g.is_zero or g.used is None else g.used
 
 
@@ -79,7 +80,7 @@ _CotangentSpace.register(Cotangent)
 
 @primitive
 def _traced(*args: Expr, result: Any, pull_back: Callable[..., Any]) -> Any:
-    """The forward pass has been built already, so autograd needs only to be told of each step."""
+    """Tell autograd of one operation. The forward pass is built already, so this only returns its `result`."""
     return result
 
 
@@ -87,7 +88,7 @@ defvjp_argnums(_traced, lambda argnums, ans, args, kwargs: lambda g: kwargs["pul
 
 
 def vjp(outputs: Sequence[Expr], cotangents: Sequence[Expr], wrt: Sequence[Expr]) -> list[Expr]:
-    """The cotangents of `wrt`, which may be any expressions: they are taken as independent leaves."""
+    """Return the cotangents of `wrt`, which may be any expressions: they are taken as independent leaves."""
     return [g.value for g in Backward(outputs, wrt).run(outputs, list(map(Cotangent, cotangents)), wrt)]
 
 
@@ -103,6 +104,8 @@ class Backward:
     def run(
         self, outputs: Sequence[Expr], cotangents: Sequence[Cotangent], wrt: Sequence[Expr], held: Sequence[Expr] = ()
     ) -> list[Cotangent]:
+        """Return the cotangents of `wrt`, given those of the outputs. The `held` expressions count as constants."""
+
         def forward(leaves: Any) -> Any:
             boxes = {e: leaves[k] for k, e in enumerate(wrt) if e in self.live}
             for item in region(outputs, {*wrt, *held}).items:
@@ -125,6 +128,7 @@ class Backward:
         return [self.rule.pull_back(e, i, g) for i in argnums]
 
     def _trace_loop(self, run: LoopRun, boxes: dict[Expr, Any]) -> None:
+        """Tell autograd of a whole loop as one operation, whose pullback builds the reverse loop."""
         results = tuple(result for result in run.results if result in self.live)
         carries = [parts for parts in run.triples if parts[0] in self.live]
         items = (e for e in run.body.items if isinstance(e, Expr))
@@ -150,7 +154,7 @@ class Backward:
         slices: Sequence[Expr],
         captures: Sequence[Expr],
     ) -> list[Cotangent]:
-        """The cotangents of the initial carries, of the sliced sequences and of the captured values."""
+        """Build the reverse loop. Return the cotangents of the initial carries, sliced arrays and captures."""
         context, positions = run.loop.context, itertools.count()
         loop_id = LoopId(run.loop_id.length, reverse=not run.loop_id.reverse, backward=True)
         step = step_number(loop_id, context)
@@ -185,7 +189,7 @@ class Backward:
 
 
 def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
-    """Makes expressions of the reverse loop read the forward values that they need from stacks.
+    """Make the reverse loop's expressions read the forward values that they need from stacks.
 
     So only a little arithmetic is done twice, and never a draw or a black box.
     """
@@ -209,9 +213,10 @@ def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
 
 
 def _rematerialised(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
-    """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say.
+    """Return the forward values that the reverse loop computes again, so that fewer are stacked.
 
-    A comparison or an index is never among them, as a back end may round the same formula otherwise a second time.
+    Each takes a few instructions from other needed values, or from far smaller ones: 1 − y² beside y, say. A comparison
+    or an index is never among them, as a back end may round the same formula differently the second time.
     """
     wanted, costs, recomputed = set(needed), dict[Expr, float](), set()
 

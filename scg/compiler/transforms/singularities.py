@@ -1,14 +1,14 @@
 """Decides what 0 · ∞ is in the chain rule: zero if the zero is structural, and otherwise NaN, which a call refuses.
 
-An infinite slope starts at a singular point of one operation, such as `sqrt`, `log` or a division at 0.
+An infinite derivative starts at a singular point of one operation, such as `sqrt`, `log` or a division at 0.
 
 - Downstream of it, a zero cotangent is structural if the result is unused: an untaken branch, an entry that is not
-  indexed, a zero weight. It is not if it only vanishes there, as that of `sqrt(t) ** 2` does. So each cotangent that
-  may reach a singular point comes with a mask of the elements that are used.
-- Upstream of it, a slope of exactly zero is structural: the argument is then masked, or at an extremum, where any
+  indexed, a zero weight. It is not if it only vanishes there, as that of `sqrt(t) ** 2` does. Its value alone cannot
+  tell the two apart, so each cotangent that may reach a singular point carries a mask of the elements that are used.
+- Upstream of it, a derivative of exactly zero is structural: the argument is then masked, or at an extremum, where any
   derivative that the whole has is zero. Second derivatives still see the infinity, unless the argument stays put.
 
-A slope that is infinite because an argument already is, as a masked logit's in its temperature, loses to any zero.
+A derivative that is infinite because an argument already is, as a masked logit's in its temperature, loses to any zero.
 """
 
 import math
@@ -33,6 +33,8 @@ from scg.ir.ranges import find_ranges, may_be_singular
 
 @dataclass(frozen=True, eq=False)
 class Cotangent:
+    """A cotangent's value, and the mask of its elements that are used."""
+
     value: Expr
     used: Expr | None = None  # which elements reach an output by a path that nothing masks; None for all
 
@@ -41,15 +43,25 @@ class Cotangent:
         return scalar_of(self.value) == 0
 
     def map(self, move: Callable[[Expr], Expr]) -> "Cotangent":
-        """With the same done to the value and to its mask."""
+        """Apply one rearrangement to both the value and the mask."""
         return Cotangent(move(self.value), None if self.used is None else move(self.used))
 
     def summed(self, total: Callable[[Expr], Expr]) -> "Cotangent":
+        """Apply a sum to the value. An element of the result is used if any of its terms is."""
         return Cotangent(total(self.value), None if self.used is None else total(cast(self.used, self.value.dtype)) > 0)
 
 
 class ChainRule:
-    """For the `live` expressions: those between the outputs and what they are differentiated in."""
+    """Applies the primitives' VJPs, with guards only where an analysis finds that 0 may meet ∞.
+
+    Attributes:
+        live: The expressions between the outputs and what they are differentiated in.
+        singular: Those whose own derivative may be infinite.
+        tracked: Those whose cotangents carry a mask.
+        masked: Those that may get a zero cotangent where their derivative is not finite.
+        exposed: Those that may get an infinite cotangent where their derivative is zero.
+        crossing: Those in which a zero derivative need be no extremum, and so must not absorb an infinity.
+    """
 
     def __init__(self, flow: Flow, outputs: Collection[Expr], live: set[Expr]) -> None:
         self.live = live
@@ -61,8 +73,7 @@ class ChainRule:
         ignorable = [(e, arg) for e in live for i, arg in flow.edges[e] if e.op.masks(e, i)]
         products = {e for e in live if e.op is MATMUL}
         saturating = list(filter(_may_saturate, live))
-        # These may get a zero cotangent where their slope is not finite. For a matrix product that takes a pass over
-        # an operand, so only `where` gets it.
+        # Masking a matrix product takes a pass over an operand, so one is masked only before a `where`.
         self.masked = flow.upstream((arg for _, arg in ignorable), differentiable) - products
         self.masked |= flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
         # Saturation hides an infinity that comes from a constant, an input or a pole. An overflow is left to fail.
@@ -77,7 +88,7 @@ class ChainRule:
         always_used = flow.upstream(outputs, lambda e, i: differentiable(e, i) and not self._may_ignore(e, i))
         self.tracked = (flow.downstream(self.singular | self.stepping, differentiable) & live) - always_used
 
-        # These may get an infinite cotangent where their slope is zero. None passes a square.
+        # No infinite cotangent passes a square.
         sources = [
             *self.singular,
             *(e for e in live if e.op is ew.chain or (e.op is ew.absorbing_mul and e.args[0] in live)),
@@ -85,14 +96,14 @@ class ChainRule:
         passing = {e for e in live if not _is_square(e)} - products
         near = upstream_of_arguments(sources, {e for e in passing if _is_arithmetic(e) or e.op.selects}) & products
         self.exposed = upstream_of_arguments(sources, passing | near) - (products - near)
-        # A cube root's argument passes through its singular point, so a slope of zero there need be no extremum.
+        # A cube root's argument passes through its singular point, so a zero derivative there need be no extremum.
         self.crossing = upstream_of_arguments([e for e in self.singular if e.op is ew.cbrt], live)
-        # Nor need it be one in the slope of a higher power, where it would hide the curvature of `sqrt(t ** 4)`.
+        # Nor need it be one in a higher power's derivative, where it would hide the curvature of `sqrt(t ** 4)`.
         factors = flow.upstream((e.args[1] for e in live if e.op is ew.chain), lambda e, i: e.op is ew.multiply)
         self.crossing |= {e for e in factors if e.op is ew.power and (scalar_of(e.args[1]) or 0) > 2}
 
     def pull_back(self, e: Expr, i: int, g: Cotangent) -> Cotangent:
-        """The cotangent of argument i."""
+        """Return the cotangent of argument i, given that of e."""
         return Cotangent(self._value(e, i, g), self._used(e, i, g.used) if e.args[i] in self.tracked else None)
 
     def _value(self, e: Expr, i: int, g: Cotangent) -> Expr:
@@ -101,7 +112,7 @@ class ChainRule:
             is_finite = np.isfinite(g.value)
             spoilt = _through_nonzero_entries(e, i, ~is_finite)
             return where(spoilt, np.nan, e.op.vjp(e, i, where(is_finite, g.value, 0.0), e in self.masked))
-        # Where a divisor is 0, its own slope says whether it moves.
+        # Where a divisor is 0, its own derivative says whether it moves.
         is_singular = (e, i) in self.steps or (e in self.singular and (e.op is not ew.divide or i == 1))
         partial = e.op.partial_derivative(e, i) if isinstance(e.op, Elementwise) and (absorbs or is_singular) else None
         if (e, i) in self.steps and e.op is ew.power and i:  # so that the samples beside the step show it too
@@ -115,10 +126,11 @@ class ChainRule:
             product = where(np.isfinite(e.args[0]), product, ew.absorbing_mul(g.value, partial))
         # A NaN that is used spoils the value itself, so it needs no mask.
         matters = ~np.isnan(e) if g.used is None else g.used & ~np.isnan(e)
-        # Elsewhere a zero cotangent wins. It may still have a slope, which second derivatives need.
+        # Elsewhere a zero cotangent wins. It may still have a derivative, which second derivatives need.
         return sum_to(where(matters, product, ew.outcome_mul(g.value, partial)), e.args[i].shape)
 
     def _used(self, e: Expr, i: int, used: Expr | None) -> Expr | None:
+        """Return the mask of argument i's used elements, given that of e's. None stands for all."""
         arg, ignores = e.args[i], self._may_ignore(e, i)
         if used is None and not ignores:
             return None
@@ -141,16 +153,18 @@ class ChainRule:
         return broadcast(reshape(anywhere, tuple(n if a in kept else 1 for a, n in enumerate(arg.shape))), arg.shape)
 
     def _has_fixed_factor(self, e: Expr, i: int) -> bool:
+        """Return whether e multiplies argument i by something that is not differentiated."""
         return e.op in (ew.multiply, MATMUL) and e.args[1 - i] not in self.live
 
     def _may_ignore(self, e: Expr, i: int) -> bool:
+        """Return whether e may leave some elements of argument i unused."""
         if e.op is CARRY or ((e.op.selects or e in self.decided) and e.args[i] in self.stepping):
             return False
         return e.op.masks(e, i) or (self._has_fixed_factor(e, i) and _may_be_zero(e.args[1 - i]))
 
 
 def _singular(flow: Flow, live: set[Expr]) -> set[Expr]:
-    """The operations whose moving arguments may lie where the slope is infinite."""
+    """Return the operations whose differentiated arguments may lie where the derivative is infinite."""
     candidates = (e for e in live if e.op is not ew.divide or e.args[1] in live)
     return may_be_singular(flow, candidates)
 
@@ -158,10 +172,11 @@ def _singular(flow: Flow, live: set[Expr]) -> set[Expr]:
 def _hidden_steps(
     flow: Flow, live: set[Expr], unbounded: set[Expr]
 ) -> tuple[set[tuple[Expr, int]], set[Expr], set[Expr]]:
-    """A continuous draw over 0, or times ∞, steps from −∞ to ∞. That is silent where something makes it finite.
+    """Find where a continuous draw is divided by 0 or multiplied by ∞, and so jumps from −∞ to ∞.
 
-    Gives those operations, each with its argument; what the step passes through; and the selections that it decides.
-    These do not mask it, as a maximum does not: they are what makes it finite.
+    That is a silent jump if a later operation makes it finite. Returns those operations, each with the number of its
+    argument; the expressions that the jump passes through; and the selections that it decides. Such a selection, like a
+    maximum, does not mask the jump: it is what makes it finite.
     """
     noisy = flow.downstream((e for e in flow.order if e.op is NOISE), differentiable) & live
     passing = {e for e in noisy if (_is_arithmetic(e) or e.op.selects or e.op is ew.divide) and e.op is not MATMUL}
@@ -197,7 +212,7 @@ def _hidden_steps(
 
 
 def _is_guarded(flow: Flow, e: Expr) -> bool:
-    """Whether it is a quotient that is only used as in `where(y == 0, 0, x / y)`."""
+    """Return whether e is a quotient that is only used as in `where(y == 0, 0, x / y)`."""
     tests = (user.args[0] if user.op is ew.where and i == 2 else user for i, user in flow.users[e])
     return e.op is ew.divide and all(
         x.op is ew.equal and x.args[0] is e.args[1] and scalar_of(x.args[1]) == 0 for x in tests
@@ -209,7 +224,7 @@ def _tests_finiteness(e: Expr) -> bool:
 
 
 def _may_be_infinite(e: Expr) -> bool:
-    """By itself. A parameter is taken to be finite, and so is a draw."""
+    """Return whether an infinity may start at e. Parameters and draws are taken to be finite."""
     if e.op is CONSTANT:
         return e.is_float and bool(np.isinf(value_of(e)).any())
     if e.op is ARGUMENT:
@@ -222,7 +237,7 @@ def _may_be_constant_in_part(e: Expr) -> bool:
 
 
 def _through_nonzero_entries(product: Expr, i: int, flags: Array) -> Expr:
-    """The elements of operand i that reach a flagged element of a matrix product."""
+    """Return the elements of operand i that reach a flagged element of a matrix product by a nonzero factor."""
     patterns = [x if k == i else cast(x != 0, x.dtype) for k, x in enumerate(product.args)]
     return MATMUL.vjp(product.with_args(patterns), i, cast(flags, product.dtype), False) > 0
 
@@ -238,13 +253,14 @@ def _is_square(e: Expr) -> bool:
 
 
 def _is_arithmetic(e: Expr) -> bool:
+    """Return whether e is linear, an absolute value or a copy, so that an infinite argument stays infinite."""
     return (
         e.op in (CARRY, GATHER, ew.CAST, ew.absolute) or isinstance(e.op, Marker) or e.op.is_linear(e, len(e.args) - 1)
     )
 
 
 def _may_saturate(e: Expr) -> bool:
-    """Whether an operation may take an infinite argument to a finite result."""
+    """Return whether an operation may take an infinite argument to a finite result."""
     if not isinstance(e.op, Elementwise):
         return e.op is LOGSUMEXP
     if len(e.args) > 1 or _is_arithmetic(e):

@@ -16,18 +16,20 @@ UNROLLED = 8  # Up to so many rows, a triangular system is solved in one pass.
 
 
 def check_square(a: Expr) -> None:
-    """Before a constant of one matrix's size is made, with its copies. The call would need more still."""
+    """Raise if a few constants of one matrix's size would not fit in memory, before any is made."""
     n = a.shape[-1]
     if shortage := limits.shortage(3 * FLOAT64.itemsize * n * n):
         raise GraphError(f"The algebra on matrices of {n:,} rows in {a.context.describe(a)} {shortage}")
 
 
 def identity(a: Expr) -> Expr:
+    """Return the identity matrix of a's size and dtype."""
     check_square(a)
     return constant(np.eye(a.shape[-1]), a.dtype)
 
 
 def cholesky(a: Expr) -> Expr:
+    """Return the Cholesky factor by the outer-product algorithm. A matrix that is not positive definite gives NaN."""
     n = a.shape[-1]
 
     def remove_column(k: Expr, rest: Expr) -> tuple[Expr, Expr]:
@@ -40,7 +42,10 @@ def cholesky(a: Expr) -> Expr:
 
 
 def substitute(a: Expr, b: Expr, lower: bool) -> Expr:
-    """Solves a triangular system. The other triangle spoils only rows that have been read already."""
+    """Solve a triangular system by forward or back substitution.
+
+    The other triangle may hold anything: it spoils only rows that have been read already.
+    """
     n = a.shape[-1]
     if n <= UNROLLED:
         found: dict[int, Expr] = {}
@@ -59,9 +64,9 @@ def substitute(a: Expr, b: Expr, lower: bool) -> Expr:
 
 
 def _gauss_jordan(a: Expr, b: Expr | None, for_zero: Array) -> tuple[Expr, Expr]:
-    """The solution, and the pivots in a column, signed so that their product is the determinant.
+    """Return the solution of a @ x = b, and a column of pivots whose product is the determinant.
 
-    Rows are exchanged as LAPACK does. A pivot of zero becomes `for_zero`.
+    It uses partial pivoting, as LAPACK does. A pivot of zero is replaced by `for_zero`.
     """
     n = a.shape[-1]
     rows = positions(n, -2)
@@ -86,12 +91,12 @@ def solve(a: Expr, b: Expr) -> Expr:
 
 
 def pivots(a: Expr) -> Expr:
-    """On the last axis."""
+    """Return the pivots on the last axis, signed so that their product is the determinant."""
     return _gauss_jordan(a, None, 0.0)[1][..., 0]
 
 
 def cofactors(a: Expr) -> Expr:
-    """det(a) · inv(a)ᵀ. A singular matrix is moved by a rounding error, which the product does not amplify."""
+    """Return det(a) · inv(a)ᵀ. A zero pivot is replaced by a rounding error, which the product does not amplify."""
     wide = cast(a, FLOAT64)
     largest = np.abs(wide).max((-2, -1), keepdims=True)
     nudge = np.finfo(FLOAT64).eps * where(largest == 0, 1.0, largest)

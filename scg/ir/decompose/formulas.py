@@ -1,4 +1,7 @@
-"""Helpers for the library's own formulas, which run on nodes and on plain arrays alike."""
+"""Helpers for the library's own formulas, which are written once in NumPy.
+
+The same formula then runs on plain arrays, and is traced on expressions for the back ends.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,9 +19,9 @@ quiet = np.errstate(all="ignore")  # the branch of `where` that is not taken may
 
 
 def continuous(formula: Formula, order: int = 1) -> Formula:
-    """For a formula whose cases meet: the bias check skips it, and goes on at its arguments.
+    """Declare that a formula written in cases is continuous, so that the search for jumps skips its inside.
 
-    It may have kinks, so second derivatives take it for a jump.
+    The search resumes at its arguments, so every node that it uses must be one of them. It may have kinks.
     """
 
     @functools.wraps(formula)
@@ -31,22 +34,22 @@ def continuous(formula: Formula, order: int = 1) -> Formula:
 
 
 def smooth(formula: Formula) -> Formula:
-    """The same, for a formula whose cases meet with the same slope."""
+    """Declare that a formula written in cases is continuous, and that its derivative is too."""
     return continuous(formula, order=2)
 
 
 def upcast(x: Array) -> Any:
-    """In float64, for a formula whose terms cancel by more than float32 would survive."""
+    """Convert to float64, for a formula whose terms cancel by more than float32 would survive."""
     return cast(x, FLOAT64)
 
 
 def downcast(x: Array) -> Any:
-    """Back in the graph's own float type."""
+    """Convert a float expression back to its graph's float type."""
     return cast(x, x.context.dtype) if isinstance(x, Expr) and x.is_float else x
 
 
 def in_float64(formula: Formula) -> Formula:
-    """Widens the arguments, and gives the result their type."""
+    """Make a formula compute in float64, and return its result in the float type of its arguments."""
 
     @functools.wraps(formula)
     @quiet
@@ -59,7 +62,7 @@ def in_float64(formula: Formula) -> Formula:
 
 
 def standardised(x: Array, loc: Array, scale: Array) -> Any:
-    """(x − loc) / scale, where either may be None. For a draw loc + scale · z, the compiler makes that z itself."""
+    """Return (x − loc) / scale, where either may be None. For a draw loc + scale · z, it compiles to z itself."""
     for undo, operand in ((np.subtract, loc), (np.divide, scale)):
         if operand is not None:
             x = undo(x, operand)
@@ -68,11 +71,11 @@ def standardised(x: Array, loc: Array, scale: Array) -> Any:
 
 
 def polynomial(x: Array, coefficients: Sequence[Array]) -> Any:
-    """The constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
     return functools.reduce(lambda total, c: total * x + c, coefficients[::-1])
 
 
 def differences(function: Formula, args: Sequence[Array], k: int, step: Array) -> Any:
-    """The derivative in argument k, by central differences of fourth order."""
+    """Return the derivative in argument k, by central differences of fourth order."""
     left2, left, right, right2 = (function(*args[:k], args[k] + n * step, *args[k + 1 :]) for n in (-2, -1, 1, 2))
     return (8 * (right - left) - (right2 - left2)) / (12 * step)

@@ -8,7 +8,7 @@ from scg.ir.ops.shapes import broadcast, move_axis, reshape, with_size
 
 
 def at(x: Expr, axis: int, step: Expr) -> Expr:
-    """One position of an axis, which stays, with size one. The axis is counted from the end."""
+    """Return the slice of x at position `step` of an axis, which is counted from the end and keeps size one."""
     return reshape(AT_STEP.make(move_axis(x, axis, 0), step), with_size(x.shape, axis, 1))
 
 
@@ -20,7 +20,10 @@ def iterate(
     body: Callable[[Expr, Expr], Sequence[Expr]],
     reverse: bool = False,
 ) -> tuple[Expr, Expr]:
-    """Runs `body(step, state) -> (state, y)`. Returns the last state, and the ys joined on their axis of size one."""
+    """Build a loop of `body(step, state) -> (state, y)`, and return the last state and all the ys.
+
+    Each y has size one on `axis`, along which they are joined.
+    """
     loop_id = LoopId(length, reverse=reverse)
     step, state = step_number(loop_id, context), carry(loop_id, 0, start.shape, start.dtype, context)
     update, y = body(step, state)

@@ -1,4 +1,4 @@
-"""The elementwise primitives: one row each, with its NumPy function, derivative, smoothness and range."""
+"""The elementwise primitives, each with its NumPy function, derivative, range, smoothness and lowering."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,9 +31,9 @@ RangeOf = Callable[[Expr], Interval]
 
 
 def promote(operands: Sequence[Array], least: str = "b") -> list[Expr]:
-    """The operands as expressions of one dtype, of at least the kind `least`: "b", "i" or "f".
+    """Return the operands as expressions of one dtype, of at least the kind `least`: "b", "i" or "f".
 
-    Constants take the dtype of the nodes beside them, so float32 holds throughout.
+    Constants take the dtype of the nodes beside them, so a float32 graph stays in float32.
     """
     dtype, context, kinds = BOOL, NO_CONTEXT, least
     operands = [x if isinstance(x, Expr) else as_operand(x) for x in operands]
@@ -50,7 +50,7 @@ def promote(operands: Sequence[Array], least: str = "b") -> list[Expr]:
 
 
 def as_operand(x: Array) -> Any:
-    """An expression if x is one, or is a list that holds one; else a NumPy array."""
+    """Return an expression if x is one or is a list that holds one, and otherwise a NumPy array."""
     if isinstance(x, Expr):
         return x
     if isinstance(x, list | tuple) and any(isinstance(item, Expr | list | tuple) for item in x):
@@ -61,6 +61,7 @@ def as_operand(x: Array) -> Any:
 
 
 def as_expr(x: Array, least: str = "b") -> Expr:
+    """Return x as an expression of at least the kind `least`: "b", "i" or "f"."""
     return x if isinstance(x, Expr) and x.dtype.kind == "f" else promote([x], least)[0]
 
 
@@ -139,11 +140,11 @@ class Elementwise(Primitive):
         return i in self.masked
 
     def partial_derivative(self, e: Expr, i: int) -> Array:
-        """The partial derivative in argument i: an expression, or a number."""
+        """Return the partial derivative in argument i, as an expression or a number."""
         return self.partials[i](e, *e.args)  # type: ignore[index, misc]
 
     def is_ever_singular(self, e: Expr) -> bool:
-        """Whether finite arguments can make a slope infinite or undefined."""
+        """Return whether any finite arguments can make a partial derivative infinite or undefined."""
         return self.may_be_singular(e, lambda x: x.op.interval(x) if x.op is CONSTANT else REAL)
 
     def may_be_singular(self, e: Expr, range_of: RangeOf) -> bool:
@@ -151,13 +152,16 @@ class Elementwise(Primitive):
         return self.partials is not None and self.smoothness.may_be_singular(e, range_of)
 
     def times_derivative(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        """For a tangent or a cotangent. With `masked`, its zeros win over a slope that is not finite."""
+        """Multiply a tangent or cotangent g by the partial derivative in argument i.
+
+        If `masked`, the product is zero wherever g is, even if the derivative is not finite.
+        """
         partial = self.partial_derivative(e, i)
         if not isinstance(partial, Expr):
             return g if partial == 1 else -g if partial == -1 else g * partial
         if partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
             return where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
-        if self.selects:  # the loser gets nothing, even of an infinite slope
+        if self.selects:  # the argument that loses gets zero, even of an infinite cotangent
             return absorbing_mul(partial, g)
         return outcome_mul(g, partial) if masked else g * partial
 
@@ -187,6 +191,8 @@ def is_piecewise(e: Expr) -> bool:
 
 
 class _Cast(Elementwise):
+    """Conversion to the dtype in attr."""
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape, attr
 
@@ -209,13 +215,14 @@ CAST = _Cast(
 
 
 def cast(x: Array, dtype: np.dtype) -> Any:
+    """Convert an expression or an array to a dtype."""
     if not isinstance(x, Expr):
         return np.asarray(x).astype(dtype, copy=False)
     return x if x.dtype == dtype else CAST.make(x, attr=dtype)
 
 
 class _Select(Elementwise):
-    """The first argument is a condition, and takes no part in promotion."""
+    """An elementwise primitive whose first argument is a condition, which takes no part in promotion."""
 
     def __call__(self, *operands: Array) -> Any:
         condition, *others = map(as_operand, operands)
@@ -263,6 +270,7 @@ def _step_function(ufunc: np.ufunc, least: str, interval: Any = REAL, **rules: A
 
 
 def _rounded(rounding: Callable[[float], Any]) -> Callable[[Interval], Interval]:
+    """Return the range rule of a rounding function."""
     return lambda x: Interval.closed(float(rounding(x.low[0])), float(rounding(x.high[0])))
 
 
@@ -283,7 +291,7 @@ def _power_partial(y: Expr, x: Expr, p: Expr) -> Expr:
 
 
 def is_clear_of_zero(x: Interval) -> bool:
-    """An open end at 0 is not enough, as the exponential of a masked logit reaches it."""
+    """Return whether the range keeps a distance from 0. An open end at 0 does not: exp(−∞) reaches it."""
     return x.low[0] > 0 or x.high[0] < 0
 
 
@@ -305,7 +313,7 @@ def _at_branch_cut(e: Expr, facts: Facts) -> bool:
 
 
 def _maximum_partial(first: Expr, second: Expr) -> Expr:
-    """The derivative of the maximum in its first argument. A tie is split, so max(x, x) has slope 1."""
+    """Return the maximum's derivative in its first argument. A tie is split, so that of max(x, x) is 1."""
     return where(first > second, 1.0, 0.5 * cast(first == second, first.dtype))
 
 
@@ -324,6 +332,7 @@ def _chain(g: Array, partial: Array) -> Array:
 
 
 def _unless_excluded(z: Expr, weight: Expr, x: Expr) -> Expr:
+    """Return the derivative of weight · x in the weight: x, but 0 where a zero weight hides an x that is not finite."""
     return where((weight == 0) & ~np.isfinite(x), 0.0, x)
 
 
@@ -332,7 +341,7 @@ def _nan_if(condition: Array, x: Array) -> Array:
 
 
 def _exp_neg_abs(x: Expr) -> Array:
-    """The one exponential that softplus(±x) and sigmoid(±x) share."""
+    """Return the one exponential that softplus(±x) and sigmoid(±x) share."""
     return np.exp(-np.abs(x))
 
 

@@ -23,7 +23,7 @@ from scg.ir.smoothness import (
 
 
 class BlackBoxState(threading.local):
-    """The objects that one factory made for the tile of samples in progress."""
+    """The objects that a black box's `state=` factory has made, one for each sample of the current tile."""
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self.factory = factory
@@ -34,7 +34,10 @@ class BlackBoxState(threading.local):
 
 
 class Ledger(NamedTuple):
-    """The black boxes' results, by box, step and sample. Those of `samples` are computed, and added to it."""
+    """A record of the black boxes' results by box, step and sample, from which a call can be replayed.
+
+    Only the `samples` are computed, and their results are recorded. If there are none, all are read from the record.
+    """
 
     samples: range  # if there are none, all results are taken from it
     entries: dict[tuple[int, int, int], list[np.ndarray]]
@@ -45,7 +48,7 @@ LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 
 @contextmanager
 def _ledger() -> Iterator[Ledger | None]:
-    """It is hidden meanwhile, as the user's code may call another surrogate."""
+    """Yield the current ledger, and hide it meanwhile, as the user's code may call another surrogate."""
     ledger = LEDGER.get()
     token = LEDGER.set(None)
     try:
@@ -55,6 +58,7 @@ def _ledger() -> Iterator[Ledger | None]:
 
 
 def _is_computed(ledger: Ledger | None, first: Any, count: int) -> Any:
+    """Return which of `count` samples, from number `first`, the ledger asks to be computed."""
     if ledger is None:
         return np.ones(count, bool)
     numbers = int(first) + np.arange(count)
@@ -67,7 +71,7 @@ class OpenStateAttr(NamedTuple):
 
 
 class _OpenState(PerSample):
-    """Makes a tile's objects. Its result is a token, on which the first call with them depends."""
+    """Makes the state objects for a tile. Its result is a token, which orders it before the first call with them."""
 
     smoothness = SMOOTH
     attr_type = OpenStateAttr
@@ -91,7 +95,7 @@ class _OpenState(PerSample):
 
 @dataclass(frozen=True, eq=False)
 class BlackBox:
-    """One call in the graph. Never equal to another, so calls are never merged."""
+    """The description of one call to the user's function. No two are equal, so calls are never merged."""
 
     function: Callable[..., Any]
     arguments: Callable[[Sequence[Any]], Sequence[Any]]  # from the values of the nodes among them
@@ -104,7 +108,7 @@ class BlackBox:
 
     @property
     def spans(self) -> list[range]:
-        """Where each result lies in the packed row, after the token."""
+        """The positions of each result in the packed row, after the token."""
         ends = itertools.accumulate((int(np.prod(shape)) for shape, _ in self.results), initial=1)
         return [range(*span) for span in itertools.pairwise(ends)]
 
@@ -115,10 +119,10 @@ class BlackBoxAttr(NamedTuple):
 
 
 class _BlackBox(PerSample):
-    """Gives one float64 row: a token for the next call with the same state, then the flattened results.
+    """Calls the user's function, and gives one float64 row: a token, then the flattened results.
 
-    The arguments are the token, whether the sample is active, the key, the nodes passed, and once batched
-    the first sample's number.
+    The token orders the calls that share a state. The arguments are the previous token, whether the sample is active,
+    the random key, the nodes passed, and once batched the first sample's number.
     """
 
     smoothness = SmoothExcept(jumps=anywhere, assumes_valid=True)
@@ -154,6 +158,7 @@ class _BlackBox(PerSample):
         return packed
 
     def _call(self, e: Expr, active: Any, keys: Any, nodes: list[Any], first: Any) -> np.ndarray:
+        """Call the function for the active samples, and return their packed rows. Other rows are zero."""
         box: BlackBox = e.attr.box
         packed, samples = np.zeros(e.shape), np.flatnonzero(active)
         nodes = [np.array(node) for node in nodes]  # the function may keep or change what it is given
@@ -182,6 +187,7 @@ class _BlackBox(PerSample):
         return f"{self.label(e)} of {e.context.describe(e)}."
 
     def _checked(self, e: Expr, returned: Any, lead: Shape) -> list[Any]:
+        """Check what the function returned against its declared types, and return each result flattened."""
         box: BlackBox = e.attr.box
         results = returned if box.returns_tuple else [returned]
         flat = []

@@ -26,7 +26,7 @@ _ROWS_PER_COLUMN = 8  # In a loop, an inverse pays from one right-hand side for 
 
 
 def _or_nan(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:
-    """A function whose result has the shape of its last argument, with NaN for each matrix that it refuses."""
+    """Apply a LAPACK function whose result has its last argument's shape, with NaN for each matrix that it refuses."""
     with contextlib.suppress(np.linalg.LinAlgError):
         return function(*stacks)
     shape = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
@@ -39,11 +39,13 @@ def _or_nan(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndar
 
 
 def _finite_if_unused(x: Expr, g: Expr, axes: int | tuple[int, ...]) -> Expr:
-    """x, less the NaN of any failure whose result has no cotangent."""
+    """Return x with zeros for its NaN and infinities, wherever the cotangent g is zero along all the axes."""
     return where(np.isfinite(x) | g.any(axes, keepdims=True), x, 0.0)
 
 
 class MatrixPrimitive(Primitive):
+    """An operation on each matrix of a stack, which lies on the last two axes."""
+
     calls_lapack = True
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
@@ -51,7 +53,7 @@ class MatrixPrimitive(Primitive):
 
 
 class _Solve(MatrixPrimitive):
-    """x with a @ x = b, for stacks of equal rank. attr is the part of a that is read: all, lower or upper."""
+    """The x with a @ x = b, for stacks of equal rank. attr is the part of a that is read: all, lower or upper."""
 
     smoothness = SmoothExcept(poles=lambda e, _: e.args[:1] if e.attr == "all" else ())
 
@@ -98,7 +100,7 @@ class _Solve(MatrixPrimitive):
         return elimination.solve(a, b) if e.attr == "all" else elimination.substitute(a, b, e.attr == "lower")
 
     def _inverse_pays(self, e: Expr, is_small: bool) -> bool:
-        """Products are fast, and one inverse serves all systems with that matrix, in all steps of a loop."""
+        """Return whether multiplying by the inverse is faster, as one inverse serves all columns and loop steps."""
         (a, b), (rows, columns) = e.args, e.shape[-2:]
         if not e.size or (e.attr != "all" and rows <= elimination.UNROLLED):
             return False
@@ -114,13 +116,13 @@ _TRANSPOSED = {"all": "all", "lower": "upper", "upper": "lower"}
 
 
 def solve(a: Expr, b: Expr, part: str = "all") -> Expr:
-    """A triangular `part` is taken to have no zero on its diagonal."""
+    """Solve a @ x = b. A triangular `part`, "lower" or "upper", is assumed to have no zero on its diagonal."""
     ndim = max(a.ndim, b.ndim)
     return SOLVE.make(pad_rank(a, ndim), pad_rank(b, ndim), attr=part)
 
 
 def _folded_solve(a: Expr, b: Expr, part: str) -> Expr:
-    """Systems that share a matrix become the columns of one, so that it is factorised once."""
+    """Solve with the systems that share a matrix as the columns of one system, so that it is factorised once."""
     ndim = max(a.ndim, b.ndim)
     a, b = pad_rank(a, ndim), pad_rank(b, ndim)
     shared = [i for i in range(ndim - 2) if a.shape[i] == 1 != b.shape[i]]
@@ -134,9 +136,10 @@ def _folded_solve(a: Expr, b: Expr, part: str) -> Expr:
 
 
 def _by_inverse(a: Expr, b: Expr, part: str) -> Expr:
-    """A plain product with the inverse errs in all directions, which can make a Gaussian process's variance negative.
+    """Solve by a product with the inverse, without losing accuracy.
 
-    So float32 works in float64, and float64 corrects its result by the residual.
+    A plain product errs in all directions, which makes a Gaussian process's small variances negative. So float32 forms
+    the product in float64, and float64 applies iterative refinement.
     """
     inverse = _inverse_in_float64(a, part)
     x = matmul(inverse, cast(b, FLOAT64))
@@ -155,7 +158,7 @@ def _part(a: Expr, part: str) -> Array:
 
 
 def substitute(a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
-    """Solves stacks of triangular systems, on plain arrays of one dtype."""
+    """Solve stacks of triangular systems, on plain arrays of one dtype."""
     n = a.shape[-1]
     b = np.broadcast_to(b, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:])
     if b.size and a.size == n * n:
@@ -177,7 +180,7 @@ def substitute(a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
 
 
 class _Cholesky(MatrixPrimitive):
-    """Reads the lower triangle alone, as NumPy does. So the upper one gets no gradient."""
+    """The Cholesky factor. As in NumPy, it reads only the lower triangle, so the upper one gets no gradient."""
 
     # No range of its elements shows that a matrix is positive definite, so the domain admits none.
     smoothness = SmoothExcept(domain=Interval.closed(0.0, 0.0), cusps=at_singular_matrix)
@@ -198,7 +201,7 @@ class _Cholesky(MatrixPrimitive):
 
 
 class _Determinant(MatrixPrimitive):
-    """A number for each matrix, which follows from its pivots."""
+    """The determinant, its logarithm or its sign. For small matrices, each is lowered to a function of the pivots."""
 
     def __init__(
         self, name: str, function: Callable[..., Any], from_pivots: Callable[[Expr], Any], smoothness: SmoothExcept
@@ -228,7 +231,7 @@ class _Determinant(MatrixPrimitive):
 
 
 class _Cofactors(MatrixPrimitive):
-    """The determinant's derivative, which a singular matrix has too."""
+    """The matrix of cofactors. It is the determinant's derivative, and exists for a singular matrix too."""
 
     smoothness = SMOOTH
 

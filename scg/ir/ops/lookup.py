@@ -18,13 +18,13 @@ _DENSE_SCATTER = 16  # Up to this many rows, comparing the index with each is fa
 
 
 def positions(size: int, axis: int) -> Expr:
-    """0, 1, 2, ... along an axis that is counted from the end."""
+    """Return 0, 1, ..., size − 1 along an axis that is counted from the end."""
     limits.check(size, limits.INDICES, "This counts through an axis of {} entries")
     return constant(np.arange(size).reshape((size,) + (1,) * (-axis - 1)), INT)
 
 
 class _Gather(Primitive):
-    """`np.take_along_axis(table, index, axis)`, with the axis counted from the end.
+    """`np.take_along_axis(table, index, axis)`. attr is the axis, counted from the end.
 
     An index outside the table takes the nearest end, so memory stays safe. `VALID_INDEX` reports it.
     """
@@ -63,7 +63,7 @@ class ScatterAttr(NamedTuple):
 
 
 class _Scatter(Primitive):
-    """Zeros, with values added at an index."""
+    """Adds values into zeros at an index. It is the transpose of `GATHER`."""
 
     smoothness = SMOOTH
     attr_type = ScatterAttr
@@ -109,11 +109,12 @@ GATHER, SCATTER = _Gather("gather", "take"), _Scatter("scatter")
 
 
 def gather(table: Expr, index: Expr, axis: int) -> Expr:
+    """Return `np.take_along_axis(table, index, axis)`, with the two broadcast on the other axes."""
     ndim = max(table.ndim, index.ndim)
     return GATHER.make(pad_rank(table, ndim), pad_rank(index, ndim), attr=axis % table.ndim - table.ndim)
 
 
 def pick(table: Array, index: Array) -> Expr:
-    """From a vector. An index beyond an end takes that end."""
+    """Return `table[index]` for a vector. An index beyond an end takes that end."""
     index = minimum(maximum(index, 0), table.size - 1)
     return reshape(gather(reshape(table, table.shape + (1,) * index.ndim), index, 0), index.shape)

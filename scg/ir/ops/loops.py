@@ -1,8 +1,10 @@
 """Loops.
 
-A loop's body is ordinary expressions over its variables. Whatever does not depend on those variables
-lies outside the loop, so hoisting needs no pass, and a rewrite runs through a body like anywhere else.
-Each result (`last`, `stack`, `total`, `steps`) is an expression of its own, so any pass can add one.
+A loop's body is ordinary expressions over its variables. Whatever does not depend on those variables lies outside the
+loop, so hoisting needs no pass, and a rewrite runs through a body like anywhere else. Each result (`LAST`, `STACK`,
+`TOTAL`, `STEPS`) is an expression of its own, so any pass can add one.
+
+One `LoopId` must stand for one loop, so a pass that changes a loop gives it a new id.
 """
 
 from collections.abc import Sequence
@@ -23,18 +25,19 @@ FIRST_HORIZON = 64
 
 @dataclass(frozen=True, eq=False)
 class LoopId:
-    """The identity that ties a loop to its variables."""
+    """The identity that ties a loop to its variables. Two are never equal."""
 
     length: int
     parent: "LoopId | None" = None  # the loop in whose body the user wrote this one
     reverse: bool = False
     parallel: bool = False  # the steps are independent, and their results only stacked
     backward: bool = False  # it passes cotangents back through another loop
-    horizon: object = None  # Set if the user gave no length. `length` is then the room, which grows under this key.
+    # Set if the user gave no length. `length` is then the current capacity, and this is the key under which it grows.
+    horizon: object = None
 
     @property
     def planned_length(self) -> int:
-        """What choices rest on, so that they do not change as a loop's room grows."""
+        """The length on which the compiler bases its choices. It stays as an open-ended loop's capacity grows."""
         return FIRST_HORIZON if self.horizon else self.length
 
 
@@ -46,7 +49,7 @@ class LoopVariableAttr(NamedTuple):
 
 
 class _Variable(Primitive):
-    """attr is (the label, the carry's position or None for the step number, shape, dtype)."""
+    """A variable of a loop: its step number, or a carry."""
 
     smoothness = SMOOTH
     attr_type = LoopVariableAttr
@@ -76,15 +79,17 @@ STEP, CARRY = _Variable("step"), _Carry("carry")
 
 
 def step_number(loop_id: LoopId, context: Context) -> Expr:
+    """Return the variable that holds the number of the loop's current step."""
     return STEP.make(attr=(loop_id, None, (), INT), context=context)
 
 
 def carry(loop_id: LoopId, position: int, shape: Shape, dtype: np.dtype, context: Context) -> Expr:
+    """Return the loop-carried variable at this position among the loop's carries."""
     return CARRY.make(attr=(loop_id, position, shape, dtype), context=context)
 
 
 class _Bound(Primitive):
-    """Within these, a loop's variables are no longer free."""
+    """An operation that binds a loop's variables, so that its result no longer depends on them."""
 
     smoothness = SMOOTH
     folds = False
@@ -94,7 +99,7 @@ class _Bound(Primitive):
 
 
 class _Loop(_Bound):
-    """Has no value of its own. See `Loop` for the arguments; attr is the label."""
+    """The loop itself, which has no value. `Loop` names its arguments, and attr is its `LoopId`."""
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return (), INT
@@ -104,6 +109,8 @@ LOOP = _Loop("loop", "scan")
 
 
 class Loop(NamedTuple):
+    """The arguments of a `LOOP` expression, by name."""
+
     step: Expr
     count_: Expr  # how many steps to take at most
     proceed: Expr  # the loop ends after a step in which this is false
@@ -118,13 +125,17 @@ class Loop(NamedTuple):
 
 
 def carry_parts(loop: Expr, position: int) -> tuple[Expr, ...]:
-    """A carry's variable, its initial value and its update."""
+    """Return a carry's variable, its initial value and its update."""
     return loop.args[3 + 3 * position : 6 + 3 * position]
 
 
 def make_loop(
     step: Expr, triples: Sequence[Sequence[Expr]] = (), count: Expr | None = None, proceed: Expr | None = None
 ) -> Expr:
+    """Return a loop with a (variable, initial value, update) for each carry.
+
+    It takes at most `count` steps, by default its id's length, and ends after a step in which `proceed` is false.
+    """
     loop_id = step.attr.loop_id
     count = constant(loop_id.length, INT) if count is None else count
     proceed = constant(True, BOOL) if proceed is None else proceed
@@ -132,12 +143,13 @@ def make_loop(
 
 
 def runs_in_full(loop: Expr) -> bool:
+    """Return whether the loop is known to take as many steps as its id's length."""
     _, count, proceed = loop.args[:3]
     return count is constant(loop.attr.length, INT) and proceed is constant(True, BOOL)
 
 
 class LoopResult(_Bound):
-    """The arguments are the loop and an expression of its body."""
+    """A value that leaves a loop. The arguments are the loop and an expression of its body."""
 
     linear = True
 
@@ -158,7 +170,10 @@ class LoopResult(_Bound):
 
 
 class _Stack(LoopResult):
-    """Steps not taken give zeros, unless attr is False: then nothing may read them."""
+    """The values of all steps, on a new first axis.
+
+    attr is whether steps that are not taken give zeros. If it is False, nothing may read them.
+    """
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return (args[0].attr.length, *args[1].shape), args[1].dtype
@@ -171,22 +186,25 @@ class _Stack(LoopResult):
 
 
 class _Total(LoopResult):
+    """The sum over the steps that are taken."""
+
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         length = e.args[0].attr.length
         return ranges[1].times(Interval.closed(length, length))
 
 
-# The second argument of LAST is a carry's variable; that of STEPS is the step number.
+# LAST is a carry's final value, and takes its variable. STEPS counts the steps taken, and takes the step number.
 LAST, STEPS = LoopResult("last", "scan"), LoopResult("steps", "scan")
 STACK, TOTAL = _Stack("stack", "scan"), _Total("total", "scan")
 
 
 def stack(loop: Expr, y: Expr, zero_filled: bool = True) -> Expr:
+    """Return y at all steps of the loop, on a new first axis. Unless `zero_filled`, untaken steps hold garbage."""
     return STACK.make(loop, y, attr=zero_filled or runs_in_full(loop))
 
 
 class _AtStep(Primitive):
-    """`xs[step]`. Its cotangents are stacked by the loop's own rule."""
+    """`xs[step]`. It has no `vjp` of its own: the reverse loop stacks its cotangents."""
 
     smoothness = SMOOTH
     linear = True

@@ -19,11 +19,12 @@ NEVER = Interval.closed(0.0, 0.0)  # the domain of a condition that must not hol
 
 
 def complaint(what: str, domain: Interval, found: str) -> str:
+    """Return the message for a value that is `found` outside its domain."""
     return what if domain is NEVER else f"{what} must be in {domain}, but is {found}"
 
 
 class Marker(Primitive):
-    """The value of the first argument."""
+    """An annotation for the compiler. Its value is that of its first argument."""
 
     smoothness = SMOOTH
     linear = True
@@ -60,14 +61,14 @@ class _Formula(Marker):
 
 
 class _Named(Marker):
-    """attr is the node's name."""
+    """A node that the user has named. attr is the name."""
 
     def label(self, e: Expr) -> str:
         return repr(e.attr)
 
 
 class _Stochastic(_Named):
-    """A circle node. The arguments are its draw, then the bounds of its support, if it has them."""
+    """A stochastic node. The arguments are its draw, then the bounds of its support, if it has them."""
 
     linear = False
 
@@ -76,6 +77,8 @@ class _Stochastic(_Named):
 
 
 class _Detach(Marker):
+    """A stop-gradient: the identity, through which no derivative passes."""
+
     def differentiable(self, e: Expr, i: int) -> bool:
         return False
 
@@ -86,9 +89,9 @@ class CheckedAttr(NamedTuple):
 
 
 class _Checked(Marker):
-    """A distribution's argument, made NaN outside its domain. attr is (the domain, a description).
+    """A distribution's argument, made NaN outside its domain.
 
-    NaN rather than an error, so that an unused branch of `where` may hold anything.
+    It gives NaN rather than an error, so that an unused branch of `where` may hold anything.
     """
 
     smoothness = SMOOTH_IF_VALID
@@ -111,7 +114,7 @@ class ValidIndexAttr(NamedTuple):
 
 
 class _ValidIndex(Marker):
-    """An index that each call must find in range. attr is (the range, the loops that it was written in)."""
+    """An index that each call checks against its domain."""
 
     attr_type = ValidIndexAttr
 
@@ -123,10 +126,7 @@ class ViolationAttr(NamedTuple):
 
 
 class _Violation(Marker):
-    """True where a requirement fails. The second argument is the offending value.
-
-    attr is (the domain, a description, the id of the expression to blame).
-    """
+    """A flag that is true where a requirement fails. The second argument is the offending value."""
 
     attr_type = ViolationAttr
 
@@ -140,24 +140,25 @@ class _Violation(Marker):
 
 
 NAMED, STOCHASTIC = _Named("named"), _Stochastic("stochastic")
-DETACH = _Detach("detach", "hold")  # constant to differentiation
-STOP_GRADIENT = _Detach("stop_gradient")  # of a parameter, by the user
-OFFSET = _Detach("offset")  # which cancels from whatever uses it, and only keeps that from overflowing
-CONTINUOUS = Marker("continuous", "assume_continuous")
+DETACH = _Detach("detach", "hold")  # the compiler's own stop-gradient
+STOP_GRADIENT = _Detach("stop_gradient")  # the user's, on a parameter
+OFFSET = _Detach("offset")  # a shift that prevents overflow and cancels from the result, as in logsumexp
+CONTINUOUS = Marker("continuous", "assume_continuous")  # attr is the order, as for FORMULA
 # See `scg.ir.decompose.formulas.continuous`.
 FORMULA, FORMULA_INPUT = _Formula("formula", "continuous"), Marker("formula_input", "continuous")
-LOG_DENSITY = Marker("log_density", "log_prob")  # one term: its parts cancel, so splitting it would add variance
+LOG_DENSITY = Marker("log_density", "log_prob")  # never split into terms, as its parts cancel
 UNDOING = Marker("undoing", "standardise")  # a difference or quotient that may undo a sampler's sum or product
 # A linear map, and its inverse, of the second argument. attr identifies the map.
 IMAGE, PREIMAGE = Marker("image", "product"), Marker("preimage", "solve")
-PIN = Marker("pin")  # depends on its second argument in name only
+PIN = Marker("pin")  # depends formally on its second argument, which keeps it inside that one's loop
 CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("valid_index", "index"), _Violation("violation")
 
 
 def detach(x: Expr) -> Expr:
+    """Return x as a constant to differentiation."""
     return DETACH.make(x)
 
 
 def placeholder(shape: Shape, dtype: np.dtype, context: Context) -> Expr:
-    """Zeros that equal no other expression, so that a pass can replace them or differentiate in them."""
+    """Return zeros that equal no other expression, so that a pass can replace them or differentiate in them."""
     return NAMED.make(full(shape, 0, dtype), attr=object(), context=context)

@@ -1,7 +1,10 @@
-"""Counter-based noise: each number is a pure function of the seed, the stream and its position.
+"""Counter-based random numbers.
 
-So tiles, threads and back ends do not change a draw. The generator is Philox4x32-10 (Salmon et al. 2011).
-It is written once, in NumPy: the reference runs it on arrays, and the native back end traces it.
+Each is a pure function of the seed, the node, the sample, the element and the loop step. So threads, tiles, workers and
+back ends do not change a draw, and evaluating the costs again reuses the same noise.
+
+The generator is Philox4x32-10 (Salmon et al. 2011). It is written once, in NumPy: the reference runs it on arrays, and
+the other back ends trace it.
 """
 
 import hashlib
@@ -25,7 +28,7 @@ _LOW = 0xFFFFFFFF
 
 
 def philox(counter: Sequence[Array], key: Sequence[Array]) -> list[Array]:
-    """Four 32-bit words from four and two, all held in uint64."""
+    """Return four random 32-bit words from a counter of four and a key of two. All are held in uint64."""
     (a, b, c, d), (k0, k1) = counter, key
     for _ in range(10):
         # The high halves hold garbage until the end, as the multiplications alone would mind it.
@@ -36,26 +39,28 @@ def philox(counter: Sequence[Array], key: Sequence[Array]) -> list[Array]:
 
 
 def per_block(dtype: np.dtype) -> int:
+    """Return how many numbers of this dtype one 128-bit block of Philox gives."""
     return 16 // dtype.itemsize
 
 
 def fraction(bits: Array) -> Array:
-    """From 52 bits."""
+    """Turn 52 random bits into a float64 strictly between 0 and 1."""
     return (cast(bits, FLOAT64) + 0.5) * 2.0**-52
 
 
 def below_one(u: Array) -> Array:
-    """For a float32 uniform, which may have rounded up to 1."""
+    """Clip a float32 uniform, which may have rounded up to 1."""
     return np.minimum(u, 1 - 2.0**-24)
 
 
 def box_muller(u: Array, v: Array) -> list[Array]:
+    """Turn two independent uniforms into two independent standard normals."""
     radius, angle = np.sqrt(-2 * np.log(u)), (v - 0.5) * (2 * math.pi)
     return [radius * np.cos(angle), radius * np.sin(angle)]
 
 
 def variates(kind: str, dtype: np.dtype, block: Array, stream: Array, key: Array) -> list[Array]:
-    """The uniform or normal numbers of a block. Uniforms lie strictly between 0 and 1."""
+    """Return the uniform or normal numbers of one block. Uniforms lie strictly between 0 and 1."""
     words = philox((block, block >> 32, stream, stream >> 32), (key, key >> 32))
     if dtype == FLOAT64:
         uniforms = [fraction((high << 20) | (low >> 12)) for high, low in (words[:2], words[2:])]
@@ -74,10 +79,7 @@ class NoiseAttr(NamedTuple):
 
 
 class _Noise(PerSample):
-    """The arguments are the key and, once batched, the position of the first element in the stream.
-
-    attr is (kind, stream, shape, dtype).
-    """
+    """Uniform or normal numbers. The arguments are the key and, once batched, the offset into the stream."""
 
     smoothness = SMOOTH
     attr_type = NoiseAttr
@@ -106,7 +108,7 @@ NOISE = _Noise("noise")
 
 
 def mix(key: Array, word: Array) -> Any:
-    """A new key for each word, by SplitMix64's finaliser."""
+    """Derive a new key from a key and an integer, by SplitMix64's finaliser."""
     z = key + (cast(word, BITS) + 1) * 0x1E3779B97F4A7C15
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         z = (z ^ (z >> shift)) * (constant(factor, BITS) if isinstance(z, Expr) else factor)
@@ -114,21 +116,27 @@ def mix(key: Array, word: Array) -> Any:
 
 
 def further_uniform(u: Array, number: Array) -> Array:
-    """One of the endless uniforms that a float64 uniform seeds: a rejection sampler cannot say how many it needs."""
+    """Return uniform number `number` of an endless sequence that the float64 uniform u seeds.
+
+    A rejection sampler uses this, as it cannot say beforehand how many it needs.
+    """
     seed, word = (cast(cast(x, INT), BITS) for x in (u * 2.0**52, number))
     return fraction(mix(seed, word) >> 12)
 
 
 def call_key(context: Context) -> Expr:
+    """Return the key of a call, from its seed and its number."""
     seed, call = (argument(context, name, (), BITS) for name in (SEED, CALL))
     return mix(mix(constant(0, BITS), seed), call)
 
 
 def step_key(key: Expr, step: Expr) -> Expr:
+    """Return the key for one step of a loop."""
     return mix(key, step)
 
 
 def stream_of(*identity: object) -> int:
+    """Return a 64-bit stream number that depends only on the `repr` of the arguments."""
     return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest(), "little")
 
 
@@ -139,10 +147,21 @@ class Noise:
         self._name, self._key, self._requests = name, key, 0
 
     def uniform(self, shape: Shape, dtype: np.dtype | None = None) -> Expr:
-        """On the open interval (0, 1). By default, in the graph's dtype."""
+        """Return fresh uniform numbers on the open interval (0, 1).
+
+        Args:
+            shape: The shape of one sample.
+            dtype: Their float type; by default the graph's.
+        """
         return self._draw("uniform", shape, dtype)
 
     def normal(self, shape: Shape, dtype: np.dtype | None = None) -> Expr:
+        """Return fresh standard normal numbers.
+
+        Args:
+            shape: The shape of one sample.
+            dtype: Their float type; by default the graph's.
+        """
         return self._draw("normal", shape, dtype)
 
     def _draw(self, kind: str, shape: Shape, dtype: np.dtype | None) -> Expr:

@@ -21,11 +21,12 @@ from scg.ir.smoothness import (
 
 
 class Reduction(Primitive):
-    """Keeps the reduced axes, with size one. attr has the axes, counted from the end."""
+    """A reduction that keeps the reduced axes, with size one. attr is those axes, counted from the end."""
 
     function: Callable[..., Any]
 
     def over(self, x: Expr, axes: Iterable[int]) -> Expr:
+        """Reduce x over the axes. If they all have size one, return x itself."""
         reduced = tuple(sorted({a % x.ndim - x.ndim for a in axes if x.shape[a] != 1}))
         return self.make(x, attr=reduced) if reduced else x
 
@@ -41,7 +42,7 @@ class Reduction(Primitive):
 
 
 def count(e: Expr) -> int:
-    """How many elements a reduction combines into each of its results."""
+    """Return how many elements a reduction combines into each of its results."""
     return math.prod(e.args[0].shape[a] for a in e.attr)
 
 
@@ -60,6 +61,8 @@ class _Sum(Reduction):
 
 
 class _Extreme(Reduction):
+    """The maximum or the minimum. Tied elements share the derivative equally."""
+
     smoothness = SmoothExcept(kinks=anywhere)
     selects = True
 
@@ -95,6 +98,7 @@ class _LogSumExp(Reduction):
         return shift + np.log(SUM.over(terms, e.attr))
 
     def _shifted(self, e: Expr) -> tuple[Expr, Expr]:
+        """Return the maximum, as a constant to differentiation, and exp(x − maximum)."""
         peak = MAX.over(e.args[0], e.attr)
         shift = OFFSET.make(where(np.isfinite(peak), peak, 0.0))
         return shift, np.exp(e.args[0] - shift)
@@ -110,7 +114,7 @@ class CumsumAttr(NamedTuple):
 
 
 class _Cumsum(Primitive):
-    """attr is (the axis from the end, whether it runs backwards, whether each element is left out)."""
+    """The running sum along one axis."""
 
     smoothness = SMOOTH
     attr_type = CumsumAttr
@@ -142,7 +146,7 @@ def cumsum(x: Expr, axis: int, reverse: bool = False, exclusive: bool = False) -
 
 
 class _Matmul(Primitive):
-    """Stacks of matrices, of equal rank."""
+    """The matrix product of two stacks of equal rank."""
 
     smoothness = SMOOTH
     linear = True
@@ -183,9 +187,9 @@ def matmul(a: Expr, b: Expr) -> Expr:
 
 
 def folded_matmul(a: Expr, b: Expr) -> Expr:
-    """A product in which the stack axes that only one side has become its rows or columns.
+    """Return a @ b, with the stack axes that only one side has merged into its rows or columns.
 
-    A weight matrix then meets all samples in one product, and so does its gradient.
+    A weight matrix then meets all samples in one GEMM, and so does its gradient.
     """
     ndim = max(a.ndim, b.ndim)
     a, b = pad_rank(a, ndim), pad_rank(b, ndim)

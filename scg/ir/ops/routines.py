@@ -1,7 +1,7 @@
-"""Elementwise functions with loops and branches, written once in NumPy.
+"""Elementwise functions with loops and branches, such as rejection samplers, written once in NumPy.
 
-On arrays they run as they are. The native back end traces them, and a vector then goes round a loop for as
-long as any of its lanes needs to.
+On arrays they run as they are. The native back end traces them, and a vector then goes round a loop for as long as any
+of its lanes needs to.
 """
 
 import functools
@@ -21,7 +21,10 @@ LoopBody = Callable[..., Sequence[Array]]
 
 
 class Routine(Elementwise):
-    """Computed in float64, by one function for the whole program. It must end whatever its arguments hold."""
+    """An elementwise primitive that compiles to one out-of-line function in float64.
+
+    Its `body` must terminate whatever its arguments hold, NaN included.
+    """
 
     def __init__(self, name: str, body: Formula, *rules: Any, **named_rules: Any) -> None:
         super().__init__(name, in_float64(body), *rules, **named_rules)
@@ -29,6 +32,7 @@ class Routine(Elementwise):
 
 
 def _repeat_on_arrays(step: LoopBody, going: Any, *state: Any) -> np.ndarray:
+    """Run `repeat` on NumPy arrays. Each step computes only the elements that are still going."""
     going, *rest = np.broadcast_arrays(going, *map(upcast, state))
     result, places = np.array(rest[0], order="C"), np.arange(going.size).reshape(going.shape)
     while (places := places[going]).size:
@@ -46,7 +50,7 @@ REPEAT = _Repeat("repeat", _repeat_on_arrays, smoothness=DISCONTINUOUS)  # attr 
 
 
 def repeat(step: LoopBody, going: Array, *state: Array) -> Any:
-    """`while going: going, *state = step(*state)` in each element, on float64. Gives the first of the state."""
+    """Run `while going: going, *state = step(*state)` in each element, in float64. Return the first of the state."""
     if not any(isinstance(x, Expr) for x in (going, *state)):
         return _repeat_on_arrays(step, going, *state)
     going = going if isinstance(going, Expr) else constant(going, BOOL)
@@ -54,7 +58,7 @@ def repeat(step: LoopBody, going: Array, *state: Array) -> Any:
 
 
 def only_where(condition: Array, function: Formula, otherwise: Array, *args: Array) -> Any:
-    """`where(condition, function(*args), otherwise)`, with no work where the condition fails."""
+    """Return `where(condition, function(*args), otherwise)`, with no work where the condition fails."""
     return repeat(_once(function), condition, otherwise, *args)
 
 

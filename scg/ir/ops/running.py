@@ -21,7 +21,7 @@ from scg.ir.smoothness import (
 
 
 def delayed(x: Expr, axis: int, reverse: bool, fill: float) -> Expr:
-    """For each element, the one that comes a step before it."""
+    """Shift x by one position along an axis, backwards if `reverse`, and put `fill` in the position left empty."""
     n = x.shape[axis]
     first = full(with_size(x.shape, axis, 1), fill, x.dtype)
     pieces = [take_range(x, axis, range(1, n)), first] if reverse else [first, take_range(x, axis, range(n - 1))]
@@ -29,7 +29,7 @@ def delayed(x: Expr, axis: int, reverse: bool, fill: float) -> Expr:
 
 
 class _Running(Primitive):
-    """attr starts with the axis, from the end, and whether it runs backwards."""
+    """An operation that runs along the axis `attr.axis`, and treats all others independently."""
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return {a: a for a in range(e.ndim) if a - e.ndim != e.attr.axis}
@@ -42,7 +42,7 @@ class AccumulateAttr(NamedTuple):
 
 
 class _Accumulate(_Running):
-    """y[0] = x[0] and y[t] = op(y[t − 1], x[t]). attr ends with op."""
+    """`op.accumulate`: y[0] = x[0] and y[t] = op(y[t − 1], x[t])."""
 
     smoothness = SmoothExcept(kinks=lambda e, _: e.attr.op.selects)
     attr_type = AccumulateAttr
@@ -64,7 +64,7 @@ class _Accumulate(_Running):
         return where(positions(x.shape[axis], axis) == 0, total, op.vjp(step, 1, total, masked))
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        """The first range that holds x, and that op never leaves."""
+        """Return the first of a few candidate ranges that holds x, and that op never leaves."""
         (x,) = ranges
         candidates = (x, POSITIVE.meet(UNIT), UNIT, POSITIVE, NONNEGATIVE)
         return next((r for r in candidates if x.within(r) and e.attr.op.interval(e, r, x).within(r)), REAL)
@@ -85,7 +85,7 @@ class RecurrenceAttr(NamedTuple):
 
 
 class _Recurrence(_Running):
-    """y[t] = a[t] · y[t − 1] + b[t], from zero, for a and b of one shape. Zero wins over any a."""
+    """y[t] = a[t] · y[t − 1] + b[t], from zero, for a and b of one shape. A zero y absorbs an a that is not finite."""
 
     smoothness = SMOOTH
     attr_type = RecurrenceAttr

@@ -1,4 +1,4 @@
-"""Primitives that concern the samples, which a graph never mentions and batching brings in."""
+"""Primitives that refer to the axis of samples, which a graph never mentions and batching adds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ class PerSample(Primitive):
     folds = False
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:
-        """The operation for `count` samples, the first of which has the number `first`."""
+        """Return the batched operation for `count` samples, of which the first has the number `first`."""
         raise NotImplementedError(self.name)
 
 
@@ -35,7 +35,7 @@ class _Row(PerSample):
 
 
 class _LeaveOneOutSum(PerSample):
-    """The sum over the other samples of the tile."""
+    """For each sample, the sum over the other samples of its tile."""
 
     smoothness = SMOOTH
 
@@ -48,5 +48,5 @@ ROW, LEAVE_ONE_OUT_SUM = _Row("row"), _LeaveOneOutSum("leave_one_out_sum", "othe
 
 
 def sum_samples(x: Expr) -> Expr:
-    """For a batched x."""
+    """Sum a batched expression over its leading axis of samples."""
     return reshape(SUM.over(x, [0]), x.shape[1:])

@@ -1,4 +1,4 @@
-"""Markers for scales and concentrations that may be 0. They are there for the analyses."""
+"""Markers that tell the analyses about scales and concentrations that may be 0."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +10,14 @@ from scg.ir.ops.markers import Marker
 
 
 class _Presumed(Marker):
-    """Positive for the sake of proofs, as a density that uses it is not finite where it is 0."""
+    """A scale that proofs may assume positive, as a density that uses it is not finite where it is 0."""
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return ranges[0].meet(POSITIVE)
 
 
 class _Atom(Marker):
-    """A draw that may be a constant, even one at an end of its range, if one of the other arguments is 0."""
+    """A draw that becomes a point mass, perhaps at an end of its range, if one of the other arguments is 0."""
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         if all(scale.excludes_zero for scale in ranges[1:]):
@@ -26,12 +26,14 @@ class _Atom(Marker):
 
 
 PRESUMED, ATOM = _Presumed("presumed", "positive"), _Atom("atom")
-WATCHED = Marker("watched")  # its second argument is there for the guard on probabilities of 0
+WATCHED = Marker("watched")  # keeps its second argument visible to the check for zero-probability outcomes
 
 
 def presumed_positive(x: Array) -> Any:
+    """Let the interval analysis assume that x is positive."""
     return PRESUMED.make(x) if isinstance(x, Expr) else x
 
 
 def with_atoms(x: Array, scales: Sequence[Array]) -> Any:
+    """Mark a draw as one that is constant where one of the scales is 0."""
     return ATOM.make(x, *map(as_expr, scales)) if scales and isinstance(x, Expr) else x

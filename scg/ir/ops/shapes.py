@@ -26,22 +26,25 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def aligned_axes(shape: Shape, result: Shape) -> dict[int, int]:
-    """The axes that broadcasting leaves as they are."""
+    """Map each axis that broadcasting from `shape` to `result` does not stretch to its position in the result."""
     extra = len(result) - len(shape)
     return {a: a + extra for a, size in enumerate(shape) if size == result[a + extra]}
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
-    """The axis is counted from the end."""
+    """Return the shape with another size on one axis, which is counted from the end."""
     return (*shape[:axis], size, *shape[len(shape) + axis + 1 :])
 
 
 @lru_cache(1024)
 def squeezed(shape: Shape) -> Shape:
+    """Return the shape without its axes of size one."""
     return tuple(size for size in shape if size != 1)
 
 
 class Rearrangement(Primitive):
+    """An operation that moves or copies elements without changing them."""
+
     smoothness = SMOOTH
     linear = True
 
@@ -116,11 +119,14 @@ def _numpy_index(window: Window) -> tuple[Any, ...]:
 
 
 def _whole_axes(window: Window, shape: Shape) -> dict[int, int]:
+    """Map each axis that the window covers in full to itself."""
     first = len(shape) - len(window)
     return {a: a for a, size in enumerate(shape) if a < first or window[a - first] == range(size)}
 
 
 class _Slice(Rearrangement):
+    """A strided slice. attr is its `Window`."""
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape[: args[0].ndim - len(attr)] + tuple(map(len, attr)), args[0].dtype
 
@@ -143,10 +149,7 @@ class AssembleAttr(NamedTuple):
 
 
 class _Assemble(Rearrangement):
-    """Zeros, with each argument added into its window: concatenation, and the transpose of slicing.
-
-    attr is (the shape of the last axes, the windows).
-    """
+    """Adds each argument into its own window of an array of zeros: a concatenation, or the transpose of slices."""
 
     attr_type = AssembleAttr
 
@@ -175,7 +178,7 @@ class _Assemble(Rearrangement):
 
 
 def is_concatenation(e: Expr) -> bool:
-    """Whether the windows of an assembly follow one another on one axis, and fill it."""
+    """Return whether the windows of an `ASSEMBLE` follow one another on one axis, and fill it."""
     (size, *rest), windows = e.attr
     stop = 0
     for first, *others in windows:
@@ -218,20 +221,23 @@ def broadcast(x: Expr, shape: Shape) -> Expr:
 
 
 def pad_rank(x: Expr, ndim: int) -> Expr:
+    """Add leading axes of size one, up to `ndim` axes."""
     return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
 def pad_batched(x: Expr, ndim: int) -> Expr:
-    """Gives x `ndim` axes after its first, so that the first stays in front when it broadcasts."""
+    """Give a batched x `ndim` axes after its first, so that the samples stay in front when it broadcasts."""
     return reshape(x, x.shape[:1] + (1,) * (ndim + 1 - x.ndim) + x.shape[1:])
 
 
 def take_window(x: Expr, window: Window) -> Expr:
+    """Slice x by a range for each of its last axes."""
     whole = all(r == range(size) for r, size in zip(window[::-1], x.shape[::-1]))
     return x if whole else SLICE.make(x, attr=window)
 
 
 def take_range(x: Expr, axis: int, indices: range) -> Expr:
+    """Slice x by a range on one axis."""
     return take_window(x, (indices, *map(range, x.shape[axis % x.ndim + 1 :])))
 
 
@@ -247,7 +253,7 @@ def concatenate(pieces: Sequence[Expr], axis: int) -> Expr:
 
 
 def resized(e: Expr, args: Sequence[Expr], sizes: dict[int, int]) -> Expr:
-    """The same operation with other sizes on some of its result's axes, which it passes on whole."""
+    """Return e's operation on `args`, with new `sizes` on some axes of the result, which it must pass on whole."""
     shape = tuple(sizes.get(a, size) for a, size in enumerate(e.shape))
 
     def fitted(window: Window) -> Window:
@@ -267,14 +273,14 @@ def full(shape: Shape, value: Any, dtype: np.dtype) -> Expr:
 
 
 def scalar_of(e: Expr) -> Any:
-    """The number that fills e, if it is known now; else None."""
+    """Return the number in every element of e, if e is a broadcast constant scalar, and otherwise None."""
     while e.op is BROADCAST or e.op is RESHAPE:
         e = e.args[0]
     return value_of(e).item() if e.op is CONSTANT and e.size == 1 else None
 
 
 def sum_to(g: Expr, shape: Shape) -> Expr:
-    """The transpose of broadcasting from `shape`."""
+    """Sum g down to `shape`. This is the transpose of broadcasting from that shape."""
     if g.shape == shape:
         return g
     kept = aligned_axes(shape, g.shape).values()

@@ -1,4 +1,4 @@
-"""The order of the elements on the last axis, and the values between two neighbours."""
+"""Sorting and searching along the last axis, and interpolation between two neighbours."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,14 +19,14 @@ _MANY = 2048  # elements
 
 
 def precedes(x: Expr, y: Expr, if_equal: Any) -> Expr:
-    """Whether x sorts before y. NaN comes last, as in NumPy."""
+    """Return whether x sorts before y, or `if_equal` at a tie. NaN comes last, as in NumPy."""
     if not x.is_float:
         return (x < y) | ((x == y) & if_equal)
     return (x < y) | ((x == y) & if_equal) | (np.isnan(y) & (~np.isnan(x) | if_equal))
 
 
 def bisect(table: Expr, values: Expr, comes_first: Callable[[Expr, Expr], Expr]) -> Expr:
-    """For each value, how many entries come before it. They lie in order on the table's last axis."""
+    """Count for each value the entries that come before it, by binary search on the table's sorted last axis."""
     size, count = table.shape[-1], constant(0, INT)
     for bit in reversed(range(size.bit_length())):
         entry = gather(table, (count + (2**bit - 1))[..., None], -1)[..., 0]  # past the end, the last
@@ -35,7 +35,7 @@ def bisect(table: Expr, values: Expr, comes_first: Callable[[Expr, Expr], Expr])
 
 
 class _Between(Marker):
-    """A value that lies between the other two arguments, so that dividing by it need be no pole."""
+    """A value known to lie between the other two arguments. That range can show that dividing by it is no pole."""
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return ranges[1].hull(ranges[2])
@@ -45,12 +45,12 @@ _BETWEEN = _Between("between", "interpolation")
 
 
 def between(low: Expr, high: Expr, weight: Expr) -> Expr:
-    """For a weight from 0 to 1. At 0 it is `low`, even if `high` is not finite."""
+    """Interpolate linearly, for a weight from 0 to 1. At 0 the result is `low`, even if `high` is not finite."""
     return _BETWEEN.make(low + absorbing_mul(weight, high - low), low, high)
 
 
 class _Argsort(Primitive):
-    """Stable, so that both back ends break ties alike."""
+    """`np.argsort` on the last axis. It is stable, so that all back ends break ties alike."""
 
     smoothness = DISCONTINUOUS
 

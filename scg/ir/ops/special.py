@@ -1,4 +1,4 @@
-"""Special functions as primitives. Their values are SciPy's."""
+"""Special functions as primitives. Their values are SciPy's, and a `_partial` is a partial derivative."""
 
 import math
 from collections.abc import Sequence
@@ -30,19 +30,20 @@ ASYMPTOTIC_FROM = 10.5
 
 
 def stirling_remainder(x: Array, terms: int | None = None) -> Array:
-    """log Γ(x) − (x − ½) log x + x − log √(2π), for a large x."""
+    """Return log Γ(x) − (x − ½) log x + x − log √(2π), by the asymptotic series for a large x."""
     r = 1 / x
     return r * polynomial(r * r, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI[:terms], 1)])
 
 
 def digamma_remainder(x: Array, terms: int | None = None) -> Array:
-    """log x − ψ(x), for a large x."""
+    """Return log x − ψ(x), by the asymptotic series for a large x."""
     r = 1 / x
     return r * (0.5 + r * polynomial(r * r, [b / (2 * k) for k, b in enumerate(BERNOULLI[:terms], 1)]))
 
 
 @smooth
 def log_minus_digamma(x: Array) -> Array:
+    """Return log x − ψ(x), without the cancellation at a large x."""
     return where(x < ASYMPTOTIC_FROM, np.log(x) - digamma(x), digamma_remainder(x))
 
 
@@ -55,7 +56,7 @@ def _log_ratio(a: Array, x: Array, log_x: Array) -> Array:
 
 
 def _gamma_density_near_mode(a: Array, x: Array, log_x: Array) -> Array:
-    """Stirling's series, arranged so that no large terms cancel (Loader 2000)."""
+    """Return the gamma log-density by Stirling's series, arranged so that no large terms cancel (Loader 2000)."""
     return (a - 1) * _log_ratio(a, x, log_x) - (x - a) - (0.5 * np.log(a) + LOG_SQRT_2PI + stirling_remainder(a))
 
 
@@ -71,7 +72,7 @@ def _shape_score_near_mode(a: Array, x: Array, log_x: Array) -> Array:
 
 @in_float64
 def _shape_score(a: Array, x: Array, log_x: Array) -> Array:
-    """log x − ψ(a)."""
+    """Return log x − ψ(a), the derivative of the gamma log-density in its shape a."""
     return only_where(a > 1e4, _shape_score_near_mode, log_x - digamma(a), a, x, log_x)
 
 
@@ -87,19 +88,20 @@ def _digamma_rise(x: Array, step: Array) -> Array:
 
 @in_float64
 def _trigamma_rise(_: Array, x: Array, step: Array) -> Array:
+    """Return ψ′(x + step) − ψ′(x), also where the step is far smaller than x."""
     r, s = 1 / x, 1 / (x + step)
     far_out = -step * r * s * (1 + 0.5 * (r + s) + (r * r + r * s + s * s) / 6)
     return where((x > 1e4) & (step > -0.5 * x), far_out, where(step == 0, 0.0, trigamma(x + step) - trigamma(x)))
 
 
 def _hazard_partial(y: Array, x: Array) -> Array:
-    """Far to the left, x + y would cancel."""
+    """Return the derivative of y = φ(x) / Φ(x). Far to the left it uses a series, as x + y would cancel."""
     r = 1 / (x * x)
     return where(x < -100, polynomial(r, [-1, 1, -6, 50, -518]), absorbing_mul(-y, x + y))
 
 
 def _normal_hazard(x: Array) -> Array:
-    """φ(x) / Φ(x)."""
+    """Return φ(x) / Φ(x), the derivative of log Φ."""
     return math.sqrt(2 / math.pi) / erfcx(x * -math.sqrt(0.5))
 
 
@@ -125,7 +127,7 @@ def _exprel_partial(y: Array, x: Array) -> Array:
 
 
 def _over(y: Array, x: Array, scale: Array = 1.0) -> Array:
-    """y / x, for y = I₁(x) · scale."""
+    """Return y / x for y = I₁(x) · scale, by a series near 0."""
     return where(np.abs(x) < 0.01, polynomial(x * x, [1 / 2, 1 / 16, 1 / 384, 1 / 18432]) * scale, y / x)
 
 
@@ -134,22 +136,27 @@ def _positive_if_so(*ranges: Interval) -> Interval:
 
 
 def _scipy(ufunc: np.ufunc, partials: Sequence[Any], interval: Any = REAL, name: str = "", **rules: Any) -> Elementwise:
+    """Return the primitive for one of SciPy's ufuncs, computed in float64, and make the ufunc work on nodes."""
     op = Elementwise(name or ufunc.__name__, in_float64(ufunc), partials, interval, label=ufunc.__name__, **rules)
     HANDLERS[ufunc] = op
     return op
 
 
 def shape_differences(log_tail: Formula, args: Sequence[Array], k: int) -> Array:
-    """A derivative in a shape argument, which has no closed form. It is good to about 10 digits however far out.
+    """Differentiate a tail in its shape parameter k numerically, as there is no closed form.
 
-    The step moves the distribution by a small part of its width. There are one or two shapes, and they come first.
+    The step moves the distribution by a small part of its width, which gives about 10 digits however far out. The
+    arguments start with one or two shape parameters.
     """
     shapes = args[: min(len(args) - 1, 2)]
     return differences(log_tail, args, k, 2e-3 * args[k] * np.sqrt(sum(1 / (1 + a) for a in shapes) / len(shapes)))
 
 
 def shape_partial(lower: Formula, upper: Formula, args: Sequence[Array], k: int) -> Array:
-    """Of the lower tail. It is from the logarithm of the smaller one, or from that one itself where it is 0."""
+    """Return the derivative of the lower tail in its shape parameter k.
+
+    It differences the logarithm of the smaller tail, or that tail itself where it underflows.
+    """
     is_lower = lower(*args) < 0.5
 
     def tail(*x: Array) -> Array:
@@ -161,7 +168,7 @@ def shape_partial(lower: Formula, upper: Formula, args: Sequence[Array], k: int)
 
 
 def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> list[Elementwise]:
-    """A distribution function and its complement, then their inverses. The last argument is the variable."""
+    """Return the primitives for a CDF, its complement, and their two inverses. The last argument is the variable."""
 
     def in_shape(k: int, *args: Array) -> Array:
         return shape_partial(lower, upper, args, k)
@@ -190,19 +197,20 @@ def _tails(ufuncs: Sequence[np.ufunc], density: Formula, support: Interval) -> l
 
 
 def gamma_density(a: Array, x: Array, log_divisor: Array = 0.0) -> Array:
-    """At 0 it is written as a power, whose slopes the logarithm would lose."""
+    """Return the gamma density over exp(log_divisor). At 0 it is written as a power, to keep its derivatives."""
     at_zero = x ** (a - 1) * np.exp(-x - gammaln(a) - log_divisor)
     return where(x == 0, at_zero, np.exp(log_gamma_density(a, x, np.log(x)) - log_divisor))
 
 
 def log_beta_density(a: Array, b: Array, x: Array, y: Array) -> Array:
-    """At x = 1 − y. As that of two gammas given their sum, so that no large terms cancel."""
+    """Return the beta log-density at x = 1 − y, as that of two gammas given their sum, so no large terms cancel."""
     n = a + b
     first, second, total = (log_gamma_density(c, z, np.log(z)) for c, z in ((a, n * x), (b, n * y), (n, n)))
     return first + second - total + np.log(n)
 
 
 def beta_density(a: Array, b: Array, x: Array, y: Array, log_divisor: Array = 0.0) -> Array:
+    """Return the beta density at x = 1 − y, over exp(log_divisor)."""
     at_end = x ** (a - 1) * y ** (b - 1) * np.exp(gammaln(a + b) - gammaln(a) - gammaln(b) - log_divisor)
     return where((x == 0) | (y == 0), at_end, np.exp(log_beta_density(a, b, x, y) - log_divisor))
 
@@ -212,7 +220,7 @@ _PEAK_SERIES = np.polynomial.Polynomial([-LOG_SQRT_2PI, -1 / 4, 0, 1 / 24, 0, -1
 
 
 def _peak_series(df: Array, order: int) -> Array:
-    """Its derivative of that order in 1 / df."""
+    """Return the series for Student's log-density at 0, differentiated `order` times in 1 / df."""
     return polynomial(1 / df, _PEAK_SERIES.deriv(order).coef.tolist())
 
 
@@ -243,7 +251,7 @@ def _student_density(df: Array, t: Array) -> Array:
 
 
 def log_student_df_partial(log_tail: Formula, df: Array, t: Array) -> Array:
-    """The partial of log P(T < t) in df, for t ≤ 0. Near the normal limit, it is from Fisher's series in 1 / df."""
+    """Return the derivative of log P(T < t) in df, for t ≤ 0. A large df uses Fisher's series in 1 / df."""
     square = t * t
     first, second = t * (square + 1) / 4, t * polynomial(square, [-3, -5, -7, 3]) / 96
     shift = _hazard(t) / df

@@ -1,4 +1,4 @@
-"""The singular values or eigenvalues of stacks of matrices, from LAPACK. attr is whether they are symmetric."""
+"""The singular values or eigenvalues of stacks of matrices, from LAPACK."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,13 +16,13 @@ from scg.ir.smoothness import (
 
 
 def _finite(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Zeros for the matrices on which LAPACK would raise, and which ones stay."""
+    """Return the stack with zeros for the matrices on which LAPACK would raise, and a mask of the others."""
     kept = np.isfinite(a).all((-2, -1), keepdims=True)
     return np.where(kept, a, 0), kept
 
 
 class _Spectrum(Primitive):
-    """A symmetric matrix is read from its lower triangle."""
+    """The singular values; or, if attr is true, the eigenvalues of the symmetric matrix in the lower triangle."""
 
     smoothness = SmoothExcept(kinks=anywhere)  # where two values meet
     calls_lapack = True
@@ -48,7 +48,7 @@ class _Spectrum(Primitive):
 
 
 class _SpectrumVjp(Primitive):
-    """The matrix, rebuilt with the cotangents in place of its spectrum."""
+    """The VJP of `SPECTRUM`: the matrix, rebuilt with the cotangents in place of its spectrum."""
 
     smoothness = DISCONTINUOUS
     calls_lapack = True

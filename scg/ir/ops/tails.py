@@ -1,4 +1,4 @@
-"""The logarithms of distribution functions, which stay exact where the functions underflow or round to 1."""
+"""The logarithms of cumulative distribution functions, which stay accurate where those underflow or round to 1."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ from scg.ir.smoothness import (
     SmoothExcept,
 )
 
-# A probability. The other arguments are its logarithm, its complement and the logarithm of that, each exact.
+# TAILS(p, log p, 1 − p, log(1 − p)) is the probability p. It offers the rewrites each of the others without rounding.
 TAILS = Marker("tails", "cdf")
 
 _FAR = 1e-250  # Below this, a tail is taken from its continued fraction, which then needs few terms.
@@ -40,7 +40,7 @@ _ON_UNIT = SmoothExcept(domain=UNIT, has_shape_parameters=True)
 
 
 def _log_fraction(first: Any, term: Callable[[int], tuple[Any, Any]]) -> Any:
-    """log(first + a₁ / (b₁ + a₂ / (b₂ + ...))), where term(n) is (aₙ, bₙ)."""
+    """Return log(first + a₁ / (b₁ + a₂ / (b₂ + ...))), where term(n) is (aₙ, bₙ)."""
     rest = 0.0
     for n in range(_TERMS, 0, -1):
         a, b = term(n)
@@ -49,7 +49,7 @@ def _log_fraction(first: Any, term: Callable[[int], tuple[Any, Any]]) -> Any:
 
 
 def _patched(result: Any, places: Any, function: Formula, args: Sequence[Any]) -> Any:
-    """The result, with the function's values in these places. SciPy is too slow to ask for them everywhere."""
+    """Return the result with the function's values in these places. It is too slow to evaluate everywhere."""
     result = np.array(result)
     if places.any():
         *args, places = np.broadcast_arrays(*args, places)
@@ -58,6 +58,8 @@ def _patched(result: Any, places: Any, function: Formula, args: Sequence[Any]) -
 
 
 def _log_tail(own: Formula, other: Formula, far: Formula) -> Formula:
+    """Return the logarithm of the tail `own`: from the `other` tail near 1, and from `far` where it underflows."""
+
     @in_float64
     def log(*args: Any) -> Any:
         tail = own(*args)
@@ -95,14 +97,14 @@ def _beta_tail(a: Any, b: Any, x: Any, y: Any) -> Any:
 
 
 def _far_student(df: Any, t: Any) -> Any:
-    """Where t² would overflow, the tail is a power of t."""
+    """Return the log-CDF of Student's t far to the left. Where t² would overflow, the tail is a power of t."""
     power = log_student_density(df, t) + np.log(-t / df)
     by_beta = _LOG_HALF + _far_beta(0.5 * df, 0.5, df / (df + t * t), t * t / (df + t * t))
     return np.where(t == -np.inf, t, np.where(t < -1e100, power, by_beta))
 
 
 def _in_shape(k: int, own: Formula, other: Formula) -> Formula:
-    """The partial of a log-tail in a shape argument. It has no closed form: we difference the smaller tail."""
+    """Return the partial derivative of a log-tail in its shape parameter k, by differences of the smaller tail."""
 
     @in_float64
     def partial(y: Array, *args: Array) -> Array:
@@ -124,7 +126,10 @@ def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, in_sha
 
 
 def _in_nearer_end(sign: int, is_log: bool) -> Formula:
-    """x and y = 1 − x are one variable. The partial goes to the smaller, which has more digits."""
+    """Return the partial derivative of a beta tail in x (sign 1) or in y = 1 − x (sign −1).
+
+    The two are one variable, so the whole derivative goes to the smaller, which has more digits.
+    """
 
     @in_float64
     def partial(result: Array, a: Array, b: Array, x: Array, y: Array) -> Array:
@@ -179,6 +184,6 @@ log_stdtr: Elementwise = Elementwise(
     "log_stdtr", _log_tail(special.stdtr, lambda df, t: special.stdtr(df, -t), _far_student),
     [_student_in_df, in_float64(lambda y, df, t: np.exp(log_student_density(df, t) - y))], _LOG_PROBABILITY,
     smoothness=SMOOTH_IF_VALID)
-# log(1 − exp(−exp(u))): the chance of an event at the rate exp(u).
+# log(1 − exp(−exp(u))): the probability of an event at the rate exp(u).
 log_rise = Elementwise("log_rise", _log_rise, [_log_rise_partial], _LOG_PROBABILITY, smoothness=SMOOTH, lower=_log_rise)
 # fmt: on

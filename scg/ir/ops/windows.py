@@ -1,4 +1,4 @@
-"""Sliding windows along one axis, and their transpose. attr starts with that axis, counted from the end."""
+"""Sliding windows along one axis, and their transpose."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class WindowsAttr(NamedTuple):
 
 
 class _Windows(Rearrangement):
-    """The axis counts the windows, and a new last axis runs within each. attr ends with their size."""
+    """`sliding_window_view`: the axis counts the windows, and a new last axis runs within each."""
 
     attr_type = WindowsAttr
     folds = False  # folded, it would be stored in full
@@ -39,7 +39,7 @@ class _Windows(Rearrangement):
 
 
 class _OverlapAdd(Primitive):
-    """Zeros, with each window added where it came from."""
+    """The transpose of `WINDOWS`: adds each window into zeros, at the place that it came from."""
 
     smoothness = SMOOTH
     attr_type = WindowsAttr
