@@ -1,6 +1,7 @@
-"""Moves work on a row that is looked up, as in `softmax(table[state])`, to the table.
+"""Hoists work on a row that is looked up, as in `softmax(table[state])`, over the gather and onto the table.
 
-It is then done once for each row, and not once for each sample and step.
+If the table has fewer rows than there are look-ups, that is less work: a tabular policy's softmax is computed once for
+each state, and not for each sample and step.
 """
 
 import math
@@ -20,7 +21,7 @@ _MOST_ELEMENTS = 2**22  # of a table
 _CHEAP = (ew.add, ew.subtract, ew.multiply, ew.negative, ew.where, ew.CAST, ew.maximum, ew.minimum)
 
 
-class _Row(NamedTuple):
+class _TableRow(NamedTuple):
     """A value that equals `table[index]`."""
 
     table: Expr
@@ -29,11 +30,12 @@ class _Row(NamedTuple):
 
 
 def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
+    """Rewrite f(table[index]) as f(table)[index], wherever that saves work at this number of samples."""
     flow = Flow(roots)
     if not any(e.op is GATHER for e in flow.order):
         return list(roots)
     random = flow.per_sample()
-    rows: dict[Expr, _Row] = {}
+    rows: dict[Expr, _TableRow] = {}
 
     def is_shared(e: Expr) -> bool:
         return e not in random and not e.loops
@@ -47,7 +49,7 @@ def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
                 return _look_up(first.table.ravel(), first.index_ * size + index, e)
             uses = (samples if e in random else 1) * math.prod(loop_id.length for loop_id in e.loops)
             if is_shared(e.args[0]) and 0 < 2 * size <= uses:
-                rows[e] = _Row(reshape(move_axis(args[0], e.attr, 0), (size, *e.shape)), index, False)
+                rows[e] = _TableRow(reshape(move_axis(args[0], e.attr, 0), (size, *e.shape)), index, False)
         elif (row := _of_rows(e, args, [rows.get(x) for x in e.args if not is_shared(x)], rows)) is not None:
             rows[e] = row
             if row.pays:
@@ -57,8 +59,13 @@ def hoist_over_gathers(roots: Sequence[Expr], samples: int) -> list[Expr]:
     return rewrite(roots, rule)
 
 
-def _of_rows(e: Expr, args: Sequence[Expr], varying: Sequence[_Row | None], rows: dict[Expr, _Row]) -> _Row | None:
-    """If all that varies in e are rows at one index. Its table is then the operation, batched over the rows."""
+def _of_rows(
+    e: Expr, args: Sequence[Expr], varying: Sequence[_TableRow | None], rows: dict[Expr, _TableRow]
+) -> _TableRow | None:
+    """Return e as a row of a new table, if all that varies in it are rows at one index.
+
+    The new table is e's operation, batched over the rows.
+    """
     found = [row for row in varying if row is not None]
     if not found or len(found) < len(varying) or len({row.index_ for row in found}) > 1:
         return None
@@ -72,9 +79,9 @@ def _of_rows(e: Expr, args: Sequence[Expr], varying: Sequence[_Row | None], rows
         or isinstance(e.op, Rearrangement | Marker)
         or (isinstance(e.op, ew.Elementwise) and not e.is_float)
     )
-    return _Row(table, found[0].index_, not is_cheap or any(row.pays for row in found))
+    return _TableRow(table, found[0].index_, not is_cheap or any(row.pays for row in found))
 
 
 def _look_up(table: Expr, index: Expr, like: Expr) -> Expr:
-    """As a branch of `where`, a row that no sample reaches may hold NaN and not spoil the gradient."""
+    """Return `table[index]`, through a `where`, so that NaN in a row that no sample uses cannot spoil the gradient."""
     return reshape(gather(ew.where(True, table, False), index, 0), like.shape)

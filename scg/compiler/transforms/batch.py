@@ -1,4 +1,7 @@
-"""Gives expressions a leading axis: of samples, or of the values that one expression might take."""
+"""Batching, as by `vmap`: gives expressions a leading axis of samples, or of the values of one expression.
+
+Samples are batched before differentiating, so that a weight's gradient is one matrix product.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -16,45 +19,51 @@ from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.samples import PerSample
 from scg.ir.ops.shapes import broadcast, full
 
-Spread = Callable[[Expr, list[Expr], list[bool]], Expr]
+_PerSampleRule = Callable[[Expr, list[Expr], list[bool]], Expr]
 
 
-def _rule(
+def _batching_rule(
     batched: Collection[Expr],
     copied: Iterable[LoopId],
     count: int,
-    spread: Spread,
-    any_goes: Callable[[Expr], Expr] = np.any,
+    per_sample: _PerSampleRule,
+    any_continues: Callable[[Expr], Expr] = np.any,
 ) -> Callable[[Expr, list[Expr]], Expr]:
-    """A rewrite rule. The `copied` loops get new labels, as one label must stand for one loop."""
-    labels = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
+    """Return the rewrite rule that gives the `batched` expressions a leading axis of size `count`.
+
+    The `copied` loops get new ids, as one id must stand for one loop. `per_sample` batches the `PerSample` operations,
+    and `any_continues` reduces a batched continue condition to one flag.
+    """
+    loop_ids = {loop_id: dataclasses.replace(loop_id) for loop_id in copied}
 
     def rule(e: Expr, args: list[Expr]) -> Expr:
-        if e.op is STEP and e.attr.loop_id in labels:
-            return step_number(labels[e.attr.loop_id], e.context)
-        if e.op is CARRY and e.attr.loop_id in labels:
+        if e.op is STEP and e.attr.loop_id in loop_ids:
+            return step_number(loop_ids[e.attr.loop_id], e.context)
+        if e.op is CARRY and e.attr.loop_id in loop_ids:
             shape = (count, *e.shape) if e in batched else e.shape
-            return carry(labels[e.attr.loop_id], e.attr.position, shape, e.dtype, e.context)
-        if e.op is LOOP and e.attr in labels:
+            return carry(loop_ids[e.attr.loop_id], e.attr.position, shape, e.dtype, e.context)
+        if e.op is LOOP and e.attr in loop_ids:
             step, steps, proceed, *rest = args
             triples = [[broadcast(x, rest[k].shape) for x in rest[k : k + 3]] for k in range(0, len(rest), 3)]
-            return make_loop(step, triples, steps, any_goes(proceed) if Loop.of(e).proceed in batched else proceed)
+            return make_loop(step, triples, steps, any_continues(proceed) if Loop.of(e).proceed in batched else proceed)
         flags = [arg in batched for arg in e.args]
         if isinstance(e.op, PerSample):
-            return spread(e, args, flags)
+            return per_sample(e, args, flags)
         return e.op.batch(e, args, flags) if e in batched else e.with_args(args)
 
     return rule
 
 
 class Batcher:
+    """Batches the roots over the samples of a tile, with noise from the given sampling scheme."""
+
     def __init__(self, roots: Sequence[Expr], sampling: Sampling, watched: Expr | None = None) -> None:
-        """Loops go on for the samples from `watched[0]` to before `watched[1]`; by default, for all."""
+        """A loop goes on while any sample from `watched[0]` to before `watched[1]` does; by default, any at all."""
         self.roots, self.flow, self.sampling, self.watched = roots, Flow(roots), sampling, watched
         self.batched = self.flow.per_sample()
 
     def tile(self, first: Expr, count: int) -> list[Expr]:
-        """The roots for `count` samples, from number `first`. A root that they all share gains no axis."""
+        """Return the roots for `count` samples, from number `first`. A root that they all share gains no axis."""
         results = dict(zip(self.roots, self._rewritten(self.roots, first, count, shared=False)))
         # Such a root may come from a loop that also has random carries. Without them, it is the same in all tiles.
         stuck = [root for root, e in results.items() if e.loops and root not in self.batched]
@@ -62,14 +71,16 @@ class Batcher:
         return [results[root] for root in self.roots]
 
     def _rewritten(self, roots: Sequence[Expr], first: Expr, count: int, shared: bool) -> list[Expr]:
-        def any_goes(proceed: Expr) -> Expr:
+        """Batch the roots. With `shared`, loops drop whatever differs between samples, which these do not need."""
+
+        def any_continues(proceed: Expr) -> Expr:
             if self.watched is not None:
                 numbers = first + positions(count, -1)
                 proceed = proceed & (self.watched[0] <= numbers) & (numbers < self.watched[1])
             return proceed.any()
 
-        spread = partial(self.sampling.for_samples, first=first, count=count)
-        batch = _rule(self.batched, self.flow.loops, count, spread, any_goes)
+        per_sample = partial(self.sampling.for_samples, first=first, count=count)
+        batch = _batching_rule(self.batched, self.flow.loops, count, per_sample, any_continues)
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
             if e.op in (MATMUL, SOLVE):  # always refolded, so that a matrix's gradient is one product and not many
@@ -84,7 +95,7 @@ class Batcher:
 
 
 def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: IsLeaf) -> list[Expr]:
-    """The roots as the source takes each of the values, on a leading axis. All noise stays as it is.
+    """Return the roots as `source` takes each of the `values` in turn, on a leading axis, with the same noise.
 
     That axis has size 1 for a root that the source does not reach.
     """
@@ -92,27 +103,27 @@ def for_each_value(roots: Sequence[Expr], source: Expr, values: Expr, is_leaf: I
     batched = flow.downstream([source])
 
     def in_turn(e: Expr, args: list[Expr], flags: list[bool]) -> Expr:
-        """A black box is called for one value after another."""
+        """Batch a black box by a loop that calls it for one value after another."""
         if not any(flags):
             return e.with_args(args)
         step = step_number(LoopId(count), e.context)
         return stack(make_loop(step), e.with_args([AT_STEP.make(x, step) if f else x for x, f in zip(args, flags)]))
 
-    rule = _rule(batched, changed_loops(flow, [source]), count, in_turn)
+    rule = _batching_rule(batched, changed_loops(flow, [source]), count, in_turn)
     results = rewrite(roots, rule, {e: e for e in flow.leaves} | {source: values})
     return [new if root in batched else new[None] for root, new in zip(roots, results)]
 
 
 def changed_loops(flow: Flow, sources: Collection[Expr]) -> set[LoopId]:
-    """Those that would not be the same expression with other sources: in full, or as parts of such loops."""
-    labels: set[LoopId] = set()
+    """Return the ids of the loops that replacing the sources would change, directly or through another such loop."""
+    loop_ids: set[LoopId] = set()
     while flow.loops:
         changed = set(sources)
         for e in flow.order:
-            if e not in flow.leaves and (not changed.isdisjoint(e.args) or not labels.isdisjoint(e.loops)):
+            if e not in flow.leaves and (not changed.isdisjoint(e.args) or not loop_ids.isdisjoint(e.loops)):
                 changed.add(e)
         found = {loop_id for loop_id, loop in flow.loops.items() if loop in changed}
-        if found == labels:
+        if found == loop_ids:
             break
-        labels = found
-    return labels
+        loop_ids = found
+    return loop_ids

@@ -1,7 +1,8 @@
-"""Records autograd's backward pass as expressions.
+"""Reverse-mode differentiation, which records autograd's backward pass as expressions.
 
-autograd traces the program with expressions as its values, so the cotangents that it computes are
-expressions too. Each primitive supplies its own vector-Jacobian product, and a loop's is another loop.
+autograd traces the program with expressions as its values, so the cotangents that it computes are expressions too. Each
+primitive supplies its own vector-Jacobian product, as autograd's stock rules are wrong for some shapes and dtypes, or
+cannot be recorded. That of a loop is another loop, which runs backwards.
 """
 
 import itertools
@@ -25,7 +26,7 @@ from scg.ir.regions import LoopRun, region
 
 _MOST_PIECES = 64  # that one assembly takes by merging; merging without end would take quadratic time
 _CHEAP = {ew.add, ew.subtract, ew.multiply, ew.negative, ew.absolute, ew.where, ew.CAST}
-_MOST_REDONE = 4  # operations, to save one stack
+_MOST_REMATERIALISED = 4  # operations, to save one stack
 
 
 def is_zero(e: Expr) -> bool:
@@ -33,7 +34,7 @@ def is_zero(e: Expr) -> bool:
 
 
 def _add(x: Expr, y: Expr) -> Expr:
-    """The cotangents of x[0], x[1], ... go into one array, rather than each into zeros of its own."""
+    """Add two cotangents. Those of x[0], x[1], ... go into one array, rather than each into zeros of its own."""
     if is_zero(x) or is_zero(y):
         return y if is_zero(x) else x
     rest, last = x.args if x.op is ew.add and x.args[0].shape == x.args[1].shape else (None, x)
@@ -54,7 +55,7 @@ def _zero(like: Expr) -> Cotangent:
 
 
 def _mask(g: Cotangent) -> Expr:
-    """Its `used`, spelt out."""
+    """Return the cotangent's `used` as an array, also where it is implicit."""
     return full(g.value.shape, not g.is_zero, BOOL) if g.is_zero or g.used is None else g.used
 
 
@@ -79,7 +80,7 @@ _CotangentSpace.register(Cotangent)
 
 @primitive
 def _traced(*args: Expr, result: Any, pull_back: Callable[..., Any]) -> Any:
-    """The forward pass has been built already, so autograd needs only to be told of each step."""
+    """Tell autograd of one operation. The forward pass is built already, so this only returns its `result`."""
     return result
 
 
@@ -87,7 +88,7 @@ defvjp_argnums(_traced, lambda argnums, ans, args, kwargs: lambda g: kwargs["pul
 
 
 def vjp(outputs: Sequence[Expr], cotangents: Sequence[Expr], wrt: Sequence[Expr]) -> list[Expr]:
-    """The cotangents of `wrt`, which may be any expressions: they are taken as independent leaves."""
+    """Return the cotangents of `wrt`, which may be any expressions: they are taken as independent leaves."""
     return [g.value for g in Backward(outputs, wrt).run(outputs, list(map(Cotangent, cotangents)), wrt)]
 
 
@@ -103,6 +104,8 @@ class Backward:
     def run(
         self, outputs: Sequence[Expr], cotangents: Sequence[Cotangent], wrt: Sequence[Expr], held: Sequence[Expr] = ()
     ) -> list[Cotangent]:
+        """Return the cotangents of `wrt`, given those of the outputs. The `held` expressions count as constants."""
+
         def forward(leaves: Any) -> Any:
             boxes = {e: leaves[k] for k, e in enumerate(wrt) if e in self.live}
             for item in region(outputs, {*wrt, *held}).items:
@@ -125,18 +128,19 @@ class Backward:
         return [self.rule.pull_back(e, i, g) for i in argnums]
 
     def _trace_loop(self, run: LoopRun, boxes: dict[Expr, Any]) -> None:
+        """Tell autograd of a whole loop as one operation, whose pullback builds the reverse loop."""
         results = tuple(result for result in run.results if result in self.live)
-        triples = [triple for triple in run.triples if triple[0] in self.live]
+        carries = [parts for parts in run.triples if parts[0] in self.live]
         items = (e for e in run.body.items if isinstance(e, Expr))
         slices = [e for e in items if e.op is AT_STEP and e.args[1] is run.step and e in self.live]
         captures = [e for e in run.body.captures if e in boxes]
-        inputs = [*(init for _, init, _ in triples), *(e.args[0] for e in slices), *captures]
+        inputs = [*(init for _, init, _ in carries), *(e.args[0] for e in slices), *captures]
         if not results or not any(e in boxes for e in inputs):
             return
 
         def pull_back(_: Any, argnums: Sequence[int], gs: Sequence[Cotangent]) -> list[Cotangent]:
             arriving = {result: g for result, g in zip(results, gs) if not g.is_zero}
-            cotangents = self._reverse_loop(run, arriving, triples, slices, captures)
+            cotangents = self._reverse_loop(run, arriving, carries, slices, captures)
             return [cotangents[k] for k in argnums]
 
         traced = _traced(*map(boxes.get, inputs), result=results, pull_back=pull_back)
@@ -146,20 +150,20 @@ class Backward:
         self,
         run: LoopRun,
         arriving: dict[Expr, Cotangent],
-        triples: Sequence[Sequence[Expr]],
+        carries: Sequence[Sequence[Expr]],
         slices: Sequence[Expr],
         captures: Sequence[Expr],
     ) -> list[Cotangent]:
-        """The cotangents of the initial carries, of the sliced sequences and of the captured values."""
+        """Build the reverse loop. Return the cotangents of the initial carries, sliced arrays and captures."""
         context, positions = run.loop.context, itertools.count()
         loop_id = LoopId(run.loop_id.length, reverse=not run.loop_id.reverse, backward=True)
         step = step_number(loop_id, context)
-        variables = [triple[0] for triple in triples]
+        variables = [variable for variable, _, _ in carries]
         adjoints = [
             Cotangent(*(carry(loop_id, next(positions), e.shape, t, context) for t in (e.dtype, BOOL)[: 1 + has_mask]))
             for e, has_mask in ((e, e in self.rule.tracked) for e in variables)
         ]
-        outputs, seeds = [update for _, _, update in triples], list(adjoints)
+        outputs, seeds = [update for _, _, update in carries], list(adjoints)
         for result, g in arriving.items():
             if result.op is not LAST:
                 at_step = AT_STEP if result.op is STACK else PIN
@@ -176,7 +180,7 @@ class Backward:
             carried += [] if adjoint.used is None else [(adjoint.used, _mask(start), _mask(update))]
         count = run.count if scalar_of(run.proceed) else STEPS.make(run.loop, run.step)
         loop = make_loop(step, carried, count)
-        per_slice, per_capture = found[len(triples) : len(triples) + len(slices)], found[len(triples) + len(slices) :]
+        per_slice, per_capture = found[len(carries) : len(carries) + len(slices)], found[len(carries) + len(slices) :]
         return [
             *(adjoint.map(partial(LAST.make, loop)) for adjoint in adjoints),
             *(_zero(e.args[0]) if g.is_zero else g.map(partial(stack, loop)) for e, g in zip(slices, per_slice)),
@@ -185,7 +189,7 @@ class Backward:
 
 
 def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
-    """Makes expressions of the reverse loop read the forward values that they need from stacks.
+    """Make the reverse loop's expressions read the forward values that they need from stacks.
 
     So only a little arithmetic is done twice, and never a draw or a black box.
     """
@@ -198,22 +202,23 @@ def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
     def reached(is_leaf: Callable[[Expr], bool]) -> list[Expr]:
         return topological_order(roots, lambda e: e.args if run.loop_id in e.loops and not is_leaf(e) else ())
 
-    redone = _redone(run.loop_id, list(filter(is_forward, reached(is_forward))), is_forward)
+    recomputed = _rematerialised(run.loop_id, list(filter(is_forward, reached(is_forward))), is_forward)
     replaced = {}
-    for e in reached(lambda e: is_forward(e) and e not in redone):
+    for e in reached(lambda e: is_forward(e) and e not in recomputed):
         if run.loop_id not in e.loops:
             replaced[e] = e
-        elif is_forward(e) and e not in redone:
+        elif is_forward(e) and e not in recomputed:
             replaced[e] = step if e is run.step else AT_STEP.make(stack(run.loop, e, zero_filled=False), step)
     return rewrite(roots, replaced=replaced)
 
 
-def _redone(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
-    """What takes a few instructions, from other needed values or from far smaller ones: 1 − y² beside y, say.
+def _rematerialised(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr], bool]) -> set[Expr]:
+    """Return the forward values that the reverse loop computes again, so that fewer are stacked.
 
-    A comparison or an index is never among them, as a back end may round the same formula otherwise a second time.
+    Each takes a few instructions from other needed values, or from far smaller ones: 1 − y² beside y, say. A comparison
+    or an index is never among them, as a back end may round the same formula differently the second time.
     """
-    wanted, costs, redone = set(needed), dict[Expr, float](), set()
+    wanted, costs, recomputed = set(needed), dict[Expr, float](), set()
 
     def is_cheap(e: Expr) -> bool:
         return e.op in _CHEAP and e.is_float
@@ -224,7 +229,7 @@ def _redone(loop_id: LoopId, needed: Sequence[Expr], is_forward: Callable[[Expr]
     for e in topological_order(needed, inputs):
         cost = sum(costs[x] for x in inputs(e) if 4 * x.size > e.size or not is_forward(e))
         if is_forward(e):
-            cost = cost + 1 if is_cheap(e) and cost < _MOST_REDONE else math.inf
-            redone |= {e} if cost < math.inf else set()
+            cost = cost + 1 if is_cheap(e) and cost < _MOST_REMATERIALISED else math.inf
+            recomputed |= {e} if cost < math.inf else set()
         costs[e] = 0 if e in wanted else cost
-    return redone
+    return recomputed

@@ -1,4 +1,4 @@
-"""The elementwise primitives: one row each, with its NumPy function, derivative, smoothness and range."""
+"""The elementwise primitives, each with its NumPy function, derivative, range, smoothness and lowering."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,9 +31,9 @@ RangeOf = Callable[[Expr], Interval]
 
 
 def promote(operands: Sequence[Array], least: str = "b") -> list[Expr]:
-    """The operands as expressions of one dtype, of at least the kind `least`: "b", "i" or "f".
+    """Return the operands as expressions of one dtype, of at least the kind `least`: "b", "i" or "f".
 
-    Constants take the dtype of the nodes beside them, so float32 holds throughout.
+    Constants take the dtype of the nodes beside them, so a float32 graph stays in float32.
     """
     dtype, context, kinds = BOOL, NO_CONTEXT, least
     operands = [x if isinstance(x, Expr) else as_operand(x) for x in operands]
@@ -50,7 +50,7 @@ def promote(operands: Sequence[Array], least: str = "b") -> list[Expr]:
 
 
 def as_operand(x: Array) -> Any:
-    """An expression if x is one, or is a list that holds one; else a NumPy array."""
+    """Return an expression if x is one or is a list that holds one, and otherwise a NumPy array."""
     if isinstance(x, Expr):
         return x
     if isinstance(x, list | tuple) and any(isinstance(item, Expr | list | tuple) for item in x):
@@ -61,6 +61,7 @@ def as_operand(x: Array) -> Any:
 
 
 def as_expr(x: Array, least: str = "b") -> Expr:
+    """Return x as an expression of at least the kind `least`: "b", "i" or "f"."""
     return x if isinstance(x, Expr) and x.dtype.kind == "f" else promote([x], least)[0]
 
 
@@ -139,11 +140,11 @@ class Elementwise(Primitive):
         return i in self.masked
 
     def partial_derivative(self, e: Expr, i: int) -> Array:
-        """The partial derivative in argument i: an expression, or a number."""
+        """Return the partial derivative in argument i, as an expression or a number."""
         return self.partials[i](e, *e.args)  # type: ignore[index, misc]
 
     def is_ever_singular(self, e: Expr) -> bool:
-        """Whether finite arguments can make a slope infinite or undefined."""
+        """Return whether any finite arguments can make a partial derivative infinite or undefined."""
         return self.may_be_singular(e, lambda x: x.op.interval(x) if x.op is CONSTANT else REAL)
 
     def may_be_singular(self, e: Expr, range_of: RangeOf) -> bool:
@@ -151,13 +152,16 @@ class Elementwise(Primitive):
         return self.partials is not None and self.smoothness.may_be_singular(e, range_of)
 
     def times_derivative(self, e: Expr, i: int, g: Expr, masked: bool) -> Expr:
-        """For a tangent or a cotangent. With `masked`, its zeros win over a slope that is not finite."""
+        """Multiply a tangent or cotangent g by the partial derivative in argument i.
+
+        If `masked`, the product is zero wherever g is, even if the derivative is not finite.
+        """
         partial = self.partial_derivative(e, i)
         if not isinstance(partial, Expr):
             return g if partial == 1 else -g if partial == -1 else g * partial
         if partial.dtype == BOOL or (partial.op is CAST and partial.args[0].dtype == BOOL):
             return where(partial if partial.dtype == BOOL else partial.args[0], g, 0.0)
-        if self.selects:  # the loser gets nothing, even of an infinite slope
+        if self.selects:  # the argument that loses gets zero, even of an infinite cotangent
             return absorbing_mul(partial, g)
         return outcome_mul(g, partial) if masked else g * partial
 
@@ -187,6 +191,8 @@ def is_piecewise(e: Expr) -> bool:
 
 
 class _Cast(Elementwise):
+    """Conversion to the dtype in attr."""
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape, attr
 
@@ -209,13 +215,14 @@ CAST = _Cast(
 
 
 def cast(x: Array, dtype: np.dtype) -> Any:
+    """Convert an expression or an array to a dtype."""
     if not isinstance(x, Expr):
         return np.asarray(x).astype(dtype, copy=False)
     return x if x.dtype == dtype else CAST.make(x, attr=dtype)
 
 
 class _Select(Elementwise):
-    """The first argument is a condition, and takes no part in promotion."""
+    """An elementwise primitive whose first argument is a condition, which takes no part in promotion."""
 
     def __call__(self, *operands: Array) -> Any:
         condition, *others = map(as_operand, operands)
@@ -263,6 +270,7 @@ def _step_function(ufunc: np.ufunc, least: str, interval: Any = REAL, **rules: A
 
 
 def _rounded(rounding: Callable[[float], Any]) -> Callable[[Interval], Interval]:
+    """Return the range rule of a rounding function."""
     return lambda x: Interval.closed(float(rounding(x.low[0])), float(rounding(x.high[0])))
 
 
@@ -275,7 +283,7 @@ def _power_range(x: Interval, p: Interval) -> Interval:
     return POSITIVE if x.within(POSITIVE) else NONNEGATIVE if x.within(NONNEGATIVE) else REAL
 
 
-def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
+def _power_partial(y: Expr, x: Expr, p: Expr) -> Expr:
     n = scalar_of(p)
     if n is None:
         return absorbing_mul(p, x ** (p - 1))
@@ -283,7 +291,7 @@ def _power_slope(y: Expr, x: Expr, p: Expr) -> Expr:
 
 
 def is_clear_of_zero(x: Interval) -> bool:
-    """An open end at 0 is not enough, as the exponential of a masked logit reaches it."""
+    """Return whether the range keeps a distance from 0. An open end at 0 does not: exp(−∞) reaches it."""
     return x.low[0] > 0 or x.high[0] < 0
 
 
@@ -304,8 +312,8 @@ def _at_branch_cut(e: Expr, facts: Facts) -> bool:
     return not (x.within(POSITIVE) or y.excludes_zero)
 
 
-def _share(first: Expr, second: Expr) -> Expr:
-    """The derivative of the maximum in its first argument. A tie is split, so max(x, x) has slope 1."""
+def _maximum_partial(first: Expr, second: Expr) -> Expr:
+    """Return the maximum's derivative in its first argument. A tie is split, so that of max(x, x) is 1."""
     return where(first > second, 1.0, 0.5 * cast(first == second, first.dtype))
 
 
@@ -319,11 +327,12 @@ def _lower_absorbing_mul(weight: Expr, x: Expr) -> Expr:
     return weight * x if plain else where(weight == 0, 0.0, weight * x)
 
 
-def _chain(g: Array, slope: Array) -> Array:
-    return where((g == 0) | (slope == 0), 0.0, g * slope)
+def _chain(g: Array, partial: Array) -> Array:
+    return where((g == 0) | (partial == 0), 0.0, g * partial)
 
 
 def _unless_excluded(z: Expr, weight: Expr, x: Expr) -> Expr:
+    """Return the derivative of weight · x in the weight: x, but 0 where a zero weight hides an x that is not finite."""
     return where((weight == 0) & ~np.isfinite(x), 0.0, x)
 
 
@@ -331,8 +340,8 @@ def _nan_if(condition: Array, x: Array) -> Array:
     return where(condition, np.nan, np.zeros_like(x))
 
 
-def _tail(x: Expr) -> Array:
-    """The one exponential that softplus(±x) and sigmoid(±x) share."""
+def _exp_neg_abs(x: Expr) -> Array:
+    """Return the one exponential that softplus(±x) and sigmoid(±x) share."""
     return np.exp(-np.abs(x))
 
 
@@ -344,7 +353,7 @@ def _wrap(x: Array) -> Array:
     return x - 2 * math.pi * np.rint(x * (0.5 / math.pi))
 
 
-def _gap(x: Expr, y: Expr) -> Expr:
+def _difference(x: Expr, y: Expr) -> Expr:
     return where(np.isnan(x - y), 0.0, x - y)  # equal infinities have no difference
 
 
@@ -380,14 +389,16 @@ chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.t
 divide = Elementwise(
     "divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)], lambda x, y: x.times(y.inverse()),
     smoothness=SmoothExcept(poles=lambda e, _: e.args[1:], finite_derivative=lambda x, y: y.excludes_zero), linear=(0,))
-power = Elementwise("power", np.power, [_power_slope, lambda y, x, p: absorbing_mul(y, np.log(x))], _power_range,
+power = Elementwise("power", np.power, [_power_partial, lambda y, x, p: absorbing_mul(y, np.log(x))], _power_range,
                     smoothness=_POWER)
 absolute = Elementwise("absolute", np.absolute, [lambda y, x: np.sign(x)], Interval.magnitude,
                        smoothness=SmoothExcept(kinks=at_zero), label="abs", least="i")
-maximum = Elementwise("maximum", np.maximum, [lambda z, x, y: _share(x, y), lambda z, x, y: _share(y, x)],
+maximum = Elementwise("maximum", np.maximum,
+                      [lambda z, x, y: _maximum_partial(x, y), lambda z, x, y: _maximum_partial(y, x)],
                       lambda x, y: Interval(max(x.low, y.low), max(x.high, y.high)),
                       smoothness=SmoothExcept(kinks=at_tie), least="b", masks=(0, 1), selects=True)
-minimum = Elementwise("minimum", np.minimum, [lambda z, x, y: _share(y, x), lambda z, x, y: _share(x, y)],
+minimum = Elementwise("minimum", np.minimum,
+                      [lambda z, x, y: _maximum_partial(y, x), lambda z, x, y: _maximum_partial(x, y)],
                       lambda x, y: Interval(min(x.low, y.low), min(x.high, y.high)),
                       smoothness=SmoothExcept(kinks=at_tie), least="b", masks=(0, 1), selects=True)
 # A selection is smooth in its branches. Its jump is that of the comparison that makes its condition.
@@ -437,14 +448,15 @@ mod = Elementwise("mod", np.mod, [_ONE, lambda z, x, y: -(x // y)], lambda x, y:
                   smoothness=DISCONTINUOUS, least="i")
 
 sigmoid: Elementwise = increasing(special.expit, SMOOTH, lambda y, x: y * sigmoid(-x), name="sigmoid",
-                                  lower=lambda x: where(x >= 0, 1.0, _tail(x)) * (1 / (1 + _tail(x))))
+                                  lower=lambda x: where(x >= 0, 1.0, _exp_neg_abs(x)) * (1 / (1 + _exp_neg_abs(x))))
 softplus: Elementwise = Elementwise(
     "softplus", lambda x: np.logaddexp(0, x), [lambda y, x: sigmoid(x)], lambda x: x.through(softplus),
-    smoothness=SMOOTH, lower=lambda x: np.maximum(x, 0) + np.log1p(_tail(x)))
+    smoothness=SMOOTH, lower=lambda x: np.maximum(x, 0) + np.log1p(_exp_neg_abs(x)))
 logaddexp = Elementwise(
-    "logaddexp", np.logaddexp, [lambda z, x, y: sigmoid(_gap(x, y)), lambda z, x, y: sigmoid(-_gap(x, y))],
+    "logaddexp", np.logaddexp,
+    [lambda z, x, y: sigmoid(_difference(x, y)), lambda z, x, y: sigmoid(-_difference(x, y))],
     lambda x, y: Interval(max(x.low, y.low), REAL.high),
-    smoothness=SMOOTH, lower=lambda x, y: np.maximum(x, y) + np.log1p(_tail(_gap(x, y))))
+    smoothness=SMOOTH, lower=lambda x, y: np.maximum(x, y) + np.log1p(_exp_neg_abs(_difference(x, y))))
 # Clips a draw that rounding may have taken just outside its support. In exact arithmetic it is the identity.
 within = Elementwise("within", np.clip, [_ONE, None, None], lambda x, *_: x, smoothness=SMOOTH_IF_VALID, lower=np.clip)
 

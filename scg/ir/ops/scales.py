@@ -1,4 +1,4 @@
-"""Markers for scales and concentrations that may be 0. They are there for the analyses."""
+"""Markers that tell the analyses about scales and concentrations that may be 0."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,28 +10,30 @@ from scg.ir.ops.markers import Marker
 
 
 class _Presumed(Marker):
-    """Positive for the sake of proofs, as a density that uses it is not finite where it is 0."""
+    """A scale that proofs may assume positive, as a density that uses it is not finite where it is 0."""
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
         return ranges[0].meet(POSITIVE)
 
 
 class _Atom(Marker):
-    """A draw that may be a constant, even one at an end of its range, if one of the other arguments is 0."""
+    """A draw that becomes a point mass, perhaps at an end of its range, if one of the other arguments is 0."""
 
     def interval(self, e: Expr, *ranges: Interval) -> Interval:
-        if all(spread.excludes_zero for spread in ranges[1:]):
+        if all(scale.excludes_zero for scale in ranges[1:]):
             return ranges[0]
         return Interval.closed(ranges[0].low[0], ranges[0].high[0])
 
 
 PRESUMED, ATOM = _Presumed("presumed", "positive"), _Atom("atom")
-WATCHED = Marker("watched")  # its second argument is there for the guard on probabilities of 0
+WATCHED = Marker("watched")  # keeps its second argument visible to the check for zero-probability outcomes
 
 
 def presumed_positive(x: Array) -> Any:
+    """Let the interval analysis assume that x is positive."""
     return PRESUMED.make(x) if isinstance(x, Expr) else x
 
 
-def with_atoms(x: Array, spreads: Sequence[Array]) -> Any:
-    return ATOM.make(x, *map(as_expr, spreads)) if spreads and isinstance(x, Expr) else x
+def with_atoms(x: Array, scales: Sequence[Array]) -> Any:
+    """Mark a draw as one that is constant where one of the scales is 0."""
+    return ATOM.make(x, *map(as_expr, scales)) if scales and isinstance(x, Expr) else x

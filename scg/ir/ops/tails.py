@@ -1,4 +1,4 @@
-"""The logarithms of distribution functions, which stay exact where the functions underflow or round to 1."""
+"""The logarithms of cumulative distribution functions, which stay accurate where those underflow or round to 1."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,9 +19,9 @@ from scg.ir.ops.special import (
     log_beta_density,
     log_gamma_density,
     log_student_density,
-    log_student_df_slope,
+    log_student_df_partial,
     shape_differences,
-    shape_slope,
+    shape_partial,
 )
 from scg.ir.smoothness import (
     SMOOTH,
@@ -29,7 +29,7 @@ from scg.ir.smoothness import (
     SmoothExcept,
 )
 
-# A probability. The other arguments are its logarithm, its complement and the logarithm of that, each exact.
+# TAILS(p, log p, 1 − p, log(1 − p)) is the probability p. It offers the rewrites each of the others without rounding.
 TAILS = Marker("tails", "cdf")
 
 _FAR = 1e-250  # Below this, a tail is taken from its continued fraction, which then needs few terms.
@@ -40,7 +40,7 @@ _ON_UNIT = SmoothExcept(domain=UNIT, has_shape_parameters=True)
 
 
 def _log_fraction(first: Any, term: Callable[[int], tuple[Any, Any]]) -> Any:
-    """log(first + a₁ / (b₁ + a₂ / (b₂ + ...))), where term(n) is (aₙ, bₙ)."""
+    """Return log(first + a₁ / (b₁ + a₂ / (b₂ + ...))), where term(n) is (aₙ, bₙ)."""
     rest = 0.0
     for n in range(_TERMS, 0, -1):
         a, b = term(n)
@@ -49,7 +49,7 @@ def _log_fraction(first: Any, term: Callable[[int], tuple[Any, Any]]) -> Any:
 
 
 def _patched(result: Any, places: Any, function: Formula, args: Sequence[Any]) -> Any:
-    """The result, with the function's values in these places. SciPy is too slow to ask for them everywhere."""
+    """Return the result with the function's values in these places. It is too slow to evaluate everywhere."""
     result = np.array(result)
     if places.any():
         *args, places = np.broadcast_arrays(*args, places)
@@ -58,6 +58,8 @@ def _patched(result: Any, places: Any, function: Formula, args: Sequence[Any]) -
 
 
 def _log_tail(own: Formula, other: Formula, far: Formula) -> Formula:
+    """Return the logarithm of the tail `own`: from the `other` tail near 1, and from `far` where it underflows."""
+
     @in_float64
     def log(*args: Any) -> Any:
         tail = own(*args)
@@ -95,36 +97,39 @@ def _beta_tail(a: Any, b: Any, x: Any, y: Any) -> Any:
 
 
 def _far_student(df: Any, t: Any) -> Any:
-    """Where t² would overflow, the tail is a power of t."""
+    """Return the log-CDF of Student's t far to the left. Where t² would overflow, the tail is a power of t."""
     power = log_student_density(df, t) + np.log(-t / df)
     by_beta = _LOG_HALF + _far_beta(0.5 * df, 0.5, df / (df + t * t), t * t / (df + t * t))
     return np.where(t == -np.inf, t, np.where(t < -1e100, power, by_beta))
 
 
 def _in_shape(k: int, own: Formula, other: Formula) -> Formula:
-    """The slope of a log-tail in a shape argument. It has no closed form: we difference the smaller tail."""
+    """Return the partial derivative of a log-tail in its shape parameter k, by differences of the smaller tail."""
 
     @in_float64
     def partial(y: Array, *args: Array) -> Array:
         is_smaller = y < _LOG_HALF
-        slope = shape_differences(lambda *x: where(is_smaller, own(*x), other(*x)), args, k)
-        return where(is_smaller | (args[k] == 0), slope, absorbing_mul(-np.exp(other(*args) - y), slope))
+        change = shape_differences(lambda *x: where(is_smaller, own(*x), other(*x)), args, k)
+        return where(is_smaller | (args[k] == 0), change, absorbing_mul(-np.exp(other(*args) - y), change))
 
     return partial
 
 
-def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, shape_slope: Formula) -> Elementwise:
+def _gamma_tail(tail: np.ufunc, other: np.ufunc, far: Formula, sign: int, in_shape: Formula) -> Elementwise:
     @in_float64
     def hazard(y: Array, a: Array, x: Array) -> Array:
         return sign * gamma_density(a, x, y)
 
     value = _log_tail(tail, other, far)
     smoothness = SmoothExcept(domain=NONNEGATIVE, has_shape_parameters=True)
-    return Elementwise(f"log_{tail.__name__}", value, [shape_slope, hazard], _LOG_PROBABILITY, smoothness=smoothness)
+    return Elementwise(f"log_{tail.__name__}", value, [in_shape, hazard], _LOG_PROBABILITY, smoothness=smoothness)
 
 
 def _in_nearer_end(sign: int, is_log: bool) -> Formula:
-    """x and y = 1 − x are one variable. The slope goes to the smaller, which has more digits."""
+    """Return the partial derivative of a beta tail in x (sign 1) or in y = 1 − x (sign −1).
+
+    The two are one variable, so the whole derivative goes to the smaller, which has more digits.
+    """
 
     @in_float64
     def partial(result: Array, a: Array, b: Array, x: Array, y: Array) -> Array:
@@ -138,7 +143,7 @@ def _swapped(tail: Formula) -> Formula:
 
 
 def _beta_in_shape(k: int) -> Formula:
-    return in_float64(lambda _, *args: shape_slope(beta_tail, _swapped(beta_tail), args, k))
+    return in_float64(lambda _, *args: shape_partial(beta_tail, _swapped(beta_tail), args, k))
 
 
 def _log_beta_in_shape(k: int) -> Formula:
@@ -148,15 +153,15 @@ def _log_beta_in_shape(k: int) -> Formula:
 @in_float64
 def _student_in_df(y: Array, df: Array, t: Array) -> Array:
     smaller = where(t < 0, t, -t)
-    slope = log_student_df_slope(log_stdtr, df, smaller)
-    return where(t < 0, slope, absorbing_mul(-np.exp(log_stdtr(df, smaller) - y), slope))
+    partial = log_student_df_partial(log_stdtr, df, smaller)
+    return where(t < 0, partial, absorbing_mul(-np.exp(log_stdtr(df, smaller) - y), partial))
 
 
 def _log_rise(u: Array) -> Array:
     return where(u < -40, u, log1mexp(-np.exp(u)))
 
 
-def _log_rise_slope(y: Array, u: Array) -> Array:
+def _log_rise_partial(y: Array, u: Array) -> Array:
     return where(u > 7, 0.0, np.exp(u - y - np.exp(u)))
 
 
@@ -179,6 +184,6 @@ log_stdtr: Elementwise = Elementwise(
     "log_stdtr", _log_tail(special.stdtr, lambda df, t: special.stdtr(df, -t), _far_student),
     [_student_in_df, in_float64(lambda y, df, t: np.exp(log_student_density(df, t) - y))], _LOG_PROBABILITY,
     smoothness=SMOOTH_IF_VALID)
-# log(1 − exp(−exp(u))): the chance of an event at the rate exp(u).
-log_rise = Elementwise("log_rise", _log_rise, [_log_rise_slope], _LOG_PROBABILITY, smoothness=SMOOTH, lower=_log_rise)
+# log(1 − exp(−exp(u))): the probability of an event at the rate exp(u).
+log_rise = Elementwise("log_rise", _log_rise, [_log_rise_partial], _LOG_PROBABILITY, smoothness=SMOOTH, lower=_log_rise)
 # fmt: on
