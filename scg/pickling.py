@@ -41,7 +41,7 @@ def this_process() -> Process:
 
 
 def boxes_in(exprs: Iterable[Expr]) -> list[BlackBox]:
-    return list(dict.fromkeys(e.attr[0] for e in exprs if e.op is BLACKBOX))
+    return list(dict.fromkeys(e.attr.box for e in exprs if e.op is BLACKBOX))
 
 
 def user_code(boxes: Sequence[BlackBox]) -> list[tuple[Any, Any, Any]]:

@@ -146,7 +146,7 @@ def _summed_costs(plan: Plan, costs: Sequence[Expr]) -> list[Expr]:
 
 
 def _along_vector(objective: Objective) -> Objective:
-    along = [argument(e.context, (ALONG, e.attr[0]), e.shape, e.dtype) for e in objective.wrt]
+    along = [argument(e.context, (ALONG, e.attr.name), e.shape, e.dtype) for e in objective.wrt]
     return objective._replace(along=along)
 
 

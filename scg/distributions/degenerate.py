@@ -44,7 +44,7 @@ def is_draw(x: Array) -> bool:
 
 
 def _is_param(x: Expr) -> bool:
-    return x.op is ARGUMENT and x.context.nodes[x.attr[0]].kind == "param"  # type: ignore[attr-defined]
+    return x.op is ARGUMENT and x.context.nodes[x.attr.name].kind == "param"  # type: ignore[attr-defined]
 
 
 def _only_rearranges(x: Expr) -> bool:

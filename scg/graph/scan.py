@@ -53,7 +53,7 @@ def _widened(init: Expr, update: Expr) -> Expr:
 def _check_pure(stop: Expr, loop_id: LoopId, declared_within: list[Node]) -> None:
     """A loop that has stopped stays so only if `until` gives the same answer for the same carry."""
     parts = topological_order([stop], lambda e: e.args if loop_id in e.loops else ())
-    boxes = [e.attr[0] for e in parts if e.op is BLACKBOX and loop_id in e.loops]
+    boxes = [e.attr.box for e in parts if e.op is BLACKBOX and loop_id in e.loops]
     if any(type(node) is not Node for node in declared_within) or any(box.takes_rng or box.state for box in boxes):
         raise GraphError(
             "`until` must be a function of the carry alone, with no draw, cost or state of its own. "

@@ -38,7 +38,7 @@ def close_twin_carries(declared: Declarations, frame: Frame) -> None:
     try:
         while unfinished := [(x, twin) for x, twin in frame.twin_carries.items() if len(twin) < 3]:
             for variable, twin in unfinished:
-                twin.append(_Copy(declared).of(frame.triples[variable.attr[1]][2]))
+                twin.append(_Copy(declared).of(frame.triples[variable.attr.position][2]))
     finally:
         declared.frames.pop()
 
@@ -57,7 +57,7 @@ def _check_effect(declared: Declarations, result: Expr, loops: Sequence[Expr], s
     param = next((e for e in flow.order if _is_param(declared, e) and result in flow.downstream([e])), None)
     if param is not None:
         raise GraphError(
-            f"`stop_gradient` would do nothing here: {param.attr[0]!r} reaches its argument only through draws, or a "
+            f"`stop_gradient` would do nothing here: {param.attr.name!r} reaches its argument only through draws, or a "
             "black box with `state=`, and those keep their dependence so that every estimator has the same mean. To "
             "hold a draw, put `stop_gradient` around its distribution's arguments.",
             site,
@@ -65,7 +65,7 @@ def _check_effect(declared: Declarations, result: Expr, loops: Sequence[Expr], s
 
 
 def _is_param(declared: Declarations, e: Expr) -> bool:
-    return e.op is ARGUMENT and isinstance(declared.nodes.get(e.attr[0]), Param)
+    return e.op is ARGUMENT and isinstance(declared.nodes.get(e.attr.name), Param)
 
 
 class _Copy:
@@ -81,9 +81,9 @@ class _Copy:
         params = [e for e in flow.order if _is_param(self.declared, e)]
         direct = flow.downstream(params, lambda e, i: e.op not in (STOCHASTIC, STOP_GRADIENT))
         # A black box runs a second time only if it must.
-        kept = {e for e in flow.order if e.op is BLACKBOX and (e not in direct or e.attr[0].state)}
+        kept = {e for e in flow.order if e.op is BLACKBOX and (e not in direct or e.attr.box.state)}
         kept |= {e for e in flow.order if e.op is STOCHASTIC or e.op is STOP_GRADIENT}
-        carries = (e for e in flow.order if e.op is CARRY and e.attr[0] in self.open)
+        carries = (e for e in flow.order if e.op is CARRY and e.attr.loop_id in self.open)
         changed = flow.downstream([*params, *carries], lambda e, i: e not in kept)
 
         def inputs(e: Expr) -> Sequence[Expr]:
@@ -124,25 +124,25 @@ class _Copy:
         return value
 
     def _rebuilt(self, e: Expr, args: list[Expr]) -> Expr:
-        loop_id = e.attr[0] if e.op is STEP or e.op is CARRY else None
+        loop_id = e.attr.loop_id if e.op is STEP or e.op is CARRY else None
         if _is_param(self.declared, e):
             return STOP_GRADIENT.make(e)
         if loop_id in self.loop_ids:
-            return e.op.make(attr=(self.loop_ids[loop_id], *e.attr[1:]), context=e.context)
+            return e.op.make(attr=e.attr._replace(loop_id=self.loop_ids[loop_id]), context=e.context)
         if e.op is CARRY and loop_id in self.open:
             return self._twin(e, self.open[loop_id])
         if e.op is LOOP:
             return LOOP.make(*args, attr=self.loop_ids[e.attr])
         if e.op is VALID_INDEX:
-            return VALID_INDEX.make(*args, attr=(e.attr[0], self._scope(e.attr[1])))
+            return VALID_INDEX.make(*args, attr=e.attr._replace(scope=self._scope(e.attr.scope)))
         return e.with_args(args)
 
     def _twin(self, variable: Expr, frame: Frame) -> Expr:
         if any(twin[0] is variable for twin in frame.twin_carries.values()):
             return variable
         if variable not in frame.twin_carries:
-            init = _Copy(self.declared).of(frame.triples[variable.attr[1]][1])
-            twin = carry(variable.attr[0], len(frame.triples), variable.shape, variable.dtype, self.declared)
+            init = _Copy(self.declared).of(frame.triples[variable.attr.position][1])
+            twin = carry(variable.attr.loop_id, len(frame.triples), variable.shape, variable.dtype, self.declared)
             frame.twin_carries[variable] = [twin, init]
             frame.triples.append(frame.twin_carries[variable])
         return frame.twin_carries[variable][0]

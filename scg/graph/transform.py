@@ -30,12 +30,12 @@ def transformed(
     frames = {scope[-1]: Frame(scope[-1].key, ids.get(key, key)) for key, scope in graph.scopes.items()}
 
     def rebuilt(e: Expr, args: list[Expr]) -> Expr:
-        if (e.op is STEP or e.op is CARRY) and e.attr[0] in ids:
-            return e.op.make(attr=(ids[e.attr[0]], *e.attr[1:]), context=e.context)
+        if (e.op is STEP or e.op is CARRY) and e.attr.loop_id in ids:
+            return e.op.make(attr=e.attr._replace(loop_id=ids[e.attr.loop_id]), context=e.context)
         if e.op is LOOP and e.attr in ids:
             return LOOP.make(args[0], constant(ids[e.attr].length, INT), *args[2:], attr=ids[e.attr])
         if e.op is VALID_INDEX:
-            return VALID_INDEX.make(*args, attr=(e.attr[0], tuple(frames[frame] for frame in e.attr[1])))
+            return VALID_INDEX.make(*args, attr=e.attr._replace(scope=tuple(frames[frame] for frame in e.attr.scope)))
         return e.with_args(args)
 
     roots: list[Expr] = []
@@ -123,7 +123,7 @@ def with_horizons(graph: FrozenGraph, horizons: Mapping[Hashable, int]) -> Froze
 def with_stopped_params(graph: FrozenGraph, values: Mapping[str, Array]) -> FrozenGraph:
     """Return a copy in which `stop_gradient` gives these values of the parameters, whatever a call passes."""
     stopped = [e for e in graph.flow.order if e.op is STOP_GRADIENT]
-    changed = {e: (constant(values[e.args[0].attr[0]], e.dtype),) for e in stopped}
+    changed = {e: (constant(values[e.args[0].attr.name], e.dtype),) for e in stopped}
     return transformed(graph, changed) if changed else graph
 
 

@@ -80,7 +80,7 @@ def _inside(e: Expr, loop_id: LoopId) -> bool:
 
 def _shifts(e: Expr, i: int) -> dict[int, int]:
     """How far a slice or a concatenation moves the indices of an input, along the axes that keep their order."""
-    window, sign = (e.attr, -1) if e.op is SLICE else (e.attr[1][i], 1) if e.op is ASSEMBLE else ((), 0)
+    window, sign = (e.attr, -1) if e.op is SLICE else (e.attr.windows[i], 1) if e.op is ASSEMBLE else ((), 0)
     return {a: sign * r.start for a, r in enumerate(window, e.ndim - len(window)) if r.step == 1 and len(r) > 1}
 
 
@@ -94,15 +94,15 @@ def _before(e: Expr, i: int, source: Expr, region: Pairing) -> list[Pairing]:
     if e.op is STACK:
         renamed[0] = e.args[0].attr
     elif e.op is AT_STEP and i == 0:
-        renamed[e.args[1].attr[0]] = 0
-    running = e.attr[0] % e.ndim if e.op in (CUMSUM, ACCUMULATE) and not e.attr[1] else None
+        renamed[e.args[1].attr.loop_id] = 0
+    running = e.attr.axis % e.ndim if e.op in (CUMSUM, ACCUMULATE) and not e.attr.reverse else None
     links, delayed = [], []
     for link in region:
         axis = renamed.get(link.axis, link.axis if isinstance(link.axis, LoopId) else None)
         if link.axis == running:
             delayed = [link, link._replace(later=True)]
         elif isinstance(axis, int) or (axis is not None and _inside(source, axis)):
-            later = link.later or (e.op is CARRY and axis is e.attr[0])
+            later = link.later or (e.op is CARRY and axis is e.attr.loop_id)
             links.append(Link(axis, link.term_axis, later, link.shift + shifts.get(link.axis, 0)))
     return [frozenset([*links, link]) for link in delayed] or [frozenset(links)]
 

@@ -219,7 +219,7 @@ class Smoothness:
             if node is not None and self._stops_taint(node):
                 self.pending.append((node.log_prob, _Use.ANY, node))
             elif e.op is LAST and e.args[0].attr.length and runs_in_full(e.args[0]):  # never the initial value itself
-                pending.append((carry_parts(e.args[0], e.args[1].attr[1])[2], e))
+                pending.append((carry_parts(e.args[0], e.args[1].attr.position)[2], e))
             else:
                 pending += [(source, e) for i, source in self.flow.edges[e] if differentiable(e, i)]
 

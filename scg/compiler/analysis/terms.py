@@ -173,7 +173,7 @@ def _is_sum(e: Expr) -> bool:
 
 def _running_total(loop: Expr, variable: Expr) -> Expr | None:
     """For a carry that only ever has things added to it: its start, plus the sum of what was added."""
-    _, init, update = carry_parts(loop, variable.attr[1])
+    _, init, update = carry_parts(loop, variable.attr.position)
     active = None
     if update.op is ew.where and update.args[2] is variable:
         active, update = update.args[:2]

@@ -48,7 +48,7 @@ class Chain:
             return None
         if changed_loops(counterfactuals.flow, counterfactuals.carries) != {loop.attr}:
             return None
-        updates = [carry_parts(loop, e.attr[1])[2] for e in counterfactuals.carries]
+        updates = [carry_parts(loop, e.attr.position)[2] for e in counterfactuals.carries]
         parts = topological_order(updates, lambda e: e.args if e.loops and e is not node.expr else ())
         fixed = all(e is node.expr or not e.loops or (e.args and e.op is not LOOP) for e in parts)
         return cls(node, counterfactuals) if fixed else None
@@ -90,7 +90,7 @@ class Chain:
         """The roots with the carries written in terms of outcomes, so that no step depends on another's draw."""
         replaced = {self.loop: self.loop, self.node.expr: current}
         for variable in self.carries:
-            _, init, update = carry_parts(self.loop, variable.attr[1])
+            _, init, update = carry_parts(self.loop, variable.attr.position)
             outside = {e: e for e in topological_order([update], lambda e: e.args if e.loops else ()) if not e.loops}
             before, final = (rewrite([update], None, outside | {self.node.expr: x})[0] for x in (previous, last))
             replaced |= {variable: where(self.step == 0, init, before), LAST.make(self.loop, variable): final}

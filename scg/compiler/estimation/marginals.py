@@ -176,7 +176,7 @@ class _Elimination:
         # A detached draw that depends on the node needs the sampled term for its own gradient.
         flow, copies = counterfactuals.copies_in([e for weighted in found.values() for e in weighted[:2]])
         spoilt = flow.downstream(
-            e for e in copies if (e.attr in self.ancestry.bits if e.op is STOCHASTIC else e.attr[0].state)
+            e for e in copies if (e.attr in self.ancestry.bits if e.op is STOCHASTIC else e.attr.box.state)
         )
         return {t: found[t.value] for t in reached if t.value in found and spoilt.isdisjoint(found[t.value][:2])}
 

@@ -138,7 +138,7 @@ class Reevaluator:
 
     def _refuse_state(self, counterfactuals: Counterfactuals, results: Sequence[Expr]) -> None:
         for e in counterfactuals.copies_in(results)[1]:
-            if e.op is BLACKBOX and e.attr[0].state:
+            if e.op is BLACKBOX and e.attr.box.state:
                 raise BiasError(
                     f"The estimator of the {self.node} evaluates the costs again, but a black box with `state=` "
                     'cannot be rewound. Use estimator="score", or keep the state in the graph.',

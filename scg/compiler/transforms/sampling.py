@@ -115,7 +115,7 @@ class Sobol(_InPairs):
         for e in noises:
             size = e.size * math.prod(loop_id.length for loop_id in e.loops)
             if size and used + size <= _MOST_DIMENSIONS and not any(loop_id.horizon for loop_id in e.loops):
-                self.starts[e.attr[1]], used = used, used + size
+                self.starts[e.attr.stream], used = used, used + size
         self.columns = _generator_columns(used, (samples // self.replicates + 1).bit_length()) if used else ()
 
     def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr | None:
@@ -124,7 +124,7 @@ class Sobol(_InPairs):
             return None
         step: Array = 0
         for number in (x for x in topological_order([key]) if x.op is STEP):
-            step = step * number.attr[0].length + number
+            step = step * number.attr.loop_id.length + number
         dimension = self.starts[stream] + step * e.size + positions(e.size, -1)
         pair, member = first_pair + positions(pairs, -3), positions(2, -2)
         point, replicate = (pair, member) if self.replicates == 2 else (2 * pair + member, 0)

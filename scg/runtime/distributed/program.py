@@ -111,7 +111,7 @@ class DistributedProgram(Program):
         self.block = math.ceil(min(fitting, _MAX_PIECES) / len(self.parts))  # calls
         self.job = _PartRunner(backend, {len(part): build(len(part)) for part in self.parts}, defaults)
         operations = topological_order([e for results in self.job.results.values() for e in results])
-        self.read = {e.attr[0] for e in operations if e.op is ARGUMENT}
+        self.read = {e.attr.name for e in operations if e.op is ARGUMENT}
         self.result_bytes = sum(e.nbytes for part in self.parts for e in self.job.results[len(part)])
         self.workers = Workers(executor, self.job)
         # A slow simulator comes with few samples. Smaller groups would cost variance, so instead workers record
