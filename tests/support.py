@@ -6,6 +6,8 @@ import numpy as np
 
 import scg
 from scg.backends.native.sharding import planner
+from scg.display.stages import STAGES, results_of, stage_value
+from scg.ir.verifier import verify
 
 BACKENDS = ("native", "autograd")
 DTYPES = (np.float64, np.float32)
@@ -33,6 +35,14 @@ def force_sharding(monkeypatch, seed):
     monkeypatch.setattr(planner, "_SHORTEST", 3)
     monkeypatch.setattr(planner, "_rows", lambda costs: max(-(-costs.size // rng.choice([2, 3, 4, 7])), 2))
     monkeypatch.setattr(planner.PhaseCosts, "time", lambda costs, _: costs.unsharded - rng.uniform(-0.1, 1))
+
+
+def verify_stages(s, order=1, names=STAGES):
+    """That these stages of the compiler keep the rules of the IR."""
+    for name in names:
+        value = stage_value(s._programs_of(order), name)
+        if not isinstance(value, str):
+            verify(list(results_of(value).values()))
 
 
 def slope(function, at):

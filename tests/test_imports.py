@@ -11,37 +11,29 @@ import scg
 
 ROOT = Path(scg.__file__).parent
 LAYERS = """
-    errors files locks limits arrays extras traced_loss ir baselines frontend sampling constraints distributions
-    estimators declarations variables pickling analysis black_box stop_gradient scan signature graph passes
-    backends spread compiler growth repeater jax_function display surrogate training trust
-"""
-ON_FIRST_USE = {("graph", "display"), ("surrogate", "trust")}  # the methods that hand over to a tool
+    errors limits _utils ir frontend distributions estimators graph pickling compiler backends runtime display interop
+    uncertainty builder surrogate training diagnostics
+""".split()  # noqa: SIM905
 
 
-def imports(statements):
-    for x in statements:
+def imports(file):
+    """All that it imports of scg, also within functions and under TYPE_CHECKING."""
+    for x in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(x, ast.ImportFrom) and x.module.partition(".")[0] == "scg":
             for name in (f"{x.module}.{alias.name}" for alias in x.names):
-                yield name if ROOT.parent.joinpath(*name.split(".")).with_suffix(".py").exists() else x.module
-
-
-def layer(module):
-    return module.split(".")[1]
+                path = ROOT.parent.joinpath(*name.split("."))
+                yield name if path.with_suffix(".py").exists() or path.is_dir() else x.module
 
 
 def test_imports_run_one_way():
     modules = networkx.DiGraph()
     for file in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
         name = ".".join(file.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
-        tree = ast.parse(file.read_text("utf-8"))
-        modules.add_edges_from((name, other) for other in imports(tree.body))
-        functions = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef))
-        for other in (other for function in functions for other in imports(ast.walk(function))):
-            if (layer(name), layer(other)) not in ON_FIRST_USE:
-                modules.add_edge(name, other)
-    height = LAYERS.split().index
-    assert [(a, b) for a, b in modules.edges if height(layer(a)) < height(layer(b))] == []
-    assert list(networkx.simple_cycles(modules)) == []
+        modules.add_edges_from((name, other) for other in imports(file))
+    height = {module: LAYERS.index(module.split(".")[1]) for module in modules}
+    assert [(a, b) for a, b in modules.edges if height[a] < height[b]] == []
+    assert [cycle for cycle in networkx.strongly_connected_components(modules) if len(cycle) > 1] == []
+    assert not any(".native" in b for a, b in modules.edges if a.startswith("scg.backends.jax"))
 
 
 def test_a_gradient_needs_no_optional_or_slow_package():

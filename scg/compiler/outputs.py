@@ -45,7 +45,11 @@ def value_outputs(plan: Plan, tiling: Tiling) -> SampleProgram:
 
 
 def gradient_outputs(
-    loss: Loss, tiling: Tiling | None = None, derivative: int = 1, with_loss: bool = False, finite: bool = True
+    loss: Loss,
+    tiling: Tiling | None = None,
+    derivative: int | None = None,
+    with_loss: bool = False,
+    finite: bool = True,
 ) -> SampleProgram:
     """Return the program of a derivative.
 
@@ -54,13 +58,13 @@ def gradient_outputs(
     Args:
         loss: The surrogate loss.
         tiling: By default, that of all the samples of the request.
-        derivative: With 2, a Hessian-vector product takes the gradients' place.
+        derivative: With 2, a Hessian-vector product takes the gradients' place. By default it is the request's order.
         with_loss: Whether to return L too.
         finite: Whether the status requires the gradients to be finite.
     """
     plan, request, zeros, state = loss.plan, loss.plan.request, loss.zero_probabilities, loss.state
     tiling = tiling or Tiling(request.graph, request.samples, tile_size(request.graph, loss.work), plan.sampling)
-    wanted = objectives(loss, derivative)
+    wanted = objectives(loss, derivative or request.order)
     overruns = [pair for x in loss.contributions.values() for pair in x.reevaluation.overruns]
     cut_short = _numbered(
         "cut short", [_any([flag, *(x for own, x in overruns if own is flag)]) for flag in plan.facts.checks.cut_short]

@@ -16,7 +16,7 @@ from scg.ir.protocol import ArrayProtocol
 from scg.ir.smoothness import (
     SMOOTH,
     UNDECLARED,
-    Facts,
+    ArgumentFacts,
     SmoothExcept,
 )
 
@@ -226,11 +226,11 @@ class Primitive:
 
     def jumps(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
         """Return the arguments in which the result may be discontinuous, by the declared smoothness."""
-        return e.args if self.smoothness.may_be_discontinuous(e, Facts(range_of)) else ()
+        return e.args if self.smoothness.may_be_discontinuous(e, ArgumentFacts(range_of)) else ()
 
     def poles(self, e: Expr, range_of: Callable[[Expr], Interval]) -> Sequence[Expr]:
         """Return the arguments at whose zero the result is discontinuous, by the declared smoothness."""
-        return self.smoothness.poles(e, Facts(range_of))
+        return self.smoothness.poles(e, ArgumentFacts(range_of))
 
     def lower(self, e: Expr) -> Expr | None:
         """Return the same value in simpler operations, or None. Lowering comes after differentiation."""

@@ -24,7 +24,7 @@ from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
 _Expr = Any  # `scg.ir.expr` imports this module
 
 
-class Facts(NamedTuple):
+class ArgumentFacts(NamedTuple):
     """What an analysis has proved about a primitive's arguments. The defaults prove nothing."""
 
     range_of: Callable[[_Expr], Interval] = lambda x: REAL
@@ -34,40 +34,40 @@ class Facts(NamedTuple):
 
 
 # Whether an expression may meet the feature, given the facts. True is always safe.
-Condition = Callable[[_Expr, Facts], bool]
+Condition = Callable[[_Expr, ArgumentFacts], bool]
 
 
-def nowhere(e: _Expr, facts: Facts) -> bool:
+def nowhere(e: _Expr, facts: ArgumentFacts) -> bool:
     return False
 
 
-def anywhere(e: _Expr, facts: Facts) -> bool:
+def anywhere(e: _Expr, facts: ArgumentFacts) -> bool:
     return True
 
 
-def at_zero(e: _Expr, facts: Facts) -> bool:
+def at_zero(e: _Expr, facts: ArgumentFacts) -> bool:
     """Return whether the first argument may change its sign."""
     x = e.args[0]
     return not (facts.range_of(x).within(NONNEGATIVE) or facts.range_of(x).excludes_zero or facts.keeps_sign(x))
 
 
-def at_tie(e: _Expr, facts: Facts) -> bool:
+def at_tie(e: _Expr, facts: ArgumentFacts) -> bool:
     """Return whether the first two arguments may cross each other."""
     x, y = map(facts.range_of, e.args[:2])
     return x.low < y.high and y.low < x.high
 
 
-def at_origin(e: _Expr, facts: Facts) -> bool:
+def at_origin(e: _Expr, facts: ArgumentFacts) -> bool:
     """Return whether all arguments may be zero at once."""
     return not (any(facts.range_of(x).excludes_zero for x in e.args) or all(map(facts.keeps_sign, e.args)))
 
 
-def at_singular_matrix(e: _Expr, facts: Facts) -> bool:
+def at_singular_matrix(e: _Expr, facts: ArgumentFacts) -> bool:
     """Return whether the first argument, a matrix, may become singular."""
     return not facts.stays_invertible(e.args[0])
 
 
-def at_end_of_domain(e: _Expr, facts: Facts) -> bool:
+def at_end_of_domain(e: _Expr, facts: ArgumentFacts) -> bool:
     """Return whether the argument may touch an end of the declared domain and turn back, as in `sqrt(x * x)`."""
     declared = e.op.smoothness
     domain, x = declared.domain_of(e), e.args[-1 if declared.has_shape_parameters else 0]
@@ -105,7 +105,7 @@ class SmoothExcept:
     jumps: Condition = nowhere
     kinks: Condition = nowhere
     cusps: Condition = at_end_of_domain
-    poles: Callable[[_Expr, Facts], Sequence[_Expr]] = lambda e, facts: ()
+    poles: Callable[[_Expr, ArgumentFacts], Sequence[_Expr]] = lambda e, facts: ()
     poles_outside: Interval | None = None
     domain: Interval | Callable[[_Expr], Interval] = REAL
     has_shape_parameters: bool = False
@@ -120,7 +120,7 @@ class SmoothExcept:
         """Return whether finite arguments give no NaN, except at single points such as 0 / 0."""
         return not self.assumes_valid and self.domain_of(e) == REAL
 
-    def may_be_discontinuous(self, e: _Expr, facts: Facts) -> bool:
+    def may_be_discontinuous(self, e: _Expr, facts: ArgumentFacts) -> bool:
         """Return whether the value may jump, or pass one of the poles that `poles_outside` declares."""
         safe = self.poles_outside
         return self.jumps(e, facts) or not (safe is None or all(facts.range_of(x).within(safe) for x in e.args))

@@ -19,7 +19,7 @@ from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.routines import REPEAT
 from scg.ir.ranges import find_ranges
 from scg.ir.smoothness import (
-    Facts,
+    ArgumentFacts,
 )
 from scg.uncertainty.saturation import SATURATING, is_distribution_function
 
@@ -97,7 +97,7 @@ class Exactness(Reference):
 
 def is_event(e: Expr) -> bool:
     """Return whether e may jump or have a kink for some arguments, by its primitive's declaration."""
-    declared, nothing_known = e.op.smoothness, Facts()
+    declared, nothing_known = e.op.smoothness, ArgumentFacts()
     if isinstance(e.op, Marker):  # A formula's kinks are those of the operations inside it.
         return not e.is_float
     return not e.is_float or declared.may_be_discontinuous(e, nothing_known) or declared.kinks(e, nothing_known)

@@ -55,7 +55,9 @@ class Declaring:
             "learned": scg.Learned(self.critic * earlier, 2.0),
         }.get(statement.baseline, statement.baseline)
         name = f"s{next(self.numbers)}"
-        node = self.graph.stochastic(name, dist, shape + dist.event_shape, statement.estimator, baseline)
+        sticks = statement.estimator == "pathwise" and statement.own_log_prob and baseline is not None
+        estimator = scg.StickingTheLanding() if sticks else statement.estimator
+        node = self.graph.stochastic(name, dist, shape + dist.event_shape, estimator, baseline)
         log_prob = dist.log_prob(node).reshape(statement.shape) if statement.own_log_prob else None
         return family.value_of(node).reshape(statement.shape), log_prob
 

@@ -13,6 +13,7 @@ from tests.fuzz.operations import weights
 from tests.fuzz.programs import ROWS, Apply, Draw, Loop, draws_in, parameters, walk
 from tests.fuzz.rows import Hazard
 from tests.fuzz.truth import Truth
+from tests.support import verify_stages
 
 MOST_FORCED_CALLS = 64
 SAMPLES, FEWEST_CALLS, MOST_CALLS, RETEST_EFFORT = 50_000, 20, 4000, 16
@@ -118,6 +119,7 @@ def compare(program, truth, exact_only, with_jax):
         if exact_only:
             return "exact"
 
+        verify_stages(reference, program.order, ("loss", "hoisted", "packed", "simplified"))
         s, *others = (
             scg.surrogate(graph, program.samples, seed=0, sampling=program.sampling, backend=backend)
             for backend in ("native", "jax")[: 1 + with_jax]

@@ -20,7 +20,7 @@ from scg.ir.ops import elementwise as ew
 from scg.ir.ops import linalg, lookup, loops, markers, reductions, routines, running, sorting, windows
 from scg.ir.ops.samples import PerSample
 from scg.ir.ranges import find_ranges
-from scg.ir.smoothness import DISCONTINUOUS, SMOOTH, Facts, SmoothExcept, anywhere, at_zero
+from scg.ir.smoothness import DISCONTINUOUS, SMOOTH, ArgumentFacts, SmoothExcept, anywhere, at_zero
 from tests.ir.primitives import PRIMITIVES
 
 POINTS = 1025
@@ -100,7 +100,7 @@ def check_elementwise(op):
     partials = [vjp([e], [np.ones_like(e)], [args[i]])[0] for i in moving]
     program = Reference([e, e if lowered is None else lowered, *partials])
     for box in boxes(e):
-        facts = Facts(dict(zip(args, box)).__getitem__)
+        facts = ArgumentFacts(dict(zip(args, box)).__getitem__)
         for i, share in itertools.product(range(len(args)), (0.5, 0.8125)[: len(args)]):
             line = np.linspace(0, 1, POINTS)
             points = [x.low[0] + (x.high[0] - x.low[0]) * (line if k == i else share) for k, x in enumerate(box)]
@@ -223,4 +223,4 @@ def test_any_other_primitive_is_as_it_declares(op):
     assert_same(by_lowering, values)
     assert_in_range(values, find_ranges(Flow([e]))[e])
     if op.name not in OWN_DERIVATIVE and op is not routines.REPEAT:
-        assert_follows_its_derivative(e, Facts(), totals, derivatives, line[1] - line[0])
+        assert_follows_its_derivative(e, ArgumentFacts(), totals, derivatives, line[1] - line[0])

@@ -14,7 +14,6 @@ import pytest
 import scg
 from scg.runtime.distributed import workers
 from tests import simulator
-from tests.runtime.test_executor import cluster, processes  # noqa: F401
 from tests.support import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

@@ -88,7 +88,7 @@ def _before(e: Expr, i: int, source: Expr, region: Pairing) -> list[Pairing]:
     """What the elements of an input reach, given what those of the result do."""
     if not region:
         return [region]
-    kept = {a: a for a in range(e.ndim)} if e.op is CARRY else e.op.axes(e, i)
+    kept = e.op.axes(e, i)
     shifts = _shifts(e, i)
     renamed: dict[Any, Any] = {b: a for a, b in kept.items()} | {a: a for a in shifts}
     if e.op is STACK:

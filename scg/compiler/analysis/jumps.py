@@ -22,7 +22,7 @@ from scg.ir.ops.noise import NOISE
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, scalar_of
 from scg.ir.ops.sorting import ARGSORT
 from scg.ir.smoothness import (
-    Facts,
+    ArgumentFacts,
 )
 
 
@@ -43,7 +43,7 @@ class Jumps:
         discrete = {node.expr for node in graph.stochastic if node.distribution.discrete}
         self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
         self.matrices = Matrices(self.ranges, self.continuous)
-        self.facts = Facts(
+        self.facts = ArgumentFacts(
             self.ranges.__getitem__, self.continuous.__contains__, self._keeps_sign, self.matrices.stays_invertible
         )
         # A comparison also flips where a side turns NaN.

@@ -27,7 +27,6 @@ from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import outcome_mul, where
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.markers import STOCHASTIC
-from scg.ir.ops.samples import PerSample
 from scg.ir.ops.shapes import full, move_axis
 
 # What the default lets enumeration add, as multiples of one sample's work. See docs/estimators.md.
@@ -67,7 +66,7 @@ class _Elimination:
         self.work = 0
 
         flow = Flow([term.value for term in plan.terms])
-        per_sample = flow.downstream(e for e in flow.order if isinstance(e.op, PerSample))
+        per_sample = flow.per_sample()
         shared = (e for e in flow.order if e.args and e not in per_sample)
         self.plain_work = work(per_sample) + work(shared) / self.samples
         self._patience = 50 * len(flow.order) + 10_000  # visits; keeps the default's compile time linear

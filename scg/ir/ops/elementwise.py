@@ -19,7 +19,7 @@ from scg.ir.smoothness import (
     SMOOTH,
     SMOOTH_IF_VALID,
     UNDECLARED,
-    Facts,
+    ArgumentFacts,
     SmoothExcept,
     at_origin,
     at_tie,
@@ -256,7 +256,7 @@ def _unary(ufunc: np.ufunc, smoothness: SmoothExcept, interval: Interval) -> Ele
 def _comparison(ufunc: np.ufunc) -> Elementwise:
     """Return the primitive for a comparison, which jumps unless the ranges of its sides decide it."""
 
-    def is_undecided(e: Expr, facts: Facts) -> bool:
+    def is_undecided(e: Expr, facts: ArgumentFacts) -> bool:
         a, b = map(facts.range_of, e.args)
         below = a.high < b.low or (ufunc is np.less_equal and a.high == b.low)
         above = a.low > b.high or (ufunc is np.less and a.low == b.high)
@@ -300,14 +300,14 @@ def _power_has_finite_derivative(x: Interval, p: Interval) -> bool:
     return is_polynomial or is_clear_of_zero(x)
 
 
-def _power_has_cusp(e: Expr, facts: Facts) -> bool:
+def _power_has_cusp(e: Expr, facts: ArgumentFacts) -> bool:
     """Return whether the base may touch zero under a fractional exponent below 1, as in `(x * x) ** 0.5`."""
     x, p = e.args
     n = scalar_of(p)
     return (n is None or n % 1 != 0) and facts.range_of(p).low < (1.0, 0) and not facts.keeps_sign(x)
 
 
-def _at_branch_cut(e: Expr, facts: Facts) -> bool:
+def _at_branch_cut(e: Expr, facts: ArgumentFacts) -> bool:
     y, x = map(facts.range_of, e.args)
     return not (x.within(POSITIVE) or y.excludes_zero)
 
