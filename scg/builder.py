@@ -1,4 +1,4 @@
-"""The graph that users declare."""
+"""`Graph`, in which users declare their nodes."""
 
 import operator
 from collections.abc import Callable
@@ -30,7 +30,20 @@ if TYPE_CHECKING:  # What only some programs need is imported on first use.
 
 
 class Graph(Portable):
-    """A stochastic computation graph, written for one sample. Its objective is E[Σ costs]."""
+    """A stochastic computation graph, written for one sample. Its objective is E[Σ costs].
+
+    Each method that declares a node returns it as a symbolic array, which NumPy's operators and functions accept.
+
+    Args:
+        dtype: The type of all floats in the graph: `np.float64` or `np.float32`.
+
+    Example:
+        >>> g = scg.Graph()
+        >>> x = g.stochastic("x", scg.Normal(g.param("theta", 0.0), 1.0))
+        >>> _ = g.cost("exceeds", x > 0)
+        >>> round(float(scg.surrogate(g, samples=100_000, seed=0).grad()["theta"]), 1)
+        0.4
+    """
 
     def __init__(self, dtype: Any = np.float64) -> None:
         if dtype not in (FLOAT32, FLOAT64):
@@ -40,10 +53,13 @@ class Graph(Portable):
         self._make_current()
 
     def param(self, name: str, value: Array, constraint: Any = None) -> Expr:
-        """A member of Θ, with its default value.
+        """Declare a parameter: a member of Θ, in which the objective can be differentiated.
 
-        `constraint` is "positive", (low, high), "simplex" or "cholesky". Values and gradients stay in
-        natural units, and `fit` keeps the value inside.
+        Args:
+            name: Its key in `params=` and in gradients.
+            value: Its default value, which also fixes its shape.
+            constraint: "positive", (low, high), "simplex" or "cholesky". Values and gradients stay in natural units,
+                and `fit` keeps the value inside.
         """
         what = self._new("param", name)
         default = self._default(value, what, self.dtype)
@@ -54,31 +70,50 @@ class Graph(Portable):
         return self.declared.add(Param(name, expr, (), default, rule, labels=labels_of(value)))
 
     def input(self, name: str, value: Array) -> Expr:
-        """Data, which a call may replace by an array of the same shape. Integers stay integers."""
+        """Declare data, which a call may replace by an array of the same shape.
+
+        Args:
+            name: Its key in `inputs=`.
+            value: Its default value. Integers and booleans keep their type.
+        """
         what = self._new("input", name)
         default = self._default(value, what)
         expr = argument(self.declared, name, default.shape, default.dtype)
         return self.declared.add(Input(name, expr, (), default, labels=labels_of(value)))
 
     def deterministic(self, name: str, expr: Array) -> Expr:
-        """Names a square node, so that `sample` returns it and errors mention it."""
+        """Name an expression, so that `sample` returns it, pictures show it and errors mention it.
+
+        Args:
+            name: A name that no other node has.
+            expr: A node, or a plain array.
+        """
         value = self._expr(expr, self._new("node", name))
         return self.declared.add(Node(name, NAMED.make(value, attr=name, context=self.declared), self.declared.scope))
 
     def cost(self, name: str, expr: Array) -> Expr:
-        """A cost node. An array is summed, and a boolean counts as 0 or 1."""
+        """Declare a cost, whose expected sum is part of the objective.
+
+        Args:
+            name: A name that no other node has.
+            expr: A node or a plain array. All its elements are summed, and a boolean counts as 0 or 1.
+        """
         value = cast(self._expr(expr, self._new("cost", name)), self.dtype)
         return self.declared.add(Cost(name, NAMED.make(value, attr=name, context=self.declared), self.declared.scope))
 
     def stochastic(
         self, name: str, dist: Distribution, shape: Any = None, estimator: Any = None, baseline: Any = "auto"
     ) -> Expr:
-        """A circle node.
+        """Declare a random draw.
 
-        `shape` is the draw's full shape; by default, the distribution's. `estimator` is None for the
-        compiler's choice, "score", "pathwise", "enumerate", "measure_valued", "disarm", "rebar", or an
-        `Estimator`. `baseline` is "auto", None, "leave_one_out", a `MovingAverage`, a `Learned`, or a number or
-        expression to subtract.
+        Args:
+            name: A name that no other node has. With the seed, it determines the draw's noise.
+            dist: Its distribution, whose arguments may be nodes.
+            shape: The draw's full shape. By default it is the distribution's.
+            estimator: How the gradient passes it: None for the compiler's choice, "score", "pathwise", "enumerate",
+                "measure_valued", "disarm", "rebar", or an `Estimator`.
+            baseline: What a score-function estimator subtracts from the downstream cost: "auto", None,
+                "leave_one_out", a number, a node, or a `Baseline` such as `MovingAverage` or `Learned`.
         """
         what = self._new("stochastic node", name)
         if not isinstance(dist, Distribution):
@@ -108,17 +143,29 @@ class Graph(Portable):
         length: int | None = None,
         until: Callable[[Any], Array] | None = None,
     ) -> tuple[Any, Any]:
-        """A loop: `step(carry, x) -> (carry, y)`. Returns the last carry and the stacked ys.
+        """Declare a loop. Return its last carry, and its `y` of each step stacked on a leading axis.
 
-        `step` may declare stochastic and cost nodes. Once `until(carry)` holds before a step, the carry
-        stays, and costs and ys are zero. With `until` and no `length` or `xs`, it runs until each sample has stopped,
-        and has no ys.
+        Args:
+            step: A function `step(carry, x) -> (carry, y)`, which is traced. It may declare nodes and other loops.
+            init: The first carry: a number, an array, or a tuple or dict of them.
+            xs: Arrays with one entry for each step, in any such structure.
+            length: The number of steps, if there are no `xs`.
+            until: A function of the carry. Once it holds before a step, the carry stays, and costs and `y` are zero.
+                With no `length` or `xs`, the loop runs until each sample has stopped, and `y` must be None.
+
+        Example:
+            >>> g = scg.Graph()
+            >>> rate = g.param("rate", 1.0)
+            >>> wealth, _ = g.scan(lambda wealth, _: (wealth * rate, None), 1.0, length=10)
+            >>> _ = g.cost("wealth", wealth)
+            >>> float(scg.surrogate(g).grad()["rate"])
+            10.0
         """
         self._make_current()
         return trace_scan(self.declared, self._expr, step, init, xs, length, until)
 
     def to_networkx(self) -> Any:
-        """A `DiGraph` of the named nodes, each with its `kind`.
+        """Return a `networkx.DiGraph` of the named nodes, each with its `kind`.
 
         An edge from one step of a loop to a later one has `carried=True`; the others form a DAG.
         """
@@ -134,7 +181,12 @@ class Graph(Portable):
         return graph
 
     def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
-        """Saves a picture as .svg, .png, .pdf or .dot. `highlight` shades a node's DEPS and downstream costs."""
+        """Return a picture of the graph, which a notebook shows.
+
+        Args:
+            path: Where to save it, as .svg, .png, .pdf or .dot.
+            highlight: The name of a node whose DEPS and downstream costs to shade.
+        """
         from scg.display.pictures import graph_picture
 
         return graph_picture(self.declared, path, highlight)
@@ -153,6 +205,7 @@ class Graph(Portable):
         constant_labels.set(self.declared.constant_labels)
 
     def _new(self, kind: str, name: str) -> str:
+        """Check that a name is free, and return the words by which errors refer to the new node."""
         self._make_current()
         if not isinstance(name, str) or not name:
             raise GraphError(f"A {kind} takes its name first, as a string: got {name!r}.")
@@ -162,7 +215,7 @@ class Graph(Portable):
         return f"{kind} {name!r}"
 
     def _default(self, value: Array, what: str, dtype: np.dtype | None = None) -> np.ndarray:
-        """With no `dtype`, integers and booleans stay what they are."""
+        """Return a read-only copy of a default value. With no `dtype`, integers and booleans keep their type."""
         check_arithmetic(value, f"The value of {what}")
         array = clean(value, f"The value of {what}")
         if dtype is None:
@@ -172,6 +225,7 @@ class Graph(Portable):
         return default
 
     def _expr(self, value: Array, what: str) -> Expr:
+        """Return a value as an expression that may be used here."""
         try:
             value = as_operand(value)
         except GraphError as error:
@@ -207,7 +261,7 @@ class Graph(Portable):
         return broadcast(density, elements)
 
     def _elements(self, dist: Distribution, shape: Any, what: str) -> Shape:
-        """The shape of the node's independent elements."""
+        """Return the shape of the node's independent elements: its full shape without the event's axes."""
         if shape is None:
             return dist.batch_shape
         try:

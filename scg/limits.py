@@ -13,7 +13,8 @@ NAMED_NODES, OPERATIONS, NESTED_LOOPS = 100_000, 1_000_000, 16
 INDICES = 2**28  # along an axis that an operation counts through
 OPEN_STEPS = 2**20  # of a loop with no length
 HESSIAN_ROWS = 2**14
-BRANCHES_HELD, BRANCHES_WORK = 2**28, 2**36  # elements that a node's estimator may keep, and compute, per sample
+# The elements that a node's estimator may keep, and may compute, in each sample.
+COUNTERFACTUAL_MEMORY, COUNTERFACTUAL_WORK = 2**28, 2**36
 SURELY_FITS = 2**26  # bytes, up to which free memory is not checked
 _RESERVE = 2**28  # bytes of address space, for the stacks and buffers of threads and of BLAS
 

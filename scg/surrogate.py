@@ -1,4 +1,4 @@
-"""The compiled graph that users call."""
+"""`surrogate`, and the compiled graph that users call."""
 
 import functools
 import importlib
@@ -69,7 +69,26 @@ def surrogate(
     backend: str = "native",
     executor: Any = None,
 ) -> "Surrogate":
-    """Compiles the graph as it is now. `wrt` and `costs` select parameters and costs by name."""
+    """Return the graph's gradient estimator. Each kind of call is compiled when it is first made.
+
+    Args:
+        graph: It is taken as it is now. Nodes that are declared later do not reach the result.
+        samples: How many samples each call averages.
+        wrt: The names of the parameters to differentiate in. By default, all.
+        costs: The names of the costs in the objective. By default, all.
+        seed: Makes the sequence of calls reproducible.
+        sampling: How the samples relate: "iid", "antithetic" or "sobol".
+        backend: "native", "jax", or "autograd" for the slow reference.
+        executor: A `concurrent.futures.Executor` or a Dask client, over whose workers to spread the samples.
+
+    Example:
+        >>> g = scg.Graph()
+        >>> coin = g.stochastic("coin", scg.Bernoulli(probs=g.param("p", 0.25, (0, 1))))
+        >>> _ = g.cost("prize", 8 * coin)
+        >>> s = scg.surrogate(g)
+        >>> s.value(), float(s.grad()["p"]), s.estimator("coin")
+        (2.0, 8.0, 'enumerate')
+    """
     if not isinstance(graph, Graph):
         raise GraphError(f"`surrogate` takes an `scg.Graph`, not {graph!r}.")
     samples = checked_count(samples, "samples")
@@ -83,9 +102,14 @@ def surrogate(
 
 
 class Surrogate(Portable):
-    """Each call draws fresh samples. `params` and `inputs` are dicts by name, and may be partial.
+    """A compiled graph, which `scg.surrogate` returns. Printing it shows L and each node's estimator.
 
-    An integer `seed=` on a call fixes that call's samples.
+    Most methods take these arguments:
+
+    Args:
+        params: Values of parameters, in a dict by name. Those that it leaves out keep their defaults.
+        inputs: The same for inputs.
+        seed: An integer that fixes this call's samples. Otherwise each call draws fresh ones.
     """
 
     def __init__(
@@ -146,22 +170,31 @@ class Surrogate(Portable):
 
     @limits.within_memory()
     def complete_params(self, params: Values) -> dict[str, np.ndarray]:
-        """Clean copies of these values, and of the defaults for the parameters that they leave out."""
+        """Return checked copies of these values, and of the defaults for the parameters that they leave out."""
         arguments = self._arguments(params, None, 0)
         return {name: np.array(arguments[name], like.dtype, order="C") for name, like in self.signature.params.items()}
 
     def next_seed(self) -> int:
-        """A fresh seed from the surrogate's own, for randomness outside the graph."""
+        """Return a fresh seed that derives from the surrogate's own, for randomness outside the graph."""
         return self.seed * 2**64 + next(self._calls)
 
     def grad(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Gradient:
-        """An unbiased estimate of ∇ E[Σ costs], averaged over the samples."""
+        """Return an unbiased estimate of ∇ E[Σ costs], averaged over the samples, in a dict by parameter.
+
+        See the class for `params`, `inputs` and `seed`.
+
+        Example:
+            >>> g = scg.Graph()
+            >>> _ = g.cost("c", g.stochastic("x", scg.Normal(3 * g.param("t", 0.0), 1.0)))
+            >>> scg.surrogate(g).grad({"t": 1.0}, seed=0)
+            {'t': array(3.)}
+        """
         return self.value_and_grad(params, inputs, seed)[1]
 
     def value_and_grad(
         self, params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> tuple[float, Gradient]:
-        """The mean total cost, and the gradient from the same samples."""
+        """Return the mean total cost, and the gradient from the same samples. See `grad`."""
         programs, arguments = self.programs, self._arguments(params, inputs, seed)
         try:
             return self._differentiate(programs, programs.gradient_program, arguments)[:2]
@@ -170,7 +203,7 @@ class Surrogate(Portable):
             raise
 
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
-        """The mean total cost."""
+        """Return the mean total cost over the samples. It is exact over the nodes that are summed out."""
         program, arguments = self.programs.value_program, self._arguments(params, inputs, seed)
         status = program(arguments)[0].tolist()
         if status[ERROR]:
@@ -188,21 +221,38 @@ class Surrogate(Portable):
         atol: float | None = None,
         max_repeats: int | None = None,
     ) -> "Estimate":
-        """The gradient and the cost with their standard errors, over independent repeats of a call.
+        """Return the gradient and the cost with their standard errors, from independent repeats of a call.
 
-        With `rtol` or `atol` it goes on until that precision, or `max_repeats`.
+        Args:
+            params, inputs, seed: See the class.
+            repeats: How many calls to average; with a tolerance, how many to start with.
+            rtol, atol: Go on until each standard error is within this relative or absolute tolerance.
+            max_repeats: The most calls to make on the way to that tolerance.
+
+        Example:
+            >>> g = scg.Graph()
+            >>> _ = g.cost("c", g.stochastic("n", scg.Poisson(g.param("rate", 2.0))))
+            >>> found = scg.surrogate(g, seed=0).estimate(rtol=0.01)
+            >>> bool(abs(found.grad["rate"] - 1) < 4 * found.stderr["rate"] < 0.05)
+            True
         """
         from scg.uncertainty.estimate import estimate
 
         return estimate(self.replicator(params, inputs, seed), repeats, rtol, atol, max_repeats)
 
     def replicator(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Replicator:
+        """Return what runs independent replications of one gradient call, for `estimate` and `check`."""
         return Replicator(self.programs, self._arguments(params, inputs, seed))
 
     def surrogate_loss(
         self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1
     ) -> Any:
-        """L(Θ, S), averaged over the samples. autograd can differentiate it in `params`, `order` times."""
+        """Return L(Θ, S), averaged over the samples. Its derivative under autograd is that of `grad`.
+
+        Args:
+            params, inputs, seed: See the class.
+            order: How many times autograd may differentiate it in `params`: 1 or 2.
+        """
         programs = self._programs_of(order)
         if isbox(inputs) or (isinstance(inputs, Mapping) and any(map(isbox, inputs.values()))):
             raise GraphError("An input is not differentiated. Declare it with `g.param`.")
@@ -217,9 +267,11 @@ class Surrogate(Portable):
     def hvp(
         self, vector: Mapping[str, Any], params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> Gradient:
-        """An unbiased estimate of the Hessian of E[Σ costs] times a vector, which is a dict like the gradient.
+        """Return an unbiased estimate of the Hessian of E[Σ costs] times a vector, in a dict with the vector's keys.
 
-        The result has the vector's keys, and a parameter that it leaves out counts as zero.
+        Args:
+            vector: A dict like the gradient. A parameter that it leaves out counts as zero.
+            params, inputs, seed: See the class.
         """
         if not hasattr(vector, "items"):
             raise GraphError(f"The vector goes in a dict by name, not in a {type(vector).__name__}.")
@@ -228,9 +280,9 @@ class Surrogate(Portable):
 
     @limits.within_memory()
     def hessian(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> dict[str, Gradient]:
-        """An unbiased estimate of the Hessian: `result[a][b]` has the axes of a, then those of b.
+        """Return an unbiased estimate of the Hessian: `result[a][b]` has the axes of a, then those of b.
 
-        It takes one product per element of the parameters, all from the same samples.
+        It takes one `hvp` for each element of the parameters, all from the same samples.
         """
         arguments, shapes = (
             self._arguments(params, inputs, seed),
@@ -257,10 +309,18 @@ class Surrogate(Portable):
         given: Values = None,
         names: Iterable[str] | None = None,
     ) -> dict[str, np.ndarray]:
-        """The values of named nodes: samples on the first axis, then a loop's steps.
+        """Return the values of named nodes, in a dict. The samples are on the first axis, and a loop's steps follow.
 
-        By default that is all but the parameters and inputs. `given` fixes stochastic nodes' values: one
-        for all samples, or one for each on a leading axis.
+        Args:
+            params, inputs, seed: See the class.
+            given: Values at which to fix stochastic nodes: one for all samples, or one for each on a leading axis.
+            names: The nodes to return. By default, all but the parameters and inputs.
+
+        Example:
+            >>> g = scg.Graph()
+            >>> _ = g.deterministic("twice", 2 * g.stochastic("x", scg.Normal(0.0, 1.0)))
+            >>> scg.surrogate(g, samples=2).sample(given={"x": [1.0, 5.0]})["twice"].tolist()
+            [2.0, 10.0]
         """
         nodes = self.signature.computed if names is None else tuple(self.signature.select(names, Node))
         arguments, fixed = self.signature.given(given, self.samples, params, inputs)
@@ -271,11 +331,11 @@ class Surrogate(Portable):
         return {node.name: row for node, row in zip(nodes, rows)}
 
     def deps(self, name: str) -> set[str]:
-        """DEPS: the params, inputs and stochastic nodes that reach the node by deterministic paths."""
+        """Return the named node's DEPS: the parameters, inputs and draws that reach it by deterministic paths."""
         return {node.name for node in self.graph.deps.of(self.signature.node(name, Node))}
 
     def downstream(self, name: str) -> set[str]:
-        """The selected costs that the node influences."""
+        """Return the names of the selected costs that the named node influences."""
         reached = self.graph.downstream.of(self.signature.node(name, Node))
         return {node.name for node in set(reached).intersection(self.programs.request.costs)}
 
@@ -294,15 +354,16 @@ class Surrogate(Portable):
             name: In order: "graph", "facts", "estimators", "marginalised", "plan", "loss", "outputs", "inlined",
                 "ties", "hoisted", "batched", "differentiated" or "packed". Then, for the native back end,
                 "simplified", "sharded", "schedule" or "llvm".
-            order: 2 shows the stage for second derivatives.
+            order: 2 shows the stage for a Hessian-vector product.
 
-        >>> g = scg.Graph()
-        >>> _ = g.cost("c", np.exp(g.param("t", 0.0)))
-        >>> print(scg.surrogate(g).stage("graph"))
-        t: f64[] = argument()
-        %1: f64[] = exp(t)
-        c: f64[] = named(%1)
-        return c
+        Example:
+            >>> g = scg.Graph()
+            >>> _ = g.cost("c", np.exp(g.param("t", 0.0)))
+            >>> print(scg.surrogate(g).stage("graph"))
+            t: f64[] = argument()
+            %1: f64[] = exp(t)
+            c: f64[] = named(%1)
+            return c
         """
         from scg.display.stages import stage_text
 
@@ -314,11 +375,16 @@ class Surrogate(Portable):
         return self.programs if order == 1 else self._second
 
     def to_jax(self) -> Callable[..., Any]:
-        """`value_and_grad` as a pure JAX function, for a jitted loop of your own."""
+        """Return `value_and_grad` as a pure JAX function `f(params, seed, inputs=None)`, for a jitted loop."""
         return require("scg.interop.jax_function", "jax").jax_function(self.programs, self.signature)
 
     def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
-        """The deterministic graph that is differentiated. `highlight` shades a node's DEPS and downstream costs."""
+        """Return a picture of the deterministic graph that is differentiated.
+
+        Args:
+            path: Where to save it, as .svg, .png, .pdf or .dot.
+            highlight: The name of a node whose DEPS and downstream costs to shade.
+        """
         from scg.display.pictures import surrogate_picture
 
         return surrogate_picture(self.programs, path, highlight)
@@ -344,7 +410,10 @@ class Surrogate(Portable):
         derivative: int = 1,
         learn: bool = True,
     ) -> tuple[float, Gradient, np.ndarray]:
-        """The arguments keep the moving averages that they first get, so that a call can be repeated."""
+        """Run a derivative's program, and return the cost, the gradient and the last result.
+
+        The arguments keep the moving averages that they first get, so that a call can be repeated.
+        """
         averaged = programs.loss.state.size
         if averaged and AVERAGES not in arguments:
             arguments |= programs.current_averages()

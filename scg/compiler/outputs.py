@@ -72,7 +72,7 @@ def gradient_outputs(
     values = {
         "cost": total_cost(plan),
         "failed": failed(plan, loss),
-        "zero probabilities": total([cast(x.hits, request.dtype) for x in zeros], request.dtype),
+        "zero probabilities": total([cast(x.is_zero, request.dtype) for x in zeros], request.dtype),
         **cut_short,
         **({"observed": state.observed} if state.size else {}),
         **({"value of L": total(wanted["L"].parts, request.dtype)} if with_loss else {}),
@@ -121,7 +121,7 @@ def zero_probability_objectives(request: Request, zeros: Sequence[ZeroProbabilit
 
     Second derivatives also miss a probability that has no slope at 0, but curves.
     """
-    slope = Objective([total([x.mass for x in zeros], request.dtype)], [param.expr for param in request.wrt])
+    slope = Objective([total([x.scaled for x in zeros], request.dtype)], [param.expr for param in request.wrt])
     return {"zeros' slope": slope} | ({"zeros' curvature": _along_vector(slope)} if request.order > 1 else {})
 
 

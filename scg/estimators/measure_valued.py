@@ -43,7 +43,7 @@ def _normal(node: SampleSite, d: Normal) -> Array:
 
 
 def _by(node: SampleSite, argument: Array, point: Array, factor: Array = 1.0) -> Array:
-    """For a derivative of factor × (the cost at the point − the cost at the draw)."""
+    """Return the term for an argument whose derivative is factor × (the cost at the point − the cost at the draw)."""
     return node.term(argument, node.change(point), factor) if node.moves(argument) else 0.0
 
 
@@ -83,6 +83,8 @@ _LOSSES: dict[type, Callable[[SampleSite, Any], Array]] = {
 
 
 class MeasureValued(Estimator):
+    """Measure-valued derivatives, for the families with a known decomposition. It is `estimator="measure_valued"`."""
+
     name, families = "measure_valued", tuple(_LOSSES)
     uses_baseline = False
 

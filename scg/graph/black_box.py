@@ -23,6 +23,7 @@ _latest: ContextVar[Callable[[], Declarations | None]] = ContextVar("latest_grap
 
 
 def declaring_in(declared: Declarations) -> None:
+    """Note the graph that a black box with no node among its arguments would join."""
     _latest.set(weakref.ref(declared))
 
 
@@ -34,12 +35,24 @@ def blackbox(
     vectorized: bool = False,
     state: Callable[[], Any] | None = None,
 ) -> Any:
-    """The result of `fn(*args)`, which is called for each sample on NumPy arrays. It has no derivative.
+    """Return the result of opaque Python, `fn(*args)`, as a node. It is called for each sample, and has no derivative.
 
-    `like` is an example of the result: an array, a tuple of them, or None for no result. `rng=True` also
-    passes a seeded Generator as `rng=`. `vectorized=True` passes many samples on a leading axis of each
-    node, and `fn` must keep the rows independent. `state=factory` passes first an object made once per
-    sample; calls with one factory share it, and run once each, in order.
+    Args:
+        fn: A function of NumPy arrays, such as a simulator.
+        *args: Nodes and other values, also within tuples, lists and dicts.
+        like: An example of the result: an array, a tuple of them, or None for no result.
+        rng: Whether to pass a seeded `np.random.Generator` too, as `rng=`.
+        vectorized: Whether to pass many samples at once, on a leading axis of each node. `fn` must then keep the
+            rows independent.
+        state: A function that makes an object once for each sample, which `fn` then gets first. Calls with the same
+            function share that object, and run once each, in order.
+
+    Example:
+        >>> g = scg.Graph()
+        >>> coin = g.stochastic("coin", scg.Bernoulli(probs=g.param("p", 0.5)), estimator="enumerate")
+        >>> _ = g.cost("c", scg.blackbox(lambda heads: 3.0 if heads else 1.0, coin))
+        >>> float(scg.surrogate(g).grad()["p"])
+        2.0
     """
     if not callable(fn) or not (state is None or callable(state)):
         raise GraphError("`blackbox` takes a function first, and as `state=` a function that makes the state.")
@@ -83,21 +96,21 @@ def _holds_node(tree: Any) -> bool:
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:
-    """All samples share it, so none may change it."""
+    """Return a read-only copy, as all samples share the array."""
     copy = array.copy()
     copy.flags.writeable = False
     return copy
 
 
 def _token(declared: Declarations, state: BlackBoxState) -> Expr:
-    """What the next call with this state depends on: the call before it, through any loops between."""
+    """Return what the next call with this state depends on: the call before it, through any loops between."""
     top = declared.frames[0]
     token = top.tokens.setdefault(state, OPEN_STATE.make(top.key, attr=(state, ())))
     for frame in declared.frames[1:]:
         if state not in frame.tokens:
             assert frame.loop_id is not None
-            variable = frame.tokens[state] = carry(frame.loop_id, len(frame.triples), (), FLOAT64, declared)
+            variable = frame.tokens[state] = carry(frame.loop_id, len(frame.carries), (), FLOAT64, declared)
             frame.token_carries[state] = [variable, token]
-            frame.triples.append(frame.token_carries[state])
+            frame.carries.append(frame.token_carries[state])
         token = frame.tokens[state]
     return token

@@ -31,7 +31,7 @@ class Frame:
     loop_id: LoopId | None = None
     active: Expr | None = None  # false once `until` holds
     tokens: dict[BlackBoxState, Expr] = field(default_factory=dict)  # of the latest black box with each state
-    triples: list[list[Expr]] = field(default_factory=list)  # the carries: variable, init, update
+    carries: list[list[Expr]] = field(default_factory=list)  # each as [variable, init, update]
     token_carries: dict[BlackBoxState, list[Expr]] = field(default_factory=dict)
     # For `stop_gradient`: each carry's twin in which the parameters are constants, and the results that await a check.
     twin_carries: dict[Expr, list[Expr]] = field(default_factory=dict)

@@ -23,12 +23,13 @@ ToExpr = Callable[[Array, str], Expr]
 
 
 def _flatten(tree: Any, to_expr: ToExpr, what: str) -> tuple[list[Expr], Any]:
-    """Tuples and dicts are structure. A list is an array, as it is to NumPy."""
+    """Return a tree's leaves and structure. Tuples and dicts are structure, and a list is an array, as in NumPy."""
     leaves, structure = flatten(tree, lambda x: isinstance(x, list))
     return [to_expr(leaf, what) for leaf in leaves], structure
 
 
 def _length(xs: list[Expr], length: Any) -> int:
+    """Return the one number of steps that `xs` and `length` agree on."""
     if any(x.ndim == 0 for x in xs):
         raise GraphError("Each of a loop's `xs` needs a first axis, with one entry per step.")
     lengths = {x.shape[0] for x in xs}
@@ -44,14 +45,14 @@ def _length(xs: list[Expr], length: Any) -> int:
 
 
 def _widened(init: Expr, update: Expr) -> Expr:
-    """The initial value in a type that can hold the update. Only a scalar may change its shape."""
+    """Return the initial value in a type that can hold the update. Only a scalar may change its shape."""
     if init.shape and update.shape and init.shape != update.shape:
         raise GraphError(f"A loop's carry starts with shape {init.shape}, but the step returns {update.shape}.")
     return broadcast(promote([init, update])[0], init.shape or update.shape)
 
 
 def _check_pure(stop: Expr, loop_id: LoopId, declared_within: list[Node]) -> None:
-    """A loop that has stopped stays so only if `until` gives the same answer for the same carry."""
+    """Refuse an `until` with randomness or state of its own, after which a loop that has stopped might go on."""
     parts = topological_order([stop], lambda e: e.args if loop_id in e.loops else ())
     boxes = [e.attr.box for e in parts if e.op is BLACKBOX and loop_id in e.loops]
     if any(type(node) is not Node for node in declared_within) or any(box.takes_rng or box.state for box in boxes):
@@ -70,6 +71,7 @@ def trace_scan(
     length: Any,
     until: Callable[[Any], Array] | None,
 ) -> tuple[Any, Any]:
+    """Trace the step on placeholders for its carry and `x`, and return the results of `Graph.scan`."""
     if not callable(step) or not (until is None or callable(until)):
         raise GraphError("A loop's `step` and `until` are functions: `step(carry, x)` and `until(carry)`.")
     limits.check(len(declared.frames), limits.NESTED_LOOPS, "This loop is nested {} deep")
@@ -84,7 +86,7 @@ def trace_scan(
     x = xs_structure.unflatten([AT_STEP.make(sequence, number) for sequence in sequences])
 
     def trace(frame: Frame) -> tuple[list[Expr], list[Expr], Any]:
-        state = carry_structure.unflatten([triple[0] for triple in frame.triples])
+        state = carry_structure.unflatten([parts[0] for parts in frame.carries])
         if until is not None:
             before = len(declared.nodes)
             stop = to_expr(until(state), "a loop's `until`")
@@ -108,7 +110,7 @@ def trace_scan(
     # A carry that starts as `0` and becomes a float array is traced again, with the wider type.
     while True:
         frame = Frame(step_key(outer.key, number), loop_id)
-        frame.triples = [[carry(loop_id, k, e.shape, e.dtype, declared), e] for k, e in enumerate(inits)]
+        frame.carries = [[carry(loop_id, k, e.shape, e.dtype, declared), e] for k, e in enumerate(inits)]
         nodes, scopes = len(declared.nodes), len(declared.scopes)
         declared.frames.append(frame)
         kept = False
@@ -128,20 +130,20 @@ def trace_scan(
     def while_active(value: Expr, otherwise: Array) -> Expr:
         return value if frame.active is None else where(frame.active, value, otherwise)
 
-    for triple, update in zip(frame.triples, updates):
-        variable = triple[0]
-        triple.append(while_active(broadcast(cast(update, variable.dtype), variable.shape), variable))
-    for state, triple in frame.token_carries.items():
-        triple.append(frame.tokens[state])
+    for parts, update in zip(frame.carries, updates):
+        variable = parts[0]
+        parts.append(while_active(broadcast(cast(update, variable.dtype), variable.shape), variable))
+    for state, parts in frame.token_carries.items():
+        parts.append(frame.tokens[state])
     close_twin_carries(declared, frame)
     # Within a loop that has stopped, one with no length would run on, and might never end.
     outer_actives = (x.active for x in declared.scope if loop_id.horizon and x.active is not None)
-    frame.loop = make_loop(number, frame.triples, proceed=functools.reduce(operator.and_, outer_actives, frame.active))
+    frame.loop = make_loop(number, frame.carries, proceed=functools.reduce(operator.and_, outer_actives, frame.active))
     declared.scopes[loop_id] = (*declared.scope, frame)
     check_stopped(declared, frame)
-    for state, triple in frame.token_carries.items():
-        outer.tokens[state] = LAST.make(frame.loop, triple[0])
-    last = [LAST.make(frame.loop, triple[0]) for triple in frame.triples[: len(inits)]]
+    for state, parts in frame.token_carries.items():
+        outer.tokens[state] = LAST.make(frame.loop, parts[0])
+    last = [LAST.make(frame.loop, parts[0]) for parts in frame.carries[: len(inits)]]
     stacked = [stack(frame.loop, while_active(y, False)) for y in ys]
     return carry_structure.unflatten(last), y_structure.unflatten(stacked)
 

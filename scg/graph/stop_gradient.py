@@ -15,9 +15,19 @@ from scg.ir.ops.markers import STOCHASTIC, STOP_GRADIENT, VALID_INDEX
 
 
 def stop_gradient(expr: Array) -> Any:
-    """`expr`, with the parameters that reach it by deterministic paths held constant.
+    """Return an expression with the parameters that reach it by deterministic paths held constant.
 
     Draws inside it keep their dependence on the parameters, so every estimator has the same mean.
+
+    Args:
+        expr: A node. It is an error if parameters reach it through draws alone, as this would then do nothing.
+
+    Example:
+        >>> g = scg.Graph()
+        >>> t = g.param("t", 3.0)
+        >>> _ = g.cost("c", t * scg.stop_gradient(t))
+        >>> float(scg.surrogate(g).grad()["t"])
+        3.0
     """
     e = as_operand(expr)
     declared = getattr(e, "context", None)
@@ -33,18 +43,18 @@ def stop_gradient(expr: Array) -> Any:
 
 
 def close_twin_carries(declared: Declarations, frame: Frame) -> None:
-    """Gives the twins of a loop's carries their updates, once the step has returned its own."""
+    """Give the twins of a loop's carries their updates, once the step has returned its own."""
     declared.frames.append(frame)
     try:
         while unfinished := [(x, twin) for x, twin in frame.twin_carries.items() if len(twin) < 3]:
             for variable, twin in unfinished:
-                twin.append(_Copy(declared).of(frame.triples[variable.attr.position][2]))
+                twin.append(_Copy(declared).of(frame.carries[variable.attr.position][2]))
     finally:
         declared.frames.pop()
 
 
 def check_stopped(declared: Declarations, frame: Frame) -> None:
-    """For the calls of `stop_gradient` within a loop that has just ended."""
+    """Refuse each `stop_gradient` that has no effect, within a loop that has just ended."""
     loops = [scope[-1].loop for scope in declared.scopes.values() if scope[0] is frame] if frame.stopped else []
     for result, site in frame.stopped:
         _check_effect(declared, result, loops, site)
@@ -69,7 +79,11 @@ def _is_param(declared: Declarations, e: Expr) -> bool:
 
 
 class _Copy:
-    """A loop that has ended runs again, on the draws of its first run. One that has not gets twins of its carries."""
+    """Copies expressions with a stop-gradient on each parameter.
+
+    A loop that has ended runs again, on the draws of its first run. One that is still being traced gets a twin of each
+    carry: a second carry that follows the same updates, but with the parameters stopped.
+    """
 
     def __init__(self, declared: Declarations) -> None:
         self.declared, self.open = declared, {frame.loop_id: frame for frame in declared.scope}
@@ -113,7 +127,7 @@ class _Copy:
         return tuple(self.frames.get(frame, frame) for frame in scope)
 
     def _kept(self, e: Expr) -> Expr:
-        """Within the copy of a loop, its value at that step of the original."""
+        """Return a draw as it is. Within the copy of a loop, that is its value at the same step of the original."""
         innermost = max(
             (self.declared.scopes[loop_id] for loop_id in e.loops & self.loop_ids.keys()), key=len, default=()
         )
@@ -141,8 +155,8 @@ class _Copy:
         if any(twin[0] is variable for twin in frame.twin_carries.values()):
             return variable
         if variable not in frame.twin_carries:
-            init = _Copy(self.declared).of(frame.triples[variable.attr.position][1])
-            twin = carry(variable.attr.loop_id, len(frame.triples), variable.shape, variable.dtype, self.declared)
+            init = _Copy(self.declared).of(frame.carries[variable.attr.position][1])
+            twin = carry(variable.attr.loop_id, len(frame.carries), variable.shape, variable.dtype, self.declared)
             frame.twin_carries[variable] = [twin, init]
-            frame.triples.append(frame.twin_carries[variable])
+            frame.carries.append(frame.twin_carries[variable])
         return frame.twin_carries[variable][0]

@@ -15,7 +15,7 @@ from scg.graph.declarations import Input, Node, Param, Stochastic
 from scg.graph.frozen import FrozenGraph, members
 from scg.ir.expr import CONSTANT, Expr, value_of
 from scg.ir.ops.linalg import CHOLESKY, SOLVE
-from scg.ir.ops.loops import AT_STEP, CARRY, STACK
+from scg.ir.ops.loops import AT_STEP, STACK
 from scg.ir.ops.reductions import MATMUL, Reduction
 
 _REMEDY = "Put them in one order, as `b.reindex_like(a)` does, or pass `.to_numpy()` to go by position."
@@ -150,7 +150,7 @@ class Alignment:
         """Propagate the sources of e's arguments to e. Return its users if it gained any, for the worklist."""
         own, before = self._along[e], dict(self._along[e])
         for i, arg in self._flow.edges[e]:
-            kept = {a: a for a in range(arg.ndim)} if e.op is CARRY or e.op is CHOLESKY else e.op.axes(e, i)
+            kept = {a: a for a in range(arg.ndim)} if e.op is CHOLESKY else e.op.axes(e, i)
             for axis, bits in list(self._along[arg].items()):
                 if axis in kept:
                     own[kept[axis]] = own.get(kept[axis], 0) | bits

@@ -16,7 +16,7 @@ from scg.ir.ops.markers import NEVER, STOCHASTIC, VALID_INDEX, VIOLATION
 
 
 def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: Expr) -> Expr:
-    """Where the value is outside the domain, at a step that counts."""
+    """Return where the value is outside the domain, at a step that counts."""
     failed = ~domain.contains(value)
     for frame in scope:
         failed = failed if frame.active is None else failed & frame.active
@@ -24,7 +24,7 @@ def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: 
 
 
 def _is_certain(index: Expr, valid: Interval, graph: FrozenGraph, given: Collection[Expr]) -> bool:
-    """Whether ranges prove an index valid. They know nothing of given values, or of the NaN in a cast."""
+    """Return whether ranges prove an index valid. They know nothing of given values, or of the NaN in a cast."""
     if given or not graph.ranges[index].within(valid):
         return False
     parts = graph.flow.upstream([index], lambda e, i: e.op is not STOCHASTIC and e.dtype != BOOL)
@@ -32,7 +32,7 @@ def _is_certain(index: Expr, valid: Interval, graph: FrozenGraph, given: Collect
 
 
 def takes_steps(scope: Scope, least: Array) -> Expr:
-    """Whether any run of the innermost loop takes at least so many steps. It needs no stack."""
+    """Return whether any run of the innermost loop takes at least so many steps. It needs no stack."""
     *outer, frame = scope
     flag = TOTAL.make(frame.loop, cast(frame.active, INT)) >= least
     for frame in reversed(outer):
@@ -41,7 +41,7 @@ def takes_steps(scope: Scope, least: Array) -> Expr:
 
 
 class Checks:
-    """The requirements on all that some roots need."""
+    """The requirements on all that some roots need: arguments' domains, constraints, indices and loops' room."""
 
     def __init__(self, graph: FrozenGraph, roots: Sequence[Expr], given: Collection[Expr] = ()) -> None:
         self.needed = graph.flow.upstream([*roots, *graph.tokens], lambda e, i: e not in given)
@@ -72,7 +72,7 @@ class Checks:
                     failed = _violation(value, domain, what, scope, e)
                     flags[value, domain, scope] = (
                         stack_steps(failed.sum(), scope).sum() > 0
-                    )  # a count, which slabs can share
+                    )  # a count, which shards can sum
                     self.indices += [stack_steps(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
                 self._requirers.setdefault(flags[value, domain, scope], []).append(e)
         # For each loop with `until`, whether it takes all its steps. With no length, it has then run out of room.
@@ -94,7 +94,7 @@ class Checks:
         return list(self._requirers)
 
     def failed(self, apart_from: Container[Expr] = ()) -> Expr:
-        """Whether any fails, but for those that only the given draws have."""
+        """Return whether any requirement fails, apart from those that only these draws have."""
         flags = [flag for flag, requirers in self._requirers.items() if any(e not in apart_from for e in requirers)]
         # A token is zero. Needing it makes each black box with state run, even one whose result is unused.
         flags += [token != 0 for token in self._tokens]

@@ -22,7 +22,7 @@ _FARTHEST = 4  # Shifts that differ by more mix their axis. That bounds the regi
 class Link(NamedTuple):
     """Index k on an axis of an expression reaches only index k + shift of a term's axis, or only later ones."""
 
-    axis: Any  # of the expression: a number, or the label of a loop for its steps
+    axis: Any  # of the expression: a number, or the id of a loop for its steps
     term_axis: int
     later: bool
     shift: int = 0
@@ -35,11 +35,13 @@ DownstreamTerms = dict[Pairing, int]
 
 
 def separate_axes(reach: DownstreamTerms) -> set[Any]:
-    """The axes that no term mixes."""
+    """Return the axes that no term mixes."""
     return set.intersection(*({link.axis for link in region} for region in reach))
 
 
 def _disjoint(a: Pairing, b: Pairing) -> bool:
+    """Return whether two regions of one term have no element in common."""
+
     def apart(x: Link, y: Link) -> bool:
         if x[:2] != y[:2] or x.later or abs(x.shift - y.shift) > _FARTHEST:
             return False
@@ -49,7 +51,7 @@ def _disjoint(a: Pairing, b: Pairing) -> bool:
 
 
 def _include(reach: DownstreamTerms, region: Pairing, terms: int) -> bool:
-    """Adds a region of some terms, growing any that it overlaps to cover both. True if that changed anything."""
+    """Add a region of some terms, growing any that it overlaps to cover both. Return whether anything changed."""
     changed = False
     pending = [(region, terms)]
     while pending:
@@ -70,6 +72,7 @@ def _include(reach: DownstreamTerms, region: Pairing, terms: int) -> bool:
 
 
 def _inside(e: Expr, loop_id: LoopId) -> bool:
+    """Return whether e has a value at each step of this loop."""
     for own in e.loops:
         while own is not None and own is not loop_id:
             own = own.parent
@@ -79,13 +82,13 @@ def _inside(e: Expr, loop_id: LoopId) -> bool:
 
 
 def _shifts(e: Expr, i: int) -> dict[int, int]:
-    """How far a slice or a concatenation moves the indices of an input, along the axes that keep their order."""
+    """Return how far a slice or a concatenation moves the indices of an input, along the axes that keep their order."""
     window, sign = (e.attr, -1) if e.op is SLICE else (e.attr.windows[i], 1) if e.op is ASSEMBLE else ((), 0)
     return {a: sign * r.start for a, r in enumerate(window, e.ndim - len(window)) if r.step == 1 and len(r) > 1}
 
 
 def _before(e: Expr, i: int, source: Expr, region: Pairing) -> list[Pairing]:
-    """What the elements of an input reach, given what those of the result do."""
+    """Return what the elements of an input reach, given what those of the result do."""
     if not region:
         return [region]
     kept = e.op.axes(e, i)
@@ -108,6 +111,8 @@ def _before(e: Expr, i: int, source: Expr, region: Pairing) -> list[Pairing]:
 
 
 class Influence:
+    """A backward data-flow analysis: which parts of which terms each element of each expression reaches."""
+
     def __init__(self, terms: Sequence[Expr], flow: Flow | None = None, random: Collection[Expr] | None = None) -> None:
         """It is found for the `random` expressions: by default, all that differ between samples."""
         self.terms, flow = terms, flow or Flow(terms)
@@ -130,7 +135,7 @@ class Influence:
         self._sums: dict[tuple[Any, ...], Expr] = {}
 
     def regions(self, node: Stochastic, pool: bool) -> DownstreamTerms:
-        """As links from the axes of the node's stacked log-probability: its loops' steps, then its elements.
+        """Return the terms that the node reaches, linked to the axes of its stacked log-probability.
 
         `pool` is for a node whose own log-probability is a cost, as in an ELBO. Training makes such terms
         cancel, so leaving some of them out adds variance. If terms that mix some of the node's elements have
@@ -148,8 +153,11 @@ class Influence:
         return result
 
     def plate_axes(self, node: Stochastic, value: Expr) -> dict[int, dict[int, int]]:
-        """For each term that a value of the node reaches, by number: the axes along which each element reaches
-        its own index alone, as {axis of the stacked log-probability: axis of the term}."""
+        """Return the conditionally independent (plate) axes, for each term that a value of the node reaches, by number.
+
+        Along these, each element reaches its own index alone. They map an axis of the stacked log-probability to one
+        of the term.
+        """
         steps: dict[Any, int] = {frame.loop_id: k for k, frame in enumerate(node.scope)}
         found: dict[int, dict[int, int]] = {}
         for region, bits in self.reach.get(value, {}).items():
@@ -161,7 +169,7 @@ class Influence:
         return dict(sorted(found.items()))
 
     def _outweighed(self, sizes: dict[int, int], region: Pairing, bits: int) -> set[int]:
-        """The axes that the region mixes, if its terms have at least as many elements as they do."""
+        """Return the axes that the region mixes, if its terms have at least as many elements as they do."""
         mixed = sizes.keys() - {link.axis for link in region}
         linked = {link.term_axis for link in region}
         counts = (math.prod(n for a, n in enumerate(t.shape) if a not in linked) for t in members(bits, self.terms))
@@ -169,7 +177,7 @@ class Influence:
         return mixed if any(count >= needed for count in itertools.accumulate(counts)) else set()
 
     def cost_to_go(self, reach: DownstreamTerms, shape: Shape) -> Expr | None:
-        """Q̂, which broadcasts against the node's stacked log-probability. None if it influences no cost."""
+        """Return Q̂, which broadcasts against the node's stacked log-probability. None if it influences no cost."""
         total = None
         for region, bits in reach.items():
             groups = [bits]  # of terms that have the same sizes along the links
@@ -192,7 +200,7 @@ class Influence:
         return found
 
     def _sum(self, pairs: tuple[tuple[int, int], ...], ndim: int, bits: int) -> Expr:
-        """The sum of some terms, each reduced to the paired axes.
+        """Return the sum of some terms, each reduced to the paired axes.
 
         Sums are built from aligned blocks of terms, the last first, and shared. So a chain of n nodes, each
         of which influences all later costs, takes n additions rather than n².
@@ -224,7 +232,7 @@ class Influence:
 
 
 def _along(x: Expr, link: Link, size: int) -> Expr:
-    """For each of so many indices on the link's axis, the sum of the entries that it reaches."""
+    """Return, for each of `size` indices on the link's axis, the sum of the entries that it reaches."""
     axis, length = link.axis, x.shape[link.axis]
 
     def zeros(count: int) -> list[Expr]:
@@ -237,13 +245,13 @@ def _along(x: Expr, link: Link, size: int) -> Expr:
 
 
 def aligned(term: Expr, term_axes: dict[int, int], ndim: int) -> Expr:
-    """The term on a node's axes, summed over those of its own that have no partner."""
+    """Return the term on a node's axes, summed over those of its own that have no partner."""
     kept = [term_axes[a] for a in sorted(term_axes)]
     others = [a for a in range(term.ndim) if a not in kept]
     shape: Shape = tuple(term.shape[term_axes[a]] if a in term_axes else 1 for a in range(ndim))
     return reshape(transpose(SUM.over(term, others), kept + others), shape)
 
 
-def spread_over(x: Expr, term_axes: dict[int, int], ndim: int, lead: int) -> Expr:
-    """The reverse: an array on a node's axes, after `lead` others, on the axes of a term."""
+def on_term_axes(x: Expr, term_axes: dict[int, int], ndim: int, lead: int) -> Expr:
+    """Undo `aligned`: move an array from a node's axes, which follow `lead` others, to those of a term."""
     return aligned(x, {a: a for a in range(lead)} | {b + lead: a + lead for a, b in term_axes.items()}, ndim + lead)

@@ -1,4 +1,4 @@
-"""Splits costs into terms, through sums and factors, so that each can be credited on its own."""
+"""Splits costs into terms, through sums and factors, so that a node's Q̂ need hold only the terms that it reaches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def total(parts: Sequence[Expr], dtype: np.dtype) -> Expr:
 
 
 def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = False) -> list[Term]:
-    """Terms whose sum is that of the costs.
+    """Return terms whose sum is that of the costs.
 
     With `steps_only`, costs are split only as far as it takes to tell the steps of loops apart.
     """
@@ -82,7 +82,7 @@ def split_terms(costs: Sequence[Expr], random: set[Expr], steps_only: bool = Fal
 
 
 def _passed_on(e: Expr, i: int, weight: Expr) -> Expr:
-    """A linear operation passes weights back as it does cotangents. A uniform weight stays one number."""
+    """Return the weight of argument i of a linear operation, which is its cotangent. A uniform one stays a number."""
     result = e.op.vjp(e, i, weight, True)
     number = scalar_of(weight)
     if number is not None and e.op in (ew.negative, ew.subtract) and e.args[i].shape == e.shape:
@@ -91,12 +91,15 @@ def _passed_on(e: Expr, i: int, weight: Expr) -> Expr:
 
 
 def unstacked(e: Expr) -> Expr:
+    """Return the value at one step, of which e holds those at all steps."""
     while e.op is STACK or (e.op is RESHAPE and e.args[0].op is STACK):
         e = e.args[-1]
     return e
 
 
 class _Splitter:
+    """Finds the parts that each expression is a weighted sum of."""
+
     def __init__(self, random: set[Expr], open_stacks: bool) -> None:
         self.open_stacks = open_stacks
         self.random: dict[Expr, bool] = dict.fromkeys(random, True)
@@ -112,7 +115,7 @@ class _Splitter:
         return self.random[e]
 
     def parts(self, e: Expr) -> list[tuple[int | None, Expr]]:
-        """The random arguments in which e is linear, by position. Position None is e in another form."""
+        """Return the random arguments in which e is linear, by position. Position None is e in another form."""
         if e not in self.known:
             form = self._opened(e) if e.is_float and self.is_random(e) else None
             self.known[e] = [(i, e.args[i]) for i in self._linear_in(e)] if form is None else [(None, form)]
@@ -135,7 +138,7 @@ class _Splitter:
         return []
 
     def _opened(self, e: Expr) -> Expr | None:
-        """A loop's result as an operation on stacked values, outside the loop. A sum of integers as one of floats."""
+        """Return e in a form that can be split, or None: a loop's result outside the loop, or integers as floats."""
         if e.op is ew.CAST and e.args[0].dtype == INT:
             return _in_floats(e.args[0], e.dtype)
         if e.op is LAST:
@@ -156,6 +159,7 @@ class _Splitter:
 
 
 def _in_floats(x: Expr, dtype: np.dtype) -> Expr | None:
+    """Return an integer sum as the same sum of floats, or None if x is no linear operation."""
     if x.op is LAST:
         total = _running_total(*x.args)
         return None if total is None else ew.cast(total, dtype)
@@ -172,7 +176,7 @@ def _is_sum(e: Expr) -> bool:
 
 
 def _running_total(loop: Expr, variable: Expr) -> Expr | None:
-    """For a carry that only ever has things added to it: its start, plus the sum of what was added."""
+    """Return the last value of a carry that is only ever added to, as its start plus a sum. Else return None."""
     _, init, update = carry_parts(loop, variable.attr.position)
     active = None
     if update.op is ew.where and update.args[2] is variable:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.compiler.analysis.influence import Influence, spread_over
+from scg.compiler.analysis.influence import Influence, on_term_axes
 from scg.compiler.estimation.counterfactuals import Counterfactuals, entry, work
 from scg.compiler.transforms.batch import changed_loops
 from scg.estimators.enumeration import outcome_count
@@ -23,7 +23,7 @@ from scg.ir.ops.shapes import broadcast, move_axis, pad_batched
 
 
 class Weighted(NamedTuple):
-    """A term's mean is the sum of chances × costs over some leading axes."""
+    """A term's mean is the sum of probabilities × costs over some leading axes."""
 
     probabilities: Expr
     costs: Expr
@@ -31,6 +31,8 @@ class Weighted(NamedTuple):
 
 
 class Chain:
+    """A node in a loop whose draws form a Markov chain."""
+
     def __init__(self, node: Stochastic, counterfactuals: Counterfactuals) -> None:
         self.node, self.loop, self.is_leaf = node, node.scope[0].loop, counterfactuals.is_leaf
         self.carries, self.step = counterfactuals.carries, Loop.of(self.loop).step
@@ -41,6 +43,7 @@ class Chain:
 
     @classmethod
     def found(cls, node: Stochastic, counterfactuals: Counterfactuals) -> "Chain | None":
+        """Return the chain, or None if the node is not one."""
         if len(node.scope) != 1 or node.scope[0].active is not None or not counterfactuals.carries:
             return None
         loop = node.scope[0].loop
@@ -58,20 +61,22 @@ class Chain:
         node = self.node
         *pair, last = (placeholder(node.expr.shape, node.expr.dtype, node.expr.context) for _ in range(3))
         previous, current = (PIN.make(x, self.step) for x in pair)
-        moves, *cut = self._cut([stack(self.loop, move_axis(probabilities, 0, -1)), *terms], previous, current, last)
+        transitions, *cut = self._cut(
+            [stack(self.loop, move_axis(probabilities, 0, -1)), *terms], previous, current, last
+        )
 
-        flow = Flow([moves, *cut], self.is_leaf)
+        flow = Flow([transitions, *cut], self.is_leaf)
         reach = flow.downstream([previous, current, last])
-        influence = Influence([moves, *cut], flow, reach)
+        influence = Influence([transitions, *cut], flow, reach)
         links = {x: influence.plate_axes(node, x) for x in (previous, current, last)}
         depends = {x: flow.downstream([x]) for x in links}
-        if moves in depends[previous] and links[previous][0] != {a: a for a in node.axes}:
+        if transitions in depends[previous] and links[previous][0] != {a: a for a in node.axes}:
             return {}
 
         def over(e: Expr, source: Expr) -> Expr:
             return Counterfactuals([e], source, self.is_leaf).each(len(values), lambda k: entry(values, k))[0]
 
-        pairs, final = self._forward(over(moves, previous), len(values))
+        pairs, final = self._forward(over(transitions, previous), len(values))
         found = {}
         for k, (term, e) in enumerate(zip(terms, cut), 1):
             used = [x for x in links if e in depends[x]]
@@ -79,15 +84,15 @@ class Chain:
             if own.keys() != expected or any(links[x][k] != own or x is last for x in used[1:]):
                 continue
             if used[0] is last:
-                found[term] = Weighted(spread_over(final[:, None], own, e.ndim, 1), over(e, last), 1)
+                found[term] = Weighted(on_term_axes(final[:, None], own, e.ndim, 1), over(e, last), 1)
             else:
                 costs = over(over(e, current), previous)
                 weights = pairs.sum(tuple(a for a in range(2) if costs.shape[a] == 1), keepdims=True)
-                found[term] = Weighted(spread_over(weights, own, e.ndim, 2), costs, 2)
+                found[term] = Weighted(on_term_axes(weights, own, e.ndim, 2), costs, 2)
         return found
 
     def _cut(self, roots: Sequence[Expr], previous: Expr, current: Expr, last: Expr) -> list[Expr]:
-        """The roots with the carries written in terms of outcomes, so that no step depends on another's draw."""
+        """Return the roots with the carries written in terms of outcomes, so that no step depends on another's draw."""
         replaced = {self.loop: self.loop, self.node.expr: current}
         for variable in self.carries:
             _, init, update = carry_parts(self.loop, variable.attr.position)
@@ -96,16 +101,16 @@ class Chain:
             replaced |= {variable: where(self.step == 0, init, before), LAST.make(self.loop, variable): final}
         return rewrite(roots, None, {e: e for e in Flow(roots, self.is_leaf).leaves} | replaced)
 
-    def _forward(self, moves: Expr, count: int) -> tuple[Expr, Expr]:
-        """The chance of each pair, as (previous, current, step, ...), and of each last outcome.
+    def _forward(self, transitions: Expr, count: int) -> tuple[Expr, Expr]:
+        """Return the probability of each pair, as (previous, current, step, ...), and of each last outcome.
 
-        `moves` is (previous, step, ..., current). The first step ignores the outcome before it.
+        `transitions` is (previous, step, ..., current). The first step ignores the outcome before it.
         """
         context, elements = self.loop.context, self.node.log_prob.shape
-        moves = broadcast(move_axis(moves, -1, 1), (count, count, *moves.shape[1:-1]))
+        transitions = broadcast(move_axis(transitions, -1, 1), (count, count, *transitions.shape[1:-1]))
         loop_id = LoopId(self.loop.attr.length)
-        step, before = step_number(loop_id, context), carry(loop_id, 0, (count, *elements), moves.dtype, context)
-        start = broadcast(pad_batched(constant(np.arange(count) == 0, moves.dtype), len(elements)), before.shape)
-        after = outcome_mul(before[:, None], AT_STEP.make(move_axis(moves, 2, 0), step)).sum(0)
+        step, before = step_number(loop_id, context), carry(loop_id, 0, (count, *elements), transitions.dtype, context)
+        start = broadcast(pad_batched(constant(np.arange(count) == 0, transitions.dtype), len(elements)), before.shape)
+        after = outcome_mul(before[:, None], AT_STEP.make(move_axis(transitions, 2, 0), step)).sum(0)
         loop = make_loop(step, [(before, start, after)])
-        return outcome_mul(move_axis(stack(loop, before), 0, 1)[:, None], moves), LAST.make(loop, before)
+        return outcome_mul(move_axis(stack(loop, before), 0, 1)[:, None], transitions), LAST.make(loop, before)

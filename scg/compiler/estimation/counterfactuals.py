@@ -1,4 +1,4 @@
-"""What the costs would have been, had a node taken another value while all other noise stayed the same."""
+"""Counterfactual costs: what they would have been, had a node taken another value under common random numbers."""
 
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -16,11 +16,11 @@ from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.shapes import Rearrangement, broadcast, reshape
 
-CHUNK_WORK = 2**13  # of the branches that run side by side
+CHUNK_WORK = 2**13  # of the evaluations that run side by side
 
 
 def work(expressions: Iterable[Expr]) -> int:
-    """Roughly, how many elements one sample computes."""
+    """Return roughly how many elements one sample computes in these expressions."""
 
     def own(e: Expr) -> int:
         if isinstance(e.op, Rearrangement) or (e.op is CAST and e.is_float and e.args[0].is_float):
@@ -31,6 +31,7 @@ def work(expressions: Iterable[Expr]) -> int:
 
 
 def check_limit(node: Stochastic, evaluations: int, each: int, limit: int) -> None:
+    """Refuse an estimator whose evaluations of the costs would take more than `limit` elements in all."""
     if evaluations * max(each, 1) > limit:
         raise GraphError(
             f"The estimator of the {node} would evaluate its costs {evaluations:,} times, at about {each:,} "
@@ -40,7 +41,7 @@ def check_limit(node: Stochastic, evaluations: int, each: int, limit: int) -> No
 
 
 def entry(table: Expr, index: Expr) -> Expr:
-    """`table[index]`, for a scalar index that is known to be in range."""
+    """Return `table[index]`, for a scalar index that is known to be in range."""
     return reshape(gather(table, index, 0), table.shape[1:])
 
 
@@ -59,7 +60,7 @@ class Ancestry:
         return self._both(e)[0]
 
     def nearest(self, e: Expr) -> int:
-        """Those that reach it without passing another."""
+        """Return the bits of those nodes that reach e without passing another of them."""
         return self._both(e)[1]
 
     def _both(self, e: Expr) -> tuple[int, int]:
@@ -74,6 +75,7 @@ class Ancestry:
         return known[e]
 
     def counterfactuals(self, roots: Sequence[Expr], node: Stochastic) -> "Counterfactuals":
+        """Return the roots as a function of the node's value."""
         bit = self.bits[node.name]
         return Counterfactuals(
             roots, node.expr, lambda e: not e.loops and e.op is not LOOP and not self(e) & bit, self.declared
@@ -97,7 +99,10 @@ class Counterfactuals:
         return any(e.op is BLACKBOX for e in self.affected)
 
     def _substituted(self, value: Expr, within_support: bool) -> list[Expr]:
-        """A loop stays as it is unless a carry that the roots need changes, or it is made from one that does."""
+        """Return the roots with another value for the source. Unless `within_support`, densities skip that test.
+
+        A loop stays as it is unless a carry that the roots need changes, or it is made from one that does.
+        """
         rerun = changed_loops(self.flow, self.carries)
         kept = [*self.flow.leaves, *(loop for loop_id, loop in self.flow.loops.items() if loop_id not in rerun)]
         replaced = {e: e for e in kept} | {self.source: broadcast(value, self.source.shape)}
@@ -114,9 +119,9 @@ class Counterfactuals:
         summarise: Callable[[list[Expr]], list[Expr]] | None = None,
         within_support: bool = True,
     ) -> list[Expr]:
-        """The roots for the values `value_at(0)` to `value_at(count − 1)`, on a leading axis.
+        """Return the roots for the values `value_at(0)` to `value_at(count − 1)`, on a leading axis.
 
-        With `summarise`, only what it makes of some branches' roots is kept, and they run a few at a time.
+        With `summarise`, only what it makes of some evaluations' roots is kept, and they run a few at a time.
         """
         context = self.source.context
         index = argument(context, object(), (), INT)
@@ -134,7 +139,7 @@ class Counterfactuals:
         )
 
     def copies_in(self, results: Sequence[Expr]) -> tuple[Flow, list[Expr]]:
-        """The draws and black boxes that the results need, and that the graph did not have."""
+        """Return the results' flow, and the draws and black boxes in it that the graph did not have."""
         flow = Flow(results, self.is_leaf)
         needed = flow.upstream(results)
         return flow, [e for e in needed if e.op in (STOCHASTIC, BLACKBOX) and e not in self.declared]

@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import islice
 
 from scg import limits
-from scg.compiler.analysis.influence import Influence, spread_over
+from scg.compiler.analysis.influence import Influence, on_term_axes
 from scg.compiler.analysis.terms import Term
 from scg.compiler.estimation.chains import Chain, Weighted
 from scg.compiler.estimation.counterfactuals import Counterfactuals, check_limit, entry, work
@@ -115,11 +115,11 @@ class _Elimination:
         elif node.estimator is None:
             obstacle = (
                 self._obstacle(node, counterfactuals, reached, share)
-                if added <= limits.BRANCHES_HELD / 8
+                if added <= limits.COUNTERFACTUAL_MEMORY / 8
                 else _TOO_COSTLY
             )
         else:
-            check_limit(node, count, added // count, limits.BRANCHES_HELD)
+            check_limit(node, count, added // count, limits.COUNTERFACTUAL_MEMORY)
             nested = counterfactuals.work > _MOST_GROWTH * self.plain_work + _CALL_OVERHEAD
             obstacle = "too many nodes are summed out together" if nested else None
         sums = {} if obstacle else self._exact_sums(node, counterfactuals, reached, chain)
@@ -171,7 +171,7 @@ class _Elimination:
             apart = self.ancestry.counterfactuals(whole, node)
             stacked = _stacked_probabilities(probabilities, node)
             results = apart.each(len(values), lambda k: entry(values, k))
-            found = {e: Weighted(spread_over(stacked, links[e], e.ndim, 1), new, 1) for e, new in zip(whole, results)}
+            found = {e: Weighted(on_term_axes(stacked, links[e], e.ndim, 1), new, 1) for e, new in zip(whole, results)}
         # A detached draw that depends on the node needs the sampled term for its own gradient.
         flow, copies = counterfactuals.copies_in([e for weighted in found.values() for e in weighted[:2]])
         spoilt = flow.downstream(

@@ -89,7 +89,7 @@ class Reevaluator:
         return cost, where(is_masked, 0.0, slope)
 
     def check_work(self, points: int) -> None:
-        check_limit(self.node, points, math.prod(self.node.stacked_shape), limits.BRANCHES_HELD)
+        check_limit(self.node, points, math.prod(self.node.stacked_shape), limits.COUNTERFACTUAL_MEMORY)
 
     @cached_property
     def _terms(self) -> PlateAxes:
@@ -118,7 +118,7 @@ class Reevaluator:
         flags = [flag for flag in checks.violations if ancestry(flag) & ancestry.bits[node.name]]
         counterfactuals = ancestry.counterfactuals([*roots, *flags], node)
         count = len(points) * turns
-        check_limit(node, count, counterfactuals.work, limits.BRANCHES_WORK)
+        check_limit(node, count, counterfactuals.work, limits.COUNTERFACTUAL_WORK)
 
         def summarise(results: list[Expr]) -> list[Expr]:
             self._refuse_state(counterfactuals, results)

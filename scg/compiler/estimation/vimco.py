@@ -21,8 +21,8 @@ from scg.ir.ops.reductions import LOGSUMEXP, count
 from scg.ir.ops.shapes import move_axis, reshape
 
 
-def _funnel(term: Expr, is_random: Callable[[Expr], object]) -> tuple[Expr, Expr] | None:
-    """The `logsumexp` through which all of a term's randomness passes, and its log-weights at all steps."""
+def _dominating_logsumexp(term: Expr, is_random: Callable[[Expr], object]) -> tuple[Expr, Expr] | None:
+    """Return the `logsumexp` through which all of a term's randomness passes, and its log-weights at all steps."""
     loops: list[Expr] = []
     for _ in range(16):
         if term.op is LOGSUMEXP and len(term.attr) == 1:
@@ -36,26 +36,31 @@ def _funnel(term: Expr, is_random: Callable[[Expr], object]) -> tuple[Expr, Expr
 
 
 def _leaving_each_out(x: Array, axis: int) -> Expr:
-    """The largest entry is handled apart, as taking it off the sum would cancel everything."""
+    """Return, for each entry, the `logsumexp` with that entry replaced by the mean of the others.
+
+    The largest entry is handled apart, as taking it off the sum would cancel everything.
+    """
     size, finite = x.shape[axis], where(np.isfinite(x), x, 0.0)
     is_largest = positions(size, axis) == np.argmax(x, axis, keepdims=True)
     peak = x.max(axis, keepdims=True)
     peak = where(np.isfinite(peak), peak, 0.0)  # all weights may be 0
-    shares = np.exp(x - peak)
-    rest = peak + np.log(shares.sum(axis, keepdims=True) - shares)
+    weights = np.exp(x - peak)
+    rest = peak + np.log(weights.sum(axis, keepdims=True) - weights)
     rest = where(is_largest, LOGSUMEXP.over(where(is_largest, -np.inf, x), [axis]), rest)
     return np.logaddexp(rest, (finite.sum(axis, keepdims=True) - finite) / (size - 1))
 
 
 class ImportanceBounds:
+    """The cost terms that are functions of one `logsumexp`, as an importance-weighted bound is."""
+
     def __init__(self, influence: Influence, is_random: Callable[[Expr], object]) -> None:
         self.influence, self.is_random = influence, is_random
-        found = {k: _funnel(term, is_random) for k, term in enumerate(influence.terms)}
+        found = {k: _dominating_logsumexp(term, is_random) for k, term in enumerate(influence.terms)}
         self.bounds = [(k, *pair) for k, pair in found.items() if pair is not None]
         self.weights = Influence([weights for _, _, weights in self.bounds])
 
     def advantages(self, node: Stochastic, reach: DownstreamTerms) -> tuple[DownstreamTerms, list[Expr]]:
-        """What is left of the node's reach, and the terms taken out of it, each less its baseline."""
+        """Return the node's other downstream terms, and its bounds, each less the baseline of each draw."""
         if node.expr not in self.weights.reach:
             return reach, []
         term_links, advantages = self.influence.plate_axes(node, node.expr), []
@@ -72,6 +77,7 @@ class ImportanceBounds:
         return reach, advantages
 
     def _without_each(self, term: Expr, bound: Expr) -> Expr:
+        """Return the term with each draw left out in turn, on a leading axis."""
         (axis,) = bound.attr
         others = reshape(move_axis(_leaving_each_out(bound.args[0], axis), axis, 0), (count(bound), *bound.shape))
         counterfactuals = Counterfactuals(

@@ -1,6 +1,7 @@
-"""Finds the probabilities that move with Θ. Where one is exactly 0, its slope would be missed.
+"""Finds the probabilities that move with Θ. Where one is exactly 0, the gradient would miss its derivative.
 
-No draw shows that outcome, and in log space the slope is 0 · ∞.
+No draw shows such an outcome, and in log space the derivative is 0 · ∞. So each call counts these zeros. If it finds
+any, it differentiates them, and is refused if one moves.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,22 +24,25 @@ _EXACT = 1e14  # a gain that lifts any slope above the tolerance for rounding
 
 
 class ZeroProbability(NamedTuple):
-    hits: Expr  # where the probability is 0, stacked over the steps
-    mass: Expr  # a multiple of the probability at those places, and a constant 0 elsewhere
+    """A probability that each call must watch."""
+
+    is_zero: Expr  # where the probability is 0, stacked over the steps
+    scaled: Expr  # a multiple of the probability at those places, and a constant 0 elsewhere
     culprit: Expr
 
 
-def exceeds_rounding(gradient: Array, hits: Array) -> Array:
-    """Whether a gradient of the mass exceeds that of probabilities which merely rounded to 0."""
-    return ~np.all(np.abs(gradient) <= 100 * np.finfo(gradient.dtype).eps * hits)
+def exceeds_rounding(gradient: Array, count: Array) -> Array:
+    """Return whether `count` zero probabilities have a true derivative, larger than rounding would explain."""
+    return ~np.all(np.abs(gradient) <= 100 * np.finfo(gradient.dtype).eps * count)
 
 
 def find_zero_probabilities(
-    graph: FrozenGraph, scored: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]
+    graph: FrozenGraph, blind: Sequence[Stochastic], needed: set[Expr], varying: set[Expr]
 ) -> list[ZeroProbability]:
+    """Find them in entropies, in logarithms, and in the `blind` nodes, whose estimators see only what is drawn."""
     found: list[tuple[Array, Array, Scope, Expr]] = [
         (p, True, node.scope, node.expr)
-        for node in scored
+        for node in blind
         for p in node.distribution.vanishing_probabilities()
         if _moves(p, varying)
     ]
@@ -50,7 +54,7 @@ def find_zero_probabilities(
             p = e.args[0] if e.op is ew.log else 1 + e.args[0]
             found.append((p, _is_used(e, graph), graph.scope_of(e), e))
 
-    edges: dict[Expr, ZeroProbability] = {}
+    zeros: dict[Expr, ZeroProbability] = {}
     for p, matters, scope, culprit in found:
         factors = [x for x in _factors(p) if x in varying or x is p]
         if all(x.op in (ew.exp, ew.sigmoid, ew.softplus) for x in factors):
@@ -59,17 +63,18 @@ def find_zero_probabilities(
             continue  # and so is the complement of a sigmoid, such as a beta draw
         # Only a difference, such as 1 − p, rounds to 0 while it still has a slope of the size of the rounding.
         gain = 1.0 if _may_round_to_zero(factors) else _EXACT
-        hits = (p == 0) & matters
-        edges.setdefault(
-            hits, ZeroProbability(stack_steps(hits, scope), stack_steps(ew.where(hits, gain * p, 0.0), scope), culprit)
+        is_zero = (p == 0) & matters
+        zeros.setdefault(
+            is_zero,
+            ZeroProbability(stack_steps(is_zero, scope), stack_steps(ew.where(is_zero, gain * p, 0.0), scope), culprit),
         )
-    return list(edges.values())
+    return list(zeros.values())
 
 
 def rounding_logs(graph: FrozenGraph, needed: set[Expr]) -> set[Expr]:
-    """The logarithms among the edges whose argument may round to 0, as 1 − p does, and keep a slope of that size.
+    """Return the watched logarithms whose argument may round to 0, as 1 − p does, and keep a derivative of that size.
 
-    The chain rule would refuse them. Their slope is taken as 0, and the edge's own test tells rounding from a real one.
+    The chain rule would refuse them. Their derivative is taken as 0, and `exceeds_rounding` catches a true one.
     """
     return {e for e in _absorbed_logs(graph, needed) if e.op is ew.log1p or _may_round_to_zero(_factors(e.args[0]))}
 
@@ -79,18 +84,18 @@ def _may_round_to_zero(factors: Sequence[Expr]) -> bool:
 
 
 def unseen_outcomes(node: Stochastic, probabilities: Expr, costs: Expr) -> ZeroProbability:
-    """A sum over outcomes has the slope of an impossible one, unless that outcome's cost is not finite."""
-    hits = (probabilities == 0) & ~np.isfinite(costs)
-    return ZeroProbability(hits, ew.where(hits, _EXACT * probabilities, 0.0), node.expr)
+    """Watch a sum over outcomes. It has the derivative of an impossible one, unless that one's cost is not finite."""
+    is_zero = (probabilities == 0) & ~np.isfinite(costs)
+    return ZeroProbability(is_zero, ew.where(is_zero, _EXACT * probabilities, 0.0), node.expr)
 
 
 def _moves(p: Array, varying: set[Expr]) -> bool:
-    """p itself may be new to the graph, as 1 − probs is."""
+    """Return whether the gradient passes p, which may itself be new to the graph, as 1 − probs is."""
     return isinstance(p, Expr) and (p in varying or (p.op is ew.subtract and not varying.isdisjoint(p.args)))
 
 
 def _factors(p: Expr) -> list[Expr]:
-    """The expressions of which one must be 0 if p is."""
+    """Return the expressions of which one must be 0 if p is."""
 
     def inner(e: Expr) -> Sequence[Expr]:
         if e.op is ew.multiply or isinstance(e.op, Rearrangement):
@@ -101,7 +106,7 @@ def _factors(p: Expr) -> list[Expr]:
 
 
 def _absorbed_logs(graph: FrozenGraph, needed: set[Expr]) -> Iterator[Expr]:
-    """The logarithms whose −∞ would give a finite value: logits, and the terms of a `logsumexp`."""
+    """Return the logarithms whose −∞ would give a finite value: logits, and the terms of a `logsumexp`."""
     flow = graph.flow
     starts = (arg for e in flow.order if e.op in _ABSORBING and e in needed for arg in e.args)
 
@@ -113,7 +118,7 @@ def _absorbed_logs(graph: FrozenGraph, needed: set[Expr]) -> Iterator[Expr]:
 
 
 def _is_used(log: Expr, graph: FrozenGraph) -> Array:
-    """False where the logarithm's only user masks it."""
+    """Return a condition that is false where the logarithm's only user masks it."""
     (i, user), *others = graph.flow.users[log]
     if others or user.loops != log.loops or not i:
         return True
