@@ -18,7 +18,10 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @every_page
 def test_code_blocks(page):
-    exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)), page, "exec"), {})
+    text, variables = page.read_text("utf-8"), {}
+    exec(compile("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), page, "exec"), variables)
+    for stage, excerpt in re.findall(r"```text stage=(\w+)\n(.*?)\n```", text, re.S):
+        assert re.search(".*".join(map(re.escape, excerpt.split("…"))), variables["s"].stage(stage), re.S), stage
 
 
 @every_page
