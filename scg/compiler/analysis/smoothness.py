@@ -249,7 +249,7 @@ class Smoothness:
         if not jump.op.smoothness.is_declared:
             remedy = HOW_TO_DECLARE
         elif forced is not None:
-            remedy = f'Remove estimator="pathwise" from {forced.name!r}, so that it can be scored.'
+            remedy = f'Remove estimator="pathwise" from {forced.name!r}, so that it can use the score function.'
         elif density_of is not None and jump.site == density_of.site:
             why = "as asked" if density_of.estimator else self.obstacle(density_of)
             place = f"the log-density of {density_of.name!r}, which is not pathwise ({why}) and whose support moves"
