@@ -10,26 +10,33 @@ from collections.abc import Iterator
 import numpy as np
 
 from scg.compiler.analysis.terms import split_terms
-from scg.diagnostics.differences import Costs
-from scg.diagnostics.directions import FEW_ELEMENTS, Pilot, directions, other_estimators, promises, without_sums
-from scg.diagnostics.references import Enumerated, Sampled, enumerated, total_cost
+from scg.diagnostics.differences import CostFunction
+from scg.diagnostics.directions import (
+    FEW_ELEMENTS,
+    Pilot,
+    continuity_assumptions,
+    directions,
+    other_estimators,
+    without_marginalisation,
+)
+from scg.diagnostics.references import EnumeratedReference, SampledReference, enumerated_reference, total_cost
 from scg.diagnostics.rounding import resolution
-from scg.diagnostics.trial import BENDS, FIRST_LOOK, Trial
+from scg.diagnostics.sequential import FIRST_ANALYSIS, SHARP_BEND, SequentialTest
 from scg.diagnostics.verdict import FAILED, INCONCLUSIVE, PASSED, Check, Finding
 from scg.errors import Error, GraphError, NumericalError
 from scg.graph.transform import with_default_estimators, with_stopped_params
 from scg.ir.expr import Expr
 from scg.runtime.signature import Values, checked_positive, checked_seed
 from scg.surrogate import Surrogate
-from scg.uncertainty.doubts import columns_of
-from scg.uncertainty.estimate import Repeats
-from scg.uncertainty.moments import Moments, yardsticks
-from scg.uncertainty.rare import Terms, Watch
-from scg.uncertainty.rows import block_size
+from scg.uncertainty.columns import columns_of
+from scg.uncertainty.estimate import Replications
+from scg.uncertainty.moments import Moments, tolerance_scales
+from scg.uncertainty.plain_sampling import block_size
+from scg.uncertainty.rare_events import CostTerms, RareEventMonitor
 
-_AIM = 0.25  # of `rtol`: the bound at which a direction needs no more samples
-_UNSEEN = 8  # An event that is expected this often fails to happen once in 3,000 runs.
-_MOST_REPEATS = 1024  # in a round
+_TARGET = 0.25  # of `rtol`: the bound at which a direction needs no more samples
+_RARE_COUNT = 8  # An event that is expected this often fails to happen once in 3,000 runs.
+_MOST_REPLICATIONS = 1024  # in a round
 _SMALL_BLOCK = 256  # samples; below it, each is so much work that a call's overhead does not count
 _STEP_SAMPLES = 32
 _PILOT_ROUNDS, _SCREENING_ROUNDS = 4, 128
@@ -73,42 +80,42 @@ class _Checker:
         surrogate.grad(self.params, inputs, 0)  # raises what any call would
         graph, request = surrogate.graph, surrogate.programs.request
         own_draws = [x for x in graph.stochastic if x.estimator and x.estimator.has_own_draw]
-        self.truth = with_stopped_params(with_default_estimators(graph, own_draws), self.params)
-        self.costs = [cost for cost in self.truth.costs if cost.name in {x.name for x in request.costs}]
-        self.needed = self.truth.flow.upstream(self.truth.stacked[cost] for cost in self.costs)
+        self.true_graph = with_stopped_params(with_default_estimators(graph, own_draws), self.params)
+        self.costs = [cost for cost in self.true_graph.costs if cost.name in {x.name for x in request.costs}]
+        self.needed = self.true_graph.flow.upstream(self.true_graph.stacked[cost] for cost in self.costs)
 
         # A round of one call can share its noise with the reference, and for pathwise nodes most of it cancels.
         block, columns = block_size(graph), columns_of(surrogate.programs)
         self.fixed = columns.by_name(columns.fixed(self.arguments))
         self.paired = block < max(2 * surrogate.samples, _SMALL_BLOCK)
         once = self.paired or all(x.all() for x in self.fixed.values())
-        self.repeats = 1 if once else min(block // surrogate.samples, _MOST_REPEATS, columns.block)
-        exact = enumerated(self.truth, self.costs)
+        self.replications = 1 if once else min(block // surrogate.samples, _MOST_REPLICATIONS, columns.block)
+        exact = enumerated_reference(self.true_graph, self.costs)
         if exact is not None and _is_finite(exact, self.params, inputs):
-            self.reference: Enumerated | Sampled = exact
+            self.reference: EnumeratedReference | SampledReference = exact
         elif self.paired:
-            self.reference = Sampled(self.truth, self.costs, surrogate.samples, request.sampling)
+            self.reference = SampledReference(self.true_graph, self.costs, surrogate.samples, request.sampling)
         else:
-            self.reference = Sampled(self.truth, self.costs, block, "iid")
+            self.reference = SampledReference(self.true_graph, self.costs, block, "iid")
         self.exact = self.reference is exact
         self.replicator = surrogate.replicator(self.params, inputs, self._seed())
-        self.resolution = resolution(self.truth, total_cost(self.truth, self.costs), self.arguments)
-        self.spread = 0.0  # of the sampled costs
+        self.resolution = resolution(self.true_graph, total_cost(self.true_graph, self.costs), self.arguments)
+        self.cost_range = 0.0  # of the sampled costs
 
     def run(self, rtol: float, least_slope: float, seconds: float) -> Check:
         wrt = self.surrogate.signature.wrt
         unused = [repr(param.name) for param in wrt if param.expr not in self.needed]
         notes = [f"Not checked, as the costs do not depend on them: {', '.join(unused)}."] * bool(unused)
         self.seconds = seconds  # that are left for sampling
-        trials = list(self._trials(least_slope))
+        tests = list(self._tests(least_slope))
         self.reference(self.params, self.inputs, 0)  # compiles
         self.deadline = time.monotonic() + self.seconds
         with contextlib.suppress(_OutOfTime):
-            self._choose_steps(trials)
-            self._gather(trials, rtol)
-        findings = [trial.judge(self._unseen(trial), rtol, len(trials)) for trial in trials]
-        if doubt := self._hidden_event(trials, findings):
-            notes.append(doubt)
+            self._choose_steps(tests)
+            self._gather(tests, rtol)
+        findings = [test.judge(self._rare_event_bound(test), rtol, len(tests)) for test in tests]
+        if diagnostic := self._hidden_event(tests, findings):
+            notes.append(diagnostic)
             findings = [x._replace(verdict=INCONCLUSIVE, bound=math.inf, note="a rare event") for x in findings]
         outcomes = f"the exact sum over {self.reference.samples:,} outcome{'s' * (self.reference.samples > 1)}"
         return Check(findings, outcomes if self.exact else "finite differences with common random numbers", notes)
@@ -123,27 +130,31 @@ class _Checker:
 
     # --- the directions
 
-    def _trials(self, least_slope: float) -> Iterator[Trial]:
+    def _tests(self, least_slope: float) -> Iterator[SequentialTest]:
         wrt = [param for param in self.surrogate.signature.wrt if param.expr in self.needed]
         large = any(param.expr.size > FEW_ELEMENTS for param in wrt)
-        rivals = list(other_estimators(self.surrogate, self.truth)) if large else []
-        rounds = _SCREENING_ROUNDS if rivals else _PILOT_ROUNDS
-        own, *others = (self._pilot(s, rounds, self.seconds / 3 / (1 + len(rivals))) for s in [self.surrogate, *rivals])
-        sizes = yardsticks(*([own[param.name][k] for param in wrt] for k in range(2)))
+        alternatives = list(other_estimators(self.surrogate, self.true_graph)) if large else []
+        rounds = _SCREENING_ROUNDS if alternatives else _PILOT_ROUNDS
+        own, *others = (
+            self._pilot(s, rounds, self.seconds / 3 / (1 + len(alternatives))) for s in [self.surrogate, *alternatives]
+        )
+        sizes = tolerance_scales(*([own[param.name][k] for param in wrt] for k in range(2)))
         for param, size in zip(wrt, sizes):
             pilots = [other[param.name] for other in others if other]
             for direction in directions(param, self.params[param.name], own[param.name], pilots, self.rng):
                 # A slope that happens to cancel is held to the size that it would have with random signs.
                 typical = math.sqrt(np.sum(np.square(size * direction.vector)))
-                yield Trial(dataclasses.replace(direction, resolution=self.resolution), max(typical, least_slope))
+                yield SequentialTest(
+                    dataclasses.replace(direction, resolution=self.resolution), max(typical, least_slope)
+                )
 
     def _pilot(self, s: Surrogate, rounds: int, seconds: float) -> dict[str, Pilot]:
-        run = Repeats(s.replicator(self.params, self.inputs, self._seed()))
+        run = Replications(s.replicator(self.params, self.inputs, self._seed()))
         try:
             run.extend(2)
             start = time.monotonic()
-            while run.moments.count < max(rounds * self.repeats, 32) and time.monotonic() < start + seconds:
-                run.extend(run.moments.count + self.repeats)
+            while run.moments.count < max(rounds * self.replications, 32) and time.monotonic() < start + seconds:
+                run.extend(run.moments.count + self.replications)
             self.seconds -= time.monotonic() - start
         except Error:
             if s is self.surrogate:
@@ -154,20 +165,20 @@ class _Checker:
 
     # --- the evidence
 
-    def _choose_steps(self, trials: list[Trial]) -> None:
-        for trial in trials:
-            trial.direction.choose_step(*self._ladder(trial))
+    def _choose_steps(self, tests: list[SequentialTest]) -> None:
+        for test in tests:
+            test.direction.choose_step(*self._step_search_arguments(test))
 
-    def _refine(self, trial: Trial) -> bool:
+    def _refine(self, test: SequentialTest) -> bool:
         """However late it is, as no gradient may fail without it."""
         deadline, self.deadline = self.deadline, math.inf
-        found = trial.direction.refine(*self._ladder(trial))
+        found = test.direction.refine(*self._step_search_arguments(test))
         self.deadline = deadline
         return found
 
-    def _ladder(self, trial: Trial) -> tuple[Costs, np.ndarray, bool]:
+    def _step_search_arguments(self, test: SequentialTest) -> tuple[CostFunction, np.ndarray, bool]:
         """What a step is chosen by. Where the cost jumps, one sample says little of how its mean bends."""
-        seeds = self._step_seeds if trial.direction.param.expr in self._jumpy else self._step_seeds[:1]
+        seeds = self._step_seeds if test.direction.param.expr in self._discontinuous else self._step_seeds[:1]
         costs = functools.partial(self._costs, seeds)
         return costs, costs({}), self.exact
 
@@ -175,53 +186,53 @@ class _Checker:
     def _step_seeds(self) -> list[int]:
         return [self._seed() for _ in range(1 if self.exact else -(-_STEP_SAMPLES // self.reference.samples))]
 
-    def _gather(self, trials: list[Trial], rtol: float) -> None:
+    def _gather(self, tests: list[SequentialTest], rtol: float) -> None:
         """Until all directions have passed with room to spare, or one has failed."""
-        active = [trial for trial in trials if trial.direction.step]
-        passed: set[Trial] = set()
+        active = [test for test in tests if test.direction.step]
+        passed: set[SequentialTest] = set()
         while active:
-            urgent = [trial for trial in active if trial not in passed] or active
+            urgent = [test for test in active if test not in passed] or active
             self._round(urgent)
-            for trial in [x for x in urgent if x.rounds >= FIRST_LOOK and x.rounds.bit_count() == 1]:
-                unseen = self._unseen(trial)
-                finding = trial.judge(unseen, rtol, len(trials))
-                (passed.add if finding.verdict == PASSED else passed.discard)(trial)
+            for test in [x for x in urgent if x.rounds >= FIRST_ANALYSIS and x.rounds.bit_count() == 1]:
+                rare_event_bound = self._rare_event_bound(test)
+                finding = test.judge(rare_event_bound, rtol, len(tests))
+                (passed.add if finding.verdict == PASSED else passed.discard)(test)
                 if finding.verdict == FAILED:
-                    if not self._refine(trial):
+                    if not self._refine(test):
                         return
-                    trial.restart()
-                elif finding.verdict == PASSED and finding.bound <= _AIM * rtol:
-                    active.remove(trial)
-                elif finding.note.startswith(BENDS) or trial.bends(_AIM * rtol):
-                    if trial.direction.step > trial.direction.finest_step:
-                        passed.discard(trial)
-                        trial.shorten()
+                    test.restart()
+                elif finding.verdict == PASSED and finding.bound <= _TARGET * rtol:
+                    active.remove(test)
+                elif finding.note.startswith(SHARP_BEND) or test.bends(_TARGET * rtol):
+                    if test.direction.step > test.direction.finest_step:
+                        passed.discard(test)
+                        test.shorten()
                     else:
-                        active.remove(trial)
-                elif math.isfinite(finding.bound) and trial.is_spent(unseen, _AIM * rtol):
-                    active.remove(trial)
+                        active.remove(test)
+                elif math.isfinite(finding.bound) and test.has_converged(rare_event_bound, _TARGET * rtol):
+                    active.remove(test)
 
-    def _round(self, trials: list[Trial]) -> None:
+    def _round(self, tests: list[SequentialTest]) -> None:
         seed = self._seed()
         costs = functools.partial(self._costs, [seed])
         centre = costs({})
-        self.spread = max(self.spread, np.ptp(centre))
+        self.cost_range = max(self.cost_range, np.ptp(centre))
         if self.paired:
             gradient = self.surrogate.grad(self.params, self.inputs, seed)
         else:
-            gradient = columns_of(self.surrogate.programs).by_name(self.replicator.sums(self.repeats)[1].centre)
-        for trial in trials:
-            trial.add(gradient, costs, centre, self.exact)
+            gradient = columns_of(self.surrogate.programs).by_name(self.replicator.sums(self.replications)[1].centre)
+        for test in tests:
+            test.add(gradient, costs, centre, self.exact)
 
-    def _unseen(self, trial: Trial) -> float:
+    def _rare_event_bound(self, test: SequentialTest) -> float:
         """What events could add to the slope, if they are too rare for the rounds so far to have shown them."""
-        if not trial.rounds:
+        if not test.rounds:
             return 0.0
-        direction, reference = trial.direction, self.reference
-        if isinstance(reference, Sampled):  # jumps that no step has crossed
-            crossings = trial.rounds * reference.samples * 2 * direction.step
-            blind = direction.param.expr in self._jumpy and not trial.sees_jumps
-            return _UNSEEN * self.spread / crossings if blind else 0.0
+        direction, reference = test.direction, self.reference
+        if isinstance(reference, SampledReference):  # jumps that no step has crossed
+            crossings = test.rounds * reference.samples * 2 * direction.step
+            misses_jumps = direction.param.expr in self._discontinuous and not test.sees_jumps
+            return _RARE_COUNT * self.cost_range / crossings if misses_jumps else 0.0
         if self.fixed[direction.param.name][direction.vector != 0].all():
             return 0.0
         costs, weights = reference.outcomes(self.params, self.inputs)
@@ -232,38 +243,42 @@ class _Checker:
             return (costs - mean) * weights
 
         found, order = direction.differences(centred, centred({})), np.argsort(weights)
-        samples = trial.rounds * self.repeats * self.surrogate.samples
-        rarest = order[np.cumsum(weights[order]) / len(order) * samples < _UNSEEN]
+        samples = test.rounds * self.replications * self.surrogate.samples
+        rarest = order[np.cumsum(weights[order]) / len(order) * samples < _RARE_COUNT]
         return math.inf if found is None else np.abs(found[0][rarest]).sum() / len(order)
 
     @functools.cached_property
-    def _jumpy(self) -> set[Expr]:
+    def _discontinuous(self) -> set[Expr]:
         """What can make a sample's cost jump, with its noise held."""
         choices = self.surrogate.programs.plan.choices.items()
-        held = (
-            self.truth.nodes[node.name].expr for node, x in choices if x.estimator.biased or not x.estimator.pathwise
+        detached = (
+            self.true_graph.nodes[node.name].expr
+            for node, x in choices
+            if x.estimator.biased or not x.estimator.pathwise
         )
-        return self.truth.flow.upstream([*held, *promises(self.truth)])
+        return self.true_graph.flow.upstream([*detached, *continuity_assumptions(self.true_graph)])
 
     # --- what the samples cannot have shown
 
-    def _hidden_event(self, trials: list[Trial], findings: list[Finding]) -> str | None:
-        rounds = max((trial.rounds for trial in trials), default=0)
+    def _hidden_event(self, tests: list[SequentialTest], findings: list[Finding]) -> str | None:
+        rounds = max((test.rounds for test in tests), default=0)
         if self.exact or not rounds:
             return None
-        graph, programs = self.truth, self.surrogate.programs
+        graph, programs = self.true_graph, self.surrogate.programs
         terms = split_terms([graph.stacked[cost] for cost in self.costs], graph.random)
-        watched = Terms(graph, terms, self.surrogate.signature.wrt, programs.backend)
-        failures = [(trial, finding) for trial, finding in zip(trials, findings) if finding.verdict == FAILED]
+        watched = CostTerms(graph, terms, self.surrogate.signature.wrt, programs.backend)
+        failures = [(test, finding) for test, finding in zip(tests, findings) if finding.verdict == FAILED]
         return (
-            columns_of(programs).saturation(self.arguments).doubt(rounds * self.repeats * self.surrogate.samples)
-            or Watch(watched, self.arguments).doubt(rounds * self.reference.samples)
-            or (_RARE_OUTCOME if failures and not self._fails_without_sums(failures, rounds) else None)
+            columns_of(programs)
+            .saturation(self.arguments)
+            .diagnostic(rounds * self.replications * self.surrogate.samples)
+            or RareEventMonitor(watched, self.arguments).diagnostic(rounds * self.reference.samples)
+            or (_RARE_OUTCOME if failures and not self._fails_without_marginalisation(failures, rounds) else None)
         )
 
-    def _fails_without_sums(self, failures: list[tuple[Trial, Finding]], rounds: int) -> bool:
+    def _fails_without_marginalisation(self, failures: list[tuple[SequentialTest, Finding]], rounds: int) -> bool:
         """An exact sum counts outcomes that are too rare for the reference. So the gradient must differ without it."""
-        sampled = without_sums(self.surrogate)
+        sampled = without_marginalisation(self.surrogate)
         if sampled is None:
             return True
         try:
@@ -272,10 +287,10 @@ class _Checker:
             return True
         replicator, along = sampled.replicator(self.params, self.inputs, self._seed()), Moments()
         columns, deadline = columns_of(sampled.programs), max(self.deadline, time.monotonic() + self.seconds / 4)
-        while along.count < _PATIENCE * rounds and (along.count < FIRST_LOOK or time.monotonic() < deadline):
-            gradient = columns.by_name(replicator.sums(self.repeats)[1].centre)
-            along.add(np.array([[trial.along(gradient) for trial, _ in failures]]))
-            if along.count >= FIRST_LOOK and any(
+        while along.count < _PATIENCE * rounds and (along.count < FIRST_ANALYSIS or time.monotonic() < deadline):
+            gradient = columns.by_name(replicator.sums(self.replications)[1].centre)
+            along.add(np.array([[test.along(gradient) for test, _ in failures]]))
+            if along.count >= FIRST_ANALYSIS and any(
                 abs(mean - x.reference) > max(_CLEAR * math.hypot(error, x.stderr), abs(mean - x.gradient))
                 for mean, error, (_, x) in zip(along.mean, along.stderr, failures)
             ):
@@ -283,7 +298,7 @@ class _Checker:
         return False
 
 
-def _is_finite(reference: Enumerated, params: Values, inputs: Values) -> bool:
+def _is_finite(reference: EnumeratedReference, params: Values, inputs: Values) -> bool:
     """An outcome that cannot happen may break a requirement."""
     try:
         return bool(np.isfinite(reference(params, inputs, 0)).all())

@@ -10,9 +10,9 @@ import numpy as np
 from scg.builder import Graph
 from scg.compiler.estimation.counterfactuals import work
 from scg.compiler.estimation.loss import critic_params
-from scg.diagnostics.comparison import Comparison, Measurement, Row, baseline_text
+from scg.diagnostics.comparison import Candidate, Comparison, Measurement, baseline_text
 from scg.diagnostics.measure import measure, warm_up
-from scg.diagnostics.shapley import Salted, Share, shares
+from scg.diagnostics.shapley import SeededSources, ShapleyEffect, shapley_effects
 from scg.errors import BiasError, Error, GraphError
 from scg.estimators import ESTIMATORS
 from scg.estimators.baselines import Automatic, LeaveOneOut, MovingAverage, NoBaseline
@@ -22,7 +22,7 @@ from scg.graph.transform import Settings, with_default_estimators, with_settings
 from scg.ir.expr import topological_order
 from scg.runtime.signature import Values, checked_positive
 from scg.surrogate import Surrogate, surrogate
-from scg.uncertainty.rows import slowdown
+from scg.uncertainty.plain_sampling import slowdown
 
 _TIMING_NOISE = 1.25  # A product must be smaller by this factor, and by the variances' errors, to be better.
 _WORK_PER_SECOND = 2**28  # elements
@@ -48,7 +48,9 @@ def compare(
 
 def _is_better(new: Measurement, old: Measurement) -> bool:
     if new.doubtful or old.doubtful:  # A variance that rests on few hits may be any larger. Only an exact one is sure.
-        return not new.doubtful and (old.blind or not new.variance or _is_better(new, old._replace(doubtful=False)))
+        return not new.doubtful and (
+            old.misses_slope or not new.variance or _is_better(new, old._replace(doubtful=False))
+        )
     return (new.variance + 3 * new.stderr) * new.seconds * _TIMING_NOISE < (old.variance - 3 * old.stderr) * old.seconds
 
 
@@ -71,7 +73,7 @@ class _Comparer:
         rows, start, repairs = self._start()
         with warnings.catch_warnings():  # Each variant would repeat what the first has said.
             warnings.filterwarnings("ignore", "The gradient in .* is zero")
-            found = self._shares()
+            found = self._shapley_effects()
             nodes = [node for node in self.graph.stochastic if node.expr in start.programs.plan.facts.checks.needed]
             nodes.sort(key=lambda node: -found[node.name].share if found else 0)
             current, winners, untried = rows[-1], {}, 0
@@ -91,7 +93,7 @@ class _Comparer:
             notes.append("The shares are those of the compiler's choice.")
         return Comparison(rows, found, repairs | best, winner, self.original.samples, notes)
 
-    def _start(self) -> tuple[list[Row], Surrogate, dict[str, dict[str, Any]]]:
+    def _start(self) -> tuple[list[Candidate], Surrogate, dict[str, dict[str, Any]]]:
         """The graph as declared; and, if that is biased or refused, with the choice left to the compiler."""
         faulty, note = [node for node in self.graph.stochastic if node.estimator and node.estimator.biased], "biased"
         try:
@@ -102,20 +104,22 @@ class _Comparer:
             if not faulty:
                 raise
             measured, note = None, f"refused: {_first_sentence(error)}"
-        rows = [Row(None, "as declared", "", measured, note * bool(faulty))]
+        rows = [Candidate(None, "as declared", "", measured, note * bool(faulty))]
         if not faulty:
             return rows, self.original, {}
         self.graph = with_default_estimators(self.graph, faulty)
         start = self._surrogate(self.graph)
-        rows.append(Row(None, "the compiler's choice", "", self._measure(start)))
+        rows.append(Candidate(None, "the compiler's choice", "", self._measure(start)))
         return rows, start, {node.name: {"estimator": None} for node in faulty}
 
-    def _options(self, node: Stochastic, start: Surrogate, current: Row) -> Iterator[tuple[Row, dict[str, Any] | None]]:
+    def _options(
+        self, node: Stochastic, start: Surrogate, current: Candidate
+    ) -> Iterator[tuple[Candidate, dict[str, Any] | None]]:
         """Each row, with its keywords unless it is what the node has already."""
         if time.monotonic() > self.deadline:
             return
         own = _described(start, node)
-        yield Row(node.name, *own, current.measured, "in use"), None
+        yield Candidate(node.name, *own, current.measured, "in use"), None
         baselines = [NoBaseline(), MovingAverage(), *[LeaveOneOut()] * (self.original.samples > 1)]
         for name, estimator in ESTIMATORS.items():
             for baseline in baselines if estimator.uses_baseline else [Automatic()]:
@@ -126,11 +130,11 @@ class _Comparer:
                 try:
                     measured, note = self._try({node.name: keywords})
                 except Error as error:
-                    yield Row(node.name, name, "", None, f"refused: {_first_sentence(error)}"), None
+                    yield Candidate(node.name, name, "", None, f"refused: {_first_sentence(error)}"), None
                     break
                 if node.baseline.is_default and baseline.is_default:
                     del keywords["baseline"]
-                yield Row(node.name, *setting, measured, note), keywords
+                yield Candidate(node.name, *setting, measured, note), keywords
 
     def _try(self, changes: Settings) -> tuple[Measurement | None, str]:
         if time.monotonic() > self.deadline:
@@ -144,8 +148,8 @@ class _Comparer:
         return self._measure(s), ""
 
     def _confirm(
-        self, winners: dict[str, tuple[Row, dict[str, Any]]], start: Surrogate, current: Row
-    ) -> tuple[Row, dict[str, dict[str, Any]]]:
+        self, winners: dict[str, tuple[Candidate, dict[str, Any]]], start: Surrogate, current: Candidate
+    ) -> tuple[Candidate, dict[str, dict[str, Any]]]:
         """The best of many measurements is partly luck. So the changes must win again: all, or the best alone."""
         if not winners:
             return current, {}
@@ -154,23 +158,23 @@ class _Comparer:
         for names in dict.fromkeys([tuple(winners), (first,)]):
             changes = {name: winners[name][1] for name in names}
             try:
-                row = Row(None, "the best of each node", "", self._measure(self._changed(changes)))
+                row = Candidate(None, "the best of each node", "", self._measure(self._changed(changes)))
             except Error:  # changes that are valid one by one need not be so together
                 continue
             if _beats(row, again):
                 confirmed.append((_rank(row), row if len(names) > 1 else winners[first][0], changes))
         return min(confirmed, key=lambda entry: entry[0])[1:] if confirmed else (current, {})
 
-    def _shares(self) -> dict[str, Share]:
-        salted = Salted(self.graph)
-        s = self._surrogate(salted.graph)
+    def _shapley_effects(self) -> dict[str, ShapleyEffect]:
+        seeded = SeededSources(self.graph)
+        s = self._surrogate(seeded.graph)
         warm_up(s, self.params, self.inputs)
 
-        def gradient(salts: np.ndarray) -> np.ndarray:
-            found = s.grad(self.params, {**(self.inputs or {}), salted.name: salts}, 0)
+        def gradient(source_seeds: np.ndarray) -> np.ndarray:
+            found = s.grad(self.params, {**(self.inputs or {}), seeded.name: source_seeds}, 0)
             return np.concatenate([found[name].ravel() for name in self.counted], dtype=float)
 
-        return shares(gradient, salted.sources, self.rng, self.seconds / 4)
+        return shapley_effects(gradient, seeded.sources, self.rng, self.seconds / 4)
 
     def _changed(self, changes: Settings) -> Surrogate:
         settings = {
@@ -194,10 +198,10 @@ def _described(s: Surrogate, node: Stochastic) -> tuple[str, str]:
     return s.programs.plan.choices[node].estimator.name, baseline_text(centring.baseline) if centring else ""
 
 
-def _beats(row: Row, other: Row) -> bool:
+def _beats(row: Candidate, other: Candidate) -> bool:
     return row.measured is not None and other.measured is not None and _is_better(row.measured, other.measured)
 
 
-def _rank(row: Row) -> tuple[float, float]:
+def _rank(row: Candidate) -> tuple[float, float]:
     assert row.measured is not None
     return row.measured.product, row.measured.seconds

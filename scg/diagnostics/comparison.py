@@ -8,7 +8,7 @@ import numpy as np
 
 from scg._utils.extras import require
 from scg._utils.files import FilePath
-from scg.diagnostics.shapley import Share
+from scg.diagnostics.shapley import ShapleyEffect
 from scg.display.table import Table, Tabular
 from scg.estimators.baselines import Baseline
 
@@ -23,14 +23,14 @@ class Measurement(NamedTuple):
     stderr: float  # of the variance
     seconds: float
     doubtful: bool  # the variance rests on a few repeats, or is zero though a draw could change the gradient
-    blind: bool = False  # the samples miss a steep slope, so the true variance is far larger
+    misses_slope: bool = False  # the samples miss a steep slope, so the true variance is far larger
 
     @property
     def product(self) -> float:
         return self.variance * self.seconds
 
 
-class Row(NamedTuple):
+class Candidate(NamedTuple):
     node: str | None  # the one node that has this estimator and baseline; None for a row about the whole graph
     estimator: str
     baseline: str
@@ -57,10 +57,10 @@ def baseline_text(baseline: Baseline) -> str:
 
 @dataclass(repr=False, eq=False)
 class Comparison(Tabular):
-    rows: list[Row]  # the graph as declared comes first
-    shares: dict[str, Share]  # of the variance, by stochastic node
+    rows: list[Candidate]  # the graph as declared comes first
+    shares: dict[str, ShapleyEffect]  # of the variance, by stochastic node
     best: dict[str, dict[str, Any]]  # for each node that should change, keywords of `g.stochastic`
-    winner: Row  # the graph with those changes
+    winner: Candidate  # the graph with those changes
     samples: int
     notes: list[str]
 
@@ -115,7 +115,7 @@ class Comparison(Tabular):
             figure.savefig(path)
         return figure
 
-    def _largest_shares(self) -> dict[str, Share]:
+    def _largest_shares(self) -> dict[str, ShapleyEffect]:
         return dict(sorted(self.shares.items(), key=lambda item: -item[1].share)[:_MOST_SHARES])
 
 

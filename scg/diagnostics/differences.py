@@ -10,7 +10,9 @@ import numpy as np
 from scg.errors import NumericalError
 from scg.graph.declarations import Param
 
-Costs = Callable[[dict[str, np.ndarray]], np.ndarray]  # from some parameters' values, with the same noise for all
+CostFunction = Callable[
+    [dict[str, np.ndarray]], np.ndarray
+]  # from some parameters' values, with the same noise for all
 
 
 class Stencil(NamedTuple):
@@ -29,7 +31,7 @@ _CENTRAL = Stencil(
 )
 _FORWARD = Stencil((0, 1, 2, 3, 4), np.array([[-7 / 4, 8 / 3, -1, 0, 1 / 12], [-0.75, 2, -1.5, 0, 0.25], _FOURTH]))
 _BACKWARD = Stencil((0, -1, -2, -3, -4), -_FORWARD.weights)
-_RUNG, _CEILING = 4, 1e6
+_STEP_GROWTH, _CEILING = 4, 1e6
 _FINEST = 2  # units in the last place
 
 
@@ -53,7 +55,7 @@ class Direction:
     def finest_step(self) -> float:
         return _FINEST * float(np.spacing(self.origin.dtype.type(self.size or self._eps)))
 
-    def differences(self, costs: Costs, centre: np.ndarray) -> np.ndarray | None:
+    def differences(self, costs: CostFunction, centre: np.ndarray) -> np.ndarray | None:
         """For each sample, the slope and the misfits. None if the step leaves the domain."""
         values = []
         for offset in self.stencil.offsets:
@@ -73,15 +75,15 @@ class Direction:
         rounded = self._eps * (np.abs(centre).mean() + abs(slope) * self.size)
         return float(2 * max(rounded, self.resolution) * np.abs(self.stencil.weights[0]).sum() / self.step)
 
-    def choose_step(self, costs: Costs, centre: np.ndarray, exact: bool) -> None:
+    def choose_step(self, costs: CostFunction, centre: np.ndarray, exact: bool) -> None:
         """The longest over which the cost is nearly a parabola, as jumps and rounding both favour a long one.
 
         The climb starts from a step that suits most costs, and anew from the finest if that is already too long.
         """
-        if not self._climb(costs, centre, exact, self._usual_step, math.inf) or self.stencil is not _CENTRAL:
+        if not self._grow_step(costs, centre, exact, self._usual_step, math.inf) or self.stencil is not _CENTRAL:
             self.refine(costs, centre, exact)
 
-    def refine(self, costs: Costs, centre: np.ndarray, exact: bool) -> bool:
+    def refine(self, costs: CostFunction, centre: np.ndarray, exact: bool) -> bool:
         """Looks for a bend between the finest step that the dtype has and the usual first one, and goes below it.
 
         Climbing from there cannot skip the scale on which the cost bends, whatever the parameter's offset and units.
@@ -89,7 +91,7 @@ class Direction:
         if self.is_refined:
             return False
         fine, self.is_refined = dataclasses.replace(self), True
-        fine._climb(costs, centre, exact, self.finest_step, self._usual_step)
+        fine._grow_step(costs, centre, exact, self.finest_step, self._usual_step)
         # A cost that stands still over the step shows only its rounding.
         found = fine.differences(costs, centre) if 0 < fine.step < self._usual_step else None
         if found is None or (exact and not found.any()):
@@ -97,20 +99,20 @@ class Direction:
         self.stencil, self.step = fine.stencil, fine.step
         return True
 
-    def _climb(self, costs: Costs, centre: np.ndarray, exact: bool, first: float, last: float) -> bool:
+    def _grow_step(self, costs: CostFunction, centre: np.ndarray, exact: bool, first: float, last: float) -> bool:
         """Sets the step, and says whether the cost is nearly a parabola over it."""
         bend = 1e-6 if exact else 3e-3
         for self.stencil in (_CENTRAL, _FORWARD, _BACKWARD):
             self.step, best = first, 0.0
             while best < last and (found := self.differences(costs, centre)) is not None:
-                slope, *misfits = np.abs(found.mean(1))
+                slope, *truncations = np.abs(found.mean(1))
                 noise = np.zeros(3) if exact else found.std(1) / math.sqrt(found.shape[1])
                 rounding = self.rounding(centre, slope)
-                if np.any(misfits > 3 * noise[1:] + 2 * rounding + bend * slope):
+                if np.any(truncations > 3 * noise[1:] + 2 * rounding + bend * slope):
                     if not best:
                         return False
                     break
-                best, self.step = self.step, self.step * _RUNG
+                best, self.step = self.step, self.step * _STEP_GROWTH
                 if best > max(self.size, 1) * (0.25 if slope > 10 * (noise[0] + rounding) else _CEILING):
                     break
             self.step = best

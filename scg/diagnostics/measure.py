@@ -8,8 +8,8 @@ import numpy as np
 from scg.diagnostics.comparison import Measurement
 from scg.runtime.signature import Values
 from scg.surrogate import Surrogate
-from scg.uncertainty.doubts import columns_of
-from scg.uncertainty.moments import ENOUGH_HITS, Moments
+from scg.uncertainty.columns import columns_of
+from scg.uncertainty.moments import ENOUGH_EFFECTIVE_SIZE, Moments
 
 _LEAST_PAIRS, _MOST_PAIRS, _PRECISE = 8, 2**13, 0.03
 _WARM_UP, _TIMED = 30, 200  # calls
@@ -43,11 +43,11 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
             break
     variance, stderr = moments.mean.item(), moments.stderr.item()
     saturation = columns.saturation(replicator.arguments)
-    if saturation.doubt(2 * moments.count * s.samples):
-        return Measurement(variance, stderr, duration, doubtful=True, blind=True)
+    if saturation.diagnostic(2 * moments.count * s.samples):
+        return Measurement(variance, stderr, duration, doubtful=True, misses_slope=True)
     if variance <= (8 * np.finfo(columns.request.dtype).eps) ** 2 * np.square(rows[0]).sum():
         exact = columns.exact(wanted, 2 * moments.count, saturation)[wanted].all()
         return Measurement(0.0, 0.0, duration, not exact)
     # The variance over its standard error, squared, is how many pairs it rests on.
-    doubtful = variance**2 < min(moments.count / 16, ENOUGH_HITS / 4) * stderr**2
+    doubtful = variance**2 < min(moments.count / 16, ENOUGH_EFFECTIVE_SIZE / 4) * stderr**2
     return Measurement(variance, stderr, duration, doubtful)

@@ -17,12 +17,12 @@ from scg.ir.ops.elementwise import cast
 from scg.ir.ops.host import BLACKBOX
 from scg.runtime.signature import Values
 from scg.surrogate import Surrogate
-from scg.uncertainty.rows import block_size
+from scg.uncertainty.plain_sampling import block_size
 
 _MOST_OUTCOMES, _MOST_BLOCKS = 2**16, 16
 
 
-def is_users_own(thing: Distribution | Estimator) -> bool:
+def is_user_defined(thing: Distribution | Estimator) -> bool:
     return not type(thing).__module__.startswith("scg.")
 
 
@@ -30,7 +30,7 @@ def total_cost(graph: FrozenGraph, costs: Sequence[Cost]) -> Expr:
     return total([cast(graph.stacked[cost], FLOAT64) for cost in costs], FLOAT64)
 
 
-class Sampled:
+class SampledReference:
     """The same seed gives the same noise at all parameters."""
 
     def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], samples: int, sampling: str) -> None:
@@ -43,7 +43,7 @@ class Sampled:
         return self._surrogate.sample(params, inputs, seed, names=[self._name])[self._name]
 
 
-class Enumerated:
+class EnumeratedReference:
     """Runs the graph once for each joint outcome of all its draws."""
 
     def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], nodes: Sequence[Stochastic]) -> None:
@@ -75,10 +75,10 @@ class Enumerated:
 
 def _count(node: Stochastic) -> int:
     """Zero if it has no list of outcomes, or if its density is a user's word, which only its draws can test."""
-    return 0 if is_users_own(node.distribution) else outcome_count(node.distribution) or 0
+    return 0 if is_user_defined(node.distribution) else outcome_count(node.distribution) or 0
 
 
-def enumerated(graph: FrozenGraph, costs: Sequence[Cost]) -> Enumerated | None:
+def enumerated_reference(graph: FrozenGraph, costs: Sequence[Cost]) -> EnumeratedReference | None:
     """None unless all that is random is discrete, and has few joint outcomes."""
     needed = graph.flow.upstream([*(graph.stacked[cost] for cost in costs), *graph.tokens])
     nodes = [node for node in graph.stochastic if node.expr in needed]
@@ -88,4 +88,4 @@ def enumerated(graph: FrozenGraph, costs: Sequence[Cost]) -> Enumerated | None:
         return None
     bits = sum(math.prod(node.stacked_shape) * math.log2(_count(node)) for node in nodes)
     most = min(_MOST_OUTCOMES, _MOST_BLOCKS * block_size(graph))
-    return Enumerated(graph, costs, nodes) if bits <= math.log2(most) else None
+    return EnumeratedReference(graph, costs, nodes) if bits <= math.log2(most) else None

@@ -13,7 +13,7 @@ from scg.ir.flow import Flow, differentiable
 from scg.ir.ops.elementwise import add, log, subtract
 from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import MATMUL, SUM
-from scg.uncertainty.rows import rows_of
+from scg.uncertainty.plain_sampling import sample_rows
 
 _MAGNIFIED, _RUNS, _SAMPLES = 16, 4, 4
 
@@ -36,7 +36,7 @@ class _Jittered(Reference):
 
 def resolution(graph: FrozenGraph, cost: Expr, arguments: Arguments) -> float:
     """A quantile, as the jitter may now and then tip a draw over."""
-    program, arguments = _Jittered(rows_of(graph, [cost], _SAMPLES)), {**arguments, SEED: 0, CALL: 0}
+    program, arguments = _Jittered(sample_rows(graph, [cost], _SAMPLES)), {**arguments, SEED: 0, CALL: 0}
     (plain,), program.size = program(arguments), _MAGNIFIED
     with np.errstate(invalid="ignore"):  # it may also leave a domain
         changes = np.nan_to_num([program(arguments)[0] - plain for _ in range(_RUNS)], posinf=0, neginf=0)

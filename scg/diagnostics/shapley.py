@@ -22,12 +22,12 @@ from scg.uncertainty.moments import Moments
 _LEAST_ORDERS, _MOST_ORDERS, _PRECISE = 32, 2**14, 0.005
 
 
-class Share(NamedTuple):
+class ShapleyEffect(NamedTuple):
     share: float
     stderr: float
 
 
-class Salted:
+class SeededSources:
     """The same graph with one more input: a number for each source, which selects its noise."""
 
     def __init__(self, graph: FrozenGraph) -> None:
@@ -35,46 +35,48 @@ class Salted:
         boxes = [e for e in graph.flow.order if e.op is BLACKBOX and e.attr[0].takes_rng]
         self.sources = [node.name for node in nodes]
         self.sources += [f"{e.op.label(e)}, call {e.attr[0].number}" for e in boxes]
-        self.name = unused_name(graph, "salts")
-        salts = argument(context, self.name, (len(self.sources),), INT)
+        self.name = unused_name(graph, "source seeds")
+        source_seeds = argument(context, self.name, (len(self.sources),), INT)
         noises = (e for e in graph.flow.order if e.op is NOISE)
         within = graph.flow.downstream(noises, lambda e, i: e.op is not STOCHASTIC)  # of some node's sampler
         changed: dict[Expr, tuple[Expr, ...]] = {}
         for k, node in enumerate(nodes):
             parts = topological_order(node.expr.args[:1], lambda e: e.args if e in within else ())
-            changed |= {e: (mix(e.args[0], salts[k]),) for e in parts if e.op is NOISE}
+            changed |= {e: (mix(e.args[0], source_seeds[k]),) for e in parts if e.op is NOISE}
         for k, e in enumerate(boxes, len(nodes)):
-            changed[e] = (*e.args[:2], mix(e.args[2], salts[k]), *e.args[3:])
-        keys = {node.name: {"key": mix(node.key, salts[k])} for k, node in enumerate(nodes)}  # of estimators' noise
-        declared = Input(self.name, salts, (), np.zeros(salts.shape, INT))
+            changed[e] = (*e.args[:2], mix(e.args[2], source_seeds[k]), *e.args[3:])
+        keys = {
+            node.name: {"key": mix(node.key, source_seeds[k])} for k, node in enumerate(nodes)
+        }  # of estimators' noise
+        declared = Input(self.name, source_seeds, (), np.zeros(source_seeds.shape, INT))
         self.graph = with_nodes(transformed(with_settings(graph, keys), changed), declared)
 
 
-def shares(
+def shapley_effects(
     gradient: Callable[[np.ndarray], np.ndarray], sources: list[str], rng: np.random.Generator, seconds: float
-) -> dict[str, Share]:
+) -> dict[str, ShapleyEffect]:
     """`gradient` takes the salts. Empty if there is no variance, or no time for a few orders."""
     deadline = time.monotonic() + seconds
     rows: list[np.ndarray] = []
     while sources and len(rows) < _MOST_ORDERS and time.monotonic() < deadline:
-        salts, fresh = rng.integers(2**62, size=(2, len(sources)))
-        first, steps, distance = gradient(salts), np.zeros(len(sources)), 0.0
+        source_seeds, fresh = rng.integers(2**62, size=(2, len(sources)))
+        first, steps, distance = gradient(source_seeds), np.zeros(len(sources)), 0.0
         for k in rng.permutation(len(sources)):
-            salts[k] = fresh[k]
-            before, distance = distance, np.square(gradient(salts) - first).sum()
+            source_seeds[k] = fresh[k]
+            before, distance = distance, np.square(gradient(source_seeds) - first).sum()
             steps[k] = distance - before
         rows.append(steps)
         if len(rows) >= _LEAST_ORDERS and len(rows).bit_count() == 1:
             found = _ratios(np.array(rows))
-            if all(share.stderr < _PRECISE for share in found):
+            if all(effect.stderr < _PRECISE for effect in found):
                 break
     return dict(zip(sources, _ratios(np.array(rows)))) if len(rows) > 2 else {}
 
 
-def _ratios(steps: np.ndarray) -> list[Share]:
+def _ratios(steps: np.ndarray) -> list[ShapleyEffect]:
     totals = steps.sum(1, keepdims=True)
     if not totals.any():
         return []
     ratios, residuals = steps.sum(0) / totals.sum(), Moments()
     residuals.add((steps - ratios * totals) / totals.mean())
-    return list(map(Share, ratios.tolist(), residuals.stderr.tolist()))
+    return list(map(ShapleyEffect, ratios.tolist(), residuals.stderr.tolist()))

@@ -24,7 +24,7 @@ class Treatment(NamedTuple):
     has_term: bool = False  # of its own in L
     reads_cost: bool = False  # whether that term uses Q̂
     baseline: str = ""  # what that term subtracts, if anything
-    is_summed: bool = False  # out of some costs
+    is_marginalised: bool = False  # out of some costs
     is_drawn: bool = True  # for the others
 
 
@@ -42,8 +42,8 @@ class Description:
         except Error as error:
             self.refusal = error
         self._marginals = self._plan.marginals if self._plan else Marginals()
-        self.summed = dict.fromkeys(node for node, _ in reversed(self._marginals.sums))
-        self._summed_out = set(self._marginals.summed_out)
+        self.marginalised = dict.fromkeys(node for node, _ in reversed(self._marginals.sums))
+        self._never_drawn = set(self._marginals.summed_out)
         self.varying = self._loss.varying if self._loss else set()  # the expressions that the gradient passes
         contributions = self._loss.contributions.items() if self._loss else ()
         self._contributions = {node: x for node, x in contributions if node.log_density in self.varying}
@@ -69,17 +69,19 @@ class Description:
 
     def facts(self, node: Stochastic) -> dict[str, str]:
         """Return the lines about one node, by heading. Those that do not apply to it are empty."""
-        how, plan, own = self.treatments[node], self._plan, self._contributions.get(node)
+        treatment, plan, own = self.treatments[node], self._plan, self._contributions.get(node)
         reached = (cost for cost in self.graph.downstream.of(node) if cost in self._selected)
         analytic = plan and node in plan.analytic
-        dropped = plan and own and not how.pathwise and plan.own_terms[node]
+        dropped = plan and own and not treatment.pathwise and plan.own_terms[node]
         return {
             "DEPS": names(self.graph.deps.of(node)) or "none",
             "Q̂": names(reached, " + ") or "0",
-            "estimator": how.estimator and visible(f"{how.estimator} ({how.reason}{'; biased' * how.biased})"),
-            "baseline": how.baseline or ("" if self.refusal else "none" if own and own.centring else "not needed"),
+            "estimator": treatment.estimator
+            and visible(f"{treatment.estimator} ({treatment.reason}{'; biased' * treatment.biased})"),
+            "baseline": treatment.baseline
+            or ("" if self.refusal else "none" if own and own.centring else "not needed"),
             "analytic": "its entropy stands in for its own log_prob in the costs" if analytic else "",
-            "credit": self._credit(node),
+            "credit": self._downstream_axes(node),
             "dropped": "the zero-mean score of its own log_prob in the costs" if dropped else "",
         }
 
@@ -96,17 +98,17 @@ class Description:
             has_term=own is not None,
             reads_cost=bool(own and own.downstream),
             baseline=_baseline(own) if own else "",
-            is_summed=node in self.summed,
-            is_drawn=node not in self._summed_out,
+            is_marginalised=node in self.marginalised,
+            is_drawn=node not in self._never_drawn,
         )
 
-    def _credit(self, node: Stochastic) -> str:
+    def _downstream_axes(self, node: Stochastic) -> str:
         """Return which costs each element of the node is credited with, axis by axis."""
         own, steps = self._contributions.get(node), len(node.scope)
         if own and own.downstream:
             return _axes(node, own.downstream.reach)
         relation = "causal" if node in self._marginals.chains else "independent"
-        axes = node.axes if node in self.summed else ()
+        axes = node.axes if node in self.marginalised else ()
         return ", ".join(f"step {relation}" if a < steps else f"axis {a - steps} independent" for a in axes)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from scg.graph.declarations import Node
 
 
-class Box(NamedTuple):
+class Cluster(NamedTuple):
     """A loop, or a plate."""
 
     label: str
@@ -21,7 +21,7 @@ class Mark:
     kind: str  # a node's, or one of the others in `dot.SHAPES`
     lines: list[str]  # its title
     notes: list[str] = field(default_factory=list)  # in small print
-    boxes: tuple[Box, ...] = ()  # outermost first
+    clusters: tuple[Cluster, ...] = ()  # outermost first
     nodes: list[Node] = field(default_factory=list)  # the named nodes that it stands for
     role: Hashable = None  # a summary merges only marks with the same
     chosen: bool = False  # by `highlight=`

@@ -31,7 +31,7 @@ SHAPES = {
     "black box": _SQUARE | {"shape": "box3d", "fillcolor": "#d5dae0", "margin": "0.12,0.08"},
     "baseline": _ADDED,
     "noise": {"shape": "circle", "fillcolor": "#fff3d6", "width": "0.35", "height": "0.35", "margin": "0"},
-    "credit": _ADDED,
+    "factor": _ADDED,
     "term": _ADDED,
     "loss": _SQUARE | {"peripheries": "2", "fillcolor": "#f1ebfb"},
 }
@@ -51,7 +51,7 @@ def dot_source(diagram: Diagram) -> str:
         f"graph {_attributes(_FONT | page | {'fontsize': '10', 'labeljust': 'l'}, _caption(diagram))}",
         f"node {_attributes(_FONT | marks | {'margin': '0.05'})}",
         f"edge {_attributes(_FONT | arrows)}",
-        *_boxed(diagram, ids),
+        *_clustered(diagram, ids),
         *(f"{ids[a.tail]} -> {ids[a.head]} {_attributes(_arrow_style(diagram, a))}" for a in diagram.arrows),
     ]
     return "digraph scg {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
@@ -75,19 +75,19 @@ def _attributes(style: dict[str, str], label: str | None = None) -> str:
     return f"[{', '.join(pairs)}]"
 
 
-def _boxed(diagram: Diagram, ids: dict[Mark, str]) -> Iterator[str]:
+def _clustered(diagram: Diagram, ids: dict[Mark, str]) -> Iterator[str]:
     """Each mark within its boxes. A subgraph that is opened again is the same one."""
     numbers: dict[object, int] = {}
     is_shaded = any(mark.chosen for mark in diagram.marks)
     for mark in diagram.marks:
-        for depth, box in enumerate(mark.boxes):
-            is_new = mark.boxes[: depth + 1] not in numbers
-            yield f"subgraph cluster_{numbers.setdefault(mark.boxes[: depth + 1], len(numbers))} {{"
+        for depth, cluster in enumerate(mark.clusters):
+            is_new = mark.clusters[: depth + 1] not in numbers
+            yield f"subgraph cluster_{numbers.setdefault(mark.clusters[: depth + 1], len(numbers))} {{"
             if is_new:
-                style = {"style": "rounded,filled", "fillcolor": "#f5f7fa"} if box.is_loop else {"style": "solid"}
-                place = {"labelloc": "t", "labeljust": "l"} if box.is_loop else {"labelloc": "b", "labeljust": "r"}
-                yield f"graph {_attributes(style | place | {'color': '#7b8794'}, _escaped(box.label))}"
-        yield f"{ids[mark]} {_attributes(_mark_style(mark, is_shaded), _label(mark))}" + " }" * len(mark.boxes)
+                style = {"style": "rounded,filled", "fillcolor": "#f5f7fa"} if cluster.is_loop else {"style": "solid"}
+                place = {"labelloc": "t", "labeljust": "l"} if cluster.is_loop else {"labelloc": "b", "labeljust": "r"}
+                yield f"graph {_attributes(style | place | {'color': '#7b8794'}, _escaped(cluster.label))}"
+        yield f"{ids[mark]} {_attributes(_mark_style(mark, is_shaded), _label(mark))}" + " }" * len(mark.clusters)
 
 
 def _mark_style(mark: Mark, is_shaded: bool) -> dict[str, str]:

@@ -22,12 +22,12 @@ class Notation(NamedTuple):
     given: str
     cost: str
     baseline: str
-    centred: str
+    minus_baseline: str
     score: str
     enumerated: str
     other: str
     control: str  # a control variate that reads no cost
-    summed: str
+    marginalised: str
 
 
 PLAIN = Notation(
@@ -40,12 +40,12 @@ PLAIN = Notation(
     given="{} | {}",
     cost="Q̂[{}]",
     baseline="b[{}]",
-    centred="({} − {})",
+    minus_baseline="({} − {})",
     score="log p({draw})·{cost}",
     enumerated="Σ p({draw})·{cost}",
     other="{estimator}({draw}; {cost})",
     control="{estimator}({draw})",
-    summed="E[{costs}], summed exactly over {nodes}",
+    marginalised="E[{costs}], summed exactly over {nodes}",
 )
 
 
@@ -64,12 +64,12 @@ MATHML = Notation(
     given='{}<mo stretchy="false" lspace="0.25em" rspace="0.25em">|</mo>{}',
     cost='<msub><mi style="font-style: italic">Q̂</mi>{}</msub>',
     baseline="<msub><mi>b</mi>{}</msub>",
-    centred=_fenced("{}<mo>−</mo>{}"),
+    minus_baseline=_fenced("{}<mo>−</mo>{}"),
     score=f"<mi>log</mi>{_THIN}<mi>p</mi>{_fenced('{draw}')}{_THIN}{{cost}}",
     enumerated=f"<mo>∑</mo><mi>p</mi>{_fenced('{draw}')}{_THIN}{{cost}}",
     other="{estimator}" + _fenced("{draw}<mo>;</mo>{cost}"),
     control="{estimator}" + _fenced("{draw}"),
-    summed='<msub><mi mathvariant="normal">E</mi><mrow>{nodes}</mrow></msub>' + _fenced("{costs}", "[]"),
+    marginalised='<msub><mi mathvariant="normal">E</mi><mrow>{nodes}</mrow></msub>' + _fenced("{costs}", "[]"),
 )
 
 # MathJax, KaTeX and TeX disagree on escapes within \text, so these characters are written outside it.
@@ -93,24 +93,26 @@ LATEX = Notation(
     given=r"{} \mid {}",
     cost=r"\hat{{Q}}_{{{}}}",
     baseline="b_{{{}}}",
-    centred="({} - {})",
+    minus_baseline="({} - {})",
     score=r"\log p({draw})\,{cost}",
     enumerated=r"\sum p({draw})\,{cost}",
     other="{estimator}({draw}; {cost})",
     control="{estimator}({draw})",
-    summed=r"\mathrm{{E}}_{{{nodes}}}[{costs}]",
+    marginalised=r"\mathrm{{E}}_{{{nodes}}}[{costs}]",
 )
 
 
-def term(notation: Notation, how: Treatment, draw: str, cost: str, baseline: str) -> str:
+def term(notation: Notation, treatment: Treatment, draw: str, cost: str, baseline: str) -> str:
     """A node's own term of L, from parts that are already in the notation."""
-    if how.notation == "score":
-        return notation.score.format(draw=draw, cost=notation.centred.format(cost, baseline) if how.baseline else cost)
-    if not how.reads_cost:
-        return notation.control.format(estimator=notation.name(how.estimator), draw=draw)
-    template = notation.enumerated if how.notation == "expectation" else notation.other
-    costs = notation.comma.join([cost, baseline] if how.baseline else [cost])
-    return template.format(estimator=notation.name(how.estimator), draw=draw, cost=costs)
+    if treatment.notation == "score":
+        return notation.score.format(
+            draw=draw, cost=notation.minus_baseline.format(cost, baseline) if treatment.baseline else cost
+        )
+    if not treatment.reads_cost:
+        return notation.control.format(estimator=notation.name(treatment.estimator), draw=draw)
+    template = notation.enumerated if treatment.notation == "expectation" else notation.other
+    costs = notation.comma.join([cost, baseline] if treatment.baseline else [cost])
+    return template.format(estimator=notation.name(treatment.estimator), draw=draw, cost=costs)
 
 
 def formula(description: Description, notation: Notation) -> list[str]:
@@ -119,15 +121,15 @@ def formula(description: Description, notation: Notation) -> list[str]:
     def names(nodes: Iterable[Node]) -> list[str]:
         return first_few((notation.name(node.name) for node in nodes), notation.more)
 
-    def term_of(node: Stochastic, how: Treatment) -> str:
+    def term_of(node: Stochastic, treatment: Treatment) -> str:
         name, deps = notation.name(node.name), notation.comma.join(names(description.graph.deps.of(node)))
         draw = notation.given.format(name, deps) if deps else name
-        return term(notation, how, draw, notation.cost.format(name), notation.baseline.format(name))
+        return term(notation, treatment, draw, notation.cost.format(name), notation.baseline.format(name))
 
-    terms = (term_of(node, how) for node, how in description.treatments.items() if how.has_term)
+    terms = (term_of(node, treatment) for node, treatment in description.treatments.items() if treatment.has_term)
     costs = names(description.costs)
-    if description.summed:
-        summed = notation.comma.join(names(description.summed))
-        costs = [notation.summed.format(costs=notation.plus.join(costs), nodes=summed)]
+    if description.marginalised:
+        marginalised = notation.comma.join(names(description.marginalised))
+        costs = [notation.marginalised.format(costs=notation.plus.join(costs), nodes=marginalised)]
     first, *rest = [*first_few(terms, notation.more), *costs] or [notation.zero]
     return [notation.start + first, *(notation.plus + addend for addend in rest)]

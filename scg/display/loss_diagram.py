@@ -23,32 +23,32 @@ def loss_diagram(description: Description, outline: Outline) -> Diagram:
     selected = set(description.costs)
     for node, mark in outline.marks.items():
         if isinstance(node, Stochastic):
-            how = description.treatments[node]
+            treatment = description.treatments[node]
             given = outline.baselines.get(node)
-            mark.role = how._replace(reason="", baseline="given" if given else how.baseline and "implicit")
+            mark.role = treatment._replace(reason="", baseline="given" if given else treatment.baseline and "implicit")
             if given:
-                given.notes = _in_parts(how.baseline)
-            mark.warns = how.biased
-            if how.pathwise or not how.is_drawn:
+                given.notes = _in_parts(treatment.baseline)
+            mark.warns = treatment.biased
+            if treatment.pathwise or not treatment.is_drawn:
                 mark.kind = "rewritten"
-                mark.notes += _estimator(how) if how.pathwise else ["every outcome"]
+                mark.notes += _estimator(treatment) if treatment.pathwise else ["every outcome"]
         elif node.kind == "cost":
             mark.role = node in selected
             mark.notes += [] if mark.role else ["not selected"]
         elif node.kind == "param":
             mark.role = mark.varies
-    return readable(outline.diagram, lambda diagram: _Terms(description, diagram).diagram)
+    return readable(outline.diagram, lambda diagram: _LossDiagramBuilder(description, diagram).diagram)
 
 
 def _in_parts(baseline: str) -> list[str]:
     return re.split("[,;] ", baseline)
 
 
-def _estimator(how: Treatment) -> list[str]:
-    return [visible(how.estimator), *["biased"] * how.biased]
+def _estimator(treatment: Treatment) -> list[str]:
+    return [visible(treatment.estimator), *["biased"] * treatment.biased]
 
 
-class _Terms:
+class _LossDiagramBuilder:
     """Adds L and its terms. A circle of a summary gets one term for all of its nodes."""
 
     def __init__(self, description: Description, outline: Diagram) -> None:
@@ -56,7 +56,7 @@ class _Terms:
         self.marks = list(outline.marks)
         self.arrows = dict.fromkeys(outline.arrows, True)  # and whether a derivative may pass
         self.costs = {node: mark for mark in outline.marks if mark.kind == "cost" and mark.role for node in mark.nodes}
-        biased = any(how.biased for how in description.treatments.values())
+        biased = any(treatment.biased for treatment in description.treatments.values())
         notes = ["refused"] if description.refusal else ["biased"] * biased
         self.loss = self._add(Mark("loss", ["L"], notes, warns=bool(notes)))
         self.sum: Mark | None = None
@@ -73,30 +73,30 @@ class _Terms:
 
     def _treat(self, draw: Mark) -> None:
         nodes = cast(list[Stochastic], draw.nodes)
-        how = self.description.treatments[nodes[0]]
+        treatment = self.description.treatments[nodes[0]]
         name = shortened(draw.lines[0], LONGEST_SUBSCRIPT)
         parents = [tail for tail in self.tails[draw] if tail.kind != "baseline"]
-        if how.pathwise:
-            self._add(Mark("noise", ["ε"], boxes=draw.boxes), heads=[draw])
-        for parent in () if how.pathwise else parents:
+        if treatment.pathwise:
+            self._add(Mark("noise", ["ε"], clusters=draw.clusters), heads=[draw])
+        for parent in () if treatment.pathwise else parents:
             self.arrows[Arrow(parent, draw)] = False
-            if not how.is_drawn:
+            if not treatment.is_drawn:
                 del self.arrows[Arrow(parent, draw)]
         deps = names(self.description.graph.deps.of(nodes[0])) if len(nodes) == 1 else "…" * bool(parents)
         given = PLAIN.given.format(name, deps if len(deps) <= _LONGEST_DEPS else "…") if deps else name
-        if how.is_summed:
+        if treatment.is_marginalised:
             self.sum = self.sum or self._add(Mark("term", ["Σ p·cost"], ["exact sum"], varies=True), heads=[self.loss])
-            chance = Mark("term", [f"p({given})"], boxes=draw.boxes, varies=True)
-            self._add(chance, [*parents, draw], [self.sum])
+            probability = Mark("term", [f"p({given})"], clusters=draw.clusters, varies=True)
+            self._add(probability, [*parents, draw], [self.sum])
             self.in_sum.update(self._reached(nodes))
-        if how.has_term:
-            text = term(PLAIN, how, given, "Q̂", "b")
-            own = Mark("term", [text], _estimator(how), draw.boxes, varies=True, warns=how.biased)
+        if treatment.has_term:
+            text = term(PLAIN, treatment, given, "Q̂", "b")
+            own = Mark("term", [text], _estimator(treatment), draw.clusters, varies=True, warns=treatment.biased)
             self._add(own, [*parents, draw], [self.loss])
-            if how.reads_cost:
+            if treatment.reads_cost:
                 notes = ["cost-to-go" if nodes[0].scope else "sum of costs"]
-                self._add(Mark("credit", [PLAIN.cost.format(name)], notes, draw.boxes), self._reached(nodes), [own])
-            if how.baseline:
+                self._add(Mark("factor", [PLAIN.cost.format(name)], notes, draw.clusters), self._reached(nodes), [own])
+            if treatment.baseline:
                 self._subtract_baseline(draw, name, own)
 
     def _subtract_baseline(self, draw: Mark, name: str, own: Mark) -> None:
@@ -108,7 +108,7 @@ class _Terms:
         if not given:
             kinds = {self.description.treatments[cast(Stochastic, node)].baseline for node in draw.nodes}
             notes = _in_parts(kinds.pop()) if len(kinds) == 1 else ["several kinds"]
-            self._add(Mark("credit", [PLAIN.baseline.format(name)], notes, draw.boxes), heads=[own])
+            self._add(Mark("factor", [PLAIN.baseline.format(name)], notes, draw.clusters), heads=[own])
 
     def _reached(self, nodes: list[Stochastic]) -> list[Mark]:
         downstream = self.description.graph.downstream

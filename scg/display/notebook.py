@@ -61,6 +61,8 @@ def _table(description: Description) -> list[Table]:
 
 def _rest(description: Description) -> list[str]:
     """A line for the nodes that have no row."""
-    counts = collections.Counter(how.estimator for how in list(description.treatments.values())[_MOST_ROWS:])
+    counts = collections.Counter(
+        treatment.estimator for treatment in list(description.treatments.values())[_MOST_ROWS:]
+    )
     by_estimator = ", ".join(f"{count:,} {visible(name)}" for name, count in counts.most_common())
     return [f"More stochastic nodes: {by_estimator}. print() lists them all."] if counts else []

@@ -6,7 +6,7 @@ The rest is grouped by the marks that it serves. So named nodes reach each other
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
-from scg.display.diagram import Arrow, Box, Diagram, Mark
+from scg.display.diagram import Arrow, Cluster, Diagram, Mark
 from scg.display.formula import PLAIN
 from scg.display.plates import plates
 from scg.display.text import first_few, shortened, visible
@@ -41,8 +41,8 @@ class Outline:
         self.baselines = {node: _baseline(node) for node in given}
         self._anchors = self._find_anchors({given[node]: mark for node, mark in self.baselines.items()})
         self._mark_of = self._with_work()  # each expression's, unless it only passes a value on
-        for mark, boxes in plates(graph, costs, self._flow, self._mark_of).items():
-            mark.boxes += boxes
+        for mark, clusters in plates(graph, costs, self._flow, self._mark_of).items():
+            mark.clusters += clusters
         self.diagram = Diagram(list(dict.fromkeys(self._mark_of.values())), list(dict.fromkeys(self._arrows())))
 
     def results(self) -> Iterator[tuple[Expr, Mark]]:
@@ -68,7 +68,7 @@ class Outline:
         anchors: dict[Expr, Mark | None] = {node.expr: mark for node, mark in self.marks.items()}
         anchors.update(baselines)
         for e, frame in self._untils.items():
-            anchors[e] = Mark("control", ["until"], boxes=_loops(self.graph.scopes[frame.loop.attr]))
+            anchors[e] = Mark("control", ["until"], clusters=_loops(self.graph.scopes[frame.loop.attr]))
         used = self._flow.upstream([*anchors, *self.graph.tokens])
         for e in filter(used.__contains__, self._flow.order):
             if e.op is BLACKBOX:
@@ -120,7 +120,7 @@ class Outline:
     def _passes_on(self, e: Expr) -> bool:
         return isinstance(e.op, Marker) or e.op in _MOVES or (e.op is ew.where and e.args[0] in self._untils)
 
-    def _loops_of(self, e: Expr) -> tuple[Box, ...]:
+    def _loops_of(self, e: Expr) -> tuple[Cluster, ...]:
         """Some NumPy functions are loops too, but not the user's."""
         return _loops(max((self.graph.scopes.get(loop_id, ()) for loop_id in e.loops), key=len, default=()))
 
@@ -143,8 +143,8 @@ def _shape(e: Expr) -> list[str]:
     return [str(list(e.shape))] if e.shape else []
 
 
-def _loops(scope: Scope) -> tuple[Box, ...]:
-    return tuple(Box(f"loop, {_steps(frame)}", True, frame) for frame in scope)
+def _loops(scope: Scope) -> tuple[Cluster, ...]:
+    return tuple(Cluster(f"loop, {_steps(frame)}", True, frame) for frame in scope)
 
 
 def _steps(frame: Frame) -> str:

@@ -66,7 +66,7 @@ def graph_picture(declared: Declarations, path: FilePath | None = None, highligh
 
 def surrogate_picture(programs: Programs, path: FilePath | None, highlight: str | None) -> Picture:
     description = Description(programs)
-    with_baseline = (node for node, how in description.treatments.items() if how.baseline)
+    with_baseline = (node for node, treatment in description.treatments.items() if treatment.baseline)
     outline = _outline(description.graph, description.costs, with_baseline, highlight)
     return _picture(loss_diagram(description, outline), path)
 

@@ -4,23 +4,23 @@ from collections.abc import Iterator, Sequence
 
 from scg.compiler.analysis.influence import Influence, separate_axes
 from scg.compiler.analysis.terms import split_terms
-from scg.display.diagram import Box, Mark
+from scg.display.diagram import Cluster, Mark
 from scg.graph.declarations import Cost, Stochastic
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.ops.loops import CARRY
 
-Axis = tuple[Expr, int]
+ExprAxis = tuple[Expr, int]
 
 
 def plates(
     graph: FrozenGraph, costs: Sequence[Cost], flow: Flow, mark_of: dict[Expr, Mark]
-) -> dict[Mark, tuple[Box, ...]]:
+) -> dict[Mark, tuple[Cluster, ...]]:
     """The plates around each mark, the one with the most marks first."""
     independent = dict.fromkeys(_independent_axes(graph, costs))
-    found: list[tuple[Box, set[Mark]]] = []
-    seen: set[Axis] = set()
+    found: list[tuple[Cluster, set[Mark]]] = []
+    seen: set[ExprAxis] = set()
     for e, axis in independent:
         if (e, axis) not in seen:
             axes, mixing = _follow((e, axis), flow)
@@ -28,14 +28,14 @@ def plates(
             drawn = {mark_of[x] for x, a in axes if (x, a) in independent}
             others = {mark_of[x] for x, _ in axes if x in mark_of and mark_of[x].kind != Stochastic.kind}
             members = drawn | (others - {mark_of.get(x) for x in mixing})
-            found.append((Box(f"{e.shape[axis]:,} independent", False, len(found)), members))
-    boxes: dict[Mark, tuple[Box, ...]] = {}
-    for box, members in sorted(found, key=lambda plate: -len(plate[1])):
-        boxes |= {mark: (*boxes.get(mark, ()), box) for mark in members}
-    return boxes
+            found.append((Cluster(f"{e.shape[axis]:,} independent", False, len(found)), members))
+    clusters: dict[Mark, tuple[Cluster, ...]] = {}
+    for cluster, members in sorted(found, key=lambda plate: -len(plate[1])):
+        clusters |= {mark: (*clusters.get(mark, ()), cluster) for mark in members}
+    return clusters
 
 
-def _independent_axes(graph: FrozenGraph, costs: Sequence[Cost]) -> Iterator[Axis]:
+def _independent_axes(graph: FrozenGraph, costs: Sequence[Cost]) -> Iterator[ExprAxis]:
     arrays = [node for node in graph.stochastic if node.log_prob.size > 1]
     if not arrays:
         return
@@ -52,7 +52,7 @@ def _kept(e: Expr, i: int) -> dict[int, int]:
     return {a: a for a in range(e.ndim)} if e.op is CARRY else e.op.axes(e, i)
 
 
-def _follow(start: Axis, flow: Flow) -> tuple[set[Axis], set[Expr]]:
+def _follow(start: ExprAxis, flow: Flow) -> tuple[set[ExprAxis], set[Expr]]:
     """The same axis in all expressions, before and after. And the expressions that mix it."""
     axes, mixing, pending = {start}, set(), [start]
     while pending:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from scg.display.diagram import Arrow, Box, Diagram, Mark
+from scg.display.diagram import Arrow, Cluster, Diagram, Mark
 from scg.display.text import shortened
 
 _MOST_MARKS, _MOST_ARROWS = 60, 100
@@ -28,7 +28,7 @@ def _versions(diagram: Diagram) -> Iterator[Diagram]:
     heads, depths = diagram.heads(), diagram.depths()
 
     def use(mark: Mark) -> Hashable:
-        return (frozenset(heads[mark]), mark.boxes) if mark.kind in _LEAVES else mark
+        return (frozenset(heads[mark]), mark.clusters) if mark.kind in _LEAVES else mark
 
     def family(mark: Mark) -> Hashable:
         """Names that differ only in their numbers."""
@@ -52,8 +52,8 @@ def _versions(diagram: Diagram) -> Iterator[Diagram]:
     yield _redrawn(diagram, _merged(kept, lambda mark: None), depths)
 
 
-def _labels(mark: Mark) -> tuple[Box, ...]:
-    return tuple(box._replace(identity=None) for box in mark.boxes)
+def _labels(mark: Mark) -> tuple[Cluster, ...]:
+    return tuple(cluster._replace(identity=None) for cluster in mark.clusters)
 
 
 def _merged(marks: list[Mark], key: Callable[[Mark], Hashable], fewest: int = 2) -> dict[Mark, Mark]:
@@ -63,13 +63,13 @@ def _merged(marks: list[Mark], key: Callable[[Mark], Hashable], fewest: int = 2)
         groups.setdefault((mark.kind, mark.role, mark.chosen, mark.shade, key(mark)), []).append(mark)
     new = {mark: mark for mark in marks}
     for group in groups.values():
-        new |= dict.fromkeys(group, _one_for(group)) if len(group) >= fewest else {}
+        new |= dict.fromkeys(group, _merged_mark(group)) if len(group) >= fewest else {}
     return new
 
 
 def _redrawn(diagram: Diagram, new: dict[Mark, Mark], in_order: Iterable[Mark]) -> Diagram:
     """Arrows pass through the marks for which nothing stands."""
-    tails, sources = diagram.tails(), {mark: {stand_in: None} for mark, stand_in in new.items()}
+    tails, sources = diagram.tails(), {mark: {merged: None} for mark, merged in new.items()}
     for mark in in_order:
         if mark not in new:
             sources[mark] = {source: None for tail in tails[mark] for source in sources[tail]}
@@ -77,7 +77,7 @@ def _redrawn(diagram: Diagram, new: dict[Mark, Mark], in_order: Iterable[Mark]) 
     return Diagram(list(dict.fromkeys(new.values())), list(dict.fromkeys(arrows)), diagram.captions)
 
 
-def _one_for(group: list[Mark]) -> Mark:
+def _merged_mark(group: list[Mark]) -> Mark:
     """It says only what holds for all of them."""
     first, last = group[0], group[-1]
     shared = [note for note in first.notes if all(note in mark.notes for mark in group)]
@@ -87,13 +87,13 @@ def _one_for(group: list[Mark]) -> Mark:
         lines = [" … ".join(dict.fromkeys(shortened(mark.lines[0], 12) for mark in (first, last)))]
         plural = f"{first.kind}s" if first.kind in (*_LEAVES, "cost") else "nodes"
         notes = [f"{len(group):,} {plural}", *(note for note in shared if not note.startswith(first.kind))]
-    boxes = {mark.boxes for mark in group}
-    boxes = boxes if len(boxes) == 1 else set(map(_labels, group))
+    clusters = {mark.clusters for mark in group}
+    clusters = clusters if len(clusters) == 1 else set(map(_labels, group))
     return dataclasses.replace(
         first,
         lines=lines,
         notes=notes,
-        boxes=boxes.pop() if len(boxes) == 1 else (),
+        clusters=clusters.pop() if len(clusters) == 1 else (),
         nodes=[node for mark in group for node in mark.nodes],
         varies=any(mark.varies for mark in group),
     )

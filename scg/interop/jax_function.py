@@ -30,8 +30,8 @@ from scg.runtime.growth import GrowingPrograms, has_open_loops
 from scg.runtime.programs import Programs
 from scg.runtime.signature import Signature, Values, check_dicts, checked_seed
 
-Arrays = dict[Hashable, Array]
-Gradient = dict[str, Array]
+JaxArguments = dict[Hashable, Array]
+JaxGradient = dict[str, Array]
 
 _ZEROS = ("zero probabilities",)
 _BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
@@ -54,28 +54,32 @@ class JaxFunction:
         on_host = None
         if has_open_loops(request):
             on_host = functools.partial(_checked_gradient, GrowingPrograms(calls, Native))
-        self._gradient, self._has_slope = _Program(calls.gradient(), on_host), None
+        self._gradient, self._has_derivative = _TracedProgram(calls.gradient(), on_host), None
         if zeros and not (request.graph.has_black_boxes or on_host):  # Otherwise the status has the answer.
             count = argument(request.graph.context, _ZEROS, (), request.dtype)
-            slopes = calls.zero_probability_slopes(zeros)
-            self._has_slope = _Program([exceeds_rounding(slope, count) for slope in slopes]) if slopes else None
+            derivatives = calls.zero_probability_slopes(zeros)
+            self._has_derivative = (
+                _TracedProgram([exceeds_rounding(derivative, count) for derivative in derivatives])
+                if derivatives
+                else None
+            )
         self.averages = programs.current_averages().get(AVERAGES, np.zeros(0, request.dtype))
         self._defaults = {name: on_device(value) for name, value in signature.defaults.items()}
-        self._sealed = functools.cache(lambda narrow: OpaqueCall(functools.partial(self._compute, narrow)))
+        self._opaque = functools.cache(lambda downcast: OpaqueCall(functools.partial(self._compute, downcast)))
 
-    def __call__(self, params: Values, seed: Any, inputs: Values = None) -> tuple[Array, Gradient]:
+    def __call__(self, params: Values, seed: Any, inputs: Values = None) -> tuple[Array, JaxGradient]:
         return self.with_averages(self.averages, params, seed, inputs)[:2]
 
     def with_averages(
         self, averages: Any, params: Values, seed: Any, inputs: Values = None
-    ) -> tuple[Array, Gradient, Array]:
+    ) -> tuple[Array, JaxGradient, Array]:
         """The same, with moving averages that go on learning: start from `f.averages`, and pass on the third result."""
         if np.shape(averages) != self.averages.shape:
             raise GraphError(f"The averages must have shape {self.averages.shape}, as `f.averages` has.")
         given = self._checked(params, inputs)
         in_jax = any(isinstance(x, Array) for x in jax.tree.leaves((averages, params, seed, inputs)))
         x64, arrays = jax.enable_x64.value, self._defaults | given
-        function = _with_derivative(self._sealed(in_jax and not x64), list(arrays), self._wrt)
+        function = _with_derivative(self._opaque(in_jax and not x64), list(arrays), self._wrt)
         if jax.sharding.get_abstract_mesh().manual_axes:  # an eager `shard_map` cannot take this derivative rule
             function = jax.jit(function)
         averages = lax.stop_gradient(averages) if isinstance(averages, Array) else on_device(averages)
@@ -85,38 +89,38 @@ class JaxFunction:
         cost, *gradient, averages = results
         return cost, dict(zip(self._wrt, gradient)), averages
 
-    def _checked(self, params: Values, inputs: Values) -> Arrays:
+    def _checked(self, params: Values, inputs: Values) -> JaxArguments:
         """JAX's arrays may hold no values yet, so a stand-in of each one's shape and kind is checked."""
         check_dicts(params, inputs)
-        kept: Arrays = {}
+        kept: JaxArguments = {}
 
-        def stand_in(name: str, value: Any) -> Any:
+        def placeholder(name: str, value: Any) -> Any:
             if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
                 return value
             kept[name] = array = value if isinstance(value, Array) else jnp.asarray(value)
             kind = np.float32 if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype
             return np.broadcast_to(np.array(2.5).astype(kind), array.shape)  # no narrower kind holds this
 
-        dicts = [{name: stand_in(name, value) for name, value in dict(x or {}).items()} for x in (params, inputs)]
+        dicts = [{name: placeholder(name, value) for name, value in dict(x or {}).items()} for x in (params, inputs)]
         arguments = self._signature.arguments(*dicts)
         return {name: kept[name] if name in kept else on_device(arguments[name]) for x in dicts for name in x}
 
-    def _compute(self, narrow: bool, lanes: Vmaps, seed: Array, averages: Array, *leaves: Array) -> list[Array]:
+    def _compute(self, downcast: bool, vmaps: Vmaps, seed: Array, averages: Array, *leaves: Array) -> list[Array]:
         words = seed.astype(BITS)
         arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
         arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
-        status, *results = self._gradient(arguments, lanes)
+        status, *results = self._gradient(arguments, vmaps)
         cost, error, zeros = status[COST], status[ERROR], status[ZERO_PROBABILITIES]
         biased = zeros != 0
-        if has_slope := self._has_slope:
+        if has_derivative := self._has_derivative:
             biased &= lax.cond(
-                lanes.largest(biased) > 0,
-                lambda: jnp.stack(has_slope(arguments | {_ZEROS: zeros}, lanes)).any(),
+                vmaps.largest(biased) > 0,
+                lambda: jnp.stack(has_derivative(arguments | {_ZEROS: zeros}, vmaps)).any(),
                 lambda: jnp.array(False),
             )
         failed = (error != 0) | biased | (seed < 0).any()
         gradient, updated = results[: len(self._wrt)], results[-1] if averages.size else averages
-        dtype = np.float32 if narrow else self.averages.dtype
+        dtype = np.float32 if downcast else self.averages.dtype
         found = [jnp.where(failed, jnp.nan, x) for x in (cost, *gradient)] + [jnp.where(failed, averages, updated)]
         return [x.astype(dtype) for x in found]
 
@@ -131,7 +135,7 @@ def _checked_gradient(programs: Programs, arguments: Arguments) -> list[np.ndarr
     return [status, *results]
 
 
-class _Program:
+class _TracedProgram:
     """Traces some results, or makes them one call to the host.
 
     That is for black boxes, which XLA cannot keep in order, and for a program `on_host` that may compile again.
@@ -144,11 +148,11 @@ class _Program:
         self.native = on_host or (Native(results) if any(map(calls_user, self.items)) else None)
         self.context = contextvars.copy_context()
 
-    def __call__(self, arguments: Arrays, lanes: Vmaps) -> list[Array]:
+    def __call__(self, arguments: JaxArguments, vmaps: Vmaps) -> list[Array]:
         values = {e: arguments[e.attr[0]].astype(e.dtype) for e in self.leaves}
         if self.native:
             return callback(self._on_host, self.results, *values.values())
-        values = trace(self.items, values, lanes)
+        values = trace(self.items, values, vmaps)
         return [values[e] for e in self.results]
 
     def _on_host(self, *values: np.ndarray) -> list[np.ndarray]:
@@ -169,9 +173,9 @@ def _seed(seed: Any) -> Array:
     raise GraphError(f"A seed must be one JAX key or one integer, not {seed.dtype}{list(seed.shape)}. Use `jax.vmap`.")
 
 
-def _with_derivative(sealed: OpaqueCall, names: Sequence[Hashable], wrt: Sequence[Hashable]) -> Any:
+def _with_derivative(opaque: OpaqueCall, names: Sequence[Hashable], wrt: Sequence[Hashable]) -> Any:
     """The cost's derivative is the estimate that comes with it. JAX's own, through the draws, would be biased."""
-    function = jax.custom_vjp(lambda *args: sealed(*args))
+    function = jax.custom_vjp(lambda *args: opaque(*args))
 
     def forward(seed: CustomVJPPrimal, averages: CustomVJPPrimal, *leaves: CustomVJPPrimal) -> tuple[Any, Any]:
         for name, leaf in zip(names, leaves):
@@ -181,15 +185,19 @@ def _with_derivative(sealed: OpaqueCall, names: Sequence[Hashable], wrt: Sequenc
                     "`jax.lax.stop_gradient`."
                 )
         results = function(*(x.value for x in (seed, averages, *leaves)))
-        slopes = dict(zip(wrt, results[1:]))
-        return results, [slopes[name] if leaf.perturbed else None for name, leaf in zip(names, leaves)]
+        derivatives = dict(zip(wrt, results[1:]))
+        return results, [derivatives[name] if leaf.perturbed else None for name, leaf in zip(names, leaves)]
 
-    def backward(slopes: Sequence[Array | None], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def backward(derivatives: Sequence[Array | None], cotangents: Sequence[Any]) -> tuple[Any, ...]:
         of_cost, *of_gradient, _ = cotangents
         if not all(isinstance(g, SymbolicZero) for g in of_gradient):
             raise BiasError("A derivative of this gradient would be biased. Use the surrogate's `hvp` or `hessian`.")
         unused = isinstance(of_cost, SymbolicZero)
-        return None, None, *(None if unused or slope is None else of_cost * slope for slope in slopes)
+        return (
+            None,
+            None,
+            *(None if unused or derivative is None else of_cost * derivative for derivative in derivatives),
+        )
 
     function.defvjp(forward, backward, symbolic_zeros=True)
     return function

@@ -22,8 +22,8 @@ def traced_loss(
         name = list(params)[k]
         return results[name] if name in results else np.zeros(np.shape(getval(params[name])), value.dtype)
 
-    def slope(k: int, *args: Any) -> Any:
-        return _slope(*args, value=known(gradient, k), pull_back=functools.partial(second, list(params)[k]))
+    def derivative(k: int, *args: Any) -> Any:
+        return _derivative(*args, value=known(gradient, k), pull_back=functools.partial(second, list(params)[k]))
 
     def second(name: str, argnums: Sequence[int], args: Sequence[Any], g: Any) -> list[Any]:
         if curvature is None:
@@ -31,7 +31,7 @@ def traced_loss(
         product = curvature({name: getval(g)}) if name in gradient else {}
         return [_product(g, *args, value=known(product, k)) for k in argnums]
 
-    return _loss(*params.values(), value=value, slope=slope)
+    return _loss(*params.values(), value=value, derivative=derivative)
 
 
 def _refuse(order: int) -> NoReturn:
@@ -39,12 +39,12 @@ def _refuse(order: int) -> NoReturn:
     raise BiasError(f"L has unbiased derivatives up to order {order}. One more would be biased.{remedy}")
 
 
-def _given() -> Any:
+def _known_value() -> Any:
     """A primitive that only says what its value depends on."""
     return primitive(lambda *args, value, **rules: value)
 
 
-_loss, _slope, _product = _given(), _given(), _given()
-defvjp_argnum(_loss, lambda k, ans, args, rules: lambda g: g * rules["slope"](k, *args))
-defvjp_argnums(_slope, lambda argnums, ans, args, rules: lambda g: rules["pull_back"](argnums, args, g))
+_loss, _derivative, _product = _known_value(), _known_value(), _known_value()
+defvjp_argnum(_loss, lambda k, ans, args, rules: lambda g: g * rules["derivative"](k, *args))
+defvjp_argnums(_derivative, lambda argnums, ans, args, rules: lambda g: rules["pull_back"](argnums, args, g))
 defvjp_argnum(_product, lambda *_: lambda g: _refuse(2))

@@ -17,12 +17,12 @@ from scg.ir.ops.noise import stream_of
 from scg.runtime.signature import Values, checked_count, checked_positive
 from scg.surrogate import Surrogate
 from scg.training.checkpoint import Checkpoint, as_path
-from scg.training.feed import Feed
+from scg.training.checkpoint_manager import CheckpointManager, SignalGuard
 from scg.training.identity import identity
-from scg.training.keeper import Keeper, Signals
+from scg.training.loader import MinibatchLoader
 from scg.training.optimizers import Adam, Arrays, Optimizer
 from scg.training.result import Fit
-from scg.training.steps import Steps, Variables, initial_variables, memory_needed
+from scg.training.steps import RunVariables, StepRunner, initial_variables, memory_needed
 
 _ADAM = Adam(1e-2)
 Callback = Callable[[int, Arrays, float], Any]
@@ -67,14 +67,14 @@ def fit(
     path = None if checkpoint is None else as_path(checkpoint)
     with ExitStack() as stack:
         with _within_memory(s, optimizer, copies_params=callback is not None):
-            feed, keeper = Feed(s.signature, data, inputs, params), None
+            loader, manager = MinibatchLoader(s.signature, data, inputs, params), None
             if path is not None:
-                keeper = Keeper(path, identity(s.programs.request, optimizer, feed.digest()), every)
-                stack.enter_context(keeper.claimed())
-            run = _Run(s, optimizer, clip_norm, params, feed, keeper, keeper.resumed(steps) if keeper else None)
+                manager = CheckpointManager(path, identity(s.programs.request, optimizer, loader.digest()), every)
+                stack.enter_context(manager.claimed())
+            run = _Run(s, optimizer, clip_norm, params, loader, manager, manager.restore(steps) if manager else None)
         if run.first == steps > 0:
             print(f"`fit` takes no step: the checkpoint {path} already holds all {steps:,}.", file=sys.stderr)
-        return run.until(steps, callback, stack.enter_context(Signals(wanted=keeper is not None)))
+        return run.until(steps, callback, stack.enter_context(SignalGuard(wanted=manager is not None)))
 
 
 @contextmanager
@@ -106,11 +106,11 @@ class _Run:
         optimizer: Optimizer,
         clip_norm: float | None,
         params: Values,
-        feed: Feed,
-        keeper: Keeper | None,
+        loader: MinibatchLoader,
+        manager: CheckpointManager | None,
         saved: Checkpoint | None,
     ) -> None:
-        self.optimizer, self.feed, self.keeper = optimizer, feed, keeper
+        self.optimizer, self.loader, self.manager = optimizer, loader, manager
         arguments = s.signature.arguments(params, None)
         values = {name: np.asarray(arguments[name], like.dtype) for name, like in s.signature.params.items()}
         self.seed, self.history = stream_of(s.next_seed()), array.array("d")
@@ -120,24 +120,24 @@ class _Run:
             self.history.frombytes(saved.history.tobytes())
         self.first = len(self.history)
         self.earliest = self.first - bool(saved and saved.previous)
-        current = _owned(saved.arrays if saved else {}, initial)
-        previous = _owned(saved.previous if saved else {}, current)
+        current = _saved_or_copied(saved.arrays if saved else {}, initial)
+        previous = _saved_or_copied(saved.previous if saved else {}, current)
         # A trained parameter's entry only holds its place in the order.
         self.params = {name: current[name] if name in current else np.array(x, order="C") for name, x in values.items()}
         sets = [previous, current] if self.first % 2 else [current, previous]
-        self.steps = Steps(s.programs, optimizer, clip_norm, self.seed, sets, {**self.params, **feed.arrays})
-        feed.choose_rows(self.seed, self.first)  # an order of the rows that does not fit in memory shows now
-        self.proved = -1  # the last step whose gradient was found
+        self.runner = StepRunner(s.programs, optimizer, clip_norm, self.seed, sets, {**self.params, **loader.arrays})
+        loader.choose_rows(self.seed, self.first)  # an order of the rows that does not fit in memory shows now
+        self.last_verified = -1  # the last step whose gradient was found
         self.last_good: int | None = None  # the step before, if this one's gradient failed
 
-    def until(self, steps: int, callback: Callback | None, signals: Signals) -> Fit:
+    def until(self, steps: int, callback: Callback | None, signals: SignalGuard) -> Fit:
         try:
             if self.first == steps > 0:  # the checkpoint stays as it is
-                self.keeper = None
+                self.manager = None
             self._advance(steps, callback)
             self._finish(len(self.history))
         except BaseException as error:
-            signals.are_held = True
+            signals.are_deferred = True
             step = len(self.history) if self.last_good is None else self.last_good
             which = "last good parameters" if len(self.history) > self.earliest else "parameters that it started from"
             error.add_note(f"At step {len(self.history)} of `fit`. The error's `.params` are the {which}.")
@@ -150,21 +150,21 @@ class _Run:
         return Fit(self._params(len(self.history)), np.array(self.history), self.first)
 
     def _advance(self, end: int, callback: Callback | None) -> None:
-        history, steps, keeper, first = self.history, self.steps, self.keeper, self.first
+        history, runner, manager, first = self.history, self.runner, self.manager, self.first
         self._save(first)  # a path that cannot be written shows now, and not after hours
         with Progress(end, "step", first) as progress:
             for step in range(first, end):
-                self.feed.fill(self.seed, step)
+                self.loader.fill(self.seed, step)
                 try:
-                    cost = steps.cost(step)
+                    cost = runner.cost(step)
                 except (NumericalError, BiasError) as error:
-                    self.feed.locate(error)
+                    self.loader.locate(error)
                     self.last_good = step - 1 if step > self.earliest else None
                     raise
-                self.proved = step
-                if keeper and step > first and keeper.is_due(step):  # now that these parameters have proved good
+                self.last_verified = step
+                if manager and step > first and manager.is_due(step):  # now that these parameters have proved good
                     self._save(step)
-                steps.update(step, self.optimizer.rate_at(step))
+                runner.update(step, self.optimizer.rate_at(step))
                 history.append(cost)
                 progress.show(step + 1, cost)
                 if callback is not None and _is_true(callback(step, _copied(self._params(step + 1)), cost)):
@@ -172,27 +172,27 @@ class _Run:
 
     def _params(self, step: int) -> Arrays:
         """The run's own arrays, which a further step would overwrite."""
-        variables = self.steps.before(step)
+        variables = self.runner.before(step)
         return {name: variables.get(name, x) for name, x in self.params.items()}
 
     def _finish(self, step: int) -> None:
-        self.steps.programs.averages = self.steps.before(step).get(AVERAGES)
+        self.runner.programs.averages = self.runner.before(step).get(AVERAGES)
         self._save(step)
 
     def _save(self, step: int) -> None:
-        if self.keeper:
-            arrays = {**self.params, **self.steps.before(step)}
-            is_untried = step == len(self.history) > max(self.proved, self.earliest)
-            previous = self.steps.before(step - 1) if is_untried else {}
+        if self.manager:
+            arrays = {**self.params, **self.runner.before(step)}
+            is_unverified = step == len(self.history) > max(self.last_verified, self.earliest)
+            previous = self.runner.before(step - 1) if is_unverified else {}
             history = np.array(self.history[:step])
-            self.keeper.save(Checkpoint(self.keeper.identity, self.seed, history, arrays, previous))
+            self.manager.save(Checkpoint(self.manager.identity, self.seed, history, arrays, previous))
 
 
 def _copied(params: Arrays) -> Arrays:
     return {name: x.copy() for name, x in params.items()}
 
 
-def _owned(saved: Variables, others: Variables) -> Variables:
+def _saved_or_copied(saved: RunVariables, others: RunVariables) -> RunVariables:
     """The saved variables themselves, and copies of the others where they are missing.
 
     With another `samples=`, say, the moving averages may have another size. They then start anew.

@@ -23,8 +23,8 @@ def identity(request: Request, optimizer: Optimizer, data: dict[str, str]) -> di
         "`costs`": sorted(cost.name for cost in request.costs),
         "`data`": data,
     }
-    outlines = {node.name: _outline(node) for node in nodes if node.kind != "deterministic"}
-    return {"nodes": outlines, "run": run, "source": source_digest(), "formulas": _formulas(request)}
+    summaries = {node.name: _summary(node) for node in nodes if node.kind != "deterministic"}
+    return {"nodes": summaries, "run": run, "source": source_digest(), "formulas": _formulas(request)}
 
 
 def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
@@ -43,7 +43,7 @@ def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _outline(node: Node) -> str:
+def _summary(node: Node) -> str:
     details = [f"shape {list(node.expr.shape)}", *(f"{frame.loop.attr.length} steps" for frame in node.scope)]
     if isinstance(node, Param):
         details += [node.value.dtype.name, node.constraint.name]

@@ -13,7 +13,7 @@ from scg.ir.ops.elementwise import cast, where
 
 _SAFE_NORM, _RESCALING = 1e100, 2.0**600
 # Below which an escape may begin, and above which it ends: the margin; the optimiser's step over its learning rate.
-_AT_EDGE, _CLEAR_OF_EDGE = 1e-4, 1e-2
+_AT_BOUNDARY, _CLEAR_OF_BOUNDARY = 1e-4, 1e-2
 _STALLED, _MOVING = 1e-2, 1e-1
 _FIRST_STRIDE, _LONGEST_STRIDE = 2.0**-30, 1.0
 
@@ -37,7 +37,7 @@ def clipped_at_any_scale(gradients: Sequence[Expr], longest: Expr) -> list[Expr]
     return [where(norm > longest * scale, cast(x / norm * longest, g.dtype), g) for g, x in zip(gradients, scaled)]
 
 
-class Escape(NamedTuple):
+class BoundaryEscape(NamedTuple):
     """Brings a parameter back from the edge of its constraint.
 
     There the gradient in the free values shrinks with the margin, and the optimiser stalls however hard the cost
@@ -52,11 +52,13 @@ class Escape(NamedTuple):
     inward: Array
 
     def begins(self) -> Array:
-        return self._is_within(_AT_EDGE, _STALLED) & self._is_pulled()
+        return self._is_within(_AT_BOUNDARY, _STALLED) & self._is_pulled()
 
     def step(self, stride: Array) -> tuple[Array, Array]:
         """What to subtract in place of `change`, and the next stride."""
-        is_stalled = self._is_within(_AT_EDGE, _STALLED) | ((stride > 0) & self._is_within(_CLEAR_OF_EDGE, _MOVING))
+        is_stalled = self._is_within(_AT_BOUNDARY, _STALLED) | (
+            (stride > 0) & self._is_within(_CLEAR_OF_BOUNDARY, _MOVING)
+        )
         is_pulled = self._is_pulled()
         longer = np.clip(2 * stride, _FIRST_STRIDE, _LONGEST_STRIDE)
         shorter = where(stride > _FIRST_STRIDE, stride / 16, 0.0)

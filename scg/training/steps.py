@@ -17,17 +17,17 @@ from scg.ir.ops.elementwise import cast
 from scg.ir.ops.noise import CALL, SEED
 from scg.runtime.programs import Programs
 from scg.training.optimizers import Optimizer, overflow_error, overflowed
-from scg.training.safeguards import Escape, clipped, clipped_at_any_scale
+from scg.training.safeguards import BoundaryEscape, clipped, clipped_at_any_scale
 
 # What changes from step to step: each trained parameter by its name, ("free", name) and ("escape", name) if it has
 # a constraint, ("moment", name, k), and AVERAGES.
-Variables = dict[Any, np.ndarray]
+RunVariables = dict[Any, np.ndarray]
 _RATE, _CLIP, _OBSERVED = ("rate",), ("clip",), ("observed",)
 
 
-def initial_variables(programs: Programs, optimizer: Optimizer, values: Mapping[str, np.ndarray]) -> Variables:
+def initial_variables(programs: Programs, optimizer: Optimizer, values: Mapping[str, np.ndarray]) -> RunVariables:
     """They may share memory with the values, and with each other."""
-    variables: Variables = dict(programs.current_averages())
+    variables: RunVariables = dict(programs.current_averages())
     for param in programs.request.wrt:
         value = variables[param.name] = values[param.name]
         zeros = np.broadcast_to(value.dtype.type(0), value.shape)
@@ -45,7 +45,7 @@ def memory_needed(programs: Programs, optimizer: Optimizer) -> int:
     )
 
 
-class Steps:
+class StepRunner:
     """Keeps two sets of the variables. A step reads one and writes the other, so a failure leaves a whole set."""
 
     def __init__(
@@ -54,8 +54,8 @@ class Steps:
         optimizer: Optimizer,
         clip_norm: float | None,
         seed: int,
-        sets: list[Variables],
-        others: Variables,
+        sets: list[RunVariables],
+        others: RunVariables,
     ) -> None:
         """It takes over the two `sets`: those of the even steps, and of the odd ones."""
         self.programs, params = programs, programs.request.wrt
@@ -65,19 +65,19 @@ class Steps:
         dtype = programs.request.dtype
         self._status = np.zeros(status_size(len(programs.request.graph.stopping_loops)), dtype)
         self._faults, self._strides = np.zeros((), dtype), np.zeros((), dtype)
-        slopes: Variables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
-        slopes |= {_OBSERVED: np.zeros_like(variables[AVERAGES])} if AVERAGES in variables else {}
+        gradient_outputs: RunVariables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
+        gradient_outputs |= {_OBSERVED: np.zeros_like(variables[AVERAGES])} if AVERAGES in variables else {}
         fixed = {
             SEED: np.array(seed, BITS),
             CALL: self._call,
             _RATE: self._rate,
             _CLIP: np.array(clip_norm or 0, FLOAT64),
         }
-        self._arguments = [{**others, **fixed, **slopes, **own} for own in self._sets]
+        self._arguments = [{**others, **fixed, **gradient_outputs, **own} for own in self._sets]
 
-        self._rule, self._clips = dataclasses.replace(optimizer, learning_rate=0.0), clip_norm is not None
+        self._optimizer, self._clips = dataclasses.replace(optimizer, learning_rate=0.0), clip_norm is not None
         self._gradients = programs.gradient_program.bind(
-            [Binding(x, [self._status, *slopes.values()]) for x in self._arguments]
+            [Binding(x, [self._status, *gradient_outputs.values()]) for x in self._arguments]
         )
         self._escapes = [("escape", param.name) for param in params if param.constraint.binds]
         self._is_escaping = [any(own[key].any() for key in self._escapes) for own in sets]
@@ -88,9 +88,9 @@ class Steps:
         programs, left_out = self.programs, set(() if guarded else self._escapes)
         keys = [key for key in self._sets[0] if key not in left_out]
         update = programs.once(
-            (self._rule, self._clips, guarded),
+            (self._optimizer, self._clips, guarded),
             lambda: programs.backend(
-                _update(programs.request, self._rule, self._clips, guarded, self._arguments[0], keys)
+                _update(programs.request, self._optimizer, self._clips, guarded, self._arguments[0], keys)
             ),
         )
         counts = [self._faults, self._strides][: 1 + guarded]
@@ -98,7 +98,7 @@ class Steps:
             [Binding(x, [*counts, *(new[key] for key in keys)]) for x, new in zip(self._arguments, self._sets[::-1])]
         )
 
-    def before(self, step: int) -> Variables:
+    def before(self, step: int) -> RunVariables:
         """Valid for the step that is next, and for the one before until the next has a gradient."""
         return self._sets[step % 2]
 
@@ -114,18 +114,18 @@ class Steps:
     def update(self, step: int, rate: float) -> None:
         """By the quick update. If that finds a fault, or during an escape, by the one with all safeguards."""
         self._rate[()] = rate
-        turn, is_escaping = step % 2, self._is_escaping
-        if not is_escaping[turn]:
-            self._quick_updates[turn]()
+        parity, is_escaping = step % 2, self._is_escaping
+        if not is_escaping[parity]:
+            self._quick_updates[parity]()
             if not self._faults:
-                if is_escaping[1 - turn]:  # the quick update has left the strides of two steps ago
+                if is_escaping[1 - parity]:  # the quick update has left the strides of two steps ago
                     for key in self._escapes:
-                        self._sets[1 - turn][key].fill(0)
-                    is_escaping[1 - turn] = False
+                        self._sets[1 - parity][key].fill(0)
+                    is_escaping[1 - parity] = False
                 return
         self._guarded_updates = self._guarded_updates or self._bound_updates(guarded=True)
-        self._guarded_updates[turn]()
-        is_escaping[1 - turn] = bool(self._strides)
+        self._guarded_updates[parity]()
+        is_escaping[1 - parity] = bool(self._strides)
         if self._faults:
             old, new = self.before(step), self.before(step + 1)
             key = next(key for key in old if key != AVERAGES and np.any(overflowed(old[key], new[key])))
@@ -134,7 +134,7 @@ class Steps:
 
 def _update(
     request: Request,
-    rule: Optimizer,
+    optimizer: Optimizer,
     clips: bool,
     guarded: bool,
     arrays: Mapping[Hashable, Any],
@@ -152,17 +152,17 @@ def _update(
     if clips and params and guarded:
         gradients = clipped_at_any_scale(gradients, old[_CLIP])
     elif clips and params:
-        gradients, is_spoilt = clipped(gradients, old[_CLIP])
-        faults = cast(is_spoilt, dtype)
-    rates = [cast(x, dtype) for x in rule.rates(old[_RATE], cast(old[CALL], FLOAT64))]
+        gradients, is_inexact = clipped(gradients, old[_CLIP])
+        faults = cast(is_inexact, dtype)
+    rates = [cast(x, dtype) for x in optimizer.rates(old[_RATE], cast(old[CALL], FLOAT64))]
     new: dict[Any, Array] = {AVERAGES: old.get(_OBSERVED)}
     for param, gradient in zip(params, gradients):
         name, constraint = param.name, param.constraint
-        moments = [("moment", name, k) for k in range(rule.moments)]
-        change, updated = rule.change(gradient, [old[key] for key in moments], *rates)
+        moments = [("moment", name, k) for k in range(optimizer.moments)]
+        change, updated = optimizer.change(gradient, [old[key] for key in moments], *rates)
         found = []
         if constraint.binds:
-            escape = Escape(change, gradient, cast(old[_RATE], dtype), *constraint.margin(old[name]))
+            escape = BoundaryEscape(change, gradient, cast(old[_RATE], dtype), *constraint.margin(old[name]))
             if guarded:
                 change, new["escape", name] = escape.step(old["escape", name])
                 strides = strides + cast(new["escape", name] > 0, dtype).sum()

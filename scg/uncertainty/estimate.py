@@ -14,12 +14,12 @@ from scg.display.table import Table, Tabular
 from scg.errors import caller
 from scg.runtime.replicator import Replicator
 from scg.runtime.signature import checked_count, checked_positive
-from scg.uncertainty.doubts import columns_of
-from scg.uncertainty.moments import ENOUGH_HITS, Moments, yardsticks
-from scg.uncertainty.rare import Watch
-from scg.uncertainty.saturation import Saturation
+from scg.uncertainty.columns import columns_of
+from scg.uncertainty.moments import ENOUGH_EFFECTIVE_SIZE, Moments, tolerance_scales
+from scg.uncertainty.rare_events import RareEventMonitor
+from scg.uncertainty.saturation import SaturationMonitor
 
-_MOST_WORK, _MOST_REPEATS = 2**33, 10**6  # without `max_repeats`
+_MOST_WORK, _MOST_REPLICATIONS = 2**33, 10**6  # without `max_repeats`
 _MOST_ROWS = 8  # of one parameter, in the table
 
 
@@ -48,8 +48,8 @@ class Estimate(Tabular):
         outcome = {None: "", True: " The precision was reached.", False: " The precision was not reached."}
         table = Table(("", "estimate", "standard error"), rows, (1, 2))
         cut_short = (
-            f"{100 * share:.3g}% of the samples reached the length of the loop at {loop}"
-            for loop, share in self.reached_length.items()
+            f"{100 * fraction:.3g}% of the samples reached the length of the loop at {loop}"
+            for loop, fraction in self.reached_length.items()
         )
         return [table, f"{self.repeats:,} repeats.{outcome[self.reached]}", *cut_short, *self.doubts]
 
@@ -69,26 +69,26 @@ def estimate(
     if max_repeats is not None:
         repeats = min(repeats, checked_count(max_repeats, "max_repeats", 2))
     with Progress(repeats, "repeat") as progress:
-        run = Repeats(replicator, progress)
+        run = Replications(replicator, progress)
         if rtol is None and atol is None:
             run.extend(repeats)
-            reached, doubts = None, run.doubts()
+            reached, diagnostics = None, run.diagnostics()
         else:
             rtol, atol = (
                 0.0 if x is None else checked_positive(x, n, True) for x, n in ((rtol, "rtol"), (atol, "atol"))
             )
-            most = max_repeats or max(min(_MOST_WORK // run.columns.work, _MOST_REPEATS), 10 * repeats)
-            reached, doubts = _until_precise(run, repeats, most, rtol, atol)
-    if doubts:
-        warnings.warn_explicit(" ".join(doubts), UserWarning, *caller())
+            most = max_repeats or max(min(_MOST_WORK // run.columns.work, _MOST_REPLICATIONS), 10 * repeats)
+            reached, diagnostics = _until_precise(run, repeats, most, rtol, atol)
+    if diagnostics:
+        warnings.warn_explicit(" ".join(diagnostics), UserWarning, *caller())
     mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
-    shares = {str(site): share for site, share in replicator.reached_length().items()}
+    fractions = {str(site): fraction for site, fraction in replicator.reached_length().items()}
     return Estimate(
-        by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, doubts, shares
+        by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, diagnostics, fractions
     )
 
 
-class Repeats:
+class Replications:
     """The moments of the repeats so far."""
 
     def __init__(self, replicator: Replicator, progress: Progress | None = None) -> None:
@@ -100,11 +100,11 @@ class Repeats:
         return self.moments.count * self.columns.request.samples
 
     @cached_property
-    def watch(self) -> Watch:
-        return Watch(self.columns.terms, self.arguments)
+    def rare_events(self) -> RareEventMonitor:
+        return RareEventMonitor(self.columns.terms, self.arguments)
 
     @cached_property
-    def saturation(self) -> Saturation:
+    def saturation(self) -> SaturationMonitor:
         return self.columns.saturation(self.arguments)
 
     def extend(self, count: int) -> None:
@@ -115,54 +115,64 @@ class Repeats:
                 self.progress.show(self.moments.count)
             self.moments.draw(self.replicator, min(count - self.moments.count, self.columns.block))
 
-    def doubtful(self, suspect: np.ndarray, steady: np.ndarray) -> np.ndarray:
+    def unreliable(self, suspect: np.ndarray, constant: np.ndarray) -> np.ndarray:
         """The columns whose variance rests on too few repeats or on none, unless they are exact."""
-        return (suspect | steady) & ~self.columns.exact(steady, self.moments.count, self.saturation)
+        return (suspect | constant) & ~self.columns.exact(constant, self.moments.count, self.saturation)
 
-    def doubts(self) -> list[str]:
+    def diagnostics(self) -> list[str]:
         """Those that hold whatever the tolerance."""
-        found = self._doubts_of_the_results()
-        hidden = self.saturation.doubt(self.samples)
+        found = self._result_diagnostics()
+        hidden = self.saturation.diagnostic(self.samples)
         terms = self.columns.plan.terms
         has_parts = len(terms) > 1 or any(term.value.size > 1 for term in terms)  # A lone term shows in the cost.
         if has_parts and not (found or hidden):
-            hidden = self.watch.gross_doubt(self.samples, self.moments.stderr.item(0))
+            hidden = self.rare_events.cost_diagnostic(self.samples, self.moments.stderr.item(0))
         return [*found, *filter(None, [hidden])]
 
-    def _doubts_of_the_results(self) -> list[str]:
+    def _result_diagnostics(self) -> list[str]:
         moments, columns = self.moments, self.columns
-        suspect = ~moments.has_hits(moments.usual_hits)
+        suspect = ~moments.effective_size_exceeds(moments.min_effective_size)
         if not suspect.any():
             return []
-        steady = moments.is_steady(columns.request.dtype)
-        if not columns.doubts(moments, suspect | steady, steady, every=False):  # Proving some exact takes longer.
+        constant = moments.is_constant(columns.request.dtype)
+        if not columns.diagnostics(
+            moments, suspect | constant, constant, every=False
+        ):  # Proving some exact takes longer.
             return []
-        return columns.doubts(moments, self.doubtful(suspect, steady), steady, every=False)
+        return columns.diagnostics(moments, self.unreliable(suspect, constant), constant, every=False)
 
 
-def _until_precise(run: Repeats, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:
+def _until_precise(run: Replications, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:
     """Looks seldom, and only at variances that many repeats share: a lucky small one then hardly ends the run."""
     moments, columns = run.moments, run.columns
     while True:
         run.extend(count)
         means, errors = ([x[span] for span in columns.spans[1:]] for x in (moments.mean, moments.stderr))
-        all_steady = moments.is_steady(columns.request.dtype)
-        doubtful, steady, hidden = run.doubtful(~moments.has_hits(ENOUGH_HITS), all_steady), all_steady[1:], None
-        doubtful[0] = False  # the tolerances are the gradient's
-        allowed = atol + rtol * np.concatenate([[], *yardsticks(means, errors)])
+        all_constant = moments.is_constant(columns.request.dtype)
+        unreliable, constant, hidden = (
+            run.unreliable(~moments.effective_size_exceeds(ENOUGH_EFFECTIVE_SIZE), all_constant),
+            all_constant[1:],
+            None,
+        )
+        unreliable[0] = False  # the tolerances are the gradient's
+        allowed = atol + rtol * np.concatenate([[], *tolerance_scales(means, errors)])
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            excess = np.max(moments.stderr[1:] / allowed, initial=0, where=~steady)
-        if excess <= 1 and not doubtful.any():
-            if not (steady.all() and columns.fixed(run.arguments)[1:].all()):
-                hidden = run.saturation.doubt(run.samples) or run.watch.doubt(run.samples)
+            excess = np.max(moments.stderr[1:] / allowed, initial=0, where=~constant)
+        if excess <= 1 and not unreliable.any():
+            if not (constant.all() and columns.fixed(run.arguments)[1:].all()):
+                hidden = run.saturation.diagnostic(run.samples) or run.rare_events.diagnostic(run.samples)
             if hidden is None:
-                return True, run.doubts()
+                return True, run.diagnostics()
         if count >= most:
             break
         count = min(math.ceil(count * min(max(1.1 * min(excess, 10) ** 2, 1.25 if excess > 1 else 2), 8)), most)
-    hidden = hidden or run.saturation.doubt(run.samples)
+    hidden = hidden or run.saturation.diagnostic(run.samples)
     shortfall = f"The precision was not reached in {count:,} repeats"
     if excess > 1:
         shortfall += f": a standard error is {excess:.3g} times too large. Raise `max_repeats`, `samples` or `rtol`"
         shortfall += ", or give `atol` if the gradient may be zero" * (not atol)
-    return False, [f"{shortfall}.", *columns.doubts(moments, doubtful, all_steady, every=True), *filter(None, [hidden])]
+    return False, [
+        f"{shortfall}.",
+        *columns.diagnostics(moments, unreliable, all_constant, every=True),
+        *filter(None, [hidden]),
+    ]

@@ -8,9 +8,9 @@ import numpy as np
 from scg.compiler.transforms.replications import Sums, pooled
 from scg.runtime.replicator import Replicator, sums_of
 
-ENOUGH_HITS = 25  # with which a normal interval holds, even for a rare event
+ENOUGH_EFFECTIVE_SIZE = 25  # with which a normal interval holds, even for a rare event
 _SMALL = 0.1  # Below this share of its parameter's largest, an element is not held to its own size.
-_SURE = 5  # standard errors
+_SIGNIFICANT = 5  # standard errors
 _STRIP = 8192  # columns
 
 
@@ -50,7 +50,7 @@ class Moments:
         return np.sqrt(variance, out=variance)
 
     @np.errstate(over="ignore", under="ignore")
-    def has_hits(self, least: float) -> np.ndarray:
+    def effective_size_exceeds(self, least: float) -> np.ndarray:
         """Whether the variance rests on more than so many rows.
 
         That number is the count over the kurtosis: a third of all rows for a normal, k for an event that
@@ -59,18 +59,18 @@ class Moments:
         return _in_strips(lambda second, fourth: second * second > least * fourth, self.squares, self._sums.fourth)
 
     @property
-    def usual_hits(self) -> float:
-        return usual_hits(self.count)
+    def min_effective_size(self) -> float:
+        return min_effective_size(self.count)
 
-    def is_steady(self, dtype: np.dtype) -> np.ndarray:
+    def is_constant(self, dtype: np.dtype) -> np.ndarray:
         """Whether all rows are the same, to rounding."""
         rounding = 4 * float(np.finfo(dtype).eps) * math.sqrt(self.count)
         return _in_strips(lambda squares, mean: np.sqrt(squares) <= rounding * np.abs(mean), self.squares, self.mean)
 
 
-def usual_hits(count: int) -> float:
+def min_effective_size(count: int) -> float:
     """Fewer than these would be unusual for so many rows, unless the tails are heavy."""
-    return min(count / 12, 0.6 * math.sqrt(count), ENOUGH_HITS)
+    return min(count / 12, 0.6 * math.sqrt(count), ENOUGH_EFFECTIVE_SIZE)
 
 
 def _in_strips(test: Callable[..., np.ndarray], *columns: np.ndarray) -> np.ndarray:
@@ -78,8 +78,8 @@ def _in_strips(test: Callable[..., np.ndarray], *columns: np.ndarray) -> np.ndar
     return np.concatenate([test(*(x[k : k + _STRIP] for x in columns)) for k in range(0, len(columns[0]), _STRIP)])
 
 
-def yardsticks(values: list[np.ndarray], errors: list[np.ndarray]) -> list[np.ndarray]:
+def tolerance_scales(values: list[np.ndarray], errors: list[np.ndarray]) -> list[np.ndarray]:
     """For each parameter's gradient, the sizes that a relative tolerance refers to. A zero has none of its own."""
-    clear = [np.max(np.abs(x), initial=0, where=np.abs(x) > _SURE * error) for x, error in zip(values, errors)]
+    clear = [np.max(np.abs(x), initial=0, where=np.abs(x) > _SIGNIFICANT * error) for x, error in zip(values, errors)]
     overall = max(clear, default=0)
     return [np.maximum(np.abs(x), _SMALL * (largest or overall)) for x, largest in zip(values, clear)]

@@ -20,10 +20,10 @@ from scg.ir.ops import special as sp
 from scg.ir.ops.markers import FORMULA, FORMULA_INPUT, NAMED
 from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import LOGSUMEXP
-from scg.uncertainty.moments import usual_hits
-from scg.uncertainty.reach import ranges_at
-from scg.uncertainty.rows import block_size, rows_of
-from scg.uncertainty.tallies import ArgumentTally, Tally, ValueTally
+from scg.uncertainty.moments import min_effective_size
+from scg.uncertainty.plain_sampling import block_size, sample_rows
+from scg.uncertainty.slope_counters import ArgumentSlopeCounter, SlopeCounter, ValueSlopeCounter
+from scg.uncertainty.value_ranges import ranges_at
 
 # Each changes near 0, on a scale of 1. Far from it, each is level or overflows, but for softplus, whose slope is level.
 SATURATING = (ew.tanh, ew.sigmoid, ew.arctan, ew.exp, ew.expm1, ew.cosh, sp.erf, sp.erfc, sp.ndtr, ew.softplus)
@@ -36,28 +36,32 @@ def is_distribution_function(e: Expr) -> bool:
     return e.op is sp.stdtr or e.op.smoothness.has_shape_parameters
 
 
-class Saturating:
+class SaturatingFunctions:
     """The functions in the costs and the densities that may level off, and whose arguments are random."""
 
     def __init__(self, loss: Loss, backend: Backend) -> None:
         graph, plan = loss.plan.request.graph, loss.plan
         flow, detached, random = graph.flow, {node.expr for node in plan.detached}, graph.random
 
-        def carries_slope(e: Expr, i: int) -> bool:
+        def carries_derivative(e: Expr, i: int) -> bool:
             return differentiable(e, i) and e not in detached
 
         densities = [node.log_density for node in plan.detached if node.expr in plan.facts.checks.needed]
-        scored = flow.upstream((e for e in densities if e in flow.edges), carries_slope)
-        needed = scored | flow.upstream(plan.request.stacked_costs, carries_slope)
+        in_score = flow.upstream((e for e in densities if e in flow.edges), carries_derivative)
+        needed = in_score | flow.upstream(plan.request.stacked_costs, carries_derivative)
         used = [e for e in flow.order if e in needed and e in random and e.loops <= graph.scopes.keys()]
-        pathwise = flow.downstream((node.expr for node in graph.stochastic if node.expr not in detached), carries_slope)
+        pathwise = flow.downstream(
+            (node.expr for node in graph.stochastic if node.expr not in detached), carries_derivative
+        )
         moved = pathwise & loss.varying
 
-        found = [(function, e) for e in used if (function := _within(e, random)) is not None]
-        found += [(e, e.args[0]) for node in plan.detached for e in _chances(node, random) if e.args[0] in scored]
+        found = [(function, e) for e in used if (function := _saturating_part(e, random)) is not None]
+        found += [
+            (e, e.args[0]) for node in plan.detached for e in _probabilities(node, random) if e.args[0] in in_score
+        ]
         self.by_argument = list(dict.fromkeys(function for function, _ in found))
         # A ramp in a cost is only a kink. In a density, its slope is a probability, and that is a step.
-        self.differentiated = {f for f, e in found if e in moved and (e in scored or f.op is not ew.softplus)}
+        self.differentiated = {f for f, e in found if e in moved and (e in in_score or f.op is not ew.softplus)}
         continuous = moved - flow.downstream(detached)  # A detached draw may rightly split the values.
         self.by_value = [e for e in used if e in continuous and _may_be_a_step(e, moved)]
         self.differentiated.update(self.by_value)
@@ -68,10 +72,10 @@ class Saturating:
 
     @cached_property
     def program(self) -> Program:
-        return self.backend(rows_of(self.graph, self.watched, self.block))
+        return self.backend(sample_rows(self.graph, self.watched, self.block))
 
 
-def _within(e: Expr, random: set[Expr]) -> Expr | None:
+def _saturating_part(e: Expr, random: set[Expr]) -> Expr | None:
     """The saturating function that e is, or that it holds out of sight."""
     with derived_from(e):
         if e.op is ew.logaddexp:
@@ -83,7 +87,7 @@ def _within(e: Expr, random: set[Expr]) -> Expr | None:
     return e if e.op in SATURATING else None
 
 
-def _chances(node: Stochastic, random: set[Expr]) -> list[Expr]:
+def _probabilities(node: Stochastic, random: set[Expr]) -> list[Expr]:
     """These densities are written in logits, so the function that gives their slope is out of sight."""
     d = node.distribution
     if not (isinstance(d, Bernoulli | Classes) and isinstance(d.logits, Expr) and d.logits in random):
@@ -108,60 +112,62 @@ def _unmarked(e: Expr) -> Expr:
     return e
 
 
-class Saturation:
+class SaturationMonitor:
     """At the arguments of one call. It draws samples of its own, and only when a question needs them."""
 
-    def __init__(self, saturating: Saturating, arguments: Arguments) -> None:
-        self.saturating, self.arguments, self.count = saturating, arguments, 0
+    def __init__(self, functions: SaturatingFunctions, arguments: Arguments) -> None:
+        self.functions, self.arguments, self.count = functions, arguments, 0
 
     @cached_property
     def may_hide_noise(self) -> bool:
         """Whether a function is level in most samples, though a draw could change it."""
-        return any(x.is_mostly_level and x not in self._always_level for x in self._by_argument)
+        return any(x.is_mostly_saturated and x not in self._always_saturated for x in self._by_argument)
 
-    def doubt(self, samples: int) -> str | None:
+    def diagnostic(self, samples: int) -> str | None:
         """About a pathwise gradient from so many samples."""
-        if not self.saturating.differentiated:
+        if not self.functions.differentiated:
             return None
-        while tally := next(self._lacking(usual_hits(samples)), None):
+        while counter := next(self._lacking(min_effective_size(samples)), None):
             if self.count >= samples:
-                e = tally.function.source
+                e = counter.function.source
                 return (
-                    f"`{e.op.label(e)}`, in {self.saturating.graph.context.describe(e)} at {e.site}, is so steep "
+                    f"`{e.op.label(e)}`, in {self.functions.graph.context.describe(e)} at {e.site}, is so steep "
                     f"that few or none of {samples:,} samples land on its slope. The gradient and its error bars miss "
                     'that rare event. Soften it, or give the draws in it `estimator="score"`.'
                 )
-            for tally, rows in zip(self._tallies, self._draw()):
-                tally.add(rows)
+            for counter, rows in zip(self._counters, self._draw()):
+                counter.add(rows)
         return None
 
-    def _lacking(self, least: float) -> Iterator[Tally]:
-        watched = (tally for tally in self._tallies if tally.function in self.saturating.differentiated)
-        return (tally for tally in watched if tally.lacks_hits(least) and tally not in self._always_level)
+    def _lacking(self, least: float) -> Iterator[SlopeCounter]:
+        watched = (counter for counter in self._counters if counter.function in self.functions.differentiated)
+        return (
+            counter for counter in watched if counter.has_fewer_than(least) and counter not in self._always_saturated
+        )
 
     def _draw(self) -> list[np.ndarray]:
-        self.count += self.saturating.block
-        return self.saturating.program({**self.arguments, SEED: 0, CALL: self.count})
+        self.count += self.functions.block
+        return self.functions.program({**self.arguments, SEED: 0, CALL: self.count})
 
     @cached_property
-    def _tallies(self) -> list[Tally]:
-        saturating = self.saturating
-        blocks = [self._draw() for _ in range(0, _LEAST_SAMPLES, saturating.block) if saturating.watched]
+    def _counters(self) -> list[SlopeCounter]:
+        functions = self.functions
+        blocks = [self._draw() for _ in range(0, _LEAST_SAMPLES, functions.block) if functions.watched]
         firsts = (np.concatenate(rows) for rows in zip(*blocks))
         return [
-            *(ArgumentTally(e, next(firsts)) for e in saturating.by_argument),
-            *(ValueTally(e, next(firsts)) for e in saturating.by_value),
+            *(ArgumentSlopeCounter(e, next(firsts)) for e in functions.by_argument),
+            *(ValueSlopeCounter(e, next(firsts)) for e in functions.by_value),
         ]
 
     @property
-    def _by_argument(self) -> list[ArgumentTally]:
-        return [tally for tally in self._tallies if isinstance(tally, ArgumentTally)]
+    def _by_argument(self) -> list[ArgumentSlopeCounter]:
+        return [counter for counter in self._counters if isinstance(counter, ArgumentSlopeCounter)]
 
     @cached_property
-    def _always_level(self) -> set[Tally]:
-        ranges = ranges_at(self.saturating.watched, self.arguments)
+    def _always_saturated(self) -> set[SlopeCounter]:
+        ranges = ranges_at(self.functions.watched, self.arguments)
         return {
-            tally
-            for tally, (low, high) in zip(self._by_argument, ranges)
-            if (low > 0 or high < 0) and tally.is_level(np.array([low, high])).all()
+            counter
+            for counter, (low, high) in zip(self._by_argument, ranges)
+            if (low > 0 or high < 0) and counter.is_saturated(np.array([low, high])).all()
         }

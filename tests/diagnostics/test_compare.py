@@ -9,7 +9,7 @@ import pytest
 
 import scg
 from scg.diagnostics import measure
-from scg.diagnostics.shapley import Salted, shares
+from scg.diagnostics.shapley import SeededSources, shapley_effects
 from scg.graph.frozen import freeze
 
 
@@ -105,9 +105,11 @@ def test_huge_evaluations_are_not_tried(monkeypatch):
 
 
 def assert_shares(g, truth):
-    salted = Salted(freeze(g.declared))
-    s = scg.Surrogate(salted.graph, 2, None, None, 0, "iid", "native")
-    found = shares(lambda x: s.grad(None, {salted.name: x}, 0)["t"], salted.sources, np.random.default_rng(0), 600)
+    seeded = SeededSources(freeze(g.declared))
+    s = scg.Surrogate(seeded.graph, 2, None, None, 0, "iid", "native")
+    found = shapley_effects(
+        lambda x: s.grad(None, {seeded.name: x}, 0)["t"], seeded.sources, np.random.default_rng(0), 600
+    )
     assert sum(x.share for x in found.values()) == pytest.approx(1)
     for (share, stderr), expected in zip(found.values(), truth, strict=True):
         assert abs(share - expected) <= 4 * stderr < 0.1

@@ -256,7 +256,7 @@ def test_a_large_data_set_is_converted_by_batch(tmp_path, monkeypatch):
     scg.fit(s, 5, data={"x": images.astype(float)}, checkpoint=tmp_path / "half.npz")
     shutil.copy(tmp_path / "half.npz", tmp_path / "whole.npz")
     whole = scg.fit(s, 10, data={"x": images.astype(float)}, checkpoint=tmp_path / "whole.npz")
-    monkeypatch.setattr("scg.training.table._CHUNK_BYTES", 2**16)
+    monkeypatch.setattr("scg.training.dataset._CHUNK_BYTES", 2**16)
     tracemalloc.start()
     resumed = scg.fit(s, 10, data={"x": images}, checkpoint=tmp_path / "half.npz")
     peak = tracemalloc.get_traced_memory()[1]
@@ -265,7 +265,7 @@ def test_a_large_data_set_is_converted_by_batch(tmp_path, monkeypatch):
 
 
 def test_a_fraction_deep_in_a_large_data_set_is_refused_at_the_start(monkeypatch):
-    monkeypatch.setattr("scg.training.table._CHUNK_BYTES", 64)
+    monkeypatch.setattr("scg.training.dataset._CHUNK_BYTES", 64)
     s = compiled(lambda g, t: g.cost("c", t * g.input("k", np.zeros(2, int))))
     with pytest.raises(scg.GraphError, match="holds 0.5 in row 77"):
         scg.fit(s, 0, data={"k": np.where(np.arange(100) == 77, 0.5, 1)})

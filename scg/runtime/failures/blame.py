@@ -13,7 +13,7 @@ from scg.ir.ops.loops import AT_STEP
 from scg.ir.ops.markers import Marker
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 
-Index = tuple[int, ...]
+ElementIndex = tuple[int, ...]
 
 
 class Blame(NamedTuple):
@@ -33,34 +33,34 @@ class Origins:
 
     def add(self, mask: np.ndarray, describe: Callable[[int], Blame]) -> np.ndarray:
         """The numbers of the mask's elements, and 0 elsewhere. `describe(k)` is for the kth of them."""
-        start, numbers = self._starts[-1], np.zeros(mask.shape, np.int64)
+        start, origin_ids = self._starts[-1], np.zeros(mask.shape, np.int64)
         self._starts.append(start + int(np.count_nonzero(mask)))
         self._describers.append(describe)
-        numbers[mask] = np.arange(start, self._starts[-1])
-        return numbers
+        origin_ids[mask] = np.arange(start, self._starts[-1])
+        return origin_ids
 
-    def __getitem__(self, number: int) -> Blame:
-        k = bisect.bisect_right(self._starts, number) - 1
-        return self._describers[k](int(number) - self._starts[k])
+    def __getitem__(self, origin_id: int) -> Blame:
+        k = bisect.bisect_right(self._starts, origin_id) - 1
+        return self._describers[k](int(origin_id) - self._starts[k])
 
 
-def index_of(place: Any, shape: tuple[int, ...]) -> Index:
+def index_of(place: Any, shape: tuple[int, ...]) -> ElementIndex:
     return tuple(map(int, np.unravel_index(place, shape)))
 
 
-def at(index: Index) -> str:
+def at(index: ElementIndex) -> str:
     return f" at {list(index)}" if index else ""
 
 
-def holding(name: Any, values: Any, index: Index) -> tuple[str, Entry | None]:
+def holding(name: Any, values: Any, index: ElementIndex) -> tuple[str, Entry | None]:
     """An argument that the user named is an entry. Others, such as a Hessian's vector, are only described."""
     words = f"{name!r} holds {np.asarray(values)[index]:g}{at(index)}"
     return words, (name, index) if isinstance(name, str) else None
 
 
 def entries_behind(
-    e: Expr, index: Index, steps: Mapping[Expr, int], computed: bool
-) -> Iterator[tuple[Hashable, Index]]:
+    e: Expr, index: ElementIndex, steps: Mapping[Expr, int], computed: bool
+) -> Iterator[tuple[Hashable, ElementIndex]]:
     """The arguments' entries that an element is a copy of; or with `computed`, an elementwise function of."""
     pending, seen = [(e, _unbroadcast(index, e))], set()
     while pending:
@@ -85,5 +85,5 @@ def entries_behind(
             pending += [(arg, _unbroadcast(index, arg)) for arg in reversed(e.args)]
 
 
-def _unbroadcast(index: Index, e: Expr) -> Index:
+def _unbroadcast(index: ElementIndex, e: Expr) -> ElementIndex:
     return tuple(k if size > 1 else 0 for k, size in zip(index[len(index) - e.ndim :], e.shape))

@@ -22,8 +22,8 @@ from scg.ir.ops.loops import AT_STEP, LAST, STACK
 from scg.ir.ops.markers import CHECKED, VIOLATION, Marker, complaint
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement
 from scg.ir.regions import LoopRun, Region
-from scg.runtime.failures.blame import Blame, Index, Origins, at, entries_behind, holding, index_of
-from scg.runtime.failures.probe import NO_STEP, Probe
+from scg.runtime.failures.blame import Blame, ElementIndex, Origins, at, entries_behind, holding, index_of
+from scg.runtime.failures.probe import NO_STEP, LoopProbe
 
 _LONG_LOOP, _MOST_LOOPED = 20_000, 500_000  # operations in NumPy: that repay compiling a loop; and in all loops
 _MOST_REPLAYS = 20  # of single steps, on the way back from one value
@@ -45,29 +45,29 @@ def _has_state(block: Region) -> bool:
     )
 
 
-def _worst(value: Any) -> Index:
+def _worst(value: Any) -> ElementIndex:
     """The first NaN, else the first infinity."""
     nan = np.isnan(value)
     return index_of(np.argmax(nan if nan.any() else np.isinf(value)), nan.shape)
 
 
-def _carried(e: Expr, i: int, args: Sequence[Any], numbers: np.ndarray) -> np.ndarray:
+def _carried(e: Expr, i: int, args: Sequence[Any], origin_ids: np.ndarray) -> np.ndarray:
     """For each element of e, the number of an element of argument i that reaches it."""
     if e.op is where:
-        return np.where(args[0] == (i == 1), numbers, 0)
+        return np.where(args[0] == (i == 1), origin_ids, 0)
     if e.op is exclude:
-        return np.where(args[0], 0, numbers)
+        return np.where(args[0], 0, origin_ids)
     if isinstance(e.op, Elementwise | Marker):
-        return numbers
+        return origin_ids
     if e.op is ASSEMBLE:
-        as_numbers: Any = SimpleNamespace(shape=e.shape, dtype=numbers.dtype, attr=e.attr)
-        return e.op.evaluate(as_numbers, *(numbers if k == i else 0 for k in range(len(args))))
+        like_ids: Any = SimpleNamespace(shape=e.shape, dtype=origin_ids.dtype, attr=e.attr)
+        return e.op.evaluate(like_ids, *(origin_ids if k == i else 0 for k in range(len(args))))
     if isinstance(e.op, Rearrangement) or e.op is GATHER or e.op is AT_STEP:
-        return np.asarray(e.op.evaluate(e, numbers, *args[1:]))
-    kept = {a: b for a, b in e.op.axes(e, i).items() if numbers.shape[a] == e.shape[b]}
-    numbers = np.moveaxis(numbers, sorted(kept, key=kept.__getitem__), range(len(kept)))
+        return np.asarray(e.op.evaluate(e, origin_ids, *args[1:]))
+    kept = {a: b for a, b in e.op.axes(e, i).items() if origin_ids.shape[a] == e.shape[b]}
+    origin_ids = np.moveaxis(origin_ids, sorted(kept, key=kept.__getitem__), range(len(kept)))
     none = np.iinfo(np.int64).max
-    first = numbers.min(tuple(range(len(kept), numbers.ndim)), where=numbers > 0, initial=none)
+    first = origin_ids.min(tuple(range(len(kept), origin_ids.ndim)), where=origin_ids > 0, initial=none)
     return np.where(first < none, first, 0).reshape([n if b in kept.values() else 1 for b, n in enumerate(e.shape)])
 
 
@@ -75,10 +75,10 @@ class Diagnosis(Reference):
     def __init__(self, results: Sequence[Expr], culprits: Mapping[int, Expr], inputs: Sequence[str]) -> None:
         super().__init__(results)
         self.culprits, self.inputs, self.origins = culprits, inputs, Origins()
-        self.numbers: dict[Expr, np.ndarray] = {}  # of the values that are not all finite
+        self.origin_ids: dict[Expr, np.ndarray] = {}  # of the values that are not all finite
         self.steps: dict[Expr, int] = {}  # of the loops under way
         self.looped = self.replays = 0
-        self.probe = functools.cache(Probe)
+        self.probe = functools.cache(LoopProbe)
 
     @np.errstate(all="ignore")
     def explain(self, arguments: Arguments, watched: Mapping[int, str]) -> NumericalError | None:
@@ -102,16 +102,16 @@ class Diagnosis(Reference):
         value = super().evaluate(e, args)
         if e.op is VIOLATION and value.any():
             raise self._violation(e, args[1], index_of(np.argmax(value), value.shape))
-        self.numbers.pop(e, None)
+        self.origin_ids.pop(e, None)
         if e.is_float and e.op is not CONSTANT and not np.isfinite(value).all():
-            self.numbers[e] = self._trace(e, args, value)
+            self.origin_ids[e] = self._trace(e, args, value)
         return value
 
     def forget(self, e: Expr, values: Environment) -> None:
         super().forget(e, values)
-        self.numbers.pop(e, None)
+        self.origin_ids.pop(e, None)
 
-    def _violation(self, e: Expr, values: Any, index: Index) -> NumericalError:
+    def _violation(self, e: Expr, values: Any, index: ElementIndex) -> NumericalError:
         culprit, values = self.culprits[e.attr[2]], np.broadcast_to(values, e.shape)
         message = complaint(e.attr[1], e.attr[0], f"{values[index]:g}")
         place, entry = self._place(e.args[1], index, self.steps, False)
@@ -122,7 +122,9 @@ class Diagnosis(Reference):
             blame.entry if blame else entry,
         )
 
-    def _place(self, e: Expr, index: Index, steps: Mapping[Expr, int], computed: bool) -> tuple[str, Entry | None]:
+    def _place(
+        self, e: Expr, index: ElementIndex, steps: Mapping[Expr, int], computed: bool
+    ) -> tuple[str, Entry | None]:
         """Words for where an offending element is: in the data if that can be told, else in the user's array."""
         for name, position in entries_behind(e.args[0] if e.op is exclude else e, index, steps, computed):
             if name in self.inputs or not computed:
@@ -133,8 +135,8 @@ class Diagnosis(Reference):
 
     # --- following the origins
 
-    def _numbers(self, e: Expr, value: Any) -> np.ndarray | None:
-        if e not in self.numbers and e.is_float and e.op in (ARGUMENT, CONSTANT) and not np.isfinite(value).all():
+    def _origin_ids(self, e: Expr, value: Any) -> np.ndarray | None:
+        if e not in self.origin_ids and e.is_float and e.op in (ARGUMENT, CONSTANT) and not np.isfinite(value).all():
             whole = np.broadcast_to(self.arguments[e.attr[0]] if e.op is ARGUMENT else e.op.evaluate(e), e.shape)
 
             def describe(k: int) -> Blame:
@@ -143,41 +145,41 @@ class Diagnosis(Reference):
                     return Blame(e, *holding(e.attr[0], whole, index))
                 return Blame(e, f"a constant holds {whole[index]:g}{at(index)}")
 
-            self.numbers[e] = self.origins.add(~np.isfinite(whole), describe)
-        return self.numbers.get(e)
+            self.origin_ids[e] = self.origins.add(~np.isfinite(whole), describe)
+        return self.origin_ids.get(e)
 
-    def _blame(self, e: Expr, value: np.ndarray, index: Index) -> Blame | None:
-        numbers = self._numbers(e, value)
-        number = 0 if numbers is None else int(np.broadcast_to(numbers, np.shape(value))[index])
-        return self.origins[number] if number else None
+    def _blame(self, e: Expr, value: np.ndarray, index: ElementIndex) -> Blame | None:
+        origin_ids = self._origin_ids(e, value)
+        origin_id = 0 if origin_ids is None else int(np.broadcast_to(origin_ids, np.shape(value))[index])
+        return self.origins[origin_id] if origin_id else None
 
     def _inherited(self, e: Expr, args: Sequence[Any], test: Any, wanted: np.ndarray) -> np.ndarray:
         """For the wanted elements, the number of an operand's element that passes the test."""
         found = np.zeros(e.shape, np.int64)
         for i, (arg, x) in enumerate(zip(e.args, args)):
-            if (numbers := self._numbers(arg, x)) is not None and (hits := test(x)).any():
-                np.copyto(found, _carried(e, i, args, numbers * hits), where=wanted & (found == 0))
+            if (origin_ids := self._origin_ids(arg, x)) is not None and (matches := test(x)).any():
+                np.copyto(found, _carried(e, i, args, origin_ids * matches), where=wanted & (found == 0))
         return found
 
     def _trace(self, e: Expr, args: Sequence[Any], value: np.ndarray) -> np.ndarray:
         """A NaN is blamed on an earlier NaN, and an infinity on an earlier infinity; else on e itself."""
         nan, infinite = np.isnan(value), np.isinf(value)
-        numbers = self._inherited(e, args, np.isnan, nan) if nan.any() else np.zeros(e.shape, np.int64)
+        origin_ids = self._inherited(e, args, np.isnan, nan) if nan.any() else np.zeros(e.shape, np.int64)
         if infinite.any():
-            numbers += self._inherited(e, args, np.isinf, infinite)
-        if any(arg.op is CONSTANT and arg in self.numbers for arg in e.args):  # which has no line of its own
-            numbers = self._used_in(e, numbers)
-        fresh = (nan | infinite) & (numbers == 0)
-        return numbers + self._started(e, args, value, fresh) if fresh.any() else numbers
+            origin_ids += self._inherited(e, args, np.isinf, infinite)
+        if any(arg.op is CONSTANT and arg in self.origin_ids for arg in e.args):  # which has no line of its own
+            origin_ids = self._used_in(e, origin_ids)
+        fresh = (nan | infinite) & (origin_ids == 0)
+        return origin_ids + self._started(e, args, value, fresh) if fresh.any() else origin_ids
 
-    def _used_in(self, e: Expr, numbers: np.ndarray) -> np.ndarray:
-        inherited = numbers[numbers > 0]
+    def _used_in(self, e: Expr, origin_ids: np.ndarray) -> np.ndarray:
+        inherited = origin_ids[origin_ids > 0]
 
         def describe(k: int) -> Blame:
             blame = self.origins[inherited[k]]
             return blame._replace(expr=e) if blame.expr.op is CONSTANT else blame
 
-        return self.origins.add(np.asarray(numbers > 0), describe)
+        return self.origins.add(np.asarray(origin_ids > 0), describe)
 
     def _started(self, e: Expr, args: Sequence[Any], value: np.ndarray, fresh: np.ndarray) -> np.ndarray:
         places, results, steps = np.flatnonzero(fresh), value[fresh], dict(self.steps)
@@ -216,17 +218,17 @@ class Diagnosis(Reference):
     # --- loops
 
     def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Environment) -> None:
-        for target, numbers in [(target, self._numbers(source, values[source])) for source, target in moves]:
-            self.numbers.pop(target, None)
-            self.numbers |= {} if numbers is None else {target: numbers}
+        for target, origin_ids in [(target, self._origin_ids(source, values[source])) for source, target in moves]:
+            self.origin_ids.pop(target, None)
+            self.origin_ids |= {} if origin_ids is None else {target: origin_ids}
 
     def gather(self, result: Expr, rows: Any, y: Any, outer: Environment) -> None:
-        if (numbers := self._numbers(result.args[1], y)) is not None:
-            if result not in self.numbers:
-                self.numbers[result] = np.zeros(result.shape, np.int64)
-            before = self.numbers[result][rows]
+        if (origin_ids := self._origin_ids(result.args[1], y)) is not None:
+            if result not in self.origin_ids:
+                self.origin_ids[result] = np.zeros(result.shape, np.int64)
+            before = self.origin_ids[result][rows]
             is_worse = (before == 0) | np.isnan(y) & ~np.isnan(outer[result][rows])
-            self.numbers[result][rows] = np.where(is_worse, numbers, before)
+            self.origin_ids[result][rows] = np.where(is_worse, origin_ids, before)
         super().gather(result, rows, y, outer)
 
     def _run_step(self, run: LoopRun, step: int, values: Environment) -> None:
@@ -238,9 +240,9 @@ class Diagnosis(Reference):
 
     def _run_loop(self, run: LoopRun, outer: Environment) -> None:
         for result in run.results:
-            self.numbers.pop(result, None)
-        repeats = np.prod([step.attr[0].length for step in self.steps], dtype=float)
-        is_long = int(outer[run.count]) > 1 and repeats * int(outer[run.count]) * _operations(run.body) > _LONG_LOOP
+            self.origin_ids.pop(result, None)
+        outer_steps = np.prod([step.attr[0].length for step in self.steps], dtype=float)
+        is_long = int(outer[run.count]) > 1 and outer_steps * int(outer[run.count]) * _operations(run.body) > _LONG_LOOP
         if is_long and not _has_state(run.body):
             _FastLoop(self, run, outer).finish(outer)
         else:
@@ -254,7 +256,7 @@ class _FastLoop:
     def __init__(self, diagnosis: Diagnosis, run: LoopRun, outer: Environment) -> None:
         self.diagnosis, self.run, self.probe = diagnosis, run, diagnosis.probe(run)
         self.outer, self.steps = {e: outer[e] for e in run.inputs}, dict(diagnosis.steps)
-        self.numbers = {e: x for e in run.inputs if (x := diagnosis._numbers(e, outer[e])) is not None}
+        self.origin_ids = {e: x for e in run.inputs if (x := diagnosis._origin_ids(e, outer[e])) is not None}
 
     def finish(self, outer: Environment) -> None:
         found = self.probe(self.outer)
@@ -267,20 +269,20 @@ class _FastLoop:
 
     def _defer(self, e: Expr, source: Expr, value: np.ndarray, onset: int) -> None:
         """`source` is a stack, a total or a carry."""
-        self.diagnosis.numbers.pop(e, None)
+        self.diagnosis.origin_ids.pop(e, None)
         if e.is_float and (bad := ~np.isfinite(value)).any():
-            self.diagnosis.numbers[e] = self.diagnosis.origins.add(
+            self.diagnosis.origin_ids[e] = self.diagnosis.origins.add(
                 np.asarray(bad), lambda k: self._blame(source, index_of(np.flatnonzero(bad)[k], e.shape), onset)
             )
 
-    def _blame(self, e: Expr, index: Index, step: int) -> Blame:
-        diagnosis, triple = self.diagnosis, next((x for x in self.run.triples if x[0] is e), None)
+    def _blame(self, e: Expr, index: ElementIndex, step: int) -> Blame:
+        diagnosis, parts = self.diagnosis, next((x for x in self.run.triples if x[0] is e), None)
         if e.op is STACK:
             step, index = index[0], index[1:]
         if diagnosis.replays < _MOST_REPLAYS:
             diagnosis.replays += 1
-            diagnosis.numbers |= self.numbers
-            source = e.args[1] if triple is None else triple[1 if step == NO_STEP else 2]
+            diagnosis.origin_ids |= self.origin_ids
+            source = e.args[1] if parts is None else parts[1 if step == NO_STEP else 2]
             value = np.asarray((self.outer if step == NO_STEP else self._replay(step)).get(source, 0.0))
             if not np.isfinite(value).all():
                 index = _worst(value) if np.isfinite(value[index]) else index

@@ -20,7 +20,7 @@ NO_STEP = -1
 _STOP = ("stop",)
 
 
-class Findings(NamedTuple):
+class LoopReport(NamedTuple):
     results: dict[Expr, np.ndarray]
     violation: int  # the first step in which a requirement fails
     carries: dict[Expr, np.ndarray]  # as the step `stop` finds them
@@ -38,7 +38,7 @@ def _violated(block: Region) -> Expr:
     return functools.reduce(operator.or_, flags) if flags else constant(False, BOOL)
 
 
-class Probe:
+class LoopProbe:
     """A copy of the loop that stands alone, with further carries that keep the findings."""
 
     @compiling()
@@ -54,12 +54,12 @@ class Probe:
         new |= {e: carry(loop_id, k, e.shape, e.dtype, context) for k, (e, _, _) in enumerate(run.triples)}
         roots = [run.count, _violated(run.body), *run.roots, *(init for _, init, _ in run.triples)]
         new |= zip(roots, rewrite(roots, replaced=new))
-        triples = [[new[e] for e in triple] for triple in run.triples]
+        carries = [[new[e] for e in parts] for parts in run.triples]
 
         def added(init: Expr, update: Any) -> list[Expr]:
-            variable = carry(loop_id, len(triples), init.shape, init.dtype, context)
-            triples.append([variable, init, update(variable)])
-            return triples[-1]
+            variable = carry(loop_id, len(carries), init.shape, init.dtype, context)
+            carries.append([variable, init, update(variable)])
+            return carries[-1]
 
         def copy_at_stop(x: Expr) -> Expr:
             return added(full(x.shape, 0, x.dtype), lambda kept: where(step == stop, x, kept))[0]
@@ -72,18 +72,18 @@ class Probe:
             worsens = is_early & (_severity(update) > _severity(variable))
             return added(constant(NO_STEP, INT), lambda last: where(worsens, step, last))[0]
 
-        watched = {e: triple for (e, _, _), triple in zip(run.triples, triples) if e.is_float}
+        watched = {e: parts for (e, _, _), parts in zip(run.triples, carries) if e.is_float}
         watched |= {e: total(new[e.args[1]]) for e in run.results if e.op is TOTAL and e.is_float}
         violation = added(constant(NO_STEP, INT), lambda first: where((first < 0) & new[roots[1]], step, first))[0]
         kept = [violation, *(copy_at_stop(new[e]) for e, _, _ in run.triples), *(onset(*x) for x in watched.values())]
-        loop, self.watched = make_loop(step, triples, new[run.count], new[run.proceed]), list(watched)
+        loop, self.watched = make_loop(step, carries, new[run.count], new[run.proceed]), list(watched)
         results = [e.with_args([loop, new[e.args[1]]]) for e in run.results]
         self.program = Native([*results, *(LAST.make(loop, e) for e in kept)])
 
-    def __call__(self, outer: Mapping[Expr, Any], stop: int = NO_STEP) -> Findings:
+    def __call__(self, outer: Mapping[Expr, Any], stop: int = NO_STEP) -> LoopReport:
         arguments: Any = {("outer", k): np.asarray(outer[e], e.dtype) for k, e in enumerate(self.inputs)}
         found = iter(self.program(arguments | {_STOP: stop}))
-        return Findings(
+        return LoopReport(
             {e: next(found) for e in self.run.results},
             int(next(found)),
             {e: next(found) for e, _, _ in self.run.triples},

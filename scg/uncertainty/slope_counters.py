@@ -12,28 +12,28 @@ _WITHIN_REACH = 6  # standard deviations
 _PLATEAU, _ON_A_PLATEAU = 0.05, 3  # its share of the range of values, and how many samples it must hold
 
 
-class Tally:
+class SlopeCounter:
     """By element. A first block of samples says which are steep, and where their slopes lie."""
 
     steep: np.ndarray
     varies: np.ndarray
 
     def __init__(self, function: Expr, first: np.ndarray) -> None:
-        self.function, self.hits = function, self._on_slope(first).sum(0)
+        self.function, self.on_slope = function, self._on_slope(first).sum(0)
 
     def add(self, rows: np.ndarray) -> None:
-        self.hits += self._on_slope(rows).sum(0)
+        self.on_slope += self._on_slope(rows).sum(0)
 
-    def lacks_hits(self, least: float) -> bool:
+    def has_fewer_than(self, least: float) -> bool:
         if self.steep.size <= _MOST_ELEMENTS:
-            return bool((self.hits[self.steep] < least).any())
-        return bool(2 * self.steep.sum() > self.varies.sum() and self.hits[self.steep].sum() < least)
+            return bool((self.on_slope[self.steep] < least).any())
+        return bool(2 * self.steep.sum() > self.varies.sum() and self.on_slope[self.steep].sum() < least)
 
     def _on_slope(self, rows: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
 
-class ArgumentTally(Tally):
+class ArgumentSlopeCounter(SlopeCounter):
     """For a function that changes near 0, on a scale of 1. An argument of 0 is left out: `until` may have set it."""
 
     def __init__(self, function: Expr, first: np.ndarray) -> None:
@@ -47,12 +47,12 @@ class ArgumentTally(Tally):
         super().__init__(function, first)
 
     @property
-    def is_mostly_level(self) -> bool:
-        level = (self.is_level(self._first) & self._counted).sum(0)
-        return bool((self.varies & (2 * level > self._counted.sum(0))).any())
+    def is_mostly_saturated(self) -> bool:
+        saturated = (self.is_saturated(self._first) & self._counted).sum(0)
+        return bool((self.varies & (2 * saturated > self._counted.sum(0))).any())
 
     @np.errstate(all="ignore")
-    def is_level(self, x: np.ndarray) -> np.ndarray:
+    def is_saturated(self, x: np.ndarray) -> np.ndarray:
         """Where rounding leaves the function at its limit; or for softplus, its slope."""
         e = self.function
         op, x = ew.sigmoid if e.op is ew.softplus else e.op, x.astype(e.dtype)
@@ -63,7 +63,7 @@ class ArgumentTally(Tally):
         return (sizes > _SLOPED[0]) & (sizes < _SLOPED[1])
 
 
-class ValueTally(Tally):
+class ValueSlopeCounter(SlopeCounter):
     """For any continuous function of continuous noise. If its values lie on two plateaus, a slope joins them."""
 
     @np.errstate(all="ignore")
@@ -75,7 +75,7 @@ class ValueTally(Tally):
         self.varies = margin > np.sqrt(np.finfo(first.dtype).eps) * np.maximum(-low, high)
         fewer = np.minimum((first <= self._slope[0]).sum(0), (first >= self._slope[1]).sum(0))
         super().__init__(function, first)
-        self.steep = self.varies & (fewer >= np.maximum(_ON_A_PLATEAU, 2 * self.hits))
+        self.steep = self.varies & (fewer >= np.maximum(_ON_A_PLATEAU, 2 * self.on_slope))
 
     def _on_slope(self, rows: np.ndarray) -> np.ndarray:
         return (rows > self._slope[0]) & (rows < self._slope[1])

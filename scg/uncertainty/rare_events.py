@@ -18,16 +18,16 @@ from scg.ir.ops.reductions import LOGSUMEXP
 from scg.ir.ops.shapes import concatenate, scalar_of
 from scg.uncertainty.exactness import Exactness, is_event
 from scg.uncertainty.moments import Moments
-from scg.uncertainty.reach import ranges_at
-from scg.uncertainty.rows import block_size, rows_of
+from scg.uncertainty.plain_sampling import block_size, sample_rows
 from scg.uncertainty.saturation import SATURATING
+from scg.uncertainty.value_ranges import ranges_at
 
 _MOST_ELEMENTS = 64  # of a term whose elements are watched one by one; a larger one is watched as a sum
 _LARGEST_BLOCK = 1024
-_FEW_HITS = 2.5  # An event that is expected this often may well not happen at all.
+_FEW_EVENTS = 2.5  # An event that is expected this often may well not happen at all.
 
 
-class Terms:
+class CostTerms:
     """The random terms of the costs, with a column for each element that is watched.
 
     Log-densities are left out: they have no rare values of their own, yet many are constant.
@@ -71,7 +71,7 @@ class Terms:
         return f"A term of the costs, in {self.graph.context.describe(e)} at {e.site},"
 
     def _rows(self, count: int) -> list[Expr]:
-        return rows_of(self.graph, [concatenate(self.columns, 0)], count)
+        return sample_rows(self.graph, [concatenate(self.columns, 0)], count)
 
 
 def _may_switch(e: Expr) -> bool:
@@ -85,43 +85,45 @@ def _watched(term: Term) -> Expr:
     return (term.value if apart else term.value.sum()).ravel()
 
 
-class Watch:
+class RareEventMonitor:
     """Draws samples of its own, as many as the run that it stands for, or until all terms have varied enough."""
 
-    def __init__(self, terms: Terms, arguments: Arguments) -> None:
+    def __init__(self, terms: CostTerms, arguments: Arguments) -> None:
         self.terms, self.arguments, self.moments = terms, arguments, Moments()
-        self.often, self.ever = np.zeros((2, terms.sizes.sum()), bool)  # which columns have varied so, or cannot
+        self.varied_often, self.varied_at_all = np.zeros(
+            (2, terms.sizes.sum()), bool
+        )  # which columns have varied so, or cannot
 
-    def doubt(self, samples: int) -> str | None:
+    def diagnostic(self, samples: int) -> str | None:
         """Unless each term that a parameter reaches has varied often."""
-        return self._doubt(self._lagging(self.terms.has_gradient, self.often, samples), samples)
+        return self._diagnostic(self._unsettled(self.terms.has_gradient, self.varied_often, samples), samples)
 
-    def gross_doubt(self, samples: int, stderr: float) -> str | None:
+    def cost_diagnostic(self, samples: int, stderr: float) -> str | None:
         """If any term has hardly varied at all, and could move the cost by more than this standard error."""
-        lagging = self._lagging(self.terms.has_switch, self.ever, samples)
-        if lagging.any():
-            lagging &= self._widths * _FEW_HITS > stderr * samples
-        return self._doubt(lagging, samples)
+        unsettled = self._unsettled(self.terms.has_switch, self.varied_at_all, samples)
+        if unsettled.any():
+            unsettled &= self._widths * _FEW_EVENTS > stderr * samples
+        return self._diagnostic(unsettled, samples)
 
     @cached_property
     def _widths(self) -> np.ndarray:
         return self.terms.widths(self.arguments)
 
-    def _lagging(self, watched: np.ndarray, settled: np.ndarray, samples: int) -> np.ndarray:
+    def _unsettled(self, watched: np.ndarray, settled: np.ndarray, samples: int) -> np.ndarray:
         moments = self.moments
         while (watched > settled).any() and moments.count < samples:
             first = not moments.count
             moments.add(self.terms.program({**self.arguments, SEED: 0, CALL: moments.count})[0])
-            self.often |= moments.has_hits(moments.usual_hits)
-            if first and not self.often.all():
-                self.often |= self.terms.exactness.fixed(self.arguments)[0][0] | (self._widths == 0)
-            self.ever |= self.often | moments.has_hits(_FEW_HITS)
+            self.varied_often |= moments.effective_size_exceeds(moments.min_effective_size)
+            if first and not self.varied_often.all():
+                self.varied_often |= self.terms.exactness.fixed(self.arguments)[0][0] | (self._widths == 0)
+            self.varied_at_all |= self.varied_often | moments.effective_size_exceeds(_FEW_EVENTS)
         return watched > settled
 
-    def _doubt(self, lagging: np.ndarray, samples: int) -> str | None:
-        if not lagging.any():
+    def _diagnostic(self, unsettled: np.ndarray, samples: int) -> str | None:
+        if not unsettled.any():
             return None
         return (
-            f"{self.terms.describe(int(lagging.argmax()))} has varied in few or none of {samples:,} samples. "
+            f"{self.terms.describe(int(unsettled.argmax()))} has varied in few or none of {samples:,} samples. "
             "If a rare event moves it, the error bars miss that."
         )

@@ -11,13 +11,13 @@ from scg.errors import GraphError
 from scg.graph.declarations import Input
 from scg.runtime.alignment import axis_name, check_same
 from scg.runtime.signature import Signature, Values, labels_by_name
-from scg.training.table import Table
+from scg.training.dataset import DatasetArray
 
 _SHUFFLED_ROWS = 2**14  # at a time at least, as a generator takes longer to make than a small epoch to run
-_NARROW_ROWS = 2**24  # from which the memory of their order matters
+_UINT32_ROWS = 2**24  # from which the memory of their order matters
 
 
-class Feed:
+class MinibatchLoader:
     """`arrays` has the value of each input, and `fill` changes them in place."""
 
     def __init__(
@@ -27,8 +27,8 @@ class Feed:
         if not (data is None or hasattr(data, "items")):
             raise GraphError(f"`data` goes in a dict by the inputs' names, not in a {type(data).__name__}.")
         self.signature, self.function = signature, inputs if callable(inputs) else None
-        self.data = {} if data is None else {name: self._table(name, values) for name, values in data.items()}
-        sizes = {(len(table), len(signature.inputs[name])) for name, table in self.data.items()}
+        self.data = {} if data is None else {name: self._source(name, values) for name, values in data.items()}
+        sizes = {(len(source), len(signature.inputs[name])) for name, source in self.data.items()}
         if data is not None and len(sizes) != 1:
             raise GraphError(f"The arrays in `data` need one length, and their inputs one batch size: {sorted(sizes)}.")
         self.rows, self.batch = sizes.pop() if sizes else (0, 0)
@@ -39,7 +39,7 @@ class Feed:
             check_same(index, other_index, what, other)
         signature.arguments(params, None)  # refuses what is malformed
         self._params = params
-        self._labels = labels_by_name(params) | {name: table.labels for name, table in self.data.items()}
+        self._labels = labels_by_name(params) | {name: source.labels for name, source in self.data.items()}
         self._has_labels, self._checked = any(self._labels.values()), False  # bare inputs need one check
         values = self._values(None if callable(inputs) else inputs)
         self.arrays = {
@@ -50,11 +50,11 @@ class Feed:
         self._rows = np.empty(0, int)  # those of the current batch
         self._order, self._block = np.empty(0, int), -1  # a block of the endless order of the rows, and its number
 
-    def _table(self, name: str, values: Any) -> Table:
+    def _source(self, name: str, values: Any) -> DatasetArray:
         node, what = self.signature.graph.nodes.get(name), f"`data[{name!r}]`"
         if type(node) is not Input or node.value.ndim == 0:
             raise GraphError(f"{what} needs an input of that name, whose first axis is the batch.")
-        return Table(values, node.value, what)
+        return DatasetArray(values, node.value, what)
 
     def _values(self, inputs: Values) -> Mapping[Any, Any]:
         values = self.signature.arguments(None, inputs)
@@ -67,16 +67,16 @@ class Feed:
         return values
 
     def digest(self) -> dict[str, str]:
-        return {name: table.digest() for name, table in self.data.items()}
+        return {name: source.digest() for name, source in self.data.items()}
 
     def choose_rows(self, seed: int, step: int) -> None:
         if self.batch:
-            self._rows = self._chosen(seed, step * self.batch)
+            self._rows = self._batch_rows(seed, step * self.batch)
 
     def fill(self, seed: int, step: int) -> None:
         self.choose_rows(seed, step)
-        for name, table in self.data.items():
-            table.read(self._rows, self.arrays[name])
+        for name, source in self.data.items():
+            source.read(self._rows, self.arrays[name])
         if self.function is not None:
             given = self.function(step)
             values, names = self._values(given), set(() if given is None else given.keys())
@@ -90,24 +90,24 @@ class Feed:
         if name not in self.data:
             self.signature.locate(error, self._params, self._inputs)
             return
-        table, in_data = self.data[name], (int(self._rows[index[0]]), *index[1:])
+        source, in_data = self.data[name], (int(self._rows[index[0]]), *index[1:])
         message = error.args[0].replace(f" at {list(index)}", "")  # a place in the batch would mislead
-        error.args = (f"{message} That is {place(in_data, table.labels)} of {table.what}.",)
+        error.args = (f"{message} That is {place(in_data, source.labels)} of {source.what}.",)
         vars(error).update(entry=(name, in_data))
 
-    def _chosen(self, seed: int, position: int) -> np.ndarray:
+    def _batch_rows(self, seed: int, position: int) -> np.ndarray:
         """Each epoch has an order of its own. A batch runs on into the next, so each row is used equally often."""
         epochs = -(-_SHUFFLED_ROWS // self.rows)
         block, start = divmod(position, epochs * self.rows)
         if block != self._block:
             self._rows = self._order = np.empty(0, int)  # frees the last order first
-            narrow = _NARROW_ROWS <= self.rows <= 2**32
-            order = np.arange(epochs * self.rows, dtype=np.uint32 if narrow else int).reshape(epochs, self.rows)
+            compact = _UINT32_ROWS <= self.rows <= 2**32
+            order = np.arange(epochs * self.rows, dtype=np.uint32 if compact else int).reshape(epochs, self.rows)
             order %= self.rows
             self._order = np.random.default_rng([seed, block]).permuted(order, axis=1, out=order).ravel()
             self._block = block
         rows = self._order[start : start + self.batch]
         if missing := self.batch - len(rows):
             rows = rows.copy()
-            return np.concatenate([rows, self._chosen(seed, position + len(rows))[:missing]])
+            return np.concatenate([rows, self._batch_rows(seed, position + len(rows))[:missing]])
         return rows

@@ -34,7 +34,7 @@ def block_size(graph: FrozenGraph) -> int:
     return min(max(_BLOCK_WORK // work_per_sample(graph), 1), largest)
 
 
-def rows_of(graph: FrozenGraph, values: Sequence[Expr], count: int) -> list[Expr]:
+def sample_rows(graph: FrozenGraph, values: Sequence[Expr], count: int) -> list[Expr]:
     """Their values in so many independent samples, on a leading axis."""
     tiling = Tiling(graph, count, tile_size(graph, 0), Sampling())
     return tiling.collect(rewrite(values, inlined))

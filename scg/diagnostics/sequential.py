@@ -5,19 +5,19 @@ import math
 import numpy as np
 from scipy import special
 
-from scg.diagnostics.differences import Costs, Direction
+from scg.diagnostics.differences import CostFunction, Direction
 from scg.diagnostics.verdict import FAILED, INCONCLUSIVE, PASSED, Finding
 from scg.uncertainty.moments import Moments
 
-FIRST_LOOK = 32  # rounds
-_FALSE_ALARMS, _FALSE_BOUNDS = 1e-3, 1e-3  # the chance per check, and per look
-_MOST_LOOKS = 20
+FIRST_ANALYSIS = 32  # rounds
+_FALSE_FAILURES, _FALSE_BOUNDS = 1e-3, 1e-3  # the chance per check, and per look
+_MOST_ANALYSES = 20
 _MARGIN = 10  # the factor within which two rough sizes count as alike
-BENDS = "the cost bends too sharply"
-_GRADIENT, _SLOPE, _DIFFERENCE, _MISFITS = 0, 1, 2, slice(3, 5)
+SHARP_BEND = "the cost bends too sharply"
+_GRADIENT, _SLOPE, _DIFFERENCE, _TRUNCATIONS = 0, 1, 2, slice(3, 5)
 
 
-class Trial:
+class SequentialTest:
     """Each round gives the gradient's slope and the reference's. They may share noise, but rounds do not."""
 
     def __init__(self, direction: Direction, floor: float) -> None:
@@ -25,7 +25,7 @@ class Trial:
         self.direction, self.floor, self._moments, self.rounding = direction, floor, Moments(), 0.0
         self.differences: np.ndarray | None = None  # the latest, at the present step
         self._rows: list[list[float]] = []
-        self._last_place = 0.0  # of the costs
+        self._cost_ulp = 0.0  # of the costs
 
     @property
     def rounds(self) -> int:
@@ -41,14 +41,14 @@ class Trial:
     @property
     def sees_jumps(self) -> bool:
         """Whether the steps cross jumps often. Only those make a misfit nearly as noisy as the slope."""
-        errors, hits = self.moments.stderr, self.moments.has_hits(self.moments.usual_hits)
+        errors, reliable = self.moments.stderr, self.moments.effective_size_exceeds(self.moments.min_effective_size)
         least = max(0.2 * errors[_SLOPE], self.rounding / math.sqrt(self.rounds))
-        return bool(np.all((errors > least)[_MISFITS] & hits[_MISFITS]))
+        return bool(np.all((errors > least)[_TRUNCATIONS] & reliable[_TRUNCATIONS]))
 
     def along(self, gradient: dict[str, np.ndarray]) -> float:
         return float(np.sum(gradient[self.direction.param.name] * self.direction.vector))
 
-    def add(self, gradient: dict[str, np.ndarray], costs: Costs, centre: np.ndarray, exact: bool) -> None:
+    def add(self, gradient: dict[str, np.ndarray], costs: CostFunction, centre: np.ndarray, exact: bool) -> None:
         """A round. If the step leaves the domain in it, all starts anew with a shorter one."""
         if self.differences is None or not exact:
             found = self.direction.differences(costs, centre)
@@ -56,10 +56,10 @@ class Trial:
                 return self.shorten()
             self.differences = found.mean(1)
             self.rounding = self.direction.rounding(centre, found[0].mean())
-            self._last_place = np.finfo(self.direction.origin.dtype).eps * np.abs(centre).mean()
+            self._cost_ulp = np.finfo(self.direction.origin.dtype).eps * np.abs(centre).mean()
         along = self.along(gradient)
-        slope, *misfits = np.asarray(self.differences).tolist()
-        self._rows.append([along, slope, along - slope, *misfits])
+        slope, *truncations = np.asarray(self.differences).tolist()
+        self._rows.append([along, slope, along - slope, *truncations])
 
     def shorten(self) -> None:
         self.direction.step /= 2
@@ -68,7 +68,7 @@ class Trial:
     def restart(self) -> None:
         self._moments, self._rows, self.differences = Moments(), [], None
 
-    def judge(self, unseen: float, rtol: float, trials: int) -> Finding:
+    def judge(self, rare_event_bound: float, rtol: float, tests: int) -> Finding:
         """`unseen` is what events that are too rare to have shown could add to the difference."""
         label, rounds = self.direction.label, self.moments.count
         if rounds < 2:
@@ -77,49 +77,57 @@ class Trial:
         mean, error = self.moments.mean, float(self.moments.stderr[_DIFFERENCE])
         gap, scale = abs(mean[_DIFFERENCE]), self._scale
         own_rounding = 1e3 * np.finfo(self.direction.origin.dtype).eps * scale
-        systematic = np.abs(mean[_MISFITS]).max() + self.rounding + own_rounding + unseen
-        alarm, sure = -special.stdtrit(rounds - 1, [_FALSE_ALARMS / (2 * trials * _MOST_LOOKS), _FALSE_BOUNDS])
-        bound = (gap + sure * error + systematic) / scale if scale else 0.0 if not gap + error else math.inf
-        few_hits = ~self.moments.has_hits(self.moments.usual_hits) & ~self.moments.is_steady(
-            self.direction.origin.dtype
+        systematic = np.abs(mean[_TRUNCATIONS]).max() + self.rounding + own_rounding + rare_event_bound
+        failure_quantile, bound_quantile = -special.stdtrit(
+            rounds - 1, [_FALSE_FAILURES / (2 * tests * _MOST_ANALYSES), _FALSE_BOUNDS]
         )
-        if rounds < FIRST_LOOK:
+        bound = (gap + bound_quantile * error + systematic) / scale if scale else 0.0 if not gap + error else math.inf
+        heavy_tailed = ~self.moments.effective_size_exceeds(
+            self.moments.min_effective_size
+        ) & ~self.moments.is_constant(self.direction.origin.dtype)
+        if rounds < FIRST_ANALYSIS:
             verdict, note = INCONCLUSIVE, "cut short"
-        elif few_hits[_DIFFERENCE] and error > self.rounding + own_rounding:
+        elif heavy_tailed[_DIFFERENCE] and error > self.rounding + own_rounding:
             verdict, note, bound = INCONCLUSIVE, "heavy tails or a rare event", math.inf
-        elif gap > alarm * error + systematic:
-            verdict, note = (INCONCLUSIVE, BENDS) if self._may_be_a_bend(gap) else (FAILED, "")
-        elif bound <= rtol and gap <= sure * error + systematic:
+        elif gap > failure_quantile * error + systematic:
+            verdict, note = (INCONCLUSIVE, SHARP_BEND) if self._may_be_a_bend(gap) else (FAILED, "")
+        elif bound <= rtol and gap <= bound_quantile * error + systematic:
             verdict, note = PASSED, ""
         else:
-            causes = {"too few samples": sure * error + unseen, "rounding hides the slope": self.rounding}
-            causes[BENDS] = self._clear_misfit
+            causes = {
+                "too few samples": bound_quantile * error + rare_event_bound,
+                "rounding hides the slope": self.rounding,
+            }
+            causes[SHARP_BEND] = self._significant_truncation
             verdict, note = INCONCLUSIVE, max(causes, key=causes.__getitem__)
-            note += "; if the slope is zero, give `atol`" * bool(scale < alarm * error)
+            note += "; if the slope is zero, give `atol`" * bool(scale < failure_quantile * error)
         return Finding(label, verdict, float(mean[_GRADIENT]), float(mean[_SLOPE]), error, float(bound), note)
 
     def bends(self, tolerance: float) -> bool:
         """Whether the step is too long for this relative tolerance, which the first few samples could not show."""
-        return self._clear_misfit > tolerance * self._scale / 2 + 4 * self.rounding
+        return self._significant_truncation > tolerance * self._scale / 2 + 4 * self.rounding
 
-    def is_spent(self, unseen: float, tolerance: float) -> bool:
+    def has_converged(self, rare_event_bound: float, tolerance: float) -> bool:
         """Whether the noise is so far below this relative tolerance that more rounds would change nothing."""
-        return self.moments.stderr[_DIFFERENCE:].max() + unseen <= tolerance * self._scale / 20
+        return self.moments.stderr[_DIFFERENCE:].max() + rare_event_bound <= tolerance * self._scale / 20
 
     def _may_be_a_bend(self, gap: float) -> bool:
         """Whether the gap may come from the step: a misfit bounds the slope's error only over a short one."""
         step, finest = self.direction.step, self.direction.finest_step
-        slope, misfit = abs(self.moments.mean[_SLOPE]) - 3 * self.moments.stderr[_SLOPE], self._clear_misfit
-        changes = max(slope, misfit) * step > _MARGIN * self._last_place
-        if changes and _MARGIN * misfit > slope:  # It looks like a jump, which may be as narrow as the finest step.
-            misfit *= step / finest
+        slope, truncation = (
+            abs(self.moments.mean[_SLOPE]) - 3 * self.moments.stderr[_SLOPE],
+            self._significant_truncation,
+        )
+        changes = max(slope, truncation) * step > _MARGIN * self._cost_ulp
+        if changes and _MARGIN * truncation > slope:  # It looks like a jump, which may be as narrow as the finest step.
+            truncation *= step / finest
         # A long step can also alias a wave, of which the gradient claims as much change over the finest step.
-        return gap < _MARGIN * misfit or (changes and 0 < slope * step < _MARGIN * gap * finest)
+        return gap < _MARGIN * truncation or (changes and 0 < slope * step < _MARGIN * gap * finest)
 
     @property
     def _scale(self) -> float:
         return max(abs(self.moments.mean[_SLOPE]), self.floor)
 
     @property
-    def _clear_misfit(self) -> float:
-        return (np.abs(self.moments.mean) - 3 * self.moments.stderr)[_MISFITS].max()
+    def _significant_truncation(self) -> float:
+        return (np.abs(self.moments.mean) - 3 * self.moments.stderr)[_TRUNCATIONS].max()

@@ -17,7 +17,7 @@ from scg.training.identity import difference
 from scg.training.lock import locked
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between two checkpoints
-_SHARE_AT_RISK, _SHARE_WRITING = 0.1, 0.02  # of the run's time
+_FRACTION_AT_RISK, _FRACTION_WRITING = 0.1, 0.02  # of the run's time
 _USUAL_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
@@ -25,7 +25,7 @@ _USUAL_HANDLERS: dict[int, Any] = {
 }
 
 
-class Keeper:
+class CheckpointManager:
     def __init__(self, path: Path, identity: dict[str, Any], every: int | None) -> None:
         self.path, self.identity, self.every = path, identity, every
         self._started, self._due = time.monotonic(), math.inf
@@ -37,11 +37,11 @@ class Keeper:
         refusal = GraphError(
             f"The checkpoint {self.path} is in use by another run. Wait for that to end, or choose another path."
         )
-        with locked(self.path, refusal) as self._is_holder:
+        with locked(self.path, refusal) as self._owns_lock:
             remove_drafts(self.path)
             yield
 
-    def resumed(self, steps: int) -> Checkpoint | None:
+    def restore(self, steps: int) -> Checkpoint | None:
         if not self.path.exists():
             return None
         saved = file.read(self.path)
@@ -64,27 +64,27 @@ class Keeper:
         return step % self.every == 0 if self.every else time.monotonic() >= self._due
 
     def save(self, checkpoint: Checkpoint) -> None:
-        if not self._is_holder():  # a child that a callback forked, on its way out
+        if not self._owns_lock():  # a child that a callback forked, on its way out
             return
         start = time.monotonic()
         if self.path.exists():  # something that takes no lock may have put a file there meanwhile
             self._check(file.read(self.path, with_arrays=False).identity)
         file.write(self.path, checkpoint)
         now = time.monotonic()
-        interval = min(max(_SHARE_AT_RISK * (now - self._started), _LEAST_SECONDS), _MOST_SECONDS)
-        self._due = now + max(interval, (now - start) / _SHARE_WRITING)
+        interval = min(max(_FRACTION_AT_RISK * (now - self._started), _LEAST_SECONDS), _MOST_SECONDS)
+        self._due = now + max(interval, (now - start) / _FRACTION_WRITING)
 
 
-class Signals:
+class SignalGuard:
     """Gives a run time to save. A job scheduler's SIGTERM, or a closed terminal's SIGHUP, would end it at once."""
 
     def __init__(self, wanted: bool) -> None:
         numbers = _USUAL_HANDLERS if wanted and threading.current_thread() is threading.main_thread() else ()
         self._numbers = [number for number in numbers if signal.getsignal(number) is _USUAL_HANDLERS[number]]
-        self.are_held = False  # during the save on the way out
-        self._ends: list[int] = []
+        self.are_deferred = False  # during the save on the way out
+        self._deferred: list[int] = []
 
-    def __enter__(self) -> "Signals":
+    def __enter__(self) -> "SignalGuard":
         for number in self._numbers:
             signal.signal(number, self._handle)
         return self
@@ -92,10 +92,10 @@ class Signals:
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         for number in self._numbers:
             signal.signal(number, _USUAL_HANDLERS[number])
-        if self._ends and kind is not SystemExit:
-            raise SystemExit(128 + self._ends[0])
+        if self._deferred and kind is not SystemExit:
+            raise SystemExit(128 + self._deferred[0])
 
     def _handle(self, number: int, frame: Any) -> None:
-        if not self.are_held:
+        if not self.are_deferred:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-        self._ends += [number] * (number != signal.SIGINT)
+        self._deferred += [number] * (number != signal.SIGINT)

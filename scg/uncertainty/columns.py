@@ -19,17 +19,17 @@ from scg.graph.declarations import stack_steps
 from scg.ir.ops.noise import CALL, SEED
 from scg.runtime.programs import Programs
 from scg.uncertainty.exactness import Exactness
-from scg.uncertainty.moments import ENOUGH_HITS, Moments
-from scg.uncertainty.rare import Terms
-from scg.uncertainty.rows import block_size, calls_python_per_sample, rows_of, work_per_sample
-from scg.uncertainty.saturation import Saturating, Saturation
+from scg.uncertainty.moments import ENOUGH_EFFECTIVE_SIZE, Moments
+from scg.uncertainty.plain_sampling import block_size, calls_python_per_sample, sample_rows, work_per_sample
+from scg.uncertainty.rare_events import CostTerms
+from scg.uncertainty.saturation import SaturatingFunctions, SaturationMonitor
 
 _CALL_OVERHEAD = 1_000  # as elements
 _BLOCK_WORK, _BLOCK_OF_CALLS = 2**30, 10  # for blocks of repeats; `rows` sizes those of samples
 _SURVEY = 1024  # samples, in which to meet all outcomes
 
 
-class Columns:
+class ResultColumns:
     """A repeat as one row: the cost, then each parameter's gradient. Holds what is the same in all calls."""
 
     def __init__(self, programs: Programs) -> None:
@@ -47,22 +47,24 @@ class Columns:
         return {name: row[span].reshape(shape) for name, span, shape in self.layout}
 
     @cached_property
-    def terms(self) -> Terms:
-        return Terms(self.request.graph, self.plan.terms, self.request.wrt, self.backend)
+    def terms(self) -> CostTerms:
+        return CostTerms(self.request.graph, self.plan.terms, self.request.wrt, self.backend)
 
-    def saturation(self, arguments: Arguments) -> Saturation:
-        return Saturation(self._saturating, arguments)
+    def saturation(self, arguments: Arguments) -> SaturationMonitor:
+        return SaturationMonitor(self._saturating_functions, arguments)
 
-    def exact(self, steady: np.ndarray, repeats: int, saturation: Saturation) -> np.ndarray:
+    def exact(self, constant: np.ndarray, replications: int, saturation: SaturationMonitor) -> np.ndarray:
         """Which of the columns that have not varied in so many repeats never will."""
         smooth, arguments = self._smooth, saturation.arguments
-        if (steady & smooth & self._may_saturate).any() and saturation.may_hide_noise:
+        if (constant & smooth & self._may_saturate).any() and saturation.may_hide_noise:
             smooth = smooth & ~self._may_saturate
-        if not (steady > smooth).any():
-            return steady
-        exact = steady & (smooth | self.fixed(arguments))
-        if (steady > exact).any() and self._least_chance(arguments) * repeats * self.request.samples > ENOUGH_HITS:
-            return steady
+        if not (constant > smooth).any():
+            return constant
+        exact = constant & (smooth | self.fixed(arguments))
+        if (constant > exact).any() and self._least_probability(
+            arguments
+        ) * replications * self.request.samples > ENOUGH_EFFECTIVE_SIZE:
+            return constant
         return exact
 
     def fixed(self, arguments: Arguments) -> np.ndarray:
@@ -70,30 +72,30 @@ class Columns:
         averages = np.ones(self.loss.state.size)
         return np.concatenate([x.ravel() for x in self._exactness.fixed({**arguments, AVERAGES: averages})])
 
-    def doubts(self, moments: Moments, doubtful: np.ndarray, steady: np.ndarray, every: bool) -> list[str]:
+    def diagnostics(self, moments: Moments, unreliable: np.ndarray, constant: np.ndarray, every: bool) -> list[str]:
         """A sentence for each result with a doubtful element; unless `every`, only if those are a good part of it."""
         sentences = []
         subjects = ["The cost", *(f"The gradient in {name!r}" for name, _, _ in self.layout)]
         for subject, span in zip(subjects, self.spans):
-            which, squares = doubtful[span], moments.squares[span]
+            which, squares = unreliable[span], moments.squares[span]
             count = np.count_nonzero(which)
             if not count or not (every or 2 * count >= which.size or 2 * squares[which].sum() > squares.sum()):
                 continue
             where = f", in {count:,} of its {which.size:,} elements," * (which.size > 1)
-            if steady[span][which].all():
+            if constant[span][which].all():
                 why = f"was the same in all {moments.count:,} repeats, though a draw could change it: a rare event"
             else:
                 why = f"owes its variance to a few of the {moments.count:,} repeats: heavy tails or a rare event"
             sentences.append(f"{subject}{where} {why} may make its error bar too small.")
         return sentences
 
-    def _least_chance(self, arguments: Arguments) -> float:
+    def _least_probability(self, arguments: Arguments) -> float:
         """Of a joint outcome, if a repeat is a function of few such outcomes and nothing else. Otherwise 0."""
         if self._outcomes is None:
             return 0.0
-        log_chances, *draws = self._outcomes({**arguments, SEED: 0, CALL: 0})
+        log_probs, *draws = self._outcomes({**arguments, SEED: 0, CALL: 0})
         firsts = np.unique(np.hstack([x.reshape(_SURVEY, -1) for x in draws]), return_index=True, axis=0)[1]
-        probabilities = np.exp(log_chances[firsts], dtype=float)
+        probabilities = np.exp(log_probs[firsts], dtype=float)
         return probabilities.min() if probabilities.sum() > 1 - 16 * np.finfo(self.request.dtype).eps else 0.0
 
     @cached_property
@@ -105,8 +107,8 @@ class Columns:
         few = all(family(node.distribution) in TABULATED for node in nodes) and block_size(graph) >= _SURVEY
         if not (nodes and noiseless and few) or graph.has_black_boxes or request.sampling != "iid":
             return None
-        log_chance = total([stack_steps(node.log_prob, node.scope) for node in nodes], request.dtype)
-        return Reference(rows_of(graph, [log_chance, *(graph.stacked[node] for node in nodes)], _SURVEY))
+        log_prob = total([stack_steps(node.log_prob, node.scope) for node in nodes], request.dtype)
+        return Reference(sample_rows(graph, [log_prob, *(graph.stacked[node] for node in nodes)], _SURVEY))
 
     @cached_property
     def _exactness(self) -> Exactness:
@@ -127,12 +129,12 @@ class Columns:
         return self._by_column(self._exactness.may_saturate)
 
     @cached_property
-    def _saturating(self) -> Saturating:
-        return Saturating(self.loss, self.backend)
+    def _saturating_functions(self) -> SaturatingFunctions:
+        return SaturatingFunctions(self.loss, self.backend)
 
     def _by_column(self, by_result: list[bool]) -> np.ndarray:
         return np.repeat(by_result, [span.stop - span.start for span in self.spans])
 
 
-def columns_of(programs: Programs) -> Columns:
-    return programs.once(Columns, lambda: Columns(programs))
+def columns_of(programs: Programs) -> ResultColumns:
+    return programs.once(ResultColumns, lambda: ResultColumns(programs))

@@ -12,7 +12,7 @@ from scg._utils.labels import labels_of
 _CHUNK_BYTES = 2**26  # the most that is converted at once
 
 
-class Table:
+class DatasetArray:
     """A large array stays as the user holds it, in a memory map of bytes say, and each batch is converted."""
 
     def __init__(self, values: Any, like: np.ndarray, what: str) -> None:
