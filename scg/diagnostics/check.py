@@ -11,17 +11,11 @@ import numpy as np
 
 from scg.compiler.analysis.terms import split_terms
 from scg.diagnostics.differences import CostFunction
-from scg.diagnostics.directions import (
-    FEW_ELEMENTS,
-    Pilot,
-    continuity_assumptions,
-    directions,
-    other_estimators,
-    without_marginalisation,
-)
+from scg.diagnostics.directions import FEW_ELEMENTS, Pilot, directions
 from scg.diagnostics.references import EnumeratedReference, SampledReference, enumerated_reference, total_cost
 from scg.diagnostics.rounding import resolution
 from scg.diagnostics.sequential import FIRST_ANALYSIS, SHARP_BEND, SequentialTest
+from scg.diagnostics.variants import continuity_assumptions, other_estimators, without_marginalisation
 from scg.diagnostics.verdict import FAILED, INCONCLUSIVE, PASSED, Check, Finding
 from scg.errors import Error, GraphError, NumericalError
 from scg.graph.transform import with_default_estimators, with_stopped_params

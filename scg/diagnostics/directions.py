@@ -6,20 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from scg.diagnostics.differences import Direction
-from scg.diagnostics.references import is_user_defined
 from scg.distributions.constraints import Constraint
-from scg.estimators import Score
 from scg.graph.declarations import Param
-from scg.graph.frozen import FrozenGraph
-from scg.graph.transform import Settings, with_settings
-from scg.ir.expr import Expr
-from scg.ir.ops.markers import CONTINUOUS
-from scg.surrogate import Surrogate
 from scg.uncertainty.estimate import element
 
 FEW_ELEMENTS = 8  # A parameter with no more is checked in each.
 _SUSPECTS, _SUSPICIOUS = 2, 4  # how many elements of a parameter at most, and from how many standard errors
-_SCORE = {"estimator": Score(), "baseline": "auto"}
 
 
 class Pilot(NamedTuple):
@@ -49,42 +41,6 @@ def directions(
         uphill = param.constraint.pull_back(origin.astype(float), own.mean)
         yield from along(f"{param.name}, along its gradient", uphill)
         yield from along(f"{param.name}, at random", rng.choice([-1.0, 1.0], origin.shape))
-
-
-def continuity_assumptions(graph: FrozenGraph) -> list[Expr]:
-    """The random expressions that are continuous by someone's word."""
-    return [e for e in graph.flow.order if e.op is CONTINUOUS and e in graph.random]
-
-
-def other_estimators(s: Surrogate, true_graph: FrozenGraph) -> Iterator[Surrogate]:
-    """Of the same gradient, without what rests on a user's word. They point to elements, but do not judge them."""
-    own = [node.name for node in true_graph.stochastic if is_user_defined(node.distribution)]
-    chosen = [
-        x.name for x in s.graph.stochastic if x.estimator and (x.estimator.biased or is_user_defined(x.estimator))
-    ]
-    pathwise = [node.name for node, choice in s.programs.plan.choices.items() if choice.estimator.pathwise]
-    candidates: list[Settings] = [
-        {name: {"estimator": None, "baseline": "auto"} for name in chosen},
-        # A density that does not fit its draws has a score whose mean is not zero, and so a baseline matters.
-        {name: _SCORE if name in pathwise else _SCORE | {"baseline": None} for name in own},
-        dict.fromkeys(pathwise if continuity_assumptions(true_graph) else (), _SCORE),
-    ]
-    costs = [cost.name for cost in s.programs.request.costs]
-    for settings in filter(None, candidates):
-        yield Surrogate(with_settings(true_graph, settings), max(s.samples, 16), s.wrt, costs, 0, "iid", "native")
-
-
-def without_marginalisation(s: Surrogate) -> Surrogate | None:
-    """The same, but it samples each discrete node whose other outcomes `s` evaluates. None if there is no such node."""
-    marginalised = [
-        node.name
-        for node, choice in s.programs.plan.choices.items()
-        if choice.estimator.marginalises or choice.estimator.sees_impossible_outcomes(node.distribution)
-    ]
-    if not marginalised:
-        return None
-    graph, costs = with_settings(s.graph, dict.fromkeys(marginalised, _SCORE)), s.programs.request.costs
-    return Surrogate(graph, max(s.samples, 16), s.wrt, [cost.name for cost in costs], 0, "iid", "native")
 
 
 def _suspects(own: Pilot, alternatives: Sequence[Pilot]) -> list[int]:

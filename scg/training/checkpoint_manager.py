@@ -1,8 +1,6 @@
 """Decides when a run is written to its checkpoint, and whether a checkpoint may be resumed."""
 
 import math
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,11 +16,6 @@ from scg.training.lock import locked
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between two checkpoints
 _FRACTION_AT_RISK, _FRACTION_WRITING = 0.1, 0.02  # of the run's time
-_USUAL_HANDLERS: dict[int, Any] = {
-    signal.SIGINT: signal.default_int_handler,
-    signal.SIGTERM: signal.SIG_DFL,
-    signal.SIGHUP: signal.SIG_DFL,
-}
 
 
 class CheckpointManager:
@@ -73,29 +66,3 @@ class CheckpointManager:
         now = time.monotonic()
         interval = min(max(_FRACTION_AT_RISK * (now - self._started), _LEAST_SECONDS), _MOST_SECONDS)
         self._due = now + max(interval, (now - start) / _FRACTION_WRITING)
-
-
-class SignalGuard:
-    """Gives a run time to save. A job scheduler's SIGTERM, or a closed terminal's SIGHUP, would end it at once."""
-
-    def __init__(self, wanted: bool) -> None:
-        numbers = _USUAL_HANDLERS if wanted and threading.current_thread() is threading.main_thread() else ()
-        self._numbers = [number for number in numbers if signal.getsignal(number) is _USUAL_HANDLERS[number]]
-        self.are_deferred = False  # during the save on the way out
-        self._deferred: list[int] = []
-
-    def __enter__(self) -> "SignalGuard":
-        for number in self._numbers:
-            signal.signal(number, self._handle)
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        for number in self._numbers:
-            signal.signal(number, _USUAL_HANDLERS[number])
-        if self._deferred and kind is not SystemExit:
-            raise SystemExit(128 + self._deferred[0])
-
-    def _handle(self, number: int, frame: Any) -> None:
-        if not self.are_deferred:
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-        self._deferred += [number] * (number != signal.SIGINT)

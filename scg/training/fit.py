@@ -17,11 +17,12 @@ from scg.ir.ops.noise import stream_of
 from scg.runtime.signature import Values, checked_count, checked_positive
 from scg.surrogate import Surrogate
 from scg.training.checkpoint import Checkpoint, as_path
-from scg.training.checkpoint_manager import CheckpointManager, SignalGuard
+from scg.training.checkpoint_manager import CheckpointManager
 from scg.training.identity import identity
 from scg.training.loader import MinibatchLoader
 from scg.training.optimizers import Adam, Arrays, Optimizer
 from scg.training.result import Fit
+from scg.training.signals import SignalGuard
 from scg.training.steps import RunVariables, StepRunner, initial_variables, memory_needed
 
 _ADAM = Adam(1e-2)
