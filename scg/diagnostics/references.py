@@ -83,7 +83,7 @@ def enumerated_reference(graph: FrozenGraph, costs: Sequence[Cost]) -> Enumerate
     needed = graph.flow.upstream([*(graph.stacked[cost] for cost in costs), *graph.tokens])
     nodes = [node for node in graph.stochastic if node.expr in needed]
     if not all(map(_count, nodes)) or any(
-        e.op is BLACKBOX and (e.attr[0].takes_rng or e.attr[0].state) for e in needed
+        e.op is BLACKBOX and (e.attr.box.takes_rng or e.attr.box.state) for e in needed
     ):
         return None
     bits = sum(math.prod(node.stacked_shape) * math.log2(_count(node)) for node in nodes)

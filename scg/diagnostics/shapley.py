@@ -32,9 +32,9 @@ class SeededSources:
 
     def __init__(self, graph: FrozenGraph) -> None:
         nodes, context = graph.stochastic, graph.context
-        boxes = [e for e in graph.flow.order if e.op is BLACKBOX and e.attr[0].takes_rng]
+        boxes = [e for e in graph.flow.order if e.op is BLACKBOX and e.attr.box.takes_rng]
         self.sources = [node.name for node in nodes]
-        self.sources += [f"{e.op.label(e)}, call {e.attr[0].number}" for e in boxes]
+        self.sources += [f"{e.op.label(e)}, call {e.attr.box.number}" for e in boxes]
         self.name = unused_name(graph, "source seeds")
         source_seeds = argument(context, self.name, (len(self.sources),), INT)
         noises = (e for e in graph.flow.order if e.op is NOISE)

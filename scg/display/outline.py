@@ -72,9 +72,9 @@ class Outline:
         used = self._flow.upstream([*anchors, *self.graph.tokens])
         for e in filter(used.__contains__, self._flow.order):
             if e.op is BLACKBOX:
-                function = visible(str(getattr(e.attr[0].function, "__name__", "")))
+                function = visible(str(getattr(e.attr.box.function, "__name__", "")))
                 anchors[e] = Mark("black box", [function or "?"], ["black box"], self._loops_of(e))
-            elif e.op is CARRY and e.attr[0] in self.graph.scopes:
+            elif e.op is CARRY and e.attr.loop_id in self.graph.scopes:
                 anchors[e] = Mark("control", ["carry"], _shape(e), self._loops_of(e))
             elif isinstance(e.op, LoopResult) and e.args[0].attr in self.graph.scopes:
                 anchors[e] = None

@@ -149,7 +149,7 @@ class _TracedProgram:
         self.context = contextvars.copy_context()
 
     def __call__(self, arguments: JaxArguments, vmaps: Vmaps) -> list[Array]:
-        values = {e: arguments[e.attr[0]].astype(e.dtype) for e in self.leaves}
+        values = {e: arguments[e.attr.name].astype(e.dtype) for e in self.leaves}
         if self.native:
             return callback(self._on_host, self.results, *values.values())
         values = trace(self.items, values, vmaps)
@@ -158,7 +158,7 @@ class _TracedProgram:
     def _on_host(self, *values: np.ndarray) -> list[np.ndarray]:
         assert self.native
         with _BLACK_BOXES:
-            return self.context.copy().run(self.native, {e.attr[0]: x for e, x in zip(self.leaves, values)})
+            return self.context.copy().run(self.native, {e.attr.name: x for e, x in zip(self.leaves, values)})
 
 
 def _seed(seed: Any) -> Array:

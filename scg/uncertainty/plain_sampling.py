@@ -25,7 +25,7 @@ def work_per_sample(graph: FrozenGraph) -> int:
 
 def calls_python_per_sample(graph: FrozenGraph) -> bool:
     """Then a sample may take any time at all."""
-    return any(e.op is BLACKBOX and not e.attr[0].vectorized for e in graph.random)
+    return any(e.op is BLACKBOX and not e.attr.box.vectorized for e in graph.random)
 
 
 def block_size(graph: FrozenGraph) -> int:

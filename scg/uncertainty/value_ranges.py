@@ -20,7 +20,7 @@ def ranges_at(values: Sequence[Expr], arguments: Arguments) -> list[tuple[float,
 
     def narrowed(e: Expr, args: list[Expr]) -> Expr:
         if e.op is ARGUMENT and e.dtype != BITS:
-            return argument(e.context, e.attr[0], e.shape, e.dtype, Interval.of(np.asarray(arguments[e.attr[0]])))
+            return argument(e.context, e.attr.name, e.shape, e.dtype, Interval.of(np.asarray(arguments[e.attr.name])))
         if e.op is NOISE:
             return minimum(maximum(e, -_LARGEST_NORMAL), _LARGEST_NORMAL)
         return e.with_args(args)

@@ -69,7 +69,7 @@ def entries_behind(
             continue
         seen.add(key)
         if e.op is ARGUMENT:
-            yield e.attr[0], index
+            yield e.attr.name, index
         elif e.op is RESHAPE:
             pending.append((e.args[0], index_of(np.ravel_multi_index(index, e.shape) if index else 0, e.args[0].shape)))
         elif e.op is TRANSPOSE:

@@ -40,7 +40,7 @@ def _operations(block: Region) -> int:
 def _has_state(block: Region) -> bool:
     """A step of such a loop cannot be taken again alone."""
     return any(
-        _has_state(x.body) if isinstance(x, LoopRun) else x.op is OPEN_STATE or x.op is BLACKBOX and x.attr[0].state
+        _has_state(x.body) if isinstance(x, LoopRun) else x.op is OPEN_STATE or x.op is BLACKBOX and x.attr.box.state
         for x in block.items
     )
 
@@ -112,8 +112,8 @@ class Diagnosis(Reference):
         self.origin_ids.pop(e, None)
 
     def _violation(self, e: Expr, values: Any, index: ElementIndex) -> NumericalError:
-        culprit, values = self.culprits[e.attr[2]], np.broadcast_to(values, e.shape)
-        message = complaint(e.attr[1], e.attr[0], f"{values[index]:g}")
+        culprit, values = self.culprits[e.attr.culprit], np.broadcast_to(values, e.shape)
+        message = complaint(e.attr.description, e.attr.domain, f"{values[index]:g}")
         place, entry = self._place(e.args[1], index, self.steps, False)
         blame = None if entry else self._blame(e.args[1], values, index)
         return NumericalError(
@@ -137,12 +137,12 @@ class Diagnosis(Reference):
 
     def _origin_ids(self, e: Expr, value: Any) -> np.ndarray | None:
         if e not in self.origin_ids and e.is_float and e.op in (ARGUMENT, CONSTANT) and not np.isfinite(value).all():
-            whole = np.broadcast_to(self.arguments[e.attr[0]] if e.op is ARGUMENT else e.op.evaluate(e), e.shape)
+            whole = np.broadcast_to(self.arguments[e.attr.name] if e.op is ARGUMENT else e.op.evaluate(e), e.shape)
 
             def describe(k: int) -> Blame:
                 index = index_of(np.flatnonzero(~np.isfinite(whole))[k], e.shape)
                 if e.op is ARGUMENT:
-                    return Blame(e, *holding(e.attr[0], whole, index))
+                    return Blame(e, *holding(e.attr.name, whole, index))
                 return Blame(e, f"a constant holds {whole[index]:g}{at(index)}")
 
             self.origin_ids[e] = self.origins.add(~np.isfinite(whole), describe)
@@ -190,7 +190,7 @@ class Diagnosis(Reference):
         def describe(k: int) -> Blame:
             index, place, entry = index_of(places[k], e.shape), "", None
             if e.op is CHECKED:
-                what = complaint(e.attr[1], e.attr[0], f"{operands[0][k]:g}")
+                what = complaint(e.attr.description, e.attr.domain, f"{operands[0][k]:g}")
                 place, entry = self._place(e, index, steps, False)
             elif e.op is exclude or e.op.display_name == exclude.display_name and results[k] == -np.inf:
                 what = "`log_prob` was given a value outside the distribution's support"
@@ -241,7 +241,7 @@ class Diagnosis(Reference):
     def _run_loop(self, run: LoopRun, outer: Environment) -> None:
         for result in run.results:
             self.origin_ids.pop(result, None)
-        outer_steps = np.prod([step.attr[0].length for step in self.steps], dtype=float)
+        outer_steps = np.prod([step.attr.loop_id.length for step in self.steps], dtype=float)
         is_long = int(outer[run.count]) > 1 and outer_steps * int(outer[run.count]) * _operations(run.body) > _LONG_LOOP
         if is_long and not _has_state(run.body):
             _FastLoop(self, run, outer).finish(outer)

@@ -76,7 +76,7 @@ class _Rerun:
             _MOST_ELEMENTS // max(max(e.size for e in operations), 1), self.request.scheme.min_for_leave_one_out
         )
         self.group += self.group % 2  # samples come in pairs
-        if any(e.op is BLACKBOX and e.attr[0].vectorized and e.attr[0].takes_rng for e in operations):
+        if any(e.op is BLACKBOX and e.attr.box.vectorized and e.attr.box.takes_rng for e in operations):
             self.group = self.request.samples  # its random numbers depend on the tile
 
     def error(self) -> NumericalError:
