@@ -20,6 +20,7 @@ from scg.diagnostics.verdict import FAILED, INCONCLUSIVE, PASSED, Check, Finding
 from scg.errors import Error, GraphError, NumericalError
 from scg.graph.transform import with_default_estimators, with_stopped_params
 from scg.ir.expr import Expr
+from scg.runtime.replicator import Replicator
 from scg.runtime.signature import Values, checked_positive, checked_seed
 from scg.surrogate import Surrogate
 from scg.uncertainty.columns import columns_of
@@ -214,9 +215,12 @@ class _Checker:
         if self.paired:
             gradient = self.surrogate.grad(self.params, self.inputs, seed)
         else:
-            gradient = columns_of(self.surrogate.programs).by_name(self.replicator.sums(self.replications)[1].centre)
+            gradient = self._mean_gradient(self.replicator)
         for test in tests:
             test.add(gradient, costs, centre, self.exact)
+
+    def _mean_gradient(self, replicator: Replicator) -> dict[str, np.ndarray]:
+        return columns_of(replicator.programs).by_name(replicator.sums(self.replications)[1].centre)
 
     def _rare_event_bound(self, test: SequentialTest) -> float:
         """What events could add to the slope, if they are too rare for the rounds so far to have shown them."""
@@ -262,10 +266,9 @@ class _Checker:
         terms = split_terms([graph.stacked[cost] for cost in self.costs], graph.random)
         watched = CostTerms(graph, terms, self.surrogate.signature.wrt, programs.backend)
         failures = [(test, finding) for test, finding in zip(tests, findings) if finding.verdict == FAILED]
+        saturation = columns_of(programs).saturation(self.arguments)
         return (
-            columns_of(programs)
-            .saturation(self.arguments)
-            .diagnostic(rounds * self.replications * self.surrogate.samples)
+            saturation.diagnostic(rounds * self.replications * self.surrogate.samples)
             or RareEventMonitor(watched, self.arguments).diagnostic(rounds * self.reference.samples)
             or (_RARE_OUTCOME if failures and not self._fails_without_marginalisation(failures, rounds) else None)
         )
@@ -280,9 +283,9 @@ class _Checker:
         except Error:  # The score is refused where a probability is 0.
             return True
         replicator, along = sampled.replicator(self.params, self.inputs, self._seed()), Moments()
-        columns, deadline = columns_of(sampled.programs), max(self.deadline, time.monotonic() + self.seconds / 4)
+        deadline = max(self.deadline, time.monotonic() + self.seconds / 4)
         while along.count < _PATIENCE * rounds and (along.count < FIRST_ANALYSIS or time.monotonic() < deadline):
-            gradient = columns.by_name(replicator.sums(self.replications)[1].centre)
+            gradient = self._mean_gradient(replicator)
             along.add(np.array([[test.along(gradient) for test, _ in failures]]))
             if along.count >= FIRST_ANALYSIS and any(
                 abs(mean - x.reference) > max(_CLEAR * math.hypot(error, x.stderr), abs(mean - x.gradient))

@@ -13,6 +13,7 @@ from scg.compiler.estimation.loss import critic_params
 from scg.diagnostics.comparison import Candidate, Comparison, Measurement, baseline_text
 from scg.diagnostics.measure import measure, warm_up
 from scg.diagnostics.shapley import SeededSources, ShapleyEffect, shapley_effects
+from scg.diagnostics.variants import variant
 from scg.errors import BiasError, Error, GraphError
 from scg.estimators import ESTIMATORS
 from scg.estimators.baselines import Automatic, LeaveOneOut, MovingAverage, NoBaseline
@@ -183,8 +184,7 @@ class _Comparer:
         return self._surrogate(with_settings(self.graph, settings))
 
     def _surrogate(self, graph: FrozenGraph) -> Surrogate:
-        s, seed = self.original, int(self.rng.integers(2**63))
-        return Surrogate(graph, s.samples, s.wrt, [x.name for x in s.programs.request.costs], seed, "iid", "native")
+        return variant(self.original, graph, self.original.samples, int(self.rng.integers(2**63)))
 
     def _measure(self, s: Surrogate) -> Measurement:
         warm_up(s, self.params, self.inputs)

@@ -10,9 +10,8 @@ import numpy as np
 from scg.errors import NumericalError
 from scg.graph.declarations import Param
 
-CostFunction = Callable[
-    [dict[str, np.ndarray]], np.ndarray
-]  # from some parameters' values, with the same noise for all
+# Gives each sample's cost with some parameters moved, under common random numbers.
+CostFunction = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 
 class Stencil(NamedTuple):

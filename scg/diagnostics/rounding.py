@@ -11,9 +11,8 @@ from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import ARGUMENT, Expr
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops.elementwise import add, log, subtract
-from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import MATMUL, SUM
-from scg.uncertainty.plain_sampling import sample_rows
+from scg.uncertainty.plain_sampling import sample_rows, with_fixed_noise
 
 _MAGNIFIED, _RUNS, _SAMPLES = 16, 4, 4
 
@@ -36,7 +35,7 @@ class _Jittered(Reference):
 
 def resolution(graph: FrozenGraph, cost: Expr, arguments: Arguments) -> float:
     """A quantile, as the jitter may now and then tip a draw over."""
-    program, arguments = _Jittered(sample_rows(graph, [cost], _SAMPLES)), {**arguments, SEED: 0, CALL: 0}
+    program, arguments = _Jittered(sample_rows(graph, [cost], _SAMPLES)), with_fixed_noise(arguments)
     (plain,), program.size = program(arguments), _MAGNIFIED
     with np.errstate(invalid="ignore"):  # it may also leave a domain
         changes = np.nan_to_num([program(arguments)[0] - plain for _ in range(_RUNS)], posinf=0, neginf=0)

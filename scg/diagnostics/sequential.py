@@ -41,7 +41,7 @@ class SequentialTest:
     @property
     def sees_jumps(self) -> bool:
         """Whether the steps cross jumps often. Only those make a misfit nearly as noisy as the slope."""
-        errors, reliable = self.moments.stderr, self.moments.effective_size_exceeds(self.moments.min_effective_size)
+        errors, reliable = self.moments.stderr, self.moments.is_reliable
         least = max(0.2 * errors[_SLOPE], self.rounding / math.sqrt(self.rounds))
         return bool(np.all((errors > least)[_TRUNCATIONS] & reliable[_TRUNCATIONS]))
 
@@ -78,13 +78,10 @@ class SequentialTest:
         gap, scale = abs(mean[_DIFFERENCE]), self._scale
         own_rounding = 1e3 * np.finfo(self.direction.origin.dtype).eps * scale
         systematic = np.abs(mean[_TRUNCATIONS]).max() + self.rounding + own_rounding + rare_event_bound
-        failure_quantile, bound_quantile = -special.stdtrit(
-            rounds - 1, [_FALSE_FAILURES / (2 * tests * _MOST_ANALYSES), _FALSE_BOUNDS]
-        )
+        levels = [_FALSE_FAILURES / (2 * tests * _MOST_ANALYSES), _FALSE_BOUNDS]  # the first by Bonferroni's rule
+        failure_quantile, bound_quantile = -special.stdtrit(rounds - 1, levels)
         bound = (gap + bound_quantile * error + systematic) / scale if scale else 0.0 if not gap + error else math.inf
-        heavy_tailed = ~self.moments.effective_size_exceeds(
-            self.moments.min_effective_size
-        ) & ~self.moments.is_constant(self.direction.origin.dtype)
+        heavy_tailed = ~self.moments.is_reliable & ~self.moments.is_constant(self.direction.origin.dtype)
         if rounds < FIRST_ANALYSIS:
             verdict, note = INCONCLUSIVE, "cut short"
         elif heavy_tailed[_DIFFERENCE] and error > self.rounding + own_rounding:
@@ -97,8 +94,8 @@ class SequentialTest:
             causes = {
                 "too few samples": bound_quantile * error + rare_event_bound,
                 "rounding hides the slope": self.rounding,
+                SHARP_BEND: self._significant_truncation,
             }
-            causes[SHARP_BEND] = self._significant_truncation
             verdict, note = INCONCLUSIVE, max(causes, key=causes.__getitem__)
             note += "; if the slope is zero, give `atol`" * bool(scale < failure_quantile * error)
         return Finding(label, verdict, float(mean[_GRADIENT]), float(mean[_SLOPE]), error, float(bound), note)
@@ -114,10 +111,8 @@ class SequentialTest:
     def _may_be_a_bend(self, gap: float) -> bool:
         """Whether the gap may come from the step: a misfit bounds the slope's error only over a short one."""
         step, finest = self.direction.step, self.direction.finest_step
-        slope, truncation = (
-            abs(self.moments.mean[_SLOPE]) - 3 * self.moments.stderr[_SLOPE],
-            self._significant_truncation,
-        )
+        slope = abs(self.moments.mean[_SLOPE]) - 3 * self.moments.stderr[_SLOPE]
+        truncation = self._significant_truncation
         changes = max(slope, truncation) * step > _MARGIN * self._cost_ulp
         if changes and _MARGIN * truncation > slope:  # It looks like a jump, which may be as narrow as the finest step.
             truncation *= step / finest

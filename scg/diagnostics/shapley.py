@@ -45,9 +45,8 @@ class SeededSources:
             changed |= {e: (mix(e.args[0], source_seeds[k]),) for e in parts if e.op is NOISE}
         for k, e in enumerate(boxes, len(nodes)):
             changed[e] = (*e.args[:2], mix(e.args[2], source_seeds[k]), *e.args[3:])
-        keys = {
-            node.name: {"key": mix(node.key, source_seeds[k])} for k, node in enumerate(nodes)
-        }  # of estimators' noise
+        # An estimator's own noise belongs to its node's source.
+        keys = {node.name: {"key": mix(node.key, source_seeds[k])} for k, node in enumerate(nodes)}
         declared = Input(self.name, source_seeds, (), np.zeros(source_seeds.shape, INT))
         self.graph = with_nodes(transformed(with_settings(graph, keys), changed), declared)
 

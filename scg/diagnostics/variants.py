@@ -11,6 +11,11 @@ from scg.ir.ops.markers import CONTINUOUS
 from scg.surrogate import Surrogate
 
 _SCORE = {"estimator": Score(), "baseline": "auto"}
+_LEAST_SAMPLES = 16
+
+
+def variant(s: Surrogate, graph: FrozenGraph, samples: int, seed: int = 0) -> Surrogate:
+    return Surrogate(graph, samples, s.wrt, [cost.name for cost in s.programs.request.costs], seed, "iid", "native")
 
 
 def continuity_assumptions(graph: FrozenGraph) -> list[Expr]:
@@ -31,9 +36,8 @@ def other_estimators(s: Surrogate, true_graph: FrozenGraph) -> Iterator[Surrogat
         {name: _SCORE if name in pathwise else _SCORE | {"baseline": None} for name in own},
         dict.fromkeys(pathwise if continuity_assumptions(true_graph) else (), _SCORE),
     ]
-    costs = [cost.name for cost in s.programs.request.costs]
     for settings in filter(None, candidates):
-        yield Surrogate(with_settings(true_graph, settings), max(s.samples, 16), s.wrt, costs, 0, "iid", "native")
+        yield variant(s, with_settings(true_graph, settings), max(s.samples, _LEAST_SAMPLES))
 
 
 def without_marginalisation(s: Surrogate) -> Surrogate | None:
@@ -45,5 +49,4 @@ def without_marginalisation(s: Surrogate) -> Surrogate | None:
     ]
     if not marginalised:
         return None
-    graph, costs = with_settings(s.graph, dict.fromkeys(marginalised, _SCORE)), s.programs.request.costs
-    return Surrogate(graph, max(s.samples, 16), s.wrt, [cost.name for cost in costs], 0, "iid", "native")
+    return variant(s, with_settings(s.graph, dict.fromkeys(marginalised, _SCORE)), max(s.samples, _LEAST_SAMPLES))

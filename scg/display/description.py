@@ -73,13 +73,13 @@ class Description:
         reached = (cost for cost in self.graph.downstream.of(node) if cost in self._selected)
         analytic = plan and node in plan.analytic
         dropped = plan and own and not treatment.pathwise and plan.own_terms[node]
+        estimator = f"{treatment.estimator} ({treatment.reason}{'; biased' * treatment.biased})"
+        no_baseline = "" if self.refusal else "none" if own and own.centring else "not needed"
         return {
             "DEPS": names(self.graph.deps.of(node)) or "none",
             "Q̂": names(reached, " + ") or "0",
-            "estimator": treatment.estimator
-            and visible(f"{treatment.estimator} ({treatment.reason}{'; biased' * treatment.biased})"),
-            "baseline": treatment.baseline
-            or ("" if self.refusal else "none" if own and own.centring else "not needed"),
+            "estimator": visible(estimator) if treatment.estimator else "",
+            "baseline": treatment.baseline or no_baseline,
             "analytic": "its entropy stands in for its own log_prob in the costs" if analytic else "",
             "credit": self._downstream_axes(node),
             "dropped": "the zero-mean score of its own log_prob in the costs" if dropped else "",

@@ -105,9 +105,8 @@ LATEX = Notation(
 def term(notation: Notation, treatment: Treatment, draw: str, cost: str, baseline: str) -> str:
     """A node's own term of L, from parts that are already in the notation."""
     if treatment.notation == "score":
-        return notation.score.format(
-            draw=draw, cost=notation.minus_baseline.format(cost, baseline) if treatment.baseline else cost
-        )
+        factor = notation.minus_baseline.format(cost, baseline) if treatment.baseline else cost
+        return notation.score.format(draw=draw, cost=factor)
     if not treatment.reads_cost:
         return notation.control.format(estimator=notation.name(treatment.estimator), draw=draw)
     template = notation.enumerated if treatment.notation == "expectation" else notation.other

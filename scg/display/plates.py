@@ -9,7 +9,6 @@ from scg.graph.declarations import Cost, Stochastic
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
-from scg.ir.ops.loops import CARRY
 
 ExprAxis = tuple[Expr, int]
 
@@ -48,18 +47,14 @@ def _independent_axes(graph: FrozenGraph, costs: Sequence[Cost]) -> Iterator[Exp
         )
 
 
-def _kept(e: Expr, i: int) -> dict[int, int]:
-    return {a: a for a in range(e.ndim)} if e.op is CARRY else e.op.axes(e, i)
-
-
 def _follow(start: ExprAxis, flow: Flow) -> tuple[set[ExprAxis], set[Expr]]:
     """The same axis in all expressions, before and after. And the expressions that mix it."""
     axes, mixing, pending = {start}, set(), [start]
     while pending:
         e, axis = pending.pop()
-        linked = [(x, a) for i, x in flow.edges[e] for a, b in _kept(e, i).items() if b == axis and x.shape[a] > 1]
+        linked = [(x, a) for i, x in flow.edges[e] for a, b in e.op.axes(e, i).items() if b == axis and x.shape[a] > 1]
         for i, user in flow.users[e]:
-            if axis in (kept := _kept(user, i)):
+            if axis in (kept := user.op.axes(user, i)):
                 linked.append((user, kept[axis]))
             else:
                 mixing.add(user)

@@ -57,12 +57,8 @@ class JaxFunction:
         self._gradient, self._has_derivative = _TracedProgram(calls.gradient(), on_host), None
         if zeros and not (request.graph.has_black_boxes or on_host):  # Otherwise the status has the answer.
             count = argument(request.graph.context, _ZEROS, (), request.dtype)
-            derivatives = calls.zero_probability_slopes(zeros)
-            self._has_derivative = (
-                _TracedProgram([exceeds_rounding(derivative, count) for derivative in derivatives])
-                if derivatives
-                else None
-            )
+            if derivatives := calls.zero_probability_slopes(zeros):
+                self._has_derivative = _TracedProgram([exceeds_rounding(x, count) for x in derivatives])
         self.averages = programs.current_averages().get(AVERAGES, np.zeros(0, request.dtype))
         self._defaults = {name: on_device(value) for name, value in signature.defaults.items()}
         self._opaque = functools.cache(lambda downcast: OpaqueCall(functools.partial(self._compute, downcast)))

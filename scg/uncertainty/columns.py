@@ -16,11 +16,16 @@ from scg.compiler.transforms.tiles import Tiling
 from scg.distributions.base import family
 from scg.estimators.enumeration import TABULATED
 from scg.graph.declarations import stack_steps
-from scg.ir.ops.noise import CALL, SEED
 from scg.runtime.programs import Programs
 from scg.uncertainty.exactness import Exactness
 from scg.uncertainty.moments import ENOUGH_EFFECTIVE_SIZE, Moments
-from scg.uncertainty.plain_sampling import block_size, calls_python_per_sample, sample_rows, work_per_sample
+from scg.uncertainty.plain_sampling import (
+    block_size,
+    calls_python_per_sample,
+    sample_rows,
+    with_fixed_noise,
+    work_per_sample,
+)
 from scg.uncertainty.rare_events import CostTerms
 from scg.uncertainty.saturation import SaturatingFunctions, SaturationMonitor
 
@@ -61,10 +66,9 @@ class ResultColumns:
         if not (constant > smooth).any():
             return constant
         exact = constant & (smooth | self.fixed(arguments))
-        if (constant > exact).any() and self._least_probability(
-            arguments
-        ) * replications * self.request.samples > ENOUGH_EFFECTIVE_SIZE:
-            return constant
+        samples = replications * self.request.samples
+        if (constant > exact).any() and self._least_probability(arguments) * samples > ENOUGH_EFFECTIVE_SIZE:
+            return constant  # Every outcome has shown by now.
         return exact
 
     def fixed(self, arguments: Arguments) -> np.ndarray:
@@ -93,7 +97,7 @@ class ResultColumns:
         """Of a joint outcome, if a repeat is a function of few such outcomes and nothing else. Otherwise 0."""
         if self._outcomes is None:
             return 0.0
-        log_probs, *draws = self._outcomes({**arguments, SEED: 0, CALL: 0})
+        log_probs, *draws = self._outcomes(with_fixed_noise(arguments))
         firsts = np.unique(np.hstack([x.reshape(_SURVEY, -1) for x in draws]), return_index=True, axis=0)[1]
         probabilities = np.exp(log_probs[firsts], dtype=float)
         return probabilities.min() if probabilities.sum() > 1 - 16 * np.finfo(self.request.dtype).eps else 0.0

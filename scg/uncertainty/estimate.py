@@ -131,13 +131,12 @@ class Replications:
 
     def _result_diagnostics(self) -> list[str]:
         moments, columns = self.moments, self.columns
-        suspect = ~moments.effective_size_exceeds(moments.min_effective_size)
+        suspect = ~moments.is_reliable
         if not suspect.any():
             return []
         constant = moments.is_constant(columns.request.dtype)
-        if not columns.diagnostics(
-            moments, suspect | constant, constant, every=False
-        ):  # Proving some exact takes longer.
+        # Proving a column exact is slow, so first see whether it could matter.
+        if not columns.diagnostics(moments, suspect | constant, constant, every=False):
             return []
         return columns.diagnostics(moments, self.unreliable(suspect, constant), constant, every=False)
 
@@ -149,11 +148,8 @@ def _until_precise(run: Replications, count: int, most: int, rtol: float, atol: 
         run.extend(count)
         means, errors = ([x[span] for span in columns.spans[1:]] for x in (moments.mean, moments.stderr))
         all_constant = moments.is_constant(columns.request.dtype)
-        unreliable, constant, hidden = (
-            run.unreliable(~moments.effective_size_exceeds(ENOUGH_EFFECTIVE_SIZE), all_constant),
-            all_constant[1:],
-            None,
-        )
+        unreliable = run.unreliable(~moments.effective_size_exceeds(ENOUGH_EFFECTIVE_SIZE), all_constant)
+        constant, hidden = all_constant[1:], None
         unreliable[0] = False  # the tolerances are the gradient's
         allowed = atol + rtol * np.concatenate([[], *tolerance_scales(means, errors)])
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
@@ -171,8 +167,5 @@ def _until_precise(run: Replications, count: int, most: int, rtol: float, atol: 
     if excess > 1:
         shortfall += f": a standard error is {excess:.3g} times too large. Raise `max_repeats`, `samples` or `rtol`"
         shortfall += ", or give `atol` if the gradient may be zero" * (not atol)
-    return False, [
-        f"{shortfall}.",
-        *columns.diagnostics(moments, unreliable, all_constant, every=True),
-        *filter(None, [hidden]),
-    ]
+    found = columns.diagnostics(moments, unreliable, all_constant, every=True)
+    return False, [f"{shortfall}.", *found, *filter(None, [hidden])]

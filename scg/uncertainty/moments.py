@@ -59,8 +59,8 @@ class Moments:
         return _in_strips(lambda second, fourth: second * second > least * fourth, self.squares, self._sums.fourth)
 
     @property
-    def min_effective_size(self) -> float:
-        return min_effective_size(self.count)
+    def is_reliable(self) -> np.ndarray:
+        return self.effective_size_exceeds(min_effective_size(self.count))
 
     def is_constant(self, dtype: np.dtype) -> np.ndarray:
         """Whether all rows are the same, to rounding."""

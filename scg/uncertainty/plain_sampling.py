@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from scg.backends.base import Arguments
 from scg.compiler.estimation.counterfactuals import work
 from scg.compiler.transforms.per_sample import inlined
 from scg.compiler.transforms.sampling import Sampling
@@ -9,6 +10,7 @@ from scg.compiler.transforms.tiles import Tiling, tile_size
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr, rewrite
 from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.noise import CALL, SEED
 
 _BLACK_BOX_SLOWDOWN = 200  # a guess, as nothing is known of one
 _BLOCK_WORK, _LARGEST_BLOCK, _BLOCK_OF_CALLS = 2**21, 2**14, 16
@@ -38,3 +40,7 @@ def sample_rows(graph: FrozenGraph, values: Sequence[Expr], count: int) -> list[
     """Their values in so many independent samples, on a leading axis."""
     tiling = Tiling(graph, count, tile_size(graph, 0), Sampling())
     return tiling.collect(rewrite(values, inlined))
+
+
+def with_fixed_noise(arguments: Arguments, call: int = 0) -> Arguments:
+    return {**arguments, SEED: 0, CALL: call}

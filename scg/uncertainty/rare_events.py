@@ -13,12 +13,11 @@ from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import logaddexp, power
 from scg.ir.ops.markers import LOG_DENSITY, STOCHASTIC
-from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import LOGSUMEXP
 from scg.ir.ops.shapes import concatenate, scalar_of
 from scg.uncertainty.exactness import Exactness, is_event
 from scg.uncertainty.moments import Moments
-from scg.uncertainty.plain_sampling import block_size, sample_rows
+from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_noise
 from scg.uncertainty.saturation import SATURATING
 from scg.uncertainty.value_ranges import ranges_at
 
@@ -90,9 +89,8 @@ class RareEventMonitor:
 
     def __init__(self, terms: CostTerms, arguments: Arguments) -> None:
         self.terms, self.arguments, self.moments = terms, arguments, Moments()
-        self.varied_often, self.varied_at_all = np.zeros(
-            (2, terms.sizes.sum()), bool
-        )  # which columns have varied so, or cannot
+        # By column. One that cannot vary counts as having done so.
+        self.varied_often, self.varied_at_all = np.zeros((2, terms.sizes.sum()), bool)
 
     def diagnostic(self, samples: int) -> str | None:
         """Unless each term that a parameter reaches has varied often."""
@@ -113,8 +111,8 @@ class RareEventMonitor:
         moments = self.moments
         while (watched > settled).any() and moments.count < samples:
             first = not moments.count
-            moments.add(self.terms.program({**self.arguments, SEED: 0, CALL: moments.count})[0])
-            self.varied_often |= moments.effective_size_exceeds(moments.min_effective_size)
+            moments.add(self.terms.program(with_fixed_noise(self.arguments, moments.count))[0])
+            self.varied_often |= moments.is_reliable
             if first and not self.varied_often.all():
                 self.varied_often |= self.terms.exactness.fixed(self.arguments)[0][0] | (self._widths == 0)
             self.varied_at_all |= self.varied_often | moments.effective_size_exceeds(_FEW_EVENTS)

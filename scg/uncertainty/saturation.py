@@ -18,10 +18,9 @@ from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special as sp
 from scg.ir.ops.markers import FORMULA, FORMULA_INPUT, NAMED
-from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import LOGSUMEXP
 from scg.uncertainty.moments import min_effective_size
-from scg.uncertainty.plain_sampling import block_size, sample_rows
+from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_noise
 from scg.uncertainty.slope_counters import ArgumentSlopeCounter, SlopeCounter, ValueSlopeCounter
 from scg.uncertainty.value_ranges import ranges_at
 
@@ -147,7 +146,7 @@ class SaturationMonitor:
 
     def _draw(self) -> list[np.ndarray]:
         self.count += self.functions.block
-        return self.functions.program({**self.arguments, SEED: 0, CALL: self.count})
+        return self.functions.program(with_fixed_noise(self.arguments, self.count))
 
     @cached_property
     def _counters(self) -> list[SlopeCounter]:

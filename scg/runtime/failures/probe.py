@@ -48,9 +48,8 @@ class LoopProbe:
         context, loop_id = run.loop.context, replace(run.loop_id, parallel=False)
         self.run, self.inputs = run, list(dict.fromkeys(e for e in run.inputs if e.op is not CONSTANT))
         step, stop = step_number(loop_id, context), argument(context, _STOP, (), INT)
-        new = {e: argument(context, ("outer", k), e.shape, e.dtype) for k, e in enumerate(self.inputs)} | {
-            run.step: step
-        }
+        new = {e: argument(context, ("outer", k), e.shape, e.dtype) for k, e in enumerate(self.inputs)}
+        new[run.step] = step
         new |= {e: carry(loop_id, k, e.shape, e.dtype, context) for k, (e, _, _) in enumerate(run.triples)}
         roots = [run.count, _violated(run.body), *run.roots, *(init for _, init, _ in run.triples)]
         new |= zip(roots, rewrite(roots, replaced=new))

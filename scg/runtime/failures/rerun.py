@@ -142,10 +142,8 @@ class _Rerun:
 
     def _diagnose(self, samples: range) -> NumericalError | None:
         means = self._means(len(samples))
-        arguments, inputs = (
-            {**self.arguments, **part_arguments(samples.start)},
-            [x.name for x in self.leaves if type(x) is Input],
-        )
+        arguments = {**self.arguments, **part_arguments(samples.start)}
+        inputs = [x.name for x in self.leaves if type(x) is Input]
         # The costs go first and alone, as their gradients would hold far more memory.
         for count in dict.fromkeys((len(self.values), len(means))):
             with compiling():
