@@ -1,4 +1,4 @@
-"""Tests a surrogate's gradient against a reference that does not use L."""
+"""Tests a surrogate's gradient against a reference that does not use the surrogate loss."""
 
 import contextlib
 import dataclasses
@@ -51,10 +51,33 @@ def check(
     atol: float = 0.0,
     seconds: float = 20.0,
 ) -> Check:
-    """Compares the gradient with the slope of the expected cost, which is enumerated or sampled.
+    """Test a gradient for bias, against finite differences of the expected cost.
 
-    It fails if they differ beyond doubt, and passes if it rules out a bias of `rtol` times the slope, or of
-    `atol`. Otherwise, after about `seconds` of sampling, it is inconclusive.
+    The expected cost is enumerated if the graph is small and discrete, and otherwise sampled with common random
+    numbers. The check fails if the two slopes differ beyond doubt along some direction. It passes if it rules out a
+    bias beyond the tolerance along all. Otherwise it is inconclusive.
+
+    Args:
+        surrogate: The compiled graph, from `scg.surrogate`. Its random stream and moving averages stay as they are.
+        params: The parameters to check at, by name. Those that are left out take their defaults.
+        inputs: The inputs, likewise.
+        seed: Fixes the result, unless time runs out. By default it is the surrogate's.
+        rtol: The bias to rule out, as a fraction of the slope.
+        atol: A bias that is small enough whatever the slope. A slope of zero needs it.
+        seconds: About how long to sample at most. Compiling does not count.
+
+    Returns:
+        The verdict, and the evidence along each direction.
+
+    For this cost, the compiler's own choice is unbiased, and the straight-through estimator is not:
+
+    >>> for estimator in (None, scg.StraightThrough()):
+    ...     g = scg.Graph()
+    ...     b = g.stochastic("b", scg.Bernoulli(logits=g.param("t", 1.0)), estimator=estimator)
+    ...     _ = g.cost("c", b**3)
+    ...     print(scg.check(scg.surrogate(g), seed=0).verdict)
+    passed
+    failed
     """
     if not isinstance(surrogate, Surrogate):
         raise GraphError(f"`check` takes the result of `scg.surrogate(g)`, not {surrogate!r}.")
@@ -65,10 +88,22 @@ def check(
 
 
 class _OutOfTime(Exception):
-    pass
+    """The time for sampling is over, so the evidence so far must decide."""
 
 
 class _Checker:
+    """One run of `check`. Each round adds one observation to the sequential test of each direction.
+
+    Attributes:
+        true_graph: The graph whose expected cost is the reference. Relaxed nodes draw from their discrete
+            distributions, and what `stop_gradient` wraps stays at the given parameters.
+        fixed: For each parameter, which elements of its gradient no draw reaches.
+        paired: Whether a round is one call of `grad` with the same noise as the reference.
+        replications: How many calls of the gradient a round averages.
+        exact: Whether the reference is enumerated.
+        cost_range: The widest range of the sampled costs in a round, which is taken to bound a jump.
+    """
+
     def __init__(self, surrogate: Surrogate, params: Values, inputs: Values, rng: np.random.Generator) -> None:
         self.surrogate, self.params, self.inputs, self.rng = surrogate, surrogate.complete_params(params), inputs, rng
         self.arguments = surrogate.signature.arguments(self.params, inputs)
@@ -95,9 +130,10 @@ class _Checker:
         self.exact = self.reference is exact
         self.replicator = surrogate.replicator(self.params, inputs, self._seed())
         self.resolution = resolution(self.true_graph, total_cost(self.true_graph, self.costs), self.arguments)
-        self.cost_range = 0.0  # of the sampled costs
+        self.cost_range = 0.0
 
     def run(self, rtol: float, least_slope: float, seconds: float) -> Check:
+        """Choose directions and steps, gather evidence, and judge it. `rtol` refers to at least `least_slope`."""
         wrt = self.surrogate.signature.wrt
         unused = [repr(param.name) for param in wrt if param.expr not in self.needed]
         notes = [f"Not checked, as the costs do not depend on them: {', '.join(unused)}."] * bool(unused)
@@ -119,6 +155,7 @@ class _Checker:
         return int(self.rng.integers(2**63))
 
     def _costs(self, seeds: list[int], moved: dict[str, np.ndarray]) -> np.ndarray:
+        """Return the reference's sampled costs for these seeds, with some parameters moved."""
         if time.monotonic() > self.deadline:
             raise _OutOfTime
         return np.concatenate([self.reference(self.params | moved, self.inputs, seed) for seed in seeds])
@@ -126,6 +163,7 @@ class _Checker:
     # --- the directions
 
     def _tests(self, least_slope: float) -> Iterator[SequentialTest]:
+        """Yield a test for each direction. Short pilot runs choose those of large parameters."""
         wrt = [param for param in self.surrogate.signature.wrt if param.expr in self.needed]
         large = any(param.expr.size > FEW_ELEMENTS for param in wrt)
         alternatives = list(other_estimators(self.surrogate, self.true_graph)) if large else []
@@ -137,13 +175,14 @@ class _Checker:
         for param, size in zip(wrt, sizes):
             pilots = [other[param.name] for other in others if other]
             for direction in directions(param, self.params[param.name], own[param.name], pilots, self.rng):
-                # A slope that happens to cancel is held to the size that it would have with random signs.
+                # A slope that happens to cancel is judged against the size that it would have with random signs.
                 typical = math.sqrt(np.sum(np.square(size * direction.vector)))
                 yield SequentialTest(
                     dataclasses.replace(direction, resolution=self.resolution), max(typical, least_slope)
                 )
 
     def _pilot(self, s: Surrogate, rounds: int, seconds: float) -> dict[str, Pilot]:
+        """Estimate the gradient of `s` roughly. The result is empty if `s` is an alternative that raises an error."""
         run = Replications(s.replicator(self.params, self.inputs, self._seed()))
         try:
             run.extend(2)
@@ -165,24 +204,34 @@ class _Checker:
             test.direction.choose_step(*self._step_search_arguments(test))
 
     def _refine(self, test: SequentialTest) -> bool:
-        """However late it is, as no gradient may fail without it."""
+        """Search for a shorter step, and return whether there is one.
+
+        This ignores the deadline, as no gradient may fail without it.
+        """
         deadline, self.deadline = self.deadline, math.inf
         found = test.direction.refine(*self._step_search_arguments(test))
         self.deadline = deadline
         return found
 
     def _step_search_arguments(self, test: SequentialTest) -> tuple[CostFunction, np.ndarray, bool]:
-        """What a step is chosen by. Where the cost jumps, one sample says little of how its mean bends."""
+        """Return the arguments of `Direction.choose_step` and `Direction.refine`.
+
+        Where the cost can jump, one sample says little of how its mean bends, so more seeds are used.
+        """
         seeds = self._step_seeds if test.direction.param.expr in self._discontinuous else self._step_seeds[:1]
         costs = functools.partial(self._costs, seeds)
         return costs, costs({}), self.exact
 
     @functools.cached_property
     def _step_seeds(self) -> list[int]:
+        """The seeds whose samples choose the steps of all directions."""
         return [self._seed() for _ in range(1 if self.exact else -(-_STEP_SAMPLES // self.reference.samples))]
 
     def _gather(self, tests: list[SequentialTest], rtol: float) -> None:
-        """Until all directions have passed with room to spare, or one has failed."""
+        """Run rounds until all directions have passed with room to spare or can gain no more, or one has failed.
+
+        The interim analyses come at powers of two.
+        """
         active = [test for test in tests if test.direction.step]
         passed: set[SequentialTest] = set()
         while active:
@@ -208,6 +257,7 @@ class _Checker:
                     active.remove(test)
 
     def _round(self, tests: list[SequentialTest]) -> None:
+        """Sample the gradient and the reference anew, and add them to each test."""
         seed = self._seed()
         costs = functools.partial(self._costs, [seed])
         centre = costs({})
@@ -220,10 +270,11 @@ class _Checker:
             test.add(gradient, costs, centre, self.exact)
 
     def _mean_gradient(self, replicator: Replicator) -> dict[str, np.ndarray]:
+        """Return the mean gradient over one round of replications."""
         return columns_of(replicator.programs).by_name(replicator.sums(self.replications)[1].centre)
 
     def _rare_event_bound(self, test: SequentialTest) -> float:
-        """What events could add to the slope, if they are too rare for the rounds so far to have shown them."""
+        """Return what events could add to the slope, if they are too rare for the rounds so far to have shown them."""
         if not test.rounds:
             return 0.0
         direction, reference = test.direction, self.reference
@@ -247,7 +298,7 @@ class _Checker:
 
     @functools.cached_property
     def _discontinuous(self) -> set[Expr]:
-        """What can make a sample's cost jump, with its noise held."""
+        """The expressions whose change can make a sample's cost jump, although its noise stays the same."""
         choices = self.surrogate.programs.plan.choices.items()
         detached = (
             self.true_graph.nodes[node.name].expr
@@ -259,6 +310,7 @@ class _Checker:
     # --- what the samples cannot have shown
 
     def _hidden_event(self, tests: list[SequentialTest], findings: list[Finding]) -> str | None:
+        """Return a note if a steep function or a rare event makes a sampled reference untrustworthy."""
         rounds = max((test.rounds for test in tests), default=0)
         if self.exact or not rounds:
             return None
@@ -274,7 +326,11 @@ class _Checker:
         )
 
     def _fails_without_marginalisation(self, failures: list[tuple[SequentialTest, Finding]], rounds: int) -> bool:
-        """An exact sum counts outcomes that are too rare for the reference. So the gradient must differ without it."""
+        """Return whether a failure persists when the nodes that the gradient marginalises are sampled too.
+
+        Marginalising counts outcomes that may be too rare for a sampled reference, which would then be the one at
+        fault.
+        """
         sampled = without_marginalisation(self.surrogate)
         if sampled is None:
             return True
@@ -296,7 +352,7 @@ class _Checker:
 
 
 def _is_finite(reference: EnumeratedReference, params: Values, inputs: Values) -> bool:
-    """An outcome that cannot happen may break a requirement."""
+    """Return whether all outcomes can be evaluated. One that cannot happen may break a requirement."""
     try:
         return bool(np.isfinite(reference(params, inputs, 0)).all())
     except NumericalError:

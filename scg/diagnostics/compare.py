@@ -39,16 +39,38 @@ def compare(
     seed: int | None = None,
     seconds: float = 30.0,
 ) -> Comparison:
-    """Variance, time and their product for each valid estimator and baseline, and each node's share of the variance.
+    """Find which unbiased estimators and baselines give the most precise gradient for their time.
 
-    One node changes at a time, from the largest share down, until about `seconds` have passed.
+    One node changes at a time, starting with the one that has the largest share of the variance. A change is advised
+    only if it clearly lowers variance × time, and does so again when it is measured anew.
+
+    Args:
+        graph: The graph, which stays as it is.
+        samples: The number of samples in one gradient.
+        params: The parameters to compare at, by name. Those that are left out take their defaults.
+        inputs: The inputs, likewise.
+        wrt: The names of the parameters to differentiate in. By default, all.
+        costs: The names of the costs to sum. By default, all.
+        seed: Fixes the draws. The timings still vary, and with them how many draws are made.
+        seconds: About how long to go on trying settings.
+
+    Returns:
+        The measurements, each node's share of the variance, and the best setting.
+
+    >>> g = scg.Graph()
+    >>> b = g.stochastic("b", scg.Bernoulli(logits=g.param("t", 0.0)), estimator="score", baseline=None)
+    >>> _ = g.cost("c", 100 + b)
+    >>> result = scg.compare(g, seed=0, seconds=10)
+    >>> result.shares["b"].share, list(result.best)
+    (1.0, ['b'])
     """
     original = surrogate(graph, samples, wrt, costs, seed)
     return _Comparer(original, params, inputs, checked_positive(seconds, "seconds")).run()
 
 
 def _is_better(new: Measurement, old: Measurement) -> bool:
-    if new.doubtful or old.doubtful:  # A variance that rests on few hits may be any larger. Only an exact one is sure.
+    """Return whether `new` has a smaller variance × time, by more than sampling and timing noise explain."""
+    if new.doubtful or old.doubtful:  # A doubtful variance may be far larger than it seems, so it never wins.
         return not new.doubtful and (
             old.misses_slope or not new.variance or _is_better(new, old._replace(doubtful=False))
         )
@@ -60,6 +82,13 @@ def _first_sentence(error: Error) -> str:
 
 
 class _Comparer:
+    """One run of `compare`.
+
+    Attributes:
+        graph: The graph that the changes apply to, once `_start` has removed biased and refused estimators.
+        counted: The parameters whose gradient's variance counts, which are all but a critic's.
+    """
+
     def __init__(self, original: Surrogate, params: Values, inputs: Values, seconds: float) -> None:
         self.original, self.params, self.inputs, self.seconds = original, params, inputs, seconds
         self.deadline, self.graph = time.monotonic() + seconds, original.graph
@@ -71,6 +100,7 @@ class _Comparer:
             raise GraphError("There is no gradient to compare: no cost or distribution uses a parameter of `wrt`.")
 
     def run(self) -> Comparison:
+        """Try each node's settings in turn, confirm the winners, and return the findings."""
         rows, start, repairs = self._start()
         with warnings.catch_warnings():  # Each variant would repeat what the first has said.
             warnings.filterwarnings("ignore", "The gradient in .* is zero")
@@ -95,7 +125,10 @@ class _Comparer:
         return Comparison(rows, found, repairs | best, winner, self.original.samples, notes)
 
     def _start(self) -> tuple[list[Candidate], Surrogate, dict[str, dict[str, Any]]]:
-        """The graph as declared; and, if that is biased or refused, with the choice left to the compiler."""
+        """Measure the graph as declared and, if that is biased or refused, with the compiler's choice instead.
+
+        Return the rows, the sound surrogate to start from, and the keywords that repair the graph.
+        """
         faulty, note = [node for node in self.graph.stochastic if node.estimator and node.estimator.biased], "biased"
         try:
             measured: Measurement | None = self._measure(self.original)
@@ -116,7 +149,10 @@ class _Comparer:
     def _options(
         self, node: Stochastic, start: Surrogate, current: Candidate
     ) -> Iterator[tuple[Candidate, dict[str, Any] | None]]:
-        """Each row, with its keywords unless it is what the node has already."""
+        """Yield a row for each estimator and baseline that suits a node, with the keywords that select it.
+
+        The keywords are None for the setting in use, and for one that is refused.
+        """
         if time.monotonic() > self.deadline:
             return
         own = _described(start, node)
@@ -138,6 +174,7 @@ class _Comparer:
                 yield Candidate(node.name, *setting, measured, note), keywords
 
     def _try(self, changes: Settings) -> tuple[Measurement | None, str]:
+        """Measure the graph with these changes, or return None and the reason why it was skipped."""
         if time.monotonic() > self.deadline:
             return None, "out of time"
         s = self._changed(changes)
@@ -151,7 +188,10 @@ class _Comparer:
     def _confirm(
         self, winners: dict[str, tuple[Candidate, dict[str, Any]]], start: Surrogate, current: Candidate
     ) -> tuple[Candidate, dict[str, dict[str, Any]]]:
-        """The best of many measurements is partly luck. So the changes must win again: all, or the best alone."""
+        """Measure the nodes' winners again, all together and the best alone. Return the better row and its changes.
+
+        The best of many measurements is partly luck, so a change must beat the current setting a second time.
+        """
         if not winners:
             return current, {}
         first = min(winners, key=lambda name: _rank(winners[name][0]))
@@ -167,6 +207,7 @@ class _Comparer:
         return min(confirmed, key=lambda entry: entry[0])[1:] if confirmed else (current, {})
 
     def _shapley_effects(self) -> dict[str, ShapleyEffect]:
+        """Return each source's share of the gradient's variance, using a quarter of the time."""
         seeded = SeededSources(self.graph)
         s = self._surrogate(seeded.graph)
         warm_up(s, self.params, self.inputs)
@@ -178,6 +219,7 @@ class _Comparer:
         return shapley_effects(gradient, seeded.sources, self.rng, self.seconds / 4)
 
     def _changed(self, changes: Settings) -> Surrogate:
+        """Compile the graph with these keywords on its nodes, where estimators are given by name."""
         settings = {
             name: {**keywords, "estimator": ESTIMATORS[keywords["estimator"]]} for name, keywords in changes.items()
         }
@@ -199,9 +241,11 @@ def _described(s: Surrogate, node: Stochastic) -> tuple[str, str]:
 
 
 def _beats(row: Candidate, other: Candidate) -> bool:
+    """Return whether both rows were measured, and the first is clearly better."""
     return row.measured is not None and other.measured is not None and _is_better(row.measured, other.measured)
 
 
 def _rank(row: Candidate) -> tuple[float, float]:
+    """Return the key by which measured rows are sorted, best first."""
     assert row.measured is not None
     return row.measured.product, row.measured.seconds

@@ -17,21 +17,40 @@ _PLAIN, _DECLARED, _BEST = "#8fa3b8", "#3b4a5a", "#1b9e77"
 
 
 class Measurement(NamedTuple):
-    """Of one call of `grad`."""
+    """The variance and the time of one call of `grad`.
 
-    variance: float  # summed over all elements
-    stderr: float  # of the variance
+    Attributes:
+        variance: The gradient's variance, summed over its elements.
+        stderr: The standard error of `variance`.
+        seconds: The time of a call.
+        doubtful: Whether the variance rests on a few repeats, or is zero though a draw could change the gradient.
+        misses_slope: Whether the samples miss a steep slope, so that the true variance is far larger.
+    """
+
+    variance: float
+    stderr: float
     seconds: float
-    doubtful: bool  # the variance rests on a few repeats, or is zero though a draw could change the gradient
-    misses_slope: bool = False  # the samples miss a steep slope, so the true variance is far larger
+    doubtful: bool
+    misses_slope: bool = False
 
     @property
     def product(self) -> float:
+        """Variance × time, which is in proportion to the time that a given precision takes."""
         return self.variance * self.seconds
 
 
 class Candidate(NamedTuple):
-    node: str | None  # the one node that has this estimator and baseline; None for a row about the whole graph
+    """One setting that `compare` considered, which is one row of its table.
+
+    Attributes:
+        node: The node whose setting this is, or None for a row about the whole graph.
+        estimator: The estimator's name, or the title of a row about the whole graph.
+        baseline: The baseline's name, which is empty if the estimator takes none.
+        measured: The measurement, or None if the setting was refused or skipped.
+        note: A remark, such as "in use" or the reason for a refusal.
+    """
+
+    node: str | None
     estimator: str
     baseline: str
     measured: Measurement | None
@@ -39,6 +58,7 @@ class Candidate(NamedTuple):
 
     @property
     def label(self) -> str:
+        """The row's title in a plot."""
         setting = ", ".join(filter(None, [self.estimator, self.baseline]))
         return setting if self.node is None else f"{self.node}: {setting}"
 
@@ -57,16 +77,28 @@ def baseline_text(baseline: Baseline) -> str:
 
 @dataclass(repr=False, eq=False)
 class Comparison(Tabular):
-    rows: list[Candidate]  # the graph as declared comes first
-    shares: dict[str, ShapleyEffect]  # of the variance, by stochastic node
-    best: dict[str, dict[str, Any]]  # for each node that should change, keywords of `g.stochastic`
-    winner: Candidate  # the graph with those changes
+    """The result of `scg.compare`. It prints as tables.
+
+    Attributes:
+        rows: Each setting with its variance and time. The graph as declared comes first.
+        shares: Each source's share of the variance, with its standard error. A source is a stochastic node, or a black
+            box's `rng`.
+        best: For each node that should change, the keywords to give `g.stochastic`.
+        winner: The row of the graph with those changes.
+        samples: The number of samples in one gradient.
+        notes: Remarks, such as what there was no time for.
+    """
+
+    rows: list[Candidate]
+    shares: dict[str, ShapleyEffect]
+    best: dict[str, dict[str, Any]]
+    winner: Candidate
     samples: int
     notes: list[str]
 
     @property
     def setting(self) -> str:
-        """`best`, as Python."""
+        """The advice in `best`, as lines of Python."""
         return "\n".join(
             f"g.stochastic({name!r}, ..., {', '.join(f'{key}={_source(value)}' for key, value in keywords.items())})"
             for name, keywords in self.best.items()
@@ -90,7 +122,13 @@ class Comparison(Tabular):
         return [*parts, *self.notes, *advice]
 
     def plot(self, path: FilePath | None = None) -> Any:
-        """Variance, time and their product side by side, and the shares below. Returns the matplotlib figure."""
+        """Plot variance, time and their product, with the shares below, and return the matplotlib figure.
+
+        It needs the `viz` extra.
+
+        Args:
+            path: A file to save the figure to, if any.
+        """
         rows = [row for row in self.rows if row.measured]
         rows = [row for k, row in enumerate(rows) if k < _MOST_BARS or row is self.winner]
         shares = self._largest_shares()
@@ -120,6 +158,7 @@ class Comparison(Tabular):
 
 
 def _panel(figure: Any, place: Any, title: str, labels: list[str]) -> Any:
+    """Add axes with one labelled row for each setting or node, from the top down."""
     axes = figure.add_subplot(place)
     short = [x if len(x) <= _LONGEST_LABEL else f"{x[:10]}…{x[11 - _LONGEST_LABEL :]}" for x in labels]
     axes.set_yticks(range(len(labels)), short, parse_math=False)
@@ -131,7 +170,7 @@ def _panel(figure: Any, place: Any, title: str, labels: list[str]) -> Any:
 
 
 def _dots(axes: Any, values: np.ndarray, colors: list[str]) -> None:
-    """On a log scale, which has no place for zero: that sits at the left edge. Each dot is labelled."""
+    """Draw labelled dots on a log scale. That has no place for zero, which sits at the far left."""
     positive = values[values > 0] if values.any() else np.ones(1)
     low, span = positive.min(), max(positive.max() / positive.min(), 4)
     low, high = low / span ** (0.1 if values.all() else 0.3), low * span**1.3

@@ -1,4 +1,4 @@
-"""The slope of the expected cost along one direction, by finite differences that know their own error."""
+"""Finds the slope of the expected cost along one direction, by finite differences that estimate their own error."""
 
 import dataclasses
 import math
@@ -15,9 +15,10 @@ CostFunction = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 
 class Stencil(NamedTuple):
-    """The rows of `weights` give the slope, and two misfits that vanish for a parabola and bound the slope's error.
+    """A five-point finite-difference rule. `offsets` are in steps, and `weights` has three rows.
 
-    The first is the difference between the slopes at two step sizes. The second sees a kink at the centre.
+    The first row gives the slope. The others give truncation-error estimates, which vanish for a parabola: the
+    difference between the slopes at two step sizes, and a fourth difference, which sees a kink at the centre.
     """
 
     offsets: tuple[int, ...]
@@ -30,32 +31,47 @@ _CENTRAL = Stencil(
 )
 _FORWARD = Stencil((0, 1, 2, 3, 4), np.array([[-7 / 4, 8 / 3, -1, 0, 1 / 12], [-0.75, 2, -1.5, 0, 0.25], _FOURTH]))
 _BACKWARD = Stencil((0, -1, -2, -3, -4), -_FORWARD.weights)
-_STEP_GROWTH, _CEILING = 4, 1e6
+_STEP_GROWTH = 4
+_CEILING = 1e6  # the longest step, relative to the parameter, while noise or rounding hides the slope
 _FINEST = 2  # units in the last place
 
 
 @dataclasses.dataclass
 class Direction:
+    """A line through one parameter's value, and the finite-difference step to take along it.
+
+    Attributes:
+        origin: The parameter's value.
+        vector: The direction, scaled so that its largest element is ±1.
+        resolution: How far rounding moves the cost, which exceeds what its size suggests if large terms cancel.
+        step: The step's length. It is NaN until one is chosen, and 0 if none stays within the domain.
+        is_refined: Whether `refine` has run.
+    """
+
     label: str
     param: Param
     origin: np.ndarray
-    vector: np.ndarray  # whose largest element is ±1
-    resolution: float = 0.0  # of the cost, where rounding leaves less than its size suggests
+    vector: np.ndarray
+    resolution: float = 0.0
     stencil: Stencil = _CENTRAL
-    step: float = math.nan  # until one is chosen; 0 if none stays within the domain
+    step: float = math.nan
     is_refined: bool = False
 
     @property
     def size(self) -> float:
-        """Of the elements that move."""
+        """The largest magnitude among the parameter's elements that move."""
         return float(np.max(np.abs(self.origin), where=self.vector != 0, initial=0))
 
     @property
     def finest_step(self) -> float:
+        """The shortest step that the parameter's dtype can take."""
         return _FINEST * float(np.spacing(self.origin.dtype.type(self.size or self._eps)))
 
     def differences(self, costs: CostFunction, centre: np.ndarray) -> np.ndarray | None:
-        """For each sample, the slope and the misfits. None if the step leaves the domain."""
+        """Return three rows with a column for each sample: the slope and the two truncation-error estimates.
+
+        `centre` holds the costs at the origin. The result is None if the step leaves the domain.
+        """
         values = []
         for offset in self.stencil.offsets:
             point = (self.origin + offset * self.step * self.vector).astype(self.origin.dtype)
@@ -70,22 +86,24 @@ class Direction:
         return np.einsum("ij,jk->ik", self.stencil.weights / self.step, values - centre)
 
     def rounding(self, centre: np.ndarray, slope: float) -> float:
-        """What rounding the costs and the moved parameter may add to the slope."""
+        """Return a bound on what rounding the costs and the moved parameter adds to the slope."""
         rounded = self._eps * (np.abs(centre).mean() + abs(slope) * self.size)
         return float(2 * max(rounded, self.resolution) * np.abs(self.stencil.weights[0]).sum() / self.step)
 
     def choose_step(self, costs: CostFunction, centre: np.ndarray, exact: bool) -> None:
-        """The longest over which the cost is nearly a parabola, as jumps and rounding both favour a long one.
+        """Choose the longest step over which the cost is nearly a parabola, as jumps and rounding favour a long one.
 
-        The climb starts from a step that suits most costs, and anew from the finest if that is already too long.
+        The search starts from a step that suits most costs, and anew from the finest if that is already too long.
+        `exact` says that the costs are enumerated, and so have no sampling noise.
         """
         if not self._grow_step(costs, centre, exact, self._usual_step, math.inf) or self.stencil is not _CENTRAL:
             self.refine(costs, centre, exact)
 
     def refine(self, costs: CostFunction, centre: np.ndarray, exact: bool) -> bool:
-        """Looks for a bend between the finest step that the dtype has and the usual first one, and goes below it.
+        """Search once for a bend between the finest step and the usual first one. Return whether the step changed.
 
-        Climbing from there cannot skip the scale on which the cost bends, whatever the parameter's offset and units.
+        Growing from the finest step cannot skip the scale on which the cost bends, whatever the parameter's offset and
+        units.
         """
         if self.is_refined:
             return False
@@ -99,7 +117,10 @@ class Direction:
         return True
 
     def _grow_step(self, costs: CostFunction, centre: np.ndarray, exact: bool, first: float, last: float) -> bool:
-        """Sets the step, and says whether the cost is nearly a parabola over it."""
+        """Grow the step from `first` to about `last` while the cost is nearly a parabola. Return whether it ever is.
+
+        A one-sided stencil is used if the central one leaves the domain.
+        """
         bend = 1e-6 if exact else 3e-3
         for self.stencil in (_CENTRAL, _FORWARD, _BACKWARD):
             self.step, best = first, 0.0
@@ -125,4 +146,5 @@ class Direction:
 
     @property
     def _usual_step(self) -> float:
+        """The step from which the search starts: √epsilon, relative to the parameter."""
         return math.sqrt(self._eps) * (self.size or 1)

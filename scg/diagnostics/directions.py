@@ -15,7 +15,7 @@ _SUSPECTS, _SUSPICIOUS = 2, 4  # how many elements of a parameter at most, and f
 
 
 class Pilot(NamedTuple):
-    """A first look at one parameter's gradient, which only chooses directions."""
+    """A rough estimate of one parameter's gradient, which serves to choose directions and never as evidence."""
 
     mean: np.ndarray
     stderr: np.ndarray
@@ -24,11 +24,16 @@ class Pilot(NamedTuple):
 def directions(
     param: Param, origin: np.ndarray, own: Pilot, alternatives: Sequence[Pilot], rng: np.random.Generator
 ) -> Iterator[Direction]:
-    """A large parameter gets its gradient, a random direction, and the elements in which other estimators disagree."""
+    """Yield the directions in which to check a parameter. A small one is checked in each element.
+
+    A large one is checked along its gradient, along a random direction, and in the elements where the pilots of
+    alternative estimators disagree with its own.
+    """
     # A simplex or a Cholesky factor moves only within its set. For these, `pull_back` is its own transpose.
     bound_together = type(param.constraint).fault is not Constraint.fault
 
     def along(label: str, vector: np.ndarray, scaled: bool = True) -> Iterator[Direction]:
+        """Yield the direction unless it is zero. If `scaled`, the vector is in the constraint's free coordinates."""
         vector = param.constraint.pull_back(origin.astype(float), vector) if scaled or bound_together else vector
         if np.any(vector):
             yield Direction(label, param, origin, vector / np.abs(vector).max())
@@ -44,6 +49,7 @@ def directions(
 
 
 def _suspects(own: Pilot, alternatives: Sequence[Pilot]) -> list[int]:
+    """Return the flat indices of the few elements in which an alternative differs most, and significantly."""
     found: list[int] = []
     for alternative in alternatives:
         noise = np.hypot(own.stderr, alternative.stderr) + 1e-5 * np.abs(own.mean).max() + np.finfo(float).tiny

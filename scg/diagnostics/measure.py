@@ -1,4 +1,4 @@
-"""The variance and the time of one surrogate's gradient."""
+"""Measures the variance and the time of one surrogate's gradient."""
 
 import time
 from collections.abc import Collection
@@ -16,13 +16,17 @@ _WARM_UP, _TIMED = 30, 200  # calls
 
 
 def warm_up(s: Surrogate, params: Values, inputs: Values) -> None:
-    """Compiles, and fills the moving averages."""
+    """Compile the gradient and fill the moving averages, so that neither affects a measurement."""
     for _ in range(_WARM_UP if s.programs.loss.state.size else 1):
         s.grad(params, inputs)
 
 
 def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counted: Collection[str]) -> Measurement:
-    """Of the gradient in the `counted` parameters. Half the squared distance between two repeats estimates it."""
+    """Measure the gradient in the `counted` parameters, for about `seconds` at most.
+
+    Half the squared distance between two replications is an unbiased estimate of the total variance, so averaging over
+    pairs also gives its standard error.
+    """
     columns, start = columns_of(s.programs), time.perf_counter()
     times: list[float] = []
     while len(times) < 3 or (len(times) < _TIMED and time.perf_counter() < start + seconds / 4):
@@ -48,6 +52,6 @@ def measure(s: Surrogate, params: Values, inputs: Values, seconds: float, counte
     if variance <= (8 * np.finfo(columns.request.dtype).eps) ** 2 * np.square(rows[0]).sum():
         exact = columns.exact(wanted, 2 * moments.count, saturation)[wanted].all()
         return Measurement(0.0, 0.0, duration, not exact)
-    # The variance over its standard error, squared, is how many pairs it rests on.
+    # The variance over its standard error, squared, is its effective sample size in pairs.
     doubtful = variance**2 < min(moments.count / 16, ENOUGH_EFFECTIVE_SIZE / 4) * stderr**2
     return Measurement(variance, stderr, duration, doubtful)

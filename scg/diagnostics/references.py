@@ -1,4 +1,4 @@
-"""The expected cost, found from the graph's values alone: no L, no derivative, and none of the compiler's sums."""
+"""Finds the expected cost from the graph's values alone, with no estimator, derivative or marginalisation."""
 
 import math
 from collections.abc import Sequence
@@ -23,15 +23,17 @@ _MOST_OUTCOMES, _MOST_BLOCKS = 2**16, 16
 
 
 def is_user_defined(thing: Distribution | Estimator) -> bool:
+    """Return whether an object's class comes from outside scg."""
     return not type(thing).__module__.startswith("scg.")
 
 
 def total_cost(graph: FrozenGraph, costs: Sequence[Cost]) -> Expr:
+    """Return the sum of the costs over all their elements and steps, in float64."""
     return total([cast(graph.stacked[cost], FLOAT64) for cost in costs], FLOAT64)
 
 
 class SampledReference:
-    """The same seed gives the same noise at all parameters."""
+    """Samples the total cost. One seed gives the same noise at all parameters: common random numbers."""
 
     def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], samples: int, sampling: str) -> None:
         node = named(graph, "cost", total_cost(graph, costs))
@@ -39,12 +41,12 @@ class SampledReference:
         self._surrogate = Surrogate(with_nodes(graph, node), samples, None, None, 0, sampling, "native")
 
     def __call__(self, params: Values, inputs: Values, seed: int) -> np.ndarray:
-        """Numbers whose mean estimates the expected cost."""
+        """Return each sample's cost. Their mean estimates the expected cost."""
         return self._surrogate.sample(params, inputs, seed, names=[self._name])[self._name]
 
 
 class EnumeratedReference:
-    """Runs the graph once for each joint outcome of all its draws."""
+    """Runs the graph once for each joint outcome of all its draws. `samples` is the number of outcomes."""
 
     def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], nodes: Sequence[Stochastic]) -> None:
         counts = [_count(node) for node in nodes for _ in range(math.prod(node.stacked_shape))]
@@ -64,22 +66,25 @@ class EnumeratedReference:
         self._surrogate = Surrogate(with_nodes(graph, *added), self.samples, None, None, 0, "iid", "native")
 
     def outcomes(self, params: Values, inputs: Values) -> tuple[np.ndarray, np.ndarray]:
-        """The cost of each, and its probability times their number."""
+        """Return each outcome's cost, and its probability times the number of outcomes."""
         costs, weights = self._surrogate.sample(params, inputs, 0, self._given, self._names).values()
         return np.where(weights > 0, costs, 0), weights
 
     def __call__(self, params: Values, inputs: Values, seed: int) -> np.ndarray:
-        """Numbers whose mean is the expected cost."""
+        """Return each outcome's weighted cost. Their mean is the expected cost, whatever the seed."""
         return np.multiply(*self.outcomes(params, inputs))
 
 
 def _count(node: Stochastic) -> int:
-    """Zero if it has no list of outcomes, or if its density is a user's word, which only its draws can test."""
+    """Return the number of outcomes of one element of a node, or 0 if they cannot be listed.
+
+    A user-defined distribution gives 0 too, as only its draws can test its density.
+    """
     return 0 if is_user_defined(node.distribution) else outcome_count(node.distribution) or 0
 
 
 def enumerated_reference(graph: FrozenGraph, costs: Sequence[Cost]) -> EnumeratedReference | None:
-    """None unless all that is random is discrete, and has few joint outcomes."""
+    """Return the exact reference, or None unless all that is random is discrete and has few joint outcomes."""
     needed = graph.flow.upstream([*(graph.stacked[cost] for cost in costs), *graph.tokens])
     nodes = [node for node in graph.stochastic if node.expr in needed]
     if not all(map(_count, nodes)) or any(

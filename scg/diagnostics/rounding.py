@@ -18,7 +18,10 @@ _MAGNIFIED, _RUNS, _SAMPLES = 16, 4, 4
 
 
 class _Jittered(Reference):
-    """Each addend that a parameter moves is a little off, at random. So is the argument of a logarithm."""
+    """An interpreter that adds random relative errors of `size` epsilons to the operands of sums and logarithms.
+
+    It perturbs only operations that a float parameter or input reaches differentiably.
+    """
 
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(results)
@@ -34,7 +37,10 @@ class _Jittered(Reference):
 
 
 def resolution(graph: FrozenGraph, cost: Expr, arguments: Arguments) -> float:
-    """A quantile, as the jitter may now and then tip a draw over."""
+    """Return the typical rounding error of a cost, from runs with magnified random errors.
+
+    It takes a quantile, since an error may now and then flip a discrete draw.
+    """
     program, arguments = _Jittered(sample_rows(graph, [cost], _SAMPLES)), with_fixed_noise(arguments)
     (plain,), program.size = program(arguments), _MAGNIFIED
     with np.errstate(invalid="ignore"):  # it may also leave a domain

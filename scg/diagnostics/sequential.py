@@ -1,4 +1,4 @@
-"""The evidence along one direction, as it accumulates round by round."""
+"""Tests sequentially whether the gradient and the reference agree along one direction."""
 
 import math
 
@@ -10,7 +10,7 @@ from scg.diagnostics.verdict import FAILED, INCONCLUSIVE, PASSED, Finding
 from scg.uncertainty.moments import Moments
 
 FIRST_ANALYSIS = 32  # rounds
-_FALSE_FAILURES, _FALSE_BOUNDS = 1e-3, 1e-3  # the chance per check, and per look
+_FALSE_FAILURES, _FALSE_BOUNDS = 1e-3, 1e-3  # probabilities: per check, and per interim analysis
 _MOST_ANALYSES = 20
 _MARGIN = 10  # the factor within which two rough sizes count as alike
 SHARP_BEND = "the cost bends too sharply"
@@ -18,14 +18,17 @@ _GRADIENT, _SLOPE, _DIFFERENCE, _TRUNCATIONS = 0, 1, 2, slice(3, 5)
 
 
 class SequentialTest:
-    """Each round gives the gradient's slope and the reference's. They may share noise, but rounds do not."""
+    """The evidence along one direction, as it accumulates round by round.
+
+    Each round gives the gradient's slope and the reference's. The two may share noise, but rounds are independent.
+    """
 
     def __init__(self, direction: Direction, floor: float) -> None:
-        """A relative bias refers to the slope, or to `floor` if that is larger."""
+        """Start with no evidence. A relative bias refers to the slope, or to `floor` if that is larger."""
         self.direction, self.floor, self._moments, self.rounding = direction, floor, Moments(), 0.0
         self.differences: np.ndarray | None = None  # the latest, at the present step
         self._rows: list[list[float]] = []
-        self._cost_ulp = 0.0  # of the costs
+        self._cost_ulp = 0.0  # the costs' unit in the last place
 
     @property
     def rounds(self) -> int:
@@ -33,6 +36,7 @@ class SequentialTest:
 
     @property
     def moments(self) -> Moments:
+        """The moments of the rounds: both slopes, their difference, and the two truncation-error estimates."""
         if self._rows:
             self._moments.add(np.array(self._rows))
             self._rows = []
@@ -40,16 +44,17 @@ class SequentialTest:
 
     @property
     def sees_jumps(self) -> bool:
-        """Whether the steps cross jumps often. Only those make a misfit nearly as noisy as the slope."""
+        """Whether the steps often cross jumps. Only those make the truncation error nearly as noisy as the slope."""
         errors, reliable = self.moments.stderr, self.moments.is_reliable
         least = max(0.2 * errors[_SLOPE], self.rounding / math.sqrt(self.rounds))
         return bool(np.all((errors > least)[_TRUNCATIONS] & reliable[_TRUNCATIONS]))
 
     def along(self, gradient: dict[str, np.ndarray]) -> float:
+        """Return a gradient's directional derivative."""
         return float(np.sum(gradient[self.direction.param.name] * self.direction.vector))
 
     def add(self, gradient: dict[str, np.ndarray], costs: CostFunction, centre: np.ndarray, exact: bool) -> None:
-        """A round. If the step leaves the domain in it, all starts anew with a shorter one."""
+        """Add a round. If the step leaves the domain in it, start anew with a shorter step."""
         if self.differences is None or not exact:
             found = self.direction.differences(costs, centre)
             if found is None:
@@ -62,14 +67,19 @@ class SequentialTest:
         self._rows.append([along, slope, along - slope, *truncations])
 
     def shorten(self) -> None:
+        """Halve the step, and discard the evidence."""
         self.direction.step /= 2
         self.restart()
 
     def restart(self) -> None:
+        """Discard the evidence, as it was gathered with another step."""
         self._moments, self._rows, self.differences = Moments(), [], None
 
     def judge(self, rare_event_bound: float, rtol: float, tests: int) -> Finding:
-        """`unseen` is what events that are too rare to have shown could add to the difference."""
+        """Return the verdict on the evidence so far, for one of `tests` simultaneous tests.
+
+        `rare_event_bound` is what events that are too rare to have shown could add to the difference.
+        """
         label, rounds = self.direction.label, self.moments.count
         if rounds < 2:
             note = "cut short" if self.direction.step else "no step stays within the domain"
@@ -101,15 +111,15 @@ class SequentialTest:
         return Finding(label, verdict, float(mean[_GRADIENT]), float(mean[_SLOPE]), error, float(bound), note)
 
     def bends(self, tolerance: float) -> bool:
-        """Whether the step is too long for this relative tolerance, which the first few samples could not show."""
+        """Return whether the step has proved too long for this relative tolerance."""
         return self._significant_truncation > tolerance * self._scale / 2 + 4 * self.rounding
 
     def has_converged(self, rare_event_bound: float, tolerance: float) -> bool:
-        """Whether the noise is so far below this relative tolerance that more rounds would change nothing."""
+        """Return whether the noise is so far below this relative tolerance that more rounds would change nothing."""
         return self.moments.stderr[_DIFFERENCE:].max() + rare_event_bound <= tolerance * self._scale / 20
 
     def _may_be_a_bend(self, gap: float) -> bool:
-        """Whether the gap may come from the step: a misfit bounds the slope's error only over a short one."""
+        """Return whether a long step may explain the gap. The truncation estimate holds only for a short one."""
         step, finest = self.direction.step, self.direction.finest_step
         slope = abs(self.moments.mean[_SLOPE]) - 3 * self.moments.stderr[_SLOPE]
         truncation = self._significant_truncation
@@ -121,8 +131,10 @@ class SequentialTest:
 
     @property
     def _scale(self) -> float:
+        """The size that a relative bias refers to."""
         return max(abs(self.moments.mean[_SLOPE]), self.floor)
 
     @property
     def _significant_truncation(self) -> float:
+        """The larger truncation-error estimate, less three of its standard errors."""
         return (np.abs(self.moments.mean) - 3 * self.moments.stderr)[_TRUNCATIONS].max()

@@ -23,12 +23,25 @@ _LEAST_ORDERS, _MOST_ORDERS, _PRECISE = 32, 2**14, 0.005
 
 
 class ShapleyEffect(NamedTuple):
+    """One source's part in a gradient's variance.
+
+    Attributes:
+        share: Its fraction of the variance. The fractions of all sources sum to 1.
+        stderr: The standard error of `share`.
+    """
+
     share: float
     stderr: float
 
 
 class SeededSources:
-    """The same graph with one more input: a number for each source, which selects its noise."""
+    """A copy of a graph with one more input, which holds a seed for each source of noise.
+
+    Attributes:
+        sources: The sources' names: the stochastic nodes, and then the calls of black boxes that take an `rng`.
+        name: The name of the new input.
+        graph: The copy.
+    """
 
     def __init__(self, graph: FrozenGraph) -> None:
         nodes, context = graph.stochastic, graph.context
@@ -54,7 +67,10 @@ class SeededSources:
 def shapley_effects(
     gradient: Callable[[np.ndarray], np.ndarray], sources: list[str], rng: np.random.Generator, seconds: float
 ) -> dict[str, ShapleyEffect]:
-    """`gradient` takes the salts. Empty if there is no variance, or no time for a few orders."""
+    """Estimate each source's Shapley effect on `gradient`, which is a function of the sources' seeds.
+
+    The result is empty if there is no variance, or no time for a few random orders.
+    """
     deadline = time.monotonic() + seconds
     rows: list[np.ndarray] = []
     while sources and len(rows) < _MOST_ORDERS and time.monotonic() < deadline:
@@ -73,6 +89,7 @@ def shapley_effects(
 
 
 def _ratios(steps: np.ndarray) -> list[ShapleyEffect]:
+    """Return each column's fraction of the total, with the delta method's standard error. A row is one order."""
     totals = steps.sum(1, keepdims=True)
     if not totals.any():
         return []

@@ -1,4 +1,4 @@
-"""Compiles the same gradient with other estimators, as second opinions for `check`."""
+"""Compiles the same gradient with other estimators, for `check` and `compare`."""
 
 from collections.abc import Iterator
 
@@ -15,16 +15,21 @@ _LEAST_SAMPLES = 16
 
 
 def variant(s: Surrogate, graph: FrozenGraph, samples: int, seed: int = 0) -> Surrogate:
+    """Compile another graph for the parameters and costs of `s`, natively and with independent samples."""
     return Surrogate(graph, samples, s.wrt, [cost.name for cost in s.programs.request.costs], seed, "iid", "native")
 
 
 def continuity_assumptions(graph: FrozenGraph) -> list[Expr]:
-    """The random expressions that are continuous by someone's word."""
+    """Return the random expressions that are assumed, and not proved, to be continuous."""
     return [e for e in graph.flow.order if e.op is CONTINUOUS and e in graph.random]
 
 
 def other_estimators(s: Surrogate, true_graph: FrozenGraph) -> Iterator[Surrogate]:
-    """Of the same gradient, without what rests on a user's word. They point to elements, but do not judge them."""
+    """Yield surrogates of the same gradient that each avoid one kind of unproved claim.
+
+    The kinds are biased or user-defined estimators, user-defined distributions, and assumptions of continuity. Where
+    one disagrees with `s`, that element is worth checking, but only the reference judges it.
+    """
     own = [node.name for node in true_graph.stochastic if is_user_defined(node.distribution)]
     chosen = [
         x.name for x in s.graph.stochastic if x.estimator and (x.estimator.biased or is_user_defined(x.estimator))
@@ -41,7 +46,7 @@ def other_estimators(s: Surrogate, true_graph: FrozenGraph) -> Iterator[Surrogat
 
 
 def without_marginalisation(s: Surrogate) -> Surrogate | None:
-    """The same, but it samples each discrete node whose other outcomes `s` evaluates. None if there is no such node."""
+    """Return `s` with the score-function estimator on each node whose other outcomes it evaluates, or None if none."""
     marginalised = [
         node.name
         for node, choice in s.programs.plan.choices.items()

@@ -10,20 +10,36 @@ PASSED, FAILED, INCONCLUSIVE = "passed", "failed", "inconclusive"
 
 
 class Finding(NamedTuple):
-    """The two slopes along one direction."""
+    """The evidence along one direction, which is one row of a check's table.
+
+    Attributes:
+        direction: The direction's label, such as "w[2]".
+        verdict: "passed", "failed" or "inconclusive".
+        gradient: The slope by the surrogate's gradient.
+        reference: The slope by finite differences of the expected cost.
+        stderr: The standard error of their difference.
+        bound: A relative bias larger than this is ruled out.
+        note: Why the verdict is inconclusive, if it is.
+    """
 
     direction: str
     verdict: str
     gradient: float
     reference: float
-    stderr: float  # of their difference
-    bound: float  # a larger relative bias is ruled out
+    stderr: float
+    bound: float
     note: str = ""
 
 
 @dataclass(repr=False, eq=False)
 class Check(Tabular):
-    """True only if it passed."""
+    """The result of `scg.check`. It prints as a table, and is true only if the check passed.
+
+    Attributes:
+        findings: The evidence along each direction.
+        reference: How the expected cost was found, in words.
+        notes: Remarks, such as which parameters were not checked.
+    """
 
     findings: list[Finding]
     reference: str
@@ -31,11 +47,13 @@ class Check(Tabular):
 
     @property
     def verdict(self) -> str:
+        """The overall verdict: "failed" if any direction failed, "passed" if all passed, else "inconclusive"."""
         verdicts = {finding.verdict for finding in self.findings}
         return FAILED if FAILED in verdicts else PASSED if verdicts == {PASSED} else INCONCLUSIVE
 
     @property
     def ok(self) -> bool:
+        """Whether the verdict is "passed"."""
         return self.verdict == PASSED
 
     def __bool__(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a surrogate does at each node. Its text, formula, table and picture all read this."""
+"""Describes what a surrogate does at each node. Its text, formula, table and picture all read this."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,18 +14,31 @@ from scg.runtime.programs import Programs
 
 
 class Treatment(NamedTuple):
-    """How the gradient passes one stochastic node."""
+    """How the gradient passes one stochastic node.
 
-    estimator: str = ""  # none, if the compiler gave up before it chose
+    Attributes:
+        estimator: The estimator's name, which is empty if the compiler gave up before it chose.
+        reason: Why that estimator was chosen.
+        notation: How its term is written, such as "score" or "expectation".
+        biased: Whether the estimator is biased by design.
+        pathwise: Whether the gradient passes through the draw itself.
+        has_term: Whether the node adds a term of its own to the surrogate loss L.
+        reads_cost: Whether that term uses the downstream cost Q̂.
+        baseline: What that term subtracts, if anything.
+        is_marginalised: Whether the node is marginalised out of some costs.
+        is_drawn: Whether it is sampled at all, and not marginalised out of every cost.
+    """
+
+    estimator: str = ""
     reason: str = ""
-    notation: str = ""  # of its term
+    notation: str = ""
     biased: bool = False
-    pathwise: bool = False  # through the draw itself
-    has_term: bool = False  # of its own in L
-    reads_cost: bool = False  # whether that term uses Q̂
-    baseline: str = ""  # what that term subtracts, if anything
-    is_marginalised: bool = False  # out of some costs
-    is_drawn: bool = True  # for the others
+    pathwise: bool = False
+    has_term: bool = False
+    reads_cost: bool = False
+    baseline: str = ""
+    is_marginalised: bool = False
+    is_drawn: bool = True
 
 
 class Description:
@@ -103,7 +116,7 @@ class Description:
         )
 
     def _downstream_axes(self, node: Stochastic) -> str:
-        """Return which costs each element of the node is credited with, axis by axis."""
+        """Return, axis by axis, how the elements of the node's downstream cost depend on its own."""
         own, steps = self._contributions.get(node), len(node.scope)
         if own and own.downstream:
             return _axes(node, own.downstream.reach)
@@ -113,14 +126,17 @@ class Description:
 
 
 def names(nodes: Iterable[Node], separator: str = ", ") -> str:
+    """Return the first few nodes' names, joined."""
     return separator.join(first_few(visible(node.name) for node in nodes))
 
 
 def declaration(node: Stochastic) -> str:
+    """Return a node's heading, such as "x ~ Normal[3]"."""
     return visible(f"{node.name} ~ {type(node.distribution).__name__}{list(node.expr.shape) or ''}")
 
 
 def _baseline(own: Contribution) -> str:
+    """Return the words for what a node's term subtracts from its cost."""
     vimco = "VIMCO, for each draw of the logsumexp" if own.downstream and own.downstream.has_vimco else ""
     return "; ".join(filter(None, [vimco, visible(str(own.centring.baseline)) if own.centring else ""]))
 

@@ -24,14 +24,14 @@ SHAPES = {
     "input": {"shape": "note", "fillcolor": "#eceff2", "margin": "0.12,0.05"},
     "deterministic": _SQUARE,
     "stochastic": {"shape": "circle", "fillcolor": "#fff3d6", "margin": "0"},
-    "rewritten": _SQUARE | {"fillcolor": "#fff3d6"},  # a draw that is pathwise, or summed out
+    "rewritten": _SQUARE | {"fillcolor": "#fff3d6"},  # a draw that is pathwise, or marginalised
     "cost": {"shape": "octagon", "fillcolor": "#fde0dc", "margin": "0.02"},
     "work": _SQUARE | {"width": "0.35", "height": "0.35", "color": COLOURS["note"]},
     "control": _SQUARE,
     "black box": _SQUARE | {"shape": "box3d", "fillcolor": "#d5dae0", "margin": "0.12,0.08"},
     "baseline": _ADDED,
     "noise": {"shape": "circle", "fillcolor": "#fff3d6", "width": "0.35", "height": "0.35", "margin": "0"},
-    "factor": _ADDED,
+    "factor": _ADDED,  # Q̂ or b, in a term
     "term": _ADDED,
     "loss": _SQUARE | {"peripheries": "2", "fillcolor": "#f1ebfb"},
 }
@@ -41,6 +41,7 @@ _MOST_ACROSS = 30  # marks; more are laid out downwards
 
 
 def dot_source(diagram: Diagram) -> str:
+    """Return the diagram as the text of a DOT file."""
     ids = {mark: _identifier(mark, k) for k, mark in enumerate(diagram.marks)}
     # A background of its own keeps the picture legible on a dark page.
     page = {"bgcolor": "white", "pad": "0.15", "nodesep": "0.25", "ranksep": "0.4", "newrank": "true"}
@@ -58,17 +59,18 @@ def dot_source(diagram: Diagram) -> str:
 
 
 def _identifier(mark: Mark, number: int) -> str:
+    """Return a mark's DOT id: its node's name if that is plain, and otherwise its number."""
     plain = len(mark.nodes) == 1 and re.fullmatch(r"\w{1,64}", mark.nodes[0].name, re.ASCII)
     return f'"{mark.nodes[0].name}"' if plain else f'"({number})"'
 
 
 def _escaped(text: str) -> str:
-    """Graphviz expands `\\N` and the like even in an HTML label."""
+    """Escape text for an HTML label, in which Graphviz still expands `\\N` and the like."""
     return html.escape(text.replace("\\", "\\\\"))
 
 
 def _attributes(style: dict[str, str], label: str | None = None) -> str:
-    """The values of `style` are already escaped, and the label is HTML."""
+    """Return a DOT attribute list. The values of `style` must be escaped already, and `label` is HTML."""
     pairs = [f'{key}="{value}"' for key, value in style.items()]
     if label is not None:
         pairs.append(f"label=<{label}>" if label else 'label=""')
@@ -76,7 +78,7 @@ def _attributes(style: dict[str, str], label: str | None = None) -> str:
 
 
 def _clustered(diagram: Diagram, ids: dict[Mark, str]) -> Iterator[str]:
-    """Each mark within its boxes. A subgraph that is opened again is the same one."""
+    """Yield the lines that declare each mark within its clusters. DOT merges subgraphs of one name."""
     numbers: dict[object, int] = {}
     is_shaded = any(mark.chosen for mark in diagram.marks)
     for mark in diagram.marks:
@@ -105,6 +107,7 @@ def _mark_style(mark: Mark, is_shaded: bool) -> dict[str, str]:
 
 
 def _label(mark: Mark) -> str:
+    """Return the HTML of a mark's title and notes."""
     shape = SHAPES[mark.kind]["shape"]
     width = _SHORT_LINE if shape in ("square", "circle") else _LINE if mark.nodes else _CAPTION_LINE
     rows = [row for line in mark.lines for row in _wrapped(line, width)]
@@ -114,7 +117,7 @@ def _label(mark: Mark) -> str:
 
 
 def _wrapped(name: str, width: int) -> list[str]:
-    """On a few lines, broken after a separator where there is one."""
+    """Break a name into a few lines, after a separator where there is one."""
     return re.findall(rf".{{1,{width}}}$|.{{{width // 3},{width - 1}}}[ _./-]|.{{{width}}}", shortened(name, 3 * width))
 
 
@@ -129,6 +132,7 @@ def _arrow_style(diagram: Diagram, arrow: Arrow) -> dict[str, str]:
 
 
 def _caption(diagram: Diagram) -> str:
+    """Return the legend as an HTML table, or nothing if there are no captions."""
     rows = "".join(_caption_row(key, text) for key, text in diagram.captions)
     return rows and f'<table border="0" cellspacing="3" cellpadding="0">{rows}</table>'
 

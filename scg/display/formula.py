@@ -1,4 +1,4 @@
-"""L as a formula: in plain text, in MathML and in LaTeX."""
+"""Writes the surrogate loss L as a formula: in plain text, in MathML and in LaTeX."""
 
 import html
 import re
@@ -50,6 +50,7 @@ PLAIN = Notation(
 
 
 def _fenced(inside: str, fences: str = "()") -> str:
+    """Return MathML within brackets that do not stretch."""
     return f'<mo stretchy="false">{fences[0]}</mo>{inside}<mo stretchy="false">{fences[1]}</mo>'
 
 
@@ -78,7 +79,7 @@ _TEX_SYMBOLS |= {"\\": r"{\backslash}", "^": r"{\hat{\ }}", "~": r"{\sim}"}
 
 
 def latex_text(text: str) -> str:
-    """For math mode."""
+    """Return LaTeX that shows the text literally in math mode."""
     pieces = re.split(f"([{re.escape(''.join(_TEX_SYMBOLS))}])", text)
     return "".join(_TEX_SYMBOLS.get(piece, rf"\text{{{piece}}}") for piece in pieces if piece)
 
@@ -103,7 +104,7 @@ LATEX = Notation(
 
 
 def term(notation: Notation, treatment: Treatment, draw: str, cost: str, baseline: str) -> str:
-    """A node's own term of L, from parts that are already in the notation."""
+    """Return a node's own term of L, from parts that are already in the notation."""
     if treatment.notation == "score":
         factor = notation.minus_baseline.format(cost, baseline) if treatment.baseline else cost
         return notation.score.format(draw=draw, cost=factor)
@@ -115,7 +116,7 @@ def term(notation: Notation, treatment: Treatment, draw: str, cost: str, baselin
 
 
 def formula(description: Description, notation: Notation) -> list[str]:
-    """In pieces, between which a line may break."""
+    """Return the formula of L in pieces, between which a line may break."""
 
     def names(nodes: Iterable[Node]) -> list[str]:
         return first_few((notation.name(node.name) for node in nodes), notation.more)

@@ -12,13 +12,14 @@ _LAYOUTS = ("", "-Gnewrank=false", "-Grankdir=TB", "-Grankdir=LR")
 
 
 def render(source: str, form: str, options: str = "") -> bytes:
+    """Return the picture in the file format `form`, such as "svg". `options` are command-line flags of `dot`."""
     pygraphviz = require("pygraphviz", "viz")
     _add_font(pygraphviz._graphviz.__file__, require("matplotlib", "viz").get_data_path())
     return pygraphviz.AGraph(string=source).draw(format=form, prog="dot", args=options)
 
 
 def complete_layout(source: str, arrows: int) -> str:
-    """The options under which all arrows show. Among nested boxes, Graphviz now and then fails to route some."""
+    """Return the options under which the most arrows show. Among nested clusters, Graphviz may drop some."""
     routed = {}
     for options in _LAYOUTS:
         routed[options] = render(source, "svg", options).count(b'class="edge"')
@@ -29,7 +30,7 @@ def complete_layout(source: str, arrows: int) -> str:
 
 @functools.cache
 def _add_font(library: str, data: str) -> None:
-    """Graphviz brings no font, and a Linux server may have none. So it gets matplotlib's DejaVu Sans.
+    """Give Graphviz matplotlib's DejaVu Sans, since it brings no font and a Linux server may have none.
 
     Where Graphviz is built without fontconfig, it takes the desktop's fonts.
     """

@@ -18,6 +18,7 @@ _LONGEST_DEPS = 16  # characters in a term; its arrows show them anyway
 
 
 def loss_diagram(description: Description, outline: Outline) -> Diagram:
+    """Return the diagram of the surrogate loss. It changes the outline's marks to show their estimators."""
     for e, mark in outline.results():
         mark.varies |= e in description.varying
     selected = set(description.costs)
@@ -41,6 +42,7 @@ def loss_diagram(description: Description, outline: Outline) -> Diagram:
 
 
 def _in_parts(baseline: str) -> list[str]:
+    """Split a baseline's description into short lines."""
     return re.split("[,;] ", baseline)
 
 
@@ -49,7 +51,7 @@ def _estimator(treatment: Treatment) -> list[str]:
 
 
 class _LossDiagramBuilder:
-    """Adds L and its terms. A circle of a summary gets one term for all of its nodes."""
+    """Adds L and its terms to a diagram. A mark that summarises several draws gets one term for them all."""
 
     def __init__(self, description: Description, outline: Diagram) -> None:
         self.description, self.tails = description, outline.tails()
@@ -72,6 +74,7 @@ class _LossDiagramBuilder:
         self.diagram = Diagram(self.marks, list(self.arrows), [caption, *outline.captions], self._gradient())
 
     def _treat(self, draw: Mark) -> None:
+        """Add the noise, the probability or the term that a draw's estimator needs, and redirect its arrows."""
         nodes = cast(list[Stochastic], draw.nodes)
         treatment = self.description.treatments[nodes[0]]
         name = shortened(draw.lines[0], LONGEST_SUBSCRIPT)
@@ -100,7 +103,7 @@ class _LossDiagramBuilder:
                 self._subtract_baseline(draw, name, own)
 
     def _subtract_baseline(self, draw: Mark, name: str, own: Mark) -> None:
-        """The user's expression has a mark already, which points to the draw."""
+        """Point a draw's baseline at its term. A user's expression has a mark already; any other gets one."""
         given = [tail for tail in self.tails[draw] if tail.kind == "baseline"]
         for mark in given:
             del self.arrows[Arrow(mark, draw)]
@@ -111,18 +114,20 @@ class _LossDiagramBuilder:
             self._add(Mark("factor", [PLAIN.baseline.format(name)], notes, draw.clusters), heads=[own])
 
     def _reached(self, nodes: list[Stochastic]) -> list[Mark]:
+        """Return the marks of the selected costs that are downstream of any of these nodes."""
         downstream = self.description.graph.downstream
         bits = functools.reduce(operator.or_, (downstream.bits[node.expr] for node in nodes))
         return list(dict.fromkeys(self.costs[cost] for cost in members(bits, downstream.nodes) if cost in self.costs))
 
     def _add(self, mark: Mark, tails: list[Mark] | None = None, heads: list[Mark] | None = None) -> Mark:
+        """Add a mark with arrows from `tails` and to `heads`, and return it."""
         self.marks.append(mark)
         self.arrows |= {Arrow(tail, mark): True for tail in tails or ()}
         self.arrows |= {Arrow(mark, head): True for head in heads or ()}
         return mark
 
     def _gradient(self) -> set[Arrow]:
-        """The arrows on differentiable paths from a parameter to L."""
+        """Return the arrows on differentiable paths from a parameter to L."""
         arrows = [arrow for arrow, passes in self.arrows.items() if passes and arrow.tail.varies]
         while True:
             fed, feeding = {arrow.head for arrow in arrows}, {arrow.tail for arrow in arrows} | {self.loss}

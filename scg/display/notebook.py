@@ -1,4 +1,4 @@
-"""What a notebook shows for a graph and for a surrogate."""
+"""Builds what a notebook shows for a graph and for a surrogate."""
 
 import collections
 
@@ -18,6 +18,7 @@ _FORMULA_STYLE = "font-size: 1.25em; line-height: 1.8; overflow-x: auto"
 
 
 def graph_bundle(declared: Declarations) -> dict[str, str]:
+    """Return a graph's MIME bundle: its picture if the `viz` extra is installed, and a list of its nodes."""
     try:
         return graph_picture(declared)._repr_mimebundle_() | {"text/plain": _node_list(declared)}
     except MissingExtra as error:
@@ -25,7 +26,10 @@ def graph_bundle(declared: Declarations) -> dict[str, str]:
 
 
 def surrogate_bundle(programs: Programs) -> dict[str, str]:
-    """The HTML holds MathML, which browsers typeset themselves: not all notebooks run MathJax on an output."""
+    """Return a surrogate's MIME bundle, with its formula and its nodes' estimators.
+
+    The HTML holds MathML, which browsers typeset themselves: not all notebooks run MathJax on an output.
+    """
     description = Description(programs)
     remarks = description.remarks()
     pieces = "<wbr/>".join(f"<math>{piece}</math>" for piece in formula(description, MATHML))
@@ -40,7 +44,7 @@ def surrogate_bundle(programs: Programs) -> dict[str, str]:
 
 
 def _node_list(declared: Declarations) -> str:
-    """Each named node, with those that it is made from."""
+    """Return a line for each named node, with those that it is made from."""
     lines = (
         f"{node.kind} {declaration(node) if isinstance(node, Stochastic) else visible(node.name)}"
         + (f" ← {names(sources)}" if sources else "")
@@ -50,6 +54,7 @@ def _node_list(declared: Declarations) -> str:
 
 
 def _table(description: Description) -> list[Table]:
+    """Return the table of the first stochastic nodes without its empty columns, or none if there is no node."""
     rows = [
         {"node": declaration(node), **description.facts(node)} for node in description.graph.stochastic[:_MOST_ROWS]
     ]
@@ -60,7 +65,7 @@ def _table(description: Description) -> list[Table]:
 
 
 def _rest(description: Description) -> list[str]:
-    """A line for the nodes that have no row."""
+    """Return a line that counts the nodes beyond the table by estimator, if there are any."""
     counts = collections.Counter(
         treatment.estimator for treatment in list(description.treatments.values())[_MOST_ROWS:]
     )

@@ -27,6 +27,14 @@ _SIGNS |= {"less": "<", "less_equal": "≤"}
 
 
 class Outline:
+    """The diagram of a graph, with a mark for each baseline that the user gave a node in `with_baseline`.
+
+    Attributes:
+        marks: The mark of each named node.
+        baselines: The mark of each such baseline, by its stochastic node.
+        diagram: All marks and arrows.
+    """
+
     def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], with_baseline: Iterable[Stochastic]) -> None:
         self.graph = graph
         frames = [scope[-1] for scope in graph.scopes.values()]
@@ -46,12 +54,13 @@ class Outline:
         self.diagram = Diagram(list(dict.fromkeys(self._mark_of.values())), list(dict.fromkeys(self._arrows())))
 
     def results(self) -> Iterator[tuple[Expr, Mark]]:
-        """The expressions whose values leave a mark."""
+        """Yield the expressions whose values are used outside their marks, each with its mark."""
         for e, mark in self._mark_of.items():
             if e in self._anchors or any(self._mark_of.get(user) is not mark for _, user in self._flow.users[e]):
                 yield e, mark
 
     def highlight(self, node: Node, costs: Collection[Cost]) -> None:
+        """Emphasise a node, and shade its DEPS and those of `costs` that are downstream of it."""
         name, reached = visible(node.name), set(self.graph.downstream.of(node)).intersection(costs)
         shaded = {"deps": list(self.graph.deps.of(node)), "downstream": reached}
         self.marks[node].chosen = True
@@ -64,7 +73,7 @@ class Outline:
         ]
 
     def _find_anchors(self, baselines: dict[Expr, Mark]) -> dict[Expr, Mark | None]:
-        """The expressions at which unnamed work ends. A loop's result is one, but has no mark."""
+        """Return the expressions at which unnamed work ends, with their marks. A loop's result has none."""
         anchors: dict[Expr, Mark | None] = {node.expr: mark for node, mark in self.marks.items()}
         anchors.update(baselines)
         for e, frame in self._untils.items():
@@ -81,6 +90,7 @@ class Outline:
         return anchors
 
     def _with_work(self) -> dict[Expr, Mark]:
+        """Return the mark of each expression, with unnamed work grouped by the anchors that it serves."""
         anchors, flow = self._anchors, self._flow
         ends = list(anchors)
         served = flow.gather_bits({e: 1 << k for k, e in enumerate(ends)}, lambda e: e not in anchors, backward=True)
@@ -104,6 +114,7 @@ class Outline:
         return marks
 
     def _arrows(self) -> Iterator[Arrow]:
+        """Yield the arrows between marks, which pass through expressions that have no mark."""
         sources: dict[Expr, Iterable[Mark]] = {}
         for e in self._flow.order:
             inputs = (mark for _, x in self._flow.edges[e] for mark in sources.get(x, ()))
@@ -118,10 +129,11 @@ class Outline:
             yield from (Arrow(self._mark_of[f.active], self.marks[cost]) for f in cost.scope if f.active is not None)
 
     def _passes_on(self, e: Expr) -> bool:
+        """Return whether e only moves, annotates or masks a value, and so deserves no mark of its own."""
         return isinstance(e.op, Marker) or e.op in _MOVES or (e.op is ew.where and e.args[0] in self._untils)
 
     def _loops_of(self, e: Expr) -> tuple[Cluster, ...]:
-        """Some NumPy functions are loops too, but not the user's."""
+        """Return the clusters of the user's loops around e. Loops inside NumPy functions are left out."""
         return _loops(max((self.graph.scopes.get(loop_id, ()) for loop_id in e.loops), key=len, default=()))
 
 
@@ -148,6 +160,7 @@ def _loops(scope: Scope) -> tuple[Cluster, ...]:
 
 
 def _steps(frame: Frame) -> str:
+    """Return the words for a loop's length."""
     length = frame.loop.attr.length
     if frame.loop.attr.horizon:
         return "until it stops"
@@ -155,9 +168,9 @@ def _steps(frame: Frame) -> str:
 
 
 def _operations(work: Sequence[Expr]) -> list[str]:
-    """A hint of what a square computes: its signs on one line, then its first functions.
+    """Return a hint of what a square computes: its signs on one line, then its first functions.
 
-    Beside floats, the work on indices and masks is a detail.
+    If there is any work on floats, that on indices and masks is left out.
     """
     steps = [e.op.display_name for e in [e for e in work if e.is_float] or work]
     signs = " ".join(list(dict.fromkeys(_SIGNS[step] for step in steps if step in _SIGNS))[:4])

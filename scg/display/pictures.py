@@ -1,4 +1,4 @@
-"""The pictures of a graph and of its surrogate, and their files."""
+"""Draws a graph or its surrogate, and saves the picture."""
 
 import base64
 import os
@@ -26,14 +26,22 @@ _IN_A_CELL = "-Gsize=9.5,100"  # inches at most, as JupyterLab does not shrink a
 
 
 class Picture:
-    """Shows in a notebook. `source` is its text in Graphviz's DOT language."""
+    """What `Graph.draw` and `Surrogate.draw` return. A notebook shows it, and `save` writes it to a file.
+
+    Attributes:
+        source: The picture's text in Graphviz's DOT language.
+    """
 
     def __init__(self, diagram: Diagram) -> None:
         self.source = dot_source(diagram)
         self._layout = complete_layout(self.source, len(diagram.arrows))
 
     def save(self, path: FilePath) -> None:
-        """Replaces a file only once the new one is complete."""
+        """Write the picture to a file. An old file is replaced only once the new one is complete.
+
+        Args:
+            path: A file in a folder that exists. Its suffix chooses the format: .svg, .png, .pdf or .dot.
+        """
         suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None
         if suffix not in _SUFFIXES:
             raise GraphError(f"A picture's path must end in one of {', '.join(_SUFFIXES)}: got {path!r}.")
@@ -51,7 +59,7 @@ class Picture:
         return render(self.source, form, f"{self._layout} {options}")
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        """A notebook that is not trusted hides the SVG, and shows the PNG."""
+        """Return both an SVG and a PNG, since a notebook that is not trusted hides the SVG."""
         svg, png = self._rendered("svg", _IN_A_CELL).decode(), self._rendered("png", _IN_A_CELL)
         return {"image/svg+xml": svg[svg.index("<svg") :], "image/png": base64.b64encode(png).decode()}
 
@@ -60,11 +68,13 @@ class Picture:
 
 
 def graph_picture(declared: Declarations, path: FilePath | None = None, highlight: str | None = None) -> Picture:
+    """Carry out `Graph.draw`."""
     graph = freeze(declared)
     return _picture(readable(_outline(graph, graph.costs, graph.stochastic, highlight).diagram), path)
 
 
 def surrogate_picture(programs: Programs, path: FilePath | None, highlight: str | None) -> Picture:
+    """Carry out `Surrogate.draw`."""
     description = Description(programs)
     with_baseline = (node for node, treatment in description.treatments.items() if treatment.baseline)
     outline = _outline(description.graph, description.costs, with_baseline, highlight)

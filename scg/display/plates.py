@@ -16,7 +16,7 @@ ExprAxis = tuple[Expr, int]
 def plates(
     graph: FrozenGraph, costs: Sequence[Cost], flow: Flow, mark_of: dict[Expr, Mark]
 ) -> dict[Mark, tuple[Cluster, ...]]:
-    """The plates around each mark, the one with the most marks first."""
+    """Return the plates around each mark, the one with the most marks first."""
     independent = dict.fromkeys(_independent_axes(graph, costs))
     found: list[tuple[Cluster, set[Mark]]] = []
     seen: set[ExprAxis] = set()
@@ -35,6 +35,7 @@ def plates(
 
 
 def _independent_axes(graph: FrozenGraph, costs: Sequence[Cost]) -> Iterator[ExprAxis]:
+    """Yield each draw's axes along which no two elements reach the same element of a cost term."""
     arrays = [node for node in graph.stochastic if node.log_prob.size > 1]
     if not arrays:
         return
@@ -48,7 +49,7 @@ def _independent_axes(graph: FrozenGraph, costs: Sequence[Cost]) -> Iterator[Exp
 
 
 def _follow(start: ExprAxis, flow: Flow) -> tuple[set[ExprAxis], set[Expr]]:
-    """The same axis in all expressions, before and after. And the expressions that mix it."""
+    """Return the same axis in all expressions upstream and downstream, and the expressions that mix along it."""
     axes, mixing, pending = {start}, set(), [start]
     while pending:
         e, axis = pending.pop()

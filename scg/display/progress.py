@@ -8,7 +8,7 @@ _DELAY, _INTERVAL = 1.0, 0.1  # seconds
 
 
 class Progress:
-    """It appears once the work has taken a while, on a terminal or in a notebook."""
+    """A context that shows a bar once its work has taken a second, on a terminal or in a notebook."""
 
     def __init__(self, total: int, unit: str, done: int = 0) -> None:
         self.total, self.unit, self._done = total, unit, done
@@ -24,6 +24,7 @@ class Progress:
             self._bar.close()
 
     def show(self, done: int, cost: float | None = None) -> None:
+        """Record that `done` units are complete in all, and redraw the bar if it is due."""
         self._done = done
         if time.monotonic() < self._due:
             return

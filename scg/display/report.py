@@ -1,4 +1,4 @@
-"""The text of `print(surrogate)`."""
+"""Writes the text of `print(surrogate)`."""
 
 from scg.display.description import Description, declaration
 from scg.display.formula import PLAIN, formula
@@ -6,6 +6,7 @@ from scg.runtime.programs import Programs
 
 
 def report(programs: Programs, most_nodes: int | None = None) -> str:
+    """Return the formula, the remarks, and a paragraph for each stochastic node up to `most_nodes`."""
     description = Description(programs)
     lines = ["".join(formula(description, PLAIN)), *description.remarks()]
     for node in description.graph.stochastic[:most_nodes]:

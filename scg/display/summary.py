@@ -13,7 +13,7 @@ _LEAVES = ("param", "input")
 
 
 def readable(diagram: Diagram, finish: Callable[[Diagram], Diagram] = lambda diagram: diagram) -> Diagram:
-    """The finest version that is small, also once `finish` has added to it. Failing that, the coarsest."""
+    """Return `finish` of the most detailed version that is then small enough, or else of the coarsest."""
     for version in _versions(diagram):
         if _is_small(version) and _is_small(finished := finish(version)):
             return finished
@@ -25,19 +25,22 @@ def _is_small(diagram: Diagram) -> bool:
 
 
 def _versions(diagram: Diagram) -> Iterator[Diagram]:
+    """Yield ever coarser versions of a diagram."""
     heads, depths = diagram.heads(), diagram.depths()
 
     def use(mark: Mark) -> Hashable:
+        """Group the parameters and inputs that point to the same marks."""
         return (frozenset(heads[mark]), mark.clusters) if mark.kind in _LEAVES else mark
 
     def family(mark: Mark) -> Hashable:
-        """Names that differ only in their numbers."""
+        """Group names that differ only in their numbers."""
         return re.sub(r"\d+", "0", mark.lines[0]), _labels(mark)
 
     def distribution(mark: Mark) -> Hashable:
         return mark.notes[0] if mark.kind in ("stochastic", "rewritten") else None
 
     def layer(mark: Mark) -> Hashable:
+        """Group marks of one depth and distribution, in alike clusters."""
         return depths[mark], distribution(mark), _labels(mark)
 
     yield _redrawn(diagram, _merged(diagram.marks, use, _FEWEST_STACKED), depths)
@@ -53,11 +56,12 @@ def _versions(diagram: Diagram) -> Iterator[Diagram]:
 
 
 def _labels(mark: Mark) -> tuple[Cluster, ...]:
+    """Return a mark's clusters without their identities, so that alike loops and plates compare equal."""
     return tuple(cluster._replace(identity=None) for cluster in mark.clusters)
 
 
 def _merged(marks: list[Mark], key: Callable[[Mark], Hashable], fewest: int = 2) -> dict[Mark, Mark]:
-    """What stands for each mark."""
+    """Map each mark to the one that replaces it. At least `fewest` alike marks with one key become one."""
     groups: dict[Hashable, list[Mark]] = {}
     for mark in marks:
         groups.setdefault((mark.kind, mark.role, mark.chosen, mark.shade, key(mark)), []).append(mark)
@@ -68,7 +72,7 @@ def _merged(marks: list[Mark], key: Callable[[Mark], Hashable], fewest: int = 2)
 
 
 def _redrawn(diagram: Diagram, new: dict[Mark, Mark], in_order: Iterable[Mark]) -> Diagram:
-    """Arrows pass through the marks for which nothing stands."""
+    """Return the diagram with its marks replaced by `new`. Arrows pass through those that it leaves out."""
     tails, sources = diagram.tails(), {mark: {merged: None} for mark, merged in new.items()}
     for mark in in_order:
         if mark not in new:
@@ -78,7 +82,7 @@ def _redrawn(diagram: Diagram, new: dict[Mark, Mark], in_order: Iterable[Mark]) 
 
 
 def _merged_mark(group: list[Mark]) -> Mark:
-    """It says only what holds for all of them."""
+    """Return one mark for a group, which says only what holds for all of its members."""
     first, last = group[0], group[-1]
     shared = [note for note in first.notes if all(note in mark.notes for mark in group)]
     if first.kind in _LEAVES and len(group) <= _MOST_STACKED:

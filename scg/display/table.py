@@ -1,4 +1,4 @@
-"""Tables of text, for a terminal and for a notebook."""
+"""Formats tables of text, for a terminal and for a notebook."""
 
 import html
 import re
@@ -9,11 +9,14 @@ NO_MATHJAX = "tex2jax_ignore mathjax_ignore"  # CSS classes; else a notebook typ
 
 
 class Table(NamedTuple):
+    """Rows of cells that are text already."""
+
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     numbers: Sequence[int] = ()  # the columns to align on the right
 
     def formatted(self, style: str) -> str:
+        """Return the table in one of tabulate's formats, such as "simple" or "html"."""
         from tabulate import tabulate  # slow to import
 
         sides = ["right" if k in self.numbers else "left" for k in range(len(self.headers))]
@@ -23,7 +26,7 @@ class Table(NamedTuple):
 
 
 def as_html(parts: Sequence[str | Table]) -> str:
-    """Paragraphs and tables."""
+    """Return the HTML for a sequence of paragraphs and tables."""
     body = (f"<p>{html.escape(part)}</p>" if isinstance(part, str) else part.formatted("html") for part in parts)
     return f'<div class="{NO_MATHJAX}">{"".join(body)}</div>'
 
@@ -32,6 +35,7 @@ class Tabular:
     """A result that shows as paragraphs and tables."""
 
     def parts(self) -> Sequence[str | Table]:
+        """Return the paragraphs and tables that show this result, in order."""
         raise NotImplementedError
 
     def __repr__(self) -> str:

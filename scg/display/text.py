@@ -8,15 +8,16 @@ _JOINERS = "\u200c\u200d"  # invisible, but a part of emoji and of Persian words
 
 
 def visible(text: str) -> str:
-    """One line of valid Unicode: line breaks, control characters and lone surrogates become Python's escapes."""
+    """Return one line of valid Unicode, with escapes for line breaks, control characters and lone surrogates."""
     return "".join(c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in text)
 
 
 def shortened(text: str, most: int = 48) -> str:
-    """Without its middle, since names that start alike tend to differ at the end."""
+    """Cut the middle out of a long text, since names that start alike tend to differ at the end."""
     return text if len(text) <= most else f"{text[: most - most // 3 - 1]}…{text[-(most // 3) :]}"
 
 
 def first_few(items: Iterable[str], more: str = "…", most: int = _MOST_NAMES) -> list[str]:
+    """Return at most `most` items, followed by `more` if any are left out."""
     shown = list(itertools.islice(items, most + 1))
     return shown if len(shown) <= most else [*shown[:-1], more]

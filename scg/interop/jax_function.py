@@ -38,14 +38,19 @@ _BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
 
 
 def jax_function(programs: Programs, signature: Signature) -> "JaxFunction":
+    """Carry out `Surrogate.to_jax`."""
     with compiling():
         return JaxFunction(programs, signature)
 
 
 class JaxFunction:
-    """`cost, gradient = f(params, seed, inputs=None)`, where `seed` is a JAX key or a non-negative integer.
+    """A surrogate's `value_and_grad` as a pure JAX function, which `Surrogate.to_jax` returns.
 
-    It cannot raise once compiled, so where the surrogate would, all of its results are NaN.
+    It works under `jit`, `vmap`, `scan`, `pmap` and `shard_map`, and `jax.grad` of its cost is the gradient that comes
+    with it. It cannot raise once compiled, so where the surrogate would, the cost and the gradient are NaN.
+
+    Attributes:
+        averages: The baselines' moving averages, as `to_jax` found them. A plain call leaves them as they are.
     """
 
     def __init__(self, programs: Programs, signature: Signature) -> None:
@@ -64,12 +69,26 @@ class JaxFunction:
         self._opaque = functools.cache(lambda downcast: OpaqueCall(functools.partial(self._compute, downcast)))
 
     def __call__(self, params: Values, seed: Any, inputs: Values = None) -> tuple[Array, JaxGradient]:
+        """Return the mean total cost, and its gradient by parameter name.
+
+        Args:
+            params: The parameters, by name. Those that are left out take their defaults.
+            seed: A JAX key, or a non-negative integer, which gives the draws of the surrogate's own `seed=`.
+            inputs: The inputs by name, which may also be left out.
+        """
         return self.with_averages(self.averages, params, seed, inputs)[:2]
 
     def with_averages(
         self, averages: Any, params: Values, seed: Any, inputs: Values = None
     ) -> tuple[Array, JaxGradient, Array]:
-        """The same, with moving averages that go on learning: start from `f.averages`, and pass on the third result."""
+        """Return the cost, the gradient and the updated moving averages, so that baselines go on learning.
+
+        Args:
+            averages: `f.averages` at first, and then the third result of the last call.
+            params: As in a plain call.
+            seed: As in a plain call.
+            inputs: As in a plain call.
+        """
         if np.shape(averages) != self.averages.shape:
             raise GraphError(f"The averages must have shape {self.averages.shape}, as `f.averages` has.")
         given = self._checked(params, inputs)
@@ -86,7 +105,10 @@ class JaxFunction:
         return cost, dict(zip(self._wrt, gradient)), averages
 
     def _checked(self, params: Values, inputs: Values) -> JaxArguments:
-        """JAX's arrays may hold no values yet, so a stand-in of each one's shape and kind is checked."""
+        """Check the names, shapes and kinds of the given values, and return them as JAX arrays.
+
+        A tracer holds no values, so a placeholder of its shape and kind is checked instead.
+        """
         check_dicts(params, inputs)
         kept: JaxArguments = {}
 
@@ -102,6 +124,7 @@ class JaxFunction:
         return {name: kept[name] if name in kept else on_device(arguments[name]) for x in dicts for name in x}
 
     def _compute(self, downcast: bool, vmaps: Vmaps, seed: Array, averages: Array, *leaves: Array) -> list[Array]:
+        """Trace a call: return the cost, the gradients and the new averages, in float32 if `downcast`."""
         words = seed.astype(BITS)
         arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
         arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
@@ -122,7 +145,7 @@ class JaxFunction:
 
 
 def _checked_gradient(programs: Programs, arguments: Arguments) -> list[np.ndarray]:
-    """Its status counts probabilities of 0 only if one has a slope."""
+    """Run the gradient on the host. The status flags zero probabilities only if one has a true derivative."""
     status, *results = programs.gradient_program(arguments)
     if status[ZERO_PROBABILITIES] and not status[ERROR]:
         with contextlib.suppress(BiasError):
@@ -132,9 +155,9 @@ def _checked_gradient(programs: Programs, arguments: Arguments) -> list[np.ndarr
 
 
 class _TracedProgram:
-    """Traces some results, or makes them one call to the host.
+    """Computes some expressions in JAX, by tracing them or by one callback to the host.
 
-    That is for black boxes, which XLA cannot keep in order, and for a program `on_host` that may compile again.
+    The callback is for black boxes, which XLA cannot keep in order, and for a program `on_host` that may recompile.
     """
 
     def __init__(self, results: Sequence[Expr], on_host: Callable[[Arguments], list[np.ndarray]] | None = None) -> None:
@@ -158,7 +181,7 @@ class _TracedProgram:
 
 
 def _seed(seed: Any) -> Array:
-    """An integer, or its two halves."""
+    """Return a seed as one integer or, for a JAX key, as two 32-bit halves."""
     if not isinstance(seed, Array):
         return on_device(np.uint64(checked_seed(seed)))
     if seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer):
@@ -170,7 +193,10 @@ def _seed(seed: Any) -> Array:
 
 
 def _with_derivative(opaque: OpaqueCall, names: Sequence[Hashable], wrt: Sequence[Hashable]) -> Any:
-    """The cost's derivative is the estimate that comes with it. JAX's own, through the draws, would be biased."""
+    """Wrap a call so that the cost's derivative is the gradient that the call returns.
+
+    JAX's own derivative, through the draws, would be biased.
+    """
     function = jax.custom_vjp(lambda *args: opaque(*args))
 
     def forward(seed: CustomVJPPrimal, averages: CustomVJPPrimal, *leaves: CustomVJPPrimal) -> tuple[Any, Any]:

@@ -16,16 +16,21 @@ Curvature = Callable[[dict[str, Any]], Mapping[str, np.ndarray]]  # the Hessian 
 def traced_loss(
     params: Mapping[str, Any], value: Any, gradient: Mapping[str, np.ndarray], curvature: Curvature | None
 ) -> Any:
-    """`params` may hold autograd's boxes. One that is not in `gradient` has derivatives of zero."""
+    """Return `value` as a function of `params` that autograd can differentiate, twice if there is a `curvature`.
+
+    `params` may hold autograd's boxes. One that is not in `gradient` has derivatives of zero.
+    """
 
     def known(results: Mapping[str, np.ndarray], k: int) -> np.ndarray:
         name = list(params)[k]
         return results[name] if name in results else np.zeros(np.shape(getval(params[name])), value.dtype)
 
     def derivative(k: int, *args: Any) -> Any:
+        """Return the gradient in parameter k, as a value that autograd can try to differentiate again."""
         return _derivative(*args, value=known(gradient, k), pull_back=functools.partial(second, list(params)[k]))
 
     def second(name: str, argnums: Sequence[int], args: Sequence[Any], g: Any) -> list[Any]:
+        """Pull the cotangent g of one parameter's gradient back, by a Hessian-vector product."""
         if curvature is None:
             _refuse(1)
         product = curvature({name: getval(g)}) if name in gradient else {}
@@ -35,12 +40,13 @@ def traced_loss(
 
 
 def _refuse(order: int) -> NoReturn:
+    """Refuse a derivative beyond `order`, which would be biased."""
     remedy = " Pass `order=2` for second derivatives." * (order == 1)
     raise BiasError(f"L has unbiased derivatives up to order {order}. One more would be biased.{remedy}")
 
 
 def _known_value() -> Any:
-    """A primitive that only says what its value depends on."""
+    """Make an autograd primitive that returns its `value` keyword, and only records what that depends on."""
     return primitive(lambda *args, value, **rules: value)
 
 

@@ -17,20 +17,22 @@ from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr
 from scg.runtime.alignment import Alignment, axis_name, check_same
 
-Values = Mapping[str, Any] | None
-Arguments = dict[Hashable, Any]
+Values = Mapping[str, Any] | None  # parameters or inputs by name, as the user passes them
+Arguments = dict[Hashable, Any]  # what a compiled program takes, while a call still adds to it
 Kind = TypeVar("Kind", bound=Node)
 
 _LARGEST_PRIME = 2**64 - 59  # that fits a seed; longer seeds are folded by it
 
 
 def checked_seed(seed: Any) -> int:
+    """Return a user's seed as a 64-bit integer, and refuse anything but a non-negative integer."""
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise GraphError(f"A seed must be a non-negative integer, not {seed!r}.")
     return int(seed) % _LARGEST_PRIME
 
 
 def checked_count(count: Any, name: str, least: int = 1) -> int:
+    """Return the argument `name` as an int, and refuse anything but an integer of at least `least`."""
     if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < least:
         wanted = {0: "a non-negative integer", 1: "a positive integer"}.get(least, f"an integer of at least {least}")
         raise GraphError(f"`{name}` must be {wanted}, not {count!r}.")
@@ -38,22 +40,36 @@ def checked_count(count: Any, name: str, least: int = 1) -> int:
 
 
 def checked_positive(value: Any, name: str, or_zero: bool = False) -> float:
+    """Return the argument `name` as a float, and refuse anything but a positive number, or zero if `or_zero`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not (float(value) > 0 or or_zero and value == 0):
         raise GraphError(f"`{name}` must be a {'non-negative' if or_zero else 'positive'} number, not {value!r}.")
     return float(value)
 
 
 def check_dicts(*candidates: Any) -> None:
+    """Refuse any candidate that is neither None nor like a dict."""
     for values in candidates:
         if values is not None and not hasattr(values, "items"):
             raise GraphError(f"Values go in a dict by name, not in a {type(values).__name__}.")
 
 
 def labels_by_name(*dicts: Values) -> dict[str, Labels]:
+    """Return the axis labels, such as a pandas index, of each value in these dicts."""
     return {name: labels_of(value) for values in dicts if values is not None for name, value in values.items()}
 
 
 class Signature:
+    """The names, shapes, dtypes, labels and defaults that a graph's calls must agree with.
+
+    Attributes:
+        wrt: The parameters to differentiate in.
+        computed: The named nodes other than parameters and inputs.
+        defaults: The default value of each parameter and input, by name.
+        params: Those of the parameters alone.
+        inputs: Those of the inputs alone.
+        labels: The axis labels of the defaults that have any.
+    """
+
     def __init__(self, graph: FrozenGraph, wrt: Iterable[str] | None = None) -> None:
         self.graph = graph
         self.wrt = graph.params if wrt is None else self.select(wrt, Param)
@@ -73,7 +89,7 @@ class Signature:
         return Alignment(self.graph)
 
     def check_labels(self, given: Mapping[str, Labels], drawn: Collection[str] = ()) -> None:
-        """Refuses values whose labels contradict the declared ones, or those of what they are paired with.
+        """Refuse values whose labels contradict the declared ones, or those of what they are paired with.
 
         Only an input's rows may have new labels. `drawn` names the data sets that batches are drawn from.
         """
@@ -88,7 +104,7 @@ class Signature:
             self._alignment.check(given, drawn)
 
     def arguments(self, params: Values, inputs: Values) -> Arguments:
-        """The values given, and the defaults of the others. They may share memory with the caller's."""
+        """Return the given values, checked, and the defaults of the others. They may share the caller's memory."""
         arguments, labelled = self.defaults.copy(), False
         for values, declared, kind in ((params, self.params, Param), (inputs, self.inputs, Input)):
             if values is None:
@@ -116,7 +132,7 @@ class Signature:
         return arguments
 
     def direction(self, vector: Any) -> Arguments:
-        """The arguments (ALONG, name) of a Hessian's product."""
+        """Return the vector of a Hessian-vector product as the arguments (ALONG, name). What it omits is zero."""
         direction = self._no_direction.copy()
         for name, value in vector.items():
             like = direction.get((ALONG, name))
@@ -136,9 +152,10 @@ class Signature:
     def given(
         self, given: Values, samples: int, *others: Values
     ) -> tuple[Arguments, tuple[tuple[Stochastic, bool], ...]]:
-        """The arguments (GIVEN, name); and their nodes, with whether each sample has a value of its own.
+        """Check the values that `sample` fixes, and return them as the arguments (GIVEN, name).
 
-        `others` are the call's parameters and inputs, which matter for their labels.
+        Also return their nodes, each with whether every sample has a value of its own. `others` are the call's
+        parameters and inputs, which are read only for their labels.
         """
         check_dicts(given, *others)
         arguments: Arguments = {}
@@ -164,17 +181,23 @@ class Signature:
         return arguments, tuple(fixed)
 
     def locate(self, error: Exception, *dicts: Values) -> Exception:
-        """Where an error names an entry of a labelled parameter or input, adds its labels. `dicts` are the call's."""
+        """Add the labels of the entry that an error names, if it has any. `dicts` are the call's values."""
         name, index = getattr(error, "entry", None) or ("", ())
         if index and (labels := (self.labels | labels_by_name(*dicts)).get(name)):
             error.args = (f"{error.args[0]} That is {place(index, labels)} of {name!r}.",)
         return error
 
     def select(self, names: Iterable[str], kind: type[Kind]) -> list[Kind]:
+        """Return the nodes for one name or several, in order and without duplicates."""
         single = isinstance(names, str | Expr) or not np.iterable(names)
         return list(dict.fromkeys(self.node(name, kind) for name in ([names] if single else names)))  # type: ignore
 
     def node(self, name: str, kind: type[Kind], exactly: bool = False) -> Kind:
+        """Return the node of this name and kind, or raise an error that says what the graph has instead.
+
+        With `exactly` a subclass does not count, so a parameter is not taken for an input.
+        """
+
         def fits(node: Node | None) -> bool:
             return type(node) is kind if exactly else isinstance(node, kind)
 

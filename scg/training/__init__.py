@@ -1,1 +1,1 @@
-"""Minimising the expected cost."""
+"""Minimises the expected cost: the training loop, optimisers, minibatches and checkpoints."""

@@ -1,4 +1,4 @@
-"""The checkpoint file: one `.npz`, with no pickle."""
+"""Reads and writes the checkpoint file, which is one `.npz` with no pickle."""
 
 import json
 import os
@@ -14,7 +14,10 @@ FORMAT_VERSION = 1
 
 
 class Checkpoint(NamedTuple):
-    """The step is the length of the history. With the seed, it gives the place in the data and in the draws."""
+    """All that a run needs to resume.
+
+    The step is the length of the history. With the seed, it gives the position in the data and in the random stream.
+    """
 
     identity: dict[str, Any]
     seed: int
@@ -28,17 +31,26 @@ class Checkpoint(NamedTuple):
 
 
 def load(path: FilePath) -> dict[str, np.ndarray]:
-    """A checkpoint's parameters."""
+    """Return the parameters in a checkpoint that `fit` wrote, as a dict by name.
+
+    Args:
+        path: The checkpoint's file.
+
+    Raises:
+        GraphError: If the file is damaged, is no checkpoint, or has a newer format.
+    """
     return read(as_path(path)).params
 
 
 def as_path(path: FilePath) -> Path:
+    """Return the absolute path that the user's argument names, and refuse any other kind of value."""
     if not isinstance(path, str | os.PathLike):
         raise GraphError(f'A checkpoint is named by its path, such as "run.npz", not by {path!r}.')
     return Path(path).expanduser().resolve()
 
 
 def read(path: Path, with_arrays: bool = True) -> Checkpoint:
+    """Read a checkpoint. Without `with_arrays` its variables are skipped, which is quick."""
     with path.open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file) as archive:
@@ -61,10 +73,12 @@ def read(path: Path, with_arrays: bool = True) -> Checkpoint:
 
 
 def _arrays(archive: np.lib.npyio.NpzFile, prefix: str, keys: list[Any]) -> dict[Any, np.ndarray]:
+    """Read the arrays for these keys. JSON has turned the keys that were tuples into lists."""
     return {key if isinstance(key, str) else tuple(key): archive[f"{prefix}_{k}"] for k, key in enumerate(keys)}
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
+    """Replace the file atomically, so that a crash leaves the old checkpoint or the new."""
     header = {"identity": checkpoint.identity, "seed": checkpoint.seed, "arrays": list(checkpoint.arrays)}
     header |= {"previous": list(checkpoint.previous)}
     contents: dict[str, Any] = {

@@ -15,17 +15,19 @@ from scg.training.identity import difference
 from scg.training.lock import locked
 
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between two checkpoints
-_FRACTION_AT_RISK, _FRACTION_WRITING = 0.1, 0.02  # of the run's time
+_FRACTION_AT_RISK, _FRACTION_WRITING = 0.1, 0.02  # of the run's time: unsaved, and spent on saving
 
 
 class CheckpointManager:
+    """Owns the checkpoint of one run. It saves every `every` steps or, if that is None, by the clock."""
+
     def __init__(self, path: Path, identity: dict[str, Any], every: int | None) -> None:
         self.path, self.identity, self.every = path, identity, every
         self._started, self._due = time.monotonic(), math.inf
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Within this, no other run reads the checkpoint to resume it, or writes it."""
+        """Lock the checkpoint, so that no other run resumes from it or writes it within this context."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         refusal = GraphError(
             f"The checkpoint {self.path} is in use by another run. Wait for that to end, or choose another path."
@@ -35,6 +37,7 @@ class CheckpointManager:
             yield
 
     def restore(self, steps: int) -> Checkpoint | None:
+        """Return the saved run, or None if there is no file. Refuse another run's, or one beyond `steps`."""
         if not self.path.exists():
             return None
         saved = file.read(self.path)
@@ -57,6 +60,7 @@ class CheckpointManager:
         return step % self.every == 0 if self.every else time.monotonic() >= self._due
 
     def save(self, checkpoint: Checkpoint) -> None:
+        """Write the checkpoint, and schedule the next so that little work is at risk and little time is spent."""
         if not self._owns_lock():  # a child that a callback forked, on its way out
             return
         start = time.monotonic()

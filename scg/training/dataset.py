@@ -13,7 +13,11 @@ _CHUNK_BYTES = 2**26  # the most that is converted at once
 
 
 class DatasetArray:
-    """A large array stays as the user holds it, in a memory map of bytes say, and each batch is converted."""
+    """The rows for one input, which `like` gives the shape and dtype of. `what` names them in errors.
+
+    A small array is converted once. A large one stays as the user holds it, in a memory map of bytes say, and each
+    batch is converted.
+    """
 
     def __init__(self, values: Any, like: np.ndarray, what: str) -> None:
         self.what, self.dtype, self.labels = what, like.dtype, labels_of(values)
@@ -31,6 +35,7 @@ class DatasetArray:
         return len(self.array)
 
     def read(self, rows: np.ndarray, batch: np.ndarray) -> None:
+        """Copy the rows with these indices into `batch`."""
         if self._is_ready:  # else `take` would copy the whole array
             self.array.take(rows, 0, batch, "clip")  # the default mode would copy twice
         else:
@@ -38,13 +43,14 @@ class DatasetArray:
                 batch[...] = self.array[rows]
 
     def digest(self) -> str:
-        """Of the converted values. Checkpoints hold it, so its form is part of their format."""
+        """Return a hash of the converted values. Checkpoints hold it, so its form is part of their format."""
         digest = hashlib.sha256()
         for chunk in self._chunks():
             digest.update(chunk.data)
         return f"{len(self)} rows, SHA-256 {digest.hexdigest()[:16]}"
 
     def _chunks(self) -> Iterator[np.ndarray]:
+        """Yield the converted array in pieces of bounded size."""
         rows = max(_CHUNK_BYTES // max(self.array[:1].size * self.dtype.itemsize, 1), 1)
         for start in range(0, len(self), rows):
             yield converted(self.array[start : start + rows], self.dtype, self.what, lambda: self.labels, start)

@@ -41,18 +41,34 @@ def fit(
     checkpoint_every: int | None = None,
     clip_norm: float | None = None,
 ) -> Fit:
-    """Minimises the objective, from `params` or the defaults.
+    """Minimise the expected cost by stochastic gradient descent.
 
-    `data` feeds jointly shuffled minibatches to the inputs of the same names. `inputs` sets others, and may
-    be a function of the step. `callback(step, params, cost)` stops the run by returning True. `clip_norm`
-    scales a longer gradient down to that length.
+    An error or Ctrl-C loses nothing: the exception gets the last good parameters as `.params`, and the costs so far as
+    `.history`.
 
-    The run is saved to the path `checkpoint`, at intervals or every `checkpoint_every` steps, and whenever
-    it ends. If that file exists, the run resumes from it, up to `steps` in all. A path that another run
-    is using is refused.
+    Args:
+        s: The compiled graph, from `scg.surrogate`. The parameters in its `wrt` are trained.
+        steps: The number of updates in all, including those of a checkpoint that is resumed.
+        optimizer: An `scg.Adam` or an `scg.SGD`.
+        params: The values to start from, by name. A parameter that is left out starts at its default.
+        data: Arrays of one length, by input name. They are shuffled jointly, and fed as minibatches of the inputs'
+            size.
+        inputs: The values of other inputs by name, or a function of the step that returns them.
+        callback: Called as `callback(step, params, cost)` after each update. It stops the run by returning True.
+        checkpoint: A path to which the run is saved, at intervals and whenever it ends. If the file exists, the run
+            resumes from it. A path that another run is using is refused.
+        checkpoint_every: The number of steps between saves. By default the clock decides.
+        clip_norm: The greatest length of the gradient, over all parameters together. A longer one is scaled down.
 
-    An error or Ctrl-C loses nothing: the exception gets the last good parameters as `.params`, and the
-    costs so far as `.history`.
+    Returns:
+        The final parameters, and the cost at each step.
+
+    >>> g = scg.Graph()
+    >>> x = g.stochastic("x", scg.Normal(g.param("loc", 0.0), 0.1))
+    >>> _ = g.cost("miss", (x - 3) ** 2)
+    >>> result = scg.fit(scg.surrogate(g, seed=0), 200, scg.SGD(0.05))
+    >>> print(result.params["loc"].round(1), len(result.history))
+    3.0 200
     """
     if not isinstance(s, Surrogate):
         raise GraphError(f"`fit` takes a compiled graph, `scg.surrogate(g)`, not {s!r}.")
@@ -80,7 +96,7 @@ def fit(
 
 @contextmanager
 def _within_memory(s: Surrogate, optimizer: Optimizer, copies_params: bool) -> Iterator[None]:
-    """Refuses a run that cannot fit before it allocates, and one that finds too much in use when it does."""
+    """Refuse a run that is too large before it allocates, and turn a `MemoryError` into the same refusal."""
     params, available = s.signature.wrt, limits.memory()
     needed = memory_needed(s.programs, optimizer) + copies_params * sum(p.value.nbytes for p in params)
     largest = max(params, key=lambda p: p.value.size, default=None)
@@ -99,7 +115,14 @@ def _within_memory(s: Surrogate, optimizer: Optimizer, copies_params: bool) -> I
 
 
 class _Run:
-    """A step counts once its cost is in the history, so an interruption at any moment leaves a whole state."""
+    """The state of one call of `fit`.
+
+    A step counts only once its cost is in the history, so an interruption at any moment leaves a consistent state.
+
+    Attributes:
+        first: The step at which this call starts, which is above 0 if it resumes.
+        earliest: The earliest step whose variables are known. A checkpoint may hold those of `first` - 1 too.
+    """
 
     def __init__(
         self,
@@ -132,6 +155,7 @@ class _Run:
         self.last_good: int | None = None  # the step before, if this one's gradient failed
 
     def until(self, steps: int, callback: Callback | None, signals: SignalGuard) -> Fit:
+        """Train up to `steps` in all, and save. On any exception, attach the last good state to it and save that."""
         try:
             if self.first == steps > 0:  # the checkpoint stays as it is
                 self.manager = None
@@ -151,6 +175,7 @@ class _Run:
         return Fit(self._params(len(self.history)), np.array(self.history), self.first)
 
     def _advance(self, end: int, callback: Callback | None) -> None:
+        """Take steps up to `end`, or until the callback stops the run."""
         history, runner, manager, first = self.history, self.runner, self.manager, self.first
         self._save(first)  # a path that cannot be written shows now, and not after hours
         with Progress(end, "step", first) as progress:
@@ -172,15 +197,17 @@ class _Run:
                     break
 
     def _params(self, step: int) -> Arrays:
-        """The run's own arrays, which a further step would overwrite."""
+        """Return the parameters before a step. They are the run's own arrays, which a further step overwrites."""
         variables = self.runner.before(step)
         return {name: variables.get(name, x) for name, x in self.params.items()}
 
     def _finish(self, step: int) -> None:
+        """Hand the moving averages back to the surrogate, and save the state before `step`."""
         self.runner.programs.averages = self.runner.before(step).get(AVERAGES)
         self._save(step)
 
     def _save(self, step: int) -> None:
+        """Save the state before `step`. If it has given no gradient yet, add the one before as a fallback."""
         if self.manager:
             arrays = {**self.params, **self.runner.before(step)}
             is_unverified = step == len(self.history) > max(self.last_verified, self.earliest)
@@ -194,7 +221,7 @@ def _copied(params: Arrays) -> Arrays:
 
 
 def _saved_or_copied(saved: RunVariables, others: RunVariables) -> RunVariables:
-    """The saved variables themselves, and copies of the others where they are missing.
+    """Return the saved variables themselves, and copies of the others where one is missing or has another shape.
 
     With another `samples=`, say, the moving averages may have another size. They then start anew.
     """
@@ -205,5 +232,5 @@ def _saved_or_copied(saved: RunVariables, others: RunVariables) -> RunVariables:
 
 
 def _is_true(answer: Any) -> bool:
-    """Only a boolean stops the run, not whatever a logging call happens to return."""
+    """Return whether a callback asks to stop. Only a boolean does, not whatever a logging call happens to return."""
     return isinstance(answer, bool | np.bool_) and bool(answer)

@@ -1,4 +1,4 @@
-"""What makes two runs the same, so that one may resume the other."""
+"""Defines when two runs are the same, so that one may resume the other."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,7 +15,10 @@ from scg.training.optimizers import Optimizer
 
 
 def identity(request: Request, optimizer: Optimizer, data: dict[str, str]) -> dict[str, Any]:
-    """As JSON. Later releases compare with it, so the form of `nodes` and `run` is part of the format."""
+    """Return a run's identity, in values that JSON can hold. `data` has the hash of each array of its data set.
+
+    Later releases compare with it, so the form of `nodes` and `run` is part of the checkpoint format.
+    """
     nodes = request.graph.nodes.values()
     run = {
         "optimiser": type(optimizer).__name__,
@@ -28,7 +31,7 @@ def identity(request: Request, optimizer: Optimizer, data: dict[str, str]) -> di
 
 
 def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
-    """The first one, in words."""
+    """Return the first difference between two identities, as the end of a sentence, or None if they match."""
     for name in {**saved["nodes"], **own["nodes"]}:
         there, here = (x["nodes"].get(name, "absent") for x in (saved, own))
         if there != here:
@@ -44,6 +47,7 @@ def difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
 
 
 def _summary(node: Node) -> str:
+    """Describe a node's kind, shape and type, in words that stay the same between releases."""
     details = [f"shape {list(node.expr.shape)}", *(f"{frame.loop.attr.length} steps" for frame in node.scope)]
     if isinstance(node, Param):
         details += [node.value.dtype.name, node.constraint.name]
@@ -53,7 +57,7 @@ def _summary(node: Node) -> str:
 
 
 def _formulas(request: Request) -> dict[str, str]:
-    """A digest of how each draw and cost is computed. Default values have no part in it."""
+    """Return a hash of how each draw and cost is computed. Default values have no part in it."""
     digests: dict[Expr, str] = {}
     graph = request.graph
     roots = {node.name: graph.stacked[node] for node in graph.nodes.values() if node.kind in ("stochastic", "cost")}
@@ -64,13 +68,13 @@ def _formulas(request: Request) -> dict[str, str]:
 
 
 def _numbers(e: Expr) -> bytes:
-    """Rounded, as another machine may compute a constant's last bits differently."""
+    """Return a constant's bytes, rounded to float32 as another machine may compute its last bits differently."""
     with np.errstate(all="ignore"):
         return value_of(e).astype(FLOAT32 if e.is_float else e.dtype).tobytes() if e.op is CONSTANT else b""
 
 
 def _plain(attr: Any) -> Any:
-    """Without what differs between processes."""
+    """Return an operation's attribute with None in place of any object whose text differs between processes."""
     if isinstance(attr, tuple):
         return [_plain(x) for x in attr]
     return attr.length if isinstance(attr, LoopId) else attr if isinstance(attr, str | int | float | range) else None

@@ -13,17 +13,20 @@ from scg.runtime.alignment import axis_name, check_same
 from scg.runtime.signature import Signature, Values, labels_by_name
 from scg.training.dataset import DatasetArray
 
-_SHUFFLED_ROWS = 2**14  # at a time at least, as a generator takes longer to make than a small epoch to run
-_UINT32_ROWS = 2**24  # from which the memory of their order matters
+_SHUFFLED_ROWS = 2**14  # the fewest to shuffle at once, as making a generator costs more than a small epoch
+_UINT32_ROWS = 2**24  # from this many rows on, their order is stored in 32 bits to save memory
 
 
 class MinibatchLoader:
-    """`arrays` has the value of each input, and `fill` changes them in place."""
+    """Holds one array for each input in `arrays`, and overwrites it in place for each step.
+
+    The arrays never move, so compiled programs can be bound to them once.
+    """
 
     def __init__(
         self, signature: Signature, data: Values, inputs: Values | Callable[[int], Values], params: Values
     ) -> None:
-        """`params` matter for their labels alone."""
+        """Check `data` and `inputs`, as `fit` takes them. `params` is read only for its labels."""
         if not (data is None or hasattr(data, "items")):
             raise GraphError(f"`data` goes in a dict by the inputs' names, not in a {type(data).__name__}.")
         self.signature, self.function = signature, inputs if callable(inputs) else None
@@ -51,12 +54,14 @@ class MinibatchLoader:
         self._order, self._block = np.empty(0, int), -1  # a block of the endless order of the rows, and its number
 
     def _source(self, name: str, values: Any) -> DatasetArray:
+        """Wrap one array of `data`, and refuse it unless an input of that name has a batch axis."""
         node, what = self.signature.graph.nodes.get(name), f"`data[{name!r}]`"
         if type(node) is not Input or node.value.ndim == 0:
             raise GraphError(f"{what} needs an input of that name, whose first axis is the batch.")
         return DatasetArray(values, node.value, what)
 
     def _values(self, inputs: Values) -> Mapping[Any, Any]:
+        """Return all inputs' values, with defaults filled in, after checking their names and labels."""
         values = self.signature.arguments(None, inputs)
         if inputs is not None and not self.data.keys().isdisjoint(inputs.keys()):
             raise GraphError(f"Both `data` and `inputs` give {sorted(self.data.keys() & inputs.keys())}.")
@@ -67,13 +72,16 @@ class MinibatchLoader:
         return values
 
     def digest(self) -> dict[str, str]:
+        """Return a hash of each array of the data set, for the run's identity."""
         return {name: source.digest() for name, source in self.data.items()}
 
     def choose_rows(self, seed: int, step: int) -> None:
+        """Select the rows of a step's minibatch, which depend on the seed and the step alone."""
         if self.batch:
             self._rows = self._batch_rows(seed, step * self.batch)
 
     def fill(self, seed: int, step: int) -> None:
+        """Write a step's minibatch, and the values of the user's function of the step, into `arrays`."""
         self.choose_rows(seed, step)
         for name, source in self.data.items():
             source.read(self._rows, self.arrays[name])
@@ -85,7 +93,7 @@ class MinibatchLoader:
             self._changed = names
 
     def locate(self, error: Exception) -> None:
-        """Where an error names an entry of an input, it gets the row of the data set, and the user's own labels."""
+        """Reword an error about an entry of a minibatch, so that it names the data set's row and labels."""
         name, index = getattr(error, "entry", None) or ("", (0,))
         if name not in self.data:
             self.signature.locate(error, self._params, self._inputs)
@@ -96,7 +104,10 @@ class MinibatchLoader:
         vars(error).update(entry=(name, in_data))
 
     def _batch_rows(self, seed: int, position: int) -> np.ndarray:
-        """Each epoch has an order of its own. A batch runs on into the next, so each row is used equally often."""
+        """Return the row indices of the batch that starts at `position` in the endless shuffled order.
+
+        Each epoch has an order of its own. A batch runs on into the next epoch, so each row is used equally often.
+        """
         epochs = -(-_SHUFFLED_ROWS // self.rows)
         block, start = divmod(position, epochs * self.rows)
         if block != self._block:

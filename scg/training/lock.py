@@ -9,9 +9,9 @@ import filelock
 
 @contextmanager
 def locked(path: Path, refusal: Exception) -> Iterator[Callable[[], bool]]:
-    """Raises `refusal` if another holds the path. Gives a test of whether this process is the holder.
+    """Lock a path, or raise `refusal` if it is locked. Yield a test of whether this process owns the lock.
 
-    The operating system frees the lock when its holder dies, and a forked child does not inherit it.
+    The operating system frees the lock when its owner dies, and a forked child does not inherit it.
     """
     lock_file = path.with_name(f".{path.name}.lock")
     lock = filelock.FileLock(lock_file, blocking=False)

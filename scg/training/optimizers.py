@@ -1,6 +1,7 @@
 """Optimisers. They hold no state of their own, so one can serve many runs, or a loop of the user's.
 
-Their formulas run on arrays in `update`, and `fit` compiles them.
+Like constraints, they are written in NumPy, so that one formula serves twice: `update` runs it on arrays, and `fit`
+traces it on nodes and compiles it for the surrogate's back end.
 """
 
 import math
@@ -17,17 +18,27 @@ Arrays = dict[str, np.ndarray]
 
 
 class State(NamedTuple):
+    """What an optimiser remembers between updates.
+
+    Attributes:
+        step: The number of updates so far.
+        moments: The running averages of each parameter's gradient, by the parameter's name.
+    """
+
     step: int
     moments: dict[str, tuple[np.ndarray, ...]]
 
 
 def _decayed(average: Array, decay: float) -> Array:
-    """Where a gradient stays zero, its average would come to rest on a subnormal number, which is slow."""
+    """Return `decay * average`, with subnormal numbers flushed to zero.
+
+    Where a gradient stays zero, its average would otherwise come to rest on one, and arithmetic on those is slow.
+    """
     return np.where(np.abs(average) < np.finfo(average.dtype).tiny, 0, decay * average)
 
 
 def overflowed(old: Array, new: Array) -> Array:
-    """A parameter may hold −∞ from the start, as a mask."""
+    """Return which elements were finite and no longer are. A parameter may hold −∞ from the start, as a mask."""
     return (np.abs(old) < np.inf) & ~(np.abs(new) < np.inf)
 
 
@@ -40,17 +51,39 @@ def overflow_error(name: str) -> NumericalError:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`learning_rate` is a number, or a function of the step, which counts from 0."""
+    """A first-order update rule. A subclass sets `moments`, and defines `change` and perhaps `rates`.
+
+    Attributes:
+        learning_rate: A number, or a function of the step, which counts from 0.
+        moments: How many arrays of state the rule keeps for each parameter.
+    """
 
     learning_rate: float | Callable[[int], float] = 1e-2
-    moments: ClassVar[int]  # arrays of state for each parameter
+    moments: ClassVar[int]
 
     def init(self, params: Mapping[str, Any]) -> State:
+        """Return the state before the first update, for a training loop of your own.
+
+        Args:
+            params: The parameters' values, by name.
+        """
         zeros = {name: np.zeros(np.shape(x), np.result_type(np.asarray(x), 0.0)) for name, x in params.items()}
         return State(0, {name: (x,) * self.moments for name, x in zeros.items()})
 
     def update(self, params: Mapping[str, Any], grads: Mapping[str, Any], state: State) -> tuple[Arrays, State]:
-        """The parameters after one step down the gradient, and the new state. The arguments stay as they are."""
+        """Take one step down the gradient. It changes no argument, and knows nothing of constraints.
+
+        Args:
+            params: The parameters' values, by name.
+            grads: The gradient, by name. A parameter that it leaves out stays as it is.
+            state: What `init` or the last `update` returned.
+
+        Returns:
+            The new parameters and the new state.
+
+        Raises:
+            NumericalError: If a parameter or a moment stops being finite.
+        """
         rates = [float(x) for x in self.rates(self.rate_at(state.step), state.step + 1)]
         new, moments = dict(params), dict(state.moments)
         for name, gradient in grads.items():
@@ -64,6 +97,7 @@ class Optimizer:
         return new, State(state.step + 1, moments)
 
     def rate_at(self, step: int) -> float:
+        """Return the learning rate at a step, and refuse one that is negative or not finite."""
         rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
         try:
             if 0 <= rate < math.inf:
@@ -73,11 +107,11 @@ class Optimizer:
         raise GraphError(f"The learning rate must be a finite number, not negative, but is {rate!r} at step {step}.")
 
     def rates(self, rate: Array, count: Array) -> Sequence[Array]:
-        """The scalars that `change` takes for update number `count`, from 1."""
+        """Return the scalars that `change` takes, given the learning rate and the update's number, from 1."""
         return (rate,)
 
     def change(self, gradient: Array, moments: Sequence[Array], *rates: Array) -> tuple[Array, tuple[Array, ...]]:
-        """What to subtract, and the new moments."""
+        """Return what to subtract from one parameter, and its new moments. It must work on nodes too."""
         raise NotImplementedError
 
     def _check_decays(self, **decays: float) -> None:
@@ -88,6 +122,13 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
+    """Stochastic gradient descent: v ← momentum · v + gradient, then θ ← θ − learning_rate · v.
+
+    Args:
+        learning_rate: A number, or a function of the step, which counts from 0.
+        momentum: The fraction of the velocity v that each step keeps, in [0, 1).
+    """
+
     momentum: float = 0.0
     moments = 1
 
@@ -101,7 +142,16 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Kingma and Ba (2015)."""
+    """The Adam optimiser of Kingma and Ba (2015): θ ← θ − learning_rate · m / (√v + epsilon).
+
+    m and v are bias-corrected moving averages of the gradient and of its square.
+
+    Args:
+        learning_rate: A number, or a function of the step, which counts from 0.
+        beta1: The decay of m, in [0, 1).
+        beta2: The decay of v, in [0, 1).
+        epsilon: Keeps the step finite where v is zero.
+    """
 
     beta1: float = 0.9
     beta2: float = 0.999
@@ -112,7 +162,7 @@ class Adam(Optimizer):
         self._check_decays(beta1=self.beta1, beta2=self.beta2)
 
     def rates(self, rate: Array, count: Array) -> Sequence[Array]:
-        """Both moments start at zero. The corrections for that go here, which saves passes over the arrays."""
+        """Return the learning rate and epsilon with the bias corrections folded in, to save passes over the arrays."""
         unbias = np.sqrt(1 - self.beta2**count)
         return rate * unbias / (1 - self.beta1**count), self.epsilon * unbias
 

@@ -16,9 +16,17 @@ _MOST_ROWS, _MOST_POINTS = 30, 2000
 
 @dataclass(frozen=True, repr=False)
 class Fit(Tabular):
+    """The result of `scg.fit`. It prints as a table.
+
+    Attributes:
+        params: The final value of every parameter, by name.
+        history: The mean cost at each step, before that step's update.
+        resumed_at: How many of the steps came from a checkpoint.
+    """
+
     params: Arrays
-    history: np.ndarray  # the cost at each step, before that step's update
-    resumed_at: int = 0  # how many of the steps came from a checkpoint
+    history: np.ndarray
+    resumed_at: int = 0
 
     def parts(self) -> Sequence[str | Table]:
         steps = len(self.history)
@@ -37,7 +45,13 @@ class Fit(Tabular):
         return [summary, Table(("param", "shape", "value"), rows), *more]
 
     def plot(self, path: FilePath | None = None) -> Any:
-        """The cost at each step, and its running mean. Returns the figure, and saves it if there is a path."""
+        """Plot the cost at each step and its running mean, and return the matplotlib figure.
+
+        It needs the `viz` extra.
+
+        Args:
+            path: A file to save the figure to, if any.
+        """
         figure, axes = require("matplotlib.pyplot", "viz").subplots(figsize=(6.4, 3.6), layout="constrained")
         steps = len(self.history)
         axes.plot(self.history, color="C0", linewidth=0.8, alpha=0.3 if steps >= 100 else 1, label="each step")

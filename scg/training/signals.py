@@ -12,7 +12,11 @@ _USUAL_HANDLERS: dict[int, Any] = {
 
 
 class SignalGuard:
-    """Gives a run time to save. A job scheduler's SIGTERM, or a closed terminal's SIGHUP, would end it at once."""
+    """A context in which SIGTERM and SIGHUP raise `SystemExit`, so that the run can save on its way out.
+
+    By default, a job scheduler's SIGTERM or a closed terminal's SIGHUP would end the process at once. A handler that
+    the user installed stays. Once `are_deferred` is set, Ctrl-C is ignored, and the others wait for the context's end.
+    """
 
     def __init__(self, wanted: bool) -> None:
         numbers = _USUAL_HANDLERS if wanted and threading.current_thread() is threading.main_thread() else ()

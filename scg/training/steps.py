@@ -1,4 +1,8 @@
-"""The steps of a run: the gradient's program and the optimiser's, on arrays that stay where they are."""
+"""Runs the steps of `fit`: the gradient's program and the optimiser's, on arrays that never move.
+
+The optimiser's update has two programs. The quick one has no safeguards, and only flags that one is needed. The guarded
+one is compiled when that first happens, since overflow and a constraint's boundary are rare.
+"""
 
 import dataclasses
 import functools
@@ -26,7 +30,7 @@ _RATE, _CLIP, _OBSERVED = ("rate",), ("clip",), ("observed",)
 
 
 def initial_variables(programs: Programs, optimizer: Optimizer, values: Mapping[str, np.ndarray]) -> RunVariables:
-    """They may share memory with the values, and with each other."""
+    """Return the variables before the first step. They may share memory with `values`, and with each other."""
     variables: RunVariables = dict(programs.current_averages())
     for param in programs.request.wrt:
         value = variables[param.name] = values[param.name]
@@ -39,14 +43,17 @@ def initial_variables(programs: Programs, optimizer: Optimizer, values: Mapping[
 
 
 def memory_needed(programs: Programs, optimizer: Optimizer) -> int:
-    """The bytes of the default values, of the gradient and of both sets of the variables."""
+    """Return the bytes of the default values, of the gradient and of both sets of the variables."""
     return sum(
         p.value.nbytes * (2 + 2 * (1 + optimizer.moments + 2 * p.constraint.binds)) for p in programs.request.wrt
     )
 
 
 class StepRunner:
-    """Keeps two sets of the variables. A step reads one and writes the other, so a failure leaves a whole set."""
+    """Computes gradients and updates on double-buffered variables.
+
+    A step reads one set of the variables and writes the other, so a failure leaves a consistent set.
+    """
 
     def __init__(
         self,
@@ -57,7 +64,7 @@ class StepRunner:
         sets: list[RunVariables],
         others: RunVariables,
     ) -> None:
-        """It takes over the two `sets`: those of the even steps, and of the odd ones."""
+        """Take over `sets`, the variables of even and of odd steps. `others` has the remaining arguments."""
         self.programs, params = programs, programs.request.wrt
         self._sets = sets
         variables = sets[0]
@@ -85,6 +92,7 @@ class StepRunner:
         self._guarded_updates: list[Callable[[], None]] = []  # compiled if they are ever needed
 
     def _bound_updates(self, guarded: bool) -> list[Callable[[], None]]:
+        """Compile the quick or the guarded update, and return its calls for even and for odd steps."""
         programs, left_out = self.programs, set(() if guarded else self._escapes)
         keys = [key for key in self._sets[0] if key not in left_out]
         update = programs.once(
@@ -99,11 +107,11 @@ class StepRunner:
         )
 
     def before(self, step: int) -> RunVariables:
-        """Valid for the step that is next, and for the one before until the next has a gradient."""
+        """Return the variables that a step reads. Those of the last step survive until the next update begins."""
         return self._sets[step % 2]
 
     def cost(self, step: int) -> float:
-        """Also finds the gradient."""
+        """Compute a step's gradient, for `update` to use, and return its mean cost."""
         self._call[()] = step + 1
         self._gradients[step % 2]()
         status = self._status.tolist()
@@ -112,7 +120,7 @@ class StepRunner:
         return status[COST]
 
     def update(self, step: int, rate: float) -> None:
-        """By the quick update. If that finds a fault, or during an escape, by the one with all safeguards."""
+        """Apply the quick update. If it flags a fault, or an escape is under way, apply the guarded one instead."""
         self._rate[()] = rate
         parity, is_escaping = step % 2, self._is_escaping
         if not is_escaping[parity]:
@@ -140,9 +148,11 @@ def _update(
     arrays: Mapping[Hashable, Any],
     keys: Iterable[Hashable],
 ) -> list[Expr]:
-    """The number of faults; if `guarded`, that of the elements which are escaping; and the new variables.
+    """Trace one update of all parameters, on arguments like `arrays`.
 
-    A fault is an element that overflowed or, unless `guarded`, anything that needs a safeguard.
+    Its results are the number of faults; if `guarded`, the number of elements that are escaping from a boundary; and
+    the new variable for each of `keys`. A fault is an element that overflowed or, unless `guarded`, anything that needs
+    a safeguard.
     """
     params, dtype = request.wrt, request.dtype
     context = Context(dtype)

@@ -1,4 +1,4 @@
-"""Decides which error bars of a gradient program to believe."""
+"""Lays out a gradient call's results as columns, and tells which of their error bars to believe."""
 
 import itertools
 from dataclasses import replace
@@ -29,13 +29,22 @@ from scg.uncertainty.plain_sampling import (
 from scg.uncertainty.rare_events import CostTerms
 from scg.uncertainty.saturation import SaturatingFunctions, SaturationMonitor
 
-_CALL_OVERHEAD = 1_000  # as elements
-_BLOCK_WORK, _BLOCK_OF_CALLS = 2**30, 10  # for blocks of repeats; `rows` sizes those of samples
+_CALL_OVERHEAD = 1_000  # the fixed cost of a replication, in elements of work
+_BLOCK_WORK, _BLOCK_OF_CALLS = 2**30, 10  # in a block of replications: elements; replications that call Python
 _SURVEY = 1024  # samples, in which to meet all outcomes
 
 
 class ResultColumns:
-    """A repeat as one row: the cost, then each parameter's gradient. Holds what is the same in all calls."""
+    """The layout of one replication as a row: the cost, then each parameter's flattened gradient.
+
+    It also caches the analyses of the columns that hold for all arguments.
+
+    Attributes:
+        spans: The slice of the row for the cost, and then for each parameter.
+        layout: The name, slice and shape of each parameter.
+        work: Roughly, how many elements one replication computes.
+        block: How many replications to run at a time.
+    """
 
     def __init__(self, programs: Programs) -> None:
         request = programs.request
@@ -44,11 +53,12 @@ class ResultColumns:
         ends = list(itertools.accumulate((param.expr.size for param in request.wrt), initial=1))
         self.spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
         self.layout = [(param.name, span, param.expr.shape) for param, span in zip(request.wrt, self.spans[1:])]
-        self.work = _CALL_OVERHEAD + ends[-1] + request.samples * work_per_sample(request.graph)  # of a repeat
+        self.work = _CALL_OVERHEAD + ends[-1] + request.samples * work_per_sample(request.graph)
         most = _BLOCK_OF_CALLS if calls_python_per_sample(request.graph) else _BLOCK_WORK // self.work
-        self.block = max(most, 1)  # of repeats
+        self.block = max(most, 1)
 
     def by_name(self, row: np.ndarray) -> dict[str, np.ndarray]:
+        """Split a row into the gradient of each parameter, and drop the cost."""
         return {name: row[span].reshape(shape) for name, span, shape in self.layout}
 
     @cached_property
@@ -56,10 +66,11 @@ class ResultColumns:
         return CostTerms(self.request.graph, self.plan.terms, self.request.wrt, self.backend)
 
     def saturation(self, arguments: Arguments) -> SaturationMonitor:
+        """Return a new monitor of the saturating functions, at these arguments."""
         return SaturationMonitor(self._saturating_functions, arguments)
 
     def exact(self, constant: np.ndarray, replications: int, saturation: SaturationMonitor) -> np.ndarray:
-        """Which of the columns that have not varied in so many repeats never will."""
+        """Return which of the `constant` columns, which have not varied in so many replications, never will."""
         smooth, arguments = self._smooth, saturation.arguments
         if (constant & smooth & self._may_saturate).any() and saturation.may_hide_noise:
             smooth = smooth & ~self._may_saturate
@@ -72,12 +83,15 @@ class ResultColumns:
         return exact
 
     def fixed(self, arguments: Arguments) -> np.ndarray:
-        """The columns that no draw reaches, or only through a factor of zero."""
+        """Return which columns no draw reaches, or only through a factor of zero."""
         averages = np.ones(self.loss.state.size)
         return np.concatenate([x.ravel() for x in self._exactness.fixed({**arguments, AVERAGES: averages})])
 
     def diagnostics(self, moments: Moments, unreliable: np.ndarray, constant: np.ndarray, every: bool) -> list[str]:
-        """A sentence for each result with a doubtful element; unless `every`, only if those are a good part of it."""
+        """Return a warning for the cost and for each parameter that has `unreliable` columns.
+
+        Unless `every` is set, those must be half of its elements, or hold half of its variance.
+        """
         sentences = []
         subjects = ["The cost", *(f"The gradient in {name!r}" for name, _, _ in self.layout)]
         for subject, span in zip(subjects, self.spans):
@@ -94,7 +108,7 @@ class ResultColumns:
         return sentences
 
     def _least_probability(self, arguments: Arguments) -> float:
-        """Of a joint outcome, if a repeat is a function of few such outcomes and nothing else. Otherwise 0."""
+        """Return the probability of the rarest joint outcome of the draws, or 0 if a survey does not meet all."""
         if self._outcomes is None:
             return 0.0
         log_probs, *draws = self._outcomes(with_fixed_noise(arguments))
@@ -104,6 +118,10 @@ class ResultColumns:
 
     @cached_property
     def _outcomes(self) -> Program | None:
+        """A program that samples the joint log-probability and the draws.
+
+        It is None unless the results depend on nothing random but independent samples of a few discrete draws.
+        """
         request, graph = self.request, self.request.graph
         nodes = [node for node in graph.stochastic if node.expr in self.plan.facts.checks.needed]
         noiseless = set(nodes) <= set(self.plan.detached)
@@ -116,7 +134,7 @@ class ResultColumns:
 
     @cached_property
     def _exactness(self) -> Exactness:
-        """Of the same estimators on a few independent samples."""
+        """The exactness analysis of the same estimators, on at most two independent samples."""
         count = min(self.request.samples, 2)
         tiling = Tiling(self.request.graph, count, count, Sampling())
         with compiling():
@@ -126,10 +144,12 @@ class ResultColumns:
 
     @cached_property
     def _smooth(self) -> np.ndarray:
+        """Whether each column is free of jumps and kinks in the noise."""
         return self._by_column(self._exactness.smooth)
 
     @cached_property
     def _may_saturate(self) -> np.ndarray:
+        """Whether the noise reaches each column through a saturating function."""
         return self._by_column(self._exactness.may_saturate)
 
     @cached_property
@@ -137,8 +157,10 @@ class ResultColumns:
         return SaturatingFunctions(self.loss, self.backend)
 
     def _by_column(self, by_result: list[bool]) -> np.ndarray:
+        """Repeat a flag for the cost and for each parameter over their columns."""
         return np.repeat(by_result, [span.stop - span.start for span in self.spans])
 
 
 def columns_of(programs: Programs) -> ResultColumns:
+    """Return the columns of a surrogate's programs, which are analysed only once."""
     return programs.once(ResultColumns, lambda: ResultColumns(programs))

@@ -1,4 +1,4 @@
-"""Gradients with standard errors, from independent repeats of a call."""
+"""Estimates a gradient with standard errors, from independent replications of a call."""
 
 import math
 import warnings
@@ -25,16 +25,30 @@ _MOST_ROWS = 8  # of one parameter, in the table
 
 @dataclass(repr=False, eq=False)
 class Estimate(Tabular):
-    """Means over the repeats and their standard errors, in float64."""
+    """The result of `Surrogate.estimate`: means over the repeats and their standard errors, in float64.
+
+    It prints as a table.
+
+    Attributes:
+        grad: The mean gradient, by parameter name.
+        stderr: The standard error of each element of `grad`.
+        cost: The mean total cost.
+        cost_stderr: The standard error of `cost`.
+        repeats: How many independent calls were averaged.
+        reached: Whether the precision that `rtol` and `atol` ask for was reached. It is None without them.
+        doubts: Sentences on why an error bar may be too small, or why the run stopped short.
+        reached_length: For each loop with `until` and a length, by its line of source, the fraction of the samples that
+            took all its steps.
+    """
 
     grad: dict[str, np.ndarray]
     stderr: dict[str, np.ndarray]
     cost: float
     cost_stderr: float
     repeats: int
-    reached: bool | None  # the precision that `rtol` and `atol` ask for; None without them
-    doubts: list[str]  # why an error bar may be too small
-    reached_length: dict[str, float]  # by the line of each loop with `until` and a length: the share that ran it all
+    reached: bool | None
+    doubts: list[str]
+    reached_length: dict[str, float]
 
     def parts(self) -> Sequence[str | Table]:
         rows = [("cost", f"{self.cost:.6g}", f"{self.cost_stderr:.2g}")]
@@ -55,6 +69,7 @@ class Estimate(Tabular):
 
 
 def element(name: str, index: Sequence[Any]) -> str:
+    """Return the label of an array's element, such as "w[1, 2]"."""
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
@@ -65,6 +80,7 @@ def _rms(x: np.ndarray) -> float:
 def estimate(
     replicator: Replicator, repeats: int, rtol: float | None, atol: float | None, max_repeats: int | None
 ) -> Estimate:
+    """Carry out `Surrogate.estimate`, and issue its diagnostics as one warning at the user's line."""
     repeats = checked_count(repeats, "repeats", 2)
     if max_repeats is not None:
         repeats = min(repeats, checked_count(max_repeats, "max_repeats", 2))
@@ -89,7 +105,7 @@ def estimate(
 
 
 class Replications:
-    """The moments of the repeats so far."""
+    """The running moments of a call's replications, and the monitors that judge their error bars."""
 
     def __init__(self, replicator: Replicator, progress: Progress | None = None) -> None:
         self.replicator, self.arguments, self.progress = replicator, replicator.arguments, progress
@@ -108,7 +124,7 @@ class Replications:
         return self.columns.saturation(self.arguments)
 
     def extend(self, count: int) -> None:
-        """To so many repeats in all."""
+        """Run replications until there are `count` in all."""
         while self.moments.count < count:
             if self.progress and self.moments.count:
                 self.progress.total = count
@@ -116,11 +132,11 @@ class Replications:
             self.moments.draw(self.replicator, min(count - self.moments.count, self.columns.block))
 
     def unreliable(self, suspect: np.ndarray, constant: np.ndarray) -> np.ndarray:
-        """The columns whose variance rests on too few repeats or on none, unless they are exact."""
+        """Return which of the `suspect` or `constant` columns cannot be shown to be exact."""
         return (suspect | constant) & ~self.columns.exact(constant, self.moments.count, self.saturation)
 
     def diagnostics(self) -> list[str]:
-        """Those that hold whatever the tolerance."""
+        """Return the reasons to distrust the error bars that hold whatever the tolerance."""
         found = self._result_diagnostics()
         hidden = self.saturation.diagnostic(self.samples)
         terms = self.columns.plan.terms
@@ -130,6 +146,7 @@ class Replications:
         return [*found, *filter(None, [hidden])]
 
     def _result_diagnostics(self) -> list[str]:
+        """Return the warnings that the results' own moments give, with no monitor of rare events."""
         moments, columns = self.moments, self.columns
         suspect = ~moments.is_reliable
         if not suspect.any():
@@ -142,7 +159,11 @@ class Replications:
 
 
 def _until_precise(run: Replications, count: int, most: int, rtol: float, atol: float) -> tuple[bool, list[str]]:
-    """Looks seldom, and only at variances that many repeats share: a lucky small one then hardly ends the run."""
+    """Grow the run from `count` to at most `most` replications. Return whether it is precise, and its diagnostics.
+
+    Interim analyses are few, and accept only variances with a large effective sample size. So a variance that is small
+    by luck hardly ever ends the run.
+    """
     moments, columns = run.moments, run.columns
     while True:
         run.extend(count)

@@ -1,4 +1,4 @@
-"""Watches each term of the costs, because one that a rare event switches on leaves no trace in their sum."""
+"""Monitors each term of the costs, because one that a rare event switches on leaves no trace in their sum."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -27,9 +27,13 @@ _FEW_EVENTS = 2.5  # An event that is expected this often may well not happen at
 
 
 class CostTerms:
-    """The random terms of the costs, with a column for each element that is watched.
+    """The random terms of the costs, with a column for each element that is monitored.
 
     Log-densities are left out: they have no rare values of their own, yet many are constant.
+
+    Attributes:
+        has_gradient: Whether a parameter reaches each column.
+        has_switch: Whether each column depends on an operation that a rare event could switch.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class CostTerms:
 
     @cached_property
     def program(self) -> Program:
+        """A program that samples a block of rows, with all columns."""
         return self.backend(self._rows(self.block))
 
     @cached_property
@@ -62,10 +67,11 @@ class CostTerms:
         return Exactness(self._rows(1))
 
     def widths(self, arguments: Arguments) -> np.ndarray:
-        """By how much each column can change at most."""
+        """Return the width of the range in which each column must lie, at these arguments."""
         return np.repeat([high - low for low, high in ranges_at(self.columns, arguments)], self.sizes)
 
     def describe(self, column: int) -> str:
+        """Return the start of a sentence that names a column's term and its line of source."""
         e = self.terms[int(np.searchsorted(self.sizes.cumsum(), column, "right"))].expr
         return f"A term of the costs, in {self.graph.context.describe(e)} at {e.site},"
 
@@ -74,18 +80,25 @@ class CostTerms:
 
 
 def _may_switch(e: Expr) -> bool:
+    """Return whether e can be constant in most samples and differ in a few, as a jump or an exponential can."""
     is_exponential = e.op in (logaddexp, LOGSUMEXP) or (e.op is power and scalar_of(e.args[1]) is None)
     return is_event(e) or e.op in SATURATING or is_exponential or (e.op is STOCHASTIC and e.context.is_discrete(e))
 
 
 def _watched(term: Term) -> Expr:
-    """Many a step of a loop is out of reach, so steps are summed."""
+    """Return a term's columns: its elements, or their sum if it is large or in a loop.
+
+    Many steps of a loop are never reached, and would look like rare events.
+    """
     apart = term.value.size <= _MOST_ELEMENTS and unstacked(term.expr) is term.expr
     return (term.value if apart else term.value.sum()).ravel()
 
 
 class RareEventMonitor:
-    """Draws samples of its own, as many as the run that it stands for, or until all terms have varied enough."""
+    """Finds terms of the costs that have hardly varied, at the arguments of one call.
+
+    It draws samples of its own, until all terms have varied enough or it has as many as the run that it judges.
+    """
 
     def __init__(self, terms: CostTerms, arguments: Arguments) -> None:
         self.terms, self.arguments, self.moments = terms, arguments, Moments()
@@ -93,11 +106,11 @@ class RareEventMonitor:
         self.varied_often, self.varied_at_all = np.zeros((2, terms.sizes.sum()), bool)
 
     def diagnostic(self, samples: int) -> str | None:
-        """Unless each term that a parameter reaches has varied often."""
+        """Return a warning if a term that a parameter reaches has not varied often in so many samples."""
         return self._diagnostic(self._unsettled(self.terms.has_gradient, self.varied_often, samples), samples)
 
     def cost_diagnostic(self, samples: int, stderr: float) -> str | None:
-        """If any term has hardly varied at all, and could move the cost by more than this standard error."""
+        """Return a warning if a term has hardly varied at all, yet could move the cost by more than `stderr`."""
         unsettled = self._unsettled(self.terms.has_switch, self.varied_at_all, samples)
         if unsettled.any():
             unsettled &= self._widths * _FEW_EVENTS > stderr * samples
@@ -108,6 +121,10 @@ class RareEventMonitor:
         return self.terms.widths(self.arguments)
 
     def _unsettled(self, watched: np.ndarray, settled: np.ndarray, samples: int) -> np.ndarray:
+        """Sample until all `watched` columns are `settled`, up to `samples`. Return those that are not.
+
+        `settled` is `varied_often` or `varied_at_all`, which this updates in place.
+        """
         moments = self.moments
         while (watched > settled).any() and moments.count < samples:
             first = not moments.count

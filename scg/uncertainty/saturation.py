@@ -1,7 +1,7 @@
-"""Watches the continuous functions that level off, such as tanh.
+"""Monitors the continuous functions that saturate, such as tanh.
 
-With a wide argument, one is a step whose whole slope lies where few samples land. The repeats then agree, and are
-wrong. Nothing in the results shows that, so the functions themselves are sampled.
+With a widely spread argument, such a function acts as a step, whose whole slope lies where few samples land. The
+replications then agree, and are wrong. Nothing in the results shows that, so the functions themselves are sampled.
 """
 
 from collections.abc import Iterator
@@ -24,19 +24,26 @@ from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_n
 from scg.uncertainty.slope_counters import ArgumentSlopeCounter, SlopeCounter, ValueSlopeCounter
 from scg.uncertainty.value_ranges import ranges_at
 
-# Each changes near 0, on a scale of 1. Far from it, each is level or overflows, but for softplus, whose slope is level.
+# Each changes near 0, on a scale of 1. Far from it, each is flat or overflows, but for softplus, whose slope is flat.
 SATURATING = (ew.tanh, ew.sigmoid, ew.arctan, ew.exp, ew.expm1, ew.cosh, sp.erf, sp.erfc, sp.ndtr, ew.softplus)
 _RAMPS = (ew.maximum, ew.minimum, ew.absolute, ew.softplus, ew.logaddexp)
 _LEAST_SAMPLES, _LARGEST_BLOCK = 16, 256
 
 
 def is_distribution_function(e: Expr) -> bool:
-    """One with a shape, which sets the scale on which it saturates."""
+    """Return whether e is a CDF or the like, whose shape parameter sets the scale on which it saturates."""
     return e.op is sp.stdtr or e.op.smoothness.has_shape_parameters
 
 
 class SaturatingFunctions:
-    """The functions in the costs and the densities that may level off, and whose arguments are random."""
+    """The functions in the costs and the densities that may saturate, and whose arguments are random.
+
+    Attributes:
+        by_argument: Those that change near an argument of 0, and so are judged by their arguments.
+        by_value: Other formulas that may act as a step, which are judged by their values.
+        differentiated: Those of both kinds that a pathwise gradient passes through.
+        watched: The flattened expression to sample for each of `by_argument`, and then of `by_value`.
+    """
 
     def __init__(self, loss: Loss, backend: Backend) -> None:
         graph, plan = loss.plan.request.graph, loss.plan
@@ -71,11 +78,12 @@ class SaturatingFunctions:
 
     @cached_property
     def program(self) -> Program:
+        """A program that samples a block of rows of each of `watched`."""
         return self.backend(sample_rows(self.graph, self.watched, self.block))
 
 
 def _saturating_part(e: Expr, random: set[Expr]) -> Expr | None:
-    """The saturating function that e is, or that it holds out of sight."""
+    """Return e if it saturates, or a saturating function implicit in it, as softplus is in logaddexp. Else None."""
     with derived_from(e):
         if e.op is ew.logaddexp:
             return ew.softplus(e.args[0] - e.args[1])
@@ -87,7 +95,7 @@ def _saturating_part(e: Expr, random: set[Expr]) -> Expr | None:
 
 
 def _probabilities(node: Stochastic, random: set[Expr]) -> list[Expr]:
-    """These densities are written in logits, so the function that gives their slope is out of sight."""
+    """Return the sigmoid or exp of a discrete node's random logits, which its density holds only implicitly."""
     d = node.distribution
     if not (isinstance(d, Bernoulli | Classes) and isinstance(d.logits, Expr) and d.logits in random):
         return []
@@ -96,7 +104,7 @@ def _probabilities(node: Stochastic, random: set[Expr]) -> list[Expr]:
 
 
 def _may_be_a_step(e: Expr, moved: set[Expr]) -> bool:
-    """Such as x / (|x| + tiny), a clipped line, or the difference of two ramps."""
+    """Return whether e has a form that can act as a step: x / (|x| + tiny), a clipped line, or ramp minus ramp."""
     inner = [_unmarked(arg).op for arg in e.args if arg in moved]
     if e.op in (ew.maximum, ew.minimum):
         return (ew.minimum if e.op is ew.maximum else ew.maximum) in inner
@@ -106,24 +114,25 @@ def _may_be_a_step(e: Expr, moved: set[Expr]) -> bool:
 
 
 def _unmarked(e: Expr) -> Expr:
+    """Return e without the markers that only name it or delimit a formula."""
     while e.op in (NAMED, FORMULA, FORMULA_INPUT):
         e = e.args[0]
     return e
 
 
 class SaturationMonitor:
-    """At the arguments of one call. It draws samples of its own, and only when a question needs them."""
+    """Samples the saturating functions at the arguments of one call, as far as each question needs."""
 
     def __init__(self, functions: SaturatingFunctions, arguments: Arguments) -> None:
         self.functions, self.arguments, self.count = functions, arguments, 0
 
     @cached_property
     def may_hide_noise(self) -> bool:
-        """Whether a function is level in most samples, though a draw could change it."""
+        """Whether a function is saturated in most samples, though a draw could change it."""
         return any(x.is_mostly_saturated and x not in self._always_saturated for x in self._by_argument)
 
     def diagnostic(self, samples: int) -> str | None:
-        """About a pathwise gradient from so many samples."""
+        """Return a warning if too few of so many samples land on the slope of a function that is differentiated."""
         if not self.functions.differentiated:
             return None
         while counter := next(self._lacking(min_effective_size(samples)), None):
@@ -139,17 +148,20 @@ class SaturationMonitor:
         return None
 
     def _lacking(self, least: float) -> Iterator[SlopeCounter]:
+        """Yield the counters of differentiated steep functions with fewer than `least` samples on their slopes."""
         watched = (counter for counter in self._counters if counter.function in self.functions.differentiated)
         return (
             counter for counter in watched if counter.has_fewer_than(least) and counter not in self._always_saturated
         )
 
     def _draw(self) -> list[np.ndarray]:
+        """Sample a new block of each watched expression."""
         self.count += self.functions.block
         return self.functions.program(with_fixed_noise(self.arguments, self.count))
 
     @cached_property
     def _counters(self) -> list[SlopeCounter]:
+        """A counter for each watched function, started on a first few samples."""
         functions = self.functions
         blocks = [self._draw() for _ in range(0, _LEAST_SAMPLES, functions.block) if functions.watched]
         firsts = (np.concatenate(rows) for rows in zip(*blocks))
@@ -164,6 +176,7 @@ class SaturationMonitor:
 
     @cached_property
     def _always_saturated(self) -> set[SlopeCounter]:
+        """The counters of the functions that no draw can bring out of saturation, such as tanh(x + 50)."""
         ranges = ranges_at(self.functions.watched, self.arguments)
         return {
             counter

@@ -6,14 +6,22 @@ from scg.ir.expr import Expr
 from scg.ir.ops import elementwise as ew
 
 _MOST_ELEMENTS = 64  # of a function whose elements are judged one by one
-_SLOPED = 1e-3, 3.0  # the sizes of an argument that count as a hit; the winner of a cold softmax has less
+_SLOPED = 1e-3, 3.0  # the sizes of an argument that lie on the slope; the winner of a cold softmax has less
 _WIDE = 50  # the standard deviation from which an argument mostly steps over those
-_WITHIN_REACH = 6  # standard deviations
-_PLATEAU, _ON_A_PLATEAU = 0.05, 3  # its share of the range of values, and how many samples it must hold
+_WITHIN_REACH = 6  # the most standard deviations from an argument's mean to the slope
+_PLATEAU, _ON_A_PLATEAU = 0.05, 3  # a plateau's fraction of the range of values, and how many samples it must hold
 
 
 class SlopeCounter:
-    """By element. A first block of samples says which are steep, and where their slopes lie."""
+    """Counts, for each element of a function, the samples that land on its slope.
+
+    The first block of samples decides which elements are steep, and where their slopes lie.
+
+    Attributes:
+        on_slope: The count for each element.
+        steep: Whether most samples step over each element's slope.
+        varies: Whether each element differs between samples at all.
+    """
 
     steep: np.ndarray
     varies: np.ndarray
@@ -25,16 +33,24 @@ class SlopeCounter:
         self.on_slope += self._on_slope(rows).sum(0)
 
     def has_fewer_than(self, least: float) -> bool:
+        """Return whether a steep element's count is below `least`.
+
+        A large array is judged as a whole, and only if most of its varying elements are steep.
+        """
         if self.steep.size <= _MOST_ELEMENTS:
             return bool((self.on_slope[self.steep] < least).any())
         return bool(2 * self.steep.sum() > self.varies.sum() and self.on_slope[self.steep].sum() < least)
 
     def _on_slope(self, rows: np.ndarray) -> np.ndarray:
+        """Return which entries of a block of samples lie on the slope."""
         raise NotImplementedError
 
 
 class ArgumentSlopeCounter(SlopeCounter):
-    """For a function that changes near 0, on a scale of 1. An argument of 0 is left out: `until` may have set it."""
+    """Counts by the argument, for a function that changes near 0 on a scale of 1.
+
+    An argument of exactly 0 is left out, as a loop's `until` may have set it.
+    """
 
     def __init__(self, function: Expr, first: np.ndarray) -> None:
         self._first, self._counted = first, np.isfinite(first) & (first != 0)
@@ -48,12 +64,13 @@ class ArgumentSlopeCounter(SlopeCounter):
 
     @property
     def is_mostly_saturated(self) -> bool:
+        """Whether some element varies, but was saturated in most of the first samples."""
         saturated = (self.is_saturated(self._first) & self._counted).sum(0)
         return bool((self.varies & (2 * saturated > self._counted.sum(0))).any())
 
     @np.errstate(all="ignore")
     def is_saturated(self, x: np.ndarray) -> np.ndarray:
-        """Where rounding leaves the function at its limit; or for softplus, its slope."""
+        """Return at which arguments the function rounds to its limit. For softplus, its derivative counts."""
         e = self.function
         op, x = ew.sigmoid if e.op is ew.softplus else e.op, x.astype(e.dtype)
         return op.evaluate(e, x) == op.evaluate(e, np.copysign(np.inf, x).astype(e.dtype))
@@ -64,7 +81,10 @@ class ArgumentSlopeCounter(SlopeCounter):
 
 
 class ValueSlopeCounter(SlopeCounter):
-    """For any continuous function of continuous noise. If its values lie on two plateaus, a slope joins them."""
+    """Counts by the value, for any continuous function of continuous noise.
+
+    If its values lie on two plateaus, a slope must join them.
+    """
 
     @np.errstate(all="ignore")
     def __init__(self, function: Expr, first: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""How far the draws of one call can move an expression."""
+"""Bounds how far the draws of one call can move an expression, by interval arithmetic."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,10 @@ _LARGEST_NORMAL = 9.0  # The smallest uniform, 2⁻⁵³, gives 8.6.
 
 
 def ranges_at(values: Sequence[Expr], arguments: Arguments) -> list[tuple[float, float]]:
-    """For each, two numbers between which it lies in all elements, at these parameters and inputs."""
+    """Return a lower and an upper bound on all elements of each expression, at these parameters and inputs."""
 
     def narrowed(e: Expr, args: list[Expr]) -> Expr:
+        """Bound an argument by its present values, and noise by the largest draw."""
         if e.op is ARGUMENT and e.dtype != BITS:
             return argument(e.context, e.attr.name, e.shape, e.dtype, Interval.of(np.asarray(arguments[e.attr.name])))
         if e.op is NOISE:

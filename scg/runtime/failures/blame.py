@@ -17,6 +17,8 @@ ElementIndex = tuple[int, ...]
 
 
 class Blame(NamedTuple):
+    """Where a NaN or an infinity starts: the operation, the cause in words, and the argument's entry if any."""
+
     expr: Expr
     what: str
     entry: Entry | None = None
@@ -26,13 +28,16 @@ class Blame(NamedTuple):
 
 
 class Origins:
-    """Numbers, from 1, each element in which a NaN or an infinity starts. Only the one at fault is put into words."""
+    """Gives an id, from 1, to each element in which a NaN or an infinity starts.
+
+    Indexing by an id returns its `Blame`. That is built on demand, as only the origin at fault needs words.
+    """
 
     def __init__(self) -> None:
         self._starts, self._describers = [1], list[Callable[[int], Blame]]()
 
     def add(self, mask: np.ndarray, describe: Callable[[int], Blame]) -> np.ndarray:
-        """The numbers of the mask's elements, and 0 elsewhere. `describe(k)` is for the kth of them."""
+        """Return new ids for the mask's elements, and 0 elsewhere. `describe(k)` must explain the kth of them."""
         start, origin_ids = self._starts[-1], np.zeros(mask.shape, np.int64)
         self._starts.append(start + int(np.count_nonzero(mask)))
         self._describers.append(describe)
@@ -45,15 +50,17 @@ class Origins:
 
 
 def index_of(place: Any, shape: tuple[int, ...]) -> ElementIndex:
+    """Return the index of the element at a flat position."""
     return tuple(map(int, np.unravel_index(place, shape)))
 
 
 def at(index: ElementIndex) -> str:
+    """Return " at [i, j]" for a message, or nothing for a scalar."""
     return f" at {list(index)}" if index else ""
 
 
 def holding(name: Any, values: Any, index: ElementIndex) -> tuple[str, Entry | None]:
-    """An argument that the user named is an entry. Others, such as a Hessian's vector, are only described."""
+    """Return words for what an argument holds at an index, and its entry if it is a parameter or an input."""
     words = f"{name!r} holds {np.asarray(values)[index]:g}{at(index)}"
     return words, (name, index) if isinstance(name, str) else None
 
@@ -61,7 +68,10 @@ def holding(name: Any, values: Any, index: ElementIndex) -> tuple[str, Entry | N
 def entries_behind(
     e: Expr, index: ElementIndex, steps: Mapping[Expr, int], computed: bool
 ) -> Iterator[tuple[Hashable, ElementIndex]]:
-    """The arguments' entries that an element is a copy of; or with `computed`, an elementwise function of."""
+    """Yield the name and index of each argument's entry that an element of e is a copy of.
+
+    With `computed`, also follow elementwise operations. `steps` has the current step of each loop under way.
+    """
     pending, seen = [(e, _unbroadcast(index, e))], set()
     while pending:
         e, index = key = pending.pop()
@@ -86,4 +96,5 @@ def entries_behind(
 
 
 def _unbroadcast(index: ElementIndex, e: Expr) -> ElementIndex:
+    """Return the index into e of the element that broadcasting puts at `index`."""
     return tuple(k if size > 1 else 0 for k, size in zip(index[len(index) - e.ndim :], e.shape))

@@ -1,6 +1,6 @@
-"""Finds what went wrong in a call, by running it again slowly. So the fast path needs only one flag.
+"""Finds what went wrong in a call by running it again slowly, so that the fast path needs only one flag.
 
-Each element that is not finite carries the number of its origin along. So a NaN that is masked takes no blame.
+Each element that is not finite carries the id of its origin along. So a NaN that is masked takes no blame.
 """
 
 import functools
@@ -25,7 +25,8 @@ from scg.ir.regions import LoopRun, Region
 from scg.runtime.failures.blame import Blame, ElementIndex, Origins, at, entries_behind, holding, index_of
 from scg.runtime.failures.probe import NO_STEP, LoopProbe
 
-_LONG_LOOP, _MOST_LOOPED = 20_000, 500_000  # operations in NumPy: that repay compiling a loop; and in all loops
+_LONG_LOOP = 20_000  # interpreted operations, beyond which compiling a loop is quicker
+_MOST_LOOPED = 500_000  # interpreted operations in all loops, beyond which a diagnosis gives up
 _MOST_REPLAYS = 20  # of single steps, on the way back from one value
 
 
@@ -34,11 +35,12 @@ class TooSlow(Exception):
 
 
 def _operations(block: Region) -> int:
+    """Return how many operations a region runs at most, counting each step of its loops."""
     return sum(x.loop_id.length * _operations(x.body) if isinstance(x, LoopRun) else 1 for x in block.items)
 
 
 def _has_state(block: Region) -> bool:
-    """A step of such a loop cannot be taken again alone."""
+    """Return whether a region uses a black box's state, in which case one step cannot be replayed alone."""
     return any(
         _has_state(x.body) if isinstance(x, LoopRun) else x.op is OPEN_STATE or x.op is BLACKBOX and x.attr.box.state
         for x in block.items
@@ -46,13 +48,13 @@ def _has_state(block: Region) -> bool:
 
 
 def _worst(value: Any) -> ElementIndex:
-    """The first NaN, else the first infinity."""
+    """Return the index of the first NaN, or else of the first infinity."""
     nan = np.isnan(value)
     return index_of(np.argmax(nan if nan.any() else np.isinf(value)), nan.shape)
 
 
 def _carried(e: Expr, i: int, args: Sequence[Any], origin_ids: np.ndarray) -> np.ndarray:
-    """For each element of e, the number of an element of argument i that reaches it."""
+    """Return, for each element of e, the origin id of an element of argument i that reaches it, or 0."""
     if e.op is where:
         return np.where(args[0] == (i == 1), origin_ids, 0)
     if e.op is exclude:
@@ -72,17 +74,29 @@ def _carried(e: Expr, i: int, args: Sequence[Any], origin_ids: np.ndarray) -> np
 
 
 class Diagnosis(Reference):
+    """An interpreter that traces each NaN and infinity to its origin, and raises at a failed requirement.
+
+    Attributes:
+        culprits: The expression to blame for each requirement, by the id that its violation holds.
+        inputs: The names of the graph's inputs.
+        origin_ids: For each live value that is not all finite, the origin of each element, or 0 if it is finite.
+        steps: The current step of each loop under way.
+    """
+
     def __init__(self, results: Sequence[Expr], culprits: Mapping[int, Expr], inputs: Sequence[str]) -> None:
         super().__init__(results)
         self.culprits, self.inputs, self.origins = culprits, inputs, Origins()
-        self.origin_ids: dict[Expr, np.ndarray] = {}  # of the values that are not all finite
-        self.steps: dict[Expr, int] = {}  # of the loops under way
+        self.origin_ids: dict[Expr, np.ndarray] = {}
+        self.steps: dict[Expr, int] = {}
         self.looped = self.replays = 0
         self.probe = functools.cache(LoopProbe)
 
     @np.errstate(all="ignore")
     def explain(self, arguments: Arguments, watched: Mapping[int, str]) -> NumericalError | None:
-        """The error for the first failed requirement, else for the first watched result that is not finite."""
+        """Return the error for the first failed requirement, else for the first watched result that is not finite.
+
+        `watched` maps a result's position to its name in the message. If nothing is wrong, return None.
+        """
         self.arguments = arguments
         try:
             results = self(arguments)
@@ -99,6 +113,7 @@ class Diagnosis(Reference):
         return None
 
     def evaluate(self, e: Expr, args: Sequence[Any]) -> Any:
+        """Compute e, raise if it is a failed requirement, and record the origins of what is not finite."""
         value = super().evaluate(e, args)
         if e.op is VIOLATION and value.any():
             raise self._violation(e, args[1], index_of(np.argmax(value), value.shape))
@@ -112,6 +127,7 @@ class Diagnosis(Reference):
         self.origin_ids.pop(e, None)
 
     def _violation(self, e: Expr, values: Any, index: ElementIndex) -> NumericalError:
+        """Return the error for a requirement that fails in the element at `index`."""
         culprit, values = self.culprits[e.attr.culprit], np.broadcast_to(values, e.shape)
         message = complaint(e.attr.description, e.attr.domain, f"{values[index]:g}")
         place, entry = self._place(e.args[1], index, self.steps, False)
@@ -125,7 +141,7 @@ class Diagnosis(Reference):
     def _place(
         self, e: Expr, index: ElementIndex, steps: Mapping[Expr, int], computed: bool
     ) -> tuple[str, Entry | None]:
-        """Words for where an offending element is: in the data if that can be told, else in the user's array."""
+        """Return words for where an offending element is, and its entry if it can be traced to an argument."""
         for name, position in entries_behind(e.args[0] if e.op is exclude else e, index, steps, computed):
             if name in self.inputs or not computed:
                 words, entry = holding(name, self.arguments[name], position)
@@ -136,6 +152,7 @@ class Diagnosis(Reference):
     # --- following the origins
 
     def _origin_ids(self, e: Expr, value: Any) -> np.ndarray | None:
+        """Return the origin ids of a value, or None if it is finite. Arguments and constants get theirs here."""
         if e not in self.origin_ids and e.is_float and e.op in (ARGUMENT, CONSTANT) and not np.isfinite(value).all():
             whole = np.broadcast_to(self.arguments[e.attr.name] if e.op is ARGUMENT else e.op.evaluate(e), e.shape)
 
@@ -149,12 +166,13 @@ class Diagnosis(Reference):
         return self.origin_ids.get(e)
 
     def _blame(self, e: Expr, value: np.ndarray, index: ElementIndex) -> Blame | None:
+        """Return the origin of one element, or None if it has none."""
         origin_ids = self._origin_ids(e, value)
         origin_id = 0 if origin_ids is None else int(np.broadcast_to(origin_ids, np.shape(value))[index])
         return self.origins[origin_id] if origin_id else None
 
     def _inherited(self, e: Expr, args: Sequence[Any], test: Any, wanted: np.ndarray) -> np.ndarray:
-        """For the wanted elements, the number of an operand's element that passes the test."""
+        """Return, for the `wanted` elements of e, the origin id of an operand's element that passes `test`."""
         found = np.zeros(e.shape, np.int64)
         for i, (arg, x) in enumerate(zip(e.args, args)):
             if (origin_ids := self._origin_ids(arg, x)) is not None and (matches := test(x)).any():
@@ -162,7 +180,7 @@ class Diagnosis(Reference):
         return found
 
     def _trace(self, e: Expr, args: Sequence[Any], value: np.ndarray) -> np.ndarray:
-        """A NaN is blamed on an earlier NaN, and an infinity on an earlier infinity; else on e itself."""
+        """Return the origin ids of e. A NaN comes from an earlier NaN, an infinity from an infinity, or else from e."""
         nan, infinite = np.isnan(value), np.isinf(value)
         origin_ids = self._inherited(e, args, np.isnan, nan) if nan.any() else np.zeros(e.shape, np.int64)
         if infinite.any():
@@ -173,6 +191,7 @@ class Diagnosis(Reference):
         return origin_ids + self._started(e, args, value, fresh) if fresh.any() else origin_ids
 
     def _used_in(self, e: Expr, origin_ids: np.ndarray) -> np.ndarray:
+        """Return new ids that blame e, which uses a constant, wherever the old ones blame the constant."""
         inherited = origin_ids[origin_ids > 0]
 
         def describe(k: int) -> Blame:
@@ -182,6 +201,7 @@ class Diagnosis(Reference):
         return self.origins.add(np.asarray(origin_ids > 0), describe)
 
     def _started(self, e: Expr, args: Sequence[Any], value: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+        """Return new origin ids for the `fresh` elements, which e itself has made NaN or infinite."""
         places, results, steps = np.flatnonzero(fresh), value[fresh], dict(self.steps)
         is_elementwise = isinstance(e.op, Elementwise) or e.op is CHECKED
         operands = [np.broadcast_to(x, e.shape)[fresh] for x in args] if is_elementwise else []
@@ -218,11 +238,13 @@ class Diagnosis(Reference):
     # --- loops
 
     def hand_over(self, moves: Sequence[tuple[Expr, Expr]], values: Environment) -> None:
+        """Pass origin ids on with the values that a loop moves."""
         for target, origin_ids in [(target, self._origin_ids(source, values[source])) for source, target in moves]:
             self.origin_ids.pop(target, None)
             self.origin_ids |= {} if origin_ids is None else {target: origin_ids}
 
     def gather(self, result: Expr, rows: Any, y: Any, outer: Environment) -> None:
+        """Add a step's origin ids to a loop's result. The first origin stays, unless a NaN replaces an infinity."""
         if (origin_ids := self._origin_ids(result.args[1], y)) is not None:
             if result not in self.origin_ids:
                 self.origin_ids[result] = np.zeros(result.shape, np.int64)
@@ -239,6 +261,7 @@ class Diagnosis(Reference):
         super()._run_step(run, step, values)
 
     def _run_loop(self, run: LoopRun, outer: Environment) -> None:
+        """Run a loop, natively if it is long and its steps can be replayed."""
         for result in run.results:
             self.origin_ids.pop(result, None)
         outer_steps = np.prod([step.attr.loop_id.length for step in self.steps], dtype=float)
@@ -251,7 +274,7 @@ class Diagnosis(Reference):
 
 
 class _FastLoop:
-    """One run of a long loop. The origins in its results are found on demand, by replaying single steps."""
+    """One native run of a long loop. The origins in its results are found on demand, by replaying single steps."""
 
     def __init__(self, diagnosis: Diagnosis, run: LoopRun, outer: Environment) -> None:
         self.diagnosis, self.run, self.probe = diagnosis, run, diagnosis.probe(run)
@@ -259,6 +282,7 @@ class _FastLoop:
         self.origin_ids = {e: x for e in run.inputs if (x := diagnosis._origin_ids(e, outer[e])) is not None}
 
     def finish(self, outer: Environment) -> None:
+        """Run the loop and put its results in `outer`. If a requirement fails, replay that step, which raises."""
         found = self.probe(self.outer)
         if found.violation != NO_STEP:
             self._replay(found.violation)
@@ -268,7 +292,7 @@ class _FastLoop:
             self._defer(e, source, value, found.onsets.get(source, NO_STEP))
 
     def _defer(self, e: Expr, source: Expr, value: np.ndarray, onset: int) -> None:
-        """`source` is a stack, a total or a carry."""
+        """Give the bad elements of e origins that are traced on demand, from `source`: a stack, total or carry."""
         self.diagnosis.origin_ids.pop(e, None)
         if e.is_float and (bad := ~np.isfinite(value)).any():
             self.diagnosis.origin_ids[e] = self.diagnosis.origins.add(
@@ -276,6 +300,7 @@ class _FastLoop:
             )
 
     def _blame(self, e: Expr, index: ElementIndex, step: int) -> Blame:
+        """Return the origin of an element of a stack, total or carry, by replaying the step in which it went bad."""
         diagnosis, parts = self.diagnosis, next((x for x in self.run.triples if x[0] is e), None)
         if e.op is STACK:
             step, index = index[0], index[1:]
@@ -291,6 +316,7 @@ class _FastLoop:
         return Blame(self.run.loop, "a value in the loop is not finite")
 
     def _replay(self, step: int) -> Environment:
+        """Run one step in the interpreter, from the carries that native code finds, and return its values."""
         found = self.probe(self.outer, step)
         for e, value in found.carries.items():
             self._defer(e, e, value, found.onsets.get(e, NO_STEP))

@@ -21,6 +21,8 @@ _STOP = ("stop",)
 
 
 class LoopReport(NamedTuple):
+    """What one native run of a loop found. A step is `NO_STEP` if there is none."""
+
     results: dict[Expr, np.ndarray]
     violation: int  # the first step in which a requirement fails
     carries: dict[Expr, np.ndarray]  # as the step `stop` finds them
@@ -28,10 +30,12 @@ class LoopReport(NamedTuple):
 
 
 def _severity(x: Expr) -> Any:
+    """Return 2 if x holds a NaN, else 1 if it holds an infinity, else 0."""
     return where(np.isnan(x).any(), 2, cast(np.isinf(x).any(), INT))
 
 
 def _violated(block: Region) -> Expr:
+    """Return an expression for whether any requirement fails in a region, or in a loop within it."""
     flags = [e.any() for e in block.items if isinstance(e, Expr) and e.op is VIOLATION]
     inner = ((run.loop, _violated(run.body)) for run in block.items if isinstance(run, LoopRun))
     flags += [TOTAL.make(loop, cast(flag, INT)) > 0 for loop, flag in inner if flag.op is not CONSTANT]
@@ -39,7 +43,7 @@ def _violated(block: Region) -> Expr:
 
 
 class LoopProbe:
-    """A copy of the loop that stands alone, with further carries that keep the findings."""
+    """A loop compiled on its own, with further carries that record where it goes wrong."""
 
     @compiling()
     def __init__(self, run: LoopRun) -> None:
@@ -56,6 +60,7 @@ class LoopProbe:
         carries = [[new[e] for e in parts] for parts in run.triples]
 
         def added(init: Expr, update: Any) -> list[Expr]:
+            """Add a carry whose update is a function of its variable, and return its three parts."""
             variable = carry(loop_id, len(carries), init.shape, init.dtype, context)
             carries.append([variable, init, update(variable)])
             return carries[-1]
@@ -67,6 +72,7 @@ class LoopProbe:
             return added(full(y.shape, 0, y.dtype), lambda so_far: so_far + y)
 
         def onset(variable: Expr, _: Expr, update: Expr) -> Expr:
+            """Add a carry for the last step before `stop` in which another carry's severity rose."""
             is_early = (stop == NO_STEP) | (step > stop if loop_id.reverse else step < stop)
             worsens = is_early & (_severity(update) > _severity(variable))
             return added(constant(NO_STEP, INT), lambda last: where(worsens, step, last))[0]
@@ -80,6 +86,7 @@ class LoopProbe:
         self.program = Native([*results, *(LAST.make(loop, e) for e in kept)])
 
     def __call__(self, outer: Mapping[Expr, Any], stop: int = NO_STEP) -> LoopReport:
+        """Run the whole loop on the `outer` values that it reads, and record the carries at the step `stop`."""
         arguments: Any = {("outer", k): np.asarray(outer[e], e.dtype) for k, e in enumerate(self.inputs)}
         found = iter(self.program(arguments | {_STOP: stop}))
         return LoopReport(

@@ -54,7 +54,11 @@ def explain_sample(calls: Calls, arguments: Arguments, nodes: Sequence[Node], gi
 
 
 class _Rerun:
-    """The first of the `values` is whether a requirement fails. The others are named as errors name them."""
+    """Searches a failed call's samples for the cause, and words the error.
+
+    The first of `values` is whether a requirement fails. The others are costs, keyed by their names in an error, and
+    `gradient_names` names the gradients of the `objectives` likewise. `fixed` has the draws that `sample` was given.
+    """
 
     def __init__(
         self,
@@ -80,6 +84,7 @@ class _Rerun:
             self.group = self.request.samples  # its random numbers depend on the tile
 
     def error(self) -> NumericalError:
+        """Return the first error that a diagnosis finds, or a guess if that would take too much time or memory."""
         try:
             return next(filter(None, map(self._diagnose, self._suspects())), None) or NumericalError(
                 "A cost or a gradient was not finite, but a rerun did not show why. Either a value lies at "
@@ -132,15 +137,18 @@ class _Rerun:
 
     @compiling()
     def _program(self, count: int) -> Program:
+        """Compile a native test of whether a part of so many samples fails."""
         from scg.backends.native import Native  # slow to import
 
         failed, *others = self._means(count)
         return Native([status(failed, failed, finite=others)])
 
     def _fails(self, samples: range) -> bool:
+        """Return whether these samples fail, by native code."""
         return bool(self.program(len(samples))({**self.arguments, **part_arguments(samples.start)})[0][ERROR])
 
     def _diagnose(self, samples: range) -> NumericalError | None:
+        """Interpret these samples, and return their error, or None if they are sound."""
         means = self._means(len(samples))
         arguments = {**self.arguments, **part_arguments(samples.start)}
         inputs = [x.name for x in self.leaves if type(x) is Input]
