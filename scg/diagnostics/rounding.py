@@ -11,15 +11,17 @@ from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import ARGUMENT, Expr
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops.elementwise import add, log, subtract
-from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import MATMUL, SUM
-from scg.uncertainty.rows import rows_of
+from scg.uncertainty.plain_sampling import sample_rows, with_fixed_noise
 
 _MAGNIFIED, _RUNS, _SAMPLES = 16, 4, 4
 
 
 class _Jittered(Reference):
-    """Each addend that a parameter moves is a little off, at random. So is the argument of a logarithm."""
+    """An interpreter that adds random relative errors of `size` epsilons to the operands of sums and logarithms.
+
+    It perturbs only operations that a float parameter or input reaches differentiably.
+    """
 
     def __init__(self, results: Sequence[Expr]) -> None:
         super().__init__(results)
@@ -35,8 +37,11 @@ class _Jittered(Reference):
 
 
 def resolution(graph: FrozenGraph, cost: Expr, arguments: Arguments) -> float:
-    """A quantile, as the jitter may now and then tip a draw over."""
-    program, arguments = _Jittered(rows_of(graph, [cost], _SAMPLES)), {**arguments, SEED: 0, CALL: 0}
+    """Return the typical rounding error of a cost, from runs with magnified random errors.
+
+    It takes a quantile, since an error may now and then flip a discrete draw.
+    """
+    program, arguments = _Jittered(sample_rows(graph, [cost], _SAMPLES)), with_fixed_noise(arguments)
     (plain,), program.size = program(arguments), _MAGNIFIED
     with np.errstate(invalid="ignore"):  # it may also leave a domain
         changes = np.nan_to_num([program(arguments)[0] - plain for _ in range(_RUNS)], posinf=0, neginf=0)

@@ -1,4 +1,4 @@
-"""What a surrogate does at each node. Its text, formula, table and picture all read this."""
+"""Describes what a surrogate does at each node. Its text, formula, table and picture all read this."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,18 +14,31 @@ from scg.runtime.programs import Programs
 
 
 class Treatment(NamedTuple):
-    """How the gradient passes one stochastic node."""
+    """How the gradient passes one stochastic node.
 
-    estimator: str = ""  # none, if the compiler gave up before it chose
+    Attributes:
+        estimator: The estimator's name, which is empty if the compiler gave up before it chose.
+        reason: Why that estimator was chosen.
+        notation: How its term is written, such as "score" or "expectation".
+        biased: Whether the estimator is biased by design.
+        pathwise: Whether the gradient passes through the draw itself.
+        has_term: Whether the node adds a term of its own to the surrogate loss L.
+        reads_cost: Whether that term uses the downstream cost Q̂.
+        baseline: What that term subtracts, if anything.
+        is_marginalised: Whether the node is marginalised out of some costs.
+        is_drawn: Whether it is sampled at all, and not marginalised out of every cost.
+    """
+
+    estimator: str = ""
     reason: str = ""
-    notation: str = ""  # of its term
+    notation: str = ""
     biased: bool = False
-    pathwise: bool = False  # through the draw itself
-    has_term: bool = False  # of its own in L
-    reads_cost: bool = False  # whether that term uses Q̂
-    baseline: str = ""  # what that term subtracts, if anything
-    is_summed: bool = False  # out of some costs
-    is_drawn: bool = True  # for the others
+    pathwise: bool = False
+    has_term: bool = False
+    reads_cost: bool = False
+    baseline: str = ""
+    is_marginalised: bool = False
+    is_drawn: bool = True
 
 
 class Description:
@@ -42,8 +55,8 @@ class Description:
         except Error as error:
             self.refusal = error
         self._marginals = self._plan.marginals if self._plan else Marginals()
-        self.summed = dict.fromkeys(node for node, _ in reversed(self._marginals.sums))
-        self._summed_out = set(self._marginals.summed_out)
+        self.marginalised = dict.fromkeys(node for node, _ in reversed(self._marginals.sums))
+        self._never_drawn = set(self._marginals.summed_out)
         self.varying = self._loss.varying if self._loss else set()  # the expressions that the gradient passes
         contributions = self._loss.contributions.items() if self._loss else ()
         self._contributions = {node: x for node, x in contributions if node.log_density in self.varying}
@@ -69,17 +82,19 @@ class Description:
 
     def facts(self, node: Stochastic) -> dict[str, str]:
         """Return the lines about one node, by heading. Those that do not apply to it are empty."""
-        how, plan, own = self.treatments[node], self._plan, self._contributions.get(node)
+        treatment, plan, own = self.treatments[node], self._plan, self._contributions.get(node)
         reached = (cost for cost in self.graph.downstream.of(node) if cost in self._selected)
         analytic = plan and node in plan.analytic
-        dropped = plan and own and not how.pathwise and plan.own_terms[node]
+        dropped = plan and own and not treatment.pathwise and plan.own_terms[node]
+        estimator = f"{treatment.estimator} ({treatment.reason}{'; biased' * treatment.biased})"
+        no_baseline = "" if self.refusal else "none" if own and own.centring else "not needed"
         return {
             "DEPS": names(self.graph.deps.of(node)) or "none",
             "Q̂": names(reached, " + ") or "0",
-            "estimator": how.estimator and visible(f"{how.estimator} ({how.reason}{'; biased' * how.biased})"),
-            "baseline": how.baseline or ("" if self.refusal else "none" if own and own.centring else "not needed"),
+            "estimator": visible(estimator) if treatment.estimator else "",
+            "baseline": treatment.baseline or no_baseline,
             "analytic": "its entropy stands in for its own log_prob in the costs" if analytic else "",
-            "credit": self._credit(node),
+            "credit": self._downstream_axes(node),
             "dropped": "the zero-mean score of its own log_prob in the costs" if dropped else "",
         }
 
@@ -96,29 +111,32 @@ class Description:
             has_term=own is not None,
             reads_cost=bool(own and own.downstream),
             baseline=_baseline(own) if own else "",
-            is_summed=node in self.summed,
-            is_drawn=node not in self._summed_out,
+            is_marginalised=node in self.marginalised,
+            is_drawn=node not in self._never_drawn,
         )
 
-    def _credit(self, node: Stochastic) -> str:
-        """Return which costs each element of the node is credited with, axis by axis."""
+    def _downstream_axes(self, node: Stochastic) -> str:
+        """Return, axis by axis, how the elements of the node's downstream cost depend on its own."""
         own, steps = self._contributions.get(node), len(node.scope)
         if own and own.downstream:
             return _axes(node, own.downstream.reach)
         relation = "causal" if node in self._marginals.chains else "independent"
-        axes = node.axes if node in self.summed else ()
+        axes = node.axes if node in self.marginalised else ()
         return ", ".join(f"step {relation}" if a < steps else f"axis {a - steps} independent" for a in axes)
 
 
 def names(nodes: Iterable[Node], separator: str = ", ") -> str:
+    """Return the first few nodes' names, joined."""
     return separator.join(first_few(visible(node.name) for node in nodes))
 
 
 def declaration(node: Stochastic) -> str:
+    """Return a node's heading, such as "x ~ Normal[3]"."""
     return visible(f"{node.name} ~ {type(node.distribution).__name__}{list(node.expr.shape) or ''}")
 
 
 def _baseline(own: Contribution) -> str:
+    """Return the words for what a node's term subtracts from its cost."""
     vimco = "VIMCO, for each draw of the logsumexp" if own.downstream and own.downstream.has_vimco else ""
     return "; ".join(filter(None, [vimco, visible(str(own.centring.baseline)) if own.centring else ""]))
 

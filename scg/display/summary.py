@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from scg.display.diagram import Arrow, Box, Diagram, Mark
+from scg.display.diagram import Arrow, Cluster, Diagram, Mark
 from scg.display.text import shortened
 
 _MOST_MARKS, _MOST_ARROWS = 60, 100
@@ -13,7 +13,7 @@ _LEAVES = ("param", "input")
 
 
 def readable(diagram: Diagram, finish: Callable[[Diagram], Diagram] = lambda diagram: diagram) -> Diagram:
-    """The finest version that is small, also once `finish` has added to it. Failing that, the coarsest."""
+    """Return `finish` of the most detailed version that is then small enough, or else of the coarsest."""
     for version in _versions(diagram):
         if _is_small(version) and _is_small(finished := finish(version)):
             return finished
@@ -25,19 +25,22 @@ def _is_small(diagram: Diagram) -> bool:
 
 
 def _versions(diagram: Diagram) -> Iterator[Diagram]:
+    """Yield ever coarser versions of a diagram."""
     heads, depths = diagram.heads(), diagram.depths()
 
     def use(mark: Mark) -> Hashable:
-        return (frozenset(heads[mark]), mark.boxes) if mark.kind in _LEAVES else mark
+        """Group the parameters and inputs that point to the same marks."""
+        return (frozenset(heads[mark]), mark.clusters) if mark.kind in _LEAVES else mark
 
     def family(mark: Mark) -> Hashable:
-        """Names that differ only in their numbers."""
+        """Group names that differ only in their numbers."""
         return re.sub(r"\d+", "0", mark.lines[0]), _labels(mark)
 
     def distribution(mark: Mark) -> Hashable:
         return mark.notes[0] if mark.kind in ("stochastic", "rewritten") else None
 
     def layer(mark: Mark) -> Hashable:
+        """Group marks of one depth and distribution, in alike clusters."""
         return depths[mark], distribution(mark), _labels(mark)
 
     yield _redrawn(diagram, _merged(diagram.marks, use, _FEWEST_STACKED), depths)
@@ -52,24 +55,25 @@ def _versions(diagram: Diagram) -> Iterator[Diagram]:
     yield _redrawn(diagram, _merged(kept, lambda mark: None), depths)
 
 
-def _labels(mark: Mark) -> tuple[Box, ...]:
-    return tuple(box._replace(identity=None) for box in mark.boxes)
+def _labels(mark: Mark) -> tuple[Cluster, ...]:
+    """Return a mark's clusters without their identities, so that alike loops and plates compare equal."""
+    return tuple(cluster._replace(identity=None) for cluster in mark.clusters)
 
 
 def _merged(marks: list[Mark], key: Callable[[Mark], Hashable], fewest: int = 2) -> dict[Mark, Mark]:
-    """What stands for each mark."""
+    """Map each mark to the one that replaces it. At least `fewest` alike marks with one key become one."""
     groups: dict[Hashable, list[Mark]] = {}
     for mark in marks:
         groups.setdefault((mark.kind, mark.role, mark.chosen, mark.shade, key(mark)), []).append(mark)
     new = {mark: mark for mark in marks}
     for group in groups.values():
-        new |= dict.fromkeys(group, _one_for(group)) if len(group) >= fewest else {}
+        new |= dict.fromkeys(group, _merged_mark(group)) if len(group) >= fewest else {}
     return new
 
 
 def _redrawn(diagram: Diagram, new: dict[Mark, Mark], in_order: Iterable[Mark]) -> Diagram:
-    """Arrows pass through the marks for which nothing stands."""
-    tails, sources = diagram.tails(), {mark: {stand_in: None} for mark, stand_in in new.items()}
+    """Return the diagram with its marks replaced by `new`. Arrows pass through those that it leaves out."""
+    tails, sources = diagram.tails(), {mark: {merged: None} for mark, merged in new.items()}
     for mark in in_order:
         if mark not in new:
             sources[mark] = {source: None for tail in tails[mark] for source in sources[tail]}
@@ -77,8 +81,8 @@ def _redrawn(diagram: Diagram, new: dict[Mark, Mark], in_order: Iterable[Mark]) 
     return Diagram(list(dict.fromkeys(new.values())), list(dict.fromkeys(arrows)), diagram.captions)
 
 
-def _one_for(group: list[Mark]) -> Mark:
-    """It says only what holds for all of them."""
+def _merged_mark(group: list[Mark]) -> Mark:
+    """Return one mark for a group, which says only what holds for all of its members."""
     first, last = group[0], group[-1]
     shared = [note for note in first.notes if all(note in mark.notes for mark in group)]
     if first.kind in _LEAVES and len(group) <= _MOST_STACKED:
@@ -87,13 +91,13 @@ def _one_for(group: list[Mark]) -> Mark:
         lines = [" … ".join(dict.fromkeys(shortened(mark.lines[0], 12) for mark in (first, last)))]
         plural = f"{first.kind}s" if first.kind in (*_LEAVES, "cost") else "nodes"
         notes = [f"{len(group):,} {plural}", *(note for note in shared if not note.startswith(first.kind))]
-    boxes = {mark.boxes for mark in group}
-    boxes = boxes if len(boxes) == 1 else set(map(_labels, group))
+    clusters = {mark.clusters for mark in group}
+    clusters = clusters if len(clusters) == 1 else set(map(_labels, group))
     return dataclasses.replace(
         first,
         lines=lines,
         notes=notes,
-        boxes=boxes.pop() if len(boxes) == 1 else (),
+        clusters=clusters.pop() if len(clusters) == 1 else (),
         nodes=[node for mark in group for node in mark.nodes],
         varies=any(mark.varies for mark in group),
     )

@@ -1,4 +1,4 @@
-"""Watches each term of the costs, because one that a rare event switches on leaves no trace in their sum."""
+"""Monitors each term of the costs, because one that a rare event switches on leaves no trace in their sum."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,24 +13,27 @@ from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import logaddexp, power
 from scg.ir.ops.markers import LOG_DENSITY, STOCHASTIC
-from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import LOGSUMEXP
 from scg.ir.ops.shapes import concatenate, scalar_of
 from scg.uncertainty.exactness import Exactness, is_event
 from scg.uncertainty.moments import Moments
-from scg.uncertainty.reach import ranges_at
-from scg.uncertainty.rows import block_size, rows_of
+from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_noise
 from scg.uncertainty.saturation import SATURATING
+from scg.uncertainty.value_ranges import ranges_at
 
 _MOST_ELEMENTS = 64  # of a term whose elements are watched one by one; a larger one is watched as a sum
 _LARGEST_BLOCK = 1024
-_FEW_HITS = 2.5  # An event that is expected this often may well not happen at all.
+_FEW_EVENTS = 2.5  # An event that is expected this often may well not happen at all.
 
 
-class Terms:
-    """The random terms of the costs, with a column for each element that is watched.
+class CostTerms:
+    """The random terms of the costs, with a column for each element that is monitored.
 
     Log-densities are left out: they have no rare values of their own, yet many are constant.
+
+    Attributes:
+        has_gradient: Whether a parameter reaches each column.
+        has_switch: Whether each column depends on an operation that a rare event could switch.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Terms:
 
     @cached_property
     def program(self) -> Program:
+        """A program that samples a block of rows, with all columns."""
         return self.backend(self._rows(self.block))
 
     @cached_property
@@ -63,65 +67,78 @@ class Terms:
         return Exactness(self._rows(1))
 
     def widths(self, arguments: Arguments) -> np.ndarray:
-        """By how much each column can change at most."""
+        """Return the width of the range in which each column must lie, at these arguments."""
         return np.repeat([high - low for low, high in ranges_at(self.columns, arguments)], self.sizes)
 
     def describe(self, column: int) -> str:
+        """Return the start of a sentence that names a column's term and its line of source."""
         e = self.terms[int(np.searchsorted(self.sizes.cumsum(), column, "right"))].expr
         return f"A term of the costs, in {self.graph.context.describe(e)} at {e.site},"
 
     def _rows(self, count: int) -> list[Expr]:
-        return rows_of(self.graph, [concatenate(self.columns, 0)], count)
+        return sample_rows(self.graph, [concatenate(self.columns, 0)], count)
 
 
 def _may_switch(e: Expr) -> bool:
+    """Return whether e can be constant in most samples and differ in a few, as a jump or an exponential can."""
     is_exponential = e.op in (logaddexp, LOGSUMEXP) or (e.op is power and scalar_of(e.args[1]) is None)
     return is_event(e) or e.op in SATURATING or is_exponential or (e.op is STOCHASTIC and e.context.is_discrete(e))
 
 
 def _watched(term: Term) -> Expr:
-    """Many a step of a loop is out of reach, so steps are summed."""
+    """Return a term's columns: its elements, or their sum if it is large or in a loop.
+
+    Many steps of a loop are never reached, and would look like rare events.
+    """
     apart = term.value.size <= _MOST_ELEMENTS and unstacked(term.expr) is term.expr
     return (term.value if apart else term.value.sum()).ravel()
 
 
-class Watch:
-    """Draws samples of its own, as many as the run that it stands for, or until all terms have varied enough."""
+class RareEventMonitor:
+    """Finds terms of the costs that have hardly varied, at the arguments of one call.
 
-    def __init__(self, terms: Terms, arguments: Arguments) -> None:
+    It draws samples of its own, until all terms have varied enough or it has as many as the run that it judges.
+    """
+
+    def __init__(self, terms: CostTerms, arguments: Arguments) -> None:
         self.terms, self.arguments, self.moments = terms, arguments, Moments()
-        self.often, self.ever = np.zeros((2, terms.sizes.sum()), bool)  # which columns have varied so, or cannot
+        # By column. One that cannot vary counts as having done so.
+        self.varied_often, self.varied_at_all = np.zeros((2, terms.sizes.sum()), bool)
 
-    def doubt(self, samples: int) -> str | None:
-        """Unless each term that a parameter reaches has varied often."""
-        return self._doubt(self._lagging(self.terms.has_gradient, self.often, samples), samples)
+    def diagnostic(self, samples: int) -> str | None:
+        """Return a warning if a term that a parameter reaches has not varied often in so many samples."""
+        return self._diagnostic(self._unsettled(self.terms.has_gradient, self.varied_often, samples), samples)
 
-    def gross_doubt(self, samples: int, stderr: float) -> str | None:
-        """If any term has hardly varied at all, and could move the cost by more than this standard error."""
-        lagging = self._lagging(self.terms.has_switch, self.ever, samples)
-        if lagging.any():
-            lagging &= self._widths * _FEW_HITS > stderr * samples
-        return self._doubt(lagging, samples)
+    def cost_diagnostic(self, samples: int, stderr: float) -> str | None:
+        """Return a warning if a term has hardly varied at all, yet could move the cost by more than `stderr`."""
+        unsettled = self._unsettled(self.terms.has_switch, self.varied_at_all, samples)
+        if unsettled.any():
+            unsettled &= self._widths * _FEW_EVENTS > stderr * samples
+        return self._diagnostic(unsettled, samples)
 
     @cached_property
     def _widths(self) -> np.ndarray:
         return self.terms.widths(self.arguments)
 
-    def _lagging(self, watched: np.ndarray, settled: np.ndarray, samples: int) -> np.ndarray:
+    def _unsettled(self, watched: np.ndarray, settled: np.ndarray, samples: int) -> np.ndarray:
+        """Sample until all `watched` columns are `settled`, up to `samples`. Return those that are not.
+
+        `settled` is `varied_often` or `varied_at_all`, which this updates in place.
+        """
         moments = self.moments
         while (watched > settled).any() and moments.count < samples:
             first = not moments.count
-            moments.add(self.terms.program({**self.arguments, SEED: 0, CALL: moments.count})[0])
-            self.often |= moments.has_hits(moments.usual_hits)
-            if first and not self.often.all():
-                self.often |= self.terms.exactness.fixed(self.arguments)[0][0] | (self._widths == 0)
-            self.ever |= self.often | moments.has_hits(_FEW_HITS)
+            moments.add(self.terms.program(with_fixed_noise(self.arguments, moments.count))[0])
+            self.varied_often |= moments.is_reliable
+            if first and not self.varied_often.all():
+                self.varied_often |= self.terms.exactness.fixed(self.arguments)[0][0] | (self._widths == 0)
+            self.varied_at_all |= self.varied_often | moments.effective_size_exceeds(_FEW_EVENTS)
         return watched > settled
 
-    def _doubt(self, lagging: np.ndarray, samples: int) -> str | None:
-        if not lagging.any():
+    def _diagnostic(self, unsettled: np.ndarray, samples: int) -> str | None:
+        if not unsettled.any():
             return None
         return (
-            f"{self.terms.describe(int(lagging.argmax()))} has varied in few or none of {samples:,} samples. "
+            f"{self.terms.describe(int(unsettled.argmax()))} has varied in few or none of {samples:,} samples. "
             "If a rare event moves it, the error bars miss that."
         )
