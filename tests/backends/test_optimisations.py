@@ -246,11 +246,6 @@ def test_a_narrow_product_is_computed_transposed():
     assert "gemm, transposed," in schedule(lambda x, y: np.tanh(x.T @ y), (30, 200), (30, 2))
 
 
-def test_an_operand_whose_columns_crowd_the_cache_is_transposed():
-    assert heads(schedule(lambda x, y: x.T @ y, (64, 128), (64, 32))) == ["transpose", "gemm"]
-    assert heads(schedule(lambda x, y: x.T @ y, (64, 120), (64, 32))) == ["gemm"]
-
-
 def test_scattered_panels_are_packed(unsharded):
     assert "%packed" in llvm(np.matmul, (100, 300), (300, 50))
     assert "%packed" not in llvm(np.matmul, (100, 30), (30, 50))

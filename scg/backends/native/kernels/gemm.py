@@ -19,7 +19,7 @@ from scg.backends.native.kernels.statements import Emission, Statement
 from scg.ir.expr import Expr
 
 BLAS_FROM = 2**30  # multiplications in one product
-_PANEL_BYTES, _CACHED_BYTES = 24 * 1024, 512 * 1024
+_PANEL_BYTES = 24 * 1024
 _CHUNK_CYCLES, _ENOUGH_CHUNKS, _MOST_ROWS = 8_000, 4, 768
 _CYCLES_PER_RESULT, _CYCLES_TO_TRANSPOSE = 6, 4  # for a vector: to store and later use it; to transpose it
 
@@ -45,16 +45,6 @@ def better_transposed(a: View, b: View, free_to_transpose: tuple[bool, bool], ta
     return down < (1.05 if a.strides[-2] == 1 and rows > inner and columns < 8 * lanes else 0.75) * cycles(
         rows, columns, b.strides[-1] == 1 or free_to_transpose[1]
     )
-
-
-def transposed_copy_pays(a: View, columns: int) -> bool:
-    """Return whether to copy a column-major A into row-major order, for a result of so many columns.
-
-    If A is large, or its columns lie 2ⁿ bytes apart, they push each other out of the cache.
-    """
-    inner, stride = a.shape[-1], a.strides[-1] * a.dtype.itemsize
-    crowded, large = stride % 1024 == 0 < stride, inner * stride > _CACHED_BYTES
-    return inner >= 32 and a.strides[-2] == 1 and columns >= (16 if crowded else 128 if large else math.inf)
 
 
 class _Blocking(NamedTuple):

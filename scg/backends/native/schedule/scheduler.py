@@ -6,7 +6,7 @@ from functools import partial
 
 from scg.backends.base import Item, inputs_of
 from scg.backends.native.codegen.memory import Arena, Buffer, View, counter
-from scg.backends.native.kernels.gemm import better_transposed, suits_blas, transposed_copy_pays
+from scg.backends.native.kernels.gemm import better_transposed, suits_blas
 from scg.backends.native.kernels.loop_order import default_order
 from scg.backends.native.kernels.noise import NoiseKernel
 from scg.backends.native.kernels.sparse_gemm import SparseGemm
@@ -110,10 +110,6 @@ class Scheduler:
             b = buffers.copy(b, rows_first, e.args[1])
         elif c.strides[-1] != 1 != a.strides[-2] and a_is_free:
             a = buffers.copy(a, columns_first, e.args[0])
-        if c.strides[-1] == 1 and transposed_copy_pays(a, c.shape[-1]):
-            a = buffers.copy(a, rows_first, e.args[0])
-        elif c.strides[-1] != 1 and transposed_copy_pays(b.select_axes(columns_first), c.shape[-2]):
-            b = buffers.copy(b, columns_first, e.args[1])
         return SparseGemm(a, b, c, e in self.destinations.direct and self.destinations.direct[e].add, buffers.target)
 
     def _loop(self, run: LoopRun) -> Statement:
