@@ -75,7 +75,7 @@ def _module() -> Module:
         with f.when(f.fresh(f"icmp eq i64 {f.fresh(f'urem i64 {_spin(f, spins)}, {_IDLE_SPINS}')}, 0")):
             poll(f, "%locals")
 
-    f = module.function("ptr %mailbox, i64 %thread", name="@help")
+    f = module.function("ptr %mailbox, i64 %thread", name="@work")
     spins = f.variable("i64", "0")
     with f.repeat() as end:
         _take_chunk(f, "%thread", False, f"store i64 0, ptr {spins}")
@@ -93,9 +93,9 @@ class ThreadPool:
         self._blas_pools = ThreadpoolController().select(user_api="blas").lib_controllers
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self.size = min([cores, *(pool.num_threads for pool in self._blas_pools)])
-        self._machine_code = MachineCode(_module(), "dispatch", "help")
+        self._machine_code = MachineCode(_module(), "dispatch", "work")
         self.dispatch = self._machine_code.addresses["dispatch"]
-        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.addresses["help"])
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._machine_code.addresses["work"])
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
