@@ -21,7 +21,7 @@ from scg.ir.ops.elementwise import cast
 from scg.ir.ops.samples import ROW
 
 GIVEN = "given"  # The arguments (GIVEN, name) are the values that `sample` fixes nodes at.
-Given = tuple[tuple[Stochastic, bool], ...]  # those nodes, and whether each sample has a value of its own
+GivenNodes = tuple[tuple[Stochastic, bool], ...]  # those nodes, and whether each sample has a value of its own
 
 
 class Sampled(NamedTuple):
@@ -89,7 +89,7 @@ class Calls:
 
     # --- the graph as declared, with no estimator
 
-    def sample(self, nodes: Sequence[Node], given: Given, part: int | None = None) -> list[Expr]:
+    def sample(self, nodes: Sequence[Node], given: GivenNodes, part: int | None = None) -> list[Expr]:
         """The status, the nodes' values in each sample, and which steps were taken in each of their `open_scopes`."""
         values, checks, fixed = self.sampled(nodes, given)
         values += [stack_steps(constant(True, BOOL), scope) for scope in open_scopes(nodes)]
@@ -99,7 +99,7 @@ class Calls:
         failed, *cut_short = results[len(values) :]
         return [status(constant(0, self.request.dtype), failed, cut_short=cut_short), *results[: len(values)]]
 
-    def step_counts(self, least: Array, given: Given, part: int, wanted: Sequence[bool]) -> list[Expr]:
+    def step_counts(self, least: Array, given: GivenNodes, part: int, wanted: Sequence[bool]) -> list[Expr]:
         """For each `wanted` loop with `until`, the share of a part's samples that take at least so many steps."""
         graph = self.request.graph
         flags = [takes_steps(scope, least) for scope in itertools.compress(graph.stopping_scopes, wanted)]
@@ -107,7 +107,7 @@ class Calls:
         values = [cast(flag, self.request.dtype) for flag in flags]
         return self._packed(self._as_declared(values, self.sampled((), given).fixed, tiling))
 
-    def sampled(self, nodes: Sequence[Node], given: Given) -> Sampled:
+    def sampled(self, nodes: Sequence[Node], given: GivenNodes) -> Sampled:
         graph, fixed = self.request.graph, {}
         for node, per_sample in given:
             shape = (self.request.samples,) * per_sample + graph.stacked[node].shape

@@ -37,11 +37,11 @@ def value_outputs(plan: Plan, tiling: Tiling) -> SampleProgram:
     cut_short = _numbered("cut short", plan.facts.checks.cut_short)
     values = {"cost": total_cost(plan), "failed": failed(plan), **cut_short}
 
-    def pack(averages: Averages) -> list[Expr]:
+    def layout(averages: Averages) -> list[Expr]:
         mean = averages.means
         return [status(mean["cost"], mean["failed"], cut_short=[mean[name] for name in cut_short])]
 
-    return replace(means(plan, tiling, values), pack=pack)
+    return replace(means(plan, tiling, values), layout=layout)
 
 
 def gradient_outputs(
@@ -65,10 +65,7 @@ def gradient_outputs(
     plan, request, zeros, state = loss.plan, loss.plan.request, loss.zero_probabilities, loss.state
     tiling = tiling or Tiling(request.graph, request.samples, tile_size(request.graph, loss.work), plan.sampling)
     wanted = objectives(loss, derivative or request.order)
-    overruns = [pair for x in loss.contributions.values() for pair in x.reevaluation.overruns]
-    cut_short = _numbered(
-        "cut short", [_any([flag, *(x for own, x in overruns if own is flag)]) for flag in plan.facts.checks.cut_short]
-    )
+    cut_short = _numbered("cut short", _cut_short(loss))
     values = {
         "cost": total_cost(plan),
         "failed": failed(plan, loss),
@@ -80,10 +77,10 @@ def gradient_outputs(
     # Whether a zero probability has a derivative is usually left to a second run. But black boxes must run once.
     of_zeros = zero_probability_objectives(request, zeros) if zeros and request.graph.has_black_boxes else {}
 
-    def pack(averages: Averages) -> list[Expr]:
+    def layout(averages: Averages) -> list[Expr]:
         mean, gradients = averages.means, gradients_by_param(averages, request)
         count = mean["zero probabilities"]
-        if of_zeros:
+        if of_zeros:  # The status then counts the zeros only if one of them has a derivative.
             slopes = (g for name in of_zeros for g in averages.gradients[name].values())
             count = count * (sum(exceeds_rounding(g, count) for g in slopes) > 0)
         shares = [mean[name] for name in cut_short]
@@ -94,7 +91,7 @@ def gradient_outputs(
             *([mean["value of L"]] if with_loss else []),
         ]
 
-    return replace(means(plan, tiling, values, wanted | of_zeros), placeholders=state.placeholders, pack=pack)
+    return replace(means(plan, tiling, values, wanted | of_zeros), placeholders=state.placeholders, layout=layout)
 
 
 def objectives(loss: Loss, derivative: int = 1) -> dict[str, Objective]:
@@ -138,6 +135,12 @@ def failed(plan: Plan, loss: Loss | None = None) -> Expr:
     unchecked = {node.expr for node in plan.marginals.summed_out if family(node.distribution) in TABULATED}
     elsewhere = [e for x in loss.contributions.values() for e in x.reevaluation.failures] if loss else []
     return _any([plan.facts.checks.failed(unchecked), *elsewhere])
+
+
+def _cut_short(loss: Loss) -> list[Expr]:
+    """Return whether each loop with `until` took all its steps: as sampled, or at a value that an estimator tried."""
+    tried = [pair for x in loss.contributions.values() for pair in x.reevaluation.overruns]
+    return [_any([flag, *(x for own, x in tried if own is flag)]) for flag in loss.plan.facts.checks.cut_short]
 
 
 def _summed_costs(plan: Plan, costs: Sequence[Expr]) -> list[Expr]:

@@ -5,12 +5,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from scg.compiler.analysis.facts import Facts, analyse
 from scg.compiler.estimation.entropies import use_entropies
-from scg.compiler.estimation.loss import Loss, build_surrogate
+from scg.compiler.estimation.loss import Loss, build_loss
 from scg.compiler.estimation.marginals import marginalise
 from scg.compiler.estimation.plan import Plan, select_estimators
 from scg.compiler.outputs import gradient_outputs
 from scg.compiler.request import Request
-from scg.compiler.sample_program import Averages, SampleProgram
+from scg.compiler.sample_program import Averages, SampleProgram, pack
 from scg.compiler.transforms.averaging import Batched, batch, differentiate
 from scg.compiler.transforms.per_sample import hoist, inline_draws, resolve_ties
 from scg.ir.expr import Expr
@@ -30,15 +30,15 @@ def lower(request: Request) -> "Stages":
     estimators = facts.then(select_estimators)
     marginalised = estimators.then(marginalise)
     plan = marginalised.then(use_entropies)
-    loss = plan.then(build_surrogate)
-    # The program: these keep each sample's value. Other kinds of call enter here, with outputs of their own.
+    loss = plan.then(build_loss)
+    # The program: these keep each sample's value. `Calls` runs them anew for each kind of call, on its own outputs.
     outputs = loss.then(gradient_outputs)
     inlined = outputs.then(inline_draws)
     ties = inlined.then(resolve_ties)
     hoisted = ties.then(hoist)
     batched = hoisted.then(batch)
     differentiated = batched.then(differentiate)
-    packed = differentiated.then(lambda averages: averages.program.pack(averages))
+    packed = differentiated.then(pack)
     return Stages(
         graph, facts, estimators, marginalised, plan, loss,
         outputs, inlined, ties, hoisted, batched, differentiated, packed

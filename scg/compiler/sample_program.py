@@ -42,7 +42,7 @@ class SampleProgram:
     plan: Plan | None = None  # which says which draws are pathwise. With no plan, none is.
     placeholders: Mapping[Expr, Expr] = field(default_factory=dict)  # and what is to replace each
     hoists_for: int = 0  # the number of samples over which hoisted work would pay. With 0, nothing is hoisted.
-    pack: Callable[[Averages], list[Expr]] = Averages.in_order  # makes the results that a back end returns
+    layout: Callable[[Averages], list[Expr]] = Averages.in_order  # makes the call's results from the means
 
     @property
     def roots(self) -> list[Expr]:
@@ -59,3 +59,8 @@ class SampleProgram:
         values = {name: next(new) for name in self.values}
         objectives = {name: x._replace(parts=[next(new) for _ in x.parts]) for name, x in self.objectives.items()}
         return replace(self, values=values, objectives=objectives)
+
+
+def pack(averages: Averages) -> list[Expr]:
+    """Return the results that a back end computes, in the layout that the program has chosen."""
+    return averages.program.layout(averages)

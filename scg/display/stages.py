@@ -33,7 +33,7 @@ def stage_text(programs: Programs, name: str) -> str:
 
 
 def stage_value(programs: Programs, name: str) -> Any:
-    if name not in STAGES:
+    if not isinstance(name, str) or name not in STAGES:
         raise GraphError(f"There is no stage {name!r}. In order, they are: {', '.join(STAGES)}.")
     if name not in NATIVE_STAGES:
         return getattr(programs.calls.stages, name).value
@@ -48,7 +48,7 @@ def results_of(value: Any) -> dict[str, Expr]:
         case Request(graph=graph):
             return {cost.name: graph.stacked[cost] for cost in value.costs}
         case Plan(is_rewritten=True):
-            return _numbered("term", value.differentiated_costs)
+            return _numbered("cost", value.differentiated_costs)
         case Facts() | Plan():
             return {}
         case Loss():
@@ -63,7 +63,8 @@ def results_of(value: Any) -> dict[str, Expr]:
         case Averages():
             gradients = ((name, *pair) for name, own in value.gradients.items() for pair in own.items())
             return dict(value.means) | {f"gradient of {name} in {param.attr.name}": g for name, param, g in gradients}
-    return _numbered("result", value)
+    status, *others = value
+    return {"status": status} | _numbered("result", others)
 
 
 def _numbered(name: str, values: Iterable[Expr]) -> dict[str, Expr]:
@@ -84,7 +85,7 @@ def _comments(value: Any) -> Iterator[str]:
             yield from (f"{node.name}: {x.estimator.name} ({x.reason})" for node, x in value.choices.items())
             if value.analytic:
                 yield f"entropies stand in for the log-probabilities of: {_names(value.analytic)}"
-            yield "the costs become these terms:" if value.is_rewritten else "the costs stay as declared"
+            yield "the costs become these:" if value.is_rewritten else "the costs stay as declared"
         case Loss():
             yield f"L is the sum of the costs and the terms. Nodes with terms: {_names(value.contributions)}"
         case Batched(program=SampleProgram(tiling=tiling)):

@@ -21,6 +21,7 @@ class Estimator:
         biased: Whether it is biased by design. Such a node may be followed by jumps.
         order: 2 if it also gives second derivatives, through `log_weight`.
         uses_baseline: Whether `loss` reads `node.advantage` or calls `node.centred`.
+        is_trained: Whether `loss` calls `node.train`. It then runs even if no gradient is wanted through the draw.
         marginalises: Whether the compiler first sums the node out of the costs that allow it. `loss` gets the rest.
         notation: How `print(s)` writes its term: as log p · Q̂, as Σ p · Q̂, or under its name.
 
@@ -43,6 +44,7 @@ class Estimator:
     biased = False
     order = 1
     uses_baseline = True
+    is_trained = False
     marginalises = False
     notation: Literal["score", "expectation", "named"] = "named"
 

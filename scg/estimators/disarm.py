@@ -9,7 +9,7 @@ from scg.ir.expr import Array
 
 
 class DisARM(Estimator):
-    """Compares each Bernoulli draw with its antithetic twin, at one more evaluation of the costs."""
+    """Compares each Bernoulli draw with its antithetic twin, at one more evaluation of the costs for each step."""
 
     name, families = "disarm", (Bernoulli,)
     uses_baseline = False

@@ -14,4 +14,4 @@ class Pathwise(Estimator):
     uses_baseline = False
 
     def refusal(self, distribution: Distribution) -> str | None:
-        return None if distribution.pathwise else f"a draw of {distribution} has no derivative"
+        return super().refusal(distribution) if distribution.pathwise else f"a draw of {distribution} has no derivative"

@@ -28,6 +28,9 @@ class SampleSite(Protocol):
     def moves(self, argument: Array) -> bool:
         """Whether any gradient is wanted through an argument of the distribution."""
 
+    def at_fixed_draws(self, x: Array) -> Array:
+        """Return x with no derivative through any draw, or through a carry or a loop's result that holds one."""
+
     # --- at all steps
 
     @property
@@ -40,7 +43,10 @@ class SampleSite(Protocol):
 
     @property
     def score(self) -> Expr:
-        """Zero, with the derivative of each element's log-probability in the parameters alone: all draws stay fixed."""
+        """Zero, with the derivative of `at_fixed_draws(log_prob)`. It is for control variates.
+
+        Its mean is zero unless the support moves. It is not the whole score after a random carry.
+        """
 
     @property
     def log_prob_weight(self) -> Expr | None:
@@ -59,8 +65,9 @@ class SampleSite(Protocol):
     def change(self, point: Array, jointly: bool = False) -> Expr:
         """Return, for each element, how Q̂ would change if that element alone took its value from `point`.
 
-        All other noise stays the same (common random numbers). With `jointly`, all elements of a step move at once,
-        which takes one evaluation. A point with an extra leading axis is several, and the result has that axis too.
+        All other noise stays the same (common random numbers). With `jointly`, all elements of a step move at once.
+        That takes one evaluation, or one for each step of a loop in which they influence later steps. A point with an
+        extra leading axis is several, and the result has that axis too.
         """
 
     def relaxed(self, point: Expr) -> tuple[Array, Array]:
@@ -75,7 +82,10 @@ class SampleSite(Protocol):
     # --- terms of L
 
     def term(self, weight: Array, cost: Array, factor: Array = None) -> Expr:
-        """Return Σ weight · factor · cost over the elements and steps. Only the weight is differentiated."""
+        """Return Σ weight · factor · cost over the elements and steps. Only the weight is differentiated.
+
+        The weight and the factor belong to one step, and the cost covers all steps.
+        """
 
     def expectation(self, probabilities: Expr, changes: Expr) -> Expr:
         """Return `term` for outcomes on a leading axis, some of which may be impossible and so cost anything."""

@@ -11,8 +11,9 @@ class StickingTheLanding(Pathwise):
     """The pathwise estimator, less the direct derivative of the node's own `log_prob` in the costs.
 
     That derivative is a score, whose mean is zero. Without it, the gradient of an ELBO has no variance at all where q
-    is the posterior. Far from there it may have more. A `log_prob` that is not an addend of a cost, as under a
-    `logsumexp`, is left as it is. Second derivatives are plainly pathwise.
+    is the posterior. (Some stays if a parameter reaches q through a loop's random carry.) Far from there it may have
+    more. A `log_prob` that is not an addend of a cost, as under a `logsumexp`, is left as it is.
+    Second derivatives are plainly pathwise.
 
     >>> g = scg.Graph()
     >>> q = scg.Normal(g.param("loc", 1.0), 2.0)
@@ -28,7 +29,7 @@ class StickingTheLanding(Pathwise):
         weight = node.log_prob_weight
         if weight is None:
             return 0.0
-        if any(map(node.moves, node.distribution.bounds())):
+        if any(node.moves(node.at_fixed_draws(end)) for end in node.distribution.bounds()):
             raise BiasError(
                 f"Sticking the landing would be biased for {node.distribution}, whose support moves: its score does "
                 'not have mean zero. Use estimator="pathwise".',

@@ -70,7 +70,8 @@ class FrozenGraph:
         """The data-flow graph of all nodes, log-probabilities and baselines."""
         roots = [*self.stacked.values(), *self.tokens]
         for node in self.stochastic:
-            roots += [node.log_prob] if node.baseline.expr is None else [node.log_prob, node.baseline.expr]
+            roots += [node.log_prob, node.log_density]  # which are traced apart, and need share nothing
+            roots += [] if node.baseline.expr is None else [node.baseline.expr]
         return Flow(roots)
 
     @cached_property

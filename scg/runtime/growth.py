@@ -15,7 +15,7 @@ import numpy as np
 
 from scg import limits
 from scg.backends.base import Arguments, Backend, Program
-from scg.compiler.calls import Calls, Given, open_scopes
+from scg.compiler.calls import Calls, GivenNodes, open_scopes
 from scg.compiler.request import Request
 from scg.compiler.status import CUT_SHORT
 from scg.compiler.transforms.tiles import part_arguments
@@ -81,7 +81,7 @@ class GrowingPrograms(Programs):
         """A repeat that runs out of room counts as one that needs a closer look."""
         return self.usual.programs.sums_program
 
-    def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:
+    def sample_program(self, nodes: tuple[Node, ...], given: GivenNodes) -> Program:
         return _Trimmed(self, nodes, given)
 
     @property
@@ -91,14 +91,14 @@ class GrowingPrograms(Programs):
     def explain(self, arguments: Arguments, derivative: int) -> NumericalError:
         return self._last.explain(arguments, derivative)
 
-    def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: Given) -> NumericalError:
+    def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: GivenNodes) -> NumericalError:
         return self._last.explain_sample(arguments, *_counterparts(self._last.request, nodes, given))
 
     def check_zero_probabilities(self, arguments: Arguments, count: float) -> None:
         self._last.check_zero_probabilities(arguments, count)
 
     def run(
-        self, program_of: Callable[[Programs], Program], calls: Iterable[Arguments], given: Given
+        self, program_of: Callable[[Programs], Program], calls: Iterable[Arguments], given: GivenNodes
     ) -> list[list[np.ndarray]]:
         """Return the results of each call. The room only grows meanwhile, so the last one holds them all."""
         start = room = self.usual if self._calls_left > 0 else self.first
@@ -150,7 +150,7 @@ class GrowingPrograms(Programs):
     def _with_horizons(self, horizons: Horizons) -> Calls:
         return self.calls.on(with_horizons(self.request.graph, horizons))
 
-    def _needed(self, arguments: Arguments, given: Given, reached: np.ndarray) -> list[int]:
+    def _needed(self, arguments: Arguments, given: GivenNodes, reached: np.ndarray) -> list[int]:
         """For each loop that was too short, the horizon that this call needs, from a run of the loops alone."""
         samples = self.request.samples
         count = min(samples, _SURVEYED)
@@ -170,7 +170,7 @@ class GrowingPrograms(Programs):
         return [next(found) if flag else 0 for flag in reached]
 
 
-def _counterparts(request: Request, nodes: tuple[Node, ...], given: Given) -> tuple[tuple[Node, ...], Given]:
+def _counterparts(request: Request, nodes: tuple[Node, ...], given: GivenNodes) -> tuple[tuple[Node, ...], GivenNodes]:
     """Return the nodes of the same names in the request's graph."""
     by_name: Any = request.graph.nodes
     return tuple(by_name[node.name] for node in nodes), tuple((by_name[node.name], each) for node, each in given)
@@ -179,7 +179,9 @@ def _counterparts(request: Request, nodes: tuple[Node, ...], given: Given) -> tu
 class _Growing(Program):
     """A program that moves to a larger room when a call needs one."""
 
-    def __init__(self, programs: GrowingPrograms, program_of: Callable[[Programs], Program], given: Given = ()) -> None:
+    def __init__(
+        self, programs: GrowingPrograms, program_of: Callable[[Programs], Program], given: GivenNodes = ()
+    ) -> None:
         self.programs, self.program_of, self.given = programs, program_of, given
 
     def __call__(self, arguments: Arguments) -> list[np.ndarray]:
@@ -193,7 +195,7 @@ class _Growing(Program):
 class _Trimmed(Program):
     """The samples of nodes within such a loop have as many steps as the longest run took."""
 
-    def __init__(self, programs: GrowingPrograms, nodes: tuple[Node, ...], given: Given) -> None:
+    def __init__(self, programs: GrowingPrograms, nodes: tuple[Node, ...], given: GivenNodes) -> None:
         self.whole = _Growing(programs, lambda c: c.sample_program(*_counterparts(c.request, nodes, given)), given)
         self.programs, self.nodes = programs, nodes
 

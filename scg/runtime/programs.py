@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program, compiling
-from scg.compiler.calls import Calls, Given
+from scg.compiler.calls import Calls, GivenNodes
 from scg.compiler.estimation.loss import Loss
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.running_state import AVERAGES
@@ -87,7 +87,7 @@ class Programs:
         status, *gradients = self.calls.gradient(finite=False)
         return self.backend(replicated(status, gradients[: len(self.request.wrt)]))
 
-    def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:
+    def sample_program(self, nodes: tuple[Node, ...], given: GivenNodes) -> Program:
         return self.once((nodes, given), lambda: self._program(partial(self.calls.sample, nodes, given), None))
 
     def _program(self, build: Callable[[int | None], list[Expr]], derivative: int | None) -> Program:
@@ -118,7 +118,7 @@ class Programs:
         """Return the error of a failed call for the value (0), the gradient (1) or a Hessian-vector product (2)."""
         return explain_call(self.calls, arguments, derivative)
 
-    def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: Given) -> NumericalError:
+    def explain_sample(self, arguments: Arguments, nodes: tuple[Node, ...], given: GivenNodes) -> NumericalError:
         return explain_sample(self.calls, arguments, nodes, given)
 
     def check_zero_probabilities(self, arguments: Arguments, count: float) -> None:

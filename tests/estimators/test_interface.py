@@ -71,7 +71,7 @@ def test_second_derivatives_use_the_estimators_log_weight():
 class TrainedScore(scg.Pathwise):
     """Subtracts the score times a parameter, which is trained towards the mean cost."""
 
-    name = "trained_score"
+    name, is_trained = "trained_score", True
 
     def __init__(self, coefficient):
         self.coefficient = coefficient
@@ -89,6 +89,8 @@ def test_a_pathwise_estimator_can_hold_state_and_train():
     s = compiled(build, 1.0, samples=4096)
     assert s.grad()["coefficient"] == 0 and s.grad()["coefficient"] == pytest.approx(-14, abs=0.5)
     assert_mean(gradients(s, 30), 2)
+    critic_alone = compiled(build, 1.0, samples=4096, wrt=["coefficient"])
+    assert [critic_alone.grad() for _ in range(2)][1]["coefficient"] == pytest.approx(-14, abs=0.5)
     assert s.estimator("x") == "pathwise" and "trained_score(x | t; Q̂[x])" in str(s)
 
 
@@ -99,6 +101,21 @@ def test_a_pathwise_estimator_cannot_try_other_values():
 
     with pytest.raises(scg.GraphError, match="cannot try other values"):
         compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0), estimator=Trying()))).grad()
+
+
+def test_mixing_one_step_with_all_steps_is_refused():
+    class Mixing(scg.Estimator):
+        def loss(self, node):
+            return node.term(node.log_prob, node.cost * node.value)
+
+    def build(g, t):
+        def step(*_):
+            return g.cost("c", g.stochastic("n", scg.Poisson(t), estimator=Mixing())), None
+
+        g.scan(step, 0.0, length=3)
+
+    with pytest.raises(scg.GraphError, match="mixes an array of one step"):
+        compiled(build).grad()
 
 
 class HalfOfOthers(scg.Baseline):
@@ -125,3 +142,49 @@ def test_samples_that_are_not_independent_are_not_compared():
     for options in ({"sampling": "sobol"}, {"samples": 1}):
         with pytest.raises(scg.GraphError, match="no independent samples"):
             compiled(counts(Undeclared()), **options).grad()
+
+
+def custom(base=scg.Estimator, **members):
+    return type("Custom", (base,), members)()
+
+
+SLIPS = {
+    "does not broadcast": {"baseline": custom(scg.Baseline, value=lambda self, node, cost: cost[:, None])},
+    "must return its term": {"estimator": custom(loss=lambda self, node: None)},
+    "must set `is_trained`": {"estimator": custom(loss=lambda self, node: node.train(node.cost))},
+    "only for LogNormal": {"estimator": custom(scg.Pathwise, families=(scg.LogNormal,))},
+}
+
+
+@pytest.mark.parametrize("message", SLIPS)
+def test_a_slip_that_would_change_the_gradient_is_refused(message):
+    def build(g, t):
+        g.cost("c", g.stochastic("x", scg.Normal(t, 1.0), shape=4, **{"estimator": "score", **SLIPS[message]}))
+
+    with pytest.raises(scg.Error, match=message):
+        compiled(build).grad()
+
+
+def test_state_ignores_the_steps_after_a_loop_has_stopped():
+    baseline = custom(scg.Baseline, value=lambda self, node, cost: np.exp(node.running_mean(np.log(cost), 0.5)))
+
+    def build(g, t):
+        def step(k, _):
+            g.cost("c", 1 + g.stochastic("n", scg.Poisson(t), baseline=baseline))
+            return k + 1, None
+
+        g.scan(step, 0, length=5, until=lambda k: k >= 2)
+
+    s = compiled(build, 1.0, samples=256)
+    assert_mean([s.grad()["t"] for _ in range(30)], 2)
+
+
+@pytest.mark.parametrize("family", [scg.Poisson, lambda rate: scg.Geometric(probs=1 / (1 + rate))])
+def test_a_density_that_shares_nothing_with_the_log_probability(family):
+    """In float32, a mixture of counts traces the two apart."""
+
+    def build(g, t):
+        mixture = scg.MixtureSameFamily(scg.Categorical(logits=np.zeros(2)), family(t * np.array([1.0, 3.0])))
+        g.cost("c", g.stochastic("n", mixture))
+
+    assert_unbiased(build, lambda t: 2 * t, 1.0, repeats=40, dtype=np.float32)

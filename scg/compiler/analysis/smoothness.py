@@ -173,7 +173,7 @@ class Smoothness:
         if e.op is STOCHASTIC:
             node = self.nodes[e]
             if self._stops_taint(node):
-                self.pending.append((node.log_prob, _Use.ANY, node))
+                self.pending += [(x, _Use.ANY, node) for x in (node.log_density, node.log_prob)]
             else:
                 self.pending.append((e.args[0], how if how is _Use.PERIODIC else _Use.ANY, None))
             return
@@ -217,7 +217,7 @@ class Smoothness:
             self.taints[e] = _Taint(jump, via, within)
             node = self.nodes.get(e)
             if node is not None and self._stops_taint(node):
-                self.pending.append((node.log_prob, _Use.ANY, node))
+                self.pending += [(x, _Use.ANY, node) for x in (node.log_density, node.log_prob)]
             elif e.op is LAST and e.args[0].attr.length and runs_in_full(e.args[0]):  # never the initial value itself
                 pending.append((carry_parts(e.args[0], e.args[1].attr.position)[2], e))
             else:

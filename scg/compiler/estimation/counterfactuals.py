@@ -1,11 +1,12 @@
 """Counterfactual costs: what they would have been, had a node taken another value under common random numbers."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from scg.compiler.transforms.batch import changed_loops, for_each_value
 from scg.errors import GraphError
 from scg.graph.declarations import Stochastic
+from scg.graph.frozen import members
 from scg.ir.expr import INT, Expr, argument, rewrite, topological_order
 from scg.ir.flow import Flow, IsLeaf
 from scg.ir.ops.elementwise import CAST, exclude
@@ -16,6 +17,7 @@ from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.shapes import Rearrangement, broadcast, reshape
 
+OTHER_NOISE = 1  # the bit in `Ancestry` of pathwise draws and black boxes
 CHUNK_WORK = 2**13  # of the evaluations that run side by side
 
 
@@ -46,7 +48,7 @@ def entry(table: Expr, index: Expr) -> Expr:
 
 
 class Ancestry:
-    """Which of some stochastic nodes each expression may depend on, as bits. Bit 0 is all other randomness.
+    """Which of some stochastic nodes each expression may depend on, as bits in the nodes' order, above `OTHER_NOISE`.
 
     With it, the work for one node need not visit the rest of the graph.
     """
@@ -54,6 +56,7 @@ class Ancestry:
     def __init__(self, nodes: Sequence[Stochastic], declared: Container[Expr]) -> None:
         self.declared = declared  # the graph's own expressions
         self.bits = {node.name: 2 << k for k, node in enumerate(nodes)}
+        self._nodes = nodes
         self._known: dict[Expr, tuple[int, int]] = {}
 
     def __call__(self, e: Expr) -> int:
@@ -62,6 +65,9 @@ class Ancestry:
     def nearest(self, e: Expr) -> int:
         """Return the bits of those nodes that reach e without passing another of them."""
         return self._both(e)[1]
+
+    def nodes(self, bits: int) -> Iterator[Stochastic]:
+        return members(bits >> 1, self._nodes)
 
     def _both(self, e: Expr) -> tuple[int, int]:
         known = self._known

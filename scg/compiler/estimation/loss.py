@@ -57,7 +57,7 @@ class Loss:
         return not is_reweighted and self.plan.choices[node].estimator.sees_impossible_outcomes(node.distribution)
 
 
-def build_surrogate(plan: Plan) -> Loss:
+def build_loss(plan: Plan) -> Loss:
     """Ask each node's estimator for its term. Raise `BiasError` if the gradient would be biased all the same."""
     request, detached = plan.request, {node.expr for node in plan.detached}
     if refusal := plan.facts.smoothness.refusal(request.wrt):

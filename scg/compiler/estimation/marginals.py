@@ -16,12 +16,11 @@ from scg import limits
 from scg.compiler.analysis.influence import Influence, on_term_axes
 from scg.compiler.analysis.terms import Term
 from scg.compiler.estimation.chains import Chain, Weighted
-from scg.compiler.estimation.counterfactuals import Counterfactuals, check_limit, entry, work
+from scg.compiler.estimation.counterfactuals import OTHER_NOISE, Counterfactuals, check_limit, entry, work
 from scg.compiler.estimation.plan import Choice, Marginals, Plan
 from scg.estimators import Enumerate, Score
 from scg.estimators.enumeration import outcome_count, outcomes
 from scg.graph.declarations import Stochastic, stack_steps
-from scg.graph.frozen import members
 from scg.ir.expr import BOOL, Expr, derived_from
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import outcome_mul, where
@@ -29,10 +28,12 @@ from scg.ir.ops.lookup import positions
 from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.shapes import full, move_axis
 
-# What the default lets enumeration add, as multiples of one sample's work. See docs/estimators.md.
+# What the default lets enumeration add, as multiples of one sample's work: if other noise is left, so that the sums
+# remove only a part of the variance; if they make the terms exact; and in any case.
 _WITH_OTHER_NOISE, _EXACT, _NEGLIGIBLE = 8, 32, 0.25
 _TOO_COSTLY = "enumerating it would cost too much"
 _CALL_OVERHEAD = 10_000  # as elements
+_MOST_COUNTED = 40  # companions. So many have more joint outcomes than any budget.
 _MOST_GROWTH = 64  # of a term under nested sums that were asked for; beyond it, the others stay sampled
 
 
@@ -90,8 +91,7 @@ class _Elimination:
         if self._patience < 0:
             remaining &= self._asked_for
         for term in terms:
-            last = (self.ancestry(term.value) & remaining).bit_length()
-            self._buckets.setdefault(1 << last >> 1, []).append(term)
+            self._buckets.setdefault(_highest_bit(self.ancestry(term.value) & remaining), []).append(term)
 
     @cached_property
     def _asked_for(self) -> int:
@@ -140,20 +140,20 @@ class _Elimination:
         """Return why the default does not enumerate the node, as far as that shows without trying."""
         if counterfactuals.has_black_box:
             return "enumerating it would repeat a black box"
-        near = every = 0
-        for term in reached:
-            near, every = near | self.ancestry.nearest(term.value), every | self.ancestry(term.value)
-        # It pays only if the nodes that share its terms can be summed out too, at the product of their counts.
-        bit = self.ancestry.bits[node.name]
-        waiting = near & self._candidates & (bit - 1)
-        together = added * math.prod(
-            outcome_count(x.distribution) or 1 for x in islice(members(waiting >> 1, self.detached), 40)
-        )
-        is_exact = not every & ~(self._candidates & (2 * bit - 1))
-        allowance = _EXACT if is_exact else _WITH_OTHER_NOISE
-        scored = (near & ~(waiting | bit | 1)).bit_count()  # companions, whose noise stays whatever is done here
-        budget = allowance * self.plain_work + _CALL_OVERHEAD / self.samples
-        affordable = (self.work + together) * (1 + scored) ** 2 <= budget
+        # Sets of nodes are `Ancestry`'s bit masks, in which earlier nodes have lower bits.
+        own = self.ancestry.bits[node.name]
+        ancestors = functools.reduce(operator.or_, (self.ancestry(term.value) for term in reached))
+        companions = functools.reduce(operator.or_, (self.ancestry.nearest(term.value) for term in reached))
+        companions &= ~(own | OTHER_NOISE)
+        earlier_candidates = self._candidates & (own - 1)
+        # It pays only if the candidates that share its terms are summed out too, at the product of their counts.
+        waiting = islice(self.ancestry.nodes(companions & earlier_candidates), _MOST_COUNTED)
+        together = added * math.prod(outcome_count(x.distribution) or 1 for x in waiting)
+        is_exact = not ancestors & ~(earlier_candidates | own)
+        budget = (_EXACT if is_exact else _WITH_OTHER_NOISE) * self.plain_work + _CALL_OVERHEAD / self.samples
+        # The noise of the other companions stays whatever is done here, so each of them shrinks the gain.
+        sampled = (companions & ~earlier_candidates).bit_count()
+        affordable = (self.work + together) * (1 + sampled) ** 2 <= budget
         negligible = self.work + added <= _NEGLIGIBLE * self.plain_work
         return None if affordable or negligible else _TOO_COSTLY
 
@@ -199,6 +199,10 @@ class _Elimination:
         self.choices[node] = Choice(
             node.estimator or Enumerate(), f"{'as asked' if node.estimator else 'it is cheap'}: {how}"
         )
+
+
+def _highest_bit(bits: int) -> int:
+    return 1 << bits.bit_length() >> 1
 
 
 def _stacked_probabilities(probabilities: Expr, node: Stochastic) -> Expr:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.reevaluation import Reevaluator
 from scg.compiler.estimation.running_state import DecayingSum, decaying_sum
 from scg.errors import GraphError
+from scg.estimators import Estimator
 from scg.estimators.site import SampleSite
 from scg.graph.declarations import Stochastic, stack_steps
-from scg.ir.expr import Array, Expr, constant, rewrite, topological_order
+from scg.ir.expr import Array, Expr, Shape, constant, rewrite, topological_order
 from scg.ir.flow import differentiable
 from scg.ir.ops.elementwise import absorbing_mul, as_expr, cast, where
 from scg.ir.ops.host import BLACKBOX
@@ -31,22 +33,28 @@ def contribution(costs: DownstreamCosts, node: Stochastic, varying: Collection[E
     estimator, order, moves = plan.choices[node].estimator, plan.request.order, node.log_density in varying
     if 0 in node.stacked_shape:
         return None
-    if estimator.pathwise:
-        site = _Site(costs, node, varying)
-        term = estimator.loss(site) if moves and order == 1 and node.expr in plan.facts.checks.needed else None
-        return site.finished([term]) if isinstance(term, Expr) else None
-    if not ((moves or node.baseline.is_trained) and costs.reaches_a_cost(node)):
-        return None
     site = _Site(costs, node, varying)
-    if order > 1 or not moves:
-        _ = site.advantage  # Second derivatives need the baseline, and a critic learns in any case.
-        return site.finished([], stack_steps(as_expr(estimator.log_weight(site)), node.scope) if moves else None)
-    term = estimator.loss(site)
-    terms = [term] if isinstance(term, Expr) else []
+    if estimator.pathwise:
+        is_wanted = (moves or estimator.is_trained) and order == 1 and node.expr in plan.facts.checks.needed
+        terms = _terms_of(estimator, site) if is_wanted else []
+        return site.finished(terms) if terms or (is_wanted and estimator.is_trained) else None
+    if not ((moves or estimator.is_trained or node.baseline.is_trained) and costs.reaches_a_cost(node)):
+        return None
+    if order > 1 or not (moves or estimator.is_trained):
+        site.centre()  # whatever the estimator: DiCE always takes the baseline, and a critic learns in any case
+        return site.finished([], site.stacked(estimator.log_weight(site)) if moves else None)
+    terms = _terms_of(estimator, site)
     if (weight := site.log_prob_weight) is not None:
         # The cost's own derivative, weight · ∇log p, has mean zero. This cancels it.
         terms.append(-detach(weight) * zero_with_slope_of(stack_steps(node.log_density, node.scope)))
     return site.finished(terms)
+
+
+def _terms_of(estimator: Estimator, site: SampleSite) -> list[Expr]:
+    term = estimator.loss(site)
+    if not isinstance(term, Expr | Real):
+        raise GraphError(f"`loss` of {type(estimator).__name__} must return its term of L, or 0: got {term!r}.")
+    return [term] if isinstance(term, Expr) else []
 
 
 def zero_with_slope_of(e: Expr) -> Expr:
@@ -66,7 +74,7 @@ def leave_one_out_mean(x: Expr, active: Expr | None = None) -> Expr:
     share = 1 / LEAVE_ONE_OUT_SUM.make(active, context=x.context)
     if scalar_of(active) == 1:
         return LEAVE_ONE_OUT_SUM.make(x) * share
-    return absorbing_mul(LEAVE_ONE_OUT_SUM.make(active * x), share)
+    return absorbing_mul(LEAVE_ONE_OUT_SUM.make(absorbing_mul(active, x)), share)
 
 
 class _Site(SampleSite):
@@ -85,6 +93,7 @@ class _Site(SampleSite):
 
     def finished(self, terms: list[Expr], log_weight: Expr | None = None) -> Contribution:
         """Return the terms, with all that was asked for on the way."""
+        terms = list(map(self._of_all_steps, terms))
         reevaluation, has_own_noise = self._reevaluator.summary(), self._noise is not None
         downstream = self._downstream or (None if self._plan.choices[self._node].estimator.pathwise else self._plain)
         return Contribution(
@@ -124,6 +133,10 @@ class _Site(SampleSite):
 
     @cached_property
     def advantage(self) -> Expr:
+        return self.centre()
+
+    def centre(self) -> Expr:
+        """Record Q̂ and the node's baseline in the contribution, and return their difference."""
         self._downstream = self._costs.for_a_score(self._node)
         return self._less_baseline(self._downstream.cost, self._downstream.needs_baseline)
 
@@ -132,20 +145,51 @@ class _Site(SampleSite):
 
     def _less_baseline(self, cost: Expr, is_needed: bool) -> Expr:
         baseline = self._node.baseline.resolved(self, is_needed)
-        subtracted = baseline.value(self, cost)
-        self._centring = Centring(baseline, None if subtracted is None else self._floats(subtracted))
+        value = baseline.value(self, cost)
+        subtracted = None if value is None else self._like_a_cost(value, "The baseline", cost.shape)
+        self._centring = Centring(baseline, subtracted)
         return cost if subtracted is None else cost - subtracted
+
+    def _of_all_steps(self, e: Expr) -> Expr:
+        if e.loops:
+            raise GraphError(
+                f"The estimator or the baseline of the {self._node} mixes an array of one step, such as the draw, with "
+                "a cost, which covers all steps. Pass the former to `node.term` as its weight or `factor=`, or through "
+                "`node.stacked`. Keep a node as an attribute of the estimator or the baseline itself.",
+                self._node.site,
+            )
+        return e
+
+    def _like_a_cost(self, x: Array, what: str, *others: Shape) -> Expr:
+        """Refuse an array that would broadcast the node's elements against each other, and so count them many times."""
+        e, shapes = self._of_all_steps(self._floats(x)), (self._node.stacked_shape, *others)
+        if not any(e.ndim <= len(s) and all(m in (1, n) for m, n in zip(e.shape[::-1], s[::-1])) for s in shapes):
+            raise GraphError(
+                f"{what} of the {self._node} has shape {e.shape}, which does not broadcast to that of its elements at "
+                f"all steps, {shapes[0]}.",
+                self._node.site,
+            )
+        return e
 
     @property
     def score(self) -> Expr:
-        random = self._plan.request.graph.random
+        return zero_with_slope_of(self.stacked(self.at_fixed_draws(self.log_prob)))
+
+    def at_fixed_draws(self, x: Array) -> Array:
+        graph = self._plan.request.graph
 
         def is_history(e: Expr) -> bool:  # A carry mixes parameters with earlier draws, and is fixed as a whole.
             return e.op in (STOCHASTIC, BLACKBOX, CARRY) or isinstance(e.op, LoopResult)
 
-        parts = topological_order([self.log_prob], lambda e: () if is_history(e) else e.args)
-        fixed = {e: detach(e) if e in random else e for e in parts if is_history(e)}
-        return zero_with_slope_of(self.stacked(rewrite([self.log_prob], replaced=fixed)[0]))
+        if not isinstance(x, Expr):
+            return x
+        parts = topological_order([x], lambda e: () if is_history(e) else e.args)
+        fixed = {e: detach(e) if e in graph.random else e for e in parts if is_history(e)}
+        loops = {e for e in fixed if isinstance(e.op, LoopResult) and e in graph.random}
+        # To fix a loop within the density itself would change its integral.
+        if loops and loops.difference(topological_order([r.value for r in self._node.requirements])):
+            raise GraphError(f"The {self._node} has a loop in its density, so its score cannot be taken apart.")
+        return rewrite([x], replaced=fixed)[0]
 
     @property
     def log_prob_weight(self) -> Expr | None:
@@ -180,7 +224,8 @@ class _Site(SampleSite):
         weight = self._floats(weight) if factor is None else absorbing_mul(detach(self._floats(factor)), weight)
         has_events = max(weight.ndim, np.ndim(cost) - len(scope)) > self.log_prob.ndim
         weight = broadcast(weight, (self.value if has_events else self.log_prob).shape)
-        return (stack_steps(weight, scope) * detach(self._floats(cost))).sum()
+        weights = stack_steps(weight, scope)
+        return (weights * detach(self._like_a_cost(cost, "A cost in the estimator", weights.shape))).sum()
 
     def expectation(self, probabilities: Expr, changes: Expr) -> Expr:
         return self._reevaluator.expectation(probabilities, changes)
@@ -203,13 +248,15 @@ class _Site(SampleSite):
     def running_mean(self, x: Expr, decay: float) -> Expr:
         # A ratio of two decaying sums: of x, and of the weight behind it.
         active, context = self._active(x.ndim), self._plan.request.graph.context
-        of_x, weighted = decaying_sum(active * x, decay, self._node.scope, context)
+        of_x, weighted = decaying_sum(absorbing_mul(active, self._of_all_steps(x)), decay, self._node.scope, context)
         of_weight, weight = decaying_sum(active, decay, self._node.scope, context)
         self._sums += [of_x, of_weight]
         return where(weight > 0, weighted / weight, 0.0)
 
     def train(self, error: Expr) -> None:
-        self._auxiliary.append(self._active(error.ndim) * error)
+        if not (self._plan.choices[self._node].estimator.is_trained or self._node.baseline.is_trained):
+            raise GraphError(f"To train, the estimator or the baseline of the {self._node} must set `is_trained`.")
+        self._auxiliary.append(absorbing_mul(self._active(error.ndim), self._of_all_steps(error)))
 
     def _floats(self, x: Array) -> Expr:
         return cast(as_expr(x), self.log_prob.dtype)

@@ -11,7 +11,7 @@ from scg.compiler.rewrites.lookups import hoist_over_gathers
 from scg.compiler.rewrites.stabilise import stabilised
 from scg.compiler.rewrites.ties import break_ties
 from scg.compiler.sample_program import SampleProgram
-from scg.ir.expr import Expr, rewrite
+from scg.ir.expr import Expr, Primitive, rewrite
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import log1p, where
 from scg.ir.ops.markers import CONTINUOUS, FORMULA, FORMULA_INPUT, LOG_DENSITY, NAMED, STOCHASTIC, STOP_GRADIENT, detach
@@ -33,15 +33,22 @@ def inline_draws(program: SampleProgram) -> SampleProgram:
 
 
 def inlined(e: Expr, args: list[Expr], pathwise: Collection[str] = (), rounding: Collection[Expr] = ()) -> Expr:
-    """The rewrite rule of `inline_draws`. The `rounding` logarithms get no derivative at −∞."""
-    if e.source in rounding and e.op is e.source.op and (log := stabilised(e.with_args(args))).op is e.op:
-        (x,) = log.args
-        return log.with_args([where(x == (-1 if e.op is log1p else 0), detach(x), x)])
+    """The rewrite rule of `inline_draws`. For `rounding`, see `rounding_logs`."""
+    if e.source in rounding and e.op is e.source.op:  # one of those logarithms, or an estimator's copy of it
+        return _flat_at_minus_infinity(stabilised(e.with_args(args)), e.op)
     if e.op is STOP_GRADIENT:
         return detach(args[0])
     if e.op is STOCHASTIC:
         return args[0] if e.attr in pathwise else stabilised(detach(args[0]))
     return args[0] if e.op in _FOR_ANALYSIS_ONLY else stabilised(e.with_args(args))
+
+
+def _flat_at_minus_infinity(log: Expr, op: Primitive) -> Expr:
+    """Give a logarithm no derivative where it is −∞, unless stabilisation has made it another operation."""
+    if log.op is not op:
+        return log
+    (x,) = log.args
+    return log.with_args([where(x == (-1 if op is log1p else 0), detach(x), x)])
 
 
 def find_ties(program: SampleProgram) -> Ties:

@@ -13,7 +13,7 @@ import numpy as np
 from scg.backends.base import Arguments, Program, compiling
 from scg.compiler import outputs
 from scg.compiler.analysis.checks import Checks
-from scg.compiler.calls import Calls, Given
+from scg.compiler.calls import Calls, GivenNodes
 from scg.compiler.sample_program import Objective
 from scg.compiler.status import ERROR, status
 from scg.compiler.transforms.tiles import part_arguments
@@ -47,7 +47,7 @@ def explain_call(calls: Calls, arguments: Arguments, derivative: int) -> Numeric
     ).error()
 
 
-def explain_sample(calls: Calls, arguments: Arguments, nodes: Sequence[Node], given: Given) -> NumericalError:
+def explain_sample(calls: Calls, arguments: Arguments, nodes: Sequence[Node], given: GivenNodes) -> NumericalError:
     """Return the error of a failed call of `sample`."""
     _, checks, fixed = calls.sampled(nodes, given)
     return _Rerun(calls, arguments, checks, {_FAILED: checks.failed()}, {}, fixed=fixed).error()
