@@ -140,6 +140,7 @@ def failed(plan: Plan, loss: Loss | None = None) -> Expr:
 def _cut_short(loss: Loss) -> list[Expr]:
     """Return whether each loop with `until` took all its steps: as sampled, or at a value that an estimator tried."""
     tried = [pair for x in loss.contributions.values() for pair in x.reevaluation.overruns]
+    tried += [pair for x in loss.boundaries for pair in x.overruns]
     return [_any([flag, *(x for own, x in tried if own is flag)]) for flag in loss.plan.facts.checks.cut_short]
 
 

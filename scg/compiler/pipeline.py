@@ -11,6 +11,7 @@ from scg.compiler.estimation.plan import Plan, select_estimators
 from scg.compiler.outputs import gradient_outputs
 from scg.compiler.request import Request
 from scg.compiler.sample_program import Averages, SampleProgram, pack
+from scg.compiler.thresholds.selection import Thresholds, solve_thresholds
 from scg.compiler.transforms.averaging import Batched, batch, differentiate
 from scg.compiler.transforms.per_sample import hoist, inline_draws, resolve_ties
 from scg.ir.expr import Expr
@@ -27,7 +28,8 @@ def lower(request: Request) -> "Stages":
     graph = Stage(lambda _: request)
     # The estimator: these stages keep the mean of the gradient, and choose its variance.
     facts = graph.then(analyse)
-    estimators = facts.then(select_estimators)
+    thresholds = facts.then(solve_thresholds)
+    estimators = thresholds.then(select_estimators)
     marginalised = estimators.then(marginalise)
     plan = marginalised.then(use_entropies)
     loss = plan.then(build_loss)
@@ -40,7 +42,7 @@ def lower(request: Request) -> "Stages":
     differentiated = batched.then(differentiate)
     packed = differentiated.then(pack)
     return Stages(
-        graph, facts, estimators, marginalised, plan, loss,
+        graph, facts, thresholds, estimators, marginalised, plan, loss,
         outputs, inlined, ties, hoisted, batched, differentiated, packed
     )  # fmt: skip
 
@@ -72,6 +74,7 @@ class Stages(NamedTuple):
 
     graph: Stage[Request]
     facts: Stage[Facts]
+    thresholds: Stage[Thresholds]
     estimators: Stage[Plan]
     marginalised: Stage[Plan]
     plan: Stage[Plan]

@@ -135,7 +135,7 @@ class Distribution:
     requirements: tuple[Requirement, ...] = ()
     labels: tuple[Labels, ...] = ()  # the pandas labels of its plain arguments
     regular_at_ends = False  # whether `_cdf` and its derivatives also hold at the very ends of the support
-    _dispersions: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
+    dispersions: tuple[Array, ...] = ()  # the scales or concentrations that make the draw a constant if they are 0
     _has_users_part = False
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -192,7 +192,7 @@ class Distribution:
         """
         if not self.discrete:
             return *self._location_guards(), *(
-                p for x in self._dispersions for p in nonstructural_zero_guards(x, self._location())
+                p for x in self.dispersions for p in nonstructural_zero_guards(x, self._location())
             )
         ends = ((r.value, end) for r in self.requirements if r.domain is not NEVER for end in r.domain)
         return tuple(
@@ -230,7 +230,7 @@ class Distribution:
 
     def _add_dispersion(self, value: Array) -> Any:
         """Record a value whose zeros make the draw a point mass, and return it marked as presumed positive."""
-        self._dispersions += (value,)
+        self.dispersions += (value,)
         return presumed_positive(value)
 
     def require(self, what: str, value: Array, domain: Interval) -> Any:
@@ -326,7 +326,7 @@ class Distribution:
     def stddev(self) -> Any:
         """The standard deviation: the square root of `variance`."""
         stddev = np.sqrt(self.variance)
-        for dispersion in self._dispersions:
+        for dispersion in self.dispersions:
             stddev = guard_moving_zero(dispersion, stddev)
         return stddev
 
@@ -396,7 +396,7 @@ class Distribution:
             return self._broadcast_to_batch(
                 where(value < low, ends[0], where(value >= high, ends[1], formula(np.floor(value))))
             )
-        for dispersion in self._dispersions:  # at 0, the result would be a step that the bias check does not see
+        for dispersion in self.dispersions:  # at 0, the result would be a step that the bias check does not see
             value = nan_where_zero(dispersion, value)
         inside = formula(value)
         if is_infinite(low) and is_infinite(high):
@@ -454,7 +454,7 @@ class Distribution:
 
     def _point_masses(self, value: Array) -> Array:
         """Return where a draw has a structurally zero dispersion; None if nowhere, or if the value is not a draw."""
-        return any_of([structural_zeros(x) for x in self._dispersions]) if is_draw(value) else None
+        return any_of([structural_zeros(x) for x in self.dispersions]) if is_draw(value) else None
 
     def _mask_point_masses(self, value: Array, log_density: Array) -> Array:
         """Replace the log-density of each point mass, which has no score, by its location guard, which is 0."""
@@ -463,7 +463,7 @@ class Distribution:
 
     def _location_guards(self) -> tuple[Array, ...]:
         """Return the guard that refuses a moving location of a point mass, if there can be one."""
-        constant = any_of([structural_zeros(x) for x in self._dispersions])
+        constant = any_of([structural_zeros(x) for x in self.dispersions])
         location = None if constant is None else self._location()
         return (location_guard(constant, location),) if isinstance(location, Expr) else ()
 
@@ -477,7 +477,7 @@ class Distribution:
 
     def _with_atoms(self, x: Array) -> Any:
         """Mark a draw or a moment, so that interval analysis lets it reach its bounds where a dispersion can be 0."""
-        return with_atoms(x, [dispersion for dispersion in self._dispersions if may_vanish(dispersion)])
+        return with_atoms(x, [dispersion for dispersion in self.dispersions if may_vanish(dispersion)])
 
     def _raise_undefined(self, method: str) -> NoReturn:
         raise GraphError(f"As a subclass of `scg.Distribution`, {type(self).__name__} must define `{method}`.")

@@ -128,7 +128,7 @@ class Independent(Distribution):
         batch_ndim = len(base.batch_shape) - reinterpreted_batch_ndims
         self.batch_shape, self._joined = base.batch_shape[:batch_ndim], base.batch_shape[batch_ndim:]
         self.event_shape, self.discrete = self._joined + base.event_shape, base.discrete
-        self._dispersions = base._dispersions
+        self.dispersions = base.dispersions
         self.joined_axes = tuple(range(-reinterpreted_batch_ndims, 0))
 
     @property

@@ -161,7 +161,7 @@ class TransformedDistribution(TwoTailed):
         if shape[batch_ndim:] != base.event_shape:
             raise GraphError(f"An AffineTransform of shape {shape} does not fit {base}.")
         self.batch_shape, self.event_shape = shape[:batch_ndim], base.event_shape
-        self._dispersions = base._dispersions
+        self.dispersions = base.dispersions
         self.regular_at_ends = len(self._affine) == len(self.transforms) and base.regular_at_ends
 
     @property
@@ -208,7 +208,7 @@ class TransformedDistribution(TwoTailed):
         return any_of([beyond, self.base_dist.outside(self._backward(value)[0])])
 
     def vanishing_probabilities(self) -> tuple[Array, ...]:
-        shifts = (p for x in self._dispersions for t in self._affine for p in nonstructural_zero_guards(x, t.loc))
+        shifts = (p for x in self.dispersions for t in self._affine for p in nonstructural_zero_guards(x, t.loc))
         return *self.base_dist.vanishing_probabilities(), *self._location_guards(), *shifts
 
     @quiet

@@ -130,11 +130,10 @@ class Programs:
 
         param, zeros = moved_by(self._slopes_program), self.loss.zero_probabilities
         if param is not None:
-            culprit = next((x for x in zeros if moved_by(self._slopes([x]))), zeros[0]).culprit
+            *_, culprit, reason = next((x for x in zeros if moved_by(self._slopes([x]))), zeros[0])
             raise BiasError(
-                f"The gradient in {param.name!r} would be biased. In {culprit.context.describe(culprit)}, an outcome "
-                f"has probability exactly 0, yet that probability changes with {param.name!r}: no sample can show "
-                "what the outcome costs. Start inside the domain, or make the logits themselves the parameters.",
+                f"The gradient in {param.name!r} would be biased. In {culprit.context.describe(culprit)}, "
+                f"{reason.replace('{param}', repr(param.name))}.",
                 culprit.site,
             )
 

@@ -5,7 +5,7 @@ stochastic node stops it, by not being pathwise. If it reaches a parameter, the 
 derivatives a kink is a jump too.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import Enum
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -79,14 +79,26 @@ class _Taint(NamedTuple):
 class Smoothness:
     """Walks upstream from the costs, and taints all that can move a sample across a jump."""
 
-    def __init__(self, graph: FrozenGraph, costs: Sequence[Cost], order: int) -> None:
+    def __init__(
+        self,
+        graph: FrozenGraph,
+        costs: Sequence[Cost],
+        order: int,
+        jumps: Jumps | None = None,
+        why_unsolved: Callable[[Expr], str | None] = lambda jump: "",
+        detached: Collection[Stochastic] = (),
+    ) -> None:
+        """A jump for which `why_unsolved` gives None is to get a boundary term. The `detached` nodes are not pathwise."""
         self.graph, self.flow, self.order = graph, graph.flow, order
         self.nodes = {node.expr: node for node in graph.stochastic}
         self.log_probs = {node.log_prob: node for node in graph.stochastic}
-        self.jumps = Jumps(graph)
+        self.jumps, self._why_unsolved, self._detached = jumps or Jumps(graph), why_unsolved, detached
+        self.breaks: dict[Expr, None] = {}  # all jumps that the costs meet
+        self.solved: dict[Expr, None] = {}  # those of them that taint nothing
         movers = [*(param.expr for param in graph.params), *self.nodes]
         self.moving = self.flow.downstream(movers, differentiable)
         self.taints: dict[Expr, _Taint] = {}
+        self._reasons: dict[Expr, str] = {}  # why a jump is not solved
         self.uses: set[tuple[Expr, _Use]] = set()
         self.pending: list[tuple[Expr, _Use, Stochastic | None]] = []
         self.pending += [(graph.stacked[cost], _Use.LINEAR, None) for cost in costs]
@@ -98,12 +110,17 @@ class Smoothness:
         """Return why a pathwise derivative of the node would be wrong, or None if it would be right."""
         if not node.distribution.pathwise:
             return "it is discrete" if node.distribution.discrete else "its draw has no derivative"
+        if node in self._detached:
+            return "it carries a threshold, and has no distribution function"
         if node.expr not in self.taints:
             return None
         jump = self.taints[node.expr].jump
         if self._drawn_by.get(jump) is node:
             return f"its draw holds {self._kind(jump)}"
-        return f"it reaches {self._kind(jump)} at {jump.site}"
+        reason = self._reasons.get(jump)
+        return f"it reaches {self._kind(jump)} at {jump.site}" + (
+            f", which is not solved as {reason}" if reason else ""
+        )
 
     def refusal(self, wrt: Sequence[Param]) -> BiasError | None:
         """Return why the gradient in these parameters would be biased, or None."""
@@ -172,12 +189,13 @@ class Smoothness:
         self.uses.add((e, how))
         if e.op is STOCHASTIC:
             node = self.nodes[e]
-            if self._stops_taint(node):
+            if self.stops_taint(node):
                 self.pending += [(x, _Use.ANY, node) for x in (node.log_density, node.log_prob)]
             else:
                 self.pending.append((e.args[0], how if how is _Use.PERIODIC else _Use.ANY, None))
             return
         if e.op is BLACKBOX:
+            self.breaks[e] = None
             self._taint(e.args, e, within)
         elif how not in _SKIPPED and not (how is _Use.PERIODIC and e.op is ew.wrap):
             kinks = self.jumps.kinks(e) if self.order > 1 else ()
@@ -189,11 +207,34 @@ class Smoothness:
 
     def _taint_jump(self, args: Sequence[Expr], jump: Expr, within: Stochastic | None) -> None:
         """Taint a jump's arguments. One within a sampler taints the draw instead, unless it is in the noise alone."""
-        node = self._drawn_by.get(jump) if args else None
+        if not args:
+            return
+        self.breaks[jump], node = None, self._drawn_by.get(jump)
+        if node is None and not self.jumps.poles(jump) and jump not in self._in_densities:
+            if (reason := self._why_unsolved(jump)) is None:
+                self.solved[jump] = None
+                # A baseline of the user's own says that they mean the node to use the score function.
+                sources = self.flow.upstream(args, differentiable) if self._with_baselines else ()
+                self._taint([e for e in self._with_baselines if e in sources], jump, within)
+                return
+            self._reasons[jump] = reason
         if node is None or node.estimator is not None:
             self._taint(args, jump, within)
         elif not self.moving.isdisjoint(args):
             self._taint([node.expr], jump, within)
+
+    @cached_property
+    def _with_baselines(self) -> list[Expr]:
+        return [e for e, node in self.nodes.items() if node.estimator is None and not node.baseline.is_default]
+
+    @cached_property
+    def _in_densities(self) -> set[Expr]:
+        """What lies between each draw and its own density. A jump there, as at the end of a support, has no gap."""
+        found: set[Expr] = set()
+        for e, node in self.nodes.items():
+            parts = self.flow.upstream([node.log_prob, node.log_density], lambda x, i: x.op not in (STOCHASTIC, CARRY))
+            found |= self.flow.downstream([e], lambda x, i, parts=parts: x in parts)  # type: ignore[misc]
+        return found
 
     @cached_property
     def _drawn_by(self) -> dict[Expr, Stochastic]:
@@ -216,18 +257,18 @@ class Smoothness:
                 continue
             self.taints[e] = _Taint(jump, via, within)
             node = self.nodes.get(e)
-            if node is not None and self._stops_taint(node):
+            if node is not None and self.stops_taint(node):
                 self.pending += [(x, _Use.ANY, node) for x in (node.log_density, node.log_prob)]
             elif e.op is LAST and e.args[0].attr.length and runs_in_full(e.args[0]):  # never the initial value itself
                 pending.append((carry_parts(e.args[0], e.args[1].attr.position)[2], e))
             else:
                 pending += [(source, e) for i, source in self.flow.edges[e] if differentiable(e, i)]
 
-    def _stops_taint(self, node: Stochastic) -> bool:
+    def stops_taint(self, node: Stochastic) -> bool:
         """Whether jumps may follow the node. They may after a relaxation too, whose bias is the user's choice."""
         if node.estimator is not None:
             return node.estimator.biased or not node.estimator.pathwise
-        return not node.distribution.pathwise or node.expr in self.taints
+        return not node.distribution.pathwise or node.expr in self.taints or node in self._detached
 
     def _kind(self, jump: Expr) -> str:
         if not jump.op.smoothness.is_declared:

@@ -11,6 +11,7 @@ from scg.compiler.estimation.running_state import RunningState
 from scg.compiler.estimation.sample_site import contribution
 from scg.compiler.estimation.second_order import dice_terms
 from scg.compiler.estimation.zero_probabilities import ZeroProbability, find_zero_probabilities, unseen_outcomes
+from scg.compiler.thresholds.terms import BoundaryTerm, boundary_terms
 from scg.graph.declarations import Param, Stochastic
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr, derived_from
@@ -25,7 +26,8 @@ class Loss:
     plan: Plan
     varying: set[Expr]  # the expressions that the gradient passes
     contributions: Mapping[Stochastic, Contribution]
-    terms: Sequence[Expr]
+    boundaries: Sequence[BoundaryTerm]
+    terms: Sequence[Expr]  # of both, and those between nodes
 
     @cached_property
     def state(self) -> RunningState:
@@ -36,7 +38,8 @@ class Loss:
     @property
     def work(self) -> int:
         """The elements that exact sums and estimators add to a sample."""
-        return self.plan.marginals.work + sum(x.reevaluation.work for x in self.contributions.values())
+        reevaluations = (x.reevaluation for x in self.contributions.values())
+        return self.plan.marginals.work + sum(x.work for x in reevaluations) + sum(x.work for x in self.boundaries)
 
     @cached_property
     def zero_probabilities(self) -> list[ZeroProbability]:
@@ -50,7 +53,8 @@ class Loss:
             if x[0].distribution.vanishing_probabilities() and x[0].log_density in self.varying
         ]
         blind = [node for node in plan.detached if node.expr in needed and not self._sees_impossible_outcomes(node)]
-        return unseen + find_zero_probabilities(plan.request.graph, blind, needed, self.varying)
+        watched = [x for boundary in self.boundaries for x in boundary.watched]
+        return unseen + watched + find_zero_probabilities(plan.request.graph, blind, needed, self.varying)
 
     def _sees_impossible_outcomes(self, node: Stochastic) -> bool:
         is_reweighted = self.plan.request.order > 1 and node in self.contributions
@@ -69,8 +73,9 @@ def build_loss(plan: Plan) -> Loss:
         with derived_from(node.expr):
             if found := contribution(costs, node, varying):
                 contributions[node] = found
-    terms = [term for x in contributions.values() for term in x.terms]
-    return Loss(plan, varying, contributions, terms + dice_terms(costs, contributions))
+    boundaries = list(boundary_terms(plan.thresholds, plan.detached, varying))
+    terms = [*(e for x in contributions.values() for e in x.terms), *(e for x in boundaries for e in x.terms)]
+    return Loss(plan, varying, contributions, boundaries, terms + dice_terms(costs, contributions))
 
 
 def critic_params(graph: FrozenGraph) -> set[Param]:

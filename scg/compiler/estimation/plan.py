@@ -11,10 +11,12 @@ from scg.compiler.analysis.terms import Term, unstacked
 from scg.compiler.estimation.chains import Weighted
 from scg.compiler.estimation.counterfactuals import Ancestry
 from scg.compiler.request import Request
+from scg.compiler.thresholds.selection import Thresholds
 from scg.compiler.transforms.sampling import Sampling
 from scg.estimators import Estimator, Pathwise, Score
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import Expr
+from scg.ir.flow import differentiable
 from scg.ir.ops.noise import NOISE
 
 
@@ -39,13 +41,17 @@ class Marginals(NamedTuple):
 class Plan:
     """How the expected cost is estimated. It is the same whichever parameters the gradient is taken in."""
 
-    facts: Facts
+    thresholds: Thresholds
     choices: Mapping[Stochastic, Choice]
     detached: Sequence[Stochastic]  # the nodes that are not pathwise: no derivative passes their draws
     ancestry: Ancestry  # which of those each expression depends on
     rewritten_terms: Sequence[Term] | None = None  # None while the costs are as declared
     marginals: Marginals = Marginals()
     analytic: Sequence[Stochastic] = ()  # whose entropy stands in for their own log-probability
+
+    @property
+    def facts(self) -> Facts:
+        return self.thresholds.facts
 
     @property
     def request(self) -> Request:
@@ -98,15 +104,20 @@ class Plan:
         return baseline.compares_draws and estimator.uses_baseline
 
 
-def select_estimators(facts: Facts) -> Plan:
+def select_estimators(thresholds: Thresholds) -> Plan:
     """Give each node the estimator that the user asked for. Else it is pathwise if it can be, or else the score."""
-    graph, choices = facts.request.graph, {}
+    facts, choices = thresholds.facts, {}
+    graph, smoothness = facts.request.graph, facts.smoothness
+    before_thresholds = graph.flow.upstream((x for jump in smoothness.solved for x in jump.args), differentiable)
     for node in graph.stochastic:
         if node.estimator is not None:
             choices[node] = Choice(node.estimator, "as asked")
-        elif obstacle := facts.smoothness.obstacle(node):
+        elif obstacle := smoothness.obstacle(node):
             choices[node] = Choice(Score(), obstacle)
         else:
-            choices[node] = Choice(Pathwise(), "no jump follows it")
+            choices[node] = Choice(
+                Pathwise(),
+                "the jumps that follow it are solved" if node.expr in before_thresholds else "no jump follows it",
+            )
     detached = [node for node, choice in choices.items() if not choice.estimator.pathwise]
-    return Plan(facts, choices, detached, Ancestry(detached, graph.flow.users))
+    return Plan(thresholds, choices, detached, Ancestry(detached, graph.flow.users))

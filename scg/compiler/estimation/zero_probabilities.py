@@ -29,6 +29,10 @@ class ZeroProbability(NamedTuple):
     is_zero: Expr  # where the probability is 0, stacked over the steps
     scaled: Expr  # a multiple of the probability at those places, and a constant 0 elsewhere
     culprit: Expr
+    reason: str = (  # why the gradient would be biased if it moves, and the remedy
+        "an outcome has probability exactly 0, yet that probability changes with {param}: no sample can show what the "
+        "outcome costs. Start inside the domain, or make the logits themselves the parameters"
+    )
 
 
 def exceeds_rounding(gradient: Array, count: Array) -> Array:

@@ -1,0 +1,12 @@
+"""Gradients through thresholds, by boundary terms (smoothed perturbation analysis).
+
+Where a parameter moves a jump, the derivative of the expected cost is the pathwise one, plus the probability that
+crosses the jump times the cost's gap across it. To find that probability, the jump is solved for one continuous draw,
+its *carrier*, with all other noise fixed. Draws stay as they are, so `value` and `sample` do not change.
+
+- `indices` and `dependence` follow single elements through the graph's array operations.
+- `formulas` writes an element as a scalar formula of others, which `algebra` inverts.
+- `surfaces` splits a jump into smooth pieces, and solves each for a carrier from `carriers`.
+- `selection` is the stage that decides which jumps are solved. The others taint their draws, as before it.
+- `integrated` and `coupled` are the two ways to find the gap, and give the terms of L.
+"""

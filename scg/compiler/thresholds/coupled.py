@@ -1,0 +1,283 @@
+"""Boundary terms for jumps that reach many elements or later steps: two continuations on common random numbers.
+
+The gap at one surface takes two more evaluations of the costs. So a few surfaces are picked for each sample, in
+proportion to their density, and the time stays linear in the steps. Elements along a plate axis are picked side by side.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from scg.compiler.analysis.influence import Influence, aligned
+from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals, entry
+from scg.compiler.estimation.zero_probabilities import ZeroProbability
+from scg.compiler.thresholds import algebra, indices
+from scg.compiler.thresholds.carriers import Coordinate
+from scg.compiler.thresholds.crossing import Crossing, crossings
+from scg.compiler.thresholds.formulas import Formulas, Unsolvable
+from scg.compiler.thresholds.surfaces import Surface
+from scg.compiler.transforms.batch import changed_loops
+from scg.graph.declarations import Stochastic, at_steps
+from scg.ir.expr import FLOAT32, INT, Expr, Shape, argument, constant, rewrite
+from scg.ir.flow import Flow
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import gather, positions
+from scg.ir.ops.loops import CARRY, LOOP, STEP, Loop
+from scg.ir.ops.markers import detach
+from scg.ir.ops.noise import Noise, call_key
+from scg.ir.ops.reductions import cumsum
+from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
+from scg.ir.ops.shapes import broadcast, concatenate, reshape
+
+PICKS = 4  # surfaces for each sample, if there are more
+_TIED = (
+    "two thresholds of the draw {!r} coincide here, and move apart. Start beside this point, or give each of them a "
+    "cost of its own"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Coupled:
+    """The surfaces that one draw carries, each with its jump, and the cost terms that those reach."""
+
+    node: Stochastic
+    surfaces: Sequence[tuple[Expr, Surface]]
+    terms: Sequence[Expr]
+
+
+class CoupledTerm(NamedTuple):
+    term: Expr  # of L
+    picked: int  # surfaces, for each sample and each element along the plate axes
+    among: int
+    watched: list[ZeroProbability]
+    overruns: list[tuple[Expr, Expr]]  # see `Reevaluation`
+    work: int
+
+
+class _Root(NamedTuple):
+    """An array of surfaces, at one of their roots."""
+
+    surface: Surface
+    carrier: Coordinate
+    crossing: Crossing
+    is_taken: Expr  # a formula in the carrier's variable: whether the surface's branch is taken
+
+
+def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overruns: Sequence[Expr]) -> CoupledTerm:
+    """Return the term of L for all surfaces of one draw. `overruns` are the flags of the loops with no length."""
+    node, roots = coupled.node, []
+    for _, surface in coupled.surfaces:
+        assert isinstance(surface.carrier, Coordinate)
+        is_taken = _is_taken(surface)
+        roots += [_Root(surface, surface.carrier, x, is_taken) for x in crossings(formulas, surface, is_pathwise)]
+    influence = Influence(coupled.terms)
+    links = influence.plate_axes(node, node.expr)
+    plates = sorted(set.intersection(*(set(own) for own in links.values())))
+    table = _Table(formulas, node, roots, plates)
+
+    def is_counted(root: _Root) -> Expr:
+        x, crossing = root.carrier.variable, root.crossing
+        above, below = (algebra.substitute(root.is_taken, x, crossing.root + k * crossing.nudge) for k in (1, -1))
+        return crossing.is_valid & (above | below)
+
+    def importance(root: _Root) -> Expr:
+        crossing = root.crossing
+        return ew.where(
+            is_counted(root), root.carrier.density(crossing.root) * crossing.weight / np.abs(crossing.slope), 0
+        )
+
+    pick, inverse_probability = _pick(node, detach(table.of(list(map(importance, roots)))))
+    point, nudge, flux, weight = (
+        pick(table.of([getattr(root.crossing, name) for root in roots])) for name in ("root", "nudge", "flux", "weight")
+    )
+    is_real = inverse_probability > 0
+    position = ew.where(is_real, pick(constant(table.positions, INT)), -1)
+    sides = detach(concatenate([point + nudge, point - nudge], 0))
+    costs, flags, work = _costs_at(node, influence, links, plates, concatenate([position] * 2, 0), sides, overruns)
+    picks = len(position)
+    gap, watched = (costs[:picks] - costs[picks:]) * inverse_probability * weight, []
+    if table.shares_carriers:
+        count, watched = _coinciding(formulas, coupled, roots, table, position, point, nudge)
+        gap = gap / np.maximum(count, 1)
+    term = (flux * detach(ew.where(is_real, gap, 0.0))).sum()
+    return CoupledTerm(term, picks, len(table.positions), watched, list(zip(overruns, flags)), work)
+
+
+def _is_taken(surface: Surface) -> Expr:
+    """A condition that is no scalar formula is left out. Where it fails, the two continuations are the same."""
+    is_taken = constant(True, np.dtype(bool))
+    for condition in surface.piece.conditions:
+        try:
+            is_taken &= surface.carrier.isolate([condition])[0]
+        except Unsolvable:
+            continue
+    return is_taken
+
+
+class _Table:
+    """Lays out all surfaces as (candidate, cell). A cell is an element along the plate axes."""
+
+    def __init__(self, formulas: Formulas, node: Stochastic, roots: Sequence[_Root], plates: Sequence[int]) -> None:
+        self.formulas, self.shapes = formulas, [root.surface.piece.shape for root in roots]
+        shape, self.cell_count = node.stacked_shape, math.prod(node.stacked_shape[a] for a in plates)
+        self.own_positions = [np.broadcast_to(x.carrier.position, x.surface.piece.shape).ravel() for x in roots]
+        self.own_cells = [self._cells(own, shape, plates) for own in self.own_positions]
+        used = np.flatnonzero(
+            np.concatenate([np.broadcast_to(x.surface.piece.mask, x.surface.piece.shape).ravel() for x in roots])
+        )
+        all_positions, cells = np.concatenate(self.own_positions), np.concatenate(self.own_cells)[used]
+        # In the order of the draw's elements, so that a longer horizon only adds candidates at the end.
+        order = np.lexsort((all_positions[used], cells))
+        used, cells = used[order], cells[order]
+        ranks = np.arange(len(used)) - np.searchsorted(cells, cells)
+        self.index = np.zeros((ranks.max() + 1, self.cell_count), INT)
+        self.is_used = np.zeros(self.index.shape, bool)
+        self.index[ranks, cells], self.is_used[ranks, cells] = used, True
+        self.positions = np.where(self.is_used, all_positions[self.index], -1)
+        self.shares_carriers = len(np.unique(all_positions[used])) < len(used)
+
+    @staticmethod
+    def _cells(positions: np.ndarray, shape: Shape, plates: Sequence[int]) -> np.ndarray:
+        index = np.unravel_index(positions, shape) if shape else ()
+        return np.broadcast_to(
+            indices.flat(tuple(index[a] for a in plates), tuple(shape[a] for a in plates)), positions.shape
+        )
+
+    def of(self, formulas: Sequence[Expr]) -> Expr:
+        """Return the table of one formula for each array of surfaces. Entries that stand for none are zero."""
+        return self.arranged(
+            [broadcast(self.formulas.emit(e), shape).ravel() for e, shape in zip(formulas, self.shapes)]
+        )
+
+    def arranged(self, arrays: Sequence[Expr]) -> Expr:
+        """The same for arrays whose last axis runs over the surfaces."""
+        joined = concatenate(arrays, arrays[0].ndim - 1)
+        lead, rows = joined.shape[:-1], self.index.shape
+        for order in (np.s_[:], np.s_[::-1]):  # in which a reshape will do
+            if np.array_equal(self.index.transpose((0, 1)[order]).ravel(), np.arange(joined.shape[-1])):
+                table = reshape(joined, lead + rows[order])
+                return table if order == np.s_[:] else table.mT
+        table = reshape(gather(joined, constant(self.index.ravel(), INT), -1), lead + rows)
+        return table if self.is_used.all() else ew.where(self.is_used, table, 0)
+
+
+def _pick(node: Stochastic, importance: Expr) -> tuple["functools.partial[Expr]", Expr]:
+    """Pick candidates by systematic sampling. Return what takes them from a table, and the weight of each."""
+    dtype, (candidates, cells) = importance.dtype, importance.shape
+    if candidates <= PICKS:
+        return functools.partial(lambda table: table), ew.cast(importance > 0, dtype)
+    running = cumsum(importance, 0)
+    total = running[-1:]
+    offset = ew.cast(Noise((node.name, "threshold"), call_key(node.expr.context)).uniform((cells,)), dtype)
+    levels = (ew.cast(positions(PICKS, -2), dtype) + offset) * (total / PICKS)
+    chosen = np.minimum((running[None] <= levels[:, None]).sum(1), candidates - 1)
+    pick = functools.partial(gather, index=chosen, axis=0)
+    own = pick(importance)
+    return pick, ew.where(own > 0, total / (PICKS * own), 0.0)
+
+
+def _costs_at(
+    node: Stochastic,
+    influence: Influence,
+    links: dict[int, dict[int, int]],
+    plates: Sequence[int],
+    position: Expr,
+    point: Expr,
+    overruns: Sequence[Expr],
+) -> tuple[Expr, list[Expr], int]:
+    """Return each cell's cost for each row of points, each of which replaces the element at its position."""
+    shape, context, steps = node.stacked_shape, node.expr.context, len(node.scope)
+    rows, terms = len(point), [influence.terms[k] for k in links]
+    per_cell = (rows, *(size if a in plates else 1 for a, size in enumerate(shape)))
+    actual = {argument(context, object(), per_cell, e.dtype): reshape(e, per_cell) for e in (position, point)}
+    own = constant(0, INT)
+    for a, size in enumerate(shape):
+        own = own * size + (Loop.of(node.scope[a].loop).step if a < steps else positions(size, a - len(shape)))
+
+    def value_at(k: Expr) -> Expr:
+        in_step = []
+        for table in actual:
+            row = entry(table, k)
+            for a, frame in enumerate(node.scope):
+                row = at_steps(row, (frame,)) if a in plates else row[0]
+            in_step.append(row)
+        return ew.where(own == in_step[0], in_step[1], node.expr)
+
+    def summarise(results: list[Expr]) -> list[Expr]:
+        parts = [
+            aligned(e, {0: 0} | {a + 1: own_links[a] + 1 for a in plates}, len(shape) + 1)
+            for e, own_links in zip(results, links.values())
+        ]
+        return [sum(parts[1:], parts[0]), *results[len(terms) :]]
+
+    reached = Flow([*terms, *overruns]).downstream([node.expr])
+    counterfactuals = Counterfactuals(
+        [*terms, *overruns], node.expr, lambda e: not (e.loops or e.op is LOOP or e in reached)
+    )
+    costs, *flags = _with_values(counterfactuals.each(rows, value_at, summarise), actual, node)
+    work = min(rows * counterfactuals.work, max(counterfactuals.work, CHUNK_WORK))
+    return reshape(broadcast(costs, per_cell), point.shape), [e.any() for e in flags], work
+
+
+def _with_values(results: list[Expr], values: dict[Expr, Expr], node: Stochastic) -> list[Expr]:
+    """Replace placeholders by results of the node's loops. A loop cannot read its own, so it then runs a second time."""
+    flow = Flow(results)
+    changed = flow.downstream(values)
+    ids = {frame.loop_id for frame in node.scope} & {loop_id for e in changed for loop_id in e.loops}
+    ids |= changed_loops(flow, [e for e in flow.order if e.op in (STEP, CARRY) and e.attr.loop_id in ids])
+    copies = {loop_id: dataclasses.replace(loop_id) for loop_id in ids if loop_id}
+
+    def rule(e: Expr, args: list[Expr]) -> Expr:
+        if e.op in (STEP, CARRY) and e.attr.loop_id in copies:
+            return e.op.make(attr=e.attr._replace(loop_id=copies[e.attr.loop_id]), context=e.context)
+        return LOOP.make(*args, attr=copies[e.attr]) if e.op is LOOP and e.attr in copies else e.with_args(args)
+
+    return rewrite(results, rule, values)
+
+
+def _coinciding(
+    formulas: Formulas,
+    coupled: Coupled,
+    roots: Sequence[_Root],
+    table: _Table,
+    position: Expr,
+    point: Expr,
+    nudge: Expr,
+) -> tuple[Expr, list[ZeroProbability]]:
+    """Count the surfaces between the two sides of each pick. They share its gap, which is right if they move together."""
+    counts, drifts = [], []
+    for k, (root, cells, own) in enumerate(zip(roots, table.own_cells, table.own_positions)):
+        surface, x, shape = root.surface, root.carrier.variable, root.surface.piece.shape
+
+        def spread(e: Expr, cells: np.ndarray = cells, shape: Shape = shape) -> Expr:
+            picks = indices.along(len(e), -len(shape) - 1)
+            return indices.take(e, (picks, cells.reshape(shape)))
+
+        def at(formula: Expr, e: Expr, x: Expr = x) -> Expr:
+            return formulas.emit(formula, {x: spread(e)})
+
+        side = np.floor(surface.margin) if surface.piece.is_periodic else surface.margin > 0
+        above, below = point + nudge, point - nudge
+        is_first_root = not k or roots[k - 1].surface is not surface
+        is_crossed = (at(side, above) != at(side, below)) & (at(root.is_taken, above) | at(root.is_taken, below))
+        is_crossed &= np.isfinite(at(surface.margin, above) + at(surface.margin, below)) & is_first_root
+        is_crossed &= spread(position) == own.reshape(shape)
+        slope = detach(at(algebra.tangent(surface.margin, {x: constant(1, x.dtype)}), point))
+        density = detach(at(root.carrier.density(x), point))
+        uneven = constant(np.random.default_rng(k).uniform(1, 2, shape), x.dtype)  # so that two drifts do not cancel
+        drift = ew.where(is_crossed, uneven * density * at(surface.margin, point) / slope, 0.0)
+        full_shape = (len(point), *shape)
+        counts.append(reshape(broadcast(ew.cast(is_crossed, point.dtype), full_shape), (len(point), own.size)))
+        drifts.append(reshape(broadcast(ew.cast(drift, point.dtype), full_shape), (len(point), own.size)))
+    count, drift = (table.arranged(arrays).sum(1) for arrays in (counts, drifts))
+    is_tied, eps = count > 1, float(np.finfo(point.dtype).eps)
+    if point.dtype == FLOAT32:  # in which two roots meet by chance now and then, though not in two samples of a tile
+        is_tied &= LEAVE_ONE_OUT_SUM.make(ew.cast(is_tied, INT)) > 0
+    # The gain makes a relative drift of √ε count as more than rounding.
+    scaled = ew.where(is_tied, 100 * eps**0.5 * drift, 0.0)
+    return count, [ZeroProbability(is_tied, scaled, coupled.surfaces[0][0], _TIED.format(coupled.node.name))]

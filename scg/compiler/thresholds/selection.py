@@ -1,0 +1,219 @@
+"""The stage that decides which jumps get boundary terms. Any other jump taints the draws and parameters before it."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from scg.compiler.analysis.facts import Facts
+from scg.compiler.analysis.smoothness import Smoothness
+from scg.compiler.thresholds.carriers import Coordinate, GaussianDraw, Projection
+from scg.compiler.thresholds.coupled import Coupled
+from scg.compiler.thresholds.formulas import Formulas, Unsolvable
+from scg.compiler.thresholds.integrated import Integrated, integrate
+from scg.compiler.thresholds.surfaces import Piece, Solver, Surface, margin_of
+from scg.distributions.base import is_infinite
+from scg.graph.declarations import Stochastic
+from scg.ir.expr import Expr
+from scg.ir.flow import Flow, differentiable
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.markers import STOCHASTIC
+
+_MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
+_MOST_COUPLED_DRAWS = 16  # each of which copies all that follows it
+
+
+@dataclass(frozen=True, eq=False)
+class Thresholds:
+    """The facts once some jumps are solved, and so taint nothing."""
+
+    facts: Facts
+    formulas: Formulas | None = None
+    integrated: Sequence[Integrated] = ()
+    coupled: Sequence[Coupled] = ()
+
+
+def solve_thresholds(facts: Facts) -> Thresholds:
+    """Solve each jump for one of its draws, where that can be done and the cost terms allow it."""
+    movers = {param.expr for param in facts.request.graph.params} | facts.smoothness.nodes.keys()
+    if movers.isdisjoint(facts.smoothness.taints) or len(facts.smoothness.breaks) > _MOST_JUMPS:
+        return Thresholds(facts)
+    selection = _Selection(facts)
+    while (found := selection.attempt()) is None:
+        pass
+    return found
+
+
+class _Selection:
+    """Starts from all jumps. Each attempt that meets a conflict gives some up, which taints more draws."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.graph, self.order = facts, facts.request.graph, facts.request.order
+        self.jumps, self.formulas = facts.smoothness.jumps, Formulas(self.graph)
+        self.unsolved: dict[Expr, str] = {}  # with the reason
+        self.detached: set[Stochastic] = set()  # carriers that cannot be pathwise
+        self.projecting = set(filter(GaussianDraw.suits, self.graph.stochastic))
+        self.terms = [term.value for term in facts.terms]
+        self.flow = Flow(self.terms)
+        # The score function would be right too. Then a boundary term must also be the better choice.
+        self.has_fallback = not any(param.expr in facts.smoothness.taints for param in self.graph.params)
+        self.reached = functools.cache(lambda e: self.flow.downstream([e]))
+        self._whole = functools.cache(self._solve_whole)
+        self._integrate = functools.cache(self._try_to_integrate)
+
+    def attempt(self) -> Thresholds | None:
+        request, before = self.facts.request, (len(self.unsolved), len(self.detached), len(self.projecting))
+        smoothness = Smoothness(self.graph, request.costs, self.order, self.jumps, self._obstacle, self.detached)
+        self.smoothness, self.is_pathwise = smoothness, lambda node: not smoothness.stops_taint(node)
+        self.projecting = set(filter(self.is_pathwise, self.projecting))
+        moving = self.graph.flow.downstream(
+            (param.expr for param in self.graph.params),
+            lambda e, i: differentiable(e, i) and (e.op is not STOCHASTIC or self.is_pathwise(smoothness.nodes[e])),
+        )
+        integrated, coupled_terms = [], {}
+        for term in self.terms:
+            jumps = tuple(jump for jump in smoothness.solved if term in self.reached(jump))
+            if not any(arg in moving for jump in jumps for arg in jump.args):
+                continue
+            found = self._integrate(term, jumps, frozenset(self.projecting))
+            if isinstance(found, Integrated):
+                integrated.append(found)
+                self._check(jumps, [term], [x.surface for x in found.surfaces], self._integrated_conflicts(found))
+            elif self.order > 1:
+                self._give_up(jumps, f"for second derivatives, {found}")
+            else:
+                coupled_terms[term] = jumps
+        coupled = self._couple(coupled_terms)
+        if before != (len(self.unsolved), len(self.detached), len(self.projecting)):
+            return None
+        return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled)
+
+    def _obstacle(self, jump: Expr) -> str | None:
+        """Return why a jump cannot have a boundary term, as far as that shows before it is solved."""
+        if jump in self.unsolved:
+            return self.unsolved[jump]
+        if not self.jumps.may_be_nan.isdisjoint(jump.args) or (jump.op is ew.not_equal and len(set(jump.args)) == 1):
+            return "its argument may turn NaN"
+        sources = self.graph.flow.upstream(jump.args, lambda e, i: e.op is not STOCHASTIC or self._passes(e))
+        for node in self.graph.stochastic:
+            if node.expr in sources and node.estimator is not None and node.estimator.pathwise:
+                return f"{node.name!r} is to use exactly the estimator {node.estimator.name!r}"
+        return None
+
+    def _passes(self, e: Expr) -> bool:
+        node = self.facts.smoothness.nodes[e]
+        return node.distribution.pathwise and (node.estimator is None or node.estimator.pathwise)
+
+    def _give_up(self, jumps: Iterable[Expr], reason: str) -> None:
+        for jump in jumps:
+            self.unsolved.setdefault(jump, reason)
+
+    def _try_to_integrate(
+        self, term: Expr, jumps: tuple[Expr, ...], projecting: frozenset[Stochastic]
+    ) -> Integrated | str:
+        reached = set().union(*map(self.reached, jumps))
+        for allowed in dict.fromkeys([projecting, frozenset()]):
+            try:
+                found = integrate(Solver(self.formulas, self.jumps, allowed), term, set(jumps), reached)
+                carriers = [x.surface.carrier for x in found.surfaces]
+                if self.order == 1 or not any(isinstance(x, Projection) and x.moves_others for x in carriers):
+                    return found
+            except Unsolvable as failure:
+                reason = str(failure)
+        return reason
+
+    def _solve_whole(self, jump: Expr) -> list[Surface] | str:
+        self.formulas.start_again()
+        try:
+            margin, is_periodic = margin_of(self.formulas.expanded(self.formulas.array(jump)))
+            shape = (*(frame.loop.attr.length for frame in self.graph.scope_of(jump)), *jump.shape)
+            return Solver(self.formulas, self.jumps).surfaces(Piece(margin, shape, is_periodic))
+        except Unsolvable as failure:
+            return str(failure)
+
+    def _couple(self, terms: dict[Expr, tuple[Expr, ...]]) -> list[Coupled]:
+        """Group the surfaces of these terms' jumps by the draw that carries them."""
+        by_node: dict[Stochastic, list[tuple[Expr, Surface]]] = {}
+        jumps = list(dict.fromkeys(jump for own in terms.values() for jump in own))
+        for jump in jumps:
+            if isinstance(surfaces := self._whole(jump), str):
+                self._give_up([jump], surfaces)
+            for surface in () if isinstance(surfaces, str) else surfaces:
+                by_node.setdefault(surface.carrier.node, []).append((jump, surface))
+        if len(by_node) > _MOST_COUPLED_DRAWS:
+            self._give_up(jumps, "too many draws decide thresholds that affect each other. Use arrays or `g.scan`")
+        groups, everything = [], [surface for pairs in by_node.values() for _, surface in pairs]
+        for node, pairs in by_node.items():
+            own_jumps = list(dict.fromkeys(jump for jump, _ in pairs))
+            own_terms = [term for term, own in terms.items() if not set(own).isdisjoint(own_jumps)]
+            groups.append(group := Coupled(node, pairs, own_terms))
+            self._check(own_jumps, own_terms, [x for _, x in pairs], self._coupled_conflicts(group), everything)
+        return groups
+
+    # --- what would make a boundary term wrong, or worse than the score function
+
+    def _check(
+        self,
+        jumps: Sequence[Expr],
+        terms: Sequence[Expr],
+        surfaces: Sequence[Surface],
+        own_conflicts: Iterator[str],
+        others: Sequence[Surface] = (),
+    ) -> None:
+        conflicts = (self._conflict(surface, terms, [*surfaces, *others]) for surface in surfaces)
+        if reason := next(filter(None, conflicts), None) or next(own_conflicts, None):
+            self._give_up(jumps, reason)
+
+    def _conflict(self, surface: Surface, terms: Sequence[Expr], others: Sequence[Surface]) -> str | None:
+        carrier, node = surface.carrier, surface.carrier.node
+        after = self.reached(node.expr)
+        for jump in self.smoothness.breaks:  # One could share the surface, and its gap would be counted too.
+            is_unsolved = jump not in self.smoothness.solved and jump.op is not BLACKBOX
+            if is_unsolved and jump in after and not self.reached(jump).isdisjoint(terms):
+                return f"{node.name!r} also reaches a jump that cannot be solved, at {jump.site}"
+        for other in others:  # These two could be one surface, which would then count twice.
+            if other.carrier.node in surface.piece.skipped and not after.isdisjoint(
+                self.formulas.expressions(other.piece.margin)
+            ):
+                return f"it cannot be solved for {other.carrier.node.name!r}, as another case or jump is"
+        if self.has_fallback and surface.may_be_flat:
+            return f"a factor of 0 may keep {node.name!r} from reaching it"
+        if not isinstance(carrier, Coordinate):
+            return None
+        if self.has_fallback and carrier.element.carries_passed > 1:
+            return f"{node.name!r} reaches it only several steps later"
+        try:
+            _ = carrier.log_density
+        except Unsolvable:
+            return f"the density of {node.name!r} is not a formula of each element"
+        if not carrier.has_cdf and (surface.piece.is_periodic or self.order > 1):
+            return f"{node.name!r} has no distribution function"
+        if not carrier.has_cdf and self.is_pathwise(node):
+            self.detached.add(node)
+        return None
+
+    def _coupled_conflicts(self, group: Coupled) -> Iterator[str]:
+        needed = self.flow.upstream(group.terms)
+        for box in (e for e in needed if e.op is BLACKBOX and (e in self.reached(group.node.expr) or e.loops)):
+            if box.attr.box.state or self.has_fallback:
+                yield "its two sides would each run a black box again"
+
+    def _integrated_conflicts(self, found: Integrated) -> Iterator[str]:
+        """Second derivatives have further terms where two jumps cross, or a jump and a score. Those are not derived."""
+        if self.order == 1:
+            return
+        moving = self.graph.flow.downstream(param.expr for param in self.graph.params)
+        needed = self.flow.upstream([found.term])
+        for node in self.graph.stochastic:
+            is_carrier = any(x.surface.carrier.node is node for x in found.surfaces)
+            if node.expr in needed and not self.is_pathwise(node) and (node.log_density in moving or is_carrier):
+                yield f"for second derivatives, {node.name!r} would have to be pathwise"
+        steps = [x for x in found.surfaces if self.jumps.steps(x.jump)]
+        noisy = [x for x in steps if x.surface.has_other_noise]
+        if (noisy and len(steps) > 1) or len({x.surface.carrier.sampled for x in steps}) > 1:
+            yield "for second derivatives, it may cross another jump"
+        for x in steps:
+            has_ends = not all(map(is_infinite, x.surface.carrier.node.distribution.bounds()))
+            reads_noise = any(e in self.jumps.continuous for c in x.conditions for e in self.formulas.expressions(c))
+            if reads_noise or (x in noisy and (has_ends or len(x.surface.roots) > 1 or x.conditions)):
+                yield "for second derivatives, its density is not smooth"

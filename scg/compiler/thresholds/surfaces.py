@@ -1,0 +1,374 @@
+"""Splits a jump into smooth surfaces in the space of the noise, and solves each for one scalar of one draw.
+
+A jump lies where a *margin*, such as the difference of a comparison's sides, is zero or a whole number. A `maximum`, an
+`abs` or a `where` within the margin gives one surface for each of its branches.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from scg.compiler.analysis.jumps import Jumps
+from scg.compiler.thresholds import algebra, indices
+from scg.compiler.thresholds.carriers import Carrier, Coordinate, GaussianDraw, Projection
+from scg.compiler.thresholds.dependence import NONE
+from scg.compiler.thresholds.formulas import DECISION, MOST_UNROLLED, Element, Formulas, Unsolvable, while_active
+from scg.distributions.degenerate import structural_zeros
+from scg.graph.declarations import Stochastic
+from scg.ir.expr import BOOL, Expr, Shape, constant, rewrite, topological_order
+from scg.ir.flow import differentiable
+from scg.ir.interval import REAL
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.lookup import GATHER
+from scg.ir.ops.loops import CARRY, LAST, LoopResult, carry_parts
+from scg.ir.ops.markers import NAMED, STOCHASTIC
+from scg.ir.ops.reductions import MAX, MIN, count
+from scg.ir.ops.running import ACCUMULATE
+from scg.ir.ops.shapes import scalar_of
+
+_COMPARISONS = (ew.less, ew.less_equal, ew.equal, ew.not_equal)
+_EXTREMES = (ew.maximum, ew.minimum)
+_MOST_SURFACES = 24  # of one margin
+_MOST_CARRIES = 3  # between a draw and the jump that it carries
+_MOST_CANDIDATES = 4  # draws that are tried
+_MOST_TESTS = 2**24  # elements of one array of surfaces
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """An array of like margins, on which some branches have been chosen."""
+
+    margin: Expr
+    shape: Shape
+    is_periodic: bool = False  # whether the jumps are at all whole numbers, and not at zero alone
+    mask: np.ndarray = field(default_factory=lambda: np.ones((), bool))  # the elements that it stands for
+    conditions: tuple[Expr, ...] = ()  # under which those branches are taken
+    is_widened: bool = False  # whether it has more elements than the jump, of which the conditions do not pick one
+    closed: frozenset[Hashable] = frozenset()  # margins in a carry that already range over all steps of its loop
+    skipped: frozenset[Stochastic] = frozenset()  # later draws, for which it could not be solved
+
+
+@dataclass(frozen=True, eq=False)
+class Surface:
+    """A piece that is smooth in its carrier."""
+
+    piece: Piece
+    carrier: Carrier
+    margin: Expr  # as a function of the carrier's variable
+    level: Expr  # a variable for the margin's value, in the roots
+    roots: Sequence[Expr]
+    coefficients: Sequence[Expr]  # Where one of these is zero, the carrier cannot move the margin.
+    has_other_noise: bool  # whether other continuous draws reach the margin
+    may_be_flat: bool  # whether such a zero may well have a positive probability
+
+
+def margin_of(jump: Expr) -> tuple[Expr, bool]:
+    """Return the margin of a formula that jumps or has a kink, and whether it is periodic."""
+    op, (x, *others) = jump.op, jump.args
+    if op in _COMPARISONS or op in _EXTREMES:
+        return x - others[0], False
+    if op in (ew.sign, ew.absolute) or (op is ew.CAST and jump.dtype == BOOL):
+        return x, False
+    if op in (ew.floor, ew.ceil, ew.trunc, ew.CAST):
+        return x, True
+    if op in (ew.rint, ew.wrap):
+        return (x if op is ew.rint else x / (2 * math.pi)) - 0.5, True
+    if op in (ew.floor_divide, ew.mod):
+        return x / others[0], True
+    raise Unsolvable(f"the places where `{op.label(jump)}` breaks are not known")
+
+
+class Solver:
+    """Finds the surfaces of margins. `projecting` are the Gaussian nodes whose linear forms may be carriers."""
+
+    def __init__(self, formulas: Formulas, jumps: Jumps, projecting: Collection[Stochastic] = ()) -> None:
+        self.formulas, self.graph, self.jumps, self.projecting = formulas, formulas.graph, jumps, projecting
+        self._gaussian = functools.cache(functools.partial(GaussianDraw, formulas))
+        self._nodes = {node.expr: (k, node) for k, node in enumerate(self.graph.stochastic)}
+        self._moving = self.graph.flow.downstream(param.expr for param in self.graph.params)
+
+    def surfaces(self, piece: Piece) -> list[Surface]:
+        """Return surfaces that cover all places where the margin is zero. Some parts of them may be no jumps."""
+        if not piece.mask.any():
+            return []
+        if math.prod(piece.shape) > _MOST_TESTS:
+            raise Unsolvable("it has too many cases")
+        candidates = self._candidates(piece)
+        if not candidates:
+            return self._atom(piece)
+        found: list[list[Surface]] = []
+        failures: list[Unsolvable] = []
+        for k, node in enumerate(candidates[:_MOST_CANDIDATES]):
+            try:
+                found.append(self._along(replace(piece, skipped=piece.skipped.union(candidates[:k])), node))
+            except Unsolvable as failure:
+                failures.append(failure)
+            if found and not any(x.may_be_flat and x.has_other_noise for x in found[-1]):
+                return found[-1]
+        if not found:
+            raise failures[0]
+        return found[0]
+
+    def _all(self, pieces: Iterator[Piece] | Sequence[Piece]) -> list[Surface]:
+        found: list[Surface] = []
+        for piece in pieces:
+            found += self.surfaces(piece)
+            if len(found) > _MOST_SURFACES:
+                raise Unsolvable("it has too many cases")
+        return found
+
+    def _candidates(self, piece: Piece) -> list[Stochastic]:
+        """Return the continuous draws that the margin is made from: those of its own step first, and the last first."""
+        flow, starts = (
+            self.graph.flow,
+            [e for e in self.formulas.expressions(piece.margin) if e in self.jumps.continuous],
+        )
+
+        def before(passing_carries: bool) -> list[Stochastic]:
+            parts = flow.upstream(
+                starts, lambda e, i: e.op is not STOCHASTIC and (passing_carries or e.op is not CARRY)
+            )
+            nodes = sorted((self._nodes[e] for e in parts if e in self._nodes), key=lambda pair: -pair[0])
+            return [node for _, node in nodes if not node.distribution.discrete]
+
+        nodes = dict.fromkeys([*before(False), *before(True)])
+        return [node for node in nodes if ((self._latest(piece, node) != NONE) & piece.mask).any()]
+
+    def _latest(self, piece: Piece, node: Stochastic) -> np.ndarray:
+        leaves = self.formulas.leaves(piece.margin)
+        return functools.reduce(np.maximum, (self.formulas.latest(leaf, node) for leaf in leaves), np.array(NONE))
+
+    def _atom(self, piece: Piece) -> list[Surface]:
+        """A branch with no draw has no surface. It makes a step in the objective, which may be alone but no staircase."""
+        parts = list(self.formulas.expressions(piece.margin))
+        if any(e in self.jumps.continuous and e.op is not CARRY for e in parts):
+            raise Unsolvable("its noise comes from a black box, whose distribution is not known")
+        has_many = any(e in self.graph.random or (e.size > 1 and e not in self._moving) for e in parts)
+        if has_many and not self._moving.isdisjoint(parts):
+            raise Unsolvable("in one of its cases, no continuous draw smooths it")
+        return []
+
+    def _along(self, piece: Piece, node: Stochastic) -> list[Surface]:
+        """Expand the margin until the node's latest element shows, and split it at each branch on the way."""
+        if node in self.projecting and (found := self._projected(piece, node)) is not None:
+            return found
+        if node.distribution.event_shape:
+            raise Unsolvable(f"the elements of {node.name!r} are not independent")
+        formulas = self.formulas
+        while True:
+            latest = self._latest(piece, node)
+            reached = {
+                leaf: (formulas.latest(leaf, node) == latest) & (latest != NONE)
+                for leaf in formulas.leaves(piece.margin)
+            }
+            holders = [leaf for leaf, where in reached.items() if (where & piece.mask).any()]
+            if not holders:
+                return self.surfaces(piece)
+            if (branches := self._branches(piece, holders)) is not None:
+                return self._all(branches)
+            leaf = next((x for x in holders if self._expr(x) is not node.expr), None)
+            if leaf is None:
+                break
+            if (alternatives := self._alternatives(piece, leaf)) is not None:
+                return self._all(alternatives)
+            piece = replace(piece, margin=algebra.substitute(piece.margin, leaf, formulas.expanded(leaf, node)))
+        for where in (reached[leaf] for leaf in holders):
+            if (piece.mask & ~where).any():
+                return self._all([replace(piece, mask=piece.mask & side) for side in (where, ~where)])
+        carrier = Coordinate(formulas, node, holders[0], piece.mask)
+        return self._solved(
+            piece, carrier, rewrite([piece.margin], replaced=dict.fromkeys(holders, carrier.variable))[0]
+        )
+
+    def _projected(self, piece: Piece, node: Stochastic) -> list[Surface] | None:
+        """Return the surfaces with an affine function of a Gaussian draw as their carrier, or None if there is none."""
+        draw, formulas = self._gaussian(node), self.formulas
+        while forms := Projection.forms(draw, piece.margin):
+            if (branches := self._branches(piece, list(forms))) is not None:
+                return self._all(branches)
+            leaf = next((leaf for leaf, x in forms.items() if not draw.is_linear_form(x.expr)), None)
+            if leaf is None:
+                break
+            try:
+                piece = replace(piece, margin=algebra.substitute(piece.margin, leaf, formulas.expanded(leaf)))
+            except Unsolvable:
+                return None
+        is_coordinate = [x.expr is node.expr for x in forms.values()] == [True] and not node.distribution.event_shape
+        has_remainder = any(self._expr(leaf) is None for leaf in formulas.leaves(piece.margin))
+        if not forms or is_coordinate or has_remainder:
+            return None
+        projection = algebra.dominator(piece.margin, forms)
+        if not algebra.is_affine(projection, forms):
+            return None
+        carrier = Projection(draw, projection, piece.shape)
+        return self._solved(piece, carrier, algebra.substitute(piece.margin, projection, carrier.variable))
+
+    def _solved(self, piece: Piece, carrier: Carrier, margin: Expr) -> list[Surface]:
+        level, node = self.formulas.variable(margin.dtype), carrier.node
+        roots, coefficients = algebra.solve(margin, carrier.variable, level)
+        has_other_noise = any(e in self.jumps.continuous for e in self.formulas.expressions(margin))
+        if not roots:  # The carrier cancels, as in x − x.
+            return self.surfaces(
+                replace(piece, margin=algebra.substitute(margin, carrier.variable, constant(0, carrier.variable.dtype)))
+            )
+        is_partial = any(
+            e.op.smoothness.domain_of(e) != REAL for e in algebra.holding(margin, [carrier.variable]) if e.args
+        )
+        if piece.is_periodic and (len(roots) > 1 or (is_partial and piece.conditions)):
+            raise Unsolvable("it rounds a function that is not monotone in the draw")
+        coefficients = [e for e in coefficients if not self._is_never_zero(e)]
+        may_be_flat = any(map(self._may_well_be_zero, coefficients))
+        may_be_flat |= any(structural_zeros(x) is not None for x in node.distribution.dispersions)
+        if isinstance(carrier, Projection):
+            coefficients.append(carrier.variance)
+        return [Surface(piece, carrier, margin, level, roots, coefficients, has_other_noise, may_be_flat)]
+
+    def _factors(self, formula: Expr) -> list[Expr]:
+        """Return the expressions of the graph of which one must be zero if the formula is. Others stand for themselves."""
+
+        def inner(e: Expr) -> Sequence[Expr]:
+            if (declared := self._expr(e)) is not None:
+                return [declared]
+            return e.args if e.op is ew.multiply else e.args[:1] if e.op in (ew.divide, ew.negative, NAMED) else ()
+
+        return [e for e in topological_order([formula], inner) if not inner(e) and not scalar_of(e)]
+
+    def _is_never_zero(self, formula: Expr) -> bool:
+        return all(self.graph.ranges.get(e, REAL).excludes_zero for e in self._factors(formula))
+
+    def _may_well_be_zero(self, formula: Expr) -> bool:
+        """Whether a factor can be a mask, a clipped value or a parameter, unlike a smooth function of continuous draws."""
+        factors = (e for e in self._factors(formula) if not self.graph.ranges.get(e, REAL).excludes_zero)
+        return any(e not in self.jumps.continuous or e.op is ew.where or ew.is_piecewise(e) for e in factors)
+
+    def _expr(self, leaf: Expr) -> Expr | None:
+        meaning = self.formulas.meanings.get(leaf)
+        return meaning.expr if isinstance(meaning, Element) else None
+
+    # --- splitting
+
+    def _branches(self, piece: Piece, leaves: Collection[Expr]) -> list[Piece] | None:
+        """Return a piece for each branch of the outermost selection that holds one of the leaves, or None."""
+        moving = algebra.holding(piece.margin, leaves)
+        for e in (e for e in reversed(topological_order([piece.margin])) if e in moving):
+            if cases := _cases(e):
+                return [self._chosen(piece, e, value, condition) for value, condition in cases]
+            if e.args and e.op is not DECISION and not any(differentiable(e, i) for i in range(len(e.args))):
+                raise Unsolvable(f"`{e.op.label(e)}` lies on the way")
+        return None
+
+    def _chosen(self, piece: Piece, selection: Expr, value: Expr, condition: Expr) -> Piece:
+        def without_zeros(e: Expr, args: list[Expr]) -> Expr:
+            is_zero = e.op in (ew.multiply, ew.absorbing_mul) and any(scalar_of(arg) == 0 for arg in args)
+            return constant(0, e.dtype) if is_zero else e.with_args(args)
+
+        (margin,) = rewrite([piece.margin], without_zeros, {selection: value})
+        is_negated = condition.op is ew.invert
+        if (known := self.formulas.static_value(condition.args[0] if is_negated else condition)) is not None:
+            return replace(piece, margin=margin, mask=piece.mask & (known != is_negated))
+        return replace(piece, margin=margin, conditions=(*piece.conditions, condition))
+
+    def _alternatives(self, piece: Piece, leaf: Expr) -> list[Piece] | None:
+        """Return pieces for a leaf that is a copy of any one of many elements, as a long maximum is. Else None."""
+        formulas, element = self.formulas, self.formulas.meanings[leaf]
+        if not isinstance(element, Element):
+            return None
+        e, index = element.expr, list(element.index)
+        if element.carries_passed >= _MOST_CARRIES and e.op is CARRY:
+            raise Unsolvable("the draw reaches it only many steps later")
+        if e.op is CARRY or e.op is LAST:
+            return self._at_any_step(piece, leaf, element)
+        if e.op in (MAX, MIN) and count(e) > MOST_UNROLLED:
+            size, axis = count(e), None
+        elif (e.op is ACCUMULATE and e.attr.op in _EXTREMES) or (e.op is GATHER and not indices.only_moves(e)):
+            axis = e.attr if e.op is GATHER else e.attr.axis
+            size = e.args[0].shape[axis]
+        else:
+            return None
+        every, piece = self._widened(piece, leaf, size, None if axis is None else index[axis])
+        if axis is None:
+            value = formulas.addend(element, every)
+        else:
+            index[axis] = every
+            value = formulas.leaf(element.of(e.args[0], tuple(index)))
+        return [replace(piece, margin=algebra.substitute(piece.margin, leaf, value))]
+
+    def _widened(self, piece: Piece, leaf: Expr, size: int, own: np.ndarray | None) -> tuple[np.ndarray, Piece]:
+        """Return an index that runs over `size` alternatives, and the piece with an axis for them.
+
+        If the leaf's `own` index alone runs over them already, the alternatives of each element are those of all.
+        """
+        piece = replace(piece, is_widened=True)
+        others = [x for x in self.formulas.leaves(piece.margin) if x is not leaf]
+        if (
+            own is not None
+            and own.shape == indices.along(size, -max(own.ndim, 1)).shape
+            and len(np.unique(own)) == size
+        ):
+            arrays = [piece.mask, *(i for x in others for i in self._indices(x))]
+            arrays += [i for i in self._indices(leaf) if i is not own]
+            if all(x.ndim < own.ndim or x.shape[-own.ndim] == 1 for x in arrays):
+                return own, replace(piece, conditions=())
+        return indices.along(size, -len(piece.shape) - 1), replace(piece, shape=(size, *piece.shape))
+
+    def _indices(self, leaf: Expr) -> list[np.ndarray]:
+        meaning = self.formulas.meanings[leaf]
+        if isinstance(meaning, Element):
+            return [*meaning.steps.values(), *meaning.index]
+        return [i for x in self.formulas.leaves(meaning.formula) for i in self._indices(x)]
+
+    def _at_any_step(self, piece: Piece, leaf: Expr, element: Element) -> list[Piece] | None:
+        """A carry that may keep its value, as a running maximum does, holds its start or the update of any step."""
+        e = element.expr
+        variable = e.args[1] if isinstance(e.op, LoopResult) else e
+        loop_id, position = variable.attr.loop_id, variable.attr.position
+        frame = self.graph.scopes[loop_id][-1]
+        update = while_active(frame, position)
+        branches = topological_order([update], _selected)
+        if not any(x is variable for x in branches) and (e.op is CARRY or frame.active is None):
+            return None
+        others = (
+            x
+            for other in self.formulas.leaves(piece.margin)
+            if other is not leaf
+            for x in self.formulas.expressions(other)
+        )
+        if any(loop_id in x.loops for x in others):
+            return None
+        key = algebra.substitute(piece.margin, leaf, self.formulas.leaf(element.of(variable).at(loop_id, indices.ZERO)))
+        if key in piece.closed:
+            return []
+        piece = replace(piece, closed=piece.closed | {key})
+        start = self.formulas.leaf(element.of(carry_parts(frame.loop, position)[1]))
+        every, widened = self._widened(piece, leaf, loop_id.length, element.steps.get(loop_id))
+        later = self.formulas.leaf(replace(element.of(update), carries_passed=1).at(loop_id, every))
+        return [
+            replace(x, margin=algebra.substitute(piece.margin, leaf, value), conditions=(), is_widened=True)
+            for x, value in ((piece, start), (widened, later))
+        ]
+
+
+def _selected(e: Expr) -> Sequence[Expr]:
+    """Return the arguments of which e's value is a copy."""
+    return e.args[1:] if e.op is ew.where else e.args if e.op in (*_EXTREMES, NAMED) else ()
+
+
+def _cases(e: Expr) -> list[tuple[Expr, Expr]]:
+    """Return the values that a formula chooses between, each with the condition for it."""
+    x, *others = e.args or [e]
+    one, zero = constant(1, e.dtype), constant(0, e.dtype)
+    if e.op is ew.where:
+        return [(others[0], x), (others[1], ~x)]
+    if e.op in _EXTREMES:
+        first_wins = others[0] <= x if e.op is ew.maximum else x <= others[0]
+        return [(x, first_wins), (others[0], ~first_wins)]
+    if e.op is ew.absolute:
+        return [(x, x >= 0), (-x, ~(x >= 0))]
+    if e.op is ew.CAST and x.dtype == BOOL:
+        return [(one, x), (zero, ~x)]
+    if e.op is ew.sign or (e.op is DECISION and x.op is ew.sign):
+        return [(one, e > 0), (-one, e < 0), (zero, e == 0)]
+    return [(x, constant(True, BOOL))] if e.op is DECISION and x.op in (*_EXTREMES, ew.absolute) else []

@@ -1,0 +1,58 @@
+"""Collects the boundary terms of L."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from scg.compiler.estimation.zero_probabilities import ZeroProbability
+from scg.compiler.thresholds.coupled import coupled_term
+from scg.compiler.thresholds.crossing import flat_places
+from scg.compiler.thresholds.integrated import integrated_terms
+from scg.compiler.thresholds.selection import Thresholds
+from scg.compiler.thresholds.surfaces import Surface
+from scg.graph.declarations import Stochastic
+from scg.ir.expr import Expr, derived_from
+
+
+class BoundaryTerm(NamedTuple):
+    """What some surfaces of one carrier add to L."""
+
+    node: Stochastic
+    jumps: Sequence[Expr]
+    method: str  # in words
+    terms: Sequence[Expr]
+    watched: Sequence[ZeroProbability]
+    overruns: Sequence[tuple[Expr, Expr]] = ()  # see `Reevaluation`
+    work: int = 0  # the elements that it adds to a sample
+
+
+def boundary_terms(
+    thresholds: Thresholds, detached: Collection[Stochastic], varying: set[Expr]
+) -> Iterator[BoundaryTerm]:
+    """Yield the terms of the solved jumps that the gradient passes, which is through the `varying` expressions."""
+    formulas, facts = thresholds.formulas, thresholds.facts
+    if formulas is None:
+        return
+
+    def moves(surface: Surface) -> bool:
+        formulas.start_again()
+        return not varying.isdisjoint(formulas.expressions(surface.piece.margin))
+
+    for solved in thresholds.integrated:
+        for own in (x for x in solved.surfaces if moves(x.surface)):
+            node = own.surface.carrier.node
+            with derived_from(own.jump):
+                terms = integrated_terms(formulas, own, solved.term, node not in detached, facts.request.order)
+                watched = flat_places(formulas, own.surface, own.jump)
+            yield BoundaryTerm(node, [own.jump], "integrated out", terms, watched, work=8 * solved.term.size)
+    for group in thresholds.coupled:
+        if any(moves(surface) for _, surface in group.surfaces):
+            jumps = list(dict.fromkeys(jump for jump, _ in group.surfaces))
+            overruns = [flag for flag in facts.checks.cut_short if flag in facts.checks.overruns]
+            with derived_from(jumps[0]):
+                found = coupled_term(formulas, group, group.node not in detached, overruns)
+                watched = [x for jump, surface in group.surfaces for x in flat_places(formulas, surface, jump)]
+            some = f", at {found.picked} places picked by their density" * (found.picked < found.among)
+            method = f"both sides are run on the same noise{some}"
+            yield BoundaryTerm(
+                group.node, jumps, method, [found.term], watched + found.watched, found.overruns, found.work
+            )
