@@ -344,14 +344,14 @@ class Surrogate(Portable):
 
         It is "pathwise" for any true draw that is differentiated, whatever control variate is added.
         """
-        estimator = self.programs.plan.choices[self.signature.node(name, Stochastic)].estimator
+        estimator = self.programs.plan.estimator(self.signature.node(name, Stochastic).name)
         return Pathwise.name if estimator.pathwise and not estimator.has_own_draw else estimator.name
 
     def stage(self, name: str, order: int = 1) -> str:
         """Return the text of one stage of the compiler, for the gradient of this surrogate.
 
         Args:
-            name: In order: "graph", "facts", "estimators", "marginalised", "plan", "loss", "outputs", "inlined",
+            name: In order: "graph", "facts", "thresholds", "pushed", "estimators", "marginalised", "plan", "loss", "outputs", "inlined",
                 "ties", "hoisted", "batched", "differentiated" or "packed". Then, for the native back end,
                 "simplified", "sharded", "schedule" or "llvm".
             order: 2 shows the stage for a Hessian-vector product.

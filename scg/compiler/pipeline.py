@@ -11,6 +11,7 @@ from scg.compiler.estimation.plan import Plan, select_estimators
 from scg.compiler.outputs import gradient_outputs
 from scg.compiler.request import Request
 from scg.compiler.sample_program import Averages, SampleProgram, pack
+from scg.compiler.thresholds.push_out import push_out
 from scg.compiler.thresholds.selection import Thresholds, solve_thresholds
 from scg.compiler.transforms.averaging import Batched, batch, differentiate
 from scg.compiler.transforms.per_sample import hoist, inline_draws, resolve_ties
@@ -29,7 +30,8 @@ def lower(request: Request) -> "Stages":
     # The estimator: these stages keep the mean of the gradient, and choose its variance.
     facts = graph.then(analyse)
     thresholds = facts.then(solve_thresholds)
-    estimators = thresholds.then(select_estimators)
+    pushed = thresholds.then(push_out)
+    estimators = pushed.then(select_estimators)
     marginalised = estimators.then(marginalise)
     plan = marginalised.then(use_entropies)
     loss = plan.then(build_loss)
@@ -42,7 +44,7 @@ def lower(request: Request) -> "Stages":
     differentiated = batched.then(differentiate)
     packed = differentiated.then(pack)
     return Stages(
-        graph, facts, thresholds, estimators, marginalised, plan, loss,
+        graph, facts, thresholds, pushed, estimators, marginalised, plan, loss,
         outputs, inlined, ties, hoisted, batched, differentiated, packed
     )  # fmt: skip
 
@@ -75,6 +77,7 @@ class Stages(NamedTuple):
     graph: Stage[Request]
     facts: Stage[Facts]
     thresholds: Stage[Thresholds]
+    pushed: Stage[Thresholds]
     estimators: Stage[Plan]
     marginalised: Stage[Plan]
     plan: Stage[Plan]

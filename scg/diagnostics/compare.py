@@ -105,7 +105,8 @@ class _Comparer:
         with warnings.catch_warnings():  # Each variant would repeat what the first has said.
             warnings.filterwarnings("ignore", "The gradient in .* is zero")
             found = self._shapley_effects()
-            nodes = [node for node in self.graph.stochastic if node.expr in start.programs.plan.facts.checks.needed]
+            plan = start.programs.plan
+            nodes = [node for node in self.graph.stochastic if plan.node(node.name).expr in plan.facts.checks.needed]
             nodes.sort(key=lambda node: -found[node.name].share if found else 0)
             current, winners, untried = rows[-1], {}, 0
             for node in nodes:
@@ -235,9 +236,9 @@ class _Comparer:
 
 def _described(s: Surrogate, node: Stochastic) -> tuple[str, str]:
     """Return the names of a node's estimator and baseline."""
-    contribution = s.programs.loss.contributions.get(node)
+    contribution = s.programs.loss.contributions.get(s.programs.plan.node(node.name))
     centring = contribution and contribution.centring
-    return s.programs.plan.choices[node].estimator.name, baseline_text(centring.baseline) if centring else ""
+    return s.programs.plan.estimator(node.name).name, baseline_text(centring.baseline) if centring else ""
 
 
 def _beats(row: Candidate, other: Candidate) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from scg.compiler.analysis.influence import DownstreamTerms
 from scg.compiler.estimation.contribution import Contribution
 from scg.compiler.estimation.plan import Marginals
+from scg.compiler.thresholds.terms import BoundaryTerm
 from scg.compiler.transforms.per_sample import find_ties
 from scg.display.text import first_few, visible
 from scg.errors import Error, Site
@@ -37,6 +38,7 @@ class Treatment(NamedTuple):
     has_term: bool = False
     reads_cost: bool = False
     baseline: str = ""
+    thresholds: tuple[str, ...] = ()  # that it carries, each with its method
     is_marginalised: bool = False
     is_drawn: bool = True
 
@@ -46,7 +48,7 @@ class Description:
 
     def __init__(self, programs: Programs) -> None:
         self._programs, self.request, self.graph = programs, programs.request, programs.request.graph
-        self.costs, self._selected = self.request.costs, set(self.request.costs)
+        self.costs = self.request.costs
         self.refusal: Error | None = None
         self._plan = self._loss = None
         try:
@@ -54,12 +56,18 @@ class Description:
             self._loss = programs.loss
         except Error as error:
             self.refusal = error
+        if self._plan:  # Its graph may be a rewritten copy.
+            self.graph, self.costs = self._plan.request.graph, self._plan.request.costs
+        self._selected = set(self.costs)
         self._marginals = self._plan.marginals if self._plan else Marginals()
         self.marginalised = dict.fromkeys(node for node, _ in reversed(self._marginals.sums))
         self._never_drawn = set(self._marginals.summed_out)
         self.varying = self._loss.varying if self._loss else set()  # the expressions that the gradient passes
         contributions = self._loss.contributions.items() if self._loss else ()
         self._contributions = {node: x for node, x in contributions if node.log_density in self.varying}
+        self._boundaries: dict[Stochastic, list[BoundaryTerm]] = {}
+        for boundary in self._loss.boundaries if self._loss else ():
+            self._boundaries.setdefault(boundary.node, []).append(boundary)
         self.treatments = {node: self._treatment(node) for node in self.graph.stochastic}
 
     def remarks(self) -> list[str]:
@@ -93,10 +101,17 @@ class Description:
             "Q̂": names(reached, " + ") or "0",
             "estimator": visible(estimator) if treatment.estimator else "",
             "baseline": treatment.baseline or no_baseline,
+            "threshold": "; ".join(first_few(self._thresholds(node))),
             "analytic": "its entropy stands in for its own log_prob in the costs" if analytic else "",
             "credit": self._downstream_axes(node),
             "dropped": "the zero-mean score of its own log_prob in the costs" if dropped else "",
         }
+
+    def _thresholds(self, node: Stochastic) -> list[str]:
+        """Return each jump that is solved for the node, with the method for its gap."""
+        pairs = ((jump, x.method) for x in self._boundaries.get(node, ()) for jump in x.jumps)
+        lines = (f"`{jump.op.label(jump)}` at line {jump.site.line}: {method}" for jump, method in pairs)
+        return list(dict.fromkeys(lines))
 
     def _treatment(self, node: Stochastic) -> Treatment:
         if self._plan is None:
@@ -111,6 +126,7 @@ class Description:
             has_term=own is not None,
             reads_cost=bool(own and own.downstream),
             baseline=_baseline(own) if own else "",
+            thresholds=tuple(self._thresholds(node)),
             is_marginalised=node in self.marginalised,
             is_drawn=node not in self._never_drawn,
         )

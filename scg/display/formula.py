@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from scg.display.description import Description, Treatment
@@ -115,18 +115,27 @@ def term(notation: Notation, treatment: Treatment, draw: str, cost: str, baselin
     return template.format(estimator=notation.name(treatment.estimator), draw=draw, cost=costs)
 
 
+def boundary_term(notation: Notation, draw: str, cost: str) -> str:
+    """Return the term for the thresholds that a draw carries, from parts that are already in the notation."""
+    return notation.other.format(estimator=notation.name("boundary"), draw=draw, cost=cost)
+
+
 def formula(description: Description, notation: Notation) -> list[str]:
     """Return the formula of L in pieces, between which a line may break."""
 
     def names(nodes: Iterable[Node]) -> list[str]:
         return first_few((notation.name(node.name) for node in nodes), notation.more)
 
-    def term_of(node: Stochastic, treatment: Treatment) -> str:
+    def terms_of(node: Stochastic, treatment: Treatment) -> Iterator[str]:
         name, deps = notation.name(node.name), notation.comma.join(names(description.graph.deps.of(node)))
-        draw = notation.given.format(name, deps) if deps else name
-        return term(notation, treatment, draw, notation.cost.format(name), notation.baseline.format(name))
+        draw, cost = notation.given.format(name, deps) if deps else name, notation.cost.format(name)
+        if treatment.has_term:
+            yield term(notation, treatment, draw, cost, notation.baseline.format(name))
+        if treatment.thresholds:
+            yield boundary_term(notation, draw, cost)
 
-    terms = (term_of(node, treatment) for node, treatment in description.treatments.items() if treatment.has_term)
+    treatments = ((node, x) for node, x in description.treatments.items() if x.has_term or x.thresholds)
+    terms = (text for pair in treatments for text in terms_of(*pair))
     costs = names(description.costs)
     if description.marginalised:
         marginalised = notation.comma.join(names(description.marginalised))

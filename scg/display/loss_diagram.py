@@ -7,10 +7,10 @@ from typing import cast
 
 from scg.display.description import Description, Treatment, names
 from scg.display.diagram import Arrow, Diagram, Mark
-from scg.display.formula import PLAIN, term
+from scg.display.formula import PLAIN, boundary_term, term
 from scg.display.outline import LONGEST_SUBSCRIPT, Outline
 from scg.display.summary import readable
-from scg.display.text import shortened, visible
+from scg.display.text import first_few, shortened, visible
 from scg.graph.declarations import Stochastic
 from scg.graph.frozen import members
 
@@ -92,6 +92,10 @@ class _LossDiagramBuilder:
             probability = Mark("term", [f"p({given})"], clusters=draw.clusters, varies=True)
             self._add(probability, [*parents, draw], [self.sum])
             self.in_sum.update(self._reached(nodes))
+        if treatment.thresholds:
+            notes = [part for text in first_few(treatment.thresholds, most=2) for part in re.split("[:,] ", text)]
+            boundary = Mark("term", [boundary_term(PLAIN, given, "Q̂")], notes, draw.clusters, varies=True)
+            self._add(boundary, [draw, *self._reached(nodes)], [self.loss])
         if treatment.has_term:
             text = term(PLAIN, treatment, given, "Q̂", "b")
             own = Mark("term", [text], _estimator(treatment), draw.clusters, varies=True, warns=treatment.biased)

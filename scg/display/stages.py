@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from scg.backends.base import compiling
 from scg.compiler.analysis.facts import Facts
 from scg.compiler.estimation.loss import Loss
@@ -10,6 +12,7 @@ from scg.compiler.estimation.plan import Plan
 from scg.compiler.pipeline import Stages
 from scg.compiler.request import Request
 from scg.compiler.sample_program import Averages, SampleProgram
+from scg.compiler.thresholds.selection import Thresholds
 from scg.compiler.transforms.averaging import Batched
 from scg.display.text import visible
 from scg.errors import GraphError
@@ -49,7 +52,7 @@ def results_of(value: Any) -> dict[str, Expr]:
             return {cost.name: graph.stacked[cost] for cost in value.costs}
         case Plan(is_rewritten=True):
             return _numbered("cost", value.differentiated_costs)
-        case Facts() | Plan():
+        case Facts() | Thresholds() | Plan():
             return {}
         case Loss():
             costs = _numbered("cost", value.plan.differentiated_costs)
@@ -81,13 +84,20 @@ def _comments(value: Any) -> Iterator[str]:
             tainted = [param for param in graph.params if param.expr in smoothness.taints]
             yield f"parameters that reach a jump: {_names(tainted)}"
             yield f"cost terms: {len(value.terms)}; requirements that each call checks: {len(value.checks.violations)}"
+        case Thresholds():
+            solved = [(x.jump, x.surface, "integrated") for term in value.integrated for x in term.surfaces]
+            solved += [(*pair, "coupled") for group in value.coupled for pair in group.surfaces]
+            for jump, surface, how in solved:
+                count = np.broadcast_to(surface.piece.mask, surface.piece.shape).sum()
+                yield f"`{jump.op.label(jump)}` at line {jump.site.line}: {count} × {len(surface.roots)} roots in {surface.carrier.node.name}, {how}"
+            yield from _comments(value.facts)
         case Plan():
             yield from (f"{node.name}: {x.estimator.name} ({x.reason})" for node, x in value.choices.items())
             if value.analytic:
                 yield f"entropies stand in for the log-probabilities of: {_names(value.analytic)}"
             yield "the costs become these:" if value.is_rewritten else "the costs stay as declared"
         case Loss():
-            yield f"L is the sum of the costs and the terms. Nodes with terms: {_names(value.contributions)}"
+            yield f"L is the sum of the costs and the terms. Nodes with terms: {_names(dict.fromkeys([*value.contributions, *(x.node for x in value.boundaries)]))}"
         case Batched(program=SampleProgram(tiling=tiling)):
             in_tiles = f"{tiling.tiles} tiles of {tiling.size}, and " * bool(tiling.tiles)
             yield f"samples: {in_tiles}{tiling.rest} outside any loop"

@@ -361,7 +361,7 @@ class Distribution:
         Args:
             value: A node or an array that broadcasts with `batch_shape`.
         """
-        return self._either_tail(value, upper=False, log=True)
+        return self.plain_tail(value, upper=False, log=True)
 
     def log_sf(self, value: Array) -> Any:
         """Return log P(X > value), precise far into the upper tail.
@@ -373,21 +373,21 @@ class Distribution:
             >>> float(scg.Exponential(1.0).log_sf(900.0))
             -900.0
         """
-        return self._either_tail(value, upper=True, log=True)
+        return self.plain_tail(value, upper=True, log=True)
 
     def _probability(self, value: Array, upper: bool) -> Any:
         """Return `cdf` or `sf`, marked with its complement and both logarithms for the stabilising rewrites to use."""
-        tail = self._either_tail(value, upper, log=False)
+        tail = self.plain_tail(value, upper, log=False)
         if not isinstance(tail, Expr):
             return tail
         forms = (upper, True), (not upper, False), (not upper, True)
         # The other forms jump only where the tail does.
-        others = (assume_continuous(self._either_tail(value, *form), 2) for form in forms)
+        others = (assume_continuous(self.plain_tail(value, *form), 2) for form in forms)
         return TAILS.make(*promote([tail, *others]))
 
     @quiet
-    def _either_tail(self, value: Array, upper: bool, log: bool) -> Any:
-        """Return `cdf`, `sf` or the logarithm of either, for a value within the support or beyond it."""
+    def plain_tail(self, value: Array, upper: bool, log: bool) -> Any:
+        """Return `cdf`, `sf` or the logarithm of either, as one formula that carries no other form of it."""
         formula = ((self._cdf, self._log_cdf), (self._sf, self._log_sf))[upper][log]
         value, (low, high) = self._as_value(value), self.bounds()
         never, always = (-np.inf, 0.0) if log else (0.0, 1.0)

@@ -95,10 +95,10 @@ class MixtureSameFamily(TwoTailed):
         return self.component_distribution._as_value(value)
 
     def _tail(self, value: Array, upper: bool) -> Array:
-        return self._average(self.component_distribution._either_tail(value[..., None], upper, log=False))
+        return self._average(self.component_distribution.plain_tail(value[..., None], upper, log=False))
 
     def _log_tail(self, value: Array, upper: bool) -> Array:
-        each = self.component_distribution._either_tail(value[..., None], upper, log=True)
+        each = self.component_distribution.plain_tail(value[..., None], upper, log=True)
         log_tail = self.mixture_distribution.log_average(each)
         return log_tail_probability(self._tail(value, upper), self._tail(value, not upper), log_tail)
 

@@ -241,9 +241,9 @@ class TransformedDistribution(TwoTailed):
     def _tail(self, value: Array, upper: bool, log: bool = False) -> Array:
         x, direction = self._backward(value)[0], self._direction
         if not isinstance(direction, Expr) and np.all(direction > 0):
-            return self.base_dist._either_tail(x, upper, log)
+            return self.base_dist.plain_tail(x, upper, log)
         return _by_direction(
-            direction, self.base_dist._either_tail(x, upper, log), self.base_dist._either_tail(x, not upper, log)
+            direction, self.base_dist.plain_tail(x, upper, log), self.base_dist.plain_tail(x, not upper, log)
         )
 
     def _log_tail(self, value: Array, upper: bool) -> Array:

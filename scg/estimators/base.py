@@ -39,6 +39,7 @@ class Estimator:
     """
 
     name = "custom"
+    reason = "as asked"  # why a node has it, for `print(s)`
     families: tuple[type, ...] = ()
     pathwise = False
     biased = False

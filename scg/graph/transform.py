@@ -20,16 +20,22 @@ Change = Callable[[Expr], Any]
 
 
 def transformed(
-    graph: FrozenGraph, arguments: Mapping[Expr, Sequence[Expr]], loop_ids: Mapping[LoopId, LoopId] | None = None
+    graph: FrozenGraph,
+    arguments: Mapping[Expr, Sequence[Expr]],
+    loop_ids: Mapping[LoopId, LoopId] | None = None,
+    replaced: Mapping[Expr, Expr] | None = None,
 ) -> FrozenGraph:
-    """Return a copy in which some expressions have other arguments, or some loops other ids and so other lengths.
+    """Return a copy in which some expressions have other arguments or are `replaced`, or some loops have other ids.
 
     All that holds them follows: other expressions, nodes, distributions, estimators, baselines and loops.
     """
-    ids = loop_ids or {}
+    ids, replaced = loop_ids or {}, replaced or {}
+    arguments = {**arguments, **{old: (new,) for old, new in replaced.items()}}
     frames = {scope[-1]: Frame(scope[-1].key, ids.get(key, key)) for key, scope in graph.scopes.items()}
 
     def rebuilt(e: Expr, args: list[Expr]) -> Expr:
+        if e in replaced:
+            return args[0]
         if (e.op is STEP or e.op is CARRY) and e.attr.loop_id in ids:
             return e.op.make(attr=e.attr._replace(loop_id=ids[e.attr.loop_id]), context=e.context)
         if e.op is LOOP and e.attr in ids:

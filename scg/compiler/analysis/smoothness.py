@@ -30,11 +30,14 @@ from scg.ir.smoothness import HOW_TO_DECLARE
 
 _KEEPING_ANGLES = (ew.add, ew.subtract, ew.negative, ew.wrap, NAMED, SUM, CUMSUM, GATHER, CARRY, AT_STEP, LAST, STACK)
 
-_JUMP_REWRITE = (
-    "for `x > t` with x ~ Normal(0, 1), write `y > 0` with y ~ Normal(-t, 1), and for `t * np.exp(x) > k`, "
-    "draw y ~ Normal(np.log(t), 1)"
+_MOVE_INTO_A_DISTRIBUTION = (
+    "Let {param} act through the arguments of a distribution: for `f(g(t) + x)` with x ~ Normal(0, 1), write `f(y)` "
+    "with y ~ Normal(g(t), 1). Or leave it out of `wrt=`."
 )
-_BLACK_BOX_REWRITE = "for `blackbox(f, t + x)` with x ~ Normal(0, 1), write `blackbox(f, y)` with y ~ Normal(t, 1)"
+_SHOW_THE_SIGN = (
+    'If the divisor cannot reach zero, show that: give its parameters and inputs constraint="positive", or write it with '
+    "`np.exp` or `scg.softplus`."
+)
 
 
 class _Use(Enum):
@@ -119,7 +122,7 @@ class Smoothness:
             return f"its draw holds {self._kind(jump)}"
         reason = self._reasons.get(jump)
         return f"it reaches {self._kind(jump)} at {jump.site}" + (
-            f", which is not solved as {reason}" if reason else ""
+            f", which is not solved, as {reason}" if reason else ""
         )
 
     def refusal(self, wrt: Sequence[Param]) -> BiasError | None:
@@ -286,26 +289,22 @@ class Smoothness:
                 forced = forced or self.nodes.get(via)
             via = self.taints[via].via
         route = " → ".join(path if len(path) < 9 else [*path[:4], "…", *path[-4:]])
-        place = self.graph.context.describe(jump)
+        what = f"{'gradient' if self.order == 1 else 'second derivative'} in {param.name!r}"
+        place, reason = self.graph.context.describe(jump), self._reasons.get(jump)
+        verdict, remedy = f"The {what} would be biased.", _MOVE_INTO_A_DISTRIBUTION.format(param=repr(param.name))
         if not jump.op.smoothness.is_declared:
             remedy = HOW_TO_DECLARE
         elif forced is not None:
-            remedy = f'Remove estimator="pathwise" from {forced.name!r}, so that it can use the score function.'
+            remedy = f"Remove the estimator of {forced.name!r}, so that the compiler can choose one that allows a jump."
         elif density_of is not None and jump.site == density_of.site:
-            why = "as asked" if density_of.estimator else self.obstacle(density_of)
+            why = density_of.estimator.reason if density_of.estimator else self.obstacle(density_of)
             place = f"the log-density of {density_of.name!r}, which is not pathwise ({why}) and whose support moves"
-            remedy = "Let it be pathwise, with no jump after it, or use a distribution with a fixed support."
-        else:
-            example = _BLACK_BOX_REWRITE if jump.op is BLACKBOX else _JUMP_REWRITE
-            remedy = f"Move {param.name!r} into a distribution: {example}. Or leave it out of `wrt=`."
-            if self.jumps.poles(jump):
-                remedy += ' If the divisor cannot reach zero, show that by `exp`, `+ 1e-9` or constraint="positive".'
-            if jump.op is not BLACKBOX:
-                word = "assume_continuous" if self.order == 1 else "assume_continuous(expr, order=2)"
-                remedy += f" If the result has no such break after all, say so with `scg.{word}`."
-        return BiasError(
-            f"The {'gradient' if self.order == 1 else 'second derivative'} in {param.name!r} would be biased. "
-            f"Its derivative reaches {self._kind(jump)} in {place}, "
-            f"by the path {route} → {jump.op.label(jump)}. {remedy}",
-            jump.site,
-        )
+            remedy = "Let it be pathwise, or use a distribution with a fixed support."
+        elif jump.op is not BLACKBOX:
+            word = "assume_continuous" if self.order == 1 else "assume_continuous(expr, order=2)"
+            promise = f"If the result has no such break, say so with `scg.{word}`."
+            verdict = f"The compiler cannot show that the {what} is unbiased."
+            remedy = f"{_SHOW_THE_SIGN} {promise}" if self.jumps.poles(jump) else f"{remedy} {promise}"
+        cause = f"Its derivative reaches {self._kind(jump)} in {place}, by the path {route} → {jump.op.label(jump)}."
+        unsolved = f" That is not solved for a draw, as {reason}." if reason and forced is None else ""
+        return BiasError(f"{verdict} {remedy} {cause}{unsolved}", jump.site)

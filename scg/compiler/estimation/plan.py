@@ -57,6 +57,15 @@ class Plan:
     def request(self) -> Request:
         return self.facts.request
 
+    def node(self, name: str) -> Stochastic:
+        """Return a node of the plan's graph, which may be a rewritten copy of the declared one."""
+        node = self.request.graph.nodes[name]
+        assert isinstance(node, Stochastic)
+        return node
+
+    def estimator(self, name: str) -> Estimator:
+        return self.choices[self.node(name)].estimator
+
     @property
     def is_rewritten(self) -> bool:
         return self.rewritten_terms is not None
@@ -111,7 +120,7 @@ def select_estimators(thresholds: Thresholds) -> Plan:
     before_thresholds = graph.flow.upstream((x for jump in smoothness.solved for x in jump.args), differentiable)
     for node in graph.stochastic:
         if node.estimator is not None:
-            choices[node] = Choice(node.estimator, "as asked")
+            choices[node] = Choice(node.estimator, node.estimator.reason)
         elif obstacle := smoothness.obstacle(node):
             choices[node] = Choice(Score(), obstacle)
         else:

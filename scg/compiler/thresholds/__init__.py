@@ -7,6 +7,7 @@ its *carrier*, with all other noise fixed. Draws stay as they are, so `value` an
 - `indices` and `dependence` follow single elements through the graph's array operations.
 - `formulas` writes an element as a scalar formula of others, which `algebra` inverts.
 - `surfaces` splits a jump into smooth pieces, and solves each for a carrier from `carriers`.
-- `selection` is the stage that decides which jumps are solved. The others taint their draws, as before it.
-- `integrated` and `coupled` are the two ways to find the gap, and give the terms of L.
+- `selection` is the stage that decides which jumps are solved. The others taint their draws.
+- `integrated` and `coupled` are the two ways to find the gap, and give the terms of L, which `terms` collects.
+- `push_out` is the stage after `selection`. It rewrites the graph where a parameter still reaches a jump.
 """

@@ -101,7 +101,7 @@ class Coordinate(Carrier):
 
     @cached_property
     def _cdf(self) -> Expr:
-        return self.isolate([self._of(self.node.distribution.cdf(self.node.expr))])[0]
+        return self.isolate([self._of(self.node.distribution.plain_tail(self.node.expr, upper=False, log=False))])[0]
 
     def cdf(self, point: Expr) -> Expr:
         return algebra.substitute(self._cdf, self.variable, point)

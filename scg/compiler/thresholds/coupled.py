@@ -34,7 +34,7 @@ from scg.ir.ops.reductions import cumsum
 from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 from scg.ir.ops.shapes import broadcast, concatenate, reshape
 
-PICKS = 4  # surfaces for each sample, if there are more
+PICKS = 8  # surfaces for each sample, if there are more
 _TIED = (
     "two thresholds of the draw {!r} coincide here, and move apart. Start beside this point, or give each of them a "
     "cost of its own"

@@ -113,7 +113,9 @@ class Dependence:
         loop_id = e.attr.loop_id
         body = self.graph.flow.upstream([e], lambda x, i: loop_id in x.loops and x.op is not AT_STEP)
         fed = [x for x in body if x.op is AT_STEP and x.args[1].attr.loop_id is loop_id and self.reaches(x)]
-        others = [x for x in body if x not in set(fed) and (loop_id not in x.loops or x.op is AT_STEP) and self.reaches(x)]
+        others = [
+            x for x in body if x not in set(fed) and (loop_id not in x.loops or x.op is AT_STEP) and self.reaches(x)
+        ]
         if any(loop_id in x.loops for x in others):
             return np.full((), math.prod(self.shape) - 1)
         if depth > 1:
