@@ -268,7 +268,7 @@ def test_lapack_takes_one_thread_for_a_modest_matrix(rows, is_limited):
     assert call.limits_blas == is_limited
 
 
-# --- elementwise functions and noise
+# --- elementwise functions
 
 
 def test_softplus_skips_the_cases_that_its_arguments_rule_out():
@@ -282,12 +282,6 @@ def test_softplus_skips_the_cases_that_its_arguments_rule_out():
 def test_a_float32_graph_takes_shorter_series(function):
     single, double = (len(re.findall("= (call|f[am])", llvm(function, (), dtype=t))) for t in (FLOAT32, FLOAT64))
     assert single < 0.9 * double
-
-
-@pytest.mark.parametrize(("count", "is_looped"), [(8, False), (9, True)])
-def test_a_few_numbers_are_drawn_without_the_generators_loop(count, is_looped):
-    text = gradient_stages(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)) ** 2), 0.3, count)["llvm"]()
-    assert ("i64 %count" in text) == is_looped
 
 
 # --- compile time

@@ -14,11 +14,9 @@ from scg.backends.native.kernels.statements import Emission, Statement
 from scg.ir.expr import BITS, Expr
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.noise import LANES, box_muller, per_block
-from scg.ir.ops.shapes import scalar_of
 
 _CHUNK = 8192  # numbers that are worth a thread's while
 _BATCH = 1024  # numbers that are made at a time, in the first-level cache
-_FEW = 8  # numbers of a draw that are made without the generator's loop
 
 
 @dataclass(eq=False)
@@ -46,9 +44,6 @@ class NoiseKernel(Statement):
     def emit(self, f: Function, out: Emission) -> None:
         kind, stream, _, dtype = self.expr.attr
         size = self.expr.size
-        if size <= _FEW and scalar_of(self.expr.args[1]) == 0:
-            few = out.module.shared(_first_few, kind, dtype, size)
-            return f.call(few, [self.result.address(f)], [self.key.read(f), literal(stream, BITS)])
         length, chunks = self._chunk_length, self.chunks(out.threaded)
         g = f if chunks == 1 else out.module.function(PARAMS)
         first = 0 if chunks == 1 else g.affine(("%chunk", length))
@@ -58,19 +53,6 @@ class NoiseKernel(Statement):
         g.call(out.module.shared(_generator, kind, dtype), [self.result.address(g, (first, 1))], numbers)
         if chunks > 1:
             out.parallel_for(f, g, chunks)
-
-
-def _first_few(module: Module, kind: str, dtype: np.dtype, count: int) -> Function:
-    """Write the function for the first few numbers of a stream.
-
-    Each is the first number of its Philox block, so the block's others are never computed.
-    """
-    f = module.function("ptr %result, i64 %key, i64 %stream")
-    vec = ElementwiseBuilder(f, 1 << (count - 1).bit_length(), count)
-    vec.finite_math = True
-    args = [ramp(vec.count), *(f.splat(x, "i64", vec.count) for x in ("%stream", "%key"))]
-    vec.store(vec.emit_formula(noise_formula(kind, dtype)[:1], args)[0], "%result", dtype)
-    return f
 
 
 def _generator(module: Module, kind: str, dtype: np.dtype) -> Function:
