@@ -19,7 +19,7 @@ from tests.support import BACKENDS, DTYPES, force_sharding
 
 SEEDS = range(*map(int, os.environ.get("SCG_PROGRAMS", "0:36").split(":")))
 GEOMETRIES = [(32, 16), (64, 32), (16, 32)]  # a register's bytes, and their number: AVX2, AVX-512 and Arm
-# Just beside the sizes of vectors, blocks of short sums, panels and strips.
+# Just beside the sizes of vectors, blocks of short sums and panels.
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 49, 65, 100, 129, 257, 771, 1027, 8193, 8707, 16390]
 SAMPLES = [1, 1, 1, 2, 3, 7, 17, 67, 200, 2100, 3075]
 ELEMENTS = 150_000  # of one array, over all samples

@@ -163,10 +163,6 @@ def test_the_loop_that_a_sum_runs_over_moves_inwards():
     assert "for i1 < 7, i0 < 5, i2 < 64" in schedule(lambda x, y: np.maximum(x, y).sum(0), (5, 7, 64), (64,))
 
 
-def test_a_long_vector_loop_is_strip_mined():
-    assert "strips of 512" in schedule(np.multiply, (5, 4000), (4000,))
-
-
 def test_a_large_sum_runs_in_parallel_with_partial_results(unsharded):
     text = schedule(lambda x: np.exp(x).sum(), (100_000,))
     assert "parallel in 16 chunks" in text and "kernel for i0 < 16;" in text

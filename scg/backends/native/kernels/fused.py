@@ -4,7 +4,7 @@ import math
 
 from scg.backends.native.codegen.llvm import Function
 from scg.backends.native.codegen.memory import PARAMS, Arena, View
-from scg.backends.native.kernels.loop_nest import STRIP, LoopNest, Write, reduction_identity
+from scg.backends.native.kernels.loop_nest import LoopNest, Write, reduction_identity
 from scg.backends.native.kernels.nest_emitter import NestEmitter
 from scg.backends.native.kernels.statements import Emission, Fill, Statement
 from scg.ir.expr import Shape
@@ -24,12 +24,12 @@ class FusedKernel(LoopNest):
         targets = [write.target.buffer for write in self.writes if write.combine]
         if not self.loops or len(set(targets)) < len(targets):
             return [self]
-        size, axis = self.outermost
+        size, axis = self.loops[0]
         if any(0 < write.target.strides[axis] <= write.target.sliding_stride for write in self.writes):
             return [self]  # chunks would overlap
         if any(write.lookup and not write.target.strides[axis] for write in self.writes):
             return [self]
-        unit = STRIP if self.is_strip_mined else self.lanes if len(self.loops) == 1 else 1
+        unit = self.lanes if len(self.loops) == 1 else 1
         each = _CHUNK_CYCLES + _CYCLES_PER_PARTIAL * self.reduced_along(axis)
         wanted = 1 << int(min(max(self.work / each, 1), _MOST_CHUNKS)).bit_length() - 1
         chunk = math.ceil(size / wanted / unit) * unit
@@ -71,7 +71,7 @@ class FusedKernel(LoopNest):
         ]
 
     def chunks(self, threaded: bool) -> int:
-        return math.ceil(self.outermost[0] / self.chunk) if self.chunk else 1
+        return math.ceil(self.loops[0][0] / self.chunk) if self.chunk else 1
 
     def emit(self, f: Function, out: Emission) -> None:
         g = out.module.function(PARAMS)

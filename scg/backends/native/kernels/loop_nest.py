@@ -17,7 +17,6 @@ from scg.ir.ops import elementwise as ew
 
 _LONG_RUN = 32  # steps of the innermost loop from which the outer loops are reordered
 JAM_STEPS = 16  # steps of an outer loop over which a vector of sums stays in registers
-STRIP, _STRIPS_FROM = 512, 1536  # steps of the innermost loop
 
 # An operand is an expression that the kernel computes, a scalar constant, or a view with the kernel's axes.
 Operand = Expr | View
@@ -95,8 +94,6 @@ class LoopNest(Statement):
         per_vector = sum(cycles(c.expr) for c in self.computes) / 2 + len(self.loads) + 2 * len(self.writes)
         per_vector += self.lanes * sum(bool(x.lookup) for items in (self.computes, self.writes) for x in items)
         self.work = math.prod(self.shape) / min(self.lanes, self.target.lanes(dtype)) * per_vector + 10
-        # A long innermost loop is strip-mined, with the strips outermost. What other loops reuse then stays cached.
-        self.is_strip_mined = len(self.loops) > 1 and self.loops[-1][0] >= _STRIPS_FROM
         self.chunk = 0  # steps of the outermost loop in one chunk; 0 for no chunks
 
     def reduced_along(self, axis: int) -> int:
@@ -135,15 +132,10 @@ class LoopNest(Statement):
         if moves[-1]:
             reduced = [size for (size, _), moving in zip(self.loops, moves) if not moving]
             return self.is_jammed(write) and len(reduced) == 1 and reduced[0] <= JAM_STEPS
-        return moves == sorted(moves, reverse=True) and not self.is_strip_mined
+        return moves == sorted(moves, reverse=True)
 
     def _registers_held(self) -> int:
         return sum(self.lanes // self.target.lanes(w.target.dtype) for w in self.writes if self.is_jammed(w))
-
-    @property
-    def outermost(self) -> tuple[int, int]:
-        """The (size, axis) of the loop that runs outermost. With strip-mining, that is the vector loop."""
-        return self.loops[-self.is_strip_mined]
 
     def views(self) -> Iterable[View]:
         return [*self.loads, *(write.target for write in self.writes)]

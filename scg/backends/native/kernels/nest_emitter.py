@@ -15,7 +15,7 @@ from scg.backends.native.codegen.elementwise import ElementwiseBuilder
 from scg.backends.native.codegen.llvm import Function, Index
 from scg.backends.native.codegen.memory import View
 from scg.backends.native.codegen.vectors import VectorBuilder
-from scg.backends.native.kernels.loop_nest import JAM_STEPS, STRIP, Lookup, LoopNest, Operand, Write, reduction_identity
+from scg.backends.native.kernels.loop_nest import JAM_STEPS, Lookup, LoopNest, Operand, Write, reduction_identity
 from scg.ir.expr import BOOL, CONSTANT, FLOAT32, FLOAT64, INT, Primitive, value_of
 from scg.ir.ops import elementwise as ew
 
@@ -71,15 +71,8 @@ class NestEmitter:
         self.spans: list[tuple[Index, Index]] = [(0, size) for size, _ in kernel.loops]
         if kernel.chunk:
             start = f.affine(("%chunk", kernel.chunk))
-            self.spans[-kernel.is_strip_mined] = (
-                start,
-                f.smin(f.affine((start, 1), plus=kernel.chunk), kernel.outermost[0]),
-            )
-        if not kernel.is_strip_mined:
-            return self.nest([])
-        with f.loop(*self.spans[-1], STRIP) as first:
-            self.spans[-1] = first, f.smin(f.affine((first, 1), plus=STRIP), kernel.outermost[0])
-            self.nest([])
+            self.spans[0] = start, f.smin(f.affine((start, 1), plus=kernel.chunk), kernel.loops[0][0])
+        self.nest([])
 
     def nest(self, indices: list[Index]) -> None:
         """Emit the loops inside those whose indices are given, with the reductions that stay in registers over them."""

@@ -15,7 +15,7 @@ from scg.backends.native.codegen.cpython import FIRST_ARRAY
 from scg.backends.native.codegen.memory import Buffer, View
 from scg.backends.native.kernels.fused import FusedKernel
 from scg.backends.native.kernels.gemm import Gemm
-from scg.backends.native.kernels.loop_nest import JAM_STEPS, STRIP, Lookup, Operand
+from scg.backends.native.kernels.loop_nest import JAM_STEPS, Lookup, Operand
 from scg.backends.native.kernels.noise import NoiseKernel
 from scg.backends.native.kernels.sparse_gemm import SparseGemm
 from scg.backends.native.kernels.statements import Block, Fill, HostCall, ParallelLoop, SerialLoop, Statement
@@ -116,8 +116,6 @@ def _kernel_head(kernel: FusedKernel) -> str:
         return "kernel on scalars"
     parts = [f"kernel for {', '.join(f'i{axis} < {size}' for size, axis in kernel.loops)}"]
     parts.append(f"vector axis i{kernel.loops[-1][1]}, {kernel.lanes} lanes")
-    if kernel.is_strip_mined:
-        parts.append(f"strips of {STRIP}")
     if kernel.jammed_depth is not None:
         parts.append(f"i{kernel.loops[kernel.jammed_depth][1]} jammed by {JAM_STEPS}")
     return "; ".join(parts)
