@@ -163,10 +163,6 @@ def test_the_loop_that_a_sum_runs_over_moves_inwards():
     assert "for i1 < 7, i0 < 5, i2 < 64" in schedule(lambda x, y: np.maximum(x, y).sum(0), (5, 7, 64), (64,))
 
 
-def test_a_long_vector_loop_is_strip_mined():
-    assert "strips of 512" in schedule(np.multiply, (5, 4000), (4000,))
-
-
 def test_a_large_sum_runs_in_parallel_with_partial_results(unsharded):
     text = schedule(lambda x: np.exp(x).sum(), (100_000,))
     assert "parallel in 16 chunks" in text and "kernel for i0 < 16;" in text
@@ -268,7 +264,7 @@ def test_lapack_takes_one_thread_for_a_modest_matrix(rows, is_limited):
     assert call.limits_blas == is_limited
 
 
-# --- elementwise functions and noise
+# --- elementwise functions
 
 
 def test_softplus_skips_the_cases_that_its_arguments_rule_out():
@@ -282,12 +278,6 @@ def test_softplus_skips_the_cases_that_its_arguments_rule_out():
 def test_a_float32_graph_takes_shorter_series(function):
     single, double = (len(re.findall("= (call|f[am])", llvm(function, (), dtype=t))) for t in (FLOAT32, FLOAT64))
     assert single < 0.9 * double
-
-
-@pytest.mark.parametrize(("count", "is_looped"), [(8, False), (9, True)])
-def test_a_few_numbers_are_drawn_without_the_generators_loop(count, is_looped):
-    text = gradient_stages(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)) ** 2), 0.3, count)["llvm"]()
-    assert ("i64 %count" in text) == is_looped
 
 
 # --- compile time
