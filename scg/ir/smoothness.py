@@ -4,20 +4,27 @@
 - A *pole* is a point near which the value is unbounded, as in `1 / x`.
 - A *kink* is a jump of the derivative, as in `abs`. It biases second derivatives only.
 - A *cusp* is a point where the derivative is unbounded, as in `sqrt`. It counts as a kink for second derivatives.
+- A *curvature jump* is a jump of the second derivative alone, as in ELU or `x * abs(x)`. It biases nothing after a
+  draw, but a second derivative exactly there has two sides to choose from.
 
 A primitive that declares nothing may jump anywhere. Typical declarations are:
 
-    smoothness=SMOOTH                                # exp
-    smoothness=SmoothExcept(kinks=at_zero)           # ReLU
-    smoothness=SmoothExcept(domain=NONNEGATIVE)      # log
-    smoothness=DISCONTINUOUS                         # floor
+    smoothness=SMOOTH                                   # exp
+    smoothness=SmoothExcept(curvature_jumps=at_zero)    # ELU
+    smoothness=SmoothExcept(kinks=at_zero)              # ReLU
+    smoothness=SmoothExcept(domain=NONNEGATIVE)         # log
+    smoothness=DISCONTINUOUS                            # floor
 
 `tests/ir/test_claims.py` checks every primitive's declaration numerically.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import CO_VARARGS
+from types import FunctionType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, Interval
 
@@ -76,18 +83,36 @@ def at_end_of_domain(e: _Expr, facts: ArgumentFacts) -> bool:
     return declared.has_shape_parameters or not (domain == NONNEGATIVE and facts.keeps_sign(x))
 
 
+def require_function(function: Any, count: int | None, what: str, of: str) -> None:
+    """Raise unless `function` is one that takes `count` positional arguments, as far as its code shows.
+
+    It reads the code directly, as `inspect.signature` for every primitive would slow the import.
+    """
+    fits = callable(function)
+    if count is not None and isinstance(function, FunctionType):
+        named, has_rest = function.__code__.co_argcount, function.__code__.co_flags & CO_VARARGS
+        fits = named - len(function.__defaults__ or ()) <= count and bool(count <= named or has_rest)
+    elif count is not None and isinstance(function, np.ufunc):
+        fits = function.nin == count
+    if not fits:
+        found = "takes another number of arguments" if callable(function) else f"is {function!r}"
+        raise TypeError(f"{what} must be a function of {of}, but it {found}.")
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SmoothExcept:
-    """A promise that a primitive has a continuous derivative in its float arguments, except as stated.
+    """A promise that a primitive has continuous first and second derivatives in its float arguments, except as stated.
 
-    A function that is constant on a part of its domain must declare a kink there, even if its derivative is
-    continuous: `estimate` takes a smooth result that is the same in many samples to be the same in all.
+    A function that is constant on a part of its domain must declare at least a curvature jump where that part ends,
+    however smoothly it does: `estimate` takes a smooth result that is the same in many samples to be the same in all.
 
     Args:
         jumps: Whether the value may jump.
         kinks: Whether the derivative may jump. For an elementwise primitive, prefer `at_zero` or `at_tie`. With these
             the compiler also picks consistent one-sided derivatives exactly at the kink, so that `relu(t) - relu(-t)`
             has the derivative 1 at 0. With any other, the primitive's own derivative holds there.
+        curvature_jumps: Whether the second derivative may jump where the first does not. `at_zero` and `at_tie` do
+            for second derivatives what they do for a kink. Pathwise second derivatives stay allowed.
         cusps: Whether the derivative may be unbounded.
         poles: The arguments at whose zero the value is discontinuous. For a matrix, zero means singular.
         poles_outside: For a function with many poles, a range of the arguments that has none inside it.
@@ -104,6 +129,7 @@ class SmoothExcept:
 
     jumps: Condition = nowhere
     kinks: Condition = nowhere
+    curvature_jumps: Condition = nowhere
     cusps: Condition = at_end_of_domain
     poles: Callable[[_Expr, ArgumentFacts], Sequence[_Expr]] = lambda e, facts: ()
     poles_outside: Interval | None = None
@@ -112,6 +138,30 @@ class SmoothExcept:
     assumes_valid: bool = False
     finite_derivative: Callable[..., bool] | None = None
     is_declared: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("jumps", "kinks", "curvature_jumps", "cusps"):
+            require_function(
+                getattr(self, name), 2, f"`{name}` of SmoothExcept", "(e, facts), such as `at_zero` or `anywhere`"
+            )
+        require_function(self.poles, 2, "`poles` of SmoothExcept", "(e, facts) that gives some of e's arguments")
+        if not isinstance(self.domain, Interval):
+            require_function(
+                self.domain, 1, "`domain` of SmoothExcept", "the expression, or be like `Interval.closed(0, 1)`"
+            )
+        if self.finite_derivative is not None:
+            require_function(
+                self.finite_derivative, None, "`finite_derivative` of SmoothExcept", "the arguments' ranges"
+            )
+        if not isinstance(self.poles_outside, Interval | None):
+            raise TypeError(f"`poles_outside` of SmoothExcept must be an `Interval`, not {self.poles_outside!r}.")
+        if {self.kinks, self.curvature_jumps} == {at_zero, at_tie}:
+            raise ValueError("Ties are broken at one place only, so SmoothExcept cannot take `at_zero` and `at_tie`.")
+
+    @property
+    def joint(self) -> Condition | None:
+        """Where a kink or a curvature jump lies, if that is `at_zero` or `at_tie`, so that ties can be broken there."""
+        return next((x for x in (self.kinks, self.curvature_jumps) if x in (at_zero, at_tie)), None)
 
     def domain_of(self, e: _Expr) -> Interval:
         return self.domain if isinstance(self.domain, Interval) else self.domain(e)

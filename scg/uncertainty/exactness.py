@@ -18,9 +18,7 @@ from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.routines import REPEAT
 from scg.ir.ranges import find_ranges
-from scg.ir.smoothness import (
-    ArgumentFacts,
-)
+from scg.ir.smoothness import ArgumentFacts
 from scg.uncertainty.saturation import SATURATING, is_distribution_function
 
 _TINY_DIVISOR = 1e-3
@@ -96,8 +94,9 @@ class Exactness(Reference):
 
 
 def is_event(e: Expr) -> bool:
-    """Return whether e may jump or have a kink for some arguments, by its primitive's declaration."""
+    """Return whether e may jump, or join two pieces, for some arguments, by its primitive's declaration."""
     declared, nothing_known = e.op.smoothness, ArgumentFacts()
     if isinstance(e.op, Marker):  # A formula's kinks are those of the operations inside it.
         return not e.is_float
-    return not e.is_float or declared.may_be_discontinuous(e, nothing_known) or declared.kinks(e, nothing_known)
+    breaks = declared.may_be_discontinuous, declared.kinks, declared.curvature_jumps
+    return not e.is_float or any(may_meet(e, nothing_known) for may_meet in breaks)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import scg
 from scg.ir.expr import Primitive
@@ -15,6 +15,15 @@ KINKED = SmoothExcept(kinks=at_zero)
 
 def relu(**declaration):
     return Elementwise("added_relu", lambda x: np.maximum(x, 0), [lambda y, x: x > 0], **declaration)
+
+
+def in_two_pieces(name, function, partial):
+    return Elementwise(name, function, [partial], smoothness=SmoothExcept(curvature_jumps=at_zero), lower=function)
+
+
+elu = in_two_pieces("added_elu", lambda x: np.where(x > 0, x, np.expm1(x)), lambda y, x: np.where(x > 0, 1.0, y + 1))
+signed_square = in_two_pieces("added_signed_square", lambda x: x * np.abs(x), lambda y, x: 2 * np.abs(x))
+squared_relu = in_two_pieces("added_squared_relu", lambda x: np.maximum(x, 0) ** 2, lambda y, x: 2 * np.maximum(x, 0))
 
 
 class ReluOfArray(Primitive):
@@ -98,9 +107,30 @@ def test_declared_kinks_agree_on_their_side_of_a_tie():
     assert of_the_parameter(lambda t: f(t) ** 2 + f(-t) ** 2, 0.0).hvp({"t": 1.0})["t"] == 2
 
 
-@pytest.mark.parametrize("declaration", [{}, {"smoothness": KINKED}], ids=["undeclared", "declared"])
-def test_a_value_that_is_0_in_every_sample_is_not_called_exact(declaration):
-    s = after_a_draw(relu(**declaration), -7.0, samples=16)
+def test_curvature_jumps_agree_on_their_side_of_a_tie():
+    for square in (
+        lambda t: signed_square(t) + 2 * np.maximum(-t, 0) ** 2,
+        lambda t: t * t + signed_square(t) + signed_square(-t),
+        lambda t: t * t + elu(t) - np.where(t > 0, t, np.expm1(t)),
+        lambda t: t * t + 2 * special.i1e(t) + signed_square(t),
+    ):
+        assert of_the_parameter(square, 0.0).hvp({"t": 1.0})["t"] == pytest.approx(2)
+
+
+def test_a_curvature_jump_leaves_second_derivatives_pathwise():
+    s = compiled(lambda g, t: g.cost("c", elu(t + g.stochastic("x", scg.Normal(0.0, 1.0)))), 0.0, samples=4096)
+    assert assert_mean([s.hvp({"t": 1.0}, seed=k)["t"] for k in range(20)], np.exp(0.5) * stats.norm.cdf(-1)) < 0.01
+
+
+def test_a_curvature_jump_adds_nothing_to_first_derivatives():
+    assert "sided" not in str(of_the_parameter(lambda t: elu(t) + elu(-t), 0.0).stage("ties"))
+
+
+@pytest.mark.parametrize(
+    "f", [relu(), relu(smoothness=KINKED), squared_relu], ids=["undeclared", "a kink", "a curvature jump"]
+)
+def test_a_value_that_is_0_in_every_sample_is_not_called_exact(f):
+    s = after_a_draw(f, -7.0, samples=16)
     with pytest.warns(UserWarning):
         assert s.estimate(repeats=20).cost == 0
 
@@ -118,3 +148,36 @@ def test_it_runs_on_every_back_end_as_its_numpy_function(kind, backend):
 def test_one_that_is_declared_continuous_needs_a_derivative():
     with pytest.raises(ValueError, match="needs its partial derivatives"):
         Elementwise("added_square", lambda x: x * x, smoothness=SMOOTH)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"function": 3},
+        {"function": lambda x, y: x},
+        {"function": np.add},
+        {"partials": lambda y, x: 2 * x},
+        {"partials": [lambda x: 2 * x]},
+        {"partials": [2.0]},
+        {"interval": (0, 1)},
+        {"smoothness": at_zero},
+        {"smoothness": SmoothExcept(kinks=at_tie)},
+        {"lower": lambda y, x: x * x},
+        {"least": "float"},
+        {"linear": 0},
+        {"masks": (1,)},
+    ],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_a_bad_argument_names_the_primitive_at_once(wrong):
+    with pytest.raises((TypeError, ValueError), match="the primitive `added_square`"):
+        Elementwise("added_square", **{"function": lambda x: x * x, "partials": [lambda y, x: 2 * x], **wrong})
+
+
+@pytest.mark.parametrize(
+    "field, value",
+    [("kinks", True), ("jumps", lambda x: x == 0), ("domain", (0, 1)), ("poles", [0]), ("poles_outside", (0, 1))],
+)
+def test_a_bad_declaration_of_smoothness_is_refused_at_once(field, value):
+    with pytest.raises(TypeError, match=f"`{field}` of SmoothExcept"):
+        SmoothExcept(**{field: value})

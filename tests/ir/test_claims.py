@@ -2,6 +2,7 @@
 
 Each is followed along lines whose grids hit 0, ±1 and ties exactly. Between two neighbouring points, the value must
 change by the integral of the declared derivative. A jump misses that by its height, and a kink by a part of the step.
+The derivative must follow the second derivative in the same way, which finds a curvature jump.
 """
 
 import inspect
@@ -53,6 +54,30 @@ def assert_follows_its_derivative(e, facts, values, derivatives, step):
         assert declared.kinks(e, facts) or relative.max() < 2e-3, "it has a kink"
 
 
+def assert_follows_its_second_derivative(e, facts, derivatives, second, step):
+    """Some partials are differences, so the tolerance is wider than for first derivatives."""
+    declared = e.op.smoothness
+    with np.errstate(all="ignore"):
+        misfit = np.abs(np.diff(derivatives) - step * (second[1:] + second[:-1]) / 2)
+        relative = misfit / step / (1 + np.maximum(np.abs(second[1:]), np.abs(second[:-1])))
+    assert not np.mean(relative > 5e-3) > 0.2, "the second derivative is wrong"
+    breaks = declared.may_be_discontinuous, declared.poles, declared.kinks, declared.cusps
+    if not any(may_meet(e, facts) for may_meet in breaks):
+        assert np.mean(np.isnan(relative)) < 0.01, "the second derivative is NaN"
+        assert declared.curvature_jumps(e, facts) or np.nanmax(relative) < 5e-3, "its curvature jumps"
+
+
+def assert_declares_a_constant_part(e, facts, derivatives):
+    """A derivative that is 0 only by rounding, as that of `tanh` far out, is tiny just beside."""
+    is_zero = derivatives == 0
+    in_plateau = np.convolve(is_zero, np.ones(3), "same") == 3
+    beside = np.convolve(in_plateau, np.ones(5), "same") > 0
+    if np.any(np.abs(derivatives[beside]) > 1e-12):
+        declared = e.op.smoothness
+        breaks = declared.jumps, declared.kinks, declared.curvature_jumps
+        assert any(may_meet(e, facts) for may_meet in breaks), "it is constant in part"
+
+
 def assert_in_range(values, interval):
     """An open end may be reached by rounding."""
     values = 1.0 * values[np.isfinite(values)]
@@ -87,7 +112,7 @@ def boxes(e):
     k = -1 if declared.has_shape_parameters else 0
     choices[k] = [box for box in choices[k] if box.within(declared.domain_of(e).interior)] or [Interval.closed(2, 6)]
     if count > 2:
-        return {tuple(x[i % len(x)] for x in choices) for i in range(4)}
+        return sorted({tuple(x[i % len(x)] for x in choices) for i in range(4)})
     return itertools.product(*choices)
 
 
@@ -99,7 +124,8 @@ def check_elementwise(op):
     lowered = op.lower(e)
     partials = [vjp([e], [np.ones_like(e)], [args[i]])[0] for i in moving]
     program = Reference([e, e if lowered is None else lowered, *partials])
-    for box in boxes(e):
+    seconds = {i: Reference([vjp([x], [np.ones_like(x)], [args[i]])[0] for x in partials]) for i in moving}
+    for number, box in enumerate(boxes(e)):
         facts = ArgumentFacts(dict(zip(args, box)).__getitem__)
         for i, share in itertools.product(range(len(args)), (0.5, 0.8125)[: len(args)]):
             line = np.linspace(0, 1, POINTS)
@@ -110,8 +136,12 @@ def check_elementwise(op):
             if op.name != "within" and all(x.dtype != INT for x in args):
                 assert_in_range(values, op.interval(e, *box))
             if i in moving and not np.isneginf(values).all():
-                step = points[i][1] - points[i][0]
-                assert_follows_its_derivative(e, facts, values, derivatives[moving.index(i)], step)
+                step, k = points[i][1] - points[i][0], moving.index(i)
+                assert_follows_its_derivative(e, facts, values, derivatives[k], step)
+                assert_declares_a_constant_part(e, facts, derivatives[k])
+                if not op.smoothness.has_shape_parameters or (number, share) == (0, 0.5):  # Those are slow.
+                    for first, second in zip(derivatives, seconds[i](given)):  # the mixed ones too
+                        assert_follows_its_second_derivative(e, facts, first, second, step)
             elif op.partials is None and not op.smoothness.jumps(e, facts):
                 assert np.ptp(1.0 * values) == 0, "it jumps"
 
@@ -140,6 +170,10 @@ def test_an_elementwise_primitive_is_as_it_declares(op):
         (np.fabs, lambda y, x: np.sign(x), REAL, {"smoothness": SMOOTH}, "has a kink"),
         (lambda x: x + (x > 0.3), lambda y, x: 1, REAL, {"smoothness": SmoothExcept(kinks=anywhere)}, "jumps"),
         (lambda x: abs(x - 2), lambda y, x: np.sign(x - 2), REAL, {"smoothness": SmoothExcept(kinks=at_zero)}, "kink"),
+        (lambda x: x**3, lambda y, x: 3 * x * markers.detach(x), REAL, {"smoothness": SMOOTH}, "second derivative"),
+        (lambda x: x * abs(x), lambda y, x: 2 * abs(x), REAL, {"smoothness": SMOOTH}, "curvature jumps"),
+        (lambda x: x.clip(0) ** 2, lambda y, x: 2 * x.clip(0), REAL, {"smoothness": SMOOTH}, "constant in part"),
+        (lambda x: x.clip(0) ** 4, lambda y, x: 4 * x.clip(0) ** 3, REAL, {"smoothness": SMOOTH}, "constant in part"),
         (np.sqrt, lambda y, x: 0.5 / y, REAL, {"smoothness": SMOOTH}, "NaN"),
         (np.sin, lambda y, x: -np.cos(x), REAL, {"smoothness": DISCONTINUOUS}, "derivative is wrong"),
         (np.sin, lambda y, x: np.cos(x), FRACTION, {}, "leaves its range"),
@@ -215,12 +249,16 @@ def test_any_other_primitive_is_as_it_declares(op):
     start, direction, weights = rng.uniform(-0.5, 0.5, (3, 3)), rng.uniform(-1, 1, (3, 3)), rng.random(result.shape)
     total = (result * weights).sum()
     derivative = (vjp([total], [np.ones_like(total)], [x])[0] * direction).sum()
+    has_second = op.name != "spectrum"  # which refuses it
+    second = (vjp([derivative], [np.ones_like(derivative)], [x])[0] * direction).sum() if has_second else total
     e = result if e.loops else e
-    program = Reference([total, derivative, e, e if lowered is None else lowered])
+    program = Reference([total, derivative, second, e, e if lowered is None else lowered])
     line = np.linspace(-1, 1, 65)
     rows = [[np.array(y) for y in program({"x": start + t * direction})] for t in line]
-    totals, derivatives, values, by_lowering = map(np.array, zip(*rows))
+    totals, derivatives, seconds, values, by_lowering = map(np.array, zip(*rows))
     assert_same(by_lowering, values)
     assert_in_range(values, find_ranges(Flow([e]))[e])
     if op.name not in OWN_DERIVATIVE and op is not routines.REPEAT:
         assert_follows_its_derivative(e, ArgumentFacts(), totals, derivatives, line[1] - line[0])
+        if has_second:
+            assert_follows_its_second_derivative(e, ArgumentFacts(), derivatives, seconds, line[1] - line[0])

@@ -29,10 +29,7 @@ from scg.ir.ops.running import ACCUMULATE
 from scg.ir.ops.shapes import RESHAPE, Rearrangement, scalar_of
 from scg.ir.ops.sorting import ARGSORT
 from scg.ir.ranges import find_ranges, may_be_singular
-from scg.ir.smoothness import (
-    at_tie,
-    at_zero,
-)
+from scg.ir.smoothness import at_zero
 
 _ORDERS = (ew.less, ew.less_equal, signbit)
 _TINY = Interval.open(0.0, 1.1e-5)
@@ -49,7 +46,7 @@ class Switch(NamedTuple):
     @property
     def sides(self) -> tuple[Expr, Expr]:
         """The two expressions that are equal at the tie."""
-        compared = self.test.args[: 1 if self.test.op.smoothness.kinks is at_zero else 2]
+        compared = self.test.args[: 1 if self.test.op.smoothness.joint is at_zero else 2]
         first, *others = compared if self.size is None else [self.size]
         if others and others[0] is first and first.op is ew.divide:  # `isnan` of 0 / 0
             first, others = first.args[1], []
@@ -57,8 +54,8 @@ class Switch(NamedTuple):
 
 
 def is_kink(e: Expr) -> bool:
-    """Return whether e is elementwise, with a kink where two known sides are equal, as `abs` and `maximum` are."""
-    return isinstance(e.op, ew.Elementwise) and e.op.smoothness.kinks in (at_zero, at_tie)
+    """Return whether e is elementwise, with a kink in it or in its derivative where two known sides are equal."""
+    return isinstance(e.op, ew.Elementwise) and e.op.smoothness.joint is not None
 
 
 def _is_symmetric(e: Expr) -> bool:
@@ -115,7 +112,7 @@ class Ties:
         reached = flow.upstream(objective, lambda e, i: e.op not in (DETACH, OFFSET) and not _forbids(e))
         sites = [e for e in flow.order if e.is_float and e in reached and e.source in written and e.source.op is e.op]
         self.hypotenuses = {e for e in sites if e.op is ew.hypot and e in self.moving and order > 1}
-        self._found = [x for e in sites for x in _switches(e) if not self.moving.isdisjoint(x.sides)]
+        self._found = [x for e in sites for x in _switches(e, order) if not self.moving.isdisjoint(x.sides)]
         self._found = [x for x in self._found if not self._never_ties(x)]
         self.twins = self._twins()
 
@@ -361,9 +358,9 @@ def _is_root(e: Expr) -> bool:
     return e.op in (ew.sqrt, ew.hypot) or (e.op is ew.power and 0 < (scalar_of(e.args[1]) or 0) < 1)
 
 
-def _switches(e: Expr) -> Iterator[Switch]:
-    """Yield the switches whose site is e."""
-    if is_kink(e) or e.op is ew.sign:
+def _switches(e: Expr, order: int) -> Iterator[Switch]:
+    """Yield the switches whose site is e. A curvature jump is one for second derivatives only."""
+    if (is_kink(e) and (order > 1 or e.op.smoothness.joint is e.op.smoothness.kinks)) or e.op is ew.sign:
         yield Switch(e, e)
     elif e.op is ew.where or (e.op is ew.CAST and not e.args[0].is_float):
         tests = (x for x in tests_under(e.args[0]) if x.op in (*_ORDERS, ew.equal, ew.not_equal, ew.CAST))

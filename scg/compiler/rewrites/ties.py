@@ -23,11 +23,7 @@ from scg.ir.ops.markers import Marker, detach
 from scg.ir.ops.reductions import MATMUL, MAX, SUM
 from scg.ir.ops.running import ACCUMULATE, delayed
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, Rearrangement, broadcast, full, scalar_of
-from scg.ir.smoothness import (
-    SmoothExcept,
-    anywhere,
-    at_tie,
-)
+from scg.ir.smoothness import SmoothExcept, anywhere, at_tie
 
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and no two of them agree
 
@@ -41,7 +37,7 @@ def _partial_beside(kink: Elementwise, i: int) -> Callable[..., Array]:
     """Return the kink's own partial derivative in argument i, evaluated just beside a tie, on the given side."""
 
     def partial(_: Expr, side: Expr, x: Expr, *others: Expr) -> Array:
-        level, limits = others[0] if kink.smoothness.kinks is at_tie else 0, np.finfo(x.dtype)
+        level, limits = others[0] if kink.smoothness.joint is at_tie else 0, np.finfo(x.dtype)
         nudge = np.sign(side) * (limits.eps * np.abs(x) + math.sqrt(limits.tiny))
         return kink.partial_derivative(kink.make(x + detach(where(x == level, nudge, 0.0)), *others), i)
 

@@ -25,6 +25,7 @@ from scg.ir.smoothness import (
     at_tie,
     at_zero,
     nowhere,
+    require_function,
 )
 
 RangeOf = Callable[[Expr], Interval]
@@ -71,8 +72,20 @@ class Elementwise(Primitive):
     Call it on expressions or on plain arrays. To add one, assign it to a variable of the same name in a module of
     this folder, by which pickles find it:
 
-        relu = Elementwise("relu", lambda x: np.maximum(x, 0), [lambda y, x: x > 0], NONNEGATIVE,
-                           smoothness=SmoothExcept(kinks=at_zero), lower=lambda x: np.maximum(x, 0))
+        def _elu(x):
+            return np.where(x > 0, x, np.expm1(x))
+
+        elu = Elementwise(
+            "elu",
+            _elu,
+            partials=[lambda y, x: np.where(x > 0, 1.0, np.exp(x))],
+            interval=Interval.open(-1.0, np.inf),
+            smoothness=SmoothExcept(curvature_jumps=at_zero),
+            lower=_elu,
+        )
+
+    The partials and `lower` receive expressions, so they may use only what works on nodes. Second derivatives come
+    from differentiating the partials, so a partial's own derivative must be right too.
 
     Args:
         name: Its unique name.
@@ -108,14 +121,41 @@ class Elementwise(Primitive):
         masks: Sequence[int] = (),
         selects: bool = False,
     ) -> None:
-        if partials is None and smoothness.jumps is nowhere:
-            raise ValueError(f"`{name}` is declared continuous, so it needs its partial derivatives.")
         super().__init__(name, label)
         self.function, self.partials, self.range_rule = function, partials, interval
         self.smoothness, self.lowering, self.selects = smoothness, lower, selects
         self.least, self.result, self.linear_in, self.masked = least, result, linear, masks
+        self._check_declaration()
         if isinstance(function, np.ufunc):
             HANDLERS[function] = self
+
+    def _check_declaration(self) -> None:
+        """Raise now for an argument that would otherwise fail deep in the compiler."""
+        name, partials = f"the primitive `{self.name}`", self.partials
+        if not isinstance(self.smoothness, SmoothExcept):
+            raise TypeError(f"`smoothness` of {name} must be a `SmoothExcept`, not {self.smoothness!r}.")
+        if partials is None and self.smoothness.jumps is nowhere:
+            raise ValueError(f"`{self.name}` is declared continuous, so it needs its partial derivatives.")
+        if not isinstance(partials, list | tuple | None):
+            raise TypeError(f"`partials` of {name} must be a list, with an entry for each argument.")
+        count = None if partials is None else len(partials)
+        arguments = "its arguments" if count is None else f"{count} argument{'s' * (count != 1)}, one for each partial"
+        require_function(self.function, count, f"`function` of {name}", arguments)
+        for partial in partials or ():
+            if partial is not None:
+                require_function(partial, count and count + 1, f"Each partial of {name}", "(result, *arguments)")
+        if self.lowering is not None:
+            require_function(self.lowering, count, f"`lower` of {name}", arguments)
+        if not isinstance(self.range_rule, Interval):
+            ranges = "its arguments' ranges, or be like `Interval.closed(0, 1)`"
+            require_function(self.range_rule, count, f"`interval` of {name}", ranges)
+        if self.least not in ("b", "i", "f"):
+            raise ValueError(f'`least` of {name} must be "b", "i" or "f", not {self.least!r}.')
+        for word, places in (("linear", self.linear_in), ("masks", self.masked)):
+            if not isinstance(places, Sequence) or (count and any(i not in range(count) for i in places)):
+                raise TypeError(f"`{word}` of {name} must list positions of its arguments, not be {places!r}.")
+        if self.smoothness.joint is at_tie and count == 1:
+            raise ValueError(f"`at_tie` compares two arguments, but {name} has one.")
 
     def __call__(self, *operands: Array) -> Any:
         operands = tuple(map(as_operand, operands))
@@ -186,8 +226,9 @@ class Elementwise(Primitive):
 
 
 def is_piecewise(e: Expr) -> bool:
-    """Return whether e is an elementwise function that may have a kink, and so may turn back or be constant in part."""
-    return isinstance(e.op, Elementwise) and e.op.smoothness.kinks is not nowhere
+    """Return whether e is an elementwise function made of pieces, and so may turn back or be constant in part."""
+    declared = e.op.smoothness
+    return isinstance(e.op, Elementwise) and not (declared.kinks is nowhere and declared.curvature_jumps is nowhere)
 
 
 class _Cast(Elementwise):

@@ -343,5 +343,5 @@ i1: Elementwise = _scipy(special.i1, [lambda y, x: i0(x) - _over(y, x)], smoothn
 i0e: Elementwise = _scipy(special.i0e, [lambda y, x: i1e(x) - np.sign(x) * y], Interval((0.0, 1), (1.0, 0)),
                           smoothness=SmoothExcept(kinks=at_zero))
 i1e: Elementwise = _scipy(special.i1e, [lambda y, x: i0e(x) - _over(y, x, np.exp(-np.abs(x))) - np.sign(x) * y],
-                          Interval.open(-1.0, 1.0), smoothness=SMOOTH)
+                          Interval.open(-1.0, 1.0), smoothness=SmoothExcept(curvature_jumps=at_zero))
 # fmt: on
