@@ -19,7 +19,8 @@ from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.routines import REPEAT
 from scg.ir.ranges import find_ranges
 from scg.ir.smoothness import ArgumentFacts
-from scg.uncertainty.saturation import SATURATING, is_distribution_function
+from scg.uncertainty.far_field import saturates
+from scg.uncertainty.saturation import is_distribution_function
 
 _TINY_DIVISOR = 1e-3
 
@@ -44,7 +45,7 @@ class Exactness(Reference):
     @functools.cached_property
     def may_saturate(self) -> list[bool]:
         """Whether the noise reaches each result through a function that levels off, such as tanh."""
-        reached = self._flow.downstream(e for e in self._random if e.op in SATURATING)
+        reached = self._flow.downstream(e for e in self._random if saturates(e.op))
         return [e in reached for e in self._roots]
 
     def _is_event(self, e: Expr) -> bool:

@@ -16,9 +16,9 @@ from scg.ir.ops.markers import LOG_DENSITY, STOCHASTIC
 from scg.ir.ops.reductions import LOGSUMEXP
 from scg.ir.ops.shapes import concatenate, scalar_of
 from scg.uncertainty.exactness import Exactness, is_event
+from scg.uncertainty.far_field import saturates
 from scg.uncertainty.moments import Moments
 from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_noise
-from scg.uncertainty.saturation import SATURATING
 from scg.uncertainty.value_ranges import ranges_at
 
 _MOST_ELEMENTS = 64  # of a term whose elements are watched one by one; a larger one is watched as a sum
@@ -82,7 +82,7 @@ class CostTerms:
 def _may_switch(e: Expr) -> bool:
     """Return whether e can be constant in most samples and differ in a few, as a jump or an exponential can."""
     is_exponential = e.op in (logaddexp, LOGSUMEXP) or (e.op is power and scalar_of(e.args[1]) is None)
-    return is_event(e) or e.op in SATURATING or is_exponential or (e.op is STOCHASTIC and e.context.is_discrete(e))
+    return is_event(e) or saturates(e.op) or is_exponential or (e.op is STOCHASTIC and e.context.is_discrete(e))
 
 
 def _watched(term: Term) -> Expr:

@@ -19,14 +19,12 @@ from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special as sp
 from scg.ir.ops.markers import FORMULA, FORMULA_INPUT, NAMED
 from scg.ir.ops.reductions import LOGSUMEXP
+from scg.uncertainty.far_field import is_ramp, saturates
 from scg.uncertainty.moments import min_effective_size
 from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_noise
 from scg.uncertainty.slope_counters import ArgumentSlopeCounter, SlopeCounter, ValueSlopeCounter
 from scg.uncertainty.value_ranges import ranges_at
 
-# Each changes near 0, on a scale of 1. Far from it, each is flat or overflows, but for softplus, whose slope is flat.
-SATURATING = (ew.tanh, ew.sigmoid, ew.arctan, ew.exp, ew.expm1, ew.cosh, sp.erf, sp.erfc, sp.ndtr, ew.softplus)
-_RAMPS = (ew.maximum, ew.minimum, ew.absolute, ew.softplus, ew.logaddexp)
 _LEAST_SAMPLES, _LARGEST_BLOCK = 16, 256
 
 
@@ -67,7 +65,7 @@ class SaturatingFunctions:
         ]
         self.by_argument = list(dict.fromkeys(function for function, _ in found))
         # A ramp in a cost is only a kink. In a density, its slope is a probability, and that is a step.
-        self.differentiated = {f for f, e in found if e in moved and (e in in_score or f.op is not ew.softplus)}
+        self.differentiated = {f for f, e in found if e in moved and (e in in_score or not is_ramp(f.op))}
         continuous = moved - flow.downstream(detached)  # A detached draw may rightly split the values.
         self.by_value = [e for e in used if e in continuous and _may_be_a_step(e, moved)]
         self.differentiated.update(self.by_value)
@@ -91,7 +89,7 @@ def _saturating_part(e: Expr, random: set[Expr]) -> Expr | None:
             return ew.softplus(e.args[0] - e)
         if e.op is ew.power and e.args[1] in random:
             return ew.exp(e.args[1] * ew.log(e.args[0]))
-    return e if e.op in SATURATING else None
+    return e if saturates(e.op) else None
 
 
 def _probabilities(node: Stochastic, random: set[Expr]) -> list[Expr]:
@@ -109,7 +107,7 @@ def _may_be_a_step(e: Expr, moved: set[Expr]) -> bool:
     if e.op in (ew.maximum, ew.minimum):
         return (ew.minimum if e.op is ew.maximum else ew.maximum) in inner
     if e.op is ew.subtract:
-        return sum(op in _RAMPS for op in inner) == 2
+        return sum(map(is_ramp, inner)) == 2
     return (e.op is ew.divide and len(inner) == 2) or e.op is ew.arctan2 or is_distribution_function(e)
 
 

@@ -4,10 +4,12 @@ import numpy as np
 
 from scg.ir.expr import Expr
 from scg.ir.ops import elementwise as ew
+from scg.uncertainty.far_field import is_ramp
 
 _MOST_ELEMENTS = 64  # of a function whose elements are judged one by one
 _SLOPED = 1e-3, 3.0  # the sizes of an argument that lie on the slope; the winner of a cold softmax has less
 _WIDE = 50  # the standard deviation from which an argument mostly steps over those
+_FAR_OUT = 1e18  # for the limit, as x / (1 + |x|) is NaN at infinity; its square fits float32
 _WITHIN_REACH = 6  # the most standard deviations from an argument's mean to the slope
 _PLATEAU, _ON_A_PLATEAU = 0.05, 3  # a plateau's fraction of the range of values, and how many samples it must hold
 
@@ -70,10 +72,10 @@ class ArgumentSlopeCounter(SlopeCounter):
 
     @np.errstate(all="ignore")
     def is_saturated(self, x: np.ndarray) -> np.ndarray:
-        """Return at which arguments the function rounds to its limit. For softplus, its derivative counts."""
+        """Return at which arguments the function rounds to its limit. For a ramp, a sigmoid stands for its slope."""
         e = self.function
-        op, x = ew.sigmoid if e.op is ew.softplus else e.op, x.astype(e.dtype)
-        return op.evaluate(e, x) == op.evaluate(e, np.copysign(np.inf, x).astype(e.dtype))
+        op, x = ew.sigmoid if is_ramp(e.op) else e.op, x.astype(e.dtype)
+        return op.evaluate(e, x) == op.evaluate(e, np.copysign(_FAR_OUT, x).astype(e.dtype))
 
     def _on_slope(self, rows: np.ndarray) -> np.ndarray:
         sizes = np.abs(rows)

@@ -135,6 +135,13 @@ def test_a_value_that_is_0_in_every_sample_is_not_called_exact(f):
         assert s.estimate(repeats=20).cost == 0
 
 
+def test_estimate_finds_out_that_it_saturates():
+    softsign = in_two_pieces("added_softsign", lambda x: x / (1 + np.abs(x)), lambda y, x: (1 + np.abs(x)) ** -2)
+    for step in (softsign, lambda x: elu(x + 1) - elu(x)):
+        with pytest.warns(UserWarning, match="is so steep"):
+            after_a_draw(lambda x, step=step: step(1e7 * x) + x**2, samples=64).estimate(repeats=20)
+
+
 @KINDS
 @pytest.mark.parametrize("backend", [*BACKENDS, "jax"])
 def test_it_runs_on_every_back_end_as_its_numpy_function(kind, backend):

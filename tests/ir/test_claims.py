@@ -22,6 +22,7 @@ from scg.ir.ops import linalg, lookup, loops, markers, reductions, routines, run
 from scg.ir.ops.samples import PerSample
 from scg.ir.ranges import find_ranges
 from scg.ir.smoothness import DISCONTINUOUS, SMOOTH, ArgumentFacts, SmoothExcept, anywhere, at_zero
+from scg.uncertainty.far_field import is_ramp, saturates
 from tests.ir.primitives import PRIMITIVES
 
 POINTS = 1025
@@ -183,6 +184,14 @@ def test_an_elementwise_primitive_is_as_it_declares(op):
 def test_a_false_claim_is_found(function, partial, interval, rules, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check_elementwise(ew.Elementwise("added_liar", lambda x: function(x), [partial], interval, **rules))
+
+
+def test_those_that_saturate_and_the_ramps_are_found():
+    saturating, ramps = ({op.name for op in PRIMITIVES if holds(op)} for holds in (saturates, is_ramp))
+    assert saturating >= {"tanh", "sigmoid", "arctan", "exp", "expm1", "cosh", "erf", "erfc", "ndtr", "softplus"}
+    assert ramps >= {"maximum", "minimum", "absolute", "softplus", "logaddexp"}
+    assert not saturating & {"absolute", "maximum", "log_ndtr", "arcsinh"}
+    assert not (saturating | ramps) & {"sin", "cos", "negative", "add", "multiply", "divide", "power", "log", "floor"}
 
 
 # --- all others
