@@ -193,3 +193,42 @@ def test_a_critic_has_no_curvature():
     s = compiled(build, samples=4096)
     assert_mean(products(s), 2.0)
     assert s.hessian()["critic"] == {"t": 0, "critic": 0}
+
+
+def masked_probability(form):
+    return lambda g, x, m: g.stochastic("y", scg.Bernoulli(probs=form(m * scg.sigmoid(x))), estimator="score")
+
+
+# Each is a function of a continuous x and of a mask m. A logarithm or a power in it reaches 0, but not by x.
+WITHOUT_CUSPS = {
+    "impossible": masked_probability(lambda p: p),
+    "sure": masked_probability(lambda p: 1 - p),
+    "by exposure": masked_probability(lambda p: 1 - np.exp(-p)),
+    "by expm1": masked_probability(lambda p: -np.expm1(-p)),
+    "a rate": lambda g, x, m: scg.Poisson(m * np.exp(x)).log_prob(0.0),
+    "a scale": lambda g, x, m: g.stochastic("y", scg.Weibull(m * scg.sigmoid(x), 2.0), estimator="score"),
+    "whole exponents": lambda g, x, m: np.sin(x) ** np.arange(3),
+    "drawn exponents": lambda g, x, m: np.sin(x) ** g.stochastic("y", scg.Categorical(probs=[0.5, 0.5])),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_CUSPS)
+def test_a_zero_that_no_draw_moves_is_no_cusp(name):
+    def build(g, t):
+        g.cost("c", WITHOUT_CUSPS[name](g, t + g.stochastic("x", scg.Normal(0.0, 1.0)), np.array([0.0, 1.0])))
+
+    assert np.isfinite(compiled(build, backend="autograd").hvp({"t": 1.0})["t"])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.log(1 - np.exp(-x * x)),
+        lambda x: np.log1p(-(1 - np.tanh(x) ** 2)),
+        lambda x: (x * x) ** np.array([1.0, 0.5]),
+    ],
+)
+def test_a_zero_that_a_draw_reaches_is_a_cusp(f):
+    s = compiled(lambda g, t: g.cost("c", f(t + g.stochastic("x", scg.Normal(0.0, 1.0)))), backend="autograd")
+    with pytest.raises(scg.BiasError):
+        s.hvp({"t": 1.0})

@@ -10,20 +10,24 @@ from collections.abc import Iterable, Iterator
 from scg.compiler.analysis.boundaries import branches_agree, tests_in
 from scg.compiler.analysis.matrices import Matrices
 from scg.graph.frozen import FrozenGraph
-from scg.ir.expr import BOOL, Expr, constant
+from scg.ir.expr import BOOL, Expr, Primitive, constant
 from scg.ir.flow import differentiable
 from scg.ir.interval import POSITIVE, REAL, UNIT
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.linalg import CHOLESKY, DET, LOG_DET, MatrixPrimitive
 from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.markers import FORMULA, NAMED, STOCHASTIC
+from scg.ir.ops.markers import CHECKED, FORMULA, NAMED, STOCHASTIC, UNDOING
 from scg.ir.ops.noise import NOISE
+from scg.ir.ops.scales import ATOM
 from scg.ir.ops.shapes import ASSEMBLE, Rearrangement, scalar_of
 from scg.ir.ops.sorting import ARGSORT
 from scg.ir.smoothness import (
     ArgumentFacts,
 )
+
+# Each changes its sign or reaches 0 only where an argument does.
+_KEEPING_ZEROS = (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, ew.tanh, ew.expm1)
 
 
 class Jumps:
@@ -88,6 +92,8 @@ class Jumps:
         """Return the arguments that no pathwise second derivative may reach, because e may have a kink or a cusp."""
         if not any(arg in self.continuous for arg in e.args):
             return []
+        if (x := _argument_of_log(e)) is not None and self._keeps_sign(x, also=(UNDOING, ATOM, STOCHASTIC)):
+            return []
         declared = e.op.smoothness
         return list(e.args) if declared.kinks(e, self.facts) or declared.cusps(e, self.facts) else []
 
@@ -130,8 +136,8 @@ class Jumps:
         domain = e.op.smoothness.domain_of(e)
         return domain != REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)
 
-    def _keeps_sign(self, e: Expr) -> bool:
-        """Return whether no continuous draw can take e to zero."""
+    def _keeps_sign(self, e: Expr, also: Iterable[Primitive] = ()) -> bool:
+        """Return whether no continuous draw can take e to zero. `also` names more markers to look through."""
         factors, seen = [e], {e}
         while factors:
             e = factors.pop()
@@ -140,12 +146,24 @@ class Jumps:
             if e.op in (DET, LOG_DET) and self.matrices.stays_invertible(e.args[0]):
                 continue
             moves = isinstance(e.op, Rearrangement) and e.op is not ASSEMBLE
-            if not (moves or e.op in (ew.multiply, ew.divide, ew.negative, ew.absolute, ew.sqrt, ew.power, NAMED)):
+            if e.op is ew.subtract and scalar_of(e.args[0]) == 1 and e.args[1].op is ew.exp:
+                e = e.args[1]  # 1 − exp(x) is 0 only where x is
+            elif not (moves or e.op in (*_KEEPING_ZEROS, NAMED, CHECKED, *also)):
                 return False
-            fresh = {arg for arg in e.args[: 1 if e.op is ew.power else None] if arg not in seen}
+            fresh = {arg for arg in e.args[: 1 if e.op in (ew.power, STOCHASTIC) else None] if arg not in seen}
             seen |= fresh
             factors += fresh
         return True
+
+
+def _argument_of_log(e: Expr) -> Expr | None:
+    """Return y if e is log y, or log1p(−(1 − y)) as in the log-probability of failure for `probs=1 - y`."""
+    if e.op is not ew.log1p or e.args[0].op is not ew.negative:
+        return e.args[0] if e.op is ew.log else None
+    e = e.args[0].args[0]
+    while e.op in (NAMED, CHECKED):
+        e = e.args[0]
+    return e.args[1] if e.op is ew.subtract and scalar_of(e.args[0]) == 1 else None
 
 
 def _is_sorted(e: Expr) -> bool:

@@ -12,7 +12,7 @@ from scipy import special
 from scg._utils.arrays import as_array
 from scg.ir.expr import BOOL, CONSTANT, INT, NO_CONTEXT, Array, Expr, Primitive, Type, constant, value_of
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.ops.shapes import aligned_axes, broadcast_shapes, pad_batched, scalar_of, sum_to
+from scg.ir.ops.shapes import Rearrangement, aligned_axes, broadcast_shapes, pad_batched, scalar_of, sum_to
 from scg.ir.protocol import HANDLERS
 from scg.ir.smoothness import (
     DISCONTINUOUS,
@@ -341,11 +341,17 @@ def _power_has_finite_derivative(x: Interval, p: Interval) -> bool:
     return is_polynomial or is_clear_of_zero(x)
 
 
+def _is_whole(e: Expr) -> bool:
+    """Return whether e's form shows that all of its elements are whole numbers."""
+    while e.is_float and (e.op is CAST or (isinstance(e.op, Rearrangement) and len(e.args) == 1)):
+        e = e.args[0]
+    return not e.is_float or (e.op is CONSTANT and bool(np.all(np.floor(value_of(e)) == value_of(e))))
+
+
 def _power_has_cusp(e: Expr, facts: ArgumentFacts) -> bool:
     """Return whether the base may touch zero under a fractional exponent below 1, as in `(x * x) ** 0.5`."""
     x, p = e.args
-    n = scalar_of(p)
-    return (n is None or n % 1 != 0) and facts.range_of(p).low < (1.0, 0) and not facts.keeps_sign(x)
+    return not _is_whole(p) and facts.range_of(p).low < (1.0, 0) and not facts.keeps_sign(x)
 
 
 def _at_branch_cut(e: Expr, facts: ArgumentFacts) -> bool:
@@ -406,7 +412,7 @@ _PRODUCT = [lambda z, x, y: y, lambda z, x, y: x]
 _POWER = SmoothExcept(
     poles=lambda e, facts: () if facts.range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1],
     cusps=_power_has_cusp,
-    domain=lambda e: NONNEGATIVE if (scalar_of(e.args[1]) or 0.5) % 1 else REAL,
+    domain=lambda e: REAL if _is_whole(e.args[1]) else NONNEGATIVE,
     finite_derivative=_power_has_finite_derivative,
 )
 _ON_WITHIN_ONE = SmoothExcept(domain=_WITHIN_ONE)
@@ -420,13 +426,13 @@ negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated,
 multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, smoothness=SMOOTH, least="b", linear=(0, 1))
 # A zero-absorbing multiply: weight · x, which is 0 where the weight is, even if x is NaN or infinite.
 absorbing_mul = Elementwise("absorbing_mul", _absorbing_mul, _PRODUCT, Interval.times,
-                            smoothness=SMOOTH, lower=_lower_absorbing_mul, label="weigh", linear=(0, 1), masks=(1,))
+                            smoothness=SMOOTH, lower=_lower_absorbing_mul, label="multiply", linear=(0, 1), masks=(1,))
 # The same for an outcome's probability and its value. An impossible outcome that is not finite adds no derivative.
 outcome_mul = Elementwise("outcome_mul", _absorbing_mul, [_unless_excluded, _PRODUCT[1]], Interval.times,
-                          smoothness=SMOOTH, lower=_lower_absorbing_mul, label="expect", linear=(0, 1), masks=(1,))
+                          smoothness=SMOOTH, lower=_lower_absorbing_mul, label="multiply", linear=(0, 1), masks=(1,))
 # The chain rule's product of a cotangent and a derivative. It is 0 where either is, whatever the other holds.
 chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times,
-                    smoothness=SMOOTH, lower=_chain, masks=(0, 1))
+                    smoothness=SMOOTH, lower=_chain, label="multiply", masks=(0, 1))
 divide = Elementwise(
     "divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)], lambda x, y: x.times(y.inverse()),
     smoothness=SmoothExcept(poles=lambda e, _: e.args[1:], finite_derivative=lambda x, y: y.excludes_zero), linear=(0,))
