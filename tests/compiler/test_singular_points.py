@@ -151,6 +151,32 @@ def test_a_step_that_an_infinite_factor_makes_is_refused(name):
     assert_mean(gradients(s, 20), truth)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"sampling": "sobol"}, {"sampling": "antithetic"}, {"estimator": "score"}], ids=str
+)
+@pytest.mark.parametrize("family", [scg.Normal, scg.Gamma, scg.VonMises])
+def test_such_a_step_is_refused_however_the_draw_is_made(family, settings):
+    def build(g, t):
+        x = g.stochastic("x", family(t, 1 + t), estimator=settings.get("estimator"))
+        g.cost("c", np.clip((np.sin(x) - t) / g.input("z", 0.5), -1, 1))
+
+    s = compiled(build, backend="autograd", sampling=settings.get("sampling", "iid"))
+    assert np.isfinite(s.grad()["t"])
+    with pytest.raises(scg.NumericalError, match="`divide`, multiply"):
+        s.grad(inputs={"z": 0.0})
+
+
+def test_a_masked_logit_over_a_temperature_leaves_a_later_tie_its_side():
+    def curvature(square):
+        def build(g, t):
+            d = scg.Categorical(logits=np.array([0.5, -np.inf, 0.0]) / np.exp(t))
+            g.cost("c", square(t * np.tanh(d.log_prob(g.stochastic("k", d, estimator="enumerate")))))
+
+        return compiled(build, 0.0, backend="autograd").hvp({"t": 1.0})["t"]
+
+    assert curvature(lambda y: np.abs(y) ** 2) == pytest.approx(curvature(np.square))
+
+
 def test_a_zero_base_under_an_exponent_that_is_never_zero_is_no_step():
     def build(g, t):
         g.cost("c", g.input("data", MASK[:2]) ** g.stochastic("x", scg.HalfNormal(t)))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scg.compiler.analysis.infinities import may_be_infinite
 from scg.compiler.analysis.probes import StepKind
 from scg.frontend.ufuncs import signbit
 from scg.ir.expr import BOOL, CONSTANT, Expr, Primitive, constant, topological_order, value_of
@@ -206,6 +207,16 @@ class Ties:
         """The expressions that must keep their value at a tie, as it may keep an operation from a singular point."""
         arguments = (e.args[e.op is ew.divide] for e in may_be_singular(self.flow, self.flow.order))
         return self.flow.upstream(arguments, lambda e, i: passes_tangent(e) and e.is_float)
+
+    def may_scale_infinity(self, e: Expr) -> bool:
+        """Return whether e may combine an infinity with a moving factor, which would give it an infinite tangent."""
+        return e.op in (ew.multiply, ew.absorbing_mul, ew.divide, ew.power) and any(
+            x in self._unbounded and y in self.moving and x is not y for x, y in (e.args, e.args[::-1])
+        )
+
+    @cached_property
+    def _unbounded(self) -> set[Expr]:
+        return may_be_infinite(self.flow)
 
     def upstream(self, switches: Collection[Switch], others: Iterable[Expr] = ()) -> set[Expr]:
         """Return the moving expressions through which the perturbation reaches the switches' sides and the `others`."""

@@ -135,6 +135,7 @@ class _TieBreaker:
         self.signs = {x.site.args[0] for x in ties.coupled if x.site.op is ew.sign}
         self.new: dict[Expr, Expr] = {}
         self.tangents: dict[Expr, Expr] = {}  # of the new expressions
+        self.scaled_infinities: set[Expr] = set()  # among those
 
     def rule(self, e: Expr, args: list[Expr]) -> Expr:
         new = result = e.with_args(args)
@@ -158,6 +159,8 @@ class _TieBreaker:
             is_lost = (margin == 0) & (self._side(switch) != 0) & (self.new[root] == 0)
             result = ew.special_case(is_lost, margin, result)
         if e in self.moved:
+            if self.ties.may_scale_infinity(e):
+                self.scaled_infinities.add(new)
             self.tangents[result] = self._tangent(new) if self.ties.is_followed(e) else self._direction(e)
         self.new[e] = result
         return result
@@ -176,7 +179,9 @@ class _TieBreaker:
         known = {i: self.tangents[x] for i, x in enumerate(e.args) if x in self.tangents and differentiable(e, i)}
         if isinstance(e.op, Elementwise):
             terms = [e.op.times_derivative(e, i, cast(t, e.dtype), masked=True) for i, t in known.items()]
-            return sum(terms[1:], terms[0]) if terms else constant(0, e.dtype)
+            tangent = sum(terms[1:], terms[0]) if terms else constant(0, e.dtype)
+            # An infinity stays put, as a masked logit does when its temperature moves.
+            return where(np.isinf(e), 0.0, tangent) if e in self.scaled_infinities else tangent
         if isinstance(e.op, Marker):
             return known.get(0, constant(0, e.dtype))
         if e.op is MATMUL:  # of which one operand moves

@@ -17,15 +17,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, Array, Expr, value_of
+from scg.compiler.analysis.infinities import may_be_infinite
+from scg.ir.expr import BITS, BOOL, CONSTANT, Array, Expr, value_of
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.elementwise import Elementwise, cast, where
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import CARRY
-from scg.ir.ops.markers import Marker
+from scg.ir.ops.markers import DETACH, Marker
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import LOGSUMEXP, MATMUL, MAX, MIN, cumsum
+from scg.ir.ops.routines import Routine
 from scg.ir.ops.running import ACCUMULATE, RECURRENCE
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, broadcast, reshape, scalar_of, sum_to, transpose
 from scg.ir.ranges import find_ranges, may_be_singular
@@ -77,9 +79,7 @@ class ChainRule:
         self.masked = flow.upstream((arg for _, arg in ignorable), differentiable) - products
         self.masked |= flow.upstream((arg for e, arg in ignorable if e.op is ew.where), differentiable)
         # Saturation hides an infinity that comes from a constant, an input or a pole. An overflow is left to fail.
-        unbounded = flow.downstream(
-            filter(_may_be_infinite, flow.order), lambda e, i: e.is_float and e.op is not MATMUL
-        )
+        unbounded = may_be_infinite(flow)
         infinite = flow.downstream(unbounded, lambda e, i: e.is_float)
         self.masked |= (upstream_of_arguments(saturating, live - products) - products) & infinite
 
@@ -178,7 +178,7 @@ def _hidden_steps(
     argument; the expressions that the jump passes through; and the selections that it decides. Such a selection, like a
     maximum, does not mask the jump: it is what makes it finite.
     """
-    noisy = flow.downstream((e for e in flow.order if e.op is NOISE), differentiable) & live
+    noisy = _continuously_random(flow) & live
     passing = {e for e in noisy if (_is_arithmetic(e) or e.op.selects or e.op is ew.divide) and e.op is not MATMUL}
     absorbing = (e for e in noisy if e.op in (MAX, MIN, GATHER, ew.where) or _may_saturate(e))
     absorbed = flow.upstream((arg for e in absorbing for arg in e.args), lambda e, i: e in passing) & noisy
@@ -211,6 +211,20 @@ def _hidden_steps(
     return steps, stepping, {e for e in stepping if e.op in (ew.where, GATHER) and e.args[e.op is GATHER] in decisions}
 
 
+def _continuously_random(flow: Flow) -> set[Expr]:
+    """Return what a continuous draw reaches, pathwise or not, with no decision or rounding between.
+
+    It starts where random bits become floats, as Sobol points are no `noise`. A rejection sampler passes its noise
+    on, though it has no derivative in it.
+    """
+
+    def passes(e: Expr, i: int) -> bool:
+        is_sampler = isinstance(e.op, Routine) and e.op.partials is not None
+        return differentiable(e, i) or is_sampler or e.op is DETACH
+
+    return flow.downstream((e for e in flow.order if e.is_float and any(x.dtype == BITS for x in e.args)), passes)
+
+
 def _is_guarded(flow: Flow, e: Expr) -> bool:
     """Return whether e is a quotient that is only used as in `where(y == 0, 0, x / y)`."""
     tests = (user.args[0] if user.op is ew.where and i == 2 else user for i, user in flow.users[e])
@@ -221,15 +235,6 @@ def _is_guarded(flow: Flow, e: Expr) -> bool:
 
 def _tests_finiteness(e: Expr) -> bool:
     return any(math.isinf(scalar_of(arg) or 0) for arg in e.args) or (e.op is ew.not_equal and e.args[0] is e.args[1])
-
-
-def _may_be_infinite(e: Expr) -> bool:
-    """Return whether an infinity may start at e. Parameters and draws are taken to be finite."""
-    if e.op is CONSTANT:
-        return e.is_float and bool(np.isinf(value_of(e)).any())
-    if e.op is ARGUMENT:
-        return e.is_float and getattr(getattr(e.context, "nodes", {}).get(e.attr.name), "kind", None) == "input"
-    return isinstance(e.op, Elementwise) and e.op is not ew.sqrt and e.op.is_ever_singular(e)
 
 
 def _may_be_constant_in_part(e: Expr) -> bool:
