@@ -7,6 +7,8 @@ import pytest
 from scg.compiler.analysis import influence
 from scg.ir.flow import Flow
 from scg.ir.ops import reductions, samples
+from tests.fuzz import generator
+from tests.fuzz.rows import merged
 from tests.fuzz.verdicts import Biased, fuzz, judge
 
 
@@ -20,6 +22,16 @@ def test_random_graphs_are_right_or_refused():
     fuzz(check, 45, seed=0)
     fuzz(check, 45, seed=0, all_scored=True)
     assert verdicts["exact"] >= 20 and verdicts["sampled"] >= 20 and verdicts["refused"] <= 30
+
+
+@pytest.mark.parametrize("name", ["huber", "masked_gamma", "disarm"])
+def test_it_can_be_aimed(name):
+    assert all(repr(name) in repr(generator.program(0, number, only=name)) for number in range(3))
+
+
+def test_a_name_may_not_come_twice():
+    with pytest.raises(AssertionError, match="twice.*relu"):
+        merged({"relu": 1, "abs": 2}, {"relu": 3})
 
 
 def drop_a_cost(patch):

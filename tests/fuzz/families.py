@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special, stats
 
 import scg
-from tests.fuzz.rows import Hazard
+from tests.fuzz.rows import Hazard, merged
 
 SLOPES, OFFSETS, WORTH = np.array([1.0, -0.5, 0.0]), np.array([0.0, 0.3, -0.2]), np.array([0.5, -1.0, 2.0])
 COUNTS = np.arange(10)
@@ -231,6 +231,9 @@ DEGENERATE = {
         BOTH,
     ),
 }
+
+
+NAMES = list(merged(FAMILIES, DEGENERATE))
 
 
 def family_of(name, mask=1.0):

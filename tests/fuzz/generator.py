@@ -3,25 +3,39 @@
 import math
 import random
 
+from scg.estimators import ESTIMATORS
 from tests.fuzz import operations, special
-from tests.fuzz.families import DEGENERATE, FAMILIES, Discrete, family_of
-from tests.fuzz.programs import DIFFERENCE, Apply, Cost, Draw, Loop, Program
-from tests.fuzz.truth import moves_a_jump
+from tests.fuzz.families import DEGENERATE, FAMILIES, NAMES, Discrete, family_of
+from tests.fuzz.programs import DIFFERENCE, ROWS, Apply, Cost, Draw, Loop, Program, draws_in, walk
+from tests.fuzz.truth import matters, moves_a_jump
 
 BASELINES = ("auto", None, "leave_one_out", "moving", "number", "expression", "learned")
 MOST_OUTCOMES, MOST_OUTCOMES_MIXED, MOST_CONTINUOUS = 512, 16, 6
 SAMPLES = (1, 2, 7, 64, 300) * 3 + (2500, 5000)  # the last two take several tiles, and twice the time to compile
 LEVELS = (0.0, 0.0, 0.0, 0.13, 0.6, 0.81)  # all but 0 are those of kinks in `operations`
+TARGETS = {*ROWS, *NAMES, "score", *(estimator for name in NAMES for estimator in family_of(name).estimators)}
 
 
-def program(seed, number, all_scored=False):
-    """`all_scored` keeps to discrete, scored nodes, for which the estimator's mean can be had exactly."""
+def program(seed, number, all_scored=False, only=None):
+    """`all_scored` keeps to discrete, scored nodes, for which the estimator's mean can be had exactly.
+
+    `only` is one of `TARGETS`: an operation, family or estimator that the program must use.
+    """
+    assert only is None or only in TARGETS, f"The fuzzer has no operation, family or estimator {only!r}."
     rng = random.Random(f"{seed} {number}")
     while True:
         candidate = _candidate(rng, all_scored)
+        if only is not None and not uses(candidate, only):
+            continue
         # One in which a parameter moves a jump is refused, so few of those are needed.
         if rng.random() < 0.2 or not moves_a_jump(candidate):
             return candidate
+
+
+def uses(program, name):
+    if any(name in (draw.family, draw.estimator) for draw in draws_in(program.statements)):
+        return True
+    return any(isinstance(x, Apply) and x.op == name for x in walk(program.statements)) and matters(program, ROWS[name])
 
 
 class Budget:
@@ -62,7 +76,7 @@ def _candidate(rng, all_scored):
         family = "coin" if masks else a_family()
         shapes = [shape, *rng.sample([shape, (rows, 1), (1, columns)], 3), (1, 1)]
         own = next((s for s in shapes[rng.randrange(3) :] if budget.take(family, math.prod(s) * repeats)), None)
-        others = [e for e in family_of(family).estimators if order == 1 or e in ("enumerate", "pathwise")]
+        others = [e for e in family_of(family).estimators if ESTIMATORS[e].order >= order]
         estimator = rng.choice([None, None, "score", *(rng.choices(others, k=2) if others else ())])
         estimator = "score" if all_scored else estimator
         weight, baseline = rng.choice([0, 0, 0, 0.7]), rng.choice(BASELINES + ("auto",) * 4)

@@ -1,12 +1,13 @@
 """The operations of random graphs. Add a row for each new one.
 
 Every value is a matrix that broadcasts to the graph's one shape. Axes count from the end, so that each row
-runs unchanged on nodes and, with a leading axis of outcomes, in plain NumPy. `w` supplies what differs.
+runs unchanged on nodes and, with a leading axis of outcomes, in plain NumPy. Its first argument, `w`, is the
+world that runs it, and supplies what differs: `graphs.Declaring` for nodes, and `truth.Outcomes` for NumPy.
 """
 
 import numpy as np
 
-from tests.fuzz.rows import Hazard, jump, kink, rows, unproven
+from tests.fuzz.rows import Hazard, jump, kink, merged, rows, unproven
 
 
 def weights(height, width):
@@ -136,4 +137,4 @@ BINARY = {
     "less": jump(lambda w, x, y: (x < 0.8 * y + 0.07) * 1.0),
     "gram": lambda w, x, y: fill(w, x) @ (np.swapaxes(np.tanh(fill(w, y)), -1, -2) @ weights(*w.shape)),
 }
-ROWS = rows(SMOOTH | MIXING | BINARY) | rows(KINKED, Hazard.KINK) | rows(JUMPS, Hazard.JUMP)
+ROWS = merged(rows(SMOOTH), rows(MIXING), rows(BINARY), rows(KINKED, Hazard.KINK), rows(JUMPS, Hazard.JUMP))

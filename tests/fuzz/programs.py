@@ -1,4 +1,7 @@
-"""Random programs as plain data, and their one interpreter, which runs in any world."""
+"""Random programs as plain data, and their one interpreter, which runs in any world.
+
+Each has two parameters: a scalar `a`, and a matrix `b` of the program's shape.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.fuzz import operations, special
+from tests.fuzz.rows import merged
 
-ROWS = operations.ROWS | special.AT_ZERO | special.AT_TIES | special.STRUCTURAL | special.TAILS | special.HIDDEN_JUMPS
-DIFFERENCE = -2  # the operand `w - a`, which is exactly 0 where the parameters tie
+ROWS = merged(
+    operations.ROWS, special.AT_ZERO, special.AT_TIES, special.STRUCTURAL, special.TAILS, special.HIDDEN_JUMPS
+)
+DIFFERENCE = -2  # the operand `b - a`, which is exactly 0 where the parameters tie
 
 
 # Operands are counted back from the latest value, and wrap around.
@@ -51,7 +57,7 @@ class Program(NamedTuple):
     sampling: str
     order: int
     level: float | None  # at which the parameters start, tied with each other; None for a start that is not special
-    stride: int  # between the elements of `w` that start there
+    stride: int  # between the elements of `b` that start there
     mask_is_input: bool  # or else a constant
 
 
@@ -67,68 +73,69 @@ def draws_in(statements):
 
 
 def parameters(program):
-    w = 0.6 * np.sin(2.3 * np.arange(math.prod(program.shape)) + 0.9).reshape(program.shape)
+    b = 0.6 * np.sin(2.3 * np.arange(math.prod(program.shape)) + 0.9).reshape(program.shape)
     if program.level is None:
-        return {"a": np.array(0.347), "w": w}
-    w.flat[:: program.stride] = program.level
-    return {"a": np.array(program.level), "w": w}
+        return {"a": np.array(0.347), "b": b}
+    b.flat[:: program.stride] = program.level
+    return {"a": np.array(program.level), "b": b}
 
 
 def run(program, world, params):
-    a, w = np.reshape(params["a"], (1, 1)), params["w"]
-    world.mask = world.data(np.sign(np.arange(w.size) % 3.0).reshape(w.shape), program.mask_is_input)
-    world.cost(0.1 * np.sin(a * w))  # or a parameter that only a baseline uses would be a critic's
-    _run(program.statements, world, [a, w - a, w, a + w])
+    a, b = np.reshape(params["a"], (1, 1)), params["b"]
+    world.mask = world.data(np.sign(np.arange(b.size) % 3.0).reshape(b.shape), program.mask_is_input)
+    world.cost(0.1 * np.sin(a * b))  # or a parameter that only a baseline uses would be a critic's
+    _run(program.statements, world, [a, b - a, b, a + b])
 
 
-def _run(statements, w, values):
+def _run(statements, world, values):
     def pick(k):
         return values[-1 - k % len(values)]
 
-    outer_mask = w.mask
+    outer_mask = world.mask
     for statement in statements:
         match statement:
             case Apply(op, operands):
-                values.append(w.apply(ROWS[op], *map(pick, operands)))
+                values.append(world.apply(ROWS[op], *map(pick, operands)))
             case Cost(operand, summed):
-                w.cost(2 * pick(operand).mean((-2, -1), keepdims=True) if summed else pick(operand))
+                world.cost(2 * pick(operand).mean((-2, -1), keepdims=True) if summed else pick(operand))
             case Draw(operand=operand, shape=shape, own_log_prob=weight):
                 # The parameter is mixed in, so that most draws matter to the gradient.
                 x = np.tanh(pick(operand)) + 0.5 * values[0]
                 x = x.mean(tuple(axis for axis in (-2, -1) if shape[axis] == 1), keepdims=True)
-                mask = w.mask[..., : shape[0], : shape[1]]
-                value, log_prob = w.draw(statement, x, mask, pick(operand + 1).mean((-2, -1)))
-                w.mask = value if statement.masks else w.mask
-                if weight:
-                    w.cost(weight * log_prob)
-                values += [log_prob, value] if weight else [value]
+                mask = world.mask[..., : shape[0], : shape[1]]
+                value, log_prob = world.draw(statement, x, mask, pick(operand + 1).mean((-2, -1)))
+                world.mask = value if statement.masks else world.mask
+                if weight:  # Later sums may broadcast it, which a graph may do only with a factor other than 1.
+                    values.append(weight * log_prob)
+                    world.cost(values[-1])
+                values.append(value)
             case Loop():
-                values += _loop(statement, w, values, pick)
-    w.mask = outer_mask
+                values += _loop(statement, world, values, pick)
+    world.mask = outer_mask
     return pick
 
 
-def _loop(loop, w, values, pick):
+def _loop(loop, world, values, pick):
     def step(carry, x):
-        inner = _run(loop.body, w, [*values, *([] if x is None else [x]), *carry])
+        inner = _run(loop.body, world, [*values, *([] if x is None else [x]), *carry])
         updates = (np.tanh(inner(k)) + (old if loop.accumulate else 0) for k, old in zip(loop.updates, carry))
-        return tuple(operations.fill(w, update) for update in updates), operations.fill(w, inner(0))
+        return tuple(operations.fill(world, update) for update in updates), operations.fill(world, inner(0))
 
     xs = None
     if loop.xs is not None:
-        source = operations.fill(w, pick(loop.xs))
-        by_rows = loop.length == w.shape[0]
+        source = operations.fill(world, pick(loop.xs))
+        by_rows = loop.length == world.shape[0]
         xs = (
             source[..., :, None, :]
             if by_rows
             else source[..., None, :, :] * np.arange(1, loop.length + 1)[:, None, None]
         )
     until = (lambda carry: carry[0].mean((-2, -1)) > 0.57) if loop.until else None
-    last, ys = w.scan(step, tuple(operations.fill(w, pick(k)) for k in loop.inits), xs, loop.length, until)
+    last, ys = world.scan(step, tuple(operations.fill(world, pick(k)) for k in loop.inits), xs, loop.length, until)
     if loop.ys == "cost":
-        w.cost(np.sin(ys + 0.7).sum(-3))
+        world.cost(np.sin(ys + 0.7).sum(-3))
         return last
-    if loop.ys == "rows" and loop.length == w.shape[0]:
+    if loop.ys == "rows" and loop.length == world.shape[0]:
         return [*last, ys[..., 0, :]]
     weights = 0.8 ** np.arange(loop.length)[:, None, None]
     return [ys[..., 0, :, :] if loop.ys == "first" else (weights * ys).sum(-3), *last]

@@ -193,5 +193,10 @@ HIDDEN_JUMPS = {
     "clipped_quotient": jump(lambda w, x: np.clip((x - 0.27) / w.mask, -1, 1), singular=lambda w, x: w.mask == 0),
     "sort_with_nan": jump(lambda w, x: np.sort(with_nan(x), -1)[..., 0]),
     "fmin_with_nan": jump(lambda w, x: np.fmin((x - 0.15) ** 1.5, 1.2)),
-    "orientation": jump(orientation, meant=lambda w, x: 0.8 * np.sign(0.8 * np.tanh(x) - 0.24), singular=anywhere),
+    "orientation": jump(
+        orientation,
+        meant=lambda w, x: 0.8 * np.sign(0.8 * np.tanh(x) - 0.24),
+        singular=anywhere,
+        unstable=lambda w, x: np.abs(np.tanh(x) - 0.3) < 1e-3,
+    ),
 }

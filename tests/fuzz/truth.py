@@ -28,8 +28,10 @@ class Outcomes:
         self.probability, self.total, self.active = 1.0, 0.0, True
         self.noise = []  # for each discrete draw, uniforms with which a sampler would make it
         self.singular = False  # whether some outcome has met a point where a `NumericalError` is right
+        self.unstable = False  # or one where rounding swamps a derivative
 
     def apply(self, row, *operands):
+        self.unstable |= row.unstable is not None and np.any(row.unstable(self, *operands))
         self.singular |= row.singular is not None and np.any(row.singular(self, *operands))
         return (row.meant or row.written)(self, *operands)
 
@@ -98,11 +100,31 @@ def moves_a_jump(program):
     return not all(map(np.array_equal, *(world.read for world in worlds)))
 
 
+class Nudged(Outcomes):
+    """Changes the result of one row."""
+
+    def __init__(self, shape, row):
+        super().__init__(shape)
+        self.row = row
+
+    def apply(self, row, *operands):
+        return super().apply(row, *operands) + 0.37 * (row is self.row)
+
+
+def matters(program, row):
+    """Whether the row's result reaches a cost with no discrete draw between."""
+    worlds = Outcomes(program.shape), Nudged(program.shape, row)
+    with np.errstate(all="ignore"):
+        for world in worlds:
+            run(program, world, parameters(program))
+    return not np.array_equal(*(world.total for world in worlds), equal_nan=True)
+
+
 class Truth:
     def __init__(self, program, params):
         self.program, self.params = program, params
         survey = self.run(params, None, None)
-        self.dimensions = survey.dimensions
+        self.dimensions, self.is_unstable = survey.dimensions, survey.unstable
         self.choices = np.array(list(itertools.product(*map(range, survey.sizes))), int)
 
     def run(self, params, choices, uniforms):

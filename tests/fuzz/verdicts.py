@@ -94,6 +94,8 @@ def may_refuse(program, truth, error):
 def judge(program, exact_only=False, with_jax=False):
     """Returns "exact", "sampled", "no truth", or the error with which the graph was rightly refused."""
     truth = Truth(program, parameters(program))
+    if truth.is_unstable:
+        return "no truth"
     try:
         return compare(program, truth, exact_only, with_jax)
     except (scg.BiasError, scg.NumericalError) as error:
@@ -104,7 +106,7 @@ def judge(program, exact_only=False, with_jax=False):
 
 def compare(program, truth, exact_only, with_jax):
     # No two elements move alike, so that ties come apart.
-    direction = {"a": np.array(0.8), "w": 1.5 + 0.7 * weights(*program.shape)}
+    direction = {"a": np.array(0.8), "b": 1.5 + 0.7 * weights(*program.shape)}
     graph = Declaring(program, program.samples).graph
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The gradient in .* is zero")
