@@ -205,7 +205,7 @@ class Ties:
     @cached_property
     def may_turn_nan(self) -> set[Expr]:
         """The expressions that must keep their value at a tie, as it may keep an operation from a singular point."""
-        arguments = (e.args[e.op is ew.divide] for e in may_be_singular(self.flow, self.flow.order))
+        arguments = (e.args[e.op is ew.divide] for e in self._singular)
         return self.flow.upstream(arguments, lambda e, i: passes_tangent(e) and e.is_float)
 
     def may_scale_infinity(self, e: Expr) -> bool:
@@ -215,8 +215,12 @@ class Ties:
         )
 
     @cached_property
+    def _singular(self) -> set[Expr]:
+        return may_be_singular(self.flow, self.flow.order)
+
+    @cached_property
     def _unbounded(self) -> set[Expr]:
-        return may_be_infinite(self.flow)
+        return may_be_infinite(self.flow, self._singular)
 
     def upstream(self, switches: Collection[Switch], others: Iterable[Expr] = ()) -> set[Expr]:
         """Return the moving expressions through which the perturbation reaches the switches' sides and the `others`."""
