@@ -12,7 +12,7 @@ from scipy import special
 from scg._utils.arrays import as_array
 from scg.ir.expr import BOOL, CONSTANT, INT, NO_CONTEXT, Array, Expr, Primitive, Type, constant, value_of
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
-from scg.ir.ops.shapes import aligned_axes, broadcast_shapes, pad_batched, scalar_of, sum_to
+from scg.ir.ops.shapes import Rearrangement, aligned_axes, broadcast_shapes, pad_batched, scalar_of, sum_to
 from scg.ir.protocol import HANDLERS
 from scg.ir.smoothness import (
     DISCONTINUOUS,
@@ -25,6 +25,7 @@ from scg.ir.smoothness import (
     at_tie,
     at_zero,
     nowhere,
+    require_function,
 )
 
 RangeOf = Callable[[Expr], Interval]
@@ -71,8 +72,20 @@ class Elementwise(Primitive):
     Call it on expressions or on plain arrays. To add one, assign it to a variable of the same name in a module of
     this folder, by which pickles find it:
 
-        relu = Elementwise("relu", lambda x: np.maximum(x, 0), [lambda y, x: x > 0], NONNEGATIVE,
-                           smoothness=SmoothExcept(kinks=at_zero), lower=lambda x: np.maximum(x, 0))
+        def _elu(x):
+            return np.where(x > 0, x, np.expm1(x))
+
+        elu = Elementwise(
+            "elu",
+            _elu,
+            partials=[lambda y, x: np.where(x > 0, 1.0, np.exp(x))],
+            interval=Interval.open(-1.0, np.inf),
+            smoothness=SmoothExcept(curvature_jumps=at_zero),
+            lower=_elu,
+        )
+
+    The partials and `lower` receive expressions, so they may use only what works on nodes. Second derivatives come
+    from differentiating the partials, so a partial's own derivative must be right too.
 
     Args:
         name: Its unique name.
@@ -108,14 +121,41 @@ class Elementwise(Primitive):
         masks: Sequence[int] = (),
         selects: bool = False,
     ) -> None:
-        if partials is None and smoothness.jumps is nowhere:
-            raise ValueError(f"`{name}` is declared continuous, so it needs its partial derivatives.")
         super().__init__(name, label)
         self.function, self.partials, self.range_rule = function, partials, interval
         self.smoothness, self.lowering, self.selects = smoothness, lower, selects
         self.least, self.result, self.linear_in, self.masked = least, result, linear, masks
+        self._check_declaration()
         if isinstance(function, np.ufunc):
             HANDLERS[function] = self
+
+    def _check_declaration(self) -> None:
+        """Raise now for an argument that would otherwise fail deep in the compiler."""
+        name, partials = f"the primitive `{self.name}`", self.partials
+        if not isinstance(self.smoothness, SmoothExcept):
+            raise TypeError(f"`smoothness` of {name} must be a `SmoothExcept`, not {self.smoothness!r}.")
+        if partials is None and self.smoothness.jumps is nowhere:
+            raise ValueError(f"`{self.name}` is declared continuous, so it needs its partial derivatives.")
+        if not isinstance(partials, list | tuple | None):
+            raise TypeError(f"`partials` of {name} must be a list, with an entry for each argument.")
+        count = None if partials is None else len(partials)
+        arguments = "its arguments" if count is None else f"{count} argument{'s' * (count != 1)}, one for each partial"
+        require_function(self.function, count, f"`function` of {name}", arguments)
+        for partial in partials or ():
+            if partial is not None:
+                require_function(partial, count and count + 1, f"Each partial of {name}", "(result, *arguments)")
+        if self.lowering is not None:
+            require_function(self.lowering, count, f"`lower` of {name}", arguments)
+        if not isinstance(self.range_rule, Interval):
+            ranges = "its arguments' ranges, or be like `Interval.closed(0, 1)`"
+            require_function(self.range_rule, count, f"`interval` of {name}", ranges)
+        if self.least not in ("b", "i", "f"):
+            raise ValueError(f'`least` of {name} must be "b", "i" or "f", not {self.least!r}.')
+        for word, places in (("linear", self.linear_in), ("masks", self.masked)):
+            if not isinstance(places, Sequence) or (count and any(i not in range(count) for i in places)):
+                raise TypeError(f"`{word}` of {name} must list positions of its arguments, not be {places!r}.")
+        if self.smoothness.joint is at_tie and count == 1:
+            raise ValueError(f"`at_tie` compares two arguments, but {name} has one.")
 
     def __call__(self, *operands: Array) -> Any:
         operands = tuple(map(as_operand, operands))
@@ -186,8 +226,9 @@ class Elementwise(Primitive):
 
 
 def is_piecewise(e: Expr) -> bool:
-    """Return whether e is an elementwise function that may have a kink, and so may turn back or be constant in part."""
-    return isinstance(e.op, Elementwise) and e.op.smoothness.kinks is not nowhere
+    """Return whether e is an elementwise function made of pieces, and so may turn back or be constant in part."""
+    declared = e.op.smoothness
+    return isinstance(e.op, Elementwise) and not (declared.kinks is nowhere and declared.curvature_jumps is nowhere)
 
 
 class _Cast(Elementwise):
@@ -300,11 +341,17 @@ def _power_has_finite_derivative(x: Interval, p: Interval) -> bool:
     return is_polynomial or is_clear_of_zero(x)
 
 
+def _is_whole(e: Expr) -> bool:
+    """Return whether e's form shows that all of its elements are whole numbers."""
+    while e.is_float and (e.op is CAST or (isinstance(e.op, Rearrangement) and len(e.args) == 1)):
+        e = e.args[0]
+    return not e.is_float or (e.op is CONSTANT and bool(np.all(np.floor(value_of(e)) == value_of(e))))
+
+
 def _power_has_cusp(e: Expr, facts: ArgumentFacts) -> bool:
     """Return whether the base may touch zero under a fractional exponent below 1, as in `(x * x) ** 0.5`."""
     x, p = e.args
-    n = scalar_of(p)
-    return (n is None or n % 1 != 0) and facts.range_of(p).low < (1.0, 0) and not facts.keeps_sign(x)
+    return not _is_whole(p) and facts.range_of(p).low < (1.0, 0) and not facts.keeps_sign(x)
 
 
 def _at_branch_cut(e: Expr, facts: ArgumentFacts) -> bool:
@@ -365,7 +412,7 @@ _PRODUCT = [lambda z, x, y: y, lambda z, x, y: x]
 _POWER = SmoothExcept(
     poles=lambda e, facts: () if facts.range_of(e.args[1]).within(NONNEGATIVE) else e.args[:1],
     cusps=_power_has_cusp,
-    domain=lambda e: NONNEGATIVE if (scalar_of(e.args[1]) or 0.5) % 1 else REAL,
+    domain=lambda e: REAL if _is_whole(e.args[1]) else NONNEGATIVE,
     finite_derivative=_power_has_finite_derivative,
 )
 _ON_WITHIN_ONE = SmoothExcept(domain=_WITHIN_ONE)
@@ -379,13 +426,13 @@ negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated,
 multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, smoothness=SMOOTH, least="b", linear=(0, 1))
 # A zero-absorbing multiply: weight · x, which is 0 where the weight is, even if x is NaN or infinite.
 absorbing_mul = Elementwise("absorbing_mul", _absorbing_mul, _PRODUCT, Interval.times,
-                            smoothness=SMOOTH, lower=_lower_absorbing_mul, label="weigh", linear=(0, 1), masks=(1,))
+                            smoothness=SMOOTH, lower=_lower_absorbing_mul, label="multiply", linear=(0, 1), masks=(1,))
 # The same for an outcome's probability and its value. An impossible outcome that is not finite adds no derivative.
 outcome_mul = Elementwise("outcome_mul", _absorbing_mul, [_unless_excluded, _PRODUCT[1]], Interval.times,
-                          smoothness=SMOOTH, lower=_lower_absorbing_mul, label="expect", linear=(0, 1), masks=(1,))
+                          smoothness=SMOOTH, lower=_lower_absorbing_mul, label="multiply", linear=(0, 1), masks=(1,))
 # The chain rule's product of a cotangent and a derivative. It is 0 where either is, whatever the other holds.
 chain = Elementwise("chain", _chain, [_unless_excluded, _PRODUCT[1]], Interval.times,
-                    smoothness=SMOOTH, lower=_chain, masks=(0, 1))
+                    smoothness=SMOOTH, lower=_chain, label="multiply", masks=(0, 1))
 divide = Elementwise(
     "divide", np.divide, [lambda z, x, y: 1 / y, lambda z, x, y: -z * (1 / y)], lambda x, y: x.times(y.inverse()),
     smoothness=SmoothExcept(poles=lambda e, _: e.args[1:], finite_derivative=lambda x, y: y.excludes_zero), linear=(0,))
