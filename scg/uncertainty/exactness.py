@@ -18,10 +18,9 @@ from scg.ir.ops.noise import CALL, SEED
 from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.routines import REPEAT
 from scg.ir.ranges import find_ranges
-from scg.ir.smoothness import (
-    ArgumentFacts,
-)
-from scg.uncertainty.saturation import SATURATING, is_distribution_function
+from scg.ir.smoothness import ArgumentFacts
+from scg.uncertainty.far_field import saturates
+from scg.uncertainty.saturation import is_distribution_function
 
 _TINY_DIVISOR = 1e-3
 
@@ -46,7 +45,7 @@ class Exactness(Reference):
     @functools.cached_property
     def may_saturate(self) -> list[bool]:
         """Whether the noise reaches each result through a function that levels off, such as tanh."""
-        reached = self._flow.downstream(e for e in self._random if e.op in SATURATING)
+        reached = self._flow.downstream(e for e in self._random if saturates(e.op))
         return [e in reached for e in self._roots]
 
     def _is_event(self, e: Expr) -> bool:
@@ -96,8 +95,9 @@ class Exactness(Reference):
 
 
 def is_event(e: Expr) -> bool:
-    """Return whether e may jump or have a kink for some arguments, by its primitive's declaration."""
+    """Return whether e may jump, or join two pieces, for some arguments, by its primitive's declaration."""
     declared, nothing_known = e.op.smoothness, ArgumentFacts()
     if isinstance(e.op, Marker):  # A formula's kinks are those of the operations inside it.
         return not e.is_float
-    return not e.is_float or declared.may_be_discontinuous(e, nothing_known) or declared.kinks(e, nothing_known)
+    breaks = declared.may_be_discontinuous, declared.kinks, declared.curvature_jumps
+    return not e.is_float or any(may_meet(e, nothing_known) for may_meet in breaks)
