@@ -299,13 +299,11 @@ class _Checker:
     @functools.cached_property
     def _discontinuous(self) -> set[Expr]:
         """The expressions whose change can make a sample's cost jump, although its noise stays the same."""
-        choices = self.surrogate.programs.plan.choices.items()
-        detached = (
-            self.true_graph.nodes[node.name].expr
-            for node, x in choices
-            if x.estimator.biased or not x.estimator.pathwise
-        )
-        return self.true_graph.flow.upstream([*detached, *continuity_assumptions(self.true_graph)])
+        plan, truth = self.surrogate.programs.plan, self.true_graph
+        detached = (node.expr for node, x in plan.choices.items() if x.estimator.biased or not x.estimator.pathwise)
+        before = plan.request.graph.flow.upstream([*detached, *plan.facts.smoothness.solved])
+        nodes = (truth.nodes[node.name].expr for node in plan.request.graph.nodes.values() if node.expr in before)
+        return truth.flow.upstream([*nodes, *continuity_assumptions(truth)])
 
     # --- what the samples cannot have shown
 

@@ -89,7 +89,8 @@ def _comments(value: Any) -> Iterator[str]:
             solved += [(*pair, "coupled") for group in value.coupled for pair in group.surfaces]
             for jump, surface, how in solved:
                 count = np.broadcast_to(surface.piece.mask, surface.piece.shape).sum()
-                yield f"`{jump.op.label(jump)}` at line {jump.site.line}: {count} × {len(surface.roots)} roots in {surface.carrier.node.name}, {how}"
+                roots = f"{count * len(surface.roots):,} roots in {surface.carrier.node.name}"
+                yield f"`{jump.op.label(jump)}` at line {jump.site.line}: {roots}, {how}"
             yield from _comments(value.facts)
         case Plan():
             yield from (f"{node.name}: {x.estimator.name} ({x.reason})" for node, x in value.choices.items())
@@ -97,7 +98,8 @@ def _comments(value: Any) -> Iterator[str]:
                 yield f"entropies stand in for the log-probabilities of: {_names(value.analytic)}"
             yield "the costs become these:" if value.is_rewritten else "the costs stay as declared"
         case Loss():
-            yield f"L is the sum of the costs and the terms. Nodes with terms: {_names(dict.fromkeys([*value.contributions, *(x.node for x in value.boundaries)]))}"
+            nodes = dict.fromkeys([*value.contributions, *(x.node for x in value.boundaries)])
+            yield f"L is the sum of the costs and the terms. Nodes with terms: {_names(nodes)}"
         case Batched(program=SampleProgram(tiling=tiling)):
             in_tiles = f"{tiling.tiles} tiles of {tiling.size}, and " * bool(tiling.tiles)
             yield f"samples: {in_tiles}{tiling.rest} outside any loop"

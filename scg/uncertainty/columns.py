@@ -47,7 +47,7 @@ class ResultColumns:
     """
 
     def __init__(self, programs: Programs) -> None:
-        request = programs.request
+        request = programs.plan.request  # whose graph may be a rewritten copy
         self.request, self.calls, self.backend = request, programs.calls, programs.backend
         self.plan, self.loss = programs.plan, programs.loss
         ends = list(itertools.accumulate((param.expr.size for param in request.wrt), initial=1))

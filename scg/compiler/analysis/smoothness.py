@@ -35,8 +35,8 @@ _MOVE_INTO_A_DISTRIBUTION = (
     "with y ~ Normal(g(t), 1). Or leave it out of `wrt=`."
 )
 _SHOW_THE_SIGN = (
-    'If the divisor cannot reach zero, show that: give its parameters and inputs constraint="positive", or write it with '
-    "`np.exp` or `scg.softplus`."
+    'If the divisor cannot reach zero, show that: give its parameters and inputs constraint="positive", or write it '
+    "with `np.exp` or `scg.softplus`."
 )
 
 
@@ -91,7 +91,7 @@ class Smoothness:
         why_unsolved: Callable[[Expr], str | None] = lambda jump: "",
         detached: Collection[Stochastic] = (),
     ) -> None:
-        """A jump for which `why_unsolved` gives None is to get a boundary term. The `detached` nodes are not pathwise."""
+        """A jump for which `why_unsolved` gives None gets a boundary term. The `detached` nodes are not pathwise."""
         self.graph, self.flow, self.order = graph, graph.flow, order
         self.nodes = {node.expr: node for node in graph.stochastic}
         self.log_probs = {node.log_prob: node for node in graph.stochastic}

@@ -82,7 +82,7 @@ def solve(formula: Expr, x: Expr, target: Expr) -> Roots:
         inner = next(e for e in topological_order([formula])[-2::-1] if e in moving and _cuts(formula, e, [x]))
         if polynomial := _polynomial(formula, inner):
             coefficients.append(
-                functools.reduce(np.hypot, polynomial[1:]) if len(polynomial) > 1 else polynomial[0] * 0
+                functools.reduce(ew.hypot, polynomial[1:]) if len(polynomial) > 1 else polynomial[0] * 0
             )
             found = [root for y in targets for root in _polynomial_roots(polynomial, y)]
         else:
@@ -105,7 +105,7 @@ def _undo(e: Expr, x: Expr, y: Expr, moving: set[Expr]) -> list[Expr]:
         if e.op is ew.hypot:
             return _both_signs(_where_nonnegative(y, np.sqrt((y - fixed[0]) * (y + fixed[0]))))
         if e.op is ew.power and e.args[1] is x and (base := scalar_of(fixed[0]) or 0) > 0 and base != 1:
-            return [np.log(y) / float(np.log(base))]
+            return [ew.log(y) / float(np.log(base))]
         if e.op is ew.power and e.args[0] is x:
             return _undo_power(y, fixed[0])
     is_repeated = len(fixed) < len(e.args) - 1
@@ -197,7 +197,7 @@ def tangent(formula: Expr, tangents: dict[Expr, Expr]) -> Expr:
 
 def rounding_error(formula: Expr, x: Expr) -> Expr:
     """Return a first-order bound on the rounding error of the operations that x passes, in units of the epsilon."""
-    errors = {x: np.abs(x)}
+    errors = {x: ew.absolute(x)}
     for e in topological_order([formula]):
         parts = [np.abs(_partial(e, i)) * errors[arg] for i, arg in enumerate(e.args) if arg in errors]
         if parts:

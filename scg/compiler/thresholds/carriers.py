@@ -51,7 +51,7 @@ class Carrier:
 
     def can_be(self, point: Expr) -> Expr:
         """Return whether the draw is made at all, and the point lies inside its support."""
-        return np.isfinite(point)
+        return ew.absolute(point) < np.inf
 
     @property
     def orientation(self) -> Array:
@@ -112,7 +112,7 @@ class Coordinate(Carrier):
         return self.isolate([self._of(self.node.log_prob)])[0]
 
     def density(self, point: Expr) -> Expr:
-        return np.exp(algebra.substitute(self.log_density, self.variable, point))
+        return ew.exp(algebra.substitute(self.log_density, self.variable, point))
 
     def can_be(self, point: Expr) -> Expr:
         low, high = self.node.distribution.bounds()

@@ -1,7 +1,7 @@
 """Boundary terms for jumps that reach many elements or later steps: two continuations on common random numbers.
 
 The gap at one surface takes two more evaluations of the costs. So a few surfaces are picked for each sample, in
-proportion to their density, and the time stays linear in the steps. Elements along a plate axis are picked side by side.
+proportion to their density, and the time stays linear in the steps. Elements on a plate axis are picked side by side.
 """
 
 import dataclasses
@@ -100,7 +100,7 @@ def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overru
     sides = detach(concatenate([point + nudge, point - nudge], 0))
     costs, flags, work = _costs_at(node, influence, links, plates, concatenate([position] * 2, 0), sides, overruns)
     picks = len(position)
-    gap, watched = (costs[:picks] - costs[picks:]) * inverse_probability * weight, []
+    gap, watched = (costs[:picks] - costs[picks:]) * inverse_probability * weight, list[ZeroProbability]()
     if table.shares_carriers:
         count, watched = _coinciding(formulas, coupled, roots, table, position, point, nudge)
         gap = gap / np.maximum(count, 1)
@@ -225,7 +225,7 @@ def _costs_at(
 
 
 def _with_values(results: list[Expr], values: dict[Expr, Expr], node: Stochastic) -> list[Expr]:
-    """Replace placeholders by results of the node's loops. A loop cannot read its own, so it then runs a second time."""
+    """Replace placeholders by results of the node's loops. A loop cannot read its own, so a copy of it does."""
     flow = Flow(results)
     changed = flow.downstream(values)
     ids = {frame.loop_id for frame in node.scope} & {loop_id for e in changed for loop_id in e.loops}
@@ -249,7 +249,7 @@ def _coinciding(
     point: Expr,
     nudge: Expr,
 ) -> tuple[Expr, list[ZeroProbability]]:
-    """Count the surfaces between the two sides of each pick. They share its gap, which is right if they move together."""
+    """Count the surfaces between the two sides of each pick. They share its gap, if they move together."""
     counts, drifts = [], []
     for k, (root, cells, own) in enumerate(zip(roots, table.own_cells, table.own_positions)):
         surface, x, shape = root.surface, root.carrier.variable, root.surface.piece.shape
@@ -261,7 +261,7 @@ def _coinciding(
         def at(formula: Expr, e: Expr, x: Expr = x) -> Expr:
             return formulas.emit(formula, {x: spread(e)})
 
-        side = np.floor(surface.margin) if surface.piece.is_periodic else surface.margin > 0
+        side = ew.floor(surface.margin) if surface.piece.is_periodic else surface.margin > 0
         above, below = point + nudge, point - nudge
         is_first_root = not k or roots[k - 1].surface is not surface
         is_crossed = (at(side, above) != at(side, below)) & (at(root.is_taken, above) | at(root.is_taken, below))

@@ -35,7 +35,7 @@ def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool) -> list[C
     """Return one for each root. A rounding has a root at each whole number, of which the sample picks the nearest."""
     carrier, margin, piece = surface.carrier, surface.margin, surface.piece
     x, sampled = carrier.variable, detach(carrier.sampled)
-    level = np.rint(algebra.substitute(margin, x, sampled)) if piece.is_periodic else constant(0, margin.dtype)
+    level = ew.rint(algebra.substitute(margin, x, sampled)) if piece.is_periodic else constant(0, margin.dtype)
     derivative, error = algebra.tangent(margin, {x: constant(1, x.dtype)}), algebra.rounding_error(margin, x)
     clearance = (_CLEARANCE_IN_FLOAT32 if x.dtype == FLOAT32 else _CLEARANCE) * float(np.finfo(x.dtype).eps)
     found = []
@@ -78,7 +78,7 @@ def flat_places(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroPr
     is_flat &= carrier.can_be(carrier.sampled) if isinstance(carrier, Coordinate) else True
     moving = ew.where(is_flat, algebra.substitute(surface.margin, carrier.variable, carrier.sampled), 0.0)
     reason = (
-        f"a threshold is solved for the draw {carrier.node.name!r}, which a factor of exactly 0 keeps from reaching it. "
+        f"a threshold is solved for the draw {carrier.node.name!r}, but a factor of exactly 0 lies between them. "
         'Start where that factor is not 0, select the draw with `np.where`, or give the draws estimator="score"'
     )
     return [ZeroProbability(formulas.emit(is_flat), formulas.emit(moving), jump, reason)]

@@ -27,7 +27,7 @@ _MOST_PRODUCTS = 2**20  # in a matrix product whose constant zeros are looked at
 
 
 class Dependence:
-    """For one stochastic node. Its arrays have an axis for each loop around an expression, and then those of its own."""
+    """For one stochastic node. Its arrays have an axis for each loop around an expression, and then its own axes."""
 
     def __init__(self, graph: FrozenGraph, node: Stochastic) -> None:
         self.graph, self.node = graph, node
@@ -73,8 +73,8 @@ class Dependence:
         if isinstance(e.op, Elementwise | Marker) and all(arg.ndim <= e.ndim for arg in e.args):
             return _greatest([self._aligned(arg, scope, e.ndim) for arg in e.args])
         if indices.only_moves(e):
-            parts = (np.where(inside, self._at(x, steps, i), NONE) for x, i, inside in indices.sources(e, index))
-            return _greatest(list(parts))
+            sources = indices.sources(e, index)
+            return _greatest([np.where(inside, self._at(x, steps, i), NONE) for x, i, inside in sources])
         if e.op is AT_STEP:
             loop = [frame.loop_id for frame in scope].index(e.args[1].attr.loop_id)
             return self._at(e.args[0], steps, (steps[loop], *index))

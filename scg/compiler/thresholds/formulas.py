@@ -26,7 +26,7 @@ from scg.ir.ops.shapes import scalar_of
 
 MOST_UNROLLED = 8  # elements of a reduction that are written out one by one
 _MOST_EXPANSIONS = 2000  # for one jump or cost term, after which it counts as unsolvable
-_PAIRWISE = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, LOGSUMEXP: ew.logaddexp}
+_PAIRWISE: dict[object, ew.Elementwise] = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, LOGSUMEXP: ew.logaddexp}
 
 DECISION = Marker("decision")  # within a formula, the result of a jump. attr is its place among a term's jumps.
 
@@ -167,7 +167,7 @@ class Formulas:
         raise Unsolvable("it follows another draw" if e.op is STOCHASTIC else f"`{e.op.label(e)}` lies on the way")
 
     def _at_step(self, element: Element, loop: Expr) -> Expr:
-        """The steps that a sample does not take are zero in a stack, whether or not other samples keep the loop going."""
+        """In a stack, the steps that a sample does not take are zero, even if other samples keep the loop going."""
         value, frame = self.leaf(element), self.graph.scopes[loop.attr][-1]
         masked = element.expr
         if frame.active is None or (masked.op is ew.where and masked.args[0] is frame.active):

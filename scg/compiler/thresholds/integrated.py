@@ -71,7 +71,9 @@ def integrate(solver: Solver, term: Expr, jumps: Collection[Expr], reached: Coll
             operations += len(topological_order(isolated)) * len(surface.roots)
             if operations > _MOST_OPERATIONS:
                 raise Unsolvable("it has too many cases")
-            surfaces.append(Isolated(found[decision.attr], decision.attr, surface, *isolated[:2], isolated[2:]))
+            surfaces.append(
+                Isolated(found[decision.attr], decision.attr, surface, isolated[0], isolated[1], isolated[2:])
+            )
     return Integrated(term, surfaces)
 
 
@@ -95,7 +97,7 @@ def integrated_terms(formulas: Formulas, own: Isolated, term: Expr, is_pathwise:
 def _share(own: Isolated, above: "_Side", below: "_Side") -> Expr:
     """Return how much of the gap this surface counts: none where its branch is not taken.
 
-    If the branch changes on the surface itself, each side counts a half; but all of it beside a branch that is constant.
+    If the branch changes on the surface itself, each side counts a half, or all beside a constant branch.
     """
     dtype = own.cost.dtype
     if not own.conditions:

@@ -17,7 +17,7 @@ from scg.estimators import Score
 from scg.graph.declarations import Param, Stochastic
 from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import transformed, with_nodes
-from scg.ir.expr import Expr, constant, derived_from, topological_order
+from scg.ir.expr import Array, Expr, constant, derived_from, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import CARRY
 from scg.ir.ops.markers import NAMED, STOCHASTIC
@@ -64,10 +64,10 @@ def _affine_maps(graph: FrozenGraph, smoothness: Smoothness) -> list[_Affine]:
             if not moving.isdisjoint(operands) and all(found.image is not x.image for x in maps.values()):
                 maps[node.expr] = found
     images = {x.image for x in maps.values()}
-    operands = {
+    read = {
         x.node: topological_order([x.shift, x.scale], lambda e: () if e in images else e.args) for x in maps.values()
     }
-    return [x for x in maps.values() if maps.keys().isdisjoint(operands[x.node])]
+    return [x for x in maps.values() if maps.keys().isdisjoint(read[x.node])]
 
 
 def _longest_map(graph: FrozenGraph, node: Stochastic, smoothness: Smoothness) -> tuple[_Affine, list[Expr]]:
@@ -94,11 +94,11 @@ def _longest_map(graph: FrozenGraph, node: Stochastic, smoothness: Smoothness) -
 
 
 def _with_images_drawn(graph: FrozenGraph, maps: list[_Affine]) -> FrozenGraph:
-    replaced, nodes = {}, []
+    replaced, nodes = dict[Expr, Expr](), []
     for node, image, shift, scale in maps:
         with derived_from(node.expr):
             drawn = STOCHASTIC.make(shift + scale * node.expr.args[0], attr=node.name)
-            log_scale = broadcast(np.log(np.abs(scale)), image.shape)
+            log_scale = broadcast(ew.log(np.abs(scale)), image.shape)
             # A scale alone leaves a support that ends at 0 or not at all where it is.
             stays = scalar_of(shift) == 0 and all(map(_is_zero_or_infinite, node.distribution.bounds()))
             log_prob, log_density = (
@@ -112,5 +112,5 @@ def _with_images_drawn(graph: FrozenGraph, maps: list[_Affine]) -> FrozenGraph:
     return transformed(with_nodes(graph, *nodes), {}, replaced=replaced)
 
 
-def _is_zero_or_infinite(end: object) -> bool:
+def _is_zero_or_infinite(end: Array) -> bool:
     return is_infinite(end) or (not isinstance(end, Expr) and not np.any(end))

@@ -142,7 +142,7 @@ class Solver:
         return functools.reduce(np.maximum, (self.formulas.latest(leaf, node) for leaf in leaves), np.array(NONE))
 
     def _atom(self, piece: Piece) -> list[Surface]:
-        """A branch with no draw has no surface. It makes a step in the objective, which may be alone but no staircase."""
+        """A branch with no draw has no surface. It may make one step in the objective, but no staircase."""
         parts = list(self.formulas.expressions(piece.margin))
         if any(e in self.jumps.continuous and e.op is not CARRY for e in parts):
             raise Unsolvable("its noise comes from a black box, whose distribution is not known")
@@ -227,7 +227,7 @@ class Solver:
         return [Surface(piece, carrier, margin, level, roots, coefficients, has_other_noise, may_be_flat)]
 
     def _factors(self, formula: Expr) -> list[Expr]:
-        """Return the expressions of the graph of which one must be zero if the formula is. Others stand for themselves."""
+        """Return the parts of a formula, and of its leaves' expressions, of which one must be zero if it is."""
 
         def inner(e: Expr) -> Sequence[Expr]:
             if (declared := self._expr(e)) is not None:
@@ -240,7 +240,7 @@ class Solver:
         return all(self.graph.ranges.get(e, REAL).excludes_zero for e in self._factors(formula))
 
     def _may_well_be_zero(self, formula: Expr) -> bool:
-        """Whether a factor can be a mask, a clipped value or a parameter, unlike a smooth function of continuous draws."""
+        """Whether a factor is a mask, a clipped value or a parameter, and no smooth function of continuous draws."""
         factors = (e for e in self._factors(formula) if not self.graph.ranges.get(e, REAL).excludes_zero)
         return any(e not in self.jumps.continuous or e.op is ew.where or ew.is_piecewise(e) for e in factors)
 
