@@ -49,6 +49,7 @@ class Roots(NamedTuple):
 
     values: Sequence[Expr]
     coefficients: Sequence[Expr]  # If one of these is zero, the formula does not depend on the leaf after all.
+    leading: Sequence[Expr]  # Factors that are zero wherever a coefficient is, and have signs.
 
 
 def substitute(formula: Expr, old: Expr, new: Expr) -> Expr:
@@ -77,19 +78,30 @@ def _cuts(formula: Expr, part: Expr, leaves: Collection[Expr]) -> bool:
 
 def solve(formula: Expr, x: Expr, target: Expr) -> Roots:
     """Return all x at which the formula equals the target, by undoing its operations from the outside in."""
-    moving, targets, coefficients = holding(formula, [x]), [target], []
+    moving, targets, coefficients, leading = holding(formula, [x]), [target], [], []
     while formula is not x:
         inner = next(e for e in topological_order([formula])[-2::-1] if e in moving and _cuts(formula, e, [x]))
         if polynomial := _polynomial(formula, inner):
-            coefficients.append(
-                functools.reduce(ew.hypot, polynomial[1:]) if len(polynomial) > 1 else polynomial[0] * 0
-            )
+            coefficients += [functools.reduce(ew.hypot, polynomial[1:])] if len(polynomial) > 1 else []
+            leading += polynomial[1:][-1:]
             found = [root for y in targets for root in _polynomial_roots(polynomial, y)]
         else:
-            coefficients += formula.args[:1] if formula.op is ew.divide else []
             found = [root for y in targets for root in _undo(formula, inner, y, moving)]
+            if formula.op in (ew.divide, ew.power):  # the numerator, or the exponent
+                coefficients += (fixed := [arg for arg in formula.args if arg not in moving])
+                leading += fixed
         formula, targets = inner, [ew.cast(y, inner.dtype) for y in found]
-    return Roots(targets, [e for e in coefficients if not scalar_of(e)])
+    return Roots(targets, [e for e in coefficients if not scalar_of(e)], leading)
+
+
+def with_value(formula: Expr, part: Expr, value: Expr) -> Expr:
+    """Substitute a value for a part, and drop the products that this makes zero."""
+
+    def without_zeros(e: Expr, args: list[Expr]) -> Expr:
+        factors = args if e.op in _PRODUCTS else args[:1] if e.op is ew.divide else []
+        return constant(0, e.dtype) if any(scalar_of(x) == 0 for x in factors) else e.with_args(args)
+
+    return rewrite([formula], without_zeros, {part: value})[0]
 
 
 def _undo(e: Expr, x: Expr, y: Expr, moving: set[Expr]) -> list[Expr]:

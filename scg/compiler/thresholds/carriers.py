@@ -53,9 +53,18 @@ class Carrier:
         """Return whether the draw is made at all, and the point lies inside its support."""
         return ew.absolute(point) < np.inf
 
+    def margins_to_ends(self, point: Expr) -> list[Expr]:
+        """Return how far the point lies within each finite end of the support."""
+        return []
+
+    @property
+    def dispersions(self) -> list[Expr]:
+        """Formulas of which one is zero if the carrier is a point mass."""
+        raise NotImplementedError
+
     @property
     def orientation(self) -> Array:
-        """1 or −1, such that all carriers of one surface agree on which side of it is the upper one."""
+        """1 or −1, such that all carriers of one kind agree on which side of a surface is the upper one."""
         return 1.0
 
 
@@ -76,6 +85,9 @@ class Coordinate(Carrier):
                 return (
                     self.formulas.expanded(leaf, self.node) if ((latest >= self.position) & self.mask).any() else None
                 )
+            per_step = self.node.expr.size
+            if reads_itself and ((latest // per_step > self.position // per_step) & self.mask).any():
+                raise Unsolvable("it reaches later steps")
             is_same = latest == self.position
             if not (is_same & self.mask).any():
                 return None
@@ -84,6 +96,7 @@ class Coordinate(Carrier):
             others[leaf] = self.formulas.variable(leaf.dtype)
             return ew.where(self.formulas.static(is_same), self.variable, others[leaf])
 
+        reads_itself = self.formulas.dependence(self.node).reaches(self.node.expr.args[0])  # by way of a carry
         others: dict[Expr, Expr] = {}  # for each leaf that is the carrier only in part, a name for the rest
         isolated = self.formulas.expand(formulas, expansion)
         return rewrite(isolated, replaced={rest: leaf for leaf, rest in others.items()})
@@ -114,11 +127,18 @@ class Coordinate(Carrier):
     def density(self, point: Expr) -> Expr:
         return ew.exp(algebra.substitute(self.log_density, self.variable, point))
 
-    def can_be(self, point: Expr) -> Expr:
+    @property
+    def dispersions(self) -> list[Expr]:
+        per_element = (x for x in self.node.distribution.dispersions if np.ndim(x) <= self.node.expr.ndim)
+        return list(map(self._of, per_element))
+
+    def margins_to_ends(self, point: Expr) -> list[Expr]:
         low, high = self.node.distribution.bounds()
-        tests = [super().can_be(point)]
-        tests += [] if is_infinite(low) else [self._of(low) < point]
-        tests += [] if is_infinite(high) else [point < self._of(high)]
+        above = [] if is_infinite(low) else [point - self._of(low)]
+        return above if is_infinite(high) else [*above, self._of(high) - point]
+
+    def can_be(self, point: Expr) -> Expr:
+        tests = [super().can_be(point), *(x > 0 for x in self.margins_to_ends(point))]
         steps = (frame.active for frame in self.node.scope if frame.active is not None)
         return functools.reduce(ew.bitwise_and, [*tests, *(self.formulas.leaf(self.element.of(e)) for e in steps)])
 
@@ -193,6 +213,7 @@ class Projection(Carrier):
         super().__init__(draw.formulas, draw.node, sampled)
         self.draw, self._rank = draw, len(shape)
         self.moves_others = False  # whether an isolated formula reads the draw in other ways too
+        self.is_conditional = False  # whether `cdf` must hold the rest of the noise fixed even so
         self._jacobian = self._jacobian_of(sampled)
         self._variance = self._total(self._jacobian * self._jacobian)
         self._scale = np.sqrt(self._variance)
@@ -235,11 +256,13 @@ class Projection(Carrier):
         return rewrite(isolated, replaced=moved)
 
     def cdf(self, point: Expr) -> Expr:
-        if self.moves_others:  # Its direction may turn, so its velocity also depends on the rest of the noise.
-            offset = self.sampled - self._mean
-            turning = offset - detach(offset / self._scale) * self._scale
-            point = point - (turning - detach(turning))
-        return special.ndtr((point - self._mean) / self._scale)
+        if not (self.moves_others or self.is_conditional):
+            return special.ndtr((point - self._mean) / self._scale)
+        # Its direction may turn. Given the noise at right angles to it, its scale is that along the old direction.
+        offset, scale = self.sampled - self._mean, detach(self._scale)
+        along = self._total(self._jacobian * detach(self._jacobian)) / scale
+        across = offset - detach(offset / scale) * along
+        return special.ndtr((point - self._mean - (across - detach(across))) / along)
 
     def density(self, point: Expr) -> Expr:
         return np.exp(-0.5 * np.square((point - self._mean) / self._scale)) / (math.sqrt(2 * math.pi) * self._scale)
@@ -248,8 +271,12 @@ class Projection(Carrier):
         return super().can_be(point) & (self._variance > 0)
 
     @property
-    def variance(self) -> Expr:
-        return self._variance
+    def dispersions(self) -> list[Expr]:
+        return [self._variance]
+
+    @property
+    def direction(self) -> Expr:
+        return self._jacobian
 
     @cached_property
     def orientation(self) -> Array:

@@ -74,7 +74,8 @@ def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overru
     for _, surface in coupled.surfaces:
         assert isinstance(surface.carrier, Coordinate)
         is_taken = _is_taken(surface)
-        roots += [_Root(surface, surface.carrier, x, is_taken) for x in crossings(formulas, surface, is_pathwise)]
+        found = crossings(formulas, surface, is_pathwise, [other for _, other in coupled.surfaces])
+        roots += [_Root(surface, surface.carrier, x, is_taken) for x in found]
     influence = Influence(coupled.terms)
     links = influence.plate_axes(node, node.expr)
     plates = sorted(set.intersection(*(set(own) for own in links.values())))
@@ -276,8 +277,9 @@ def _coinciding(
         drifts.append(reshape(broadcast(ew.cast(drift, point.dtype), full_shape), (len(point), own.size)))
     count, drift = (table.arranged(arrays).sum(1) for arrays in (counts, drifts))
     is_tied, eps = count > 1, float(np.finfo(point.dtype).eps)
-    if point.dtype == FLOAT32:  # in which two roots meet by chance now and then, though not in two samples of a tile
-        is_tied &= LEAVE_ONE_OUT_SUM.make(ew.cast(is_tied, INT)) > 0
+    # Two roots meet by chance now and then, though not in two samples of a tile.
+    others = LEAVE_ONE_OUT_SUM.make(ew.cast(is_tied, INT))
+    is_tied &= (others > 0) | ((LEAVE_ONE_OUT_SUM.make(ew.cast(count, INT) + 1) == 0) & (point.dtype != FLOAT32))
     # The gain makes a relative drift of √ε count as more than rounding.
     scaled = ew.where(is_tied, 100 * eps**0.5 * drift, 0.0)
     return count, [ZeroProbability(is_tied, scaled, coupled.surfaces[0][0], _TIED.format(coupled.node.name))]

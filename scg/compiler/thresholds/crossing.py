@@ -1,6 +1,7 @@
 """The probability that crosses a surface as the parameters move, and the points just on either side of it."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,18 @@ from scg.compiler.thresholds import algebra
 from scg.compiler.thresholds.carriers import Coordinate
 from scg.compiler.thresholds.formulas import Formulas
 from scg.compiler.thresholds.surfaces import Surface
-from scg.ir.expr import FLOAT32, Expr, constant
+from scg.ir.expr import FLOAT32, INT, Expr, constant
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import detach
+from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 
 # How far the two sides lie from the root, in bounds on the margin's rounding error. Other tests of the same surface
 # must flip between them too.
 _CLEARANCE, _CLEARANCE_IN_FLOAT32 = 2**10, 8
+_LEAST, _LEAST_IN_FLOAT32 = 2**-28, 2**-20  # the same, relative to the size of the draw
+_STATIONARY = (ew.power, ew.sqrt, ew.cbrt)  # whose slope can be 0 or ∞ at a single root
+_AT_STATIONARY = 1e-4  # the relative nudge there, whose cube still shows beside 1
+_FAR = 1e4  # in spreads of the carrier: a sample so far from the root says nothing about it
 _NARROW = 1e-3  # A cell with less probability than this is measured by its density, as a difference would cancel.
 
 
@@ -31,30 +37,73 @@ class Crossing(NamedTuple):
     slope: Expr  # of the margin in the carrier
 
 
-def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool) -> list[Crossing]:
-    """Return one for each root. A rounding has a root at each whole number, of which the sample picks the nearest."""
-    carrier, margin, piece = surface.carrier, surface.margin, surface.piece
-    x, sampled = carrier.variable, detach(carrier.sampled)
-    level = ew.rint(algebra.substitute(margin, x, sampled)) if piece.is_periodic else constant(0, margin.dtype)
-    derivative, error = algebra.tangent(margin, {x: constant(1, x.dtype)}), algebra.rounding_error(margin, x)
-    clearance = (_CLEARANCE_IN_FLOAT32 if x.dtype == FLOAT32 else _CLEARANCE) * float(np.finfo(x.dtype).eps)
-    found = []
+def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool, others: Sequence[Surface]) -> list[Crossing]:
+    """Return one for each root. A rounding has a root at each whole number, of which the sample picks the nearest.
+
+    Any of the `others` may be the same surface, written in another way.
+    """
+    carrier, piece = surface.carrier, surface.piece
+    sampled = detach(carrier.sampled)
+    level = _level(surface, algebra.substitute(surface.margin, carrier.variable, sampled))
+    found: list[Crossing] = []
     for formula in surface.roots:
         root = algebra.substitute(formula, surface.level, level)
-        slope = ew.cast(algebra.substitute(derivative, x, root), x.dtype)
-        nudge = detach(
-            clearance * (ew.cast(algebra.substitute(error, x, root), x.dtype) / np.abs(slope) + np.abs(sampled))
-        )
-        is_valid = formulas.static(piece.mask) & carrier.can_be(root - nudge) & carrier.can_be(root + nudge)
-        root = ew.where(is_valid, root, sampled)
+        nudge, slope = _nudge_and_slope(surface, root, others)
+        to_ends = carrier.margins_to_ends(root) if piece.is_periodic else []
+        inside = root
+        for margin in to_ends:
+            inside = ew.where(margin == 0, detach(root + 2 * nudge * np.sign(sampled - root)), inside)
+        is_valid = formulas.static(piece.mask) & carrier.can_be(inside - nudge) & carrier.can_be(inside + nudge)
+        for earlier in found:  # A double root counts once.
+            is_valid &= ~(earlier.is_valid & (earlier.root == root))
+        root, inside = (ew.where(is_valid, x, sampled) for x in (root, inside))
         # With a detached carrier, the score accounts for its distribution, and only the root's own motion is left.
-        below = carrier.cdf(root) if is_pathwise else detach(carrier.density(root)) * root
-        weight = constant(1, x.dtype)
+        below = carrier.cdf(inside) if is_pathwise else detach(carrier.density(inside)) * inside
+        for margin in to_ends:  # In `floor(t + u)`, one root leaves the support as another enters. Each counts a half.
+            below = ew.where(
+                margin == 0, detach(0.5 * np.sign(sampled - root) * carrier.density(inside)) * margin, below
+            )
+        weight = constant(1, root.dtype)
         if piece.is_periodic:
             ends = (algebra.substitute(formula, surface.level, level + side * np.sign(slope)) for side in (-0.5, 0.5))
-            weight = detach(1 / _cell_probability(surface, root, *ends))
+            weight = detach(1 / _cell_probability(surface, inside, *ends))
         found.append(Crossing(is_valid, root, nudge, ew.where(is_valid, detach(below) - below, 0.0), weight, slope))
     return found
+
+
+def _level(surface: Surface, margin: Expr) -> Expr:
+    """Return the nearest value of a margin at which it jumps."""
+    return ew.rint(margin) if surface.piece.is_periodic else constant(0, margin.dtype)
+
+
+def _slope_and_error(surface: Surface, point: Expr) -> list[Expr]:
+    """Return the margin's slope at a point, and the clearance that its rounding error needs."""
+    margin, x = surface.margin, surface.carrier.variable
+    clearance = (_CLEARANCE_IN_FLOAT32 if x.dtype == FLOAT32 else _CLEARANCE) * float(np.finfo(x.dtype).eps)
+    formulas = algebra.tangent(margin, {x: constant(1, x.dtype)}), clearance * algebra.rounding_error(margin, x)
+    return [ew.cast(algebra.substitute(e, x, point), x.dtype) for e in formulas]
+
+
+def _nudge_and_slope(surface: Surface, root: Expr, others: Sequence[Surface]) -> tuple[Expr, Expr]:
+    """Return a step from the root that rounding does not hide, and the margin's slope there, which is not 0 or ∞."""
+    carrier, margin, x = surface.carrier, surface.margin, surface.carrier.variable
+    slope, error = _slope_and_error(surface, root)
+    to_ends = (ew.where(e > 0, e, np.inf) for e in carrier.margins_to_ends(root))
+    typical = functools.reduce(ew.minimum, to_ends, ew.absolute(carrier.sampled))
+    nudge = error / np.abs(slope) + (_LEAST_IN_FLOAT32 if x.dtype == FLOAT32 else _LEAST) * typical
+    for other in others if x.dtype == FLOAT32 else ():
+        if other is not surface and other.carrier.sampled is carrier.sampled:
+            value = algebra.substitute(other.margin, other.carrier.variable, root)
+            own_slope, own_error = _slope_and_error(other, root)
+            is_shared = np.abs(value - _level(other, value)) < own_error
+            nudge = ew.where(is_shared, np.maximum(nudge, own_error / np.abs(own_slope)), nudge)
+    if not any(e.op in _STATIONARY for e in algebra.holding(margin, [x])) and len(surface.roots) == 1:
+        return detach(nudge), slope
+    size = np.abs(root) + typical
+    is_regular = nudge < size
+    nudge = detach(ew.where(is_regular, nudge, _AT_STATIONARY * size))
+    secant = ew.cast(algebra.substitute(margin, x, root + nudge) - algebra.substitute(margin, x, root - nudge), x.dtype)
+    return nudge, ew.where(is_regular & np.isfinite(slope), slope, ew.where(secant < 0, constant(-1, x.dtype), 1))
 
 
 def _cell_probability(surface: Surface, root: Expr, low: Expr, high: Expr) -> Expr:
@@ -68,10 +117,34 @@ def _cell_probability(surface: Surface, root: Expr, low: Expr, high: Expr) -> Ex
     return ew.where(is_narrow & is_even, by_density, np.maximum(between, np.finfo(root.dtype).eps / 2))
 
 
-def flat_places(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroProbability]:
-    """Return what each call must watch: where the carrier has no effect, other draws cross the surface unseen."""
-    if not (surface.coefficients and surface.has_other_noise):
+def unseen_crossings(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroProbability]:
+    """Return what each call must watch: where the carrier has no effect, or next to none, other draws cross unseen."""
+    if not surface.has_other_noise:
         return []
+    return [_faint(formulas, surface, jump), *([_flat(formulas, surface, jump)] if surface.coefficients else [])]
+
+
+def _faint(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
+    """Watch the last test for a tile with samples far on both sides of it, and none within the carrier's reach."""
+    carrier, piece = surface.carrier, surface.piece
+    margin = algebra.substitute(surface.margin, carrier.variable, carrier.sampled)
+    level = _level(surface, margin)
+    distances = (np.abs(algebra.substitute(x, surface.level, level) - carrier.sampled) for x in surface.roots)
+    is_far = functools.reduce(ew.minimum, distances) * carrier.density(carrier.sampled) > _FAR
+    last = np.unravel_index(np.flatnonzero(np.broadcast_to(piece.mask, piece.shape))[-1], piece.shape)
+    is_far, side = (formulas.emit(formulas.at(e, tuple(map(np.asarray, last)))) for e in (is_far, margin - level))
+    # One sum over the tile holds three counts.
+    code = ew.where(is_far, ew.where(side > 0, 1, 2**20), 2**40)
+    others = LEAVE_ONE_OUT_SUM.make(ew.cast(code, INT))
+    is_faint = is_far & (others < 2**40) & (others >= 2**21) & ((others & (2**20 - 1)) >= 2)
+    reason = (
+        f"a threshold is solved for the draw {carrier.node.name!r}, which moves it so much less than other draws do "
+        'that no sample shows the crossing. Leave that draw out, declare it first, or give the draws estimator="score"'
+    )
+    return ZeroProbability(is_faint, ew.where(is_faint, side, 0.0), jump, reason)
+
+
+def _flat(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
     carrier, piece = surface.carrier, surface.piece
     is_flat = functools.reduce(ew.bitwise_or, (e == 0 for e in surface.coefficients))
     is_flat = functools.reduce(ew.bitwise_and, [is_flat, formulas.static(piece.mask), *piece.conditions])
@@ -81,4 +154,4 @@ def flat_places(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroPr
         f"a threshold is solved for the draw {carrier.node.name!r}, but a factor of exactly 0 lies between them. "
         'Start where that factor is not 0, select the draw with `np.where`, or give the draws estimator="score"'
     )
-    return [ZeroProbability(formulas.emit(is_flat), formulas.emit(moving), jump, reason)]
+    return ZeroProbability(formulas.emit(is_flat), formulas.emit(moving), jump, reason)

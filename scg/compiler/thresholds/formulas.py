@@ -17,7 +17,19 @@ from scg.compiler.thresholds.dependence import NONE, Dependence
 from scg.compiler.thresholds.indices import ZERO, Index
 from scg.graph.declarations import Frame, Stochastic
 from scg.graph.frozen import FrozenGraph
-from scg.ir.expr import ARGUMENT, BOOL, CONSTANT, INT, Context, Expr, argument, constant, topological_order, value_of
+from scg.ir.expr import (
+    ARGUMENT,
+    BOOL,
+    CONSTANT,
+    INT,
+    Context,
+    Expr,
+    argument,
+    constant,
+    rewrite,
+    topological_order,
+    value_of,
+)
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import AT_STEP, CARRY, LAST, STACK, TOTAL, Loop, LoopId, carry_parts, runs_in_full, stack
 from scg.ir.ops.markers import STOCHASTIC, Marker
@@ -115,6 +127,22 @@ class Formulas:
 
     def leaves(self, *formulas: Expr) -> list[Expr]:
         return [e for e in topological_order(formulas) if e in self.meanings]
+
+    def expression(self, leaf: Expr) -> Expr | None:
+        """Return the graph's expression that a leaf stands for. None for a remainder, or for any other formula."""
+        meaning = self.meanings.get(leaf)
+        return meaning.expr if isinstance(meaning, Element) else None
+
+    def at(self, formula: Expr, index: Index) -> Expr:
+        """Return the formula for one element of its array."""
+        single = {}
+        for leaf in self.leaves(formula):
+            if isinstance(x := self.meanings[leaf], Remainder):
+                single[leaf] = self.at(x.formula, index)
+            else:
+                steps = {loop_id: indices.look_up(step, index) for loop_id, step in x.steps.items()}
+                single[leaf] = self.leaf(Element(x.expr, tuple(indices.look_up(i, index) for i in x.index), steps))
+        return rewrite([formula], replaced=single)[0]
 
     def expressions(self, formula: Expr) -> Iterator[Expr]:
         """Yield the graph's expressions that a formula reads."""

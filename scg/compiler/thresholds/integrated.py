@@ -77,10 +77,12 @@ def integrate(solver: Solver, term: Expr, jumps: Collection[Expr], reached: Coll
     return Integrated(term, surfaces)
 
 
-def integrated_terms(formulas: Formulas, own: Isolated, term: Expr, is_pathwise: bool, order: int) -> list[Expr]:
+def integrated_terms(
+    formulas: Formulas, own: Isolated, solved: Integrated, is_pathwise: bool, order: int
+) -> list[Expr]:
     """Return the terms of L for one surface: the flux of probability across each root, times the gap there."""
     carrier, terms = own.surface.carrier, []
-    for crossing in crossings(formulas, own.surface, is_pathwise):
+    for crossing in crossings(formulas, own.surface, is_pathwise, [x.surface for x in solved.surfaces]):
         point, is_valid = crossing.root, crossing.is_valid
         if order > 1:  # The midpoint rule over the strip that changes its side is exact to second order.
             density = detach(carrier.density(point))
@@ -91,7 +93,7 @@ def integrated_terms(formulas: Formulas, own: Isolated, term: Expr, is_pathwise:
         share = _share(own, above, below)
         gap = ew.where(is_valid & (share > 0), gap * detach(crossing.weight * share), 0.0)
         terms.append(formulas.emit(crossing.flux * (gap if order > 1 else detach(gap))))
-    return [broadcast(e, term.shape).sum() for e in terms]
+    return [broadcast(e, solved.term.shape).sum() for e in terms]
 
 
 def _share(own: Isolated, above: "_Side", below: "_Side") -> Expr:
@@ -103,8 +105,9 @@ def _share(own: Isolated, above: "_Side", below: "_Side") -> Expr:
     if not own.conditions:
         return constant(1, dtype)
     taken = functools.reduce(ew.bitwise_and, own.conditions)
+    is_on_it = own.margin == (ew.rint(own.margin) if own.surface.piece.is_periodic else 0)
     halves = (
-        ew.where(side.beside(taken), ew.where(other.beside(own.margin) == 0, constant(1, dtype), 0.5), 0)
+        ew.where(side.beside(taken), ew.where(other.beside(is_on_it), constant(1, dtype), 0.5), 0)
         for side, other in ((above, below), (below, above))
     )
     return np.minimum(sum(halves), 1)

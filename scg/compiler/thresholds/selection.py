@@ -1,23 +1,30 @@
 """The stage that decides which jumps get boundary terms. Any other jump taints the draws and parameters before it."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from scg.compiler.analysis.facts import Facts
 from scg.compiler.analysis.smoothness import Smoothness
+from scg.compiler.thresholds import algebra
 from scg.compiler.thresholds.carriers import Coordinate, GaussianDraw, Projection
 from scg.compiler.thresholds.coupled import Coupled
-from scg.compiler.thresholds.formulas import Formulas, Unsolvable
+from scg.compiler.thresholds.dependence import NONE
+from scg.compiler.thresholds.factors import Factors
+from scg.compiler.thresholds.formulas import MOST_UNROLLED, Formulas, Unsolvable, while_active
 from scg.compiler.thresholds.integrated import Integrated, integrate
-from scg.compiler.thresholds.surfaces import Piece, Solver, Surface, margin_of
-from scg.distributions.base import is_infinite
+from scg.compiler.thresholds.surfaces import WEAK, Piece, Solver, Surface, margin_of
+from scg.distributions.base import family, is_infinite
+from scg.distributions.location_scale import Normal
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import Expr
+from scg.ir.expr import BOOL, Expr, topological_order
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.markers import STOCHASTIC
+from scg.ir.ops.loops import CARRY
+from scg.ir.ops.markers import NAMED, STOCHASTIC
+from scg.ir.ops.noise import NOISE
 
 _MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
 _MOST_COUPLED_DRAWS = 16  # each of which copies all that follows it
@@ -92,8 +99,13 @@ class _Selection:
         """Return why a jump cannot have a boundary term, as far as that shows before it is solved."""
         if jump in self.unsolved:
             return self.unsolved[jump]
+        if not isinstance(jump.op, ew.Elementwise):
+            return f"the places where `{jump.op.label(jump)}` breaks are not known"
         if not self.jumps.may_be_nan.isdisjoint(jump.args) or (jump.op is ew.not_equal and len(set(jump.args)) == 1):
             return "its argument may turn NaN"
+        guards = (e for e in self.reached(jump) if e.op is ew.where and e.args[0] in self.reached(jump))
+        if any(not self.jumps.may_be_nan.isdisjoint(e.args[1:]) for e in guards if jump.dtype == BOOL):
+            return "it guards a function that may be infinite on its edge"
         sources = self.graph.flow.upstream(jump.args, lambda e, i: e.op is not STOCHASTIC or self._passes(e))
         for node in self.graph.stochastic:
             if node.expr in sources and node.estimator is not None and node.estimator.pathwise:
@@ -115,12 +127,23 @@ class _Selection:
         for allowed in dict.fromkeys([projecting, frozenset()]):
             try:
                 found = integrate(Solver(self.formulas, self.jumps, allowed), term, set(jumps), reached)
-                carriers = [x.surface.carrier for x in found.surfaces]
-                if self.order == 1 or not any(isinstance(x, Projection) and x.moves_others for x in carriers):
-                    return found
             except Unsolvable as failure:
                 reason = str(failure)
+                continue
+            carriers = [x.surface.carrier for x in found.surfaces]
+            projections = [x for x in carriers if isinstance(x, Projection)]
+            # Carriers of two kinds may disagree on which side of a shared surface is the upper one.
+            is_mixed = any(x.node is y.node for x in projections for y in carriers if isinstance(y, Coordinate))
+            if is_mixed or (self.order > 1 and any(x.moves_others for x in projections)):
+                continue
+            for x in projections if self.order > 1 else ():
+                x.is_conditional = self._is_moved(self.formulas.emit(x.direction))
+            return found
         return reason
+
+    def _is_moved(self, e: Expr) -> bool:
+        params = {param.expr for param in self.graph.params}
+        return not params.isdisjoint(Flow([e]).order)
 
     def _solve_whole(self, jump: Expr) -> list[Surface] | str:
         self.formulas.start_again()
@@ -182,6 +205,8 @@ class _Selection:
             return None
         if self.has_fallback and carrier.element.carries_passed > 1:
             return f"{node.name!r} reaches it only several steps later"
+        if self.has_fallback and self._is_outweighed(surface):
+            return f"other draws move it far more than {node.name!r} does"
         try:
             _ = carrier.log_density
         except Unsolvable:
@@ -191,6 +216,27 @@ class _Selection:
         if not carrier.has_cdf and self.is_pathwise(node):
             self.detached.add(node)
         return None
+
+    def _is_outweighed(self, surface: Surface) -> bool:
+        """Whether the carrier is but the last addend of a long sum, or far smaller than the draws before it."""
+        node, formulas = surface.carrier.node, self.formulas
+        if math.prod(surface.piece.shape) * MOST_UNROLLED < math.prod(node.stacked_shape):
+            for leaf in formulas.leaves(surface.margin):
+                e = formulas.expression(leaf)
+                if (e is None or self._is_running_sum(e)) and (formulas.latest(leaf, node) != NONE).any():
+                    return True
+        before = self.graph.flow.upstream(formulas.expressions(surface.piece.margin))
+        others = (x for x in self.graph.stochastic if x is not node and x.expr in before)
+        factors = Factors(formulas, self.jumps.continuous)
+        sizes = (factors.constant_size(ew.as_expr(e)) for x in others for e in x.distribution.dispersions[:1])
+        return surface.strength < WEAK * min(max(sizes, default=0), 1)
+
+    def _is_running_sum(self, e: Expr) -> bool:
+        if e.op is not CARRY:
+            return False
+        update = while_active(self.graph.scopes[e.attr.loop_id][-1], e.attr.position)
+        addends = topological_order([update], lambda x: x.args if x.op in (ew.add, ew.subtract, NAMED) else ())
+        return e in set(addends)
 
     def _coupled_conflicts(self, group: Coupled) -> Iterator[str]:
         needed = self.flow.upstream(group.terms)
@@ -208,12 +254,34 @@ class _Selection:
             is_carrier = any(x.surface.carrier.node is node for x in found.surfaces)
             if node.expr in needed and not self.is_pathwise(node) and (node.log_density in moving or is_carrier):
                 yield f"for second derivatives, {node.name!r} would have to be pathwise"
+        for carrier in (x.surface.carrier for x in found.surfaces):
+            if not self._velocity_follows_value(carrier.node, moving):
+                yield f"for second derivatives, {carrier.node.name!r} would have to be drawn from one random number"
+        jumps = {x.jump for x in found.surfaces}
+        if any(ew.is_piecewise(e) and e in needed and e not in jumps for x in jumps for e in self.reached(x)):
+            yield "for second derivatives, it may leave another function exactly between two cases"
         steps = [x for x in found.surfaces if self.jumps.steps(x.jump)]
         noisy = [x for x in steps if x.surface.has_other_noise]
-        if (noisy and len(steps) > 1) or len({x.surface.carrier.sampled for x in steps}) > 1:
+        if (noisy and len(found.surfaces) > 1) or len({x.surface.carrier.sampled for x in steps}) > 1:
             yield "for second derivatives, it may cross another jump"
         for x in steps:
             has_ends = not all(map(is_infinite, x.surface.carrier.node.distribution.bounds()))
             reads_noise = any(e in self.jumps.continuous for c in x.conditions for e in self.formulas.expressions(c))
-            if reads_noise or (x in noisy and (has_ends or len(x.surface.roots) > 1 or x.conditions)):
+            is_rough = has_ends or x.conditions or not _has_smooth_root(x.surface)
+            if reads_noise or (x in noisy and is_rough):
                 yield "for second derivatives, its density is not smooth"
+
+    def _velocity_follows_value(self, node: Stochastic, moving: set[Expr]) -> bool:
+        """A second derivative squares the draw's pathwise derivative, which must then be the one that its cdf gives."""
+        parts = self.graph.flow.upstream(node.expr.args[:1], lambda e, i: e.op not in (STOCHASTIC, CARRY))
+        is_simple = sum(e.op is NOISE for e in parts) == 1 and not node.distribution.is_users_own
+        return is_simple or node.expr not in moving
+
+
+def _has_smooth_root(surface: Surface) -> bool:
+    """Whether other noise cannot take the root to infinity while the density there still matters."""
+    is_normal = isinstance(surface.carrier, Projection) or family(surface.carrier.node.distribution) is Normal
+    allowed = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.CAST, *([ew.exp] if is_normal else []))
+    on_the_way = algebra.holding(surface.margin, [surface.carrier.variable])
+    is_divisor = any(e.op is ew.divide and e.args[1] in on_the_way for e in on_the_way)
+    return len(surface.roots) == 1 and not is_divisor and all(e.op in allowed for e in on_the_way if e.args)

@@ -15,6 +15,7 @@ from scg.compiler.analysis.jumps import Jumps
 from scg.compiler.thresholds import algebra, indices
 from scg.compiler.thresholds.carriers import Carrier, Coordinate, GaussianDraw, Projection
 from scg.compiler.thresholds.dependence import NONE
+from scg.compiler.thresholds.factors import Factors
 from scg.compiler.thresholds.formulas import DECISION, MOST_UNROLLED, Element, Formulas, Unsolvable, while_active
 from scg.distributions.degenerate import structural_zeros
 from scg.graph.declarations import Stochastic
@@ -27,13 +28,15 @@ from scg.ir.ops.loops import CARRY, LAST, LoopResult, carry_parts
 from scg.ir.ops.markers import NAMED, STOCHASTIC
 from scg.ir.ops.reductions import MAX, MIN, count
 from scg.ir.ops.running import ACCUMULATE
-from scg.ir.ops.shapes import scalar_of
 
 _COMPARISONS = (ew.less, ew.less_equal, ew.equal, ew.not_equal)
 _EXTREMES = (ew.maximum, ew.minimum)
+_STRETCHING = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.CAST, ew.exp, ew.log, ew.sqrt)
+_SHAPES = ("concentration", "concentration0", "concentration1")  # below 1, each gives a density a pole
 _MOST_SURFACES = 24  # of one margin
 _MOST_CARRIES = 3  # between a draw and the jump that it carries
 _MOST_CANDIDATES = 4  # draws that are tried
+WEAK = 0.03  # A carrier is passed over if another draw moves the margin so much more.
 _MOST_TESTS = 2**24  # elements of one array of surfaces
 
 
@@ -63,6 +66,7 @@ class Surface:
     coefficients: Sequence[Expr]  # Where one of these is zero, the carrier cannot move the margin.
     has_other_noise: bool  # whether other continuous draws reach the margin
     may_be_flat: bool  # whether such a zero may well have a positive probability
+    strength: float  # how far the carrier moves the margin, as far as constant factors show
 
 
 def margin_of(jump: Expr) -> tuple[Expr, bool]:
@@ -86,6 +90,7 @@ class Solver:
 
     def __init__(self, formulas: Formulas, jumps: Jumps, projecting: Collection[Stochastic] = ()) -> None:
         self.formulas, self.graph, self.jumps, self.projecting = formulas, formulas.graph, jumps, projecting
+        self.factors = Factors(formulas, jumps.continuous)
         self._gaussian = functools.cache(functools.partial(GaussianDraw, formulas))
         self._nodes = {node.expr: (k, node) for k, node in enumerate(self.graph.stochastic)}
         self._moving = self.graph.flow.downstream(param.expr for param in self.graph.params)
@@ -106,11 +111,13 @@ class Solver:
                 found.append(self._along(replace(piece, skipped=piece.skipped.union(candidates[:k])), node))
             except Unsolvable as failure:
                 failures.append(failure)
-            if found and not any(x.may_be_flat and x.has_other_noise for x in found[-1]):
-                return found[-1]
+            if found and not _is_flat(found[-1]) and _strength(found[-1]) > WEAK:
+                break
         if not found:
             raise failures[0]
-        return found[0]
+        usable = [x for x in found if not _is_flat(x)] or found[:1]
+        best = max(usable, key=_strength)
+        return best if _strength(usable[0]) < WEAK * _strength(best) else usable[0]
 
     def _all(self, pieces: Iterator[Piece] | Sequence[Piece]) -> list[Surface]:
         found: list[Surface] = []
@@ -169,7 +176,7 @@ class Solver:
                 return self.surfaces(piece)
             if (branches := self._branches(piece, holders)) is not None:
                 return self._all(branches)
-            leaf = next((x for x in holders if self._expr(x) is not node.expr), None)
+            leaf = next((x for x in holders if self.formulas.expression(x) is not node.expr), None)
             if leaf is None:
                 break
             if (alternatives := self._alternatives(piece, leaf)) is not None:
@@ -197,7 +204,7 @@ class Solver:
             except Unsolvable:
                 return None
         is_coordinate = [x.expr is node.expr for x in forms.values()] == [True] and not node.distribution.event_shape
-        has_remainder = any(self._expr(leaf) is None for leaf in formulas.leaves(piece.margin))
+        has_remainder = any(self.formulas.expression(leaf) is None for leaf in formulas.leaves(piece.margin))
         if not forms or is_coordinate or has_remainder:
             return None
         projection = algebra.dominator(piece.margin, forms)
@@ -207,46 +214,37 @@ class Solver:
         return self._solved(piece, carrier, algebra.substitute(piece.margin, projection, carrier.variable))
 
     def _solved(self, piece: Piece, carrier: Carrier, margin: Expr) -> list[Surface]:
-        level, node = self.formulas.variable(margin.dtype), carrier.node
-        roots, coefficients = algebra.solve(margin, carrier.variable, level)
-        has_other_noise = any(e in self.jumps.continuous for e in self.formulas.expressions(margin))
+        formulas, factors, x = self.formulas, self.factors, carrier.variable
+        level, distribution = formulas.variable(margin.dtype), carrier.node.distribution
+        roots, coefficients, leading = algebra.solve(margin, x, level)
         if not roots:  # The carrier cancels, as in x − x.
-            return self.surfaces(
-                replace(piece, margin=algebra.substitute(margin, carrier.variable, constant(0, carrier.variable.dtype)))
-            )
-        is_partial = any(
-            e.op.smoothness.domain_of(e) != REAL for e in algebra.holding(margin, [carrier.variable]) if e.args
-        )
+            return self.surfaces(replace(piece, margin=algebra.substitute(margin, x, constant(0, x.dtype))))
+        is_partial = any(e.op.smoothness.domain_of(e) != REAL for e in algebra.holding(margin, [x]) if e.args)
         if piece.is_periodic and (len(roots) > 1 or (is_partial and piece.conditions)):
             raise Unsolvable("it rounds a function that is not monotone in the draw")
-        coefficients = [e for e in coefficients if not self._is_never_zero(e)]
-        may_be_flat = any(map(self._may_well_be_zero, coefficients))
-        may_be_flat |= any(structural_zeros(x) is not None for x in node.distribution.dispersions)
-        if isinstance(carrier, Projection):
-            coefficients.append(carrier.variance)
-        return [Surface(piece, carrier, margin, level, roots, coefficients, has_other_noise, may_be_flat)]
+        has_other_noise = any(e in self.jumps.continuous for e in formulas.expressions(margin))
+        has_other_noise |= self._reads_draws(carrier.node)
+        may_be_flat = any(map(factors.may_well_be_zero, coefficients))
+        may_be_flat |= any(structural_zeros(e) is not None for e in distribution.dispersions)
+        may_be_flat |= any(factors.is_clipped_draw(e) for e in distribution.dispersions if isinstance(e, Expr))
+        sizes = (formulas.static_value(e) for e in carrier.dispersions)
+        may_be_flat |= any(size is not None and not size.all() for size in sizes)
+        spreads = [*leading, *carrier.dispersions[: isinstance(carrier, Coordinate)]]
+        vanishing, rests = factors.sign_changes(margin, leading, piece.is_periodic)
+        watched = [*coefficients, *carrier.dispersions, *(algebra.substitute(e, x, carrier.sampled) for e in rests)]
+        watched = [e for e in watched if not factors.is_never_zero(e)]
+        strength = math.prod(map(factors.constant_size, spreads))
+        strength *= WEAK**2 if _may_peak(margin, carrier) else 1
+        own = Surface(piece, carrier, margin, level, roots, watched, has_other_noise, may_be_flat, strength)
+        if not vanishing:
+            return [own]
+        product = functools.reduce(ew.multiply, vanishing)
+        return [own, *self.surfaces(replace(piece, margin=product, is_periodic=False))]
 
-    def _factors(self, formula: Expr) -> list[Expr]:
-        """Return the parts of a formula, and of its leaves' expressions, of which one must be zero if it is."""
-
-        def inner(e: Expr) -> Sequence[Expr]:
-            if (declared := self._expr(e)) is not None:
-                return [declared]
-            return e.args if e.op is ew.multiply else e.args[:1] if e.op in (ew.divide, ew.negative, NAMED) else ()
-
-        return [e for e in topological_order([formula], inner) if not inner(e) and not scalar_of(e)]
-
-    def _is_never_zero(self, formula: Expr) -> bool:
-        return all(self.graph.ranges.get(e, REAL).excludes_zero for e in self._factors(formula))
-
-    def _may_well_be_zero(self, formula: Expr) -> bool:
-        """Whether a factor is a mask, a clipped value or a parameter, and no smooth function of continuous draws."""
-        factors = (e for e in self._factors(formula) if not self.graph.ranges.get(e, REAL).excludes_zero)
-        return any(e not in self.jumps.continuous or e.op is ew.where or ew.is_piecewise(e) for e in factors)
-
-    def _expr(self, leaf: Expr) -> Expr | None:
-        meaning = self.formulas.meanings.get(leaf)
-        return meaning.expr if isinstance(meaning, Element) else None
+    def _reads_draws(self, node: Stochastic) -> bool:
+        """Whether continuous draws reach the arguments of the node's distribution."""
+        sources = self.graph.flow.upstream(node.expr.args[:1], differentiable)
+        return any(e.op is STOCHASTIC and e in self.jumps.continuous for e in sources)
 
     # --- splitting
 
@@ -261,11 +259,7 @@ class Solver:
         return None
 
     def _chosen(self, piece: Piece, selection: Expr, value: Expr, condition: Expr) -> Piece:
-        def without_zeros(e: Expr, args: list[Expr]) -> Expr:
-            is_zero = e.op in (ew.multiply, ew.absorbing_mul) and any(scalar_of(arg) == 0 for arg in args)
-            return constant(0, e.dtype) if is_zero else e.with_args(args)
-
-        (margin,) = rewrite([piece.margin], without_zeros, {selection: value})
+        margin = algebra.with_value(piece.margin, selection, value)
         is_negated = condition.op is ew.invert
         if (known := self.formulas.static_value(condition.args[0] if is_negated else condition)) is not None:
             return replace(piece, margin=margin, mask=piece.mask & (known != is_negated))
@@ -349,6 +343,23 @@ class Solver:
             replace(x, margin=algebra.substitute(piece.margin, leaf, value), conditions=(), is_widened=True)
             for x, value in ((piece, start), (widened, later))
         ]
+
+
+def _may_peak(margin: Expr, carrier: Carrier) -> bool:
+    """Whether the margin's density may be unbounded, given the other noise. The flux then has a heavy tail."""
+    shapes = (getattr(carrier.node.distribution, name, 1) for name in _SHAPES)
+    ranges = carrier.formulas.graph.ranges
+    lows = (ranges.get(x, REAL).low if isinstance(x, Expr) else np.min(x) for x in shapes)
+    is_bent = any(e.args and e.op not in _STRETCHING for e in algebra.holding(margin, [carrier.variable]))
+    return is_bent or min(lows) < 1
+
+
+def _is_flat(surfaces: Sequence[Surface]) -> bool:
+    return any(x.may_be_flat and x.has_other_noise for x in surfaces)
+
+
+def _strength(surfaces: Sequence[Surface]) -> float:
+    return min((x.strength for x in surfaces if x.has_other_noise), default=1.0)
 
 
 def _selected(e: Expr) -> Sequence[Expr]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds.coupled import coupled_term
-from scg.compiler.thresholds.crossing import flat_places
+from scg.compiler.thresholds.crossing import unseen_crossings
 from scg.compiler.thresholds.integrated import integrated_terms
 from scg.compiler.thresholds.selection import Thresholds
 from scg.compiler.thresholds.surfaces import Surface
@@ -41,8 +41,8 @@ def boundary_terms(
         for own in (x for x in solved.surfaces if moves(x.surface)):
             node = own.surface.carrier.node
             with derived_from(own.jump):
-                terms = integrated_terms(formulas, own, solved.term, node not in detached, facts.request.order)
-                watched = flat_places(formulas, own.surface, own.jump)
+                terms = integrated_terms(formulas, own, solved, node not in detached, facts.request.order)
+                watched = unseen_crossings(formulas, own.surface, own.jump)
             yield BoundaryTerm(node, [own.jump], "integrated out", terms, watched, work=8 * solved.term.size)
     for group in thresholds.coupled:
         if any(moves(surface) for _, surface in group.surfaces):
@@ -50,7 +50,7 @@ def boundary_terms(
             overruns = [flag for flag in facts.checks.cut_short if flag in facts.checks.overruns]
             with derived_from(jumps[0]):
                 found = coupled_term(formulas, group, group.node not in detached, overruns)
-                watched = [x for jump, surface in group.surfaces for x in flat_places(formulas, surface, jump)]
+                watched = [x for jump, surface in group.surfaces for x in unseen_crossings(formulas, surface, jump)]
             some = f", at {found.picked} places picked by their density" * (found.picked < found.among)
             method = f"both sides are run on the same noise{some}"
             yield BoundaryTerm(
