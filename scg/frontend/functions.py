@@ -8,10 +8,10 @@ from scipy import special
 from scg.errors import GraphError
 from scg.frontend.operands import Axis
 from scg.frontend.reductions import log_sum_exp
-from scg.ir.expr import Array, Expr
+from scg.ir.expr import Array, Expr, topological_order
 from scg.ir.ops import elementwise
-from scg.ir.ops.elementwise import as_operand
-from scg.ir.ops.markers import CONTINUOUS
+from scg.ir.ops.elementwise import Elementwise, as_operand
+from scg.ir.ops.markers import CONTINUOUS, STOCHASTIC
 from scg.ir.protocol import HANDLERS, call_on_nodes
 
 
@@ -105,6 +105,7 @@ def assume_continuous(expr: Array, order: int = 1) -> Any:
     """Return `expr`, with your promise that it is continuous, so that the bias check lets derivatives through it.
 
     Use it where the cases of `np.where` meet. If `expr` does have a discontinuity, the gradient is silently biased.
+    Where a parameter lies exactly between two cases, it is that of the case that is taken.
 
     Args:
         expr: A node. A plain array is returned as it is.
@@ -120,4 +121,9 @@ def assume_continuous(expr: Array, order: int = 1) -> Any:
     if order not in (1, 2):
         raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
     expr = as_operand(expr)
-    return CONTINUOUS.make(expr, attr=order) if isinstance(expr, Expr) else expr
+    if not isinstance(expr, Expr):
+        return expr
+    for e in topological_order([expr], lambda e: e.args if e.is_float and e.op is not STOCHASTIC else ()):
+        if isinstance(e.op, Elementwise) and e.is_float and e.op.partials is None and not e.op.smoothness.is_declared:
+            raise GraphError(f"`{e.op.label(e)}` has no partial derivatives, so none can pass through it.")
+    return CONTINUOUS.make(expr, attr=order)

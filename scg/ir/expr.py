@@ -122,15 +122,16 @@ class Expr(ArrayProtocol):
 class Primitive:
     """An operation, with all that the compiler knows about it.
 
-    A subclass needs `evaluate` and `vjp`, and `infer` if the result's type is not that of the first argument. A back
-    end that has no code for it calls `evaluate`. Until it declares its `smoothness`, it may jump anywhere; see
-    `scg.ir.smoothness`. For a function of single elements, use `Elementwise` instead.
+    A subclass needs `evaluate` and `vjp`, and `infer` if the result's type is not that of the first argument. To
+    take random arguments it needs `batch`. A back end that has no code for it calls `evaluate`. Until it declares its
+    `smoothness`, it may jump anywhere; see `scg.ir.smoothness`. For a function of single elements, use `Elementwise`.
     """
 
     attr_type: Any = None  # the NamedTuple into which `make` turns the attribute, if that has several fields
     smoothness: SmoothExcept = UNDECLARED
     selects = False  # whether the result is the greatest or the least of its inputs, and tied ones share the derivative
     linear = False  # in each float argument, while the others stay fixed
+    ignores_leading_axes = False  # whether it counts its axes from the end, and treats any before them as a batch
     calls_lapack = False
     folds = True  # whether constant arguments give a constant
 
@@ -212,8 +213,10 @@ class Primitive:
     def batch(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool]) -> Expr:
         """Return the operation on `args`, of which the `batched` ones have gained a leading axis of samples.
 
-        The default suits an operation of one argument that counts its axes from the end.
+        An operation that `ignores_leading_axes` needs no rule of its own.
         """
+        if not self.ignores_leading_axes:
+            raise NotImplementedError(f"`{self.name}` needs a `batch` method, or it would mix the samples.")
         return self.make(*args, attr=e.attr)
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:

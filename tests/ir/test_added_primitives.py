@@ -27,6 +27,8 @@ squared_relu = in_two_pieces("added_squared_relu", lambda x: np.maximum(x, 0) **
 
 
 class ReluOfArray(Primitive):
+    ignores_leading_axes = True
+
     def evaluate(self, e, x):
         return np.maximum(x, 0)
 
@@ -188,3 +190,25 @@ def test_a_bad_argument_names_the_primitive_at_once(wrong):
 def test_a_bad_declaration_of_smoothness_is_refused_at_once(field, value):
     with pytest.raises(TypeError, match=f"`{field}` of SmoothExcept"):
         SmoothExcept(**{field: value})
+
+
+class _Centred(Primitive):
+    def evaluate(self, e, x):
+        return x - x.mean()
+
+
+centred = _Centred("centred")
+without_partials = Elementwise("without_partials", lambda x: np.maximum(x, 0))
+
+
+def test_a_primitive_of_a_whole_array_does_not_mix_the_samples():
+    g = scg.Graph()
+    g.cost("c", centred.make(g.stochastic("x", scg.Normal(g.param("t", 0.0), 1.0), shape=2)) ** 2)
+    with pytest.raises(NotImplementedError, match="`centred` needs a `batch` method"):
+        scg.surrogate(g, samples=4).grad()
+
+
+def test_a_promise_of_continuity_needs_derivatives():
+    t = scg.Graph().param("t", 0.3)
+    with pytest.raises(scg.GraphError, match="no partial derivatives"):
+        scg.assume_continuous(2 * without_partials(t))

@@ -46,6 +46,7 @@ def _finite_if_unused(x: Expr, g: Expr, axes: int | tuple[int, ...]) -> Expr:
 class MatrixPrimitive(Primitive):
     """An operation on each matrix of a stack, which lies on the last two axes."""
 
+    ignores_leading_axes = True
     calls_lapack = True
 
     def axes(self, e: Expr, i: int) -> dict[int, int]:

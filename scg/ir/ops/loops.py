@@ -51,6 +51,7 @@ class LoopVariableAttr(NamedTuple):
 class _Variable(Primitive):
     """A variable of a loop: its step number, or a carry."""
 
+    ignores_leading_axes = True
     smoothness = SMOOTH
     attr_type = LoopVariableAttr
     folds = False
@@ -91,6 +92,7 @@ def carry(loop_id: LoopId, position: int, shape: Shape, dtype: np.dtype, context
 class _Bound(Primitive):
     """An operation that binds a loop's variables, so that its result no longer depends on them."""
 
+    ignores_leading_axes = True
     smoothness = SMOOTH
     folds = False
 

@@ -23,6 +23,7 @@ from scg.ir.smoothness import (
 class Reduction(Primitive):
     """A reduction that keeps the reduced axes, with size one. attr is those axes, counted from the end."""
 
+    ignores_leading_axes = True
     function: Callable[..., Any]
 
     def over(self, x: Expr, axes: Iterable[int]) -> Expr:
@@ -116,6 +117,7 @@ class CumsumAttr(NamedTuple):
 class _Cumsum(Primitive):
     """The running sum along one axis."""
 
+    ignores_leading_axes = True
     smoothness = SMOOTH
     attr_type = CumsumAttr
     linear = True

@@ -31,6 +31,8 @@ def delayed(x: Expr, axis: int, reverse: bool, fill: float) -> Expr:
 class _Running(Primitive):
     """An operation that runs along the axis `attr.axis`, and treats all others independently."""
 
+    ignores_leading_axes = True
+
     def axes(self, e: Expr, i: int) -> dict[int, int]:
         return {a: a for a in range(e.ndim) if a - e.ndim != e.attr.axis}
 

@@ -15,6 +15,7 @@ from scg.ir.smoothness import (
 class PerSample(Primitive):
     """An operation whose result differs between samples, even if its arguments do not."""
 
+    ignores_leading_axes = True
     folds = False
 
     def for_samples(self, e: Expr, args: Sequence[Expr], batched: Sequence[bool], first: Expr, count: int) -> Expr:

@@ -127,6 +127,8 @@ def _whole_axes(window: Window, shape: Shape) -> dict[int, int]:
 class _Slice(Rearrangement):
     """A strided slice. attr is its `Window`."""
 
+    ignores_leading_axes = True
+
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:
         return args[0].shape[: args[0].ndim - len(attr)] + tuple(map(len, attr)), args[0].dtype
 

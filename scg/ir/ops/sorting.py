@@ -52,6 +52,7 @@ def between(low: Expr, high: Expr, weight: Expr) -> Expr:
 class _Argsort(Primitive):
     """`np.argsort` on the last axis. It is stable, so that all back ends break ties alike."""
 
+    ignores_leading_axes = True
     smoothness = DISCONTINUOUS
 
     def infer(self, args: Sequence[Expr], attr: Any) -> Type:

@@ -24,6 +24,7 @@ def _finite(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class _Spectrum(Primitive):
     """The singular values; or, if attr is true, the eigenvalues of the symmetric matrix in the lower triangle."""
 
+    ignores_leading_axes = True
     smoothness = SmoothExcept(kinks=anywhere)  # where two values meet
     calls_lapack = True
 
@@ -50,6 +51,7 @@ class _Spectrum(Primitive):
 class _SpectrumVjp(Primitive):
     """The VJP of `SPECTRUM`: the matrix, rebuilt with the cotangents in place of its spectrum."""
 
+    ignores_leading_axes = True
     smoothness = DISCONTINUOUS
     calls_lapack = True
 

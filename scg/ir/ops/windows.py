@@ -21,6 +21,7 @@ class WindowsAttr(NamedTuple):
 class _Windows(Rearrangement):
     """`sliding_window_view`: the axis counts the windows, and a new last axis runs within each."""
 
+    ignores_leading_axes = True
     attr_type = WindowsAttr
     folds = False  # folded, it would be stored in full
 
@@ -41,6 +42,7 @@ class _Windows(Rearrangement):
 class _OverlapAdd(Primitive):
     """The transpose of `WINDOWS`: adds each window into zeros, at the place that it came from."""
 
+    ignores_leading_axes = True
     smoothness = SMOOTH
     attr_type = WindowsAttr
     linear = True
