@@ -220,6 +220,7 @@ class Surrogate(Portable):
         rtol: float | None = None,
         atol: float | None = None,
         max_repeats: int | None = None,
+        vector: Mapping[str, Any] | None = None,
     ) -> "Estimate":
         """Return the gradient and the cost with their standard errors, from independent repeats of a call.
 
@@ -228,6 +229,7 @@ class Surrogate(Portable):
             repeats: How many calls to average; with a tolerance, how many to start with.
             rtol, atol: Go on until each standard error is within this relative or absolute tolerance.
             max_repeats: The most calls to make on the way to that tolerance.
+            vector: Estimate the Hessian times this vector, as `hvp` does, in place of the gradient.
 
         Example:
             >>> g = scg.Graph()
@@ -238,7 +240,12 @@ class Surrogate(Portable):
         """
         from scg.uncertainty.estimate import estimate
 
-        return estimate(self.replicator(params, inputs, seed), repeats, rtol, atol, max_repeats)
+        if vector is None:
+            replicator = self.replicator(params, inputs, seed)
+        else:
+            arguments = self._arguments(params, inputs, seed) | self.signature.direction(vector)
+            replicator = Replicator(self._second, arguments)
+        return estimate(replicator, repeats, rtol, atol, max_repeats)
 
     def replicator(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Replicator:
         """Return what runs independent replications of one gradient call, for `estimate` and `check`."""
@@ -273,8 +280,6 @@ class Surrogate(Portable):
             vector: A dict like the gradient. A parameter that it leaves out counts as zero.
             params, inputs, seed: See the class.
         """
-        if not hasattr(vector, "items"):
-            raise GraphError(f"The vector goes in a dict by name, not in a {type(vector).__name__}.")
         product = self._curvature(self._arguments(params, inputs, seed), vector)
         return {name: product[name] for name in dict(vector)}
 

@@ -83,8 +83,8 @@ class Programs:
 
     @_Compiled
     def sums_program(self) -> Program:
-        """See `replicated`. A gradient that is not finite shows in its sums."""
-        status, *gradients = self.calls.gradient(finite=False)
+        """See `replicated`. The derivative is of the request's order. One that is not finite shows in its sums."""
+        status, *gradients = self.calls.gradient(derivative=self.request.order, finite=False)
         return self.backend(replicated(status, gradients[: len(self.request.wrt)]))
 
     def sample_program(self, nodes: tuple[Node, ...], given: Given) -> Program:

@@ -1,4 +1,4 @@
-"""Runs independent replications of one gradient call, for error bars."""
+"""Runs independent replications of one call for a derivative, for error bars."""
 
 import numpy as np
 
@@ -20,7 +20,10 @@ def sums_of(rows: np.ndarray) -> Sums:
 
 
 class Replicator:
-    """Each replication gives a row: the cost, then each parameter's gradient. Moving averages do not learn."""
+    """Each replication gives a row: the cost, then each parameter's gradient. Moving averages do not learn.
+
+    With programs of order 2, a Hessian-vector product takes the gradient's place, and the arguments hold its vector.
+    """
 
     def __init__(self, programs: Programs, arguments: Arguments) -> None:
         self.programs, self._done = programs, 0
@@ -38,9 +41,11 @@ class Replicator:
     def rows(self, count: int) -> np.ndarray:
         """Run `count` replications, and return their rows."""
         programs, calls = self.programs, range(self._done, self._done + count)
-        statuses, *results = programs.gradient_program.repeat(self.arguments, calls)
+        order = programs.request.order
+        program = programs.gradient_program if order == 1 else programs.curvature_program
+        statuses, *results = program.repeat(self.arguments, calls)
         for k in np.flatnonzero(statuses[:, [ERROR, ZERO_PROBABILITIES]].any(1)):
-            programs.examine({**self.arguments, CALL: calls[k]}, statuses[k], 1)
+            programs.examine({**self.arguments, CALL: calls[k]}, statuses[k], order)
         self._done += count
         self._cut_short += statuses[:, CUT_SHORT].sum(0)
         gradients = (x.reshape(count, x.size // count) for x in results[: len(programs.request.wrt)])

@@ -133,6 +133,8 @@ class Signature:
 
     def direction(self, vector: Any) -> Arguments:
         """Return the vector of a Hessian-vector product as the arguments (ALONG, name). What it omits is zero."""
+        if not hasattr(vector, "items"):
+            raise GraphError(f"The vector goes in a dict by name, not in a {type(vector).__name__}.")
         direction = self._no_direction.copy()
         for name, value in vector.items():
             like = direction.get((ALONG, name))

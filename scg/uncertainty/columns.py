@@ -37,6 +37,7 @@ _SURVEY = 1024  # samples, in which to meet all outcomes
 class ResultColumns:
     """The layout of one replication as a row: the cost, then each parameter's flattened gradient.
 
+    For second derivatives, a Hessian-vector product takes the gradient's place.
     It also caches the analyses of the columns that hold for all arguments.
 
     Attributes:
@@ -93,7 +94,8 @@ class ResultColumns:
         Unless `every` is set, those must be half of its elements, or hold half of its variance.
         """
         sentences = []
-        subjects = ["The cost", *(f"The gradient in {name!r}" for name, _, _ in self.layout)]
+        derivative = "gradient" if self.request.order == 1 else "second derivative"
+        subjects = ["The cost", *(f"The {derivative} in {name!r}" for name, _, _ in self.layout)]
         for subject, span in zip(subjects, self.spans):
             which, squares = unreliable[span], moments.squares[span]
             count = np.count_nonzero(which)
@@ -138,7 +140,8 @@ class ResultColumns:
         count = min(self.request.samples, 2)
         tiling = Tiling(self.request.graph, count, count, Sampling())
         with compiling():
-            program = self.calls.means({"cost": outputs.total_cost(self.plan)}, outputs.objectives(self.loss))
+            objectives = outputs.objectives(self.loss, self.request.order)
+            program = self.calls.means({"cost": outputs.total_cost(self.plan)}, objectives)
             averages = self.calls.averages(replace(program, tiling=tiling, hoists_for=count))
         return Exactness([averages.means["cost"], *outputs.gradients_by_param(averages, self.request)])
 

@@ -1,4 +1,4 @@
-"""Estimates a gradient with standard errors, from independent replications of a call."""
+"""Estimates a gradient or a Hessian-vector product with standard errors, from independent replications of a call."""
 
 import math
 import warnings
@@ -30,7 +30,8 @@ class Estimate(Tabular):
     It prints as a table.
 
     Attributes:
-        grad: The mean gradient, by parameter name.
+        grad: The mean gradient, by parameter name. With a `vector`, it is the gradient of the slope along that vector:
+            the Hessian-vector product.
         stderr: The standard error of each element of `grad`.
         cost: The mean total cost.
         cost_stderr: The standard error of `cost`.
@@ -39,6 +40,7 @@ class Estimate(Tabular):
         doubts: Sentences on why an error bar may be too small, or why the run stopped short.
         reached_length: For each loop with `until` and a length, by its line of source, the fraction of the samples that
             took all its steps.
+        order: That of the derivative: 2 with a `vector`, and otherwise 1.
     """
 
     grad: dict[str, np.ndarray]
@@ -49,16 +51,17 @@ class Estimate(Tabular):
     reached: bool | None
     doubts: list[str]
     reached_length: dict[str, float]
+    order: int = 1
 
     def parts(self) -> Sequence[str | Table]:
         rows = [("cost", f"{self.cost:.6g}", f"{self.cost_stderr:.2g}")]
-        for name, values in self.grad.items():
-            errors = self.stderr[name]
+        for param, values in self.grad.items():
+            errors, name = self.stderr[param], f"∂ {param}" if self.order == 1 else f"(H v) {param}"
             if values.size > _MOST_ROWS:
-                label = f"∂ {name}, root mean square of {values.size:,}"
+                label = f"{name}, root mean square of {values.size:,}"
                 rows.append((label, f"{_rms(values):.6g}", f"{_rms(errors):.2g}"))
             else:
-                rows += [(f"∂ {element(name, k)}", f"{x:.6g}", f"{errors[k]:.2g}") for k, x in np.ndenumerate(values)]
+                rows += [(element(name, k), f"{x:.6g}", f"{errors[k]:.2g}") for k, x in np.ndenumerate(values)]
         outcome = {None: "", True: " The precision was reached.", False: " The precision was not reached."}
         table = Table(("", "estimate", "standard error"), rows, (1, 2))
         cut_short = (
@@ -99,9 +102,8 @@ def estimate(
         warnings.warn_explicit(" ".join(diagnostics), UserWarning, *caller())
     mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
     fractions = {str(site): fraction for site, fraction in replicator.reached_length().items()}
-    return Estimate(
-        by_name(mean), by_name(stderr), mean.item(0), stderr.item(0), run.moments.count, reached, diagnostics, fractions
-    )
+    results = by_name(mean), by_name(stderr), mean.item(0), stderr.item(0)
+    return Estimate(*results, run.moments.count, reached, diagnostics, fractions, replicator.programs.request.order)
 
 
 class Replications:
