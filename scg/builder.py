@@ -61,25 +61,18 @@ class Graph(Portable):
             constraint: "positive", (low, high), "simplex" or "cholesky". Values and gradients stay in natural units,
                 and `fit` keeps the value inside.
         """
-        what = self._new("param", name)
-        default = self._default(value, what, self.dtype)
-        rule = parse_constraint(constraint, what)
-        if fault := rule.fault(default):
-            raise GraphError(f"The value of {what} {fault}.")
-        expr = argument(self.declared, name, default.shape, self.dtype, rule.interval)
-        return self.declared.add(Param(name, expr, (), default, rule, labels=labels_of(value)))
+        return self._leaf(Param, name, value, constraint, self.dtype)
 
-    def input(self, name: str, value: Array) -> Expr:
+    def input(self, name: str, value: Array, constraint: Any = None) -> Expr:
         """Declare data, which a call may replace by an array of the same shape.
 
         Args:
             name: Its key in `inputs=`.
             value: Its default value. Integers and booleans keep their type.
+            constraint: "positive", (low, high), "simplex" or "cholesky". Each call checks it, and the compiler uses
+                its range to show that a divisor cannot pass zero.
         """
-        what = self._new("input", name)
-        default = self._default(value, what)
-        expr = argument(self.declared, name, default.shape, default.dtype)
-        return self.declared.add(Input(name, expr, (), default, labels=labels_of(value)))
+        return self._leaf(Input, name, value, constraint)
 
     def deterministic(self, name: str, expr: Array) -> Expr:
         """Name an expression, so that `sample` returns it, pictures show it and errors mention it.
@@ -213,6 +206,16 @@ class Graph(Portable):
             first = self.declared.nodes[name]
             raise GraphError(f"The name {name!r} is taken, by the {first} from {first.site}. Choose another.")
         return f"{kind} {name!r}"
+
+    def _leaf(self, kind: type[Input], name: str, value: Array, constraint: Any, dtype: np.dtype | None = None) -> Expr:
+        """Declare a parameter or an input, whose default value must meet its constraint."""
+        what = self._new(kind.kind, name)
+        default = self._default(value, what, dtype)
+        rule = parse_constraint(constraint, what)
+        if fault := rule.fault(default):
+            raise GraphError(f"The value of {what} {fault}.")
+        expr = argument(self.declared, name, default.shape, default.dtype, rule.interval)
+        return self.declared.add(kind(name, expr, (), default, rule, labels=labels_of(value)))
 
     def _default(self, value: Array, what: str, dtype: np.dtype | None = None) -> np.ndarray:
         """Return a read-only copy of a default value. With no `dtype`, integers and booleans keep their type."""

@@ -137,7 +137,8 @@ def failed(plan: Plan, loss: Loss | None = None) -> Expr:
     """
     unchecked = {node.expr for node in plan.marginals.summed_out if family(node.distribution) in TABULATED}
     elsewhere = [e for x in loss.contributions.values() for e in x.reevaluation.failures] if loss else []
-    return _any([plan.facts.checks.failed(unchecked), *elsewhere])
+    assumptions = plan.facts.checks.broken_assumptions if loss else []
+    return _any([plan.facts.checks.failed(unchecked), *elsewhere, *assumptions])
 
 
 def _summed_costs(plan: Plan, costs: Sequence[Expr]) -> list[Expr]:

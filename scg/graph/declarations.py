@@ -78,22 +78,21 @@ class Cost(Node):
 
 @dataclass(eq=False)
 class Input(Node):
-    """A value that each call supplies, with its default."""
+    """A value that each call supplies, with its default and the set that it must lie in."""
 
     kind = "input"
     value: np.ndarray
+    constraint: Constraint = field(default_factory=Constraint)
     labels: Labels = field(default_factory=dict, kw_only=True)  # of the default value
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r}"
 
 
-@dataclass(eq=False)
 class Param(Input):
     """An input that the objective can be differentiated in: a member of Θ."""
 
     kind = "param"
-    constraint: Constraint
 
 
 @dataclass(eq=False)

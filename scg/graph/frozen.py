@@ -1,7 +1,7 @@
 """A finished graph, and which named nodes reach which."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -34,6 +34,7 @@ class FrozenGraph:
     scopes: Mapping[LoopId, Scope]  # for each loop, the loops around it and then itself
     tokens: Sequence[Expr]  # A program that needs these runs each black box that has state.
     has_black_boxes: bool
+    assumed: Mapping[Expr, Interval] = field(default_factory=dict)  # of inputs, in a copy that only proofs see
 
     def __getstate__(self) -> dict[str, Any]:
         return {x.name: getattr(self, x.name) for x in fields(self)}  # without the caches
@@ -76,7 +77,7 @@ class FrozenGraph:
     @cached_property
     def ranges(self) -> dict[Expr, Interval]:
         """Where each expression's values can lie."""
-        return find_ranges(self.flow)
+        return find_ranges(self.flow, given=self.assumed)
 
     @cached_property
     def random(self) -> set[Expr]:

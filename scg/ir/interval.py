@@ -63,6 +63,9 @@ class Interval(NamedTuple):
     def within(self, other: "Interval") -> bool:
         return other.low <= self.low and self.high <= other.high
 
+    def holds(self, other: "Interval") -> bool:
+        return other.within(self)
+
     def hull(self, other: "Interval") -> "Interval":
         """Return the smallest range that holds both."""
         return Interval(min(self.low, other.low), max(self.high, other.high))

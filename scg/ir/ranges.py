@@ -1,7 +1,7 @@
 """Interval analysis: finds a range that holds each expression's values."""
 
-from collections import Counter
-from collections.abc import Container, Iterable
+from collections import ChainMap, Counter
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
@@ -33,8 +33,18 @@ def _product_range(e: Expr, ranges: dict[Expr, Interval]) -> Interval:
     return ranges[e.args[0]].times(ranges[e.args[1]])
 
 
-def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr, Interval]:
-    """Return a range for each expression, or only for the `wanted` ones, which must include all their inputs."""
+def find_ranges(
+    flow: Flow,
+    wanted: Container[Expr] | None = None,
+    given: Mapping[Expr, Interval] | None = None,
+    rules: Mapping[Expr, Callable[[Expr, Mapping[Expr, Interval]], Interval]] | None = None,
+) -> dict[Expr, Interval]:
+    """Return a range for each expression, or only for the `wanted` ones, which must include all their inputs.
+
+    Some expressions are `given` to lie in a range. Some have `rules`, which are asked where a range holds 0, and may
+    read the ranges of all that the expression is computed from.
+    """
+    given, rules = given or {}, rules or {}
     ranges: dict[Expr, Interval] = {}
     growths: Counter[Expr] = Counter()
 
@@ -56,10 +66,15 @@ def find_ranges(flow: Flow, wanted: Container[Expr] | None = None) -> dict[Expr,
             found = _product_range(e, ranges)
         else:
             found = e.op.interval(e, *(ranges.get(arg, REAL) for arg in e.args))
+        if e in given:
+            found = found.meet(given[e])
+        if e in rules and not found.excludes_zero:
+            found = rules[e](e, ChainMap({e: found}, ranges)).meet(found)
         if ranges.get(e) == found:
             return ()
         ranges[e] = found
-        return [user for _, user in flow.users[e]]
+        # A rule looks past its arguments, so a change of a carry may reach it though they stay the same.
+        return [*(user for _, user in flow.users[e]), *(rules if e.op is CARRY else ())]
 
     flow.run_to_fixed_point(visit)
     return ranges

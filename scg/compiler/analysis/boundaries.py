@@ -5,14 +5,16 @@ expanded into polynomials over whatever cannot be expanded, and compared. A fail
 or a refusal, never bias.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from scg.ir.expr import BOOL, CONSTANT, Expr, topological_order, value_of
+from scg.ir.interval import NONNEGATIVE, Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import NAMED
+from scg.ir.smoothness import nowhere
 
 # {monomial: coefficient}. A monomial is a set of (atom's number, exponent), and a coefficient an array.
 Polynomial = dict[frozenset[tuple[int, int]], Any]
@@ -36,17 +38,23 @@ def branches_agree(test: Expr, first: Expr, second: Expr) -> bool:
     """Return whether the branches are proved equal wherever the two sides of the comparison are."""
     if test.op not in _COMPARISONS:
         return False
-    a, b = test.args
     with np.errstate(all="ignore"):
-        return any(
-            all(_Expansion(case).equal(first, second) for case in cases)
-            for side, other in ((a, b), (b, a))
-            for cases in _solutions(side, other)
-        )
+        return any(all(_Expansion(case).equal(first, second) for case in cases) for cases in solutions(*test.args))
 
 
-def _solutions(side: Expr, value: Expr) -> Iterator[list[dict[Expr, Expr]]]:
-    """Yield ways to solve side = value for a subexpression. Each is a list of substitutions that cover all cases."""
+@np.errstate(all="ignore")
+def are_equal(first: Expr, second: Expr) -> bool:
+    """Return whether two expressions are proved equal, as polynomials."""
+    return _Expansion({}).equal(first, second)
+
+
+def solutions(a: Expr, b: Expr) -> Iterator[list[dict[Expr, Expr]]]:
+    """Yield ways to solve a = b for a subexpression. Each is a list of substitutions that cover all cases."""
+    yield from _solved_for(a, b)
+    yield from _solved_for(b, a)
+
+
+def _solved_for(side: Expr, value: Expr) -> Iterator[list[dict[Expr, Expr]]]:
     for _ in range(_DEPTH):
         if side.op is CONSTANT or not side.is_float:
             return
@@ -112,11 +120,14 @@ class _Expansion:
     def atom(self, identity: Any) -> Polynomial:
         return {frozenset({(self.atoms.setdefault(identity, len(self.atoms)), 1)}): 1.0}
 
+    def can_expand(self, e: Expr) -> bool:
+        return isinstance(e.op, ew.Elementwise) or e.op is NAMED
+
     def expand(self, e: Expr, depth: int) -> Polynomial:
         if e not in self.known:
             if e.op is CONSTANT:
                 expanded = _sum({}, {_ONE: value_of(e).astype(float)}, 1, 0)
-            elif depth and (isinstance(e.op, ew.Elementwise) or e.op is NAMED):
+            elif depth and self.can_expand(e):
                 expanded = self.combine(e, [self.expand(arg, depth - 1) for arg in e.args])
             else:
                 expanded = self.atom(id(e))
@@ -146,6 +157,58 @@ class _Expansion:
             return args[1] if numbers[0] else args[2]
         forms = (frozenset((m, np.shape(x), np.float64(x).tobytes()) for m, x in p.items()) for p in args)
         return self.atom((op, e.attr, *forms))
+
+
+class Crossing(_Expansion):
+    """Expands what follows some switches on their common boundary: just below it, on it, and just above it.
+
+    Any other switch stays an atom, as it may share that boundary.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self, substitution: dict[Expr, Expr], switches: Mapping[Expr, Sequence[int]], ranges: Mapping[Expr, Interval]
+    ) -> None:
+        """`switches` has their values in the three cases."""
+        self.ranges = ranges
+        super().__init__(substitution)
+        self.cases = {e: [{_ONE: float(x)} if x else {} for x in values] for e, values in switches.items()}
+
+    def can_expand(self, e: Expr) -> bool:
+        is_switch = e.op.smoothness.jumps is not nowhere and not (e.op is ew.CAST and e.is_float)
+        return super().can_expand(e) and not is_switch
+
+    @np.errstate(all="ignore")
+    def is_level(self, e: Expr) -> bool | None:
+        """Return whether e is the same in all cases, or None if it cannot be expanded. Call it in topological order."""
+        if not (self.can_expand(e) or (e.op in _CONNECTIVES and e.dtype == BOOL)):
+            return None
+        args = [self.cases.get(arg) or [self.expand(arg, _DEPTH)] * 3 for arg in e.args]
+        first, *others = found = [self.combine(e, list(case)) for case in zip(*args)]
+        if any(len(p) > _TERMS for p in found):
+            return None
+        if any(_sum(first, other, -1, _tolerance(e)) for other in others):
+            self.cases[e] = found
+            return False
+        self.known[e] = first
+        return True
+
+    def combine(self, e: Expr, args: list[Polynomial]) -> Polynomial:
+        if e.op is ew.maximum or e.op is ew.minimum:  # as for max(|x| − λ, 0) at x = 0
+            for p, q in (args, args[::-1]):
+                if self._is_nonnegative(_sum(p, q, -1, 0)):
+                    return p if e.op is ew.maximum else q
+        return super().combine(e, args)
+
+    def _is_nonnegative(self, p: Polynomial) -> bool:
+        """Return whether p is a sum of products of values that are never negative."""
+        atoms = {min(m)[0]: e for e, q in self.known.items() for m in q if q.keys() == {m} and self._is_own_atom(e, m)}
+        factors = (atoms.get(atom) for monomial in p for atom, _ in monomial)
+        signed = all(e is not None and e in self.ranges and self.ranges[e].within(NONNEGATIVE) for e in factors)
+        return signed and all(np.all(x >= 0) for x in p.values())
+
+    def _is_own_atom(self, e: Expr, monomial: frozenset[tuple[int, int]]) -> bool:
+        return monomial == {(self.atoms.get(id(e)), 1)}
 
 
 def _tolerance(e: Expr) -> float:

@@ -2,17 +2,38 @@
 
 import functools
 import operator
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from scg.graph.declarations import Param, Scope, Stochastic, stack_steps
+from scg.graph.declarations import Input, Param, Scope, Stochastic, stack_steps
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, INT, Array, Expr, constant
-from scg.ir.interval import REAL, Interval
+from scg.ir.interval import POSITIVE, REAL, Interval
 from scg.ir.ops.elementwise import cast, where
 from scg.ir.ops.loops import TOTAL
 from scg.ir.ops.markers import NEVER, STOCHASTIC, VALID_INDEX, VIOLATION
+
+_ASSUMPTION = (
+    "The gradient divides by something that is shown to keep its sign only while this input keeps the sign of its "
+    "default. So the value"
+)
+_NEAR_ONE = Interval.closed(0.9999, 1.0001)
+
+
+def _constraints(node: Input) -> Iterator[tuple[Array, Interval, str]]:
+    """Yield (value, domain, description) for what the constraint of an input or a parameter requires.
+
+    A parameter need only lie in its range, so that a finite difference may move one element of it.
+    """
+    e, constraint = node.expr, node.constraint
+    if constraint.interval is not REAL:
+        yield e, constraint.interval, "By its constraint, the value"
+    if constraint.name == "simplex" and not isinstance(node, Param):
+        yield e.sum(-1), _NEAR_ONE, "By its constraint, the sum along the last axis"
+    if constraint.name == "cholesky" and not isinstance(node, Param):
+        yield np.linalg.diagonal(e), POSITIVE, "By its constraint, the diagonal"
+        yield np.triu(e, 1), Interval.closed(0.0, 0.0), "By its constraint, a value above the diagonal"
 
 
 def _violation(value: Expr, domain: Interval, what: str, scope: Scope, culprit: Expr) -> Expr:
@@ -41,9 +62,20 @@ def takes_steps(scope: Scope, least: Array) -> Expr:
 
 
 class Checks:
-    """The requirements on all that some roots need: arguments' domains, constraints, indices and loops' room."""
+    """The requirements on all that some roots need: arguments' domains, constraints, indices and loops' room.
 
-    def __init__(self, graph: FrozenGraph, roots: Sequence[Expr], given: Collection[Expr] = ()) -> None:
+    Attributes:
+        broken_assumptions: For each input whose sign a proof has `assumed`, whether it has another. Only a derivative
+            needs these.
+    """
+
+    def __init__(
+        self,
+        graph: FrozenGraph,
+        roots: Sequence[Expr],
+        given: Collection[Expr] = (),
+        assumed: Mapping[Expr, Interval] | None = None,
+    ) -> None:
         self.needed = graph.flow.upstream([*roots, *graph.tokens], lambda e, i: e not in given)
         baselines = [node.baseline.expr for node in graph.stochastic if node.expr in self.needed]
         checked = self.needed | graph.flow.upstream(
@@ -61,8 +93,8 @@ class Checks:
             wanted: list[tuple[Expr, Interval, str]] = []
             if isinstance(node, Stochastic):
                 wanted += node.requirements
-            elif isinstance(node, Param) and node.constraint.interval is not REAL:
-                wanted.append((e, node.constraint.interval, "By its constraint, the value"))
+            elif isinstance(node, Input):
+                wanted += _constraints(node)
             elif e.op is VALID_INDEX and e in checked:
                 valid, scope = e.attr
                 wanted += [] if _is_certain(e.args[0], valid, graph, given) else [(e.args[0], valid, "An index")]
@@ -75,6 +107,10 @@ class Checks:
                     )  # a count, which shards can sum
                     self.indices += [stack_steps(where(failed, np.nan, 0.0), scope)] if e.op is VALID_INDEX else []
                 self._requirers.setdefault(flags[value, domain, scope], []).append(e)
+        self.broken_assumptions: list[Expr] = []
+        for e, sign in (assumed or {}).items():
+            self.culprits[id(e)] = e
+            self.broken_assumptions.append(_violation(e, sign, _ASSUMPTION, (), e).sum() > 0)
         # For each loop with `until`, whether it takes all its steps. With no length, it has then run out of room.
         self.cut_short: list[Expr] = []
         self.overruns: set[Expr] = set()

@@ -6,6 +6,7 @@ Analysis comes before any rewrite, so that no simplification can hide a jump.
 from dataclasses import dataclass
 from functools import cached_property
 
+from scg.compiler.analysis.assumptions import smoothness_of
 from scg.compiler.analysis.checks import Checks
 from scg.compiler.analysis.repetition import refuse_repeated_log_probs
 from scg.compiler.analysis.smoothness import Smoothness
@@ -15,7 +16,7 @@ from scg.compiler.request import Request
 
 @dataclass(frozen=True, eq=False)
 class Facts:
-    """The results of the analyses. None depends on which parameters the gradient is taken in."""
+    """The results of the analyses. Only the signs that they assume of inputs depend on `wrt`."""
 
     request: Request
     checks: Checks  # what each call must find true, and what the costs need
@@ -31,4 +32,5 @@ def analyse(request: Request) -> Facts:
     """Find the requirements and the jumps of all that the selected costs need."""
     graph = request.graph
     refuse_repeated_log_probs(graph, request.costs)
-    return Facts(request, Checks(graph, request.stacked_costs), Smoothness(graph, request.costs, request.order))
+    smoothness = smoothness_of(request)
+    return Facts(request, Checks(graph, request.stacked_costs, assumed=smoothness.graph.assumed), smoothness)

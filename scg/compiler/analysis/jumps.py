@@ -5,14 +5,17 @@ patterns that span several operations. It sees the user's expressions before any
 cannot hide a jump.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from scg.compiler.analysis.boundaries import branches_agree, tests_in
 from scg.compiler.analysis.matrices import Matrices
+from scg.compiler.analysis.norms import Norms
+from scg.compiler.analysis.signs import tightened_ranges
+from scg.compiler.analysis.vanishing import VanishingSteps
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr, constant
 from scg.ir.flow import differentiable
-from scg.ir.interval import POSITIVE, REAL, UNIT
+from scg.ir.interval import POSITIVE, REAL, UNIT, Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.linalg import CHOLESKY, DET, LOG_DET, MatrixPrimitive
@@ -36,13 +39,20 @@ class Jumps:
     """
 
     def __init__(self, graph: FrozenGraph) -> None:
-        flow, self.ranges = graph.flow, graph.ranges
+        flow = graph.flow
+        self.ranges: Mapping[Expr, Interval] = graph.ranges
         sources = [e for e in flow.order if e.op is BLACKBOX or (e.is_float and any(x.op is NOISE for x in e.args))]
         sources += [e for e in flow.order if e.op is NOISE]
         sources += [node.expr for node in graph.stochastic if not node.distribution.discrete]
         discrete = {node.expr for node in graph.stochastic if node.distribution.discrete}
         self.continuous = flow.downstream(sources, lambda e, i: differentiable(e, i) and e not in discrete)
-        self.matrices = Matrices(self.ranges, self.continuous)
+        self.matrices = Matrices(flow, self.ranges, self.continuous)
+        if divisors := [x for e in flow.order if e in self.continuous for x in self._unsigned_divisors(e)]:
+            roots = [e.args[0] for e in flow.order if e in self.continuous and e.op is ew.sqrt]
+            self.ranges = tightened_ranges(flow, self.ranges, [*divisors, *roots], graph.assumed)
+            if self.ranges is not graph.ranges:
+                self.matrices = Matrices(flow, self.ranges, self.continuous)
+        self.norms = Norms(flow, self.ranges, self.continuous, self._keeps_sign)
         self.facts = ArgumentFacts(
             self.ranges.__getitem__, self.continuous.__contains__, self._keeps_sign, self.matrices.stays_invertible
         )
@@ -52,9 +62,15 @@ class Jumps:
         self.may_be_nan = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC and e not in guards)
         partial = (e for e in self.continuous if e.is_float and not e.op.smoothness.is_total(e))
         self.nan_may_move = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC)
+        self.vanishing = VanishingSteps(graph, self.may_be_nan)
 
     def steps(self, e: Expr) -> Iterable[Expr]:
         """Return the arguments that no pathwise derivative may reach, because e may jump in them."""
+        args = self._switched(e)
+        return () if args and self.vanishing.includes(e) else args
+
+    def _switched(self, e: Expr) -> Sequence[Expr]:
+        """Return the arguments in which e itself may jump, whatever becomes of that jump."""
         if not e.op.smoothness.is_declared:  # It may even jump everywhere, so no probe can clear it.
             return e.args
         args = e.op.jumps(e, self.ranges.__getitem__)
@@ -80,6 +96,11 @@ class Jumps:
 
     def poles(self, e: Expr) -> list[Expr]:
         """Return the arguments that no pathwise derivative may reach, because e divides by them and they can pass 0."""
+        divisors = self._unsigned_divisors(e)
+        return [] if divisors and self.norms.avoids(e, 1) else divisors
+
+    def _unsigned_divisors(self, e: Expr) -> list[Expr]:
+        """Return e's divisors that are not proved to stay away from 0 for all draws."""
         divisors = _negative_logs(e.args[0]) if e.op is ew.exp else e.op.poles(e, self.ranges.__getitem__)
         is_safe = self.matrices.stays_invertible if isinstance(e.op, MatrixPrimitive) else self._keeps_sign
         return [arg for arg in divisors if not is_safe(arg)]
@@ -88,8 +109,13 @@ class Jumps:
         """Return the arguments that no pathwise second derivative may reach, because e may have a kink or a cusp."""
         if not any(arg in self.continuous for arg in e.args):
             return []
+        if self._switched(e) and self.vanishing.includes(e):  # A step of height 0 is a kink.
+            return list(e.args)
+        if (divisors := self._unsigned_divisors(e)) and self.norms.avoids(e, 1):
+            return [] if self.norms.avoids(e, 2) else divisors
         declared = e.op.smoothness
-        return list(e.args) if declared.kinks(e, self.facts) or declared.cusps(e, self.facts) else []
+        is_rough = declared.kinks(e, self.facts) or declared.cusps(e, self.facts)
+        return list(e.args) if is_rough and not self.norms.is_smooth_length(e) else []
 
     def what_matters(self, e: Expr, i: int, source: Expr) -> Iterable[Expr]:
         """Return the expressions to search for jumps in place of `source`, which is input i of e.
@@ -135,7 +161,7 @@ class Jumps:
         factors, seen = [e], {e}
         while factors:
             e = factors.pop()
-            if e not in self.continuous or self.ranges[e].excludes_zero:
+            if e not in self.continuous or self.ranges[e].excludes_zero or self.matrices.is_positive_variance(e):
                 continue
             if e.op in (DET, LOG_DET) and self.matrices.stays_invertible(e.args[0]):
                 continue

@@ -8,13 +8,15 @@ from enum import IntEnum
 
 import numpy as np
 
+from scg.compiler.analysis.kernels import Kernels
 from scg.ir.expr import CONSTANT, Expr, topological_order, value_of
+from scg.ir.flow import Flow
 from scg.ir.interval import NONNEGATIVE, POSITIVE, Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.linalg import CHOLESKY, SOLVE
 from scg.ir.ops.markers import NAMED, STOCHASTIC
 from scg.ir.ops.reductions import MATMUL
-from scg.ir.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, pad_rank, scalar_of
+from scg.ir.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, broadcast, pad_rank, scalar_of
 
 _DEPTH = 8  # of the operations looked through
 _NON_MONOTONIC = (ew.power, ew.sin, ew.cos, ew.cosh)  # smooth functions that turn back, as those with a kink may
@@ -56,13 +58,22 @@ def _constant_part(a: Expr) -> tuple[np.ndarray, Expr] | None:
 class Matrices:
     """Proofs about matrices, from the ranges of a graph's expressions and from what a continuous draw reaches."""
 
-    def __init__(self, ranges: Mapping[Expr, Interval], continuous: Collection[Expr]) -> None:
-        self.ranges, self.continuous = ranges, continuous
+    def __init__(self, flow: Flow, ranges: Mapping[Expr, Interval], continuous: Collection[Expr]) -> None:
+        self.ranges, self.continuous, self.kernels = ranges, continuous, Kernels(flow, ranges)
+
+    def is_positive_variance(self, x: Expr) -> bool:
+        """Return whether x is a positive number plus a quadratic form or a diagonal element, as in `h @ p @ h + r`."""
+        orders = (x.args, x.args[::-1]) if x.op is ew.add else ()
+        return any(
+            self.ranges[a].within(POSITIVE) and b.size == 1 and self.kernels.is_semidefinite(b) for a, b in orders
+        )
 
     def stays_invertible(self, a: Expr, depth: int = _DEPTH) -> bool:
         """Return whether it is proved that no continuous draw can make the matrix singular."""
         a = _bare(a)
         if a not in self.continuous or a.op is CHOLESKY or self._definiteness(a, depth) is _Definiteness.POSITIVE:
+            return True
+        if a.shape[-1] == 1 and self.is_positive_variance(a):
             return True
         if a.shape[-1] == 1 or not depth:
             return a.shape[-1] == 1 and self.ranges[a].excludes_zero
@@ -141,8 +152,9 @@ class Matrices:
             definite = value.size and np.isfinite(value).all() and np.linalg.eigvalsh(value + value.mT).min() > 0
             return _Definiteness.POSITIVE if definite else _Definiteness.UNKNOWN
         if a.op is ew.add:
-            forms = [of(x) for x in a.args]
-            return max(forms) if min(forms) else _Definiteness.UNKNOWN
+            best, other = sorted(zip(map(of, a.args), a.args), key=lambda pair: -pair[0])
+            if best[0] and (other[0] or self.kernels.is_semidefinite(broadcast(other[1], a.shape))):
+                return best[0]
         if a.op is ew.multiply or a.op is ew.divide:
             for x, y in (a.args, a.args[::-1])[: 2 if a.op is ew.multiply else 1]:
                 if _is_scalar(y):
