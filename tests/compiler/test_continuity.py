@@ -96,8 +96,8 @@ def matern(d, order, a=1.0):
     return (1 + a * r + r**2 / 3 if order == 5 else 1 + a * r) * exp(-(order**0.5) * d)
 
 
-def squares(z):
-    return np.sum(z**2, 1)[:, None] + np.sum(z**2, 1) - 2 * z @ z.T
+def squares(z, twice=2):
+    return np.sum(z**2, 1)[:, None] + np.sum(z**2, 1) - twice * z @ z.T
 
 
 def kalman(update, noise=lambda u: np.diag(exp(u[:2]))):
@@ -121,6 +121,15 @@ def two_sensors(g, t, u):
     return g.scan(step, np.eye(2), length=5)[1]
 
 
+def one_sensor(g, t, u):
+    def step(p, _):
+        p = F @ p @ F.T + exp(u[0]) * np.eye(2)
+        s = H[0] @ p @ H[0] + t
+        return p - np.outer(p @ H[0], p @ H[0]) / s, 1 / np.sqrt(s)
+
+    return g.scan(step, np.eye(2), length=5)[1]
+
+
 def first_state(g, t, u):
     def step(p, _):
         p = F @ p @ F.T + exp(u[0]) * np.eye(2)
@@ -136,6 +145,7 @@ def first_state(g, t, u):
         "of an input": gp(lambda x, a, b, u: a * exp(-((x[:, None] - x) ** 2) / (2 * b**2)) + b),
         "relevance": gp(lambda x, a, b, u: exp(-(((z := x[:, None] * u)[:, None] - z) ** 2).sum(-1))),
         "expanded": gp(lambda x, a, b, u: exp(-0.5 * squares(x[:, None] * u))),
+        "clipped": gp(lambda x, a, b, u: exp(-np.sqrt(np.maximum(squares(x[:, None] * u), 0)))),
         "matern 3/2": gp(lambda x, a, b, u: a * matern(abs(GAPS) / b, 3)),
         "matern 5/2": gp(lambda x, a, b, u: a * matern(abs(x[:, None] - x) / b, 5)),
         "periodic": gp(lambda x, a, b, u: exp(-2 * np.sin(np.pi * abs(GAPS) / a) ** 2 / b) * exp(-abs(GAPS))),
@@ -147,12 +157,14 @@ def first_state(g, t, u):
         "symmetric kalman": kalman(lambda p, k, s, r: p - k @ s @ k.T),
         "joseph": kalman(lambda p, k, s, r: (a := np.eye(2) - k @ H) @ p @ a.T + r * k @ k.T),
         "two sensors": two_sensors,
+        "one sensor": one_sensor,
         "first state": first_state,
     },
     {
         "growing": gp(lambda x, a, b, u: exp(GAPS**2 / b)),
         "signed scale": gp(lambda x, a, b, u: exp(-(GAPS**2) * u[0])),
         "signed amplitude": gp(lambda x, a, b, u: u[0] * exp(-(GAPS**2))),
+        "clipped too soon": gp(lambda x, a, b, u: exp(-np.maximum(squares(x[:, None] * u, 3), 0))),
         "cubic": gp(lambda x, a, b, u: exp(-(abs(GAPS) ** 3) / b)),
         "quartic": gp(lambda x, a, b, u: exp(-(((x[:, None] - x) / b) ** 4))),
         "scale per column": gp(lambda x, a, b, u: exp(-(GAPS**2) / (b + x**2))),
@@ -230,6 +242,7 @@ def path(g, t, u):
     {
         "sharpe": drawn(lambda x, g: sharpe(x), 6),
         "portfolio": drawn(lambda x, g: sharpe(exp(x) @ g.param("w", np.ones(3))), (20, 3)),
+        "correlated": lambda g, t, u: sharpe(g.stochastic("r", scg.MultivariateNormal(u, np.eye(3) + 1), (9, 3))[:, 0]),
         "path": path,
         "direction": lambda g, t, u: exp(u / norm(u)),
         "reciprocal": drawn(lambda x, g: (x @ x) ** -0.5, 5),

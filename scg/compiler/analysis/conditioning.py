@@ -13,18 +13,18 @@ from scg.ir.expr import CONSTANT, Expr, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.linalg import SOLVE
 from scg.ir.ops.markers import NAMED
-from scg.ir.ops.reductions import MATMUL
+from scg.ir.ops.reductions import MATMUL, SUM
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 
 _MOVES = (NAMED, RESHAPE, TRANSPOSE)
-_RATIONAL = (*_MOVES, BROADCAST, SLICE, MATMUL, SOLVE, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide)
+_RATIONAL = (*_MOVES, BROADCAST, SLICE, SUM, MATMUL, SOLVE, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide)
 _OPERATIONS = 40  # the most that an update takes
 _TOLERANCE = 1e-9  # relative to what the update subtracts
 
 
 def conditioned_from(e: Expr) -> Iterator[tuple[Expr, Expr]]:
     """Yield each (P, R) from which e is proved to be that update."""
-    if e.op not in (ew.add, ew.subtract, ew.multiply, ew.divide, MATMUL) or e.size != e.shape[-1] ** 2:
+    if e.op not in (ew.add, ew.subtract, ew.multiply, ew.divide, MATMUL) or e.size != e.shape[-1] ** 2 or not e.size:
         return
     nearby = [e]
     for x in itertools.islice(nearby, _OPERATIONS):
@@ -38,6 +38,18 @@ def conditioned_from(e: Expr) -> Iterator[tuple[Expr, Expr]]:
                 yield from ((p, noise) for p, h in views if _is_update(e, p, h, signal, noise))
 
 
+def quadratic_form(e: Expr) -> tuple[Expr, Expr] | None:
+    """Return (P, h) if e is `h @ P @ h`, for one vector h."""
+    if e.op is not SUM or e.args[0].op is not ew.multiply or e.args[0].ndim != 1:
+        return None
+    for image, h in (e.args[0].args, e.args[0].args[::-1]):
+        if (product := _unmoved(image)).op is MATMUL and product.ndim == 2 and image.shape == h.shape:
+            left, right = product.args
+            if left is h[None] or right is h[:, None]:
+                return right if left is h[None] else left, h
+    return None
+
+
 def _unmoved(e: Expr) -> Expr:
     while e.op in _MOVES:
         e = e.args[0]
@@ -49,6 +61,8 @@ def _views(signal: Expr, size: int) -> list[tuple[Expr, Expr | range | None]]:
     guesses: list[tuple[Expr, Expr | range | None]] = [(signal, None)]
     if signal.op is SLICE:
         guesses.append((signal.args[0], signal.attr[-1]))
+    elif form := quadratic_form(signal):
+        guesses.append(form)
     elif signal.op is MATMUL:
         left, right = signal.args
         if (inner := _unmoved(left)).op is MATMUL:
@@ -62,7 +76,8 @@ def _is_update(e: Expr, p: Expr, h: Expr | range | None, signal: Expr, noise: Ex
     """Return whether e is the update, and the signal H P Hᵀ, at random symmetric P and R and a random H."""
     rng, n, m = np.random.default_rng(0), e.shape[-1], round(noise.size**0.5)
     values = {_unmoved(h): rng.normal(size=_unmoved(h).shape)} if isinstance(h, Expr) else {}
-    if m * m != noise.size or p.shape[-2:] != (n, n):
+    fits = h.size == m * n if isinstance(h, Expr) else h is None or max(h, default=n) < n
+    if not fits or m * m != noise.size or p.shape[-2:] != (n, n):
         return False
     for x, rows in ((p, n), (noise, m)):
         root = rng.normal(size=(rows, 2 * rows))
@@ -86,7 +101,9 @@ def _evaluate(roots: Sequence[Expr], values: dict[Expr, np.ndarray]) -> bool:
             return False
         args = [values[arg] for arg in x.args]
         with np.errstate(all="ignore"):
-            if x.op is SOLVE:  # Its own rule would round to the graph's dtype.
+            if x.op is SUM:  # The rules of these two would round to the graph's dtype.
+                values[x] = args[0].sum(x.attr, keepdims=True)
+            elif x.op is SOLVE:
                 if x.attr != "all" or not np.linalg.det(args[0]).all():
                     return False
                 values[x] = np.linalg.solve(*args)

@@ -1,8 +1,8 @@
 """Finds where one operation is discontinuous in a continuous draw.
 
-It applies each primitive's declaration (see `scg.ir.smoothness`) to what is known about its arguments, and adds a few
-patterns that span several operations. It sees the user's expressions before any rewrite, so that a simplification
-cannot hide a jump.
+It applies each primitive's declaration (see `scg.ir.smoothness`) to what is known about its arguments, and adds the
+proofs that span several operations: `signs`, `matrices`, `norms`, `boundaries` and `vanishing`. It sees the user's
+expressions before any rewrite, so that a simplification cannot hide a jump.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence

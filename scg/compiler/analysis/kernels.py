@@ -6,13 +6,15 @@ Gram matrices, congruences and Kalman's update. A loop's carry is proved by indu
 """
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from scg.compiler.analysis.boundaries import are_equal
-from scg.compiler.analysis.conditioning import conditioned_from
+from scg.compiler.analysis.conditioning import conditioned_from, quadratic_form
 from scg.compiler.analysis.elements import Element
 from scg.ir.decompose.elimination import identity
 from scg.ir.expr import CONSTANT, Expr, value_of
@@ -75,7 +77,8 @@ class Kernels:
         if op is AT_STEP:
             return self._semidefinite(Element(e.args[0], (("step", id(e)), *x.index)))
         if op is SUM:
-            return self._semidefinite(_any_term(x))
+            form = quadratic_form(e)
+            return self.is_semidefinite(form[0]) if form else self._semidefinite(_any_term(x))
         if is_matrix and self._follows_by_matrix_algebra(e):
             return True
         if op in (MATMUL, ew.multiply, ew.divide):
@@ -156,7 +159,7 @@ class Kernels:
     def _conditional(self, x: Element, sign: int) -> bool:
         """Return whether sign · x is symmetric and conditionally positive."""
         op = x.expr.op
-        if _is_scalar(x) or (self._sign(x) == -sign and self._distance(x)):
+        if _is_scalar(x) or (sign < 0 and _is_expanded_square(x)) or (self._sign(x) == -sign and self._distance(x)):
             return True
         if op is CONSTANT:
             return _holds(x, lambda a, error: _has_no_negative_eigenvalue(sign * _centred(a), error))
@@ -166,6 +169,8 @@ class Kernels:
             terms = list(_terms(x, sign))
             _remove_pairs(terms, lambda a, b: a[1] == b[1] and _mirror(a[0], b[0]))
             return all(self._conditional(*term) for term in terms)
+        if op is ew.maximum and sign < 0:  # which only undoes rounding
+            return any(scalar_of(b.expr) == 0 and _is_expanded_square(a) for a, b in (x.args, x.args[::-1]))
         if sign > 0 and self._semidefinite(x):
             return True
         if op is ew.multiply and sign < 0 and x.args[0] == x.args[1]:
@@ -238,6 +243,28 @@ def _factors(x: Element) -> Iterator[tuple[Element, int]]:
             pending += [(y.args[0], power), (y.args[1], power if y.expr.op is ew.multiply else -power)]
         else:
             yield y, power
+
+
+def _is_expanded_square(x: Element) -> bool:
+    """Return whether x is |a − b|² for a row's point a and a column's point b, written as |a|² + |b|² − 2 a · b."""
+    terms = list(_terms(x, 1))
+    for (a, one), (b, other), (cross, sign) in itertools.permutations(terms if len(terms) == 3 else [], 3):
+        outer = [(cross, 1)] if cross.expr.op is MATMUL else list(_factors(cross))
+        products = [y for y, power in outer if y.expr.op is MATMUL and power > 0]
+        if not (one == other == len(products) == 1 and a.expr.op is SUM and len(a.expr.attr) == 1 and _mirror(a, b)):
+            continue
+        squares = [y.term([("term", id(products[0].expr))]) for y in (a, b)]
+        if all(map(_is_square, squares)):
+            surplus = Counter([*outer, *_factors(products[0])])
+            surplus.subtract([(products[0], 1), *(factor for y in squares for factor in _factors(y.args[0]))])
+            left = [(scalar_of(y.expr), power, n) for (y, power), n in surplus.items() if n]
+            return left == [(-2 * sign, 1, 1)]
+    return False
+
+
+def _is_square(x: Element) -> bool:
+    is_power = x.expr.op is ew.power and scalar_of(x.expr.args[1]) == 2
+    return is_power or (x.expr.op is ew.multiply and x.args[0] == x.args[1])
 
 
 def _remove_pairs(items: list[Any], belong_together: Rule) -> None:

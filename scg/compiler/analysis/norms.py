@@ -18,7 +18,7 @@ from scg.ir.interval import Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import AT_STEP, CARRY, STACK, LoopResult, runs_in_full
-from scg.ir.ops.markers import Marker
+from scg.ir.ops.markers import IMAGE, Marker
 from scg.ir.ops.noise import NOISE
 from scg.ir.ops.reductions import CUMSUM, LOGSUMEXP, MATMUL, MAX, MIN, SUM, count
 from scg.ir.ops.scales import PRESUMED
@@ -131,6 +131,8 @@ class Norms:
 
         if op is NOISE:
             return _Density(e)
+        if e in self._preimages:
+            return of(Element(self._preimages[e], x.index[:-2] + x.index[-1:]))
         if op is STACK and runs_in_full(e.args[0]):  # Each step has noise of its own. The loop's id is its symbol.
             renamed = [{e.args[0].attr if k == x.index[0] else k for k in symbols} for symbols in (axes, vector)]
             return self._density(Element(e.args[1], x.index), renamed[0], renamed[1], depth - 1)
@@ -157,6 +159,12 @@ class Norms:
             elif other.expr not in self.continuous and vector.isdisjoint(other.symbols | other.expr.loops):
                 return found._replace(may_collapse=True)
         return None
+
+    @cached_property
+    def _preimages(self) -> dict[Expr, Expr]:
+        """For each product `z[..., None, :] @ a` that is marked as an invertible map, its z."""
+        pairs = ((Element.any_of(e).expr, e.args[1]) for e in self.flow.order if e.op is IMAGE)
+        return {e: z for e, z in pairs if e.shape == (*z.shape[:-1], 1, z.shape[-1])}
 
     def _is_nonzero(self, e: Expr) -> bool:
         e = e.args[0] if e.op is PRESUMED else e  # A draw's scale may be 0 after all.

@@ -18,7 +18,7 @@ from scg.ir.ops.lookup import GATHER, positions
 from scg.ir.ops.reductions import MAX, MIN, SUM
 from scg.ir.ops.shapes import scalar_of
 
-_FOLLOWED = 40  # expressions, after which a proof gives up
+_FOLLOWED = 16  # expressions, after which a proof gives up
 _DEPTH = 24  # of the operations by which two elements are compared
 # The value of each switch where its first side is below, at, and above its second.
 _CASES: dict[Primitive, tuple[int, int, int]] = {
