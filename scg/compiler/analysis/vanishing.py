@@ -7,7 +7,7 @@ sides of the switch's boundary.
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 
 from scg.compiler.analysis.boundaries import Crossing, solutions
 from scg.compiler.analysis.elements import Element
@@ -19,6 +19,7 @@ from scg.ir.ops.reductions import MAX, MIN, SUM
 from scg.ir.ops.shapes import scalar_of
 
 _FOLLOWED = 16  # expressions, after which a proof gives up
+_FAILURES = 48  # After so many failed proofs, no more are tried. That bounds the compile time.
 _DEPTH = 24  # of the operations by which two elements are compared
 # The value of each switch where its first side is below, at, and above its second.
 _CASES: dict[Primitive, tuple[int, int, int]] = {
@@ -35,11 +36,17 @@ class VanishingSteps:
 
     def __init__(self, graph: FrozenGraph, may_be_nan: Collection[Expr]) -> None:
         self.graph, self.flow, self.may_be_nan = graph, graph.flow, may_be_nan
-        self.includes = cache(self._includes)
+        self._verdicts: dict[Expr, bool] = {}
+        self._failures = 0
 
-    def _includes(self, switch: Expr) -> bool:
-        if switch.op not in _CASES:
-            return False
+    def includes(self, switch: Expr) -> bool:
+        """Return whether the switch's step is proved to have height 0."""
+        if switch.op in _CASES and switch not in self._verdicts and self._failures < _FAILURES:
+            self._verdicts[switch] = self._prove(switch)
+            self._failures += not self._verdicts[switch]
+        return self._verdicts.get(switch, False)
+
+    def _prove(self, switch: Expr) -> bool:
         tests = [switch] if switch.op is ew.equal else self._equalities(switch)
         if tests and all(map(self._selects_its_extreme, tests)) and self._only_feeds(switch, tests):
             return True
