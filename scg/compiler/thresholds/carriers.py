@@ -51,7 +51,23 @@ class Carrier:
 
     def can_be(self, point: Expr) -> Expr:
         """Return whether the draw is made at all, and the point lies inside its support."""
-        return ew.absolute(point) < np.inf
+        tests = [ew.absolute(point) < np.inf, *(x > 0 for x in self.margins_to_ends(point))]
+        return functools.reduce(ew.bitwise_and, [*tests, *self.conditions])
+
+    @property
+    def conditions(self) -> list[Expr]:
+        """Formulas that all hold where the draw is made."""
+        return []
+
+    @property
+    def interior(self) -> Expr:
+        """Any point inside the support. It reads no noise of the carrier's own."""
+        return constant(0, self.sampled.dtype)
+
+    @property
+    def spread(self) -> Expr:
+        """Roughly, how far its values lie apart."""
+        raise NotImplementedError
 
     def margins_to_ends(self, point: Expr) -> list[Expr]:
         """Return how far the point lies within each finite end of the support."""
@@ -129,18 +145,32 @@ class Coordinate(Carrier):
 
     @property
     def dispersions(self) -> list[Expr]:
-        per_element = (x for x in self.node.distribution.dispersions if np.ndim(x) <= self.node.expr.ndim)
-        return list(map(self._of, per_element))
+        scales = [self._of(x) for x in self.node.distribution.dispersions if np.ndim(x) <= self.node.expr.ndim]
+        low, high = self._ends
+        return scales if low is None or high is None else [*scales, high - low]
+
+    @cached_property
+    def _ends(self) -> list[Expr | None]:
+        return [None if is_infinite(x) else self._of(x) for x in self.node.distribution.bounds()]
 
     def margins_to_ends(self, point: Expr) -> list[Expr]:
-        low, high = self.node.distribution.bounds()
-        above = [] if is_infinite(low) else [point - self._of(low)]
-        return above if is_infinite(high) else [*above, self._of(high) - point]
+        low, high = self._ends
+        return [*([] if low is None else [point - low]), *([] if high is None else [high - point])]
 
-    def can_be(self, point: Expr) -> Expr:
-        tests = [super().can_be(point), *(x > 0 for x in self.margins_to_ends(point))]
-        steps = (frame.active for frame in self.node.scope if frame.active is not None)
-        return functools.reduce(ew.bitwise_and, [*tests, *(self.formulas.leaf(self.element.of(e)) for e in steps)])
+    @property
+    def conditions(self) -> list[Expr]:
+        return [self.formulas.leaf(self.element.of(x.active)) for x in self.node.scope if x.active is not None]
+
+    @property
+    def interior(self) -> Expr:
+        low, high = self._ends
+        if low is None:
+            return super().interior if high is None else high - 1
+        return low + 1 if high is None else 0.5 * (low + high)
+
+    @property
+    def spread(self) -> Expr:
+        return self.dispersions[-1] if self.dispersions else constant(1, self.sampled.dtype)
 
 
 class GaussianDraw:
@@ -216,7 +246,7 @@ class Projection(Carrier):
         self.is_conditional = False  # whether `cdf` must hold the rest of the noise fixed even so
         self._jacobian = self._jacobian_of(sampled)
         self._variance = self._total(self._jacobian * self._jacobian)
-        self._scale = np.sqrt(self._variance)
+        self._scale = ew.sqrt(self._variance)
         means = {x: self.formulas.leaf(e.of(draw.mean(e.expr))) for x, e in self.forms(draw, sampled).items()}
         self._mean = rewrite([sampled], replaced=means)[0]
 
@@ -273,6 +303,10 @@ class Projection(Carrier):
     @property
     def dispersions(self) -> list[Expr]:
         return [self._variance]
+
+    @property
+    def spread(self) -> Expr:
+        return self._scale
 
     @property
     def direction(self) -> Expr:

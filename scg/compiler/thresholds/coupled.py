@@ -277,9 +277,10 @@ def _coinciding(
         drifts.append(reshape(broadcast(ew.cast(drift, point.dtype), full_shape), (len(point), own.size)))
     count, drift = (table.arranged(arrays).sum(1) for arrays in (counts, drifts))
     is_tied, eps = count > 1, float(np.finfo(point.dtype).eps)
-    # Two roots meet by chance now and then, though not in two samples of a tile.
-    others = LEAVE_ONE_OUT_SUM.make(ew.cast(is_tied, INT))
-    is_tied &= (others > 0) | ((LEAVE_ONE_OUT_SUM.make(ew.cast(count, INT) + 1) == 0) & (point.dtype != FLOAT32))
+    if any(root.surface.has_other_noise for root in roots):
+        # Two roots meet by chance now and then, though not in two samples of a tile, or in float32 in many.
+        others, samples = (LEAVE_ONE_OUT_SUM.make(x) for x in (ew.cast(is_tied, INT), ew.cast(count >= 0, INT)))
+        is_tied &= 16 * others > 16 + samples if point.dtype == FLOAT32 else (others > 0) | (samples == 0)
     # The gain makes a relative drift of √ε count as more than rounding.
     scaled = ew.where(is_tied, 100 * eps**0.5 * drift, 0.0)
     return count, [ZeroProbability(is_tied, scaled, coupled.surfaces[0][0], _TIED.format(coupled.node.name))]

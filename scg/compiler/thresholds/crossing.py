@@ -8,7 +8,6 @@ import numpy as np
 
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds import algebra
-from scg.compiler.thresholds.carriers import Coordinate
 from scg.compiler.thresholds.formulas import Formulas
 from scg.compiler.thresholds.surfaces import Surface
 from scg.ir.expr import FLOAT32, INT, Expr, constant
@@ -56,13 +55,12 @@ def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool, others: S
         is_valid = formulas.static(piece.mask) & carrier.can_be(inside - nudge) & carrier.can_be(inside + nudge)
         for earlier in found:  # A double root counts once.
             is_valid &= ~(earlier.is_valid & (earlier.root == root))
-        root, inside = (ew.where(is_valid, x, sampled) for x in (root, inside))
+        root, inside = (ew.where(is_valid, x, carrier.interior) for x in (root, inside))
         # With a detached carrier, the score accounts for its distribution, and only the root's own motion is left.
         below = carrier.cdf(inside) if is_pathwise else detach(carrier.density(inside)) * inside
         for margin in to_ends:  # In `floor(t + u)`, one root leaves the support as another enters. Each counts a half.
-            below = ew.where(
-                margin == 0, detach(0.5 * np.sign(sampled - root) * carrier.density(inside)) * margin, below
-            )
+            half = detach(0.5 * np.sign(sampled - root) * carrier.density(inside))
+            below = ew.where(margin == 0, half * margin, below)
         weight = constant(1, root.dtype)
         if piece.is_periodic:
             ends = (algebra.substitute(formula, surface.level, level + side * np.sign(slope)) for side in (-0.5, 0.5))
@@ -89,7 +87,7 @@ def _nudge_and_slope(surface: Surface, root: Expr, others: Sequence[Surface]) ->
     carrier, margin, x = surface.carrier, surface.margin, surface.carrier.variable
     slope, error = _slope_and_error(surface, root)
     to_ends = (ew.where(e > 0, e, np.inf) for e in carrier.margins_to_ends(root))
-    typical = functools.reduce(ew.minimum, to_ends, ew.absolute(carrier.sampled))
+    typical = functools.reduce(ew.minimum, to_ends, np.abs(root) + carrier.spread)
     nudge = error / np.abs(slope) + (_LEAST_IN_FLOAT32 if x.dtype == FLOAT32 else _LEAST) * typical
     for other in others if x.dtype == FLOAT32 else ():
         if other is not surface and other.carrier.sampled is carrier.sampled:
@@ -147,8 +145,8 @@ def _faint(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
 def _flat(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
     carrier, piece = surface.carrier, surface.piece
     is_flat = functools.reduce(ew.bitwise_or, (e == 0 for e in surface.coefficients))
-    is_flat = functools.reduce(ew.bitwise_and, [is_flat, formulas.static(piece.mask), *piece.conditions])
-    is_flat &= carrier.can_be(carrier.sampled) if isinstance(carrier, Coordinate) else True
+    conditions = [formulas.static(piece.mask), *piece.conditions, *carrier.conditions]
+    is_flat = functools.reduce(ew.bitwise_and, conditions, is_flat)
     moving = ew.where(is_flat, algebra.substitute(surface.margin, carrier.variable, carrier.sampled), 0.0)
     reason = (
         f"a threshold is solved for the draw {carrier.node.name!r}, but a factor of exactly 0 lies between them. "

@@ -39,7 +39,10 @@ class Factors:
             return self.graph.ranges.get(e, REAL).excludes_zero or (e.op is CONSTANT and bool(value_of(e).all()))
 
         def inner(e: Expr) -> Sequence[Expr]:
-            return () if is_safe(e) else e.args[:1] if e.op in (ew.sqrt, ew.power, ew.absolute) else self._inner(e)
+            keeps_zeros = e.op in (ew.sqrt, ew.power, ew.absolute) or (
+                e.op is ew.subtract and scalar_of(e.args[1]) == 0
+            )
+            return () if is_safe(e) else e.args[:1] if keeps_zeros else self._inner(e)
 
         return [e for e in topological_order([formula], inner) if not (is_safe(e) or inner(e))]
 

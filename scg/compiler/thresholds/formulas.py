@@ -38,6 +38,7 @@ from scg.ir.ops.shapes import scalar_of
 
 MOST_UNROLLED = 8  # elements of a reduction that are written out one by one
 _MOST_EXPANSIONS = 2000  # for one jump or cost term, after which it counts as unsolvable
+_MOST_ADDENDS = 2**24  # in all elements of one sum
 _PAIRWISE: dict[object, ew.Elementwise] = {SUM: ew.add, MAX: ew.maximum, MIN: ew.minimum, LOGSUMEXP: ew.logaddexp}
 
 DECISION = Marker("decision")  # within a formula, the result of a jump. attr is its place among a term's jumps.
@@ -220,18 +221,34 @@ class Formulas:
             return functools.reduce(_PAIRWISE.get(e.op, ew.add), parts)
         if node is None or not size or e.op not in (SUM, CUMSUM, MATMUL):
             raise Unsolvable(f"`{e.op.label(e)}` mixes many elements on the way")
-        # A new leading axis runs over the addends.
-        rank = max((i.ndim for i in (*element.steps.values(), *element.index)), default=0)
-        every = indices.along(size, -rank - 1)
+        last, second = self._last_in_running_sum(element, node) or self._last_addend(element, size, node)
+        addend = self.addend(element, indices.compact(last))
+        remainder = self.variable(e.dtype)
+        self.meanings[remainder] = Remainder(leaf - addend, node, second)
+        return remainder + addend
+
+    def _last_addend(self, element: Element, size: int, node: Stochastic) -> tuple[np.ndarray, np.ndarray]:
+        """Return which addend holds the node's latest element, and the latest in all the others."""
+        shape = np.broadcast_shapes(*(i.shape for i in (*element.steps.values(), *element.index)))
+        if size * math.prod(shape) > _MOST_ADDENDS:
+            raise Unsolvable("it has too many cases")
+        every = indices.along(size, -len(shape) - 1)  # on a new leading axis
         latest = functools.reduce(np.maximum, self._latest_in_addends(element, every, node))
         latest = np.broadcast_to(latest, np.broadcast_shapes(latest.shape, every.shape))
         second, first = np.partition(latest, size - 2, 0)[-2:]
         if ((first == second) & (first != NONE)).any():
             raise Unsolvable("one element of the draw enters many addends of a sum")
-        addend = self.addend(element, indices.compact(latest.argmax(0)))
-        remainder = self.variable(e.dtype)
-        self.meanings[remainder] = Remainder(leaf - addend, node, second)
-        return remainder + addend
+        return latest.argmax(0), second
+
+    def _last_in_running_sum(self, element: Element, node: Stochastic) -> tuple[np.ndarray, np.ndarray] | None:
+        """The same in linear time, if each addend of a forward running sum has a later element than all before it."""
+        e, index = element.expr, list(element.index)
+        if e.op is not CUMSUM or e.attr.reverse or e.attr.exclusive:
+            return None
+        last = index[e.attr.axis]
+        index[e.attr.axis] = np.maximum(last - 1, 0)
+        before = np.where(last > 0, self.latest(self.leaf(element.of(e, tuple(index))), node), NONE)
+        return (last, before) if (next(self._latest_in_addends(element, last, node)) > before).all() else None
 
     def _factors(self, element: Element, k: np.ndarray) -> tuple[list[Element], np.ndarray]:
         """Return the factors of the k-th element that an operation combines, and where that one takes part."""

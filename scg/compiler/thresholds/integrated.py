@@ -139,6 +139,8 @@ class _Side:
                 continue
             if e.op is DECISION:
                 known[e, side] = self._decided(e, side)
+            elif e.op in (ew.equal, ew.not_equal) and not side:  # as in `heaviside`, which has a value of its own at 0
+                known[e, side] = self.beside(e)
             else:
                 known[e, side] = (
                     self.points[side] if e is self.variable else e.with_args([known[x, side] for x in e.args])

@@ -55,7 +55,7 @@ class _Selection:
     """Starts from all jumps. Each attempt that meets a conflict gives some up, which taints more draws."""
 
     def __init__(self, facts: Facts) -> None:
-        self.facts, self.graph, self.order = facts, facts.request.graph, facts.request.order
+        self.facts, self.graph, self.order = facts, facts.smoothness.graph, facts.request.order
         self.jumps, self.formulas = facts.smoothness.jumps, Formulas(self.graph)
         self.unsolved: dict[Expr, str] = {}  # with the reason
         self.detached: set[Stochastic] = set()  # carriers that cannot be pathwise
@@ -63,7 +63,7 @@ class _Selection:
         self.terms = [term.value for term in facts.terms]
         self.flow = Flow(self.terms)
         # The score function would be right too. Then a boundary term must also be the better choice.
-        self.has_fallback = not any(param.expr in facts.smoothness.taints for param in self.graph.params)
+        self.has_fallback = not any(param.expr in facts.smoothness.taints for param in facts.request.wrt)
         self.reached = functools.cache(lambda e: self.flow.downstream([e]))
         self._whole = functools.cache(self._solve_whole)
         self._integrate = functools.cache(self._try_to_integrate)
@@ -239,6 +239,10 @@ class _Selection:
         return e in set(addends)
 
     def _coupled_conflicts(self, group: Coupled) -> Iterator[str]:
+        pieces = [surface.piece for _, surface in group.surfaces]
+        is_ranking = any(x.is_widened or math.prod(x.shape) > 2 * math.prod(group.node.stacked_shape) for x in pieces)
+        if self.has_fallback and is_ranking:
+            yield "so many elements compete to decide it that the score function is cheaper"
         needed = self.flow.upstream(group.terms)
         for box in (e for e in needed if e.op is BLACKBOX and (e in self.reached(group.node.expr) or e.loops)):
             if box.attr.box.state or self.has_fallback:
@@ -258,8 +262,9 @@ class _Selection:
             if not self._velocity_follows_value(carrier.node, moving):
                 yield f"for second derivatives, {carrier.node.name!r} would have to be drawn from one random number"
         jumps = {x.jump for x in found.surfaces}
-        if any(ew.is_piecewise(e) and e in needed and e not in jumps for x in jumps for e in self.reached(x)):
-            yield "for second derivatives, it may leave another function exactly between two cases"
+        after = (e for x in jumps for e in self.reached(x) if e in needed and e not in jumps)
+        if any(ew.is_piecewise(e) or (e.is_float and not e.op.smoothness.is_total(e)) for e in after):
+            yield "for second derivatives, it may leave another function at a point where that is not smooth"
         steps = [x for x in found.surfaces if self.jumps.steps(x.jump)]
         noisy = [x for x in steps if x.surface.has_other_noise]
         if (noisy and len(found.surfaces) > 1) or len({x.surface.carrier.sampled for x in steps}) > 1:

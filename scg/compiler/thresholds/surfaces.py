@@ -28,6 +28,7 @@ from scg.ir.ops.loops import CARRY, LAST, LoopResult, carry_parts
 from scg.ir.ops.markers import NAMED, STOCHASTIC
 from scg.ir.ops.reductions import MAX, MIN, count
 from scg.ir.ops.running import ACCUMULATE
+from scg.ir.ops.scales import ATOM
 
 _COMPARISONS = (ew.less, ew.less_equal, ew.equal, ew.not_equal)
 _EXTREMES = (ew.maximum, ew.minimum)
@@ -164,6 +165,8 @@ class Solver:
             return found
         if node.distribution.event_shape:
             raise Unsolvable(f"the elements of {node.name!r} are not independent")
+        if not node.distribution.dispersions and any(e.op is ATOM for e in self.sampler_of(node)):
+            raise Unsolvable(f"a part of {node.name!r} may be a point mass")
         formulas = self.formulas
         while True:
             latest = self._latest(piece, node)
@@ -226,7 +229,7 @@ class Solver:
         has_other_noise |= self._reads_draws(carrier.node)
         may_be_flat = any(map(factors.may_well_be_zero, coefficients))
         may_be_flat |= any(structural_zeros(e) is not None for e in distribution.dispersions)
-        may_be_flat |= any(factors.is_clipped_draw(e) for e in distribution.dispersions if isinstance(e, Expr))
+        may_be_flat |= any(map(factors.is_clipped_draw, carrier.dispersions))
         sizes = (formulas.static_value(e) for e in carrier.dispersions)
         may_be_flat |= any(size is not None and not size.all() for size in sizes)
         spreads = [*leading, *carrier.dispersions[: isinstance(carrier, Coordinate)]]
@@ -240,6 +243,10 @@ class Solver:
             return [own]
         product = functools.reduce(ew.multiply, vanishing)
         return [own, *self.surfaces(replace(piece, margin=product, is_periodic=False))]
+
+    def sampler_of(self, node: Stochastic) -> set[Expr]:
+        """Return what the draw is computed from, back to other draws and carries."""
+        return self.graph.flow.upstream(node.expr.args[:1], lambda e, i: e.op not in (STOCHASTIC, CARRY))
 
     def _reads_draws(self, node: Stochastic) -> bool:
         """Whether continuous draws reach the arguments of the node's distribution."""
@@ -272,7 +279,7 @@ class Solver:
             return None
         e, index = element.expr, list(element.index)
         if element.carries_passed >= _MOST_CARRIES and e.op is CARRY:
-            raise Unsolvable("the draw reaches it only many steps later")
+            raise Unsolvable("in one of its cases, the last draw that moves it may lie any number of steps back")
         if e.op is CARRY or e.op is LAST:
             return self._at_any_step(piece, leaf, element)
         if e.op in (MAX, MIN) and count(e) > MOST_UNROLLED:
@@ -349,7 +356,7 @@ def _may_peak(margin: Expr, carrier: Carrier) -> bool:
     """Whether the margin's density may be unbounded, given the other noise. The flux then has a heavy tail."""
     shapes = (getattr(carrier.node.distribution, name, 1) for name in _SHAPES)
     ranges = carrier.formulas.graph.ranges
-    lows = (ranges.get(x, REAL).low if isinstance(x, Expr) else np.min(x) for x in shapes)
+    lows = (ranges.get(x, REAL).low[0] if isinstance(x, Expr) else np.min(x) for x in shapes)
     is_bent = any(e.args and e.op not in _STRETCHING for e in algebra.holding(margin, [carrier.variable]))
     return is_bent or min(lows) < 1
 
