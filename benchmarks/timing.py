@@ -5,13 +5,13 @@ import time
 import numpy as np
 
 
-def seconds(call):
-    start = time.perf_counter()
+def seconds(call, clock=time.perf_counter):
+    start = clock()
     call()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def median_times(calls, rounds=3, budget=0.1):
+def median_times(calls, rounds=3, budget=0.1, clock=time.perf_counter):
     """Return each call's median seconds. The calls take turns, for `budget` seconds each in every round."""
     times = {name: [] for name in calls}
     for _ in range(rounds):
@@ -19,7 +19,7 @@ def median_times(calls, rounds=3, budget=0.1):
             time.sleep(0.05)  # lets the previous library's threads stop spinning
             end = time.perf_counter() + budget
             while time.perf_counter() < end:
-                times[name].append(seconds(call))
+                times[name].append(seconds(call, clock))
     return {name: np.median(values) for name, values in times.items()}
 
 
