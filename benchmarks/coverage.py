@@ -37,7 +37,8 @@ RUNS = [
 
 def surrogate(cost, **options):
     g = scg.Graph()
-    g.cost("c", COSTS[cost][0](g.stochastic("x", scg.Normal(g.param("t", AT), 1.0))))
+    estimator = "score" if ">" in cost else None  # by default a threshold is integrated out, which leaves no noise
+    g.cost("c", COSTS[cost][0](g.stochastic("x", scg.Normal(g.param("t", AT), 1.0), estimator=estimator)))
     return scg.surrogate(g, **options)
 
 

@@ -97,11 +97,12 @@ def over_steps(layers, repeats):
 
 # --- sampling schemes
 
-PROBLEMS = {  # the length of x ~ Normal(t, 1), its cost, and the exact gradient at t = 1
-    "exp(x / 2), pathwise": (1, lambda x: np.exp(x / 2), np.exp(5 / 8) / 2),
-    "x > 0, scored": (1, lambda x: x > 0, norm.pdf(1)),
+PROBLEMS = {  # the length of x ~ Normal(t, 1), its estimator, its cost, and the exact gradient at t = 1
+    "exp(x / 2), pathwise": (1, "pathwise", lambda x: np.exp(x / 2), np.exp(5 / 8) / 2),
+    "x > 0, scored": (1, "score", lambda x: x > 0, norm.pdf(1)),
     "cos(Σ(x − ⅞) / 4), 32 dimensions": (
         32,
+        "pathwise",
         lambda x: np.cos((x - 7 / 8).sum() / 4),
         -8 * np.sin(1) / np.e,
     ),
@@ -110,9 +111,9 @@ PROBLEMS = {  # the length of x ~ Normal(t, 1), its cost, and the exact gradient
 
 def over_samples(problem, counts, repeats):
     """By sampling scheme, the root mean square error of a call with each number of samples."""
-    size, cost, exact = PROBLEMS[problem]
+    size, estimator, cost, exact = PROBLEMS[problem]
     g = scg.Graph()
-    g.cost("c", cost(g.stochastic("x", scg.Normal(g.param("t", 1.0), 1.0), shape=(size,))))
+    g.cost("c", cost(g.stochastic("x", scg.Normal(g.param("t", 1.0), 1.0), shape=(size,), estimator=estimator)))
 
     def error(sampling, samples):
         s = scg.surrogate(g, samples, seed=0, sampling=sampling)
