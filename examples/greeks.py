@@ -1,75 +1,117 @@
-"""Delta, vega and gamma of European, digital and Asian calls: `python -m examples.greeks`.
+"""Delta, vega and gamma of European, digital, Asian and barrier calls: `python -m examples.greeks`.
 
-Differentiating along a path gives 0 for a digital's Greeks, and for every gamma. The compiler sees the jump or
-the kink, and uses the score function there. For that, the parameters must be inside the distribution.
+Differentiating along a path gives 0 for a digital's Greeks and for every gamma, and misses the paths that a barrier
+knocks out. The compiler finds each jump or kink, and adds the term for the paths that cross it.
 """
+
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
+from scipy.special import roots_legendre
 from scipy.stats import norm, sem
 
 import scg
 from examples.report import check_estimates, save
 
-STRIKE, RATE, VOLATILITY = 100.0, 0.05, 0.2  # the options expire in a year
-OPTIONS = {"European": (1, False), "digital": (1, True), "Asian": (12, False)}  # dates averaged; is it digital?
+STRIKE, BARRIER, RATE, VOLATILITY = 100.0, 130.0, 0.05, 0.2
+DATES = 12  # monthly, until the options expire in a year
+PAYOFFS = {
+    "European": lambda path: np.maximum(path[-1] - STRIKE, 0),
+    "digital": lambda path: path[-1] > STRIKE,
+    "Asian": lambda path: np.maximum(np.exp(np.log(path).mean()) - STRIKE, 0),  # geometric, as that has a formula
+    "barrier": lambda path: np.maximum(path[-1] - STRIKE, 0) * (path.max() < BARRIER),  # up and out
+}
+WITHOUT_GAMMA = ["barrier"]  # a second derivative through a path's maximum is refused
 
 
-def build(dates, digital):
-    """The discounted payoff. The average is geometric, as that has a formula."""
+def build(payoff):
     g = scg.Graph()
     spot, volatility = g.param("spot", STRIKE, "positive"), g.param("volatility", VOLATILITY, "positive")
-
-    def step(last, _):
-        law = scg.Normal(last + (RATE - volatility**2 / 2) / dates, volatility / np.sqrt(dates))
-        log_price = g.stochastic("log_price", law)
-        return log_price, log_price
-
-    _, path = g.scan(step, np.log(spot), length=dates)
-    average = np.exp(path.mean())
-    g.cost("payoff", np.exp(-RATE) * (average > STRIKE if digital else np.maximum(average - STRIKE, 0)))
+    z = g.stochastic("z", scg.Normal(0.0, 1.0), shape=DATES)
+    path = spot * np.exp(np.cumsum((RATE - volatility**2 / 2) / DATES + volatility * z / np.sqrt(DATES)))
+    g.cost("payoff", np.exp(-RATE) * payoff(path))
     return g
 
 
-def simulated_greeks(s, spot):
-    """Each with its standard error."""
-    first = s.estimate({"spot": spot})
-    gammas = [s.hvp({"spot": 1.0}, {"spot": spot})["spot"] for _ in range(100)]
-    delta, vega = ((first.grad[name], first.stderr[name]) for name in ("spot", "volatility"))
-    return delta, vega, (np.mean(gammas), sem(gammas))
+def simulated_greeks(s, spots, with_gamma, repeats=100):
+    """Independent estimates of each Greek, with a row for each spot."""
+    slopes = [[s.grad({"spot": spot}) for _ in range(repeats)] for spot in spots]
+    greeks = {
+        "delta": [[slope["spot"] for slope in row] for row in slopes],
+        "vega": [[slope["volatility"] for slope in row] for row in slopes],
+    }
+    if with_gamma:
+        greeks["gamma"] = [[s.hvp({"spot": 1.0}, {"spot": spot})["spot"] for _ in range(repeats)] for spot in spots]
+    return greeks
 
 
-def exact_greeks(dates, digital, spot, h=1e-4):
-    """Differences of the Black-Scholes price. The logarithm of a geometric average is normal, like that of a price."""
+def black_scholes(spot, volatility, times=(1.0,), digital=False):
+    """The price of a call on the geometric average over the times. Its logarithm is normal, like that of a price."""
+    mean = np.log(spot) + (RATE - volatility**2 / 2) * np.mean(times)
+    spread = volatility * np.sqrt(np.minimum.outer(times, times).mean())
+    d2 = (mean - np.log(STRIKE)) / spread
+    call = np.exp(mean + spread**2 / 2) * norm.cdf(d2 + spread) - STRIKE * norm.cdf(d2)
+    return np.exp(-RATE) * (norm.cdf(d2) if digital else call)
 
-    def price(spot, volatility=VOLATILITY):
-        times = np.arange(1, dates + 1) / dates
-        mean = np.log(spot) + (RATE - volatility**2 / 2) * times.mean()
-        spread = volatility * np.sqrt(np.minimum.outer(times, times).mean())
-        d2 = (mean - np.log(STRIKE)) / spread
-        call = np.exp(mean + spread**2 / 2) * norm.cdf(d2 + spread) - STRIKE * norm.cdf(d2)
-        return np.exp(-RATE) * (norm.cdf(d2) if digital else call)
 
-    down, up, dh = price(spot * (1 - h)), price(spot * (1 + h)), spot * h
-    vega = (price(spot, VOLATILITY + h) - price(spot, VOLATILITY - h)) / (2 * h)
-    return (up - down) / (2 * dh), vega, (up - 2 * price(spot) + down) / dh**2
+def barrier_by_quadrature(spot, volatility):
+    """The price of the barrier call, by integrating over each date's log-price from the last date back."""
+    nodes, weights = roots_legendre(150)
+
+    def below_barrier(lowest):
+        half = np.log(BARRIER / lowest) / 2
+        return np.log(lowest) + half * (nodes + 1), half * weights
+
+    def expected(start, ends, weighted_values):
+        mean = start[:, None] + (RATE - volatility**2 / 2) / DATES
+        return norm.pdf(ends, mean, volatility / np.sqrt(DATES)) @ weighted_values
+
+    ends, widths = below_barrier(STRIKE)
+    weighted_values = widths * (np.exp(ends) - STRIKE)
+    starts, widths = below_barrier(STRIKE / 4)
+    for _ in range(DATES - 1):
+        ends, weighted_values = starts, widths * expected(starts, ends, weighted_values)
+    return np.exp(-RATE) * expected(np.log(spot), ends, weighted_values)
+
+
+PRICES = {
+    "European": black_scholes,
+    "digital": partial(black_scholes, digital=True),
+    "Asian": partial(black_scholes, times=np.arange(1, DATES + 1) / DATES),
+    "barrier": barrier_by_quadrature,
+}
+
+
+def exact_greeks(price, spots, h=1e-4):
+    """Central differences of an exact price."""
+    down, middle, up = (price(spots * (1 + shift), VOLATILITY) for shift in (-h, 0, h))
+    return {
+        "delta": (up - down) / (2 * spots * h),
+        "vega": (price(spots, VOLATILITY + h) - price(spots, VOLATILITY - h)) / (2 * h),
+        "gamma": (up - 2 * middle + down) / (spots * h) ** 2,
+    }
 
 
 def main():
-    spots, curve, results = np.linspace(80, 120, 5), np.linspace(70, 130, 100), []
-    figure, rows = plt.subplots(3, 3, figsize=(10, 8), sharex=True, layout="constrained")
-    for (option, terms), row in zip(OPTIONS.items(), rows):
-        s = scg.surrogate(build(*terms), samples=10_000, seed=0)
+    spots, curve, results = np.linspace(80, 120, 5), np.linspace(70, 130, 61), []
+    figure, rows = plt.subplots(len(PAYOFFS), 3, figsize=(10, 10), layout="constrained")
+    for (option, payoff), row in zip(PAYOFFS.items(), rows):
+        s = scg.surrogate(build(payoff), samples=1000, seed=0)
         print(f"{option}: {s}", end="\n\n")
-        found = np.array([simulated_greeks(s, spot) for spot in spots])
-        for k, (greek, axes) in enumerate(zip(["delta", "vega", "gamma"], row)):
-            means, errors = found[:, k].T
-            results.append((f"the {option} {greek}", means, errors, exact_greeks(*terms, spots)[k]))
-            axes.plot(curve, exact_greeks(*terms, curve)[k], "k", linewidth=0.8, label="Black-Scholes")
+        exact, curves = (exact_greeks(PRICES[option], at) for at in (spots, curve))
+        found = simulated_greeks(s, spots, with_gamma=option not in WITHOUT_GAMMA)
+        for unused in row[len(found) :]:
+            unused.set_axis_off()
+        for (greek, estimates), axes in zip(found.items(), row):
+            # Where the compiler integrates all the noise out, only the error of the differences is left.
+            means, errors = np.mean(estimates, 1), np.maximum(sem(estimates, 1), 1e-5 * abs(exact[greek]).max())
+            results.append((f"the {option} {greek}", means, errors, exact[greek]))
+            axes.plot(curve, curves[greek], "k", linewidth=0.8, label="exact")
             axes.errorbar(spots, means, 2 * errors, fmt=".", label="scg ± 2 standard errors")
             axes.set_title(f"{option} {greek}")
     figure.supxlabel("spot")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    figure.legend(*rows[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
     save(figure, "greeks")
     for result in results:
         check_estimates(*result)

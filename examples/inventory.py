@@ -1,7 +1,7 @@
-"""An (s, S) inventory policy under Poisson demand: `python -m examples.inventory`.
+"""An (s, S) inventory policy under continuous demand: `python -m examples.inventory`.
 
-When the stock is below s, pay a fee and order up to S. With whole units, the cost is a staircase in s, and has
-no slope to follow. So training orders at random, by a threshold that hardens as it goes.
+When the stock is below s, pay a fee and order up to S. Along any one path of demands, the cost is a staircase
+in s. Its mean is smooth, and the compiler finds the slope from the days on which the stock lands on the threshold.
 """
 
 import matplotlib.pyplot as plt
@@ -10,8 +10,9 @@ import numpy as np
 import scg
 from examples.report import check, save
 
-DEMAND, FEE, HOLDING, BACKLOG = 10.0, 64.0, 1.0, 9.0  # a day; an order; a unit left over, or owed, for a day
-DAYS, STEPS = 200, 1000
+FEE, HOLDING, BACKLOG = 64.0, 1.0, 9.0  # an order; a unit left over, or owed, for a day
+SHAPE, RATE = 4.0, 0.4  # of a day's demand, which is gamma with a mean of 10
+DAYS, STEPS = 100, 300
 
 
 def stock_cost(stock):
@@ -21,22 +22,22 @@ def stock_cost(stock):
 def build():
     """The mean cost of a day."""
     g = scg.Graph()
-    reorder, top, softness = g.param("reorder", 15.0), g.param("top", 25.0), g.input("softness", 1.0)
+    reorder, top = g.param("reorder", 15.0), g.param("top", 25.0)
 
     def step(stock, _):
-        order = g.stochastic("order", scg.Bernoulli(logits=(reorder - stock) / softness))
-        stock = np.where(order, top, stock) - g.stochastic("demand", scg.Poisson(DEMAND))
+        order = stock < reorder
+        stock = np.where(order, top, stock) - g.stochastic("demand", scg.Gamma(SHAPE, RATE))
         g.cost("day", (FEE * order + stock_cost(stock)) / DAYS)
         return stock, None
 
-    g.scan(step, 0.0, length=DAYS)
+    g.scan(step, top, length=DAYS)
     return g
 
 
 def simulate(reorder, top):
-    """The same for a hard threshold, in plain NumPy. All policies meet the same demands."""
-    stock, total = 0.0, 0.0
-    for demand in np.random.default_rng(0).poisson(DEMAND, (DAYS, 200, 1, 1)):
+    """The same in plain NumPy. All policies meet the same demands."""
+    stock, total = top, 0.0
+    for demand in np.random.default_rng(0).gamma(SHAPE, 1 / RATE, (DAYS, 400, 1, 1)):
         order = stock < reorder
         stock = np.where(order, top, stock) - demand
         total += (FEE * order + stock_cost(stock)) / DAYS
@@ -60,8 +61,7 @@ def main():
     scg.fit(
         s,
         STEPS,
-        scg.Adam(lambda step: 0.2 * (1 - step / STEPS)),
-        inputs=lambda step: {"softness": 2 * 0.1 ** (step / STEPS)},
+        scg.Adam(lambda step: 0.5 * (1 - step / STEPS)),
         callback=lambda step, params, cost: path.append((params["reorder"], params["top"])),
     )
 

@@ -1,7 +1,7 @@
 """How the wait in an M/M/1 queue responds to the service rate: `python -m examples.mm1_queue`.
 
-The mean wait is continuous in the draws, so its gradient is pathwise. The chance of a long wait jumps, so the
-same graph gives that one by the score function.
+The mean wait is continuous in the draws, so its gradient is pathwise. Whether a wait is long jumps, so for its
+chance the compiler integrates out the gap before each arrival. One graph gives both.
 """
 
 import matplotlib.pyplot as plt
@@ -45,7 +45,7 @@ def main():
         results.append((f"the slope of the {cost}", means, errors, slope(rates)))
 
         axes.plot(curve, slope(curve), "k", linewidth=0.8, label="formula")
-        axes.errorbar(rates, means, 2 * errors, fmt=".", label=f"scg ({s.estimator('service')}) ± 2 standard errors")
+        axes.errorbar(rates, means, 2 * errors, fmt=".", label="scg ± 2 standard errors")
         axes.set(xlabel="service rate", title=f"Slope of the {cost}")
         axes.legend()
     save(figure, "mm1_queue")
