@@ -14,7 +14,7 @@ from scg.compiler.analysis.smoothness import Smoothness
 from scg.compiler.thresholds.selection import Thresholds, solve_thresholds
 from scg.distributions.base import is_infinite
 from scg.estimators import Score
-from scg.graph.declarations import Param, Stochastic
+from scg.graph.declarations import Stochastic
 from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import transformed, with_nodes
 from scg.ir.expr import Array, Expr, constant, derived_from, topological_order
@@ -49,8 +49,7 @@ def push_out(thresholds: Thresholds) -> Thresholds:
 
 
 def _refused(thresholds: Thresholds) -> set[str]:
-    params: list[Param] = thresholds.facts.request.graph.params
-    return {param.name for param in params if param.expr in thresholds.facts.smoothness.taints}
+    return {param.name for param in thresholds.facts.request.wrt if param.expr in thresholds.facts.smoothness.taints}
 
 
 def _affine_maps(graph: FrozenGraph, smoothness: Smoothness) -> list[_Affine]:
