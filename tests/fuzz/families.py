@@ -155,6 +155,17 @@ FAMILIES = {
         reordered(stats.pareto, lambda s, a: (a, 0, s)),
         hazard=Hazard.JUMP,
     ),
+    # No parameter is inside these, so it can act on a jump only from outside.
+    "standard_normal": from_scipy(scg.Normal, lambda x: {"loc": 0.0, "scale": 1.0}, stats.norm, BOTH),
+    "fixed_uniform": from_scipy(
+        scg.Uniform,
+        lambda x: {"low": -0.9, "high": 1.4},
+        reordered(stats.uniform, lambda low, high: (low, high - low)),
+        hazard=Hazard.JUMP,
+    ),
+    "fixed_exponential": from_scipy(
+        scg.Exponential, lambda x: {"rate": 1.5}, reordered(stats.expon, lambda r: (0, 1 / r)), BOTH
+    ),
 }
 
 

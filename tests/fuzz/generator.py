@@ -4,12 +4,13 @@ import math
 import random
 
 from scg.estimators import ESTIMATORS
-from tests.fuzz import operations, special
+from tests.fuzz import operations, special, thresholds
 from tests.fuzz.families import DEGENERATE, FAMILIES, NAMES, Discrete, family_of
-from tests.fuzz.programs import DIFFERENCE, ROWS, Apply, Cost, Draw, Loop, Program, draws_in, walk
-from tests.fuzz.truth import matters, moves_a_jump
+from tests.fuzz.programs import DIFFERENCE, PARAMETERS, ROWS, Apply, Cost, Draw, Loop, Program, draws_in, walk
+from tests.fuzz.truth import matters, moved_jumps
 
 BASELINES = ("auto", None, "leave_one_out", "moving", "number", "expression", "learned")
+COMMON_FAMILIES = ("coin",) * 3 + ("normal", "standard_normal") * 2
 MOST_OUTCOMES, MOST_OUTCOMES_MIXED, MOST_CONTINUOUS = 512, 16, 6
 SAMPLES = (1, 2, 7, 64, 300) * 3 + (2500, 5000)  # the last two take several tiles, and twice the time to compile
 LEVELS = (0.0, 0.0, 0.0, 0.13, 0.6, 0.81)  # all but 0 are those of kinks in `operations`
@@ -27,8 +28,8 @@ def program(seed, number, all_scored=False, only=None):
         candidate = _candidate(rng, all_scored)
         if only is not None and not uses(candidate, only):
             continue
-        # One in which a parameter moves a jump is refused, so few of those are needed.
-        if rng.random() < 0.2 or not moves_a_jump(candidate):
+        # A staircase is refused, so few of those are needed.
+        if rng.random() < 0.2 or not moved_jumps(candidate).staircase:
             return candidate
 
 
@@ -62,13 +63,15 @@ def _candidate(rng, all_scored):
     budget, order = Budget(continuous), rng.choice([1, 1, 2])
     special_share = rng.choice([0, 0.3, 0.5])  # of the operations and draws
     level = rng.choice(LEVELS) if rng.random() < (0.6 if special_share else 0.2) else None
+    threshold_share = rng.choice([0, 0.3, 0.8]) if continuous else 0  # of the draws, which a threshold then follows
+    by_default = continuous and rng.random() < 0.5  # with every estimator and baseline left to the compiler
 
     def operand():
         return rng.choice([0, 0, 0, 0, 1, 1, 2, 3, rng.randrange(12)])
 
     def a_family():
         discrete = not continuous or rng.random() > 0.7
-        names = DEGENERATE if rng.random() < special_share else ["coin"] * 3 + ["normal"] * 2 + list(FAMILIES)
+        names = DEGENERATE if rng.random() < special_share else [*COMMON_FAMILIES, *FAMILIES]
         return rng.choice([name for name in names if isinstance(family_of(name), Discrete) == discrete])
 
     def a_draw(repeats):
@@ -80,6 +83,7 @@ def _candidate(rng, all_scored):
         estimator = rng.choice([None, None, "score", *(rng.choices(others, k=2) if others else ())])
         estimator = "score" if all_scored else estimator
         weight, baseline = rng.choice([0, 0, 0, 0.7]), rng.choice(BASELINES + ("auto",) * 4)
+        estimator, baseline = (None, "auto") if by_default else (estimator, baseline)
         weight = weight if getattr(family_of(family), "log_density", True) else 0
         return own and [Draw(family, operand(), own, rng.random() < 0.6, estimator, baseline, weight, masks)]
 
@@ -93,7 +97,13 @@ def _candidate(rng, all_scored):
             return [Apply("product", (operand(), DIFFERENCE)), Apply(op, (0, DIFFERENCE)[:count])]
         return [Apply(op, (operand(), operand())[:count])]
 
+    def a_threshold():
+        table = rng.choices([thresholds.PLAIN, thresholds.SHARED, thresholds.ATOMS], [2, 1, 1])[0]
+        return [Apply(rng.choice(list(table)), (0, rng.choice([*PARAMETERS, 1 + operand()])))]
+
     def an_operation():
+        if continuous and rng.random() < threshold_share / 8:
+            return a_threshold()
         if rng.random() < special_share:
             return a_special_operation()
         table = rng.choices(
@@ -116,7 +126,18 @@ def _candidate(rng, all_scored):
             rng.random() < 0.4,
             rng.random() < 0.3,
             rng.choice(["weighted", "first", "cost", "rows"]),
+            rng.choice([None, *PARAMETERS]) if continuous else None,
+            continuous and rng.random() < 0.3,
         )
+
+    def a_walk(repeats):
+        """A loop that sums its draws, tests the sum at each step, and may stop at a barrier."""
+        length = rng.choice([2, 3, 3])
+        body = (*(a_draw(repeats * length) or an_operation()), Apply("add", (0, 1)), *a_threshold())
+        update = rng.choice([2, 2, 0])  # the draw, or else the test's result
+        until, barrier = rng.random() < 0.5, rng.choice([None, *PARAMETERS])
+        ys = rng.choice(["weighted", "cost", "rows"])
+        return Loop(length, (operand(),), None, body, (update,), True, until, ys, barrier, True)
 
     def a_chain(repeats):
         """A loop that carries only its latest draw."""
@@ -132,11 +153,15 @@ def _candidate(rng, all_scored):
         statements = []
         for k in range(size):
             roll = rng.random()
-            if roll < (0.1 if k else 0.25) and depth < 2:
+            if continuous and k == depth == 0 and rng.random() < threshold_share / 3:
+                statements.append(a_walk(repeats))
+            elif roll < (0.1 if k else 0.25) and depth < 2:
                 statements.append(a_loop(depth, repeats) if rng.random() < 0.7 else a_chain(repeats))
             elif roll < (0.3 if k else 0.95):
                 statements += a_draw(repeats) or an_operation()
-                if continuous and rng.random() < special_share / 2:  # where a jump matters most
+                if continuous and rng.random() < threshold_share:
+                    statements += some_operations(rng.choice([0, 0, 2])) + a_threshold()
+                elif continuous and rng.random() < special_share / 2:  # where a jump matters most
                     statements.append(Apply(rng.choice(list(special.HIDDEN_JUMPS)), (0,)))
             else:
                 statements += [Cost(operand(), rng.random() < 0.5)] if roll > 0.88 else an_operation()

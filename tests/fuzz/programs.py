@@ -8,12 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.fuzz import operations, special
+from tests.fuzz import operations, special, thresholds
 from tests.fuzz.rows import merged
 
 ROWS = merged(
-    operations.ROWS, special.AT_ZERO, special.AT_TIES, special.STRUCTURAL, special.TAILS, special.HIDDEN_JUMPS
+    operations.ROWS,
+    thresholds.ROWS,
+    special.AT_ZERO,
+    special.AT_TIES,
+    special.STRUCTURAL,
+    special.TAILS,
+    special.HIDDEN_JUMPS,
 )
+PARAMETERS = (-1, -3)  # the operands `a` and `b`
 DIFFERENCE = -2  # the operand `b - a`, which is exactly 0 where the parameters tie
 
 
@@ -48,6 +55,8 @@ class Loop(NamedTuple):
     accumulate: bool
     until: bool
     ys: str
+    barrier: int | None = None  # an operand that moves the level at which `until` stops
+    linear: bool = False  # whether the updates go into the carries as they are, or else squashed
 
 
 class Program(NamedTuple):
@@ -118,7 +127,8 @@ def _run(statements, world, values):
 def _loop(loop, world, values, pick):
     def step(carry, x):
         inner = _run(loop.body, world, [*values, *([] if x is None else [x]), *carry])
-        updates = (np.tanh(inner(k)) + (old if loop.accumulate else 0) for k, old in zip(loop.updates, carry))
+        changes = (0.7 * inner(k) if loop.linear else np.tanh(inner(k)) for k in loop.updates)
+        updates = (change + (old if loop.accumulate else 0) for change, old in zip(changes, carry))
         return tuple(operations.fill(world, update) for update in updates), operations.fill(world, inner(0))
 
     xs = None
@@ -130,7 +140,8 @@ def _loop(loop, world, values, pick):
             if by_rows
             else source[..., None, :, :] * np.arange(1, loop.length + 1)[:, None, None]
         )
-    until = (lambda carry: carry[0].mean((-2, -1)) > 0.57) if loop.until else None
+    level = 0.57 if loop.barrier is None else 0.57 + 0.8 * pick(loop.barrier).mean((-2, -1))
+    until = (lambda carry: carry[0].mean((-2, -1)) > level) if loop.until else None
     last, ys = world.scan(step, tuple(operations.fill(world, pick(k)) for k in loop.inits), xs, loop.length, until)
     if loop.ys == "cost":
         world.cost(np.sin(ys + 0.7).sum(-3))

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -70,18 +71,22 @@ class Outcomes:
 
 
 class JumpWatcher(Outcomes):
-    """Holds all draws still, and records what jumps and loops' conditions read."""
+    """Records what each jump and each loop's condition reads, with all continuous draws at one quantile."""
 
-    def __init__(self, shape):
+    def __init__(self, shape, quantile):
         super().__init__(shape)
-        self.read = []
+        self.quantile, self.read = quantile, []
 
     def apply(self, row, *operands):
-        self.read += operands if row.hazard is Hazard.JUMP else ()
+        if row.hazard is Hazard.JUMP:
+            self.read.append(np.concatenate([x.ravel() for x in operands]))
         return super().apply(row, *operands)
 
-    def draw(self, statement, x, *rest):
-        return np.ones(statement.shape), x
+    def draw(self, statement, x, mask, _):
+        family = family_of(statement.family, mask)
+        if isinstance(family, Discrete):
+            return np.ones(statement.shape), x
+        return family.quantile(x, np.full(statement.shape, self.quantile)), x
 
     def scan(self, step, carry, xs, length, until):
         def watched(carry):
@@ -91,13 +96,23 @@ class JumpWatcher(Outcomes):
         return super().scan(step, carry, xs, length, until and watched)
 
 
-def moves_a_jump(program):
-    """Whether a parameter reaches a jump with no draw between."""
-    worlds = JumpWatcher(program.shape), JumpWatcher(program.shape)
-    with np.errstate(all="ignore"):
-        for shift, world in enumerate(worlds):
+class MovedJumps(NamedTuple):
+    """Which kinds of jump a parameter reaches with no discrete draw between."""
+
+    threshold: bool  # one that a continuous draw reaches too
+    staircase: bool  # one that none does
+
+
+def moved_jumps(program):
+    def read(shift, quantile):
+        world = JumpWatcher(program.shape, quantile)
+        with np.errstate(all="ignore"):
             run(program, world, {name: value * 1.1**shift + shift / 7 for name, value in parameters(program).items()})
-    return not all(map(np.array_equal, *(world.read for world in worlds)))
+        return world.read
+
+    readings = zip(read(0, 0.4), read(1, 0.4), read(0, 0.9))
+    noisy = [not np.array_equal(x, redrawn) for x, moved, redrawn in readings if not np.array_equal(x, moved)]
+    return MovedJumps(any(noisy), not all(noisy))
 
 
 class Nudged(Outcomes):
@@ -126,6 +141,9 @@ class Truth:
         survey = self.run(params, None, None)
         self.dimensions, self.is_unstable = survey.dimensions, survey.unstable
         self.choices = np.array(list(itertools.product(*map(range, survey.sizes))), int)
+        # Only the few points that cross a jump within a step tell of its slope.
+        rows = 4096 if self.dimensions and moved_jumps(program).threshold else 0
+        self.points = max(256, rows >> (len(self.choices) - 1).bit_length())
 
     def run(self, params, choices, uniforms):
         world = Outcomes(self.program.shape, choices, uniforms)
@@ -176,7 +194,7 @@ class Truth:
         Discrete draws are enumerated. Continuous ones are integrated over scrambled Sobol points, and several
         scrambles give the error.
         """
-        scrambles, points, h = (8, 256 * effort, 0.02) if self.dimensions else (1, 1, 1e-5)
+        scrambles, points, h = (8, self.points * effort, 0.02) if self.dimensions else (1, 1, 1e-5)
         h = h if self.program.order == 1 else 0.1 if self.dimensions else 1e-3
         table = self.table(scrambles, points, effort)
 
