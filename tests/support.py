@@ -27,6 +27,11 @@ def evaluate(function, *values, dtype=np.float64, backend="native"):
     return scg.surrogate(g, samples=1, backend=backend).sample()["result"][0]
 
 
+def has_no_jump(s):
+    """Whether the graph's one draw is pathwise with no need of a boundary term."""
+    return "pathwise (no jump follows it)" in str(s)
+
+
 def force_sharding(monkeypatch, seed):
     """Shard every program that can be: along any axis, into any number of shards, and in any of its phases."""
     rng = random.Random(seed)

@@ -219,7 +219,7 @@ def test_sample(backend, samples):
 
 
 def test_value_and_sample_work_where_the_gradient_is_refused():
-    s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0)) > t), samples=100)
+    s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0), None, "pathwise") > t), samples=100)
     assert s.value(seed=0) == pytest.approx(np.mean(s.sample(seed=0)["x"] > 0.3))
     assert "refused" in str(s)
     with pytest.raises(scg.BiasError):

@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import scg
-from tests.support import DTYPES, assert_unbiased, compiled
+from tests.support import DTYPES, assert_unbiased, compiled, has_no_jump
 
 JUMPS = {
     "comparison": lambda x: x > 0.2,
@@ -24,6 +24,7 @@ JUMPS = {
     "branches that differ": lambda x: np.where(x > 0.5, x, 0.0),
     "branches that agree at one of two boundaries": lambda x: np.where((x > 0) & (x < 1), x, 0.0),
 }
+UNSOLVED = {"arctan2", "pole", "negative power", "tan"}
 CONTINUOUS = {
     "abs": np.abs,
     "clip": lambda x: np.clip(x, -0.5, 1.0),
@@ -39,7 +40,7 @@ CONTINUOUS = {
     "square in a longer product": lambda x: 1 / (1 + 0.5 * x * x),
     "guarded division": lambda x: np.where(x > 1, 1 / x, x),
     "root of a truncation": lambda x: x * np.sqrt(np.maximum(x, 0)),
-    "by the user's word": lambda x: scg.assume_continuous(np.floor(x) + x % 1),
+    "by the user's word": lambda x: np.sin(scg.assume_continuous(np.floor(x) + x % 1)),
 }
 
 
@@ -47,7 +48,7 @@ def normal_mean(function):
     def mean(t):
         return integrate.trapezoid(y * stats.norm.pdf(x, t), x)
 
-    x = np.linspace(-7, 7, 14_000)
+    x = (np.arange(-7000, 7000) + 0.5) / 1000  # so that a jump at a round number lies midway between two points
     y = np.vectorize(function, [float])(x)
     return mean
 
@@ -56,26 +57,28 @@ def after_a_normal(function, **settings):
     return lambda g, t: g.cost("c", function(g.stochastic("x", scg.Normal(t, 1.0), **settings)))
 
 
-@pytest.mark.parametrize("function", JUMPS.values(), ids=JUMPS)
-def test_a_jump_is_scored_and_cannot_be_pathwise(function):
-    assert compiled(after_a_normal(function)).estimator("x") == "score"
+@pytest.mark.parametrize("name", JUMPS)
+def test_a_jump_is_solved_or_scored_and_never_left_out(name):
+    function = JUMPS[name]
+    assert compiled(after_a_normal(function)).estimator("x") == ("score" if name in UNSOLVED else "pathwise")
     assert_unbiased(after_a_normal(function), normal_mean(function), samples=20_000)
-    with pytest.raises(scg.BiasError, match='Remove estimator="pathwise" from .x.'):
+    with pytest.raises(scg.BiasError, match="Remove the estimator of 'x'"):
         compiled(after_a_normal(function, estimator="pathwise")).grad()
 
 
 @pytest.mark.parametrize("function", CONTINUOUS.values(), ids=CONTINUOUS)
 def test_ordinary_models_stay_pathwise(function):
-    assert compiled(after_a_normal(function)).estimator("x") == "pathwise"
+    assert has_no_jump(compiled(after_a_normal(function)))
     assert_unbiased(after_a_normal(function), normal_mean(function), samples=2000)
 
 
 def test_a_refusal_shows_the_path_and_the_rewrite():
     def build(g, t):
         barrier = g.deterministic("barrier", 2 * t)
-        g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0)) > barrier)  # here
+        x = g.stochastic("x", scg.Normal(0.0, 1.0))
+        g.cost("c", x + np.sin(3 * x) > barrier)  # here
 
-    with pytest.raises(scg.BiasError, match="t → barrier → less. Move 't' into a distribution") as caught:
+    with pytest.raises(scg.BiasError, match="Let 't' act through .* t → barrier → less. That is not solved") as caught:
         compiled(build).grad()
     assert str(caught.value).endswith("# here")
 
@@ -187,12 +190,9 @@ def test_a_last_carry_that_is_a_draw_hides_the_initial_one():
         return lambda g, t: g.cost("c", g.scan(lambda x, _: (step(g, x), None), t, **options)[0] > 0)
 
     def drawn(g, x):
-        return g.stochastic("x", scg.Normal(x, 1.0))
+        return g.stochastic("x", scg.Normal(x, 1.0), estimator="score")
 
     assert_unbiased(walk(drawn, length=4), lambda t: stats.norm.cdf(t / 2))
-    for build in (
-        walk(drawn, length=4, until=lambda x: x > 1),
-        walk(lambda g, x: x + drawn(g, 0.0), length=4),
-    ):
-        with pytest.raises(scg.BiasError):
-            compiled(build).grad()
+    assert_unbiased(walk(lambda g, x: x + drawn(g, 0.0), length=4), lambda t: stats.norm.cdf(t / 2))
+    with pytest.raises(scg.BiasError):  # The loop may take no step, and then t itself is tested.
+        compiled(walk(drawn, length=4, until=lambda x: x > 1)).grad()

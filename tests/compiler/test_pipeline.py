@@ -73,7 +73,7 @@ def test_a_name_cannot_pass_for_a_line():
 
 
 def test_the_stages_before_a_refusal_print():
-    s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0)) > t))
+    s = compiled(lambda g, t: g.cost("c", np.arctan2(g.stochastic("x", scg.Normal(0.0, 1.0)), t)))
     assert "parameters that reach a jump: t" in s.stage("facts") and "x: score" in s.stage("plan")
     with pytest.raises(scg.BiasError):
         s.stage("loss")

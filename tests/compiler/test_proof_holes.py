@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import scg
-from tests.support import assert_unbiased, compiled, slope
+from tests.support import assert_unbiased, compiled, has_no_jump, slope
 
 
 def normal(g, loc, name="x", **settings):
@@ -33,7 +33,7 @@ def test_a_divisor_of_zero_that_makes_a_step_is_refused(absorbed):
     with pytest.raises(scg.NumericalError):
         compiled(drawn, samples=256).grad()
     s = compiled(lambda g, t: g.cost("c", absorbed(normal(g, t), g.input("k", [1.0, 2.0]))), samples=256)
-    assert np.isfinite(s.grad()["t"]) and s.estimator("x") == "pathwise"
+    assert np.isfinite(s.grad()["t"]) and has_no_jump(s)
     with pytest.raises(scg.NumericalError):
         s.grad(inputs={"k": [0.0, 2.0]})
 
@@ -71,7 +71,7 @@ def test_a_cholesky_factor_that_touches_singularity_is_a_jump():
 )
 def test_a_cholesky_factor_that_stays_regular_is_none(matrix):
     s = compiled(lambda g, t: g.cost("c", np.linalg.cholesky(matrix(normal(g, t, shape=(2, 5))))))
-    assert s.estimator("x") == "pathwise"
+    assert has_no_jump(s)
 
 
 @pytest.mark.parametrize(

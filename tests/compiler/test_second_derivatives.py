@@ -27,6 +27,11 @@ def assert_curves(build, mean, at=0.3, samples=4096, **options):
     return draws.var() * samples
 
 
+def pathwise_noise(g):
+    """Return a draw that may not fall back on another estimator, so that any kink after it is refused."""
+    return g.stochastic("x", scg.Normal(0.0, 1.0), estimator="pathwise")
+
+
 HIDDEN_KINKS = {
     "root of a square": lambda x: np.sqrt(x * x),
     "power of a square": lambda x: (x * x) ** 0.5,
@@ -53,8 +58,12 @@ def test_a_kink_counts_as_a_jump(name):
     assert_curves(after_a_normal(function), normal_mean(function))
 
 
-def test_a_kink_that_a_parameter_moves_is_refused():
-    s = compiled(lambda g, t: g.cost("c", np.maximum(g.stochastic("x", scg.Normal(0, 1)) - t, 0)))
+def test_a_kink_that_a_parameter_moves_needs_its_boundary_term():
+    def call(**settings):
+        return lambda g, t: g.cost("c", np.maximum(g.stochastic("x", scg.Normal(0, 1), **settings) - t, 0))
+
+    assert_curves(call(), lambda t: stats.norm.pdf(t) - t * stats.norm.sf(t))
+    s = compiled(call(estimator="pathwise"))
     assert np.isfinite(s.grad()["t"])
     with pytest.raises(scg.BiasError, match=r"second derivative in 't' .* a kink \(`maximum`\)"):
         s.hvp({"t": 1.0})
@@ -62,7 +71,7 @@ def test_a_kink_that_a_parameter_moves_is_refused():
 
 def test_the_users_word_for_a_smooth_join():
     def build(g, t):
-        g.cost("c", scg.assume_continuous(np.maximum(g.stochastic("x", scg.Normal(0, 1)) + t, 0) ** 2, order=2))
+        g.cost("c", scg.assume_continuous(np.maximum(pathwise_noise(g) + t, 0) ** 2, order=2))
 
     assert_mean(products(compiled(build)), 2 * stats.norm.cdf(0.3))
 
@@ -215,7 +224,7 @@ WITHOUT_CUSPS = {
 @pytest.mark.parametrize("name", WITHOUT_CUSPS)
 def test_a_zero_that_no_draw_moves_is_no_cusp(name):
     def build(g, t):
-        g.cost("c", WITHOUT_CUSPS[name](g, t + g.stochastic("x", scg.Normal(0.0, 1.0)), np.array([0.0, 1.0])))
+        g.cost("c", WITHOUT_CUSPS[name](g, t + pathwise_noise(g), np.array([0.0, 1.0])))
 
     assert np.isfinite(compiled(build, backend="autograd").hvp({"t": 1.0})["t"])
 
@@ -229,6 +238,6 @@ def test_a_zero_that_no_draw_moves_is_no_cusp(name):
     ],
 )
 def test_a_zero_that_a_draw_reaches_is_a_cusp(f):
-    s = compiled(lambda g, t: g.cost("c", f(t + g.stochastic("x", scg.Normal(0.0, 1.0)))), backend="autograd")
+    s = compiled(lambda g, t: g.cost("c", f(t + pathwise_noise(g))), backend="autograd")
     with pytest.raises(scg.BiasError):
         s.hvp({"t": 1.0})

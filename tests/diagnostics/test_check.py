@@ -268,7 +268,7 @@ def test_a_slow_black_box_is_cut_short():
 
 def test_refusals_and_bad_arguments():
     with pytest.raises(scg.BiasError):
-        checked(lambda g, t: g.cost("c", normal(g, 0.0) > t))
+        checked(lambda g, t: g.cost("c", normal(g, t, estimator="pathwise") > 0))
     with pytest.raises(scg.GraphError, match="scg.surrogate"):
         scg.check(scg.Graph())
     with pytest.raises(scg.GraphError, match="seconds"):

@@ -64,7 +64,8 @@ def test_the_best_is_left_alone():
 
 def test_a_refused_graph_is_repaired():
     g = scg.Graph()
-    g.cost("c", g.stochastic("x", scg.Normal(g.param("t", 0.3), 1.0), estimator="pathwise") > 0)
+    x = g.stochastic("x", scg.Normal(g.param("t", 0.3), 1.0), estimator="pathwise")
+    g.cost("c", scg.blackbox(lambda x: 1.0 * (x > 0), x, like=x, vectorized=True))
     result = compared(g)
     assert "refused" in result.rows[0].note and "biased" in by_setting(result)["pathwise", ""].note
     assert result.best["x"]["estimator"] == "measure_valued"

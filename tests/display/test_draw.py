@@ -33,7 +33,7 @@ AWKWARD = {
 def named(name):
     """A scored node of this name, with a parameter and a cost named after it."""
     g = scg.Graph()
-    g.cost(f"{name}c", g.stochastic(name, scg.Normal(g.param(f"{name}t", 0.0), 1.0)) > 0)
+    g.cost(f"{name}c", g.stochastic(name, scg.Normal(g.param(f"{name}t", 0.0), 1.0), estimator="score") > 0)
     return g
 
 
@@ -51,7 +51,7 @@ def chain(length, name):
     g, z = scg.Graph(), 0.0
     theta = g.param("theta", 0.3)
     for k in range(length):
-        z = g.stochastic(name("z", k), scg.Normal(theta + z / 2, 1.0))
+        z = g.stochastic(name("z", k), scg.Normal(theta + z / 2, 1.0), estimator="score")
         g.cost(name("c", k), z > 0)
     return g
 
@@ -186,7 +186,7 @@ def test_sums_biases_and_black_boxes_are_marked():
 
 def test_a_refused_surrogate_says_so():
     g = scg.Graph()
-    g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0)) > g.param("t", 0.5))
+    g.cost("c", g.stochastic("x", scg.Normal(g.param("t", 0.5), 1.0), estimator="pathwise") > 0)
     drawn = Drawn(scg.surrogate(g))
     assert drawn.notes("L") == ["refused"] and "would be biased" in drawn.caption
     assert not drawn.arrows(color=COLOURS["gradient"])

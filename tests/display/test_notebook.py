@@ -57,7 +57,7 @@ def test_a_surrogate_shows_its_formula_and_table():
 @pytest.mark.parametrize(
     ("declare", "cause"),
     [
-        (lambda g, t: g.stochastic("x", scg.Normal(0.0, 1.0)) > t, "would be biased"),
+        (lambda g, t: g.stochastic("x", scg.Normal(t, 1.0), estimator="pathwise") > 0, "would be biased"),
         (lambda g, t: g.stochastic("x", scg.Binomial(10**9, logits=t), estimator="enumerate") ** 2, "'x'"),
     ],
 )

@@ -13,6 +13,7 @@ from tests.families import DISCRETE, FAMILIES
 from tests.support import BACKENDS, DTYPES, assert_mean
 
 LEVELS = np.array([1e-3, 0.1, 0.35, 0.5, 0.8, 0.99], np.float32).astype(float)
+NODES, WEIGHTS = np.polynomial.legendre.leggauss(200)
 NO_CLOSED_FORM = {
     "VonMises": {"cdf", "icdf"},
     "NegativeBinomial": {"entropy"},
@@ -132,8 +133,10 @@ def mean_of(cost, theirs, discrete):
     if discrete:
         counts = np.arange(theirs.ppf(1 - 1e-12) + 20)
         return theirs.pmf(counts) @ cost(counts)
-    nodes, weights = np.polynomial.legendre.leggauss(200)
-    return 0.5 * weights @ cost(theirs.ppf(0.5 * (nodes + 1)))
+    if getattr(getattr(theirs, "dist", None), "name", None) == "vonmises":  # Its quantiles are slow to find.
+        angles = np.linspace(-np.pi, np.pi, 20_000, endpoint=False)
+        return 2 * np.pi * np.mean(theirs.pdf(angles) * cost(angles))
+    return 0.5 * WEIGHTS @ cost(theirs.ppf(0.5 * (NODES + 1)))
 
 
 @functools.cache

@@ -82,7 +82,7 @@ def test_pathwise_forced_through_a_step(g, t):
     g.cost("c", gauss(g, t, estimator="pathwise") > 0)
 
 
-@case(0.5)
+@case(0.5, stats.norm.sf)
 def test_parameter_is_the_threshold(g, t):
     g.cost("c", gauss(g, 0.0) > t)
 

@@ -7,7 +7,7 @@ from numpy import linalg as la
 import scg
 from scg.frontend.linalg import solve_lower
 from tests.numpy_cases import check_against_numpy, numbers
-from tests.support import BACKENDS, DTYPES, assert_unbiased, compiled, evaluate
+from tests.support import BACKENDS, DTYPES, assert_unbiased, compiled, evaluate, has_no_jump
 
 
 def regular(*stack, n):
@@ -122,7 +122,7 @@ ESTIMATORS = {
 @pytest.mark.parametrize(("cost", "estimator"), ESTIMATORS.values(), ids=ESTIMATORS)
 def test_a_matrix_that_may_turn_singular_is_a_pole(cost, estimator):
     s = compiled(lambda g, t: g.cost("c", cost(g.stochastic("x", scg.Normal(t, 1.0), shape=(2, 2)))))
-    assert s.estimator("x") == estimator
+    assert has_no_jump(s) == (estimator == "pathwise")
 
 
 def test_the_mean_of_a_random_determinant():

@@ -133,7 +133,7 @@ def test_the_bias_check_passes_through_the_carry():
         compiled(lambda g, t: build(g, t, estimator="pathwise")).grad()
 
 
-def test_a_deadline_in_a_parameter_is_refused():
+def test_a_deadline_in_a_parameter():
     def build(g, t):
         def step(clock, _):
             g.cost("c", 1.0)
@@ -141,8 +141,7 @@ def test_a_deadline_in_a_parameter_is_refused():
 
         g.scan(step, 0.0, length=9, until=lambda clock: clock > t)
 
-    with pytest.raises(scg.BiasError):
-        compiled(build).grad()
+    assert_unbiased(build, lambda t: 1 + stats.gamma.cdf(t, np.arange(1, 9)).sum(), at=2.0)
 
 
 def test_nested_loops_draw_afresh():
