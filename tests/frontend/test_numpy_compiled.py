@@ -15,7 +15,7 @@ from scg.compiler.transforms.differentiate import vjp
 from scg.frontend.linalg import solve_lower
 from scg.ir.expr import constant
 from tests.numpy_cases import check_against_numpy, numbers
-from tests.support import BACKENDS, assert_unbiased, compiled, slope
+from tests.support import BACKENDS, assert_unbiased, compiled, has_no_jump, slope
 
 W = numbers(3, 3) + 3 * np.eye(3)
 ROWS = "axis 0 independent, axis 1 independent, axis 2 mixed"
@@ -58,7 +58,7 @@ def test_axes_that_are_not_mixed_keep_their_credit(function, axes):
 
 
 KNOTS, DATA = [-1.0, 0.0, 2.0], np.array([1.0, np.nan, 2.0])
-PATHWISE = {
+CONTINUOUS = {
     "sort": np.sort,
     "partition": lambda x: np.partition(x, 1),
     "median": np.median,
@@ -76,7 +76,7 @@ PATHWISE = {
     "sinc": np.sinc,
     "pad": lambda x: np.pad(x, 2, "median"),
 }
-SCORED = {
+JUMPS = {
     "argsort": np.argsort,
     "sorted by another": lambda x: x[np.argsort(-x * x)],
     "a step before a sort": lambda x: np.sort(x * (x > 1)),
@@ -101,10 +101,10 @@ SCORED = {
 }
 
 
-@pytest.mark.parametrize("name", PATHWISE | SCORED)
-def test_kinks_stay_pathwise_and_jumps_are_scored(name):
-    s = compiled(lambda g, t: g.cost("c", (PATHWISE | SCORED)[name](g.stochastic("x", scg.Normal(t, 1.0), (3,)))))
-    assert s.estimator("x") == ("pathwise" if name in PATHWISE else "score")
+@pytest.mark.parametrize("name", CONTINUOUS | JUMPS)
+def test_jumps_are_seen_and_kinks_are_none(name):
+    s = compiled(lambda g, t: g.cost("c", (CONTINUOUS | JUMPS)[name](g.stochastic("x", scg.Normal(t, 1.0), (3,)))))
+    assert has_no_jump(s) == (name in CONTINUOUS)
 
 
 def test_the_larger_of_two_by_sorting():
