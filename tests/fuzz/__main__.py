@@ -15,6 +15,7 @@ parser.add_argument("--graphs", type=int, default=1000)
 parser.add_argument("--seed", type=int, default=1, help="runs with different seeds are independent")
 parser.add_argument("--first", type=int, default=0, help="the number of the first graph, to rerun one or split a run")
 parser.add_argument("--only", metavar="NAME", help="build only graphs that use this operation, family or estimator")
+parser.add_argument("--thresholds", action="store_true", help="build only graphs in which a parameter moves a jump")
 parser.add_argument("--refusals", action="store_true", help="print each refused program, and rank the reasons")
 parser.add_argument("--no-jax", action="store_true", help="leave out the back end that takes longest to compile")
 args = parser.parse_args()
@@ -25,8 +26,9 @@ reasons = collections.defaultdict(list)  # the numbers of the graphs, by order a
 avoidable = collections.defaultdict(list)  # for each group of graphs, whether each was refused for "any other reason"
 
 for number in range(args.first, args.first + args.graphs):
-    program, kind = generator.program(args.seed, number, only=args.only), None
+    program, kind = generator.program(args.seed, number, only=args.only, with_threshold=args.thresholds), None
     place = f"--seed {args.seed} --first {number}" + (f" --only {args.only}" if args.only else "")
+    place += " --thresholds" * args.thresholds
     try:
         verdict = judge(program, with_jax=not args.no_jax)
         if isinstance(verdict, Exception):

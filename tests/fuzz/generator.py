@@ -17,10 +17,11 @@ LEVELS = (0.0, 0.0, 0.0, 0.13, 0.6, 0.81)  # all but 0 are those of kinks in `op
 TARGETS = {*ROWS, *NAMES, "score", *(estimator for name in NAMES for estimator in family_of(name).estimators)}
 
 
-def program(seed, number, all_scored=False, only=None):
+def program(seed, number, all_scored=False, only=None, with_threshold=False):
     """`all_scored` keeps to discrete, scored nodes, for which the estimator's mean can be had exactly.
 
     `only` is one of `TARGETS`: an operation, family or estimator that the program must use.
+    `with_threshold` keeps to programs in which a parameter moves a jump of a continuous draw.
     """
     assert only is None or only in TARGETS, f"The fuzzer has no operation, family or estimator {only!r}."
     rng = random.Random(f"{seed} {number}")
@@ -28,8 +29,10 @@ def program(seed, number, all_scored=False, only=None):
         candidate = _candidate(rng, all_scored)
         if only is not None and not uses(candidate, only):
             continue
-        # A staircase is refused, so few of those are needed.
-        if rng.random() < 0.2 or not moved_jumps(candidate).staircase:
+        moved = moved_jumps(candidate)
+        if with_threshold and not moved.threshold:
+            continue
+        if rng.random() < 0.2 or not moved.staircase:  # which is refused, so few of those are needed
             return candidate
 
 
@@ -98,7 +101,8 @@ def _candidate(rng, all_scored):
         return [Apply(op, (operand(), operand())[:count])]
 
     def a_threshold():
-        table = rng.choices([thresholds.PLAIN, thresholds.SHARED, thresholds.ATOMS], [2, 1, 1])[0]
+        tables = [thresholds.PLAIN, thresholds.SHARED, thresholds.ATOMS, thresholds.KINKS]
+        table = rng.choices(tables, [2, 1, 1, 0.3 if order == 1 else 2])[0]
         return [Apply(rng.choice(list(table)), (0, rng.choice([*PARAMETERS, 1 + operand()])))]
 
     def an_operation():

@@ -34,6 +34,10 @@ PLAIN = {
     "outside": lambda w, x, y: ((x - 0.2) ** 2 > 0.5 * spread(y)) * 1.0,
     "wavy": lambda w, x, y: (x + 0.8 * np.sin(2 * x) > y + 0.21) * 1.0,
     "sign_of_sum": lambda w, x, y: np.sign(x + y - 0.57) * 0.5,
+    "heaviside": lambda w, x, y: np.heaviside(x - y - 0.09, 0.5),
+    "copysign": lambda w, x, y: np.copysign(0.5 * np.cos(x), x + y - 0.49),
+    "tariff": lambda w, x, y: np.select([x < y - 0.33, x < y + 0.69], [0.2 * x, 1.0 + 0 * x], -0.4),
+    "remainder": lambda w, x, y: np.fmod(x + y + 0.03, 1.3),
     "floor_of_sum": lambda w, x, y: 0.6 * np.floor(x + y + 0.37),
     "batches": lambda w, x, y: 0.4 * np.ceil((x + 0.07) / spread(y)),
     "rounded": lambda w, x, y: np.sin(np.round(1.3 * x - y + 0.03)),
@@ -72,4 +76,13 @@ ATOMS = {
     "masked_noise": lambda w, x, y: (w.mask * x + y > 0.29) * 1.0,
     "wait_after_wait": lambda w, x, y: (np.maximum(x + y - 0.3, 0) + 0.6 * x[..., ::-1, ::-1] > 0.41) * 1.0,
 }
-ROWS = rows(merged(PLAIN, SHARED, ATOMS), Hazard.JUMP)
+# A second derivative meets these as a first one meets a jump.
+KINKS = {
+    "call": lambda w, x, y: np.maximum(spread(y) * x - 0.29, 0),
+    "newsvendor": lambda w, x, y: np.minimum(x, y + 0.41) - 0.3 * np.abs(x - y - 0.41),
+    "best_option": lambda w, x, y: options(x, y + 0.19, 0.1 - 0.5 * x).max(-1),
+    "middle_option": lambda w, x, y: np.sort(options(x, y + 0.19, 0.1 - 0.5 * x), -1)[..., 1],
+    "schedule": lambda w, x, y: np.interp(x - y, [-0.93, 0.07, 0.61], [0.4, -0.8, 1.1]),
+    "lookback": lambda w, x, y: path(w, x, y).max(-2, keepdims=True),
+}
+ROWS = merged(rows(merged(PLAIN, SHARED, ATOMS), Hazard.JUMP), rows(KINKS, Hazard.KINK))

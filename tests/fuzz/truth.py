@@ -71,14 +71,14 @@ class Outcomes:
 
 
 class JumpWatcher(Outcomes):
-    """Records what each jump and each loop's condition reads, with all continuous draws at one quantile."""
+    """Records what each row with this hazard and each loop's condition reads, with all continuous draws at one quantile."""
 
-    def __init__(self, shape, quantile):
+    def __init__(self, shape, quantile, hazard):
         super().__init__(shape)
-        self.quantile, self.read = quantile, []
+        self.quantile, self.hazard, self.read = quantile, hazard, []
 
     def apply(self, row, *operands):
-        if row.hazard is Hazard.JUMP:
+        if row.hazard is self.hazard:
             self.read.append(np.concatenate([x.ravel() for x in operands]))
         return super().apply(row, *operands)
 
@@ -99,20 +99,24 @@ class JumpWatcher(Outcomes):
 class MovedJumps(NamedTuple):
     """Which kinds of jump a parameter reaches with no discrete draw between."""
 
-    threshold: bool  # one that a continuous draw reaches too
+    threshold: bool  # one that a continuous draw reaches too, or such a kink in a second derivative
     staircase: bool  # one that none does
 
 
 def moved_jumps(program):
-    def read(shift, quantile):
-        world = JumpWatcher(program.shape, quantile)
+    def read(hazard, shift, quantile):
+        world = JumpWatcher(program.shape, quantile, hazard)
         with np.errstate(all="ignore"):
             run(program, world, {name: value * 1.1**shift + shift / 7 for name, value in parameters(program).items()})
         return world.read
 
-    readings = zip(read(0, 0.4), read(1, 0.4), read(0, 0.9))
-    noisy = [not np.array_equal(x, redrawn) for x, moved, redrawn in readings if not np.array_equal(x, moved)]
-    return MovedJumps(any(noisy), not all(noisy))
+    def noisy(hazard):
+        """Return, for each such place that a parameter moves, whether a continuous draw does too."""
+        readings = zip(read(hazard, 0, 0.4), read(hazard, 1, 0.4), read(hazard, 0, 0.9))
+        return [not np.array_equal(x, redrawn) for x, moved, redrawn in readings if not np.array_equal(x, moved)]
+
+    jumps = noisy(Hazard.JUMP)
+    return MovedJumps(any(jumps) or (program.order > 1 and any(noisy(Hazard.KINK))), not all(jumps))
 
 
 class Nudged(Outcomes):
