@@ -71,7 +71,7 @@ class Outcomes:
 
 
 class JumpWatcher(Outcomes):
-    """Records what each row with this hazard and each loop's condition reads, with all continuous draws at one quantile."""
+    """Records what the rows with one hazard and the loops' conditions read, with continuous draws at one quantile."""
 
     def __init__(self, shape, quantile, hazard):
         super().__init__(shape)
