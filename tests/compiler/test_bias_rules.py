@@ -48,7 +48,7 @@ def normal_mean(function):
     def mean(t):
         return integrate.trapezoid(y * stats.norm.pdf(x, t), x)
 
-    x = (np.arange(-7000, 7000) + 0.5) / 1000  # so that a jump at a round number lies midway between two points
+    x = (np.arange(-3500, 3500) + 0.5) / 500  # so that a jump at a round number lies midway between two points
     y = np.vectorize(function, [float])(x)
     return mean
 

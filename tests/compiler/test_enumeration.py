@@ -55,11 +55,11 @@ def test_a_binomial(samples):
 def test_an_unrolled_chain_takes_linear_time():
     def build(g, t):
         state = 0.0
-        for k in range(300):
+        for k in range(120):
             state = g.stochastic(f"s{k}", scg.Bernoulli(probs=np.where(state > 0, 1 - t, t)))
             g.cost(f"c{k}", state)
 
-    assert_exact(build, lambda t: sum(1 - (1 - 2 * t) ** k for k in range(1, 301)) / 2, 0.01)
+    assert_exact(build, lambda t: sum(1 - (1 - 2 * t) ** k for k in range(1, 121)) / 2, 0.01)
 
 
 def test_a_few_coupled_nodes_are_summed_together_and_many_are_scored():

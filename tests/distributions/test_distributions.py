@@ -84,10 +84,12 @@ def test_values_on_plain_arrays(name):
             answer(FAMILIES[name].ours(*rows_of(name)[0]), key, 0.5 if "cdf" in key else None)
 
 
-def cells(theirs, discrete):
+@functools.cache
+def cells(name, k):
     """Upper ends of about 40 cells, and their probabilities."""
+    theirs = FAMILIES[name].theirs(*rows_of(name)[k])
     ends = np.unique(theirs.ppf(np.r_[2e-4, 2e-3, np.linspace(0, 1, 41)[1:-1], 1 - 2e-3, 1 - 2e-4]))
-    ends = ends if discrete else np.unique(ends.astype(np.float32)).astype(float)
+    ends = ends if name in DISCRETE else np.unique(ends.astype(np.float32)).astype(float)
     return ends, np.diff(np.r_[0, theirs.cdf(ends), 1])
 
 
@@ -107,12 +109,12 @@ def test_values_and_draws_in_a_graph(name, backend, dtype):
         for key, answers in expected(name).items():
             assert found[f"{key} {k}"].dtype == dtype
             assert_close(found[f"{key} {k}"], answers[k][1], key, row, dtype)
-        draws, theirs = found[f"draw {k}"], FAMILIES[name].theirs(*row)
+        draws = found[f"draw {k}"]
         assert np.isfinite(found[f"own {k}"]).all() and draws.dtype == (int if name == "Categorical" else dtype)
         if name == "VonMises":
             assert np.all(np.abs(draws) <= np.pi + 1e-6)
             draws = row[0] + (draws - row[0] + np.pi) % (2 * np.pi) - np.pi
-        ends, probabilities = cells(theirs, name in DISCRETE)
+        ends, probabilities = cells(name, k)
         observed = np.bincount(np.searchsorted(ends, draws), minlength=len(probabilities))
         possible = probabilities > 1e-12
         assert not observed[~possible].any()

@@ -214,12 +214,17 @@ def test_integer_arguments_count_as_floats(name):
         assert evaluate(lambda *nodes, method=method: method(make(*nodes)), *row) == pytest.approx(as_floats)
 
 
-@pytest.mark.parametrize("a", [1e-3, 0.3, 1.0, 4.0, 11.9, 12.0, 30.0, 1e3, 1e5])
-def test_each_gamma_draw_moves_with_its_quantile(a):
+@pytest.fixture(scope="module")
+def log_gammas():
     g = scg.Graph()
-    g.cost("log", np.log(g.stochastic("x", scg.Gamma(g.param("a", np.full(2000, a)), 1))))
-    s = scg.surrogate(g, 1)
-    x, found = np.exp(s.sample(seed=0)["log"][0]), s.grad(seed=0)["a"]
+    g.cost("log", np.log(g.stochastic("x", scg.Gamma(g.param("a", np.ones(2000)), 1))))
+    return scg.surrogate(g, 1)
+
+
+@pytest.mark.parametrize("a", [1e-3, 0.3, 1.0, 4.0, 11.9, 12.0, 30.0, 1e3, 1e5])
+def test_each_gamma_draw_moves_with_its_quantile(a, log_gammas):
+    at = {"a": np.full(2000, a)}
+    x, found = np.exp(log_gammas.sample(at, seed=0)["log"][0]), log_gammas.grad(at, seed=0)["a"]
     found, x = found[x > 1e-200], x[x > 1e-200]
     truth = slope(lambda b: np.log(stats.gamma.isf(stats.gamma.sf(x, a), b)), a)
     np.testing.assert_allclose(found, truth, rtol=1e-7)

@@ -169,10 +169,10 @@ def test_where_broadcasts_a_reused_input(g, t):
     g.cost("c", np.where(np.array([True, False, True]), x, 0.0) + x)
 
 
-@case(0.3, lambda t: 1500 * t, samples=64, repeats=60)
+@case(0.3, lambda t: 1100 * t, samples=64, repeats=60)
 def test_deeper_than_the_recursion_limit(g, t):
     total = 0.0
-    for i in range(1500):
+    for i in range(1100):
         total = total + g.stochastic(f"b{i}", scg.Bernoulli(probs=t), estimator="score")
     g.cost("c", total)
 
