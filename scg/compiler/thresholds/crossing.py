@@ -53,6 +53,8 @@ def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool, others: S
         for margin in to_ends:
             inside = ew.where(margin == 0, detach(root + 2 * nudge * np.sign(sampled - root)), inside)
         is_valid = formulas.static(piece.mask) & carrier.can_be(inside - nudge) & carrier.can_be(inside + nudge)
+        for zero in surface.coefficients if surface.may_be_flat else ():
+            is_valid &= zero != 0
         for earlier in found:  # A double root counts once.
             is_valid &= ~(earlier.is_valid & (earlier.root == root))
         root, inside = (ew.where(is_valid, x, carrier.interior) for x in (root, inside))
@@ -117,9 +119,11 @@ def _cell_probability(surface: Surface, root: Expr, low: Expr, high: Expr) -> Ex
 
 def unseen_crossings(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroProbability]:
     """Return what each call must watch: where the carrier has no effect, or next to none, other draws cross unseen."""
-    if not surface.has_other_noise:
-        return []
-    return [_faint(formulas, surface, jump), *([_flat(formulas, surface, jump)] if surface.coefficients else [])]
+    zeros = surface.coefficients
+    if surface.has_other_noise:
+        return [_faint(formulas, surface, jump), *([_flat(formulas, surface, zeros, jump)] if zeros else [])]
+    point_masses = [e for e in zeros if e in set(surface.carrier.dispersions)]  # which would make a staircase
+    return [_flat(formulas, surface, point_masses, jump)] if point_masses and surface.may_be_flat else []
 
 
 def _faint(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
@@ -142,9 +146,9 @@ def _faint(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
     return ZeroProbability(is_faint, ew.where(is_faint, side, 0.0), jump, reason)
 
 
-def _flat(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
+def _flat(formulas: Formulas, surface: Surface, zeros: Sequence[Expr], jump: Expr) -> ZeroProbability:
     carrier, piece = surface.carrier, surface.piece
-    is_flat = functools.reduce(ew.bitwise_or, (e == 0 for e in surface.coefficients))
+    is_flat = functools.reduce(ew.bitwise_or, (e == 0 for e in zeros))
     conditions = [formulas.static(piece.mask), *piece.conditions, *carrier.conditions]
     is_flat = functools.reduce(ew.bitwise_and, conditions, is_flat)
     moving = ew.where(is_flat, algebra.substitute(surface.margin, carrier.variable, carrier.sampled), 0.0)

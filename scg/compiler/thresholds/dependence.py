@@ -111,13 +111,15 @@ class Dependence:
             firsts = np.arange(math.prod(self.shape[:depth])) * math.prod(self.shape[depth:])
             return (firsts - 1).reshape(self.shape[:depth] + trailing)
         loop_id = e.attr.loop_id
-        body = self.graph.flow.upstream([e], lambda x, i: loop_id in x.loops and x.op is not AT_STEP)
-        fed = [x for x in body if x.op is AT_STEP and x.args[1].attr.loop_id is loop_id and self.reaches(x)]
-        others = [
-            x for x in body if x not in set(fed) and (loop_id not in x.loops or x.op is AT_STEP) and self.reaches(x)
-        ]
-        if any(loop_id in x.loops for x in others):
-            return np.full((), math.prod(self.shape) - 1)
+
+        def is_inside(x: Expr) -> bool:
+            return self.graph.scope_of(x)[:depth] == scope
+
+        def is_fed(x: Expr) -> bool:
+            return x.op is AT_STEP and x.args[1].attr.loop_id is loop_id and not is_inside(x.args[0])
+
+        body = list(filter(self.reaches, self.graph.flow.upstream([e], lambda x, i: is_inside(x) and not is_fed(x))))
+        fed, others = list(filter(is_fed, body)), [x for x in body if not is_inside(x)]
         if depth > 1:
             return self._anywhere_in([*(x.args[0] for x in fed), *others], scope[:-1], 1 + e.ndim)
         by_step = np.broadcast_to(self._anywhere_in(fed, scope, 0), loop_id.length)

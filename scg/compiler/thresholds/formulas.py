@@ -208,6 +208,8 @@ class Formulas:
         variable = element.expr.attr
         frame, step = self.graph.scopes[variable.loop_id][-1], element.steps[variable.loop_id]
         init, update = carry_parts(frame.loop, variable.position)[1], while_active(frame, variable.position)
+        if not step.any():
+            return self.leaf(element.of(init))
         earlier = replace(element.of(update), carries_passed=element.carries_passed + 1)
         start, later = self.leaf(element.of(init)), self.leaf(earlier.at(variable.loop_id, np.maximum(step - 1, 0)))
         return ew.where(self.static(step == 0), start, later)

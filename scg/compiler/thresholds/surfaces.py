@@ -337,7 +337,7 @@ class Solver:
             if other is not leaf
             for x in self.formulas.expressions(other)
         )
-        if any(loop_id in x.loops for x in others):
+        if any(frame in self.graph.scope_of(x) for x in others):
             return None
         key = algebra.substitute(piece.margin, leaf, self.formulas.leaf(element.of(variable).at(loop_id, indices.ZERO)))
         if key in piece.closed:
