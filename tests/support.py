@@ -27,6 +27,11 @@ def evaluate(function, *values, dtype=np.float64, backend="native"):
     return scg.surrogate(g, samples=1, backend=backend).sample()["result"][0]
 
 
+def pathwise_noise(g):
+    """Return a draw that may not fall back on another estimator, so that a jump that it meets is refused."""
+    return g.stochastic("x", scg.Normal(0.0, 1.0), estimator="pathwise")
+
+
 def has_no_jump(s):
     """Whether the graph's one draw is pathwise with no need of a boundary term."""
     return "pathwise (no jump follows it)" in str(s)

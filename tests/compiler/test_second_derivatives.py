@@ -10,7 +10,7 @@ from tests.compiler.test_bias_rules import CONTINUOUS as WITHOUT_JUMPS
 from tests.compiler.test_bias_rules import after_a_normal, normal_mean
 from tests.distributions.test_distributions import bump, mean_of
 from tests.families import CONTINUOUS, FAMILIES
-from tests.support import BACKENDS, assert_mean, compiled
+from tests.support import BACKENDS, assert_mean, compiled, pathwise_noise
 
 
 def curvature(mean, at, h=0.01):
@@ -25,11 +25,6 @@ def assert_curves(build, mean, at=0.3, samples=4096, **options):
     draws, truth = products(compiled(build, at, samples=samples, **options)), curvature(mean, at)
     assert assert_mean(draws, truth, rounding=1e-4) <= 0.05 * abs(truth) + 0.01, "too noisy to tell"
     return draws.var() * samples
-
-
-def pathwise_noise(g):
-    """Return a draw that may not fall back on another estimator, so that any kink after it is refused."""
-    return g.stochastic("x", scg.Normal(0.0, 1.0), estimator="pathwise")
 
 
 HIDDEN_KINKS = {

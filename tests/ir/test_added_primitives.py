@@ -8,7 +8,7 @@ import scg
 from scg.ir.expr import Primitive
 from scg.ir.ops.elementwise import Elementwise
 from scg.ir.smoothness import SMOOTH, SmoothExcept, at_tie, at_zero
-from tests.support import BACKENDS, assert_mean, compiled
+from tests.support import BACKENDS, assert_mean, compiled, pathwise_noise
 
 KINKED = SmoothExcept(kinks=at_zero)
 
@@ -65,17 +65,17 @@ def test_both_derivatives_are_unbiased_after_a_draw(kind, declaration):
 
 
 @KINDS
-@pytest.mark.parametrize("inner", [lambda g, t: t, lambda g, t: t + g.stochastic("x", scg.Normal(0.0, 1.0))])
+@pytest.mark.parametrize("inner", [lambda g, t: t, lambda g, t: t + pathwise_noise(g)])
 def test_a_parameter_may_not_reach_one_that_is_undeclared(kind, inner):
     s = compiled(lambda g, t: g.cost("c", kind()(inner(g, t))), backend="autograd")
     for call in (s.grad, lambda: s.hvp({"t": 1.0})):
-        with pytest.raises(scg.BiasError, match="declares no smoothness .`added_relu.*smoothness=SMOOTH"):
+        with pytest.raises(scg.BiasError, match="smoothness=SMOOTH.*declares no smoothness .`added_relu"):
             call()
 
 
 def test_a_declared_kink_refuses_only_the_second_derivative_beside_a_draw():
     f = relu(smoothness=KINKED)
-    s = compiled(lambda g, t: g.cost("c", f(t + g.stochastic("x", scg.Normal(0.0, 1.0)))), 9.0, backend="autograd")
+    s = compiled(lambda g, t: g.cost("c", f(t + pathwise_noise(g))), 9.0, backend="autograd")
     assert s.grad()["t"] == 1
     with pytest.raises(scg.BiasError, match="a kink"):
         s.hvp({"t": 1.0})
