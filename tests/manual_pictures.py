@@ -10,7 +10,7 @@ FOLDER = Path(__file__).parent.parent / "docs" / "images"
 
 def draw_all(folder):
     g = scg.Graph()
-    g.cost("exceeds", g.stochastic("x", scg.Normal(g.param("theta", 0.0), 1.0)) > 0)
+    g.cost("exceeds", g.stochastic("x", scg.Normal(0.0, 1.0)) > g.param("theta", 0.0))
     g.draw(folder / "graph.svg")
     scg.surrogate(g).draw(folder / "surrogate.svg")
     cartpole.build().draw(folder / "cartpole.svg", highlight="push")

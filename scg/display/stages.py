@@ -89,7 +89,7 @@ def _comments(value: Any) -> Iterator[str]:
             solved += [(*pair, "coupled") for group in value.coupled for pair in group.surfaces]
             for jump, surface, how in solved:
                 count = np.broadcast_to(surface.piece.mask, surface.piece.shape).sum()
-                roots = f"{count * len(surface.roots):,} roots in {surface.carrier.node.name}"
+                roots = f"roots in {surface.carrier.node.name}: {count * len(surface.roots):,}"
                 yield f"`{jump.op.label(jump)}` at line {jump.site.line}: {roots}, {how}"
             yield from _comments(value.facts)
         case Plan():

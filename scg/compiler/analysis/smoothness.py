@@ -34,6 +34,7 @@ _MOVE_INTO_A_DISTRIBUTION = (
     "Let {param} act through the arguments of a distribution: for `f(g(t) + x)` with x ~ Normal(0, 1), write `f(y)` "
     "with y ~ Normal(g(t), 1). Or leave it out of `wrt=`."
 )
+_ADD_A_DRAW = "Add a draw that enters the jump once, as e does in `f(x) + e > t`; that smooths it. Or keep it exact."
 _SHOW_THE_SIGN = (
     'If the divisor cannot reach zero, show that: give its parameters and inputs constraint="positive", or write it '
     "with `np.exp` or `scg.softplus`."
@@ -304,6 +305,7 @@ class Smoothness:
             word = "assume_continuous" if self.order == 1 else "assume_continuous(expr, order=2)"
             promise = f"If the result has no such break, say so with `scg.{word}`."
             verdict = f"The compiler cannot show that the {what} is unbiased."
+            remedy = f"{_ADD_A_DRAW} {remedy}" if reason and self.order == 1 else remedy
             remedy = f"{_SHOW_THE_SIGN} {promise}" if self.jumps.poles(jump) else f"{remedy} {promise}"
         cause = f"Its derivative reaches {self._kind(jump)} in {place}, by the path {route} → {jump.op.label(jump)}."
         unsolved = f" That is not solved for a draw, as {reason}." if reason and forced is None else ""

@@ -6,8 +6,10 @@ its *carrier*, with all other noise fixed. Draws stay as they are, so `value` an
 
 - `indices` and `dependence` follow single elements through the graph's array operations.
 - `formulas` writes an element as a scalar formula of others, which `algebra` inverts.
-- `surfaces` splits a jump into smooth pieces, and solves each for a carrier from `carriers`.
+- `surfaces` splits a jump into smooth pieces, and solves each for a carrier from `carriers`. `factors` tells it
+  where that carrier has no effect.
 - `selection` is the stage that decides which jumps are solved. The others taint their draws.
+- `crossing` gives the probability that crosses a surface, and what each call must watch.
 - `integrated` and `coupled` are the two ways to find the gap, and give the terms of L, which `terms` collects.
 - `push_out` is the stage after `selection`. It rewrites the graph where a parameter still reaches a jump.
 """
