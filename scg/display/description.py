@@ -10,7 +10,10 @@ from scg.compiler.thresholds.terms import BoundaryTerm
 from scg.compiler.transforms.per_sample import find_ties
 from scg.display.text import first_few, visible
 from scg.errors import Error, Site
-from scg.graph.declarations import Node, Stochastic
+from scg.graph.declarations import Node, Param, Stochastic
+from scg.ir.expr import BOOL, Expr
+from scg.ir.flow import Flow
+from scg.ir.ops.markers import STOCHASTIC
 from scg.runtime.programs import Programs
 
 
@@ -110,8 +113,14 @@ class Description:
     def _thresholds(self, node: Stochastic) -> list[str]:
         """Return each jump that is solved for the node, with the method for its gap."""
         pairs = ((jump, x.method) for x in self._boundaries.get(node, ()) for jump in x.jumps)
-        lines = (f"`{jump.op.label(jump)}` at line {jump.site.line}: {method}" for jump, method in pairs)
+        lines = (f"{_name_of(jump)} at line {jump.site.line}: {method}" for jump, method in pairs)
         return list(dict.fromkeys(lines))
+
+    def threshold_params(self, nodes: Iterable[Stochastic]) -> set[Param]:
+        """Return the parameters that move these nodes' thresholds other than through a draw."""
+        jumps = [jump for node in nodes for x in self._boundaries.get(node, ()) for jump in x.jumps]
+        sources = Flow(jumps).upstream(jumps, lambda e, i: e.op is not STOCHASTIC)
+        return {param for param in self.graph.params if param.expr in sources}
 
     def _treatment(self, node: Stochastic) -> Treatment:
         if self._plan is None:
@@ -171,3 +180,7 @@ def _axes(node: Stochastic, regions: DownstreamTerms) -> str:
         if sizes[axis] != 1:
             found.append(f"{name} {widest}" + " in some terms" * (widest == "mixed" and len(kinds) > 1))
     return ", ".join(found)
+
+
+def _name_of(jump: Expr) -> str:
+    return "a comparison" if jump.dtype == BOOL else f"`{jump.op.label(jump)}`"

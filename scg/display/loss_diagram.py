@@ -95,7 +95,9 @@ class _LossDiagramBuilder:
         if treatment.thresholds:
             notes = [part for text in first_few(treatment.thresholds, most=2) for part in re.split("[:,] ", text)]
             boundary = Mark("term", [boundary_term(PLAIN, given, "Q̂")], notes, draw.clusters, varies=True)
-            self._add(boundary, [draw, *self._reached(nodes)], [self.loss])
+            movers = self.description.threshold_params(nodes)
+            self._add(boundary, [draw, *(x for x in self.marks if not movers.isdisjoint(x.nodes))], [self.loss])
+            self.arrows |= {Arrow(cost, boundary): False for cost in self._reached(nodes)}
         if treatment.has_term:
             text = term(PLAIN, treatment, given, "Q̂", "b")
             own = Mark("term", [text], _estimator(treatment), draw.clusters, varies=True, warns=treatment.biased)
