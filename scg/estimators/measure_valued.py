@@ -28,6 +28,12 @@ def _exponential(node: SampleSite) -> Array:
     return -np.log(node.uniform())
 
 
+def _inverse(scale: Array) -> Array:
+    """Return 1 / scale, and 0 for a point mass, whose two costs may still differ by rounding."""
+    constant = structural_zeros(scale)
+    return 1 / scale if constant is None else np.where(constant, 0.0, 1 / np.where(constant, 1.0, scale))
+
+
 def _normal(node: SampleSite, d: Normal) -> Array:
     """Two Rayleigh tails for `loc`. For `scale`, a two-sided Maxwell, and the normal that it gives times a uniform."""
     rayleigh, z = np.sqrt(2 * _exponential(node)), node.normal()
@@ -39,7 +45,7 @@ def _normal(node: SampleSite, d: Normal) -> Array:
         return node.term(argument, node.change(d.loc + d.scale * up) - node.change(d.loc + d.scale * down), factor)
 
     by_loc = difference(d.loc, 1 / (math.sqrt(2 * math.pi) * d.scale), rayleigh, -rayleigh)
-    return by_loc + difference(d.scale, 1 / d.scale, maxwell, maxwell * node.uniform())
+    return by_loc + difference(d.scale, _inverse(d.scale), maxwell, maxwell * node.uniform())
 
 
 def _by(node: SampleSite, argument: Array, point: Array, factor: Array = 1.0) -> Array:
@@ -68,7 +74,7 @@ def _weibull(node: SampleSite, d: Weibull) -> Array:
     k, e, constant = d.concentration, d.to_exponential(node.value), structural_zeros(d.scale)
     e = e if constant is None else np.where(constant, 1.0, e)  # Any value serves there, as no point differs.
     score = (1 + np.log(e) * (1 - e)) / k
-    by_scale = _by(node, d.scale, d.of_exponential(e + _exponential(node)), k / d.scale)
+    by_scale = _by(node, d.scale, d.of_exponential(e + _exponential(node)), k * _inverse(d.scale))
     return by_scale + _by(node, k, d.scale, -score)
 
 

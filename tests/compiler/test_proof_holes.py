@@ -60,6 +60,14 @@ def test_a_cholesky_factor_that_touches_singularity_is_a_jump():
     assert_unbiased(build, lambda t: 2 * stats.norm.cdf(t) - 1)
 
 
+def test_positive_entries_do_not_keep_a_matrix_regular():
+    def build(g, t):
+        rows = scg.array([[np.exp(normal(g, t)), 1.0], [1.0, 1.0]])
+        g.cost("c", np.linalg.solve(np.linalg.cholesky(rows @ rows.T), rows)[1, 1])
+
+    assert not has_no_jump(compiled(build))
+
+
 @pytest.mark.parametrize(
     "matrix",
     [

@@ -104,7 +104,7 @@ class Matrices:
         def turns_back(e: Expr) -> bool:
             signed = [x for x in parts(e) if not keeps_sign(x)]
             if e.op is MATMUL:  # With columns to spare, the singular ones are too few for a path to cross.
-                return len(signed) == 2 and e.args[0].shape[-1] < a.shape[-1] + 2
+                return len(parts(e)) == 2 and e.args[0].shape[-1] < a.shape[-1] + 2
             turns = e.op in _NON_MONOTONIC or ew.is_piecewise(e)
             return len(signed) == 2 if e.op is ew.multiply else bool(signed) and turns
 
