@@ -8,6 +8,8 @@ from scg.compiler.analysis import influence
 from scg.ir.flow import Flow
 from scg.ir.ops import reductions, samples
 from tests.fuzz import generator
+from tests.fuzz.programs import Apply, Cost, Draw, Program
+from tests.fuzz.refusals import Kind, classify
 from tests.fuzz.rows import merged
 from tests.fuzz.verdicts import Biased, fuzz, judge
 
@@ -27,6 +29,17 @@ def test_random_graphs_are_right_or_refused():
 @pytest.mark.parametrize("name", ["huber", "masked_gamma", "disarm"])
 def test_it_can_be_aimed(name):
     assert all(repr(name) in repr(generator.program(0, number, only=name)) for number in range(3))
+
+
+def test_a_refusal_is_blamed_on_an_estimator_only_if_the_graph_is_accepted_without_it():
+    def kind(operation, operands):
+        draw = Draw("standard_normal", 0, (1, 1), True, "pathwise", "auto", 0)
+        program = Program((1, 1), (draw, Apply(operation, operands), Cost(0, False)), 2, "iid", 1, None, 1, False)
+        return classify(program, judge(program))[0]
+
+    assert kind("above", (0, -1)) is Kind.FORCED
+    assert kind("step", (-1,)) is Kind.STAIRCASE
+    assert kind("black_box", (-1,)) is Kind.BLACK_BOX
 
 
 def test_a_name_may_not_come_twice():
@@ -58,8 +71,15 @@ def include_a_sample_in_its_own_baseline(patch):
     )
 
 
-@pytest.mark.parametrize("plant", [drop_a_cost, let_a_running_sum_keep_its_axis, include_a_sample_in_its_own_baseline])
-def test_planted_faults_are_caught(plant, monkeypatch):
+@pytest.mark.parametrize(
+    ("plant", "only"),
+    [
+        (drop_a_cost, None),
+        (let_a_running_sum_keep_its_axis, "cumsum_columns"),
+        (include_a_sample_in_its_own_baseline, None),
+    ],
+)
+def test_planted_faults_are_caught(plant, only, monkeypatch):
     plant(monkeypatch.setattr)
     with pytest.raises(Biased):
-        fuzz(lambda program: judge(program, exact_only=True), 1000, seed=0, all_scored=True)
+        fuzz(lambda program: judge(program, exact_only=True), 1000, seed=0, all_scored=True, only=only)

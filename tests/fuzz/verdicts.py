@@ -144,10 +144,10 @@ def compare(program, truth, exact_only, with_jax):
     return "sampled" if exact is None else "exact"
 
 
-def fuzz(check, graphs, seed, all_scored=False):
+def fuzz(check, graphs, seed, all_scored=False, only=None):
     """Calls `check` on random programs. A failure is reported with its program."""
     for number in range(graphs):
-        program = generator.program(seed, number, all_scored)
+        program = generator.program(seed, number, all_scored, only)
         try:
             check(program)
         except Exception as error:

@@ -41,7 +41,7 @@ def coverage(s, truth, trials=1000, **options):
 @pytest.mark.parametrize(
     ("build", "truth", "options"),
     [
-        (step, STEP, {}),
+        (lambda g, t: step(g, t, estimator="score"), STEP, {}),
         (wave, WAVE, {}),
         (wave, WAVE, {"sampling": "antithetic"}),
         (wave, WAVE, {"sampling": "sobol"}),
