@@ -21,8 +21,8 @@ def wave(g, t):
     g.cost("c", np.cos(gauss(g, t)))
 
 
-def step(g, t, **settings):
-    g.cost("c", gauss(g, t, **settings) > 0)
+def step(g, t):
+    g.cost("c", gauss(g, t, estimator="score") > 0)
 
 
 WAVE = np.exp(-0.5) * np.cos(0.3), -np.exp(-0.5) * np.sin(0.3)
@@ -41,7 +41,7 @@ def coverage(s, truth, trials=1000, **options):
 @pytest.mark.parametrize(
     ("build", "truth", "options"),
     [
-        (lambda g, t: step(g, t, estimator="score"), STEP, {}),
+        (step, STEP, {}),
         (wave, WAVE, {}),
         (wave, WAVE, {"sampling": "antithetic"}),
         (wave, WAVE, {"sampling": "sobol"}),
