@@ -29,7 +29,7 @@ PLAIN = {
     "scaled_above": lambda w, x, y: (x * spread(y) > 0.43) * np.cos(x),
     "digital": lambda w, x, y: np.where(spread(y) * np.exp(0.3 * spread(-y) * np.minimum(x, 9)) > 1.1, 1.0, 0.0),
     "reorder": lambda w, x, y: np.where(x < y + 0.21, 1.3 + y - x, 0.0),
-    "between": lambda w, x, y: ((x > y - 0.47) & (x < 0.5 * y + 0.83)) * 1.0,
+    "between": lambda w, x, y: ((x > y - 0.71) & (x < 0.5 * y + 0.83)) * 1.0,
     "near": lambda w, x, y: (np.abs(x - y) < 0.67) * 1.0,
     "outside": lambda w, x, y: ((x - 0.2) ** 2 > 0.5 * spread(y)) * 1.0,
     "wavy": lambda w, x, y: (x + 0.8 * np.sin(2 * x) > y + 0.21) * 1.0,
