@@ -60,7 +60,9 @@ def test_intervals_cover_when_the_precision_ends_the_run():
 
 
 def test_a_moving_average_is_used_but_not_changed():
-    first, second = (compiled(lambda g, t: g.cost("c", 5 + (gauss(g, t) > 0)), samples=1) for _ in range(2))
+    first, second = (
+        compiled(lambda g, t: g.cost("c", 5 + (gauss(g, t, estimator="score") > 0)), samples=1) for _ in range(2)
+    )
     cold = first.estimate(seed=0, repeats=1000)
     for _ in range(50):
         first.grad(), second.grad()
@@ -180,7 +182,7 @@ def test_an_exact_gradient_is_precise_at_once(name, dtype):
 def test_exact_elements_beside_noisy_ones(sampling):
     def build(g, t):
         def body(total, row):
-            return total + (gauss(g, row @ t[:2]) > 0), None
+            return total + (gauss(g, row @ t[:2], estimator="score") > 0), None
 
         g.cost("c", g.scan(body, 0.0, g.input("rows", np.array([[1.0, 0.0], [2.0, 0.0]])))[0] + t[2] ** 2)
 
