@@ -6,6 +6,7 @@ import numpy as np
 
 import scg
 from scg.compiler.analysis.jumps import Jumps
+from tests.support import has_no_jump
 
 X = np.array([0.1, 0.5, 1.7, 2.0, 4.0])
 
@@ -109,7 +110,7 @@ def test_the_height_of_a_step(count=100):
         source = formula(rng, leaves, forms, rng.randint(1, 4))
         cost, g = eval(f"lambda x, y: {source}"), scg.Graph()
         g.cost("c", cost(*g.stochastic("x", scg.Normal(g.param("t", [0.0, 0.0]), 1))))
-        if scg.surrogate(g).estimator("x") == "pathwise":
+        if has_no_jump(scg.surrogate(g)):
             proved += 1
             assert np.allclose(cost(1 - 1e-12, X - 1.2), cost(1 + 1e-12, X - 1.2)), source
     assert proved > count / 10

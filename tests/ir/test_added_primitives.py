@@ -197,14 +197,14 @@ class _Centred(Primitive):
         return x - x.mean()
 
 
-centred = _Centred("centred")
-without_partials = Elementwise("without_partials", lambda x: np.maximum(x, 0))
+centred = _Centred("added_centred")
+without_partials = Elementwise("added_without_partials", lambda x: np.maximum(x, 0))
 
 
 def test_a_primitive_of_a_whole_array_does_not_mix_the_samples():
     g = scg.Graph()
     g.cost("c", centred.make(g.stochastic("x", scg.Normal(g.param("t", 0.0), 1.0), shape=2)) ** 2)
-    with pytest.raises(NotImplementedError, match="`centred` needs a `batch` method"):
+    with pytest.raises(NotImplementedError, match="`added_centred` needs a `batch` method"):
         scg.surrogate(g, samples=4).grad()
 
 
