@@ -195,4 +195,4 @@ def test_a_last_carry_that_is_a_draw_hides_the_initial_one():
     assert_unbiased(walk(drawn, length=4), lambda t: stats.norm.cdf(t / 2))
     assert_unbiased(walk(lambda g, x: x + drawn(g, 0.0), length=4), lambda t: stats.norm.cdf(t / 2))
     with pytest.raises(scg.BiasError):  # The loop may take no step, and then t itself is tested.
-        compiled(walk(drawn, length=4, until=lambda x: x > 1)).grad()
+        compiled(walk(drawn, length=4, until=lambda x: np.sin(x) > 0.9)).grad()

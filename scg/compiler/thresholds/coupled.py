@@ -21,13 +21,14 @@ from scg.compiler.thresholds.carriers import Coordinate
 from scg.compiler.thresholds.crossing import Crossing, crossings
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.surfaces import Surface
+from scg.compiler.thresholds.windows import forgetting_carries, windows
 from scg.compiler.transforms.batch import changed_loops
 from scg.graph.declarations import Stochastic, at_steps
 from scg.ir.expr import FLOAT32, INT, Expr, Shape, argument, constant, rewrite
 from scg.ir.flow import Flow
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import gather, positions
-from scg.ir.ops.loops import CARRY, LOOP, STEP, Loop
+from scg.ir.ops.loops import CARRY, LOOP, STACK, STEP, TOTAL, Loop
 from scg.ir.ops.markers import detach
 from scg.ir.ops.noise import Noise, call_key
 from scg.ir.ops.reductions import cumsum
@@ -35,6 +36,8 @@ from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 from scg.ir.ops.shapes import broadcast, concatenate, reshape
 
 PICKS = 8  # surfaces for each sample, if there are more
+_PICKS_AFTER_WINDOWS = 4
+_CLOSED = 1e-3  # the relative importance of a surface whose sides seem to have met within its window
 _TIED = (
     "two thresholds of the draw {!r} coincide here, and move apart. Start beside this point, or give each of them a "
     "cost of its own"
@@ -48,12 +51,14 @@ class Coupled:
     node: Stochastic
     surfaces: Sequence[tuple[Expr, Surface]]
     terms: Sequence[Expr]
+    whole_costs: Sequence[Expr] = ()  # that hold those terms and no other jump, if there are such
 
 
 class CoupledTerm(NamedTuple):
     term: Expr  # of L
     picked: int  # surfaces, for each sample and each element along the plate axes
     among: int
+    has_windows: bool
     watched: list[ZeroProbability]
     overruns: list[tuple[Expr, Expr]]  # see `Reevaluation`
     work: int
@@ -92,21 +97,38 @@ def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overru
             is_counted(root), root.carrier.density(crossing.root) * crossing.weight / np.abs(crossing.slope), 0
         )
 
-    pick, inverse_probability = _pick(node, detach(table.of(list(map(importance, roots)))))
-    point, nudge, flux, weight = (
-        pick(table.of([getattr(root.crossing, name) for root in roots])) for name in ("root", "nudge", "flux", "weight")
-    )
+    importances = detach(table.of(list(map(importance, roots))))
+    tables = [
+        table.of([getattr(root.crossing, name) for root in roots]) for name in ("root", "nudge", "flux", "weight")
+    ]
+    known, picks, control = constant(np.zeros(importances.shape), importances.dtype), PICKS, list[Expr]()
+    is_one_per_step = np.array_equal(table.positions, np.arange(math.prod(node.stacked_shape))[:, None])
+    if is_one_per_step and coupled.whole_costs and (carries := forgetting_carries(node, coupled.whole_costs)):
+        points = (detach(tables[0] + side * tables[1])[:, 0] for side in (1, -1))
+        gaps, is_open = (e[:, None] for e in windows(node, coupled.whole_costs, carries, *points))
+        known, picks = detach(ew.where(importances > 0, gaps, 0.0)), _PICKS_AFTER_WINDOWS
+        importances *= ew.where(is_open, constant(1, known.dtype), _CLOSED)
+        control = [(tables[2] * detach(ew.where(importances > 0, tables[3] * known, 0.0))).sum()]
+    pick, inverse_probability = _pick(node, importances, picks)
+    point, nudge, flux, weight = map(pick, tables)
     is_real = inverse_probability > 0
     position = ew.where(is_real, pick(constant(table.positions, INT)), -1)
     sides = detach(concatenate([point + nudge, point - nudge], 0))
-    costs, flags, work = _costs_at(node, influence, links, plates, concatenate([position] * 2, 0), sides, overruns)
+    terms = [(influence.terms[k], own) for k, own in links.items()]
+    if coupled.whole_costs and not plates:  # A loop can sum these as it runs, and keep no steps.
+        terms = [(_summed(cost), {}) for cost in coupled.whole_costs]
+    costs, flags, work = _costs_at(node, terms, plates, concatenate([position] * 2, 0), sides, overruns)
     picks = len(position)
-    gap, watched = (costs[:picks] - costs[picks:]) * inverse_probability * weight, list[ZeroProbability]()
+    gap, watched = (costs[:picks] - costs[picks:] - pick(known)) * inverse_probability * weight, list[ZeroProbability]()
     if table.shares_carriers:
         count, watched = _coinciding(formulas, coupled, roots, table, position, point, nudge)
         gap = gap / np.maximum(count, 1)
-    term = (flux * detach(ew.where(is_real, gap, 0.0))).sum()
-    return CoupledTerm(term, picks, len(table.positions), watched, list(zip(overruns, flags)), work)
+    term = sum(control, (flux * detach(ew.where(is_real, gap, 0.0))).sum())
+    return CoupledTerm(term, picks, len(table.positions), bool(control), watched, list(zip(overruns, flags)), work)
+
+
+def _summed(cost: Expr) -> Expr:
+    return TOTAL.make(cost.args[0], _summed(cost.args[1])) if cost.op is STACK else cost.sum()
 
 
 def _is_taken(surface: Surface) -> Expr:
@@ -167,33 +189,35 @@ class _Table:
         return table if self.is_used.all() else ew.where(self.is_used, table, 0)
 
 
-def _pick(node: Stochastic, importance: Expr) -> tuple["functools.partial[Expr]", Expr]:
+def _pick(node: Stochastic, importance: Expr, picks: int) -> tuple["functools.partial[Expr]", Expr]:
     """Pick candidates by systematic sampling. Return what takes them from a table, and the weight of each."""
     dtype, (candidates, cells) = importance.dtype, importance.shape
-    if candidates <= PICKS:
+    if candidates <= picks:
         return functools.partial(lambda table: table), ew.cast(importance > 0, dtype)
     running = cumsum(importance, 0)
     total = running[-1:]
     offset = ew.cast(Noise((node.name, "threshold"), call_key(node.expr.context)).uniform((cells,)), dtype)
-    levels = (ew.cast(positions(PICKS, -2), dtype) + offset) * (total / PICKS)
+    levels = (ew.cast(positions(picks, -2), dtype) + offset) * (total / picks)
     chosen = np.minimum((running[None] <= levels[:, None]).sum(1), candidates - 1)
     pick = functools.partial(gather, index=chosen, axis=0)
     own = pick(importance)
-    return pick, ew.where(own > 0, total / (PICKS * own), 0.0)
+    return pick, ew.where(own > 0, total / (picks * own), 0.0)
 
 
 def _costs_at(
     node: Stochastic,
-    influence: Influence,
-    links: dict[int, dict[int, int]],
+    linked: Sequence[tuple[Expr, dict[int, int]]],
     plates: Sequence[int],
     position: Expr,
     point: Expr,
     overruns: Sequence[Expr],
 ) -> tuple[Expr, list[Expr], int]:
-    """Return each cell's cost for each row of points, each of which replaces the element at its position."""
+    """Return each cell's cost for each row of points, each of which replaces the element at its position.
+
+    Each cost term is `linked` to the plate axes as `Influence.plate_axes` says.
+    """
     shape, context, steps = node.stacked_shape, node.expr.context, len(node.scope)
-    rows, terms = len(point), [influence.terms[k] for k in links]
+    rows, terms = len(point), [term for term, _ in linked]
     per_cell = (rows, *(size if a in plates else 1 for a, size in enumerate(shape)))
     actual = {argument(context, object(), per_cell, e.dtype): reshape(e, per_cell) for e in (position, point)}
     own = constant(0, INT)
@@ -212,7 +236,7 @@ def _costs_at(
     def summarise(results: list[Expr]) -> list[Expr]:
         parts = [
             aligned(e, {0: 0} | {a + 1: own_links[a] + 1 for a in plates}, len(shape) + 1)
-            for e, own_links in zip(results, links.values())
+            for e, (_, own_links) in zip(results, linked)
         ]
         return [sum(parts[1:], parts[0]), *results[len(terms) :]]
 

@@ -27,6 +27,7 @@ from scg.ir.ops.markers import NAMED, STOCHASTIC
 from scg.ir.ops.noise import NOISE
 
 _MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
+_MOST_STEPS = 2**22  # of nested loops, over which indices are formed
 _MOST_COUPLED_DRAWS = 16  # each of which copies all that follows it
 
 
@@ -91,6 +92,9 @@ class _Selection:
             else:
                 coupled_terms[term] = jumps
         coupled = self._couple(coupled_terms)
+        if len(coupled) == 1 and not integrated and smoothness.breaks.keys() == smoothness.solved.keys():
+            reached = self.graph.flow.downstream(jump for jump, _ in coupled[0].surfaces)
+            coupled = [replace(coupled[0], whole_costs=[e for e in request.stacked_costs if e in reached])]
         if before != (len(self.unsolved), len(self.detached), len(self.projecting)):
             return None
         return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled)
@@ -99,6 +103,8 @@ class _Selection:
         """Return why a jump cannot have a boundary term, as far as that shows before it is solved."""
         if jump in self.unsolved:
             return self.unsolved[jump]
+        if self._is_too_long:
+            return "a loop has too many steps"
         if not isinstance(jump.op, ew.Elementwise):
             return f"the places where `{jump.op.label(jump)}` breaks are not known"
         if not self.jumps.may_be_nan.isdisjoint(jump.args) or (jump.op is ew.not_equal and len(set(jump.args)) == 1):
@@ -111,6 +117,11 @@ class _Selection:
             if node.expr in sources and node.estimator is not None and node.estimator.pathwise:
                 return f"{node.name!r} is to use exactly the estimator {node.estimator.name!r}"
         return None
+
+    @functools.cached_property
+    def _is_too_long(self) -> bool:
+        steps = (math.prod(frame.loop.attr.length for frame in scope) for scope in self.graph.scopes.values())
+        return max(steps, default=0) > _MOST_STEPS
 
     def _passes(self, e: Expr) -> bool:
         node = self.facts.smoothness.nodes[e]

@@ -328,7 +328,7 @@ class Solver:
         loop_id, position = variable.attr.loop_id, variable.attr.position
         frame = self.graph.scopes[loop_id][-1]
         update = while_active(frame, position)
-        branches = topological_order([update], _selected)
+        branches = topological_order([update], selected)
         if not any(x is variable for x in branches) and (e.op is CARRY or frame.active is None):
             return None
         others = (
@@ -369,7 +369,7 @@ def _strength(surfaces: Sequence[Surface]) -> float:
     return min((x.strength for x in surfaces if x.has_other_noise), default=1.0)
 
 
-def _selected(e: Expr) -> Sequence[Expr]:
+def selected(e: Expr) -> Sequence[Expr]:
     """Return the arguments of which e's value is a copy."""
     return e.args[1:] if e.op is ew.where else e.args if e.op in (*_EXTREMES, NAMED) else ()
 

@@ -9,6 +9,7 @@ from scg.compiler.thresholds.crossing import unseen_crossings
 from scg.compiler.thresholds.integrated import integrated_terms
 from scg.compiler.thresholds.selection import Thresholds
 from scg.compiler.thresholds.surfaces import Surface
+from scg.compiler.thresholds.windows import WINDOW
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import Expr, derived_from
 
@@ -52,6 +53,7 @@ def boundary_terms(
                 found = coupled_term(formulas, group, group.node not in detached, overruns)
                 watched = [x for jump, surface in group.surfaces for x in unseen_crossings(formulas, surface, jump)]
             some = f", at {found.picked} places picked by their density" * (found.picked < found.among)
+            some = f", for {WINDOW} steps everywhere, and to the end{some[1:]}" if found.has_windows else some
             method = f"both sides are run on the same noise{some}"
             yield BoundaryTerm(
                 group.node, jumps, method, [found.term], watched + found.watched, found.overruns, found.work
