@@ -184,7 +184,9 @@ def test_an_inventory_agrees_with_differences_of_a_simulation():
         return total
 
     differences = (simulated(T + 0.05) - simulated(T - 0.05)) / 0.1
-    draws = gradients(surrogate(inventory, backend="native"), 50)
+    s = surrogate(inventory, backend="native")
+    assert "for 8 steps everywhere" in str(s)
+    draws = gradients(s, 50)
     error = np.hypot(stats.sem(differences), stats.sem(draws))
     assert abs(draws.mean() - differences.mean()) < 5 * error < 0.2 * abs(differences.mean())
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from scg.compiler.analysis.facts import Facts
 from scg.compiler.analysis.smoothness import Smoothness
+from scg.compiler.analysis.terms import split_terms
 from scg.compiler.thresholds import algebra
 from scg.compiler.thresholds.carriers import Coordinate, GaussianDraw, Projection
 from scg.compiler.thresholds.coupled import Coupled
@@ -22,9 +23,10 @@ from scg.ir.expr import BOOL, Expr, topological_order
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.loops import CARRY
+from scg.ir.ops.loops import AT_STEP, CARRY, STACK, Loop, stack
 from scg.ir.ops.markers import NAMED, STOCHASTIC
 from scg.ir.ops.noise import NOISE
+from scg.ir.ops.shapes import broadcast
 
 _MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
 _MOST_STEPS = 2**22  # of nested loops, over which indices are formed
@@ -93,11 +95,23 @@ class _Selection:
                 coupled_terms[term] = jumps
         coupled = self._couple(coupled_terms)
         if len(coupled) == 1 and not integrated and smoothness.breaks.keys() == smoothness.solved.keys():
-            reached = self.graph.flow.downstream(jump for jump, _ in coupled[0].surfaces)
-            coupled = [replace(coupled[0], whole_costs=[e for e in request.stacked_costs if e in reached])]
+            coupled = [replace(coupled[0], whole_costs=self._by_steps(jump for jump, _ in coupled[0].surfaces))]
         if before != (len(self.unsolved), len(self.detached), len(self.projecting)):
             return None
         return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled)
+
+    def _by_steps(self, jumps: Iterable[Expr]) -> list[Expr]:
+        """Return the addends of the costs that these jumps reach. A sum over a loop's steps becomes their stack."""
+        terms = split_terms(self.facts.request.stacked_costs, self.graph.random, steps_only=True)
+        reached, found = Flow([term.value for term in terms]).downstream(jumps), []
+        for term in (term for term in terms if term.value in reached):
+            e = term.expr
+            if e.op is STACK and not term.factors and term.value is not e:
+                weight = AT_STEP.make(broadcast(term.weight, e.shape), Loop.of(e.args[0]).step)
+                found.append(stack(e.args[0], ew.absorbing_mul(weight, e.args[1])))
+            else:
+                found.append(term.value)
+        return found
 
     def _obstacle(self, jump: Expr) -> str | None:
         """Return why a jump cannot have a boundary term, as far as that shows before it is solved."""

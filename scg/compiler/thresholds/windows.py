@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scg.compiler.estimation.counterfactuals import entry
 from scg.compiler.thresholds import indices
 from scg.compiler.thresholds.surfaces import selected
 from scg.compiler.transforms.batch import for_each_value
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import INT, Expr, argument, constant, rewrite, topological_order
+from scg.ir.expr import BOOL, INT, Expr, argument, constant, rewrite, topological_order
 from scg.ir.flow import Flow
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.loops import (
     AT_STEP,
+    LAST,
     LOOP,
     STACK,
     Loop,
@@ -30,7 +32,7 @@ from scg.ir.ops.loops import (
     stack,
     step_number,
 )
-from scg.ir.ops.shapes import broadcast
+from scg.ir.ops.shapes import concatenate
 
 WINDOW = 8  # steps
 
@@ -47,7 +49,7 @@ def forgetting_carries(node: Stochastic, costs: Sequence[Expr]) -> list[Expr]:
     if len(node.scope) != 1 or node.expr.shape:
         return []
     loop = node.scope[0].loop
-    is_plain = runs_in_full(loop) and loop.attr.length > 2 * WINDOW and node.scope[0].active is None
+    is_plain = runs_in_full(loop) and loop.attr.length >= 2 * WINDOW and node.scope[0].active is None
     if not (is_plain and all(e.op is STACK and e.args[0] is loop for e in costs)):
         return []
     flow = Flow(costs)
@@ -82,13 +84,13 @@ def windows(node: Stochastic, costs: Sequence[Expr], carries: Sequence[Expr], ab
     triples = [(variable, old.inits[x.attr.position], new) for (x, variable), new in zip(own.items(), updates)]
     twin = make_loop(step, [*triples, (total, constant(0, dtype), summed)])
     state = sum(((k + 2) ** 0.5 * ew.cast(e, dtype).sum() for k, e in enumerate(updates)), constant(0, dtype))
-    stacks = [stack(twin, summed), stack(twin, state)]
-    by_lane = {twin, *stacks, *topological_order([lane % WINDOW, lane < WINDOW])}
-    lanes = for_each_value(stacks, lane, positions(2 * WINDOW, -1), lambda e: not (e.loops or e in by_lane))
-    first = np.arange(steps)
-    last = np.minimum(first + WINDOW - 1, steps - 1)
-    (cost_above, cost_below), (state_above, state_below) = (
-        [indices.take(broadcast(e, (2 * WINDOW, steps)), (first % WINDOW + side, last)) for side in (0, WINDOW)]
-        for e in lanes
+    by_lane = {twin, final := LAST.make(twin, total), *topological_order([lane % WINDOW, lane < WINDOW])}
+    summed, state, final = for_each_value(
+        [summed, state, final], lane, positions(2 * WINDOW, -1), lambda e: not (e.loops or e in by_lane)
     )
-    return Windows(cost_above - cost_below, (state_above != state_below) & (last < steps - 1))
+    twin = final.args[0]
+    ending = (Loop.of(twin).step + 1) % WINDOW  # the lane whose window ends with this step
+    gaps, distances = (stack(twin, entry(e, ending) - entry(e, ending + WINDOW))[WINDOW - 1 :] for e in (summed, state))
+    cut_short = np.arange(steps - WINDOW + 1, steps) % WINDOW  # the lanes of the last steps, whose gaps are whole
+    last_gaps = indices.take(final[:WINDOW] - final[WINDOW:], [cut_short])
+    return Windows(concatenate([gaps, last_gaps], 0), concatenate([distances != 0, constant(cut_short < 0, BOOL)], 0))
