@@ -2,10 +2,12 @@
 
 import itertools
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 
 import scg
+from scg.compiler.thresholds import coupled, windows
 from tests.fuzz import generator
 from tests.fuzz.families import family_of
 from tests.fuzz.graphs import Declaring, Forcing
@@ -97,7 +99,9 @@ def judge(program, exact_only=False, with_jax=False):
     if truth.is_unstable:
         return "no truth"
     try:
-        return compare(program, truth, exact_only, with_jax)
+        # Graphs this small would never need to pick among their surfaces, or fill a window.
+        with patch.multiple(coupled, PICKS=3, _PICKS_AFTER_WINDOWS=2), patch.object(windows, "WINDOW", 2):
+            return compare(program, truth, exact_only, with_jax)
     except (scg.BiasError, scg.NumericalError) as error:
         if may_refuse(program, truth, error):
             return error
