@@ -11,5 +11,7 @@ its *carrier*, with all other noise fixed. Draws stay as they are, so `value` an
 - `selection` is the stage that decides which jumps are solved. The others taint their draws.
 - `crossing` gives the probability that crosses a surface, and what each call must watch.
 - `integrated` and `coupled` are the two ways to find the gap, and give the terms of L, which `terms` collects.
-- `push_out` is the stage after `selection`. It rewrites the graph where a parameter still reaches a jump.
+  `windows` is a control variate for the second.
+- `push_out` is the stage after `selection`. It rewrites the graph where a parameter still reaches a jump, by
+  `whitening` too.
 """

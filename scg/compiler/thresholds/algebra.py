@@ -95,10 +95,12 @@ def solve(formula: Expr, x: Expr, target: Expr) -> Roots:
 
 
 def with_value(formula: Expr, part: Expr, value: Expr) -> Expr:
-    """Substitute a value for a part, and drop the products that this makes zero."""
+    """Substitute a value for a part, and drop the products and addends that this makes zero."""
 
     def without_zeros(e: Expr, args: list[Expr]) -> Expr:
         factors = args if e.op in _PRODUCTS else args[:1] if e.op is ew.divide else []
+        if e.op in (ew.add, ew.subtract) and scalar_of(args[1]) == 0:
+            return args[0]
         return constant(0, e.dtype) if any(scalar_of(x) == 0 for x in factors) else e.with_args(args)
 
     return rewrite([formula], without_zeros, {part: value})[0]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.compiler.analysis.facts import analyse
+from scg.compiler.analysis.facts import Facts, analyse
 from scg.compiler.analysis.smoothness import Smoothness
 from scg.compiler.thresholds.selection import Thresholds, solve_thresholds
+from scg.compiler.thresholds.whitening import can_be_whitened, whitened
 from scg.distributions.base import is_infinite
 from scg.estimators import Score
 from scg.graph.declarations import Stochastic
@@ -40,12 +41,22 @@ class _Affine(NamedTuple):
 
 
 def push_out(thresholds: Thresholds) -> Thresholds:
-    """If a parameter still reaches a jump, try to move it into the density of a draw that it shifts or scales."""
-    request, refused = thresholds.facts.request, _refused(thresholds)
-    if not refused or not (maps := _affine_maps(request.graph, thresholds.facts.smoothness)):
-        return thresholds
-    found = solve_thresholds(analyse(request.on(_with_images_drawn(request.graph, maps))))
-    return found if _refused(found) < refused else thresholds
+    """If a parameter still reaches a jump, try the graph with its normal vectors whitened, and then with push-outs."""
+    for rewritten in (_with_normals_whitened, _with_maps_pushed_out):
+        if (refused := _refused(thresholds)) and (graph := rewritten(thresholds.facts)) is not None:
+            found = solve_thresholds(analyse(thresholds.facts.request.on(graph)))
+            thresholds = found if _refused(found) < refused else thresholds
+    return thresholds
+
+
+def _with_normals_whitened(facts: Facts) -> FrozenGraph | None:
+    nodes = [x for x in facts.request.graph.stochastic if can_be_whitened(x) and x.expr in facts.smoothness.taints]
+    return whitened(facts.request.graph, nodes) if nodes else None
+
+
+def _with_maps_pushed_out(facts: Facts) -> FrozenGraph | None:
+    maps = _affine_maps(facts.request.graph, facts.smoothness)
+    return _with_images_drawn(facts.request.graph, maps) if maps else None
 
 
 def _refused(thresholds: Thresholds) -> set[str]:

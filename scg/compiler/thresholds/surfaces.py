@@ -29,6 +29,7 @@ from scg.ir.ops.markers import NAMED, STOCHASTIC
 from scg.ir.ops.reductions import MAX, MIN, count
 from scg.ir.ops.running import ACCUMULATE
 from scg.ir.ops.scales import ATOM
+from scg.ir.ops.shapes import scalar_of
 
 _COMPARISONS = (ew.less, ew.less_equal, ew.equal, ew.not_equal)
 _EXTREMES = (ew.maximum, ew.minimum)
@@ -329,7 +330,8 @@ class Solver:
         frame = self.graph.scopes[loop_id][-1]
         update = while_active(frame, position)
         branches = topological_order([update], selected)
-        if not any(x is variable for x in branches) and (e.op is CARRY or frame.active is None):
+        may_stay = any(x is variable or _adds_a_clipped_value(x, variable) for x in branches)
+        if not may_stay and (e.op is CARRY or frame.active is None):
             return None
         others = (
             x
@@ -367,6 +369,12 @@ def _is_flat(surfaces: Sequence[Surface]) -> bool:
 
 def _strength(surfaces: Sequence[Surface]) -> float:
     return min((x.strength for x in surfaces if x.has_other_noise), default=1.0)
+
+
+def _adds_a_clipped_value(e: Expr, variable: Expr) -> bool:
+    """Whether e is the variable plus or minus something that is 0 in one of its cases."""
+    is_sum = e.op in (ew.add, ew.subtract) and e.args[0] is variable
+    return is_sum and any(scalar_of(x) == 0 for x in topological_order(e.args[1:], selected))
 
 
 def selected(e: Expr) -> Sequence[Expr]:
