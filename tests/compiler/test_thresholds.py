@@ -49,6 +49,20 @@ def discounted(g, drift):
     return g.scan(lambda c, w: (c + w * normal(g, loc=drift), None), 0.0, xs=WEIGHTS)[0]
 
 
+def vector_walk(g):
+    step = scg.MultivariateNormal(np.zeros(2), covariance_matrix=[[1, 0.5], [0.5, 1]])
+    return g.scan(lambda c, _: (c + g.stochastic("z", step), None), np.zeros(2), length=4)[0]
+
+
+def walk_with_pauses(g):
+    """Each of 6 steps is standard normal, or else 0, with probability ½."""
+
+    def step(c, _):
+        return c + np.where(normal(g, "moves") > 0, normal(g), 0), None
+
+    return g.scan(step, -1.0, length=6)[0]
+
+
 WEIGHTS = 0.8 ** np.arange(100)
 
 # Each is a cost, and its mean as a function of t.
@@ -98,6 +112,15 @@ FIRST = {
     "spike and slab": (
         lambda g, t: normal(g, "x") + mixture(g, [0.3, 0.7], 0.0, np.array([1, 0.0])) > t,
         lambda t: 0.7 * sf(t) + 0.3 * sf(t, 0, 2**0.5),
+    ),
+    "normal vector in a loop": (lambda g, t: vector_walk(g).sum() > t, lambda t: sf(t, 0, 12**0.5)),
+    "steps that may be 0": (
+        lambda g, t: walk_with_pauses(g) > t,
+        lambda t: stats.binom.pmf(k := np.arange(1, 7), 6, 0.5) @ sf(t, -1, k**0.5),
+    ),
+    "clipped factor": (
+        lambda g, t: normal(g, "x") + np.maximum(y := normal(g, "y"), 0) * (normal(g) + y) > t,
+        lambda t: over_normal(lambda y: sf(t, max(y, 0) ** 2, np.hypot(1, max(y, 0)))),
     ),
     "guarded logarithm": (
         lambda g, t: np.where((z := normal(g, loc=t)) > 0, z * np.log(z), 0),

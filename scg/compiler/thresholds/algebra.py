@@ -95,12 +95,14 @@ def solve(formula: Expr, x: Expr, target: Expr) -> Roots:
 
 
 def with_value(formula: Expr, part: Expr, value: Expr) -> Expr:
-    """Substitute a value for a part, and drop the products and addends that this makes zero."""
+    """Substitute a value for a part, and drop the addends that this makes 0 and the factors that it makes 1."""
 
     def without_zeros(e: Expr, args: list[Expr]) -> Expr:
         factors = args if e.op in _PRODUCTS else args[:1] if e.op is ew.divide else []
-        if e.op in (ew.add, ew.subtract) and scalar_of(args[1]) == 0:
-            return args[0]
+        neutral = {ew.add: 0, ew.subtract: 0, ew.multiply: 1}.get(e.op)  # type: ignore[call-overload]
+        for kept, other in () if neutral is None else (args, args[::-1])[: 1 + (e.op is not ew.subtract)]:
+            if scalar_of(other) == neutral:
+                return kept
         return constant(0, e.dtype) if any(scalar_of(x) == 0 for x in factors) else e.with_args(args)
 
     return rewrite([formula], without_zeros, {part: value})[0]

@@ -49,14 +49,15 @@ class Factors:
     def is_never_zero(self, formula: Expr) -> bool:
         return not self._possible_zeros(formula)
 
-    def is_clipped_draw(self, formula: Expr) -> bool:
-        """Whether a factor is a function in cases of continuous draws, and so may be zero on a whole region."""
+    def clipped_draws(self, formula: Expr) -> list[Expr]:
+        """Return the factors that are functions in cases of continuous draws, and so may be zero on a whole region."""
         factors = (e for e in self._possible_zeros(formula) if e in self.continuous)
-        return any(e.op is ew.where or ew.is_piecewise(e) for e in factors)
+        return [e for e in factors if e.op is ew.where or ew.is_piecewise(e)]
 
     def may_well_be_zero(self, formula: Expr) -> bool:
         """Whether a factor is a mask, a clipped value or a parameter, and no smooth function of continuous draws."""
-        return self.is_clipped_draw(formula) or any(e not in self.continuous for e in self._possible_zeros(formula))
+        is_fixed = any(e not in self.continuous for e in self._possible_zeros(formula))
+        return is_fixed or bool(self.clipped_draws(formula))
 
     def constant_size(self, formula: Expr) -> float:
         """Return the size of the formula's constant factors."""
@@ -77,7 +78,8 @@ class Factors:
         """
         vanishing, rests = [], []
         for factor in dict.fromkeys(x for e in leading for x in self._signed_factors(e)):
-            rest = algebra.with_value(self._exposing(margin, factor), factor, constant(0, factor.dtype))
+            exposed = self.exposing(margin, list(self.formulas.expressions(factor)))
+            rest = algebra.with_value(exposed, factor, constant(0, factor.dtype))
             rest = rest - ew.rint(rest) if is_periodic else rest
             if scalar_of(rest) == 0 or not self._draws(rest).isdisjoint(self._draws(factor)):
                 vanishing.append(factor)
@@ -90,7 +92,9 @@ class Factors:
 
         def may_change_sign(e: Expr) -> bool:
             declared = self.formulas.expression(e)
-            known = REAL if declared is None else self.graph.ranges.get(declared, REAL)
+            known = (
+                e.op.interval(e, *[REAL] * len(e.args)) if declared is None else self.graph.ranges.get(declared, REAL)
+            )
             is_random = any(x in self.continuous for x in self.formulas.expressions(e))
             return is_random and not (known.within(NONNEGATIVE) or known.negated().within(NONNEGATIVE))
 
@@ -102,15 +106,14 @@ class Factors:
         parts = topological_order([product], lambda e: () if e in self.formulas.meanings else self._inner(e))
         return [e for e in parts if (e in self.formulas.meanings or not self._inner(e)) and may_change_sign(e)]
 
-    def _exposing(self, margin: Expr, factor: Expr) -> Expr:
-        """Expand the leaves that are elementwise functions of the factor, so that it shows in them."""
+    def exposing(self, margin: Expr, parts: Sequence[Expr], keeps: bool = True) -> Expr:
+        """Expand the leaves that are elementwise functions of some parts of the graph. `keeps` leaves those whole."""
 
         def is_plain(e: Expr) -> bool:
             return _copies(e) or (isinstance(e.op, ew.Elementwise) and e.op.smoothness.is_declared)
 
-        own = set(self.formulas.expressions(factor))
-        after = self.graph.flow.downstream((e for e in own if e in self.graph.flow.users), lambda e, i: is_plain(e))
-        after -= own
+        after = self.graph.flow.downstream((e for e in parts if e in self.graph.flow.users), lambda e, i: is_plain(e))
+        after -= set(parts if keeps else ())
         return self.formulas.expand(
             [margin], lambda leaf: self.formulas.expanded(leaf) if self.formulas.expression(leaf) in after else None
         )[0]

@@ -220,10 +220,10 @@ class _Selection:
             if is_unsolved and jump in after and not self.reached(jump).isdisjoint(terms):
                 return f"{node.name!r} also reaches a jump that cannot be solved, at {jump.site}"
         for other in others:  # These two could be one surface, which would then count twice.
-            if other.carrier.node in surface.piece.skipped and not after.isdisjoint(
-                self.formulas.expressions(other.piece.margin)
-            ):
-                return f"it cannot be solved for {other.carrier.node.name!r}, as another case or jump is"
+            rival = other.carrier.node
+            is_skipped = rival is not node and rival in surface.piece.skipped and self._moves(rival, surface)
+            if is_skipped and self._moves(node, other):
+                return f"it cannot be solved for {rival.name!r}, as another case or jump is"
         if self.has_fallback and surface.may_be_flat:
             return f"a factor of 0 may keep {node.name!r} from reaching it"
         if not isinstance(carrier, Coordinate):
@@ -241,6 +241,9 @@ class _Selection:
         if not carrier.has_cdf and self.is_pathwise(node):
             self.detached.add(node)
         return None
+
+    def _moves(self, node: Stochastic, surface: Surface) -> bool:
+        return not self.reached(node.expr).isdisjoint(self.formulas.expressions(surface.piece.margin))
 
     def _is_outweighed(self, surface: Surface) -> bool:
         """Whether the carrier is but the last addend of a long sum, or far smaller than the draws before it."""

@@ -23,6 +23,7 @@ from scg.ir.expr import BOOL, Expr, Shape, constant, rewrite, topological_order
 from scg.ir.flow import differentiable
 from scg.ir.interval import REAL
 from scg.ir.ops import elementwise as ew
+from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.lookup import GATHER
 from scg.ir.ops.loops import CARRY, LAST, LoopResult, carry_parts
 from scg.ir.ops.markers import NAMED, STOCHASTIC
@@ -40,6 +41,10 @@ _MOST_CARRIES = 3  # between a draw and the jump that it carries
 _MOST_CANDIDATES = 4  # draws that are tried
 WEAK = 0.03  # A carrier is passed over if another draw moves the margin so much more.
 _MOST_TESTS = 2**24  # elements of one array of surfaces
+
+
+class _FarBack(Unsolvable):
+    """Following a margin back through a loop's carries has not ended."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,9 +122,23 @@ class Solver:
                 break
         if not found:
             raise failures[0]
-        usable = [x for x in found if not _is_flat(x)] or found[:1]
+        usable = [x for x in found if not _is_flat(x)] or [[y for x in found[0] for y in self._by_cases(x)]]
         best = max(usable, key=_strength)
         return best if _strength(usable[0]) < WEAK * _strength(best) else usable[0]
+
+    def _by_cases(self, surface: Surface) -> list[Surface]:
+        """Split a surface whose carrier has a clipped factor, so that other draws carry the case in which that is 0."""
+        clipped = [e for formula in surface.coefficients for e in self.factors.clipped_draws(formula)]
+        margin = self.factors.exposing(surface.piece.margin, clipped, keeps=False)
+        selections = (e for e in topological_order([margin]) if any(scalar_of(x) == 0 for x, _ in _cases(e)))
+        if not _is_flat([surface]) or (e := next(selections, None)) is None:
+            return [surface]
+        try:
+            return self._all([self._chosen(replace(surface.piece, margin=margin), e, *case) for case in _cases(e)])
+        except Unsolvable:
+            if isinstance(surface.carrier, Coordinate) and surface.carrier.element.carries_passed:
+                raise
+            return [surface]
 
     def _all(self, pieces: Iterator[Piece] | Sequence[Piece]) -> list[Surface]:
         found: list[Surface] = []
@@ -153,7 +172,8 @@ class Solver:
     def _atom(self, piece: Piece) -> list[Surface]:
         """A branch with no draw has no surface. It may make one step in the objective, but no staircase."""
         parts = list(self.formulas.expressions(piece.margin))
-        if any(e in self.jumps.continuous and e.op is not CARRY for e in parts):
+        sources = self.graph.flow.upstream((e for e in parts if e in self.jumps.continuous), differentiable)
+        if any(e.op is BLACKBOX for e in sources):
             raise Unsolvable("its noise comes from a black box, whose distribution is not known")
         has_many = any(e in self.graph.random or (e.size > 1 and e not in self._moving) for e in parts)
         if has_many and not self._moving.isdisjoint(parts):
@@ -185,7 +205,16 @@ class Solver:
                 break
             if (alternatives := self._alternatives(piece, leaf)) is not None:
                 return self._all(alternatives)
-            piece = replace(piece, margin=algebra.substitute(piece.margin, leaf, formulas.expanded(leaf, node)))
+            expanded = replace(piece, margin=algebra.substitute(piece.margin, leaf, formulas.expanded(leaf, node)))
+            element = formulas.meanings[leaf]
+            if isinstance(element, Element) and element.expr.op is CARRY and not element.carries_passed:
+                try:
+                    return self._along(expanded, node)
+                except _FarBack:  # Some case leaves the carry as it is, as a demand of 0 does a stock.
+                    if piece.closed or (alternatives := self._at_any_step(piece, leaf, element, True)) is None:
+                        raise
+                    return self._all(alternatives)
+            piece = expanded
         for where in (reached[leaf] for leaf in holders):
             if (piece.mask & ~where).any():
                 return self._all([replace(piece, mask=piece.mask & side) for side in (where, ~where)])
@@ -230,7 +259,7 @@ class Solver:
         has_other_noise |= self._reads_draws(carrier.node)
         may_be_flat = any(map(factors.may_well_be_zero, coefficients))
         may_be_flat |= any(structural_zeros(e) is not None for e in distribution.dispersions)
-        may_be_flat |= any(map(factors.is_clipped_draw, carrier.dispersions))
+        may_be_flat |= any(map(factors.clipped_draws, carrier.dispersions))
         sizes = (formulas.static_value(e) for e in carrier.dispersions)
         may_be_flat |= any(size is not None and not size.all() for size in sizes)
         spreads = [*leading, *carrier.dispersions[: isinstance(carrier, Coordinate)]]
@@ -280,7 +309,7 @@ class Solver:
             return None
         e, index = element.expr, list(element.index)
         if element.carries_passed >= _MOST_CARRIES and e.op is CARRY:
-            raise Unsolvable("in one of its cases, the last draw that moves it may lie any number of steps back")
+            raise _FarBack("in one of its cases, the last draw that moves it may lie any number of steps back")
         if e.op is CARRY or e.op is LAST:
             return self._at_any_step(piece, leaf, element)
         if e.op in (MAX, MIN) and count(e) > MOST_UNROLLED:
@@ -322,7 +351,7 @@ class Solver:
             return [*meaning.steps.values(), *meaning.index]
         return [i for x in self.formulas.leaves(meaning.formula) for i in self._indices(x)]
 
-    def _at_any_step(self, piece: Piece, leaf: Expr, element: Element) -> list[Piece] | None:
+    def _at_any_step(self, piece: Piece, leaf: Expr, element: Element, may_stay: bool = False) -> list[Piece] | None:
         """A carry that may keep its value, as a running maximum does, holds its start or the update of any step."""
         e = element.expr
         variable = e.args[1] if isinstance(e.op, LoopResult) else e
@@ -330,9 +359,7 @@ class Solver:
         frame = self.graph.scopes[loop_id][-1]
         update = while_active(frame, position)
         branches = topological_order([update], selected)
-        may_stay = any(x is variable or _adds_a_clipped_value(x, variable) for x in branches)
-        if not may_stay and (e.op is CARRY or frame.active is None):
-            return None
+        may_stay = may_stay or any(x is variable for x in branches) or (e.op is LAST and frame.active is not None)
         others = (
             x
             for other in self.formulas.leaves(piece.margin)
@@ -344,6 +371,8 @@ class Solver:
         key = algebra.substitute(piece.margin, leaf, self.formulas.leaf(element.of(variable).at(loop_id, indices.ZERO)))
         if key in piece.closed:
             return []
+        if not may_stay:
+            return None
         piece = replace(piece, closed=piece.closed | {key})
         start = self.formulas.leaf(element.of(carry_parts(frame.loop, position)[1]))
         every, widened = self._widened(piece, leaf, loop_id.length, element.steps.get(loop_id))
@@ -369,12 +398,6 @@ def _is_flat(surfaces: Sequence[Surface]) -> bool:
 
 def _strength(surfaces: Sequence[Surface]) -> float:
     return min((x.strength for x in surfaces if x.has_other_noise), default=1.0)
-
-
-def _adds_a_clipped_value(e: Expr, variable: Expr) -> bool:
-    """Whether e is the variable plus or minus something that is 0 in one of its cases."""
-    is_sum = e.op in (ew.add, ew.subtract) and e.args[0] is variable
-    return is_sum and any(scalar_of(x) == 0 for x in topological_order(e.args[1:], selected))
 
 
 def selected(e: Expr) -> Sequence[Expr]:
