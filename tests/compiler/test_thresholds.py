@@ -187,6 +187,18 @@ def test_a_refusal_gives_its_reason(cost, reason):
         surrogate(cost).grad()
 
 
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda g, t: g.scan(lambda c, _: (x := 4 * np.sin(c) + normal(g, loc=t), x > 0), 0.0, length=60)[1].sum(),
+        lambda g, t: np.argmax(normal(g, shape=30, loc=t * np.arange(30))),
+        lambda g, t: normal(g, loc=normal(g, "x", loc=t), scale=1e-4) > 0,
+    ],
+)
+def test_the_score_stays_where_it_is_better(cost):
+    assert "boundary" not in str(surrogate(cost))
+
+
 def day(stock, demand, reorder):
     left = stock - demand
     return np.where(left < reorder, 3.0, left), abs(left) + 2 * (left < reorder)

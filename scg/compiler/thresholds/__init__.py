@@ -8,7 +8,8 @@ its *carrier*, with all other noise fixed. Draws stay as they are, so `value` an
 - `formulas` writes an element as a scalar formula of others, which `algebra` inverts.
 - `surfaces` splits a jump into smooth pieces, and solves each for a carrier from `carriers`. `factors` tells it
   where that carrier has no effect.
-- `selection` is the stage that decides which jumps are solved. The others taint their draws.
+- `selection` is the stage that decides which jumps are solved. The others taint their draws. It asks
+  `second_order` whether second derivatives would be right, and `preference` whether the score function is better.
 - `crossing` gives the probability that crosses a surface, and what each call must watch.
 - `integrated` and `coupled` are the two ways to find the gap, and give the terms of L, which `terms` collects.
   `windows` is a control variate for the second.

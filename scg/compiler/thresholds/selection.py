@@ -8,24 +8,21 @@ from dataclasses import dataclass, replace
 from scg.compiler.analysis.facts import Facts
 from scg.compiler.analysis.smoothness import Smoothness
 from scg.compiler.analysis.terms import split_terms
-from scg.compiler.thresholds import algebra
 from scg.compiler.thresholds.carriers import Coordinate, GaussianDraw, Projection
 from scg.compiler.thresholds.coupled import Coupled
-from scg.compiler.thresholds.dependence import NONE
 from scg.compiler.thresholds.factors import Factors
-from scg.compiler.thresholds.formulas import MOST_UNROLLED, Formulas, Unsolvable, while_active
+from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.integrated import Integrated, integrate
-from scg.compiler.thresholds.surfaces import WEAK, Piece, Solver, Surface, margin_of
-from scg.distributions.base import family, is_infinite
-from scg.distributions.location_scale import Normal
+from scg.compiler.thresholds.preference import is_ranking, why_score_is_better
+from scg.compiler.thresholds.second_order import second_order_conflicts
+from scg.compiler.thresholds.surfaces import Piece, Solver, Surface, margin_of
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import BOOL, Expr, topological_order
+from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.loops import AT_STEP, CARRY, STACK, Loop, stack
-from scg.ir.ops.markers import NAMED, STOCHASTIC
-from scg.ir.ops.noise import NOISE
+from scg.ir.ops.loops import AT_STEP, STACK, Loop, stack
+from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.shapes import broadcast
 
 _MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
@@ -60,6 +57,7 @@ class _Selection:
     def __init__(self, facts: Facts) -> None:
         self.facts, self.graph, self.order = facts, facts.smoothness.graph, facts.request.order
         self.jumps, self.formulas = facts.smoothness.jumps, Formulas(self.graph)
+        self.factors = Factors(self.formulas, self.jumps.continuous)
         self.unsolved: dict[Expr, str] = {}  # with the reason
         self.detached: set[Stochastic] = set()  # carriers that cannot be pathwise
         self.projecting = set(filter(GaussianDraw.suits, self.graph.stochastic))
@@ -88,7 +86,9 @@ class _Selection:
             found = self._integrate(term, jumps, frozenset(self.projecting))
             if isinstance(found, Integrated):
                 integrated.append(found)
-                self._check(jumps, [term], [x.surface for x in found.surfaces], self._integrated_conflicts(found))
+                conflicts = second_order_conflicts(found, smoothness, self.flow) if self.order > 1 else ()
+                reasons = (f"for second derivatives, {x}" for x in conflicts)
+                self._check(jumps, [term], [x.surface for x in found.surfaces], reasons)
             elif self.order > 1:
                 self._give_up(jumps, f"for second derivatives, {found}")
             else:
@@ -224,14 +224,10 @@ class _Selection:
             is_skipped = rival is not node and rival in surface.piece.skipped and self._moves(rival, surface)
             if is_skipped and self._moves(node, other):
                 return f"it cannot be solved for {rival.name!r}, as another case or jump is"
-        if self.has_fallback and surface.may_be_flat:
-            return f"a factor of 0 may keep {node.name!r} from reaching it"
+        if self.has_fallback and (reason := why_score_is_better(self.factors, surface)):
+            return reason
         if not isinstance(carrier, Coordinate):
             return None
-        if self.has_fallback and carrier.element.carries_passed > 1:
-            return f"{node.name!r} reaches it only several steps later"
-        if self.has_fallback and self._is_outweighed(surface):
-            return f"other draws move it far more than {node.name!r} does"
         try:
             _ = carrier.log_density
         except Unsolvable:
@@ -245,76 +241,10 @@ class _Selection:
     def _moves(self, node: Stochastic, surface: Surface) -> bool:
         return not self.reached(node.expr).isdisjoint(self.formulas.expressions(surface.piece.margin))
 
-    def _is_outweighed(self, surface: Surface) -> bool:
-        """Whether the carrier is but the last addend of a long sum, or far smaller than the draws before it."""
-        node, formulas = surface.carrier.node, self.formulas
-        if math.prod(surface.piece.shape) * MOST_UNROLLED < math.prod(node.stacked_shape):
-            for leaf in formulas.leaves(surface.margin):
-                e = formulas.expression(leaf)
-                if (e is None or self._is_running_sum(e)) and (formulas.latest(leaf, node) != NONE).any():
-                    return True
-        before = self.graph.flow.upstream(formulas.expressions(surface.piece.margin))
-        others = (x for x in self.graph.stochastic if x is not node and x.expr in before)
-        factors = Factors(formulas, self.jumps.continuous)
-        sizes = (factors.constant_size(ew.as_expr(e)) for x in others for e in x.distribution.dispersions[:1])
-        return surface.strength < WEAK * min(max(sizes, default=0), 1)
-
-    def _is_running_sum(self, e: Expr) -> bool:
-        if e.op is not CARRY:
-            return False
-        update = while_active(self.graph.scopes[e.attr.loop_id][-1], e.attr.position)
-        addends = topological_order([update], lambda x: x.args if x.op in (ew.add, ew.subtract, NAMED) else ())
-        return e in set(addends)
-
     def _coupled_conflicts(self, group: Coupled) -> Iterator[str]:
-        pieces = [surface.piece for _, surface in group.surfaces]
-        is_ranking = any(x.is_widened or math.prod(x.shape) > 2 * math.prod(group.node.stacked_shape) for x in pieces)
-        if self.has_fallback and is_ranking:
+        if self.has_fallback and is_ranking(group):
             yield "so many elements compete to decide it that the score function is cheaper"
         needed = self.flow.upstream(group.terms)
         for box in (e for e in needed if e.op is BLACKBOX and (e in self.reached(group.node.expr) or e.loops)):
             if box.attr.box.state or self.has_fallback:
                 yield "its two sides would each run a black box again"
-
-    def _integrated_conflicts(self, found: Integrated) -> Iterator[str]:
-        """Second derivatives have further terms where two jumps cross, or a jump and a score. Those are not derived."""
-        if self.order == 1:
-            return
-        moving = self.graph.flow.downstream(param.expr for param in self.graph.params)
-        needed = self.flow.upstream([found.term])
-        for node in self.graph.stochastic:
-            is_carrier = any(x.surface.carrier.node is node for x in found.surfaces)
-            if node.expr in needed and not self.is_pathwise(node) and (node.log_density in moving or is_carrier):
-                yield f"for second derivatives, {node.name!r} would have to be pathwise"
-        for carrier in (x.surface.carrier for x in found.surfaces):
-            if not self._velocity_follows_value(carrier.node, moving):
-                yield f"for second derivatives, {carrier.node.name!r} would have to be drawn from one random number"
-        jumps = {x.jump for x in found.surfaces}
-        after = (e for x in jumps for e in self.reached(x) if e in needed and e not in jumps)
-        if any(ew.is_piecewise(e) or (e.is_float and not e.op.smoothness.is_total(e)) for e in after):
-            yield "for second derivatives, it may leave another function at a point where that is not smooth"
-        steps = [x for x in found.surfaces if self.jumps.steps(x.jump)]
-        noisy = [x for x in steps if x.surface.has_other_noise]
-        if (noisy and len(found.surfaces) > 1) or len({x.surface.carrier.sampled for x in steps}) > 1:
-            yield "for second derivatives, it may cross another jump"
-        for x in steps:
-            has_ends = not all(map(is_infinite, x.surface.carrier.node.distribution.bounds()))
-            reads_noise = any(e in self.jumps.continuous for c in x.conditions for e in self.formulas.expressions(c))
-            is_rough = has_ends or x.conditions or not _has_smooth_root(x.surface)
-            if reads_noise or (x in noisy and is_rough):
-                yield "for second derivatives, its density is not smooth"
-
-    def _velocity_follows_value(self, node: Stochastic, moving: set[Expr]) -> bool:
-        """A second derivative squares the draw's pathwise derivative, which must then be the one that its cdf gives."""
-        parts = self.graph.flow.upstream(node.expr.args[:1], lambda e, i: e.op not in (STOCHASTIC, CARRY))
-        is_simple = sum(e.op is NOISE for e in parts) == 1 and not node.distribution.is_users_own
-        return is_simple or node.expr not in moving
-
-
-def _has_smooth_root(surface: Surface) -> bool:
-    """Whether other noise cannot take the root to infinity while the density there still matters."""
-    is_normal = isinstance(surface.carrier, Projection) or family(surface.carrier.node.distribution) is Normal
-    allowed = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.CAST, *([ew.exp] if is_normal else []))
-    on_the_way = algebra.holding(surface.margin, [surface.carrier.variable])
-    is_divisor = any(e.op is ew.divide and e.args[1] in on_the_way for e in on_the_way)
-    return len(surface.roots) == 1 and not is_divisor and all(e.op in allowed for e in on_the_way if e.args)

@@ -19,6 +19,7 @@ from scg.compiler.thresholds.factors import Factors
 from scg.compiler.thresholds.formulas import DECISION, MOST_UNROLLED, Element, Formulas, Unsolvable, while_active
 from scg.distributions.degenerate import structural_zeros
 from scg.graph.declarations import Stochastic
+from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr, Shape, constant, rewrite, topological_order
 from scg.ir.flow import differentiable
 from scg.ir.interval import REAL
@@ -90,6 +91,11 @@ def margin_of(jump: Expr) -> tuple[Expr, bool]:
     if op in (ew.floor_divide, ew.mod):
         return x / others[0], True
     raise Unsolvable(f"the places where `{op.label(jump)}` breaks are not known")
+
+
+def sampler_of(graph: FrozenGraph, node: Stochastic) -> set[Expr]:
+    """Return what a draw is computed from, back to other draws and carries."""
+    return graph.flow.upstream(node.expr.args[:1], lambda e, i: e.op not in (STOCHASTIC, CARRY))
 
 
 class Solver:
@@ -186,7 +192,7 @@ class Solver:
             return found
         if node.distribution.event_shape:
             raise Unsolvable(f"the elements of {node.name!r} are not independent")
-        if not node.distribution.dispersions and any(e.op is ATOM for e in self.sampler_of(node)):
+        if not node.distribution.dispersions and any(e.op is ATOM for e in sampler_of(self.graph, node)):
             raise Unsolvable(f"a part of {node.name!r} may be a point mass")
         formulas = self.formulas
         while True:
@@ -273,10 +279,6 @@ class Solver:
             return [own]
         product = functools.reduce(ew.multiply, vanishing)
         return [own, *self.surfaces(replace(piece, margin=product, is_periodic=False))]
-
-    def sampler_of(self, node: Stochastic) -> set[Expr]:
-        """Return what the draw is computed from, back to other draws and carries."""
-        return self.graph.flow.upstream(node.expr.args[:1], lambda e, i: e.op not in (STOCHASTIC, CARRY))
 
     def _reads_draws(self, node: Stochastic) -> bool:
         """Whether continuous draws reach the arguments of the node's distribution."""
