@@ -73,7 +73,7 @@ class BiasError(Error):
 
     Example:
         >>> g = scg.Graph()
-        >>> _ = g.cost("c", g.stochastic("x", scg.Normal(0.0, 1.0)) > g.param("t", 1.0))
+        >>> _ = g.cost("c", np.sin(g.stochastic("x", scg.Normal(0.0, 1.0))) > g.param("t", 1.0))
         >>> try:
         ...     scg.surrogate(g).grad()
         ... except scg.BiasError as error:
