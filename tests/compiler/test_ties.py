@@ -229,3 +229,11 @@ def test_a_hypotenuse_has_no_curvature_at_the_origin():
     assert derivative(lambda t: np.hypot(t, 2 * t), 1) == 0
     with pytest.raises(scg.NumericalError):
         derivative(lambda t: np.hypot(t, 2 * t) ** 2, 2)
+
+
+def test_a_tested_value_whose_slope_is_zero_times_infinity_may_move():
+    g = scg.Graph()
+    x = np.tanh(np.cbrt(g.param("t", 0.0)) ** 3)
+    g.cost("c", np.where(x == 0, 1.0, np.expm1(x) / x))
+    with pytest.raises(scg.NumericalError):
+        scg.surrogate(g).grad()

@@ -221,7 +221,8 @@ class Truth:
         if effort > 1 and self.dimensions and self.program.order == 1:  # a kink very near Θ shows only in a tiny step
             near = central(h / 100)
             error += max(abs(near.mean() - slopes.mean()) - 5 * near.std(ddof=1), 0)
-            # Thresholds that coincide make a kink that no single outcome shows. This is half its jump in the slope.
+            # Thresholds that coincide make a kink that no single outcome shows. `kink` is half its jump in the
+            # slope, and the verdict allows five times the error.
             wide, narrow = ((mean(x) - 2 * mean(0) + mean(-x)) / (2 * x) for x in (h, h / 3))
             kink = 1.5 * narrow - 0.5 * wide
             error += max(abs(kink.mean()) - 3 * kink.std(ddof=1) / np.sqrt(scrambles), 0) / 4

@@ -245,12 +245,12 @@ class _TieBreaker:
         parts, (first, second) = self.ties.points[switch], self._sides(switch)
         least = 100 * np.finfo(first.dtype).eps  # A smaller tangent is that of a value which has only rounded.
         if all(any(part is side for side in switch.sides) for part in parts):
-            return np.abs(self._side(switch)) > least, first - second
+            return ~(np.abs(self._side(switch)) <= least), first - second  # A tangent of 0 · ∞ may move too.
 
         def summed(e: Expr, leaf: Callable[[Expr, Expr], Expr]) -> Expr:
             if not (terms := terms_of_size(e)):
                 x = self.new[e]
-                return leaf(x, np.abs(self.tangents.get(x, constant(0, x.dtype))) > least)
+                return leaf(x, ~(np.abs(self.tangents.get(x, constant(0, x.dtype))) <= least))
             inner = [broadcast(summed(term, leaf), term.shape) for term in terms]
             return e.with_args(inner) if e.op in (SUM, RESHAPE, ew.add) else inner[0]
 
