@@ -152,6 +152,8 @@ SECOND = {
     ),
     "bounded last draw": (lambda g, t: normal(g, "y") + special.ndtr(normal(g)) > t, pdf(T - 1) - pdf(T)),
     "mixture": (lambda g, t: np.maximum(mixture(g, [0.5, 0.5], t * np.array([1.0, -1.0]), 1.0), 0), pdf(T)),
+    "step at a kink": (lambda g, t: np.minimum(normal(g) + t, 0) >= 0, -T * pdf(T)),
+    "kink at a kink": (lambda g, t: abs(np.minimum(normal(g) + t, 0) * normal(g, "y")), pdf(T) * (2 / np.pi) ** 0.5),
     "kink of a kink": (lambda g, t: abs(np.maximum(normal(g, loc=t), 0)), pdf(T)),
     "kink within a step": (
         lambda g, t: normal(g) + np.maximum(normal(g, "y", loc=t), 0) > 0,

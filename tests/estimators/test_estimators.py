@@ -115,6 +115,14 @@ def test_rebar_leaves_out_the_terms_that_jump():
     assert_unbiased(build, lambda t: 3 * special.expit(t))
 
 
+def test_rebar_leaves_out_a_cholesky_factor():
+    def build(g, t):
+        rows = scg.array([[g.stochastic("b", scg.Bernoulli(logits=t), estimator="rebar") - 0.4, 0.0], [1.0, 1.0]])
+        g.cost("c", np.linalg.cholesky(rows @ rows.T)[1, 0])  # the sign of b − 0.4
+
+    assert_unbiased(build, lambda t: 2 * special.expit(t))
+
+
 WORTH = np.array([1.0, -2.0, 0.5, 7.0])
 
 

@@ -19,6 +19,7 @@ from scg.ir.expr import INT, Array, Expr, constant
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops.elementwise import exclude, outcome_mul, where
 from scg.ir.ops.host import BLACKBOX
+from scg.ir.ops.linalg import CHOLESKY
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.loops import Loop
 from scg.ir.ops.markers import PIN, STOCHASTIC, detach, placeholder
@@ -162,6 +163,7 @@ class Reevaluator:
                 return bool(inputs) and e.attr in self.plan.ancestry.bits
             poles = [x for x in e.op.poles(e, range_of) if not range_of(x).excludes_zero]
             rough = not moved.isdisjoint([*e.op.jumps(e, range_of), *poles])
+            rough |= e.op is CHOLESKY  # A relaxed draw may take the matrix through a singular one.
             return rough or not all(differentiable(e, i) for i in inputs)
 
         continuous = moved - flow.downstream(filter(breaks, moved), along)

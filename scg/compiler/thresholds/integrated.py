@@ -14,7 +14,7 @@ import numpy as np
 from scg.compiler.thresholds.crossing import Crossing, crossings
 from scg.compiler.thresholds.formulas import DECISION, Element, Formulas, Unsolvable
 from scg.compiler.thresholds.surfaces import Piece, Solver, Surface, margin_of
-from scg.ir.expr import Expr, constant, topological_order
+from scg.ir.expr import Expr, constant, rewrite, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import detach
 from scg.ir.ops.shapes import broadcast
@@ -104,8 +104,13 @@ def _share(own: Isolated, above: "_Side", below: "_Side") -> Expr:
     dtype = own.cost.dtype
     if not own.conditions:
         return constant(1, dtype)
-    taken = functools.reduce(ew.bitwise_and, own.conditions)
-    is_on_it = own.margin == (ew.rint(own.margin) if own.surface.piece.is_periodic else 0)
+
+    def without_kinks(e: Expr, args: list[Expr]) -> Expr:
+        """A kink's branch on each side is the true one here, and not the one by which gaps are shared."""
+        return args[0] if e.op is DECISION and args[0].op in _KINKS else e.with_args(args)
+
+    taken, margin = rewrite([functools.reduce(ew.bitwise_and, own.conditions), own.margin], without_kinks)
+    is_on_it = margin == (ew.rint(margin) if own.surface.piece.is_periodic else 0)
     halves = (
         ew.where(side.beside(taken), ew.where(other.beside(is_on_it), constant(1, dtype), 0.5), 0)
         for side, other in ((above, below), (below, above))
