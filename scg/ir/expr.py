@@ -162,7 +162,7 @@ class Primitive:
         e = Expr()
         e.op, e.args, e.attr, e.context = self, args, attr, context
         e.shape, e.dtype = self.infer(args, attr)
-        if context is NO_CONTEXT and self.folds and all(arg.op is CONSTANT for arg in args):
+        if context is NO_CONTEXT and self.folds and all(arg.op is CONSTANT for arg in args) and self.may_fold(e):
             with np.errstate(all="ignore"):
                 return constant(self.evaluate(e, *map(value_of, args)), e.dtype)
         e.loops = self.free_loops(args, attr)
@@ -170,6 +170,10 @@ class Primitive:
         e.origin = caller() if source is None else source
         context.interned[key] = e
         return e
+
+    def may_fold(self, e: Expr) -> bool:
+        """Return whether an operation on constants may become a constant."""
+        return True
 
     def key(self, args: Sequence[Expr], attr: Any) -> Hashable:
         """Return what identifies the expression in its context's hash-consing table."""

@@ -261,3 +261,11 @@ def test_a_summed_out_node_still_has_its_arguments_checked(make, message):
     for call in (s.grad, s.value):
         with pytest.raises(scg.NumericalError, match=message):
             call()
+
+
+def test_a_probability_near_1_keeps_its_complement_in_a_table_of_outcomes():
+    def build(g, t):
+        exposure = 40 + g.stochastic("b", scg.Bernoulli(logits=t), estimator="enumerate")
+        g.cost("c", scg.Bernoulli(probs=1 - np.exp(-exposure)).log_prob(0.0))
+
+    assert compiled(build, 0.0).grad()["t"] == pytest.approx(-0.25)

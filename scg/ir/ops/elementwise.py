@@ -262,6 +262,13 @@ def cast(x: Array, dtype: np.dtype) -> Any:
     return x if x.dtype == dtype else CAST.make(x, attr=dtype)
 
 
+class _Subtract(Elementwise):
+    def may_fold(self, e: Expr) -> bool:
+        """1 − y stays whole for a tiny y, as in a table of enumerated outcomes, so that its complement keeps y."""
+        y = value_of(e.args[1])
+        return not (e.is_float and y.size > 1 and np.all(value_of(e.args[0]) == 1) and np.any((y > 0) & (y < 1e-4)))
+
+
 class _Select(Elementwise):
     """An elementwise primitive whose first argument is a condition, which takes no part in promotion."""
 
@@ -419,8 +426,8 @@ _ON_WITHIN_ONE = SmoothExcept(domain=_WITHIN_ONE)
 
 # fmt: off
 add = Elementwise("add", np.add, [_ONE, _ONE], Interval.plus, smoothness=SMOOTH, least="b", linear=(0, 1))
-subtract = Elementwise("subtract", np.subtract, [_ONE, _MINUS_ONE], lambda x, y: x.plus(y.negated()),
-                       smoothness=SMOOTH, least="i", linear=(0, 1))
+subtract = _Subtract("subtract", np.subtract, [_ONE, _MINUS_ONE], lambda x, y: x.plus(y.negated()),
+                     smoothness=SMOOTH, least="i", linear=(0, 1))
 negative = Elementwise("negative", np.negative, [_MINUS_ONE], Interval.negated,
                        smoothness=SMOOTH, least="i", linear=(0,))
 multiply = Elementwise("multiply", np.multiply, _PRODUCT, Interval.times, smoothness=SMOOTH, least="b", linear=(0, 1))
