@@ -181,6 +181,10 @@ def test_a_second_derivative_is_refused_where_the_density_has_an_edge():
         (lambda g, t: (z := normal(g)) + np.exp(z) > t, "several ways"),
         (lambda g, t: discounted(g, 0.0) > t, "so much less than other draws"),
         (lambda g, t: np.sin(normal(g, "x")) + (t - T) * normal(g) > t, "a factor of exactly 0"),
+        (
+            lambda g, t: np.floor(x := np.sin(normal(g, "x")) + t + (t - T) * normal(g)) * (x > 0),
+            "a factor of exactly 0",
+        ),
         (lambda g, t: np.sin(((z := normal(g, shape=12)) > t).sum() + (z > 2 * t - T).sum()), "coincide"),
     ],
 )

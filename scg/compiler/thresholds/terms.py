@@ -1,7 +1,9 @@
 """Collects the boundary terms of L."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds.coupled import coupled_term
@@ -38,12 +40,18 @@ def boundary_terms(
         formulas.start_again()
         return not varying.isdisjoint(formulas.expressions(surface.piece.margin))
 
+    weights = np.random.default_rng(0)
+
+    def uneven(watched: Iterable[ZeroProbability]) -> list[ZeroProbability]:
+        """The call sums their derivatives, which must not cancel, as those of `x > 0` and `x < 0` would."""
+        return [x._replace(scaled=x.scaled * weights.uniform(1, 2, x.scaled.shape)) for x in watched]
+
     for solved in thresholds.integrated:
         for own in (x for x in solved.surfaces if moves(x.surface)):
             node = own.surface.carrier.node
             with derived_from(own.jump):
                 terms = integrated_terms(formulas, own, solved, node not in detached, facts.request.order)
-                watched = unseen_crossings(formulas, own.surface, own.jump)
+                watched = uneven(unseen_crossings(formulas, own.surface, own.jump))
             yield BoundaryTerm(node, [own.jump], "integrated out", terms, watched, work=8 * solved.term.size)
     for group in thresholds.coupled:
         if any(moves(surface) for _, surface in group.surfaces):
@@ -51,7 +59,7 @@ def boundary_terms(
             overruns = [flag for flag in facts.checks.cut_short if flag in facts.checks.overruns]
             with derived_from(jumps[0]):
                 found = coupled_term(formulas, group, group.node not in detached, overruns)
-                watched = [x for jump, surface in group.surfaces for x in unseen_crossings(formulas, surface, jump)]
+                watched = uneven(x for jump, own in group.surfaces for x in unseen_crossings(formulas, own, jump))
             some = f", at {found.picked} places picked by their density" * (found.picked < found.among)
             some = f", for {WINDOW} steps everywhere, and to the end{some[1:]}" if found.has_windows else some
             method = f"both sides are run on the same noise{some}"
