@@ -132,7 +132,8 @@ def _faint(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
     margin = algebra.substitute(surface.margin, carrier.variable, carrier.sampled)
     level = _level(surface, margin)
     distances = (np.abs(algebra.substitute(x, surface.level, level) - carrier.sampled) for x in surface.roots)
-    is_far = functools.reduce(ew.minimum, distances) * carrier.density(carrier.sampled) > _FAR
+    spreads = functools.reduce(ew.minimum, distances) * carrier.density(carrier.sampled)
+    is_far = (spreads > _FAR) & (spreads < np.inf)
     last = np.unravel_index(np.flatnonzero(np.broadcast_to(piece.mask, piece.shape))[-1], piece.shape)
     is_far, side = (formulas.emit(formulas.at(e, tuple(map(np.asarray, last)))) for e in (is_far, margin - level))
     # One sum over the tile holds three counts.
