@@ -43,7 +43,7 @@ def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool, others: S
     """
     carrier, piece = surface.carrier, surface.piece
     sampled = detach(carrier.sampled)
-    level = _level(surface, algebra.substitute(surface.margin, carrier.variable, sampled))
+    level = _level(surface, surface.margin_at(sampled))
     found: list[Crossing] = []
     for formula in surface.roots:
         root = algebra.substitute(formula, surface.level, level)
@@ -93,7 +93,7 @@ def _nudge_and_slope(surface: Surface, root: Expr, others: Sequence[Surface]) ->
     nudge = error / np.abs(slope) + (_LEAST_IN_FLOAT32 if x.dtype == FLOAT32 else _LEAST) * typical
     for other in others if x.dtype == FLOAT32 else ():
         if other is not surface and other.carrier.sampled is carrier.sampled:
-            value = algebra.substitute(other.margin, other.carrier.variable, root)
+            value = other.margin_at(root)
             own_slope, own_error = _slope_and_error(other, root)
             is_shared = np.abs(value - _level(other, value)) < own_error
             nudge = ew.where(is_shared, np.maximum(nudge, own_error / np.abs(own_slope)), nudge)
@@ -102,7 +102,7 @@ def _nudge_and_slope(surface: Surface, root: Expr, others: Sequence[Surface]) ->
     size = np.abs(root) + typical
     is_regular = nudge < size
     nudge = detach(ew.where(is_regular, nudge, _AT_STATIONARY * size))
-    secant = ew.cast(algebra.substitute(margin, x, root + nudge) - algebra.substitute(margin, x, root - nudge), x.dtype)
+    secant = ew.cast(surface.margin_at(root + nudge) - surface.margin_at(root - nudge), x.dtype)
     return nudge, ew.where(is_regular & np.isfinite(slope), slope, ew.where(secant < 0, constant(-1, x.dtype), 1))
 
 
@@ -129,7 +129,7 @@ def unseen_crossings(formulas: Formulas, surface: Surface, jump: Expr) -> list[Z
 def _faint(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
     """Watch the last test for a tile with samples far on both sides of it, and none within the carrier's reach."""
     carrier, piece = surface.carrier, surface.piece
-    margin = algebra.substitute(surface.margin, carrier.variable, carrier.sampled)
+    margin = surface.margin_at(carrier.sampled)
     level = _level(surface, margin)
     distances = (np.abs(algebra.substitute(x, surface.level, level) - carrier.sampled) for x in surface.roots)
     spreads = functools.reduce(ew.minimum, distances) * carrier.density(carrier.sampled)
@@ -152,7 +152,7 @@ def _flat(formulas: Formulas, surface: Surface, zeros: Sequence[Expr], jump: Exp
     is_flat = functools.reduce(ew.bitwise_or, (e == 0 for e in zeros))
     conditions = [formulas.static(piece.mask), *piece.conditions, *carrier.conditions]
     is_flat = functools.reduce(ew.bitwise_and, conditions, is_flat)
-    moving = ew.where(is_flat, algebra.substitute(surface.margin, carrier.variable, carrier.sampled), 0.0)
+    moving = ew.where(is_flat, surface.margin_at(carrier.sampled), 0.0)
     reason = (
         f"a threshold is solved for the draw {carrier.node.name!r}, but a factor of exactly 0 lies between them. "
         'Start where that factor is not 0, select the draw with `np.where`, or give the draws estimator="score"'

@@ -76,6 +76,10 @@ class Surface:
     may_be_flat: bool  # whether such a zero may well have a positive probability
     strength: float  # how far the carrier moves the margin, as far as constant factors show
 
+    def margin_at(self, point: Expr) -> Expr:
+        """Return the margin with its carrier at this point."""
+        return algebra.substitute(self.margin, self.carrier.variable, point)
+
 
 def margin_of(jump: Expr) -> tuple[Expr, bool]:
     """Return the margin of a formula that jumps or has a kink, and whether it is periodic."""
@@ -134,10 +138,12 @@ class Solver:
 
     def _by_cases(self, surface: Surface) -> list[Surface]:
         """Split a surface whose carrier has a clipped factor, so that other draws carry the case in which that is 0."""
+        if not _is_flat([surface]):
+            return [surface]
         clipped = [e for formula in surface.coefficients for e in self.factors.clipped_draws(formula)]
         margin = self.factors.exposing(surface.piece.margin, clipped, keeps=False)
         selections = (e for e in topological_order([margin]) if any(scalar_of(x) == 0 for x, _ in _cases(e)))
-        if not _is_flat([surface]) or (e := next(selections, None)) is None:
+        if (e := next(selections, None)) is None:
             return [surface]
         try:
             return self._all([self._chosen(replace(surface.piece, margin=margin), e, *case) for case in _cases(e)])
