@@ -32,10 +32,11 @@ from scg.interop.traced_loss import traced_loss
 from scg.ir.ops.noise import CALL, SEED
 from scg.pickling import Portable, boxes_in, this_process, user_code
 from scg.runtime.distributed.workers import as_executor
-from scg.runtime.growth import programs_for
 from scg.runtime.programs import Programs
 from scg.runtime.replicator import Replicator
 from scg.runtime.signature import Arguments, Signature, Values, check_dicts, checked_count, checked_seed
+from scg.runtime.tuning.schedule import Schedule
+from scg.runtime.tuning.tuner import AUTO, Tuner
 
 if TYPE_CHECKING:  # What only some programs need is imported on first use.
     from scg.display.pictures import Picture
@@ -59,13 +60,18 @@ def _reseed_all() -> None:
 os.register_at_fork(after_in_child=_reseed_all)
 
 
+def _check_order(order: int) -> None:
+    if order not in (1, 2):
+        raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
+
+
 def surrogate(
     graph: Graph,
     samples: int = 16,
     wrt: Iterable[str] | None = None,
     costs: Iterable[str] | None = None,
     seed: int | None = None,
-    sampling: str = "iid",
+    sampling: str = AUTO,
     backend: str = "native",
     executor: Any = None,
 ) -> "Surrogate":
@@ -77,7 +83,7 @@ def surrogate(
         wrt: The names of the parameters to differentiate in. By default, all.
         costs: The names of the costs in the objective. By default, all.
         seed: Makes the sequence of calls reproducible.
-        sampling: How the samples relate: "iid", "antithetic" or "sobol".
+        sampling: How the samples relate: "iid", "antithetic", "sobol", or "auto" for the compiler's choice.
         backend: "native", "jax", or "autograd" for the slow reference.
         executor: A `concurrent.futures.Executor` or a Dask client, over whose workers to spread the samples.
 
@@ -95,8 +101,8 @@ def surrogate(
     limits.check(samples, limits.SAMPLES, "A call would draw {} samples")
     if backend not in _BACKENDS:
         raise GraphError(f"`backend` must be one of {list(_BACKENDS)}, not {backend!r}.")
-    if sampling not in list(SCHEMES):
-        raise GraphError(f"`sampling` must be one of {list(SCHEMES)}, not {sampling!r}.")
+    if sampling not in [AUTO, *SCHEMES]:
+        raise GraphError(f"`sampling` must be one of {[AUTO, *SCHEMES]}, not {sampling!r}.")
     executor = None if executor is None else as_executor(executor)
     return Surrogate(freeze(graph.declared), samples, wrt, costs, seed, sampling, backend, executor)
 
@@ -128,19 +134,15 @@ class Surrogate(Portable):
         self.seed = secrets.randbits(63) if seed is None else checked_seed(seed)
         self._seeded_in = this_process() if seed is None else None
         _LIVE.add(self)
-        least = SCHEMES[sampling].min_for_leave_one_out
+        selected = graph.costs if costs is None else self.signature.select(costs, Cost)
+        self.tuner = Tuner(
+            Request(graph, selected, self.signature.wrt, samples, sampling), _BACKENDS[backend](), executor
+        )
+        self.sampling, self.schedule = sampling, Schedule(self.tuner, self.signature.defaults)
+        least = self.request.scheme.min_for_leave_one_out
         for node in graph.stochastic:
             if samples < least and node.baseline.needs_other_samples:
                 raise GraphError(f"Leave-one-out on the {node} needs at least {least} samples.", node.site)
-        selected = graph.costs if costs is None else self.signature.select(costs, Cost)
-        self.programs, self._second = (
-            programs_for(
-                Request(graph, selected, self.signature.wrt, samples, sampling, order),
-                _BACKENDS[backend](),
-                executor,
-            )
-            for order in (1, 2)
-        )
         self._calls = itertools.count(1)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,6 +164,16 @@ class Surrogate(Portable):
     def _user_code(self) -> list[Any]:
         """For the snapshot of a black box that calls this surrogate."""
         return user_code(boxes_in(self.graph.flow.order))
+
+    @property
+    def request(self) -> Request:
+        """What the compiler was asked for, before any pilot run."""
+        return self.tuner.base.request
+
+    @property
+    def programs(self) -> Programs:
+        """The programs that calls with no seed use now. If the gradient is refused, those that no pilot has tuned."""
+        return self.schedule.described().programs
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -195,7 +207,8 @@ class Surrogate(Portable):
         self, params: Values = None, inputs: Values = None, seed: int | None = None
     ) -> tuple[float, Gradient]:
         """Return the mean total cost, and the gradient from the same samples. See `grad`."""
-        programs, arguments = self.programs, self._arguments(params, inputs, seed)
+        arguments = self._arguments(params, inputs, seed)
+        programs = self._tuned(arguments)
         try:
             return self._differentiate(programs, programs.gradient_program, arguments)[:2]
         except NumericalError as error:
@@ -204,10 +217,13 @@ class Surrogate(Portable):
 
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """Return the mean total cost over the samples. It is exact over the nodes that are summed out."""
-        program, arguments = self.programs.value_program, self._arguments(params, inputs, seed)
-        status = program(arguments)[0].tolist()
+        arguments, latest = self._arguments(params, inputs, seed), self.schedule.latest
+        programs = (
+            self.schedule.for_a_seeded_value() if seed is not None else latest.programs if latest else self.tuner.base
+        )
+        status = programs.value_program(arguments)[0].tolist()
         if status[ERROR]:
-            raise self.signature.locate(self.programs.explain(arguments, 0), params, inputs)
+            raise self.signature.locate(programs.explain(arguments, 0), params, inputs)
         return status[COST]
 
     @limits.within_memory()
@@ -241,15 +257,19 @@ class Surrogate(Portable):
         from scg.uncertainty.estimate import estimate
 
         if vector is None:
-            replicator = self.replicator(params, inputs, seed)
+            replicator = self.replicator(params, inputs, seed, repeats if isinstance(repeats, int) else 1)
         else:
             arguments = self._arguments(params, inputs, seed) | self.signature.direction(vector)
-            replicator = Replicator(self._second, arguments)
+            replicator = Replicator(self._second(arguments), arguments)
         return estimate(replicator, repeats, rtol, atol, max_repeats)
 
-    def replicator(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> Replicator:
+    def replicator(
+        self, params: Values = None, inputs: Values = None, seed: int | None = None, repeats: int = 100
+    ) -> Replicator:
         """Return what runs independent replications of one gradient call, for `estimate` and `check`."""
-        return Replicator(self.programs, self._arguments(params, inputs, seed))
+        arguments = self._arguments(params, inputs, seed)
+        tuned = self.schedule.at(arguments, repeats)
+        return Replicator(tuned.programs, {**arguments, **tuned.coefficients})
 
     def surrogate_loss(
         self, params: Values = None, inputs: Values = None, seed: int | None = None, order: int = 1
@@ -260,13 +280,14 @@ class Surrogate(Portable):
             params, inputs, seed: See the class.
             order: How many times autograd may differentiate it in `params`: 1 or 2.
         """
-        programs = self._programs_of(order)
+        _check_order(order)
         if isbox(inputs) or (isinstance(inputs, Mapping) and any(map(isbox, inputs.values()))):
             raise GraphError("An input is not differentiated. Declare it with `g.param`.")
         check_dicts(getval(params), inputs)
         traced = {name: params[name] for name in params} if params is not None else {}
         plain = {name: getval(value) for name, value in traced.items()}
         arguments = self._arguments(plain, inputs, seed) | self.signature.direction({})
+        programs = self._tuned(arguments) if order == 1 else self._second(arguments)
         _, gradient, last = self._differentiate(programs, programs.loss_program, arguments)
         curvature = None if order == 1 else functools.partial(self._curvature, arguments, learn=False)
         return traced_loss(traced, last[()], gradient, curvature)
@@ -330,9 +351,9 @@ class Surrogate(Portable):
         nodes = self.signature.computed if names is None else tuple(self.signature.select(names, Node))
         arguments, fixed = self.signature.given(given, self.samples, params, inputs)
         arguments |= self._arguments(params, inputs, seed)
-        status, *rows = self.programs.sample_program(nodes, fixed)(arguments)
+        status, *rows = self.tuner.base.sample_program(nodes, fixed)(arguments)
         if status[ERROR]:
-            raise self.signature.locate(self.programs.explain_sample(arguments, nodes, fixed), params, inputs)
+            raise self.signature.locate(self.tuner.base.explain_sample(arguments, nodes, fixed), params, inputs)
         return {node.name: row for node, row in zip(nodes, rows)}
 
     def deps(self, name: str) -> set[str]:
@@ -342,7 +363,7 @@ class Surrogate(Portable):
     def downstream(self, name: str) -> set[str]:
         """Return the names of the selected costs that the named node influences."""
         reached = self.graph.downstream.of(self.signature.node(name, Node))
-        return {node.name for node in set(reached).intersection(self.programs.request.costs)}
+        return {node.name for node in set(reached).intersection(self.request.costs)}
 
     def estimator(self, name: str) -> str:
         """Return the name of a stochastic node's estimator.
@@ -356,9 +377,9 @@ class Surrogate(Portable):
         """Return the text of one stage of the compiler, for the gradient of this surrogate.
 
         Args:
-            name: In order: "graph", "facts", "thresholds", "pushed", "estimators", "marginalised", "plan", "loss",
-                "outputs", "inlined", "ties", "hoisted", "batched", "differentiated" or "packed". Then, for the native
-                back end, "simplified", "sharded", "schedule" or "llvm".
+            name: In order: "graph", "steep", "facts", "thresholds", "pushed", "estimators", "closed", "local",
+                "marginalised", "plan", "loss", "outputs", "inlined", "ties", "hoisted", "batched", "differentiated" or
+                "packed". Then, for the native back end, "simplified", "sharded", "schedule" or "llvm".
             order: 2 shows the stage for a Hessian-vector product.
 
         Example:
@@ -375,13 +396,12 @@ class Surrogate(Portable):
         return stage_text(self._programs_of(order), name)
 
     def _programs_of(self, order: int) -> Programs:
-        if order not in (1, 2):
-            raise GraphError(f"`order` must be 1 or 2, not {order!r}.")
-        return self.programs if order == 1 else self._second
+        _check_order(order)
+        return self.programs if order == 1 else self.tuner.programs(self.schedule.described().tuning.options, 2)
 
     def to_jax(self) -> Callable[..., Any]:
         """Return `value_and_grad` as a pure JAX function `f(params, seed, inputs=None)`, for a jitted loop."""
-        return require("scg.interop.jax_function", "jax").jax_function(self.programs, self.signature)
+        return require("scg.interop.jax_function", "jax").jax_function(self.schedule.declared(), self.signature)
 
     def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
         """Return a picture of the deterministic graph that is differentiated.
@@ -392,17 +412,17 @@ class Surrogate(Portable):
         """
         from scg.display.pictures import surrogate_picture
 
-        return surrogate_picture(self.programs, path, highlight)
+        return surrogate_picture(self.schedule.described(), path, highlight)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         from scg.display.notebook import surrogate_bundle
 
-        return surrogate_bundle(self.programs)
+        return surrogate_bundle(self.schedule.described())
 
     def __str__(self) -> str:
         from scg.display.report import report
 
-        return report(self.programs)
+        return report(self.schedule.described())
 
     def __repr__(self) -> str:
         return f"<scg.Surrogate of {len(self.graph.nodes)} named nodes, samples={self.samples}>"
@@ -432,7 +452,18 @@ class Surrogate(Portable):
 
     def _curvature(self, arguments: Arguments, vector: Any, learn: bool = True) -> Gradient:
         arguments |= self.signature.direction(vector)
-        return self._differentiate(self._second, self._second.curvature_program, arguments, 2, learn)[1]
+        programs = self._second(arguments)
+        return self._differentiate(programs, programs.curvature_program, arguments, 2, learn)[1]
+
+    def _tuned(self, arguments: Arguments) -> Programs:
+        """Return the programs for a gradient call, and add their coefficients to its arguments."""
+        tuned = self.schedule.following(arguments) if arguments[CALL] else self.schedule.seeded(arguments)
+        arguments |= tuned.coefficients
+        return tuned.programs
+
+    def _second(self, arguments: Arguments) -> Programs:
+        """Return the programs for second derivatives. A node that is too steep for the first is so for these."""
+        return self.tuner.programs(self.schedule.steep_options(arguments), 2)
 
     def _arguments(self, params: Values, inputs: Values, seed: int | None) -> Arguments:
         arguments = self.signature.arguments(params, inputs)

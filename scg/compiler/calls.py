@@ -8,7 +8,7 @@ from typing import NamedTuple
 from scg.compiler.analysis.checks import Checks, takes_steps
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.outputs import gradient_outputs, means, value_outputs, zero_probability_objectives
-from scg.compiler.pipeline import lower
+from scg.compiler.pipeline import Stages, lower
 from scg.compiler.request import Request
 from scg.compiler.sample_program import Averages, Objective, SampleProgram
 from scg.compiler.status import status
@@ -38,12 +38,16 @@ class Calls:
     Where `part` is not None, the results are those of that many samples, as `part_arguments` places them.
     """
 
-    def __init__(self, request: Request, tiled_like: "Calls | None" = None) -> None:
-        self.request, self.stages, self._tiled_like = request, lower(request), tiled_like
+    def __init__(self, request: Request, tiled_like: "Calls | None" = None, like: Stages | None = None) -> None:
+        self.request, self.stages, self._tiled_like = request, lower(request, like), tiled_like
 
     def on(self, graph: FrozenGraph) -> "Calls":
         """Return the calls of a copy of the graph with other horizons. They keep these tiles, and so these results."""
         return Calls(self.request.on(graph), self)
+
+    def tuned(self, sampling: str, critics: bool) -> "Calls":
+        """Return the calls with another sampling scheme, or with critics. They share the analyses of these."""
+        return Calls(replace(self.request, sampling=sampling, critics=critics), like=self.stages)
 
     def tiling(self, derivative: int | None, part: int | None = None) -> Tiling:
         """Return the tiles of a call for the value (0), for a derivative, or for the samples themselves (None)."""

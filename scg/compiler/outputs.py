@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from scg.compiler.analysis.terms import total
-from scg.compiler.estimation.loss import Loss, critic_params
+from scg.compiler.estimation.loss import Loss
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.zero_probabilities import ZeroProbability, exceeds_rounding
 from scg.compiler.request import Request
@@ -98,9 +98,9 @@ def objectives(loss: Loss, derivative: int = 1) -> dict[str, Objective]:
     """Return L in the model's parameters, and the auxiliary objectives in those of the critics."""
     plan, request = loss.plan, loss.plan.request
     errors = [e for x in loss.contributions.values() for e in x.auxiliary]
-    critics = critic_params(request.graph) if errors else set()
-    parts = [*_summed_costs(plan, plan.differentiated_costs), total(loss.terms, request.dtype)]
-    model = Objective(parts, [param.expr for param in request.wrt if param not in critics])
+    critics = set(request.wrt).difference(loss.model_params)
+    parts = [*_summed_costs(plan, plan.costs), total(loss.terms, request.dtype)]
+    model = Objective(parts, [param.expr for param in loss.model_params])
     auxiliary = Objective([total(errors, request.dtype)], [param.expr for param in request.wrt if param in critics])
     if derivative == 2:  # The expected cost does not depend on a critic.
         model, auxiliary = _along_vector(model), auxiliary._replace(parts=[])
@@ -124,7 +124,7 @@ def zero_probability_objectives(request: Request, zeros: Sequence[ZeroProbabilit
 
 def total_cost(plan: Plan) -> Expr:
     """Return the cost that a call reports, for one sample."""
-    return total(_summed_costs(plan, plan.reported_costs), plan.request.dtype)
+    return total(_summed_costs(plan, plan.costs), plan.request.dtype)
 
 
 def failed(plan: Plan, loss: Loss | None = None) -> Expr:

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from scg.compiler.analysis.facts import Facts, analyse
+from scg.compiler.estimation.closed_forms import use_closed_forms
 from scg.compiler.estimation.entropies import use_entropies
+from scg.compiler.estimation.local_draws import draw_locally
 from scg.compiler.estimation.loss import Loss, build_loss
 from scg.compiler.estimation.marginals import marginalise
 from scg.compiler.estimation.plan import Plan, select_estimators
+from scg.compiler.estimation.steep_draws import score_steep_draws
 from scg.compiler.outputs import gradient_outputs
 from scg.compiler.request import Request
 from scg.compiler.sample_program import Averages, SampleProgram, pack
@@ -21,19 +24,25 @@ Value = TypeVar("Value")
 Next = TypeVar("Next")
 
 
-def lower(request: Request) -> "Stages":
+def lower(request: Request, like: "Stages | None" = None) -> "Stages":
     """Return the stages from a graph to the expressions of its gradient, which a back end then compiles.
 
-    A stage runs when its value is first needed. So `value` works on a graph whose gradient is refused.
+    A stage runs when its value is first needed. So `value` works on a graph whose gradient is refused. The stages
+    before the plan are those of `like`, if there is one: its request may differ only in the sampling and the critics.
     """
     graph = Stage(lambda _: request)
     # The estimator: these stages keep the mean of the gradient, and choose its variance.
-    facts = graph.then(analyse)
+    steep = graph.then(score_steep_draws)
+    facts = steep.then(analyse)
     thresholds = facts.then(solve_thresholds)
     pushed = thresholds.then(push_out)
     estimators = pushed.then(select_estimators)
-    marginalised = estimators.then(marginalise)
-    plan = marginalised.then(use_entropies)
+    closed = estimators.then(use_closed_forms)
+    local = closed.then(draw_locally)
+    marginalised = local.then(marginalise)
+    early: Any = (graph, steep, facts, thresholds, pushed, estimators, closed, local, marginalised)
+    early = early if like is None else like[: len(early)]
+    plan: Stage[Plan] = early[-1].then(lambda plan: use_entropies(plan).for_request(request))
     loss = plan.then(build_loss)
     # The program: these keep each sample's value. `Calls` runs them anew for each kind of call, on its own outputs.
     outputs = loss.then(gradient_outputs)
@@ -43,10 +52,7 @@ def lower(request: Request) -> "Stages":
     batched = hoisted.then(batch)
     differentiated = batched.then(differentiate)
     packed = differentiated.then(pack)
-    return Stages(
-        graph, facts, thresholds, pushed, estimators, marginalised, plan, loss,
-        outputs, inlined, ties, hoisted, batched, differentiated, packed
-    )  # fmt: skip
+    return Stages(*early, plan, loss, outputs, inlined, ties, hoisted, batched, differentiated, packed)
 
 
 class Stage(Generic[Value]):
@@ -75,10 +81,13 @@ class Stages(NamedTuple):
     """The stages in order, under the names that `Surrogate.stage` takes."""
 
     graph: Stage[Request]
+    steep: Stage[Request]
     facts: Stage[Facts]
     thresholds: Stage[Thresholds]
     pushed: Stage[Thresholds]
     estimators: Stage[Plan]
+    closed: Stage[Plan]
+    local: Stage[Plan]
     marginalised: Stage[Plan]
     plan: Stage[Plan]
     loss: Stage[Loss]

@@ -22,6 +22,9 @@ class Request:
     samples: int
     sampling: str = "iid"
     order: int = 1  # of the derivative
+    # What a pilot run may decide, besides the sampling scheme.
+    scored: frozenset[str] = frozenset()  # the nodes whose pathwise derivative is too steep to use
+    critics: bool = False  # whether score-function nodes subtract a fitted prediction of their costs
 
     @property
     def dtype(self) -> np.dtype:

@@ -179,9 +179,7 @@ class _Comparer:
         if time.monotonic() > self.deadline:
             return None, "out of time"
         s = self._changed(changes)
-        added = (
-            work(topological_order([*s.programs.plan.differentiated_costs, *s.programs.loss.terms])) - self.plain_work
-        )
+        added = work(topological_order([*s.programs.plan.costs, *s.programs.loss.terms])) - self.plain_work
         if added * s.samples * slowdown(self.graph) > _WORK_PER_SECOND * self.seconds / 50:
             return None, "too slow to try"
         return self._measure(s), ""

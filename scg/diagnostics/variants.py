@@ -16,7 +16,7 @@ _LEAST_SAMPLES = 16
 
 def variant(s: Surrogate, graph: FrozenGraph, samples: int, seed: int = 0) -> Surrogate:
     """Compile another graph for the parameters and costs of `s`, natively and with independent samples."""
-    return Surrogate(graph, samples, s.wrt, [cost.name for cost in s.programs.request.costs], seed, "iid", "native")
+    return Surrogate(graph, samples, s.wrt, [cost.name for cost in s.request.costs], seed, "iid", "native")
 
 
 def continuity_assumptions(graph: FrozenGraph) -> list[Expr]:

@@ -1,10 +1,12 @@
 """Describes what a surrogate does at each node. Its text, formula, table and picture all read this."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from scg.compiler.analysis.influence import DownstreamTerms
+from scg.compiler.analysis.terms import unstacked
 from scg.compiler.estimation.contribution import Contribution
+from scg.compiler.estimation.control_variates import CONTROLS
 from scg.compiler.estimation.plan import Marginals
 from scg.compiler.thresholds.terms import BoundaryTerm
 from scg.compiler.transforms.per_sample import find_ties
@@ -14,7 +16,7 @@ from scg.graph.declarations import Node, Param, Stochastic
 from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import Flow
 from scg.ir.ops.markers import STOCHASTIC
-from scg.runtime.programs import Programs
+from scg.runtime.tuning.schedule import Tuned
 
 
 class Treatment(NamedTuple):
@@ -49,10 +51,11 @@ class Treatment(NamedTuple):
 class Description:
     """The plan and the loss in words. If the compiler refuses the graph, this holds as much as it had decided."""
 
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, tuned: Tuned) -> None:
+        self._tuned, programs = tuned, tuned.programs
         self._programs, self.request, self.graph = programs, programs.request, programs.request.graph
         self.costs = self.request.costs
-        self.refusal: Error | None = None
+        self.refusal = tuned.refusal
         self._plan = self._loss = None
         try:
             self._plan = programs.plan
@@ -64,6 +67,7 @@ class Description:
         self._selected = set(self.costs)
         self._marginals = self._plan.marginals if self._plan else Marginals()
         self.marginalised = dict.fromkeys(node for node, _ in reversed(self._marginals.sums))
+        self._drawn_locally = set(self._plan.drawn_locally if self._plan else ())
         self._never_drawn = set(self._marginals.summed_out)
         self.varying = self._loss.varying if self._loss else set()  # the expressions that the gradient passes
         contributions = self._loss.contributions.items() if self._loss else ()
@@ -80,6 +84,7 @@ class Description:
         biased = names(node for node, treatment in self.treatments.items() if treatment.biased)
         if biased:
             lines.append(f"biased by design, through: {biased}")
+        lines += [f"pilot: {finding}" for finding in self._tuned.tuning.findings.values()]
         if self._loss and self.costs and (sites := self._programs.once("tie sites", self._tie_sites)):
             lines.append(f"ties are broken consistently at: {', '.join(first_few(f'line {x.line}' for x in sites))}")
         if self.refusal:
@@ -95,7 +100,6 @@ class Description:
         """Return the lines about one node, by heading. Those that do not apply to it are empty."""
         treatment, plan, own = self.treatments[node], self._plan, self._contributions.get(node)
         reached = (cost for cost in self.graph.downstream.of(node) if cost in self._selected)
-        analytic = plan and node in plan.analytic
         dropped = plan and own and not treatment.pathwise and plan.own_terms[node]
         estimator = f"{treatment.estimator} ({treatment.reason}{'; biased' * treatment.biased})"
         no_baseline = "" if self.refusal else "none" if own and own.centring else "not needed"
@@ -105,10 +109,28 @@ class Description:
             "estimator": visible(estimator) if treatment.estimator else "",
             "baseline": treatment.baseline or no_baseline,
             "threshold": "; ".join(first_few(self._thresholds(node))),
-            "analytic": "its entropy stands in for its own log_prob in the costs" if analytic else "",
+            "analytic": self._closed_forms(node),
+            "local": "each row of a cost draws its own projection of it" * (node in self._drawn_locally),
+            "control": "; ".join(self._controls(node)),
             "credit": self._downstream_axes(node),
             "dropped": "the zero-mean score of its own log_prob in the costs" if dropped else "",
         }
+
+    def _closed_forms(self, node: Stochastic) -> str:
+        terms = [x.sampled for x in self._plan.closed_forms if x.node is node] if self._plan else []
+        others = sum(unstacked(term.expr) is not node.log_prob for term in terms)
+        parts = ["its entropy stands in for its own log_prob in the costs"] * (others < len(terms))
+        return "; ".join(parts + [f"it is integrated out of {others} cost term{'s' * (others > 1)}"] * bool(others))
+
+    def _controls(self, node: Stochastic) -> Iterator[str]:
+        """Yield the fitted control variates that are in use."""
+        for x in self._loss.controls if self._loss else ():
+            if x.node is node and (size := self._tuned.coefficients.get(CONTROLS, {x.slot: 0})[x.slot]):
+                yield f"{x.method}, times {size:.2f}"
+        for critic in self._loss.critics if self._loss and self.request.critics else ():
+            if node in critic.nodes:
+                counts = {"state": len(critic.states), "surprise": len(critic.deviations)}
+                yield "a critic fitted on " + " and ".join(f"{n} {x}{'s' * (n > 1)}" for x, n in counts.items() if n)
 
     def _thresholds(self, node: Stochastic) -> list[str]:
         """Return each jump that is solved for the node, with the method for its gap."""

@@ -11,7 +11,7 @@ from scg.display.table import NO_MATHJAX, Table, as_html
 from scg.display.text import first_few, shortened, visible
 from scg.graph.declarations import Declarations, Stochastic
 from scg.graph.frozen import parents
-from scg.runtime.programs import Programs
+from scg.runtime.tuning.schedule import Tuned
 
 _MOST_ROWS, _LONGEST_CELL = 30, 200
 _FORMULA_STYLE = "font-size: 1.25em; line-height: 1.8; overflow-x: auto"
@@ -25,12 +25,12 @@ def graph_bundle(declared: Declarations) -> dict[str, str]:
         return {"text/plain": f"{_node_list(declared)}\n\nThere is no picture. {error.args[0]}"}
 
 
-def surrogate_bundle(programs: Programs) -> dict[str, str]:
+def surrogate_bundle(tuned: Tuned) -> dict[str, str]:
     """Return a surrogate's MIME bundle, with its formula and its nodes' estimators.
 
     The HTML holds MathML, which browsers typeset themselves: not all notebooks run MathJax on an output.
     """
-    description = Description(programs)
+    description = Description(tuned)
     remarks = description.remarks()
     pieces = "<wbr/>".join(f"<math>{piece}</math>" for piece in formula(description, MATHML))
     typeset = f'<div class="{NO_MATHJAX}" style="{_FORMULA_STYLE}">{pieces}</div>'
@@ -39,7 +39,7 @@ def surrogate_bundle(programs: Programs) -> dict[str, str]:
     return {
         "text/html": typeset + as_html([*remarks, *_table(description), *rest]),
         "text/latex": rf"$\begin{{aligned}} & {lines} \end{{aligned}}$",
-        "text/plain": "\n\n".join([report(programs, _MOST_ROWS), *rest]),
+        "text/plain": "\n\n".join([report(tuned, _MOST_ROWS), *rest]),
     }
 
 

@@ -17,8 +17,8 @@ from scg.display.summary import readable
 from scg.errors import GraphError
 from scg.graph.declarations import Cost, Declarations, Node, Stochastic
 from scg.graph.frozen import FrozenGraph, freeze
-from scg.runtime.programs import Programs
 from scg.runtime.signature import Signature
+from scg.runtime.tuning.schedule import Tuned
 
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 _PNG = "-Gdpi=144"
@@ -73,9 +73,9 @@ def graph_picture(declared: Declarations, path: FilePath | None = None, highligh
     return _picture(readable(_outline(graph, graph.costs, graph.stochastic, highlight).diagram), path)
 
 
-def surrogate_picture(programs: Programs, path: FilePath | None, highlight: str | None) -> Picture:
+def surrogate_picture(tuned: Tuned, path: FilePath | None, highlight: str | None) -> Picture:
     """Carry out `Surrogate.draw`."""
-    description = Description(programs)
+    description = Description(tuned)
     with_baseline = (node for node, treatment in description.treatments.items() if treatment.baseline)
     outline = _outline(description.graph, description.costs, with_baseline, highlight)
     return _picture(loss_diagram(description, outline), path)

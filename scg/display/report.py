@@ -2,12 +2,12 @@
 
 from scg.display.description import Description, declaration
 from scg.display.formula import PLAIN, formula
-from scg.runtime.programs import Programs
+from scg.runtime.tuning.schedule import Tuned
 
 
-def report(programs: Programs, most_nodes: int | None = None) -> str:
+def report(tuned: Tuned, most_nodes: int | None = None) -> str:
     """Return the formula, the remarks, and a paragraph for each stochastic node up to `most_nodes`."""
-    description = Description(programs)
+    description = Description(tuned)
     lines = ["".join(formula(description, PLAIN)), *description.remarks()]
     for node in description.graph.stochastic[:most_nodes]:
         rows = description.facts(node)

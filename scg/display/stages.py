@@ -51,11 +51,11 @@ def results_of(value: Any) -> dict[str, Expr]:
         case Request(graph=graph):
             return {cost.name: graph.stacked[cost] for cost in value.costs}
         case Plan(is_rewritten=True):
-            return _numbered("cost", value.differentiated_costs)
+            return _numbered("cost", value.costs)
         case Facts() | Thresholds() | Plan():
             return {}
         case Loss():
-            costs = _numbered("cost", value.plan.differentiated_costs)
+            costs = _numbered("cost", value.plan.costs)
             auxiliary = _numbered("auxiliary", (e for x in value.contributions.values() for e in x.auxiliary))
             return costs | _numbered("term", value.terms) | auxiliary
         case SampleProgram():
@@ -94,8 +94,10 @@ def _comments(value: Any) -> Iterator[str]:
             yield from _comments(value.facts)
         case Plan():
             yield from (f"{node.name}: {x.estimator.name} ({x.reason})" for node, x in value.choices.items())
-            if value.analytic:
-                yield f"entropies stand in for the log-probabilities of: {_names(value.analytic)}"
+            if value.closed_forms:
+                yield f"integrated out of some terms: {_names(dict.fromkeys(x.node for x in value.closed_forms))}"
+            if value.drawn_locally:
+                yield f"drawn anew for each row: {_names(value.drawn_locally)}"
             yield "the costs become these:" if value.is_rewritten else "the costs stay as declared"
         case Loss():
             nodes = dict.fromkeys([*value.contributions, *(x.node for x in value.boundaries)])

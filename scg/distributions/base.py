@@ -21,7 +21,7 @@ from scg.ir.decompose.formulas import continuous, downcast, quiet, smooth, upcas
 from scg.ir.expr import Array, Expr, Shape
 from scg.ir.interval import NONNEGATIVE, POSITIVE, REAL, UNIT, Interval
 from scg.ir.ops.elementwise import as_expr, as_operand, exclude, promote, where
-from scg.ir.ops.markers import CHECKED, LOG_DENSITY, NEVER, complaint
+from scg.ir.ops.markers import CHECKED, LOG_DENSITY, NEVER, STOCHASTIC, complaint
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.scales import presumed_positive, with_atoms
 from scg.ir.ops.shapes import broadcast_shapes
@@ -291,6 +291,8 @@ class Distribution:
         labels, value = _batch_labels(value, len(self.event_shape)), self._as_value(value)
         self._check_shape(value.shape)
         result = self.log_prob_of_any_shape(value)
+        if isinstance(value, Expr) and value.op is STOCHASTIC and not self.is_users_own:
+            value.context.densities[result] = self, value
         for each in (labels, *self.labels) if isinstance(result, Expr) else ():
             note_pairing(result, each)
         return result

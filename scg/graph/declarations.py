@@ -107,6 +107,7 @@ class Stochastic(Node):
     key: Expr  # of its noise
     estimator: Estimator | None
     baseline: Baseline
+    is_image: bool = False  # whether the compiler has made `expr` a shifted and scaled draw of the distribution
 
     @cached_property
     def stacked_shape(self) -> Shape:

@@ -29,6 +29,7 @@ from scg.ir.regions import region
 from scg.runtime.growth import GrowingPrograms, has_open_loops
 from scg.runtime.programs import Programs
 from scg.runtime.signature import Signature, Values, check_dicts, checked_seed
+from scg.runtime.tuning.schedule import Tuned
 
 JaxArguments = dict[Hashable, Array]
 JaxGradient = dict[str, Array]
@@ -37,10 +38,10 @@ _ZEROS = ("zero probabilities",)
 _BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
 
 
-def jax_function(programs: Programs, signature: Signature) -> "JaxFunction":
+def jax_function(tuned: Tuned, signature: Signature) -> "JaxFunction":
     """Carry out `Surrogate.to_jax`."""
     with compiling():
-        return JaxFunction(programs, signature)
+        return JaxFunction(tuned, signature)
 
 
 class JaxFunction:
@@ -53,7 +54,8 @@ class JaxFunction:
         averages: The baselines' moving averages, as `to_jax` found them. A plain call leaves them as they are.
     """
 
-    def __init__(self, programs: Programs, signature: Signature) -> None:
+    def __init__(self, tuned: Tuned, signature: Signature) -> None:
+        programs, self._coefficients = tuned.programs, tuned.coefficients
         calls, request, self._signature = programs.calls, programs.request, signature
         self._wrt, zeros = [param.name for param in signature.wrt], programs.loss.zero_probabilities
         on_host = None
@@ -127,6 +129,7 @@ class JaxFunction:
         """Trace a call: return the cost, the gradients and the new averages, in float32 if `downcast`."""
         words = seed.astype(BITS)
         arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
+        arguments |= {name: jnp.asarray(x) for name, x in self._coefficients.items()}
         arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
         status, *results = self._gradient(arguments, vmaps)
         cost, error, zeros = status[COST], status[ERROR], status[ZERO_PROBABILITIES]

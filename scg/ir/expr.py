@@ -40,6 +40,7 @@ class Context:
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
         self.interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+        self.densities: dict[Expr, tuple[Any, Expr]] = {}  # the distribution and the draw behind a `log_prob`
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"interned": None}

@@ -39,8 +39,8 @@ def has_open_loops(request: Request) -> bool:
     return any(loop.attr.horizon for loop in request.graph.stopping_loops)
 
 
-def programs_for(request: Request, backend: Backend, executor: Executor | None) -> Programs:
-    return (GrowingPrograms if has_open_loops(request) else Programs)(Calls(request), backend, executor)
+def programs_for(calls: Calls, backend: Backend, executor: Executor | None) -> Programs:
+    return (GrowingPrograms if has_open_loops(calls.request) else Programs)(calls, backend, executor)
 
 
 class _Room(NamedTuple):

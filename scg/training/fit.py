@@ -22,6 +22,7 @@ from scg.training.identity import identity
 from scg.training.loader import MinibatchLoader
 from scg.training.optimizers import Adam, Arrays, Optimizer
 from scg.training.result import Fit
+from scg.training.retuning import Retuning
 from scg.training.signals import SignalGuard
 from scg.training.steps import RunVariables, StepRunner, initial_variables, memory_needed
 
@@ -86,7 +87,7 @@ def fit(
         with _within_memory(s, optimizer, copies_params=callback is not None):
             loader, manager = MinibatchLoader(s.signature, data, inputs, params), None
             if path is not None:
-                manager = CheckpointManager(path, identity(s.programs.request, optimizer, loader.digest()), every)
+                manager = CheckpointManager(path, identity(s.request, optimizer, loader.digest()), every)
                 stack.enter_context(manager.claimed())
             run = _Run(s, optimizer, clip_norm, params, loader, manager, manager.restore(steps) if manager else None)
         if run.first == steps > 0:
@@ -98,7 +99,7 @@ def fit(
 def _within_memory(s: Surrogate, optimizer: Optimizer, copies_params: bool) -> Iterator[None]:
     """Refuse a run that is too large before it allocates, and turn a `MemoryError` into the same refusal."""
     params, available = s.signature.wrt, limits.memory()
-    needed = memory_needed(s.programs, optimizer) + copies_params * sum(p.value.nbytes for p in params)
+    needed = memory_needed(s.tuner.base, optimizer) + copies_params * sum(p.value.nbytes for p in params)
     largest = max(params, key=lambda p: p.value.size, default=None)
     refusal = GraphError(
         f"`fit` does not fit in the {available / 2**30:,.1f} GiB of memory here. Besides the data and what else is in "
@@ -138,7 +139,8 @@ class _Run:
         arguments = s.signature.arguments(params, None)
         values = {name: np.asarray(arguments[name], like.dtype) for name, like in s.signature.params.items()}
         self.seed, self.history = stream_of(s.next_seed()), array.array("d")
-        initial = initial_variables(s.programs, optimizer, values)
+        self.schedule, self.retuning = s.schedule, Retuning(s.tuner, saved.arrays if saved else {})
+        initial = initial_variables(self.retuning.tuned.programs, optimizer, values)
         if saved is not None:
             self.seed, values = saved.seed, saved.params
             self.history.frombytes(saved.history.tobytes())
@@ -149,7 +151,7 @@ class _Run:
         # A trained parameter's entry only holds its place in the order.
         self.params = {name: current[name] if name in current else np.array(x, order="C") for name, x in values.items()}
         sets = [previous, current] if self.first % 2 else [current, previous]
-        self.runner = StepRunner(s.programs, optimizer, clip_norm, self.seed, sets, {**self.params, **loader.arrays})
+        self.runner = StepRunner(s.tuner.base, optimizer, clip_norm, self.seed, sets, {**self.params, **loader.arrays})
         loader.choose_rows(self.seed, self.first)  # an order of the rows that does not fit in memory shows now
         self.last_verified = -1  # the last step whose gradient was found
         self.last_good: int | None = None  # the step before, if this one's gradient failed
@@ -177,11 +179,16 @@ class _Run:
     def _advance(self, end: int, callback: Callback | None) -> None:
         """Take steps up to `end`, or until the callback stops the run."""
         history, runner, manager, first = self.history, self.runner, self.manager, self.first
+        retuning = self.retuning
         self._save(first)  # a path that cannot be written shows now, and not after hours
         with Progress(end, "step", first) as progress:
             for step in range(first, end):
                 self.loader.fill(self.seed, step)
                 try:
+                    if retuning.is_due(step):
+                        runner.use(retuning.run(step, runner.arguments(step)))
+                    elif step == first:
+                        runner.use(retuning.tuned)
                     cost = runner.cost(step)
                 except (NumericalError, BiasError) as error:
                     self.loader.locate(error)
@@ -202,14 +209,16 @@ class _Run:
         return {name: variables.get(name, x) for name, x in self.params.items()}
 
     def _finish(self, step: int) -> None:
-        """Hand the moving averages back to the surrogate, and save the state before `step`."""
-        self.runner.programs.averages = self.runner.before(step).get(AVERAGES)
+        """Hand the tuning and the moving averages back to the surrogate, and save the state before `step`."""
+        self.retuning.tuned.programs.averages = self.runner.before(step).get(AVERAGES)
+        if self.last_verified >= 0:
+            self.schedule.after_fit(self.retuning.tuned)
         self._save(step)
 
     def _save(self, step: int) -> None:
         """Save the state before `step`. If it has given no gradient yet, add the one before as a fallback."""
         if self.manager:
-            arrays = {**self.params, **self.runner.before(step)}
+            arrays = {**self.params, **self.runner.before(step), **self.retuning.arrays()}
             is_unverified = step == len(self.history) > max(self.last_verified, self.earliest)
             previous = self.runner.before(step - 1) if is_unverified else {}
             history = np.array(self.history[:step])

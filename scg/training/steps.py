@@ -20,6 +20,7 @@ from scg.ir.expr import BITS, FLOAT64, Array, Context, Expr, argument, constant
 from scg.ir.ops.elementwise import cast
 from scg.ir.ops.noise import CALL, SEED
 from scg.runtime.programs import Programs
+from scg.runtime.tuning.schedule import Tuned
 from scg.training.optimizers import Optimizer, overflow_error, overflowed
 from scg.training.safeguards import BoundaryEscape, clipped, clipped_at_any_scale
 
@@ -64,39 +65,61 @@ class StepRunner:
         sets: list[RunVariables],
         others: RunVariables,
     ) -> None:
-        """Take over `sets`, the variables of even and of odd steps. `others` has the remaining arguments."""
-        self.programs, params = programs, programs.request.wrt
+        """Take over `sets`, the variables of even and of odd steps. `others` has the remaining arguments.
+
+        It takes no step before `use`.
+        """
+        self.programs, self._base, params = programs, programs, programs.request.wrt
         self._sets = sets
-        variables = sets[0]
         self._call, self._rate = np.zeros((), BITS), np.zeros(())
         dtype = programs.request.dtype
         self._status = np.zeros(status_size(len(programs.request.graph.stopping_loops)), dtype)
         self._faults, self._strides = np.zeros((), dtype), np.zeros((), dtype)
-        gradient_outputs: RunVariables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
-        gradient_outputs |= {_OBSERVED: np.zeros_like(variables[AVERAGES])} if AVERAGES in variables else {}
-        fixed = {
+        self._outputs: RunVariables = {("gradient", param.name): np.zeros_like(param.value) for param in params}
+        self._fixed = {
+            **others,
             SEED: np.array(seed, BITS),
             CALL: self._call,
             _RATE: self._rate,
             _CLIP: np.array(clip_norm or 0, FLOAT64),
         }
-        self._arguments = [{**others, **fixed, **gradient_outputs, **own} for own in self._sets]
+        self._arguments: list[RunVariables] = []
 
         self._optimizer, self._clips = dataclasses.replace(optimizer, learning_rate=0.0), clip_norm is not None
-        self._gradients = programs.gradient_program.bind(
-            [Binding(x, [self._status, *gradient_outputs.values()]) for x in self._arguments]
-        )
         self._escapes = [("escape", param.name) for param in params if param.constraint.binds]
         self._is_escaping = [any(own[key].any() for key in self._escapes) for own in sets]
+
+    def use(self, tuned: Tuned) -> None:
+        """Take the steps from now on with these programs and coefficients."""
+        if self._arguments and tuned.programs is self.programs:
+            for key, x in tuned.coefficients.items():
+                self._fixed[key][...] = x
+            return
+        averages, self.programs = tuned.programs.current_averages().get(AVERAGES), tuned.programs
+        for own in self._sets:  # Other estimators may keep other moving averages.
+            if averages is None:
+                own.pop(AVERAGES, None)
+            elif AVERAGES not in own or own[AVERAGES].shape != averages.shape:
+                own[AVERAGES] = np.zeros_like(averages)
+        self._fixed |= {key: x.copy() for key, x in tuned.coefficients.items()}
+        outputs = self._outputs | ({} if averages is None else {_OBSERVED: np.zeros_like(averages)})
+        self._arguments = [{**self._fixed, **outputs, **own} for own in self._sets]
+        self._gradients = self.programs.gradient_program.bind(
+            [Binding(x, [self._status, *outputs.values()]) for x in self._arguments]
+        )
         self._quick_updates = self._bound_updates(guarded=False)
         self._guarded_updates: list[Callable[[], None]] = []  # compiled if they are ever needed
 
+    def arguments(self, step: int) -> RunVariables:
+        """Return the parameters and inputs of a step's gradient."""
+        return {**self._fixed, **self.before(step)}
+
     def _bound_updates(self, guarded: bool) -> list[Callable[[], None]]:
         """Compile the quick or the guarded update, and return its calls for even and for odd steps."""
-        programs, left_out = self.programs, set(() if guarded else self._escapes)
+        programs, left_out = self._base, set(() if guarded else self._escapes)
         keys = [key for key in self._sets[0] if key not in left_out]
         update = programs.once(
-            (self._optimizer, self._clips, guarded),
+            (self._optimizer, self._clips, guarded, self.programs.loss.state.size),
             lambda: programs.backend(
                 _update(programs.request, self._optimizer, self._clips, guarded, self._arguments[0], keys)
             ),

@@ -86,7 +86,9 @@ class ResultColumns:
     def fixed(self, arguments: Arguments) -> np.ndarray:
         """Return which columns no draw reaches, or only through a factor of zero."""
         averages = np.ones(self.loss.state.size)
-        return np.concatenate([x.ravel() for x in self._exactness.fixed({**arguments, AVERAGES: averages})])
+        coefficients = {e.attr.name: np.zeros(e.shape) for e in self.loss.coefficients}
+        found = self._exactness.fixed({**coefficients, **arguments, AVERAGES: averages})
+        return np.concatenate([x.ravel() for x in found])
 
     def diagnostics(self, moments: Moments, unreliable: np.ndarray, constant: np.ndarray, every: bool) -> list[str]:
         """Return a warning for the cost and for each parameter that has `unreliable` columns.

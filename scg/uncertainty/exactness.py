@@ -9,6 +9,7 @@ import numpy as np
 
 from scg.backends.base import Arguments
 from scg.backends.reference import Reference
+from scg.compiler.analysis.far_field import saturates
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
 from scg.ir.interval import Interval
@@ -19,7 +20,6 @@ from scg.ir.ops.reductions import MATMUL
 from scg.ir.ops.routines import REPEAT
 from scg.ir.ranges import find_ranges
 from scg.ir.smoothness import ArgumentFacts
-from scg.uncertainty.far_field import saturates
 from scg.uncertainty.saturation import is_distribution_function
 
 _TINY_DIVISOR = 1e-3

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program
+from scg.compiler.analysis.far_field import saturates
 from scg.compiler.analysis.terms import Term, unstacked
 from scg.graph.declarations import Param
 from scg.graph.frozen import FrozenGraph
@@ -16,7 +17,6 @@ from scg.ir.ops.markers import LOG_DENSITY, STOCHASTIC
 from scg.ir.ops.reductions import LOGSUMEXP
 from scg.ir.ops.shapes import concatenate, scalar_of
 from scg.uncertainty.exactness import Exactness, is_event
-from scg.uncertainty.far_field import saturates
 from scg.uncertainty.moments import Moments
 from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_noise
 from scg.uncertainty.value_ranges import ranges_at

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, Program
+from scg.compiler.analysis.far_field import is_ramp, saturates
 from scg.compiler.estimation.loss import Loss
 from scg.distributions.discrete import Bernoulli, Classes
 from scg.graph.declarations import Stochastic, stack_steps
@@ -19,7 +20,6 @@ from scg.ir.ops import elementwise as ew
 from scg.ir.ops import special as sp
 from scg.ir.ops.markers import FORMULA, FORMULA_INPUT, NAMED
 from scg.ir.ops.reductions import LOGSUMEXP
-from scg.uncertainty.far_field import is_ramp, saturates
 from scg.uncertainty.moments import min_effective_size
 from scg.uncertainty.plain_sampling import block_size, sample_rows, with_fixed_noise
 from scg.uncertainty.slope_counters import ArgumentSlopeCounter, SlopeCounter, ValueSlopeCounter

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from scg.compiler.analysis.far_field import is_ramp
 from scg.ir.expr import Expr
 from scg.ir.ops import elementwise as ew
-from scg.uncertainty.far_field import is_ramp
 
 _MOST_ELEMENTS = 64  # of a function whose elements are judged one by one
 _SLOPED = 1e-3, 3.0  # the sizes of an argument that lie on the slope; the winner of a cold softmax has less

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from scg.backends.reference import Reference
+from scg.compiler.analysis.far_field import is_ramp, saturates
 from scg.compiler.transforms.differentiate import vjp
 from scg.ir.decompose.iterate import at, iterate
 from scg.ir.expr import BOOL, FLOAT32, FLOAT64, INT, Context, argument, constant, topological_order
@@ -22,7 +23,6 @@ from scg.ir.ops import linalg, lookup, loops, markers, reductions, routines, run
 from scg.ir.ops.samples import PerSample
 from scg.ir.ranges import find_ranges
 from scg.ir.smoothness import DISCONTINUOUS, SMOOTH, ArgumentFacts, SmoothExcept, anywhere, at_zero
-from scg.uncertainty.far_field import is_ramp, saturates
 from tests.ir.primitives import PRIMITIVES
 
 POINTS = 1025

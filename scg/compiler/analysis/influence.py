@@ -71,6 +71,15 @@ def _include(reach: DownstreamTerms, region: Pairing, terms: int) -> bool:
     return changed
 
 
+def union(reaches: Iterable[DownstreamTerms]) -> DownstreamTerms:
+    """Return regions that cover all of these, and count no element of a term twice."""
+    found: DownstreamTerms = {}
+    for reach in reaches:
+        for region, bits in reach.items():
+            _include(found, region, bits)
+    return found
+
+
 def _inside(e: Expr, loop_id: LoopId) -> bool:
     """Return whether e has a value at each step of this loop."""
     for own in e.loops:

@@ -26,6 +26,7 @@ class DownstreamCosts:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.with_critic: dict[Stochastic, DownstreamCost] = {}  # Q̂ less a fitted prediction, for a score
 
     @cached_property
     def influence(self) -> Influence:
@@ -47,6 +48,8 @@ class DownstreamCosts:
 
         It may differ from the plain one by anything that is independent of each element's own draw.
         """
+        if node in self.with_critic:
+            return self.with_critic[node]
         plan, baseline, influence = self.plan, node.baseline, self.influence
         reach = influence.regions(node, pool=bool(plan.own_terms[node]) and baseline.subtracts)
         if plan.request.order == 1 and baseline.compares_draws:

@@ -4,8 +4,8 @@ import functools
 import operator
 from dataclasses import replace
 
-from scg.compiler.analysis.terms import Term, unstacked
-from scg.compiler.estimation.plan import Plan
+from scg.compiler.analysis.terms import unstacked
+from scg.compiler.estimation.plan import ClosedForm, Plan
 from scg.distributions.base import family
 from scg.graph.declarations import Stochastic, stack_steps
 from scg.ir.expr import derived_from
@@ -26,14 +26,15 @@ def use_entropies(plan: Plan) -> Plan:
     densities = [term.value for term in plan.terms if term not in own and unstacked(term.expr).op is LOG_DENSITY]
     in_an_elbo = functools.reduce(operator.or_, map(plan.ancestry, densities), 0)
     analytic = [x for x in candidates if plan.own_terms[x] and not in_an_elbo & plan.ancestry.bits.get(x.name, 0)]
-    replaced: dict[Term, Term] = {}
+    found: list[ClosedForm] = []
     for node in analytic:
         with derived_from(node.expr):
             entropy = cast(as_expr(node.distribution.entropy()), node.log_prob.dtype)
             mean = stack_steps(-broadcast(entropy, node.log_prob.shape), node.scope)
-        replaced |= {term: replace(term, expr=reshape(mean, term.expr.shape)) for term in plan.own_terms[node]}
-    terms = [replaced.get(term, term) for term in plan.terms]
-    return replace(plan, rewritten_terms=terms, analytic=analytic) if analytic else plan
+        found += [ClosedForm(node, x, replace(x, expr=reshape(mean, x.expr.shape))) for x in plan.own_terms[node]]
+    exact = {x.sampled: x.exact for x in found}
+    terms = [exact.get(term, term) for term in plan.terms]
+    return replace(plan, rewritten_terms=terms, closed_forms=[*plan.closed_forms, *found]) if found else plan
 
 
 def _gains_from_entropy(plan: Plan, node: Stochastic) -> bool:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from scg.compiler.estimation.contribution import Contribution
+from scg.compiler.estimation.control_variates import Control, control_variates
+from scg.compiler.estimation.critics import Critic, find_critics
 from scg.compiler.estimation.downstream import DownstreamCosts
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.running_state import RunningState
@@ -27,7 +29,22 @@ class Loss:
     varying: set[Expr]  # the expressions that the gradient passes
     contributions: Mapping[Stochastic, Contribution]
     boundaries: Sequence[BoundaryTerm]
-    terms: Sequence[Expr]  # of both, and those between nodes
+    controls: Sequence[Control]
+    critics: Sequence[Critic]  # those that the graph allows. The request says whether they are used.
+    terms: Sequence[Expr]  # of all these, and those between nodes
+
+    @cached_property
+    def coefficients(self) -> list[Expr]:
+        """The arguments that pilot runs fit. Any values keep the gradient unbiased, and zeros have no effect."""
+        critics = self.critics if self.plan.request.critics else ()
+        return list(dict.fromkeys([*(x.coefficients for x in self.controls), *(x.coefficients for x in critics)]))
+
+    @cached_property
+    def model_params(self) -> list[Param]:
+        """Those of `wrt` in which L is differentiated. Auxiliary objectives train the others."""
+        request = self.plan.request
+        critics = critic_params(request.graph) if any(x.auxiliary for x in self.contributions.values()) else set()
+        return [param for param in request.wrt if param not in critics]
 
     @cached_property
     def state(self) -> RunningState:
@@ -69,13 +86,21 @@ def build_loss(plan: Plan) -> Loss:
     params = (param.expr for param in request.wrt)
     varying = request.graph.flow.downstream(params, lambda e, i: differentiable(e, i) and e not in detached)
     costs, contributions = DownstreamCosts(plan), {}
+    critics, controls = find_critics(costs, varying), control_variates(costs, varying)
+    fitted = [control.term for control in controls]
+    for critic in critics if request.critics else ():
+        downstream, added_back = critic.applied()
+        costs.with_critic |= dict.fromkeys(critic.nodes, downstream)
+        fitted += added_back
     for node in plan.choices:
         with derived_from(node.expr):
             if found := contribution(costs, node, varying):
                 contributions[node] = found
     boundaries = list(boundary_terms(plan.thresholds, plan.detached, varying))
     terms = [*(e for x in contributions.values() for e in x.terms), *(e for x in boundaries for e in x.terms)]
-    return Loss(plan, varying, contributions, boundaries, terms + dice_terms(costs, contributions))
+    return Loss(
+        plan, varying, contributions, boundaries, controls, critics, terms + fitted + dice_terms(costs, contributions)
+    )
 
 
 def critic_params(graph: FrozenGraph) -> set[Param]:

@@ -42,9 +42,9 @@ def marginalise(plan: Plan) -> Plan:
     if not any(map(_is_candidate, plan.detached)):
         return plan
     elimination = _Elimination(plan)
-    marginals = elimination.run()
+    terms, marginals = elimination.run()
     plan = replace(plan, choices=elimination.choices)
-    return replace(plan, rewritten_terms=marginals.terms, marginals=marginals) if marginals.sums else plan
+    return replace(plan, rewritten_terms=terms, marginals=marginals) if marginals.sums else plan
 
 
 def _is_candidate(node: Stochastic) -> bool:
@@ -74,7 +74,7 @@ class _Elimination:
         self._candidates = sum(self.ancestry.bits[node.name] for node in self.detached if _is_candidate(node))
         self._buckets: dict[int, list[Term]] = {}
 
-    def run(self) -> Marginals:
+    def run(self) -> tuple[list[Term], Marginals]:
         # Each outcome that is summed over must give valid indices, as a draw must. These are NaN if not.
         guards = {Term(e, full(e.shape, 1, e.dtype)): None for e in self.plan.facts.checks.indices}
         self._file([*self.plan.terms, *guards], self._candidates)
@@ -84,7 +84,7 @@ class _Elimination:
                 with derived_from(node.expr):
                     self._file(self._eliminate(node, self._buckets.pop(bit)), self._candidates & (bit - 1))
         terms = [term for term in self._buckets.get(0, []) if term not in guards]
-        return Marginals(terms, self.sums, self.summed_out, self.chains, self.work)
+        return terms, Marginals(self.sums, self.summed_out, self.chains, self.work)
 
     def _file(self, terms: Sequence[Term], remaining: int) -> None:
         """Put each term in the bucket of the last of the `remaining` candidates that it depends on."""

@@ -1,8 +1,8 @@
 """The plan: each stochastic node's estimator, and the cost terms that the estimators are applied to."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,11 +30,18 @@ class Choice(NamedTuple):
 class Marginals(NamedTuple):
     """What marginalisation has made of the cost terms."""
 
-    terms: Sequence[Term] = ()  # all of them, summed or not
     sums: Sequence[tuple[Stochastic, Weighted]] = ()  # each sum over a node's outcomes, last node first
     summed_out: Sequence[Stochastic] = ()  # of all their terms, so that they need no draw
     chains: Sequence[Stochastic] = ()  # that the forward algorithm sums
     work: int = 0  # the elements that the sums add to a sample
+
+
+class ClosedForm(NamedTuple):
+    """A cost term, and its mean over one draw, which has taken its place."""
+
+    node: Stochastic
+    sampled: Term
+    exact: Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +54,8 @@ class Plan:
     ancestry: Ancestry  # which of those each expression depends on
     rewritten_terms: Sequence[Term] | None = None  # None while the costs are as declared
     marginals: Marginals = Marginals()
-    analytic: Sequence[Stochastic] = ()  # whose entropy stands in for their own log-probability
+    closed_forms: Sequence[ClosedForm] = ()
+    drawn_locally: Sequence[Stochastic] = ()  # whose projections each row of a cost draws for itself
 
     @property
     def facts(self) -> Facts:
@@ -76,27 +84,26 @@ class Plan:
         return self.facts.terms if self.rewritten_terms is None else self.rewritten_terms
 
     @property
-    def reported_costs(self) -> list[Expr]:
-        """What `value` averages. It is exact over the nodes that are summed out."""
-        return [term.value for term in self.marginals.terms] if self.marginals.sums else self.request.stacked_costs
-
-    @property
-    def differentiated_costs(self) -> list[Expr]:
-        """The Σ c of L."""
+    def costs(self) -> list[Expr]:
+        """The Σ c of L, which is also what `value` averages."""
         return [term.value for term in self.terms] if self.is_rewritten else self.request.stacked_costs
 
     @cached_property
+    def free_pathwise(self) -> list[Stochastic]:
+        """The pathwise nodes that the costs need, and whose estimator the user has left to the compiler."""
+        free = (node for node in self.choices if node.estimator is None and node.baseline.is_default)
+        return [x for x in free if self.choices[x].estimator.pathwise and x.expr in self.facts.checks.needed]
+
+    @cached_property
     def own_terms(self) -> dict[Stochastic, list[Term]]:
-        """For each node, the terms that are its own log-probability, with a weight that its draw cannot change."""
-        by_expr: dict[tuple[Expr, int], list[Term]] = {}  # by size too: a loop around a term repeats it
-        for term in self.terms:
-            by_expr.setdefault((unstacked(term.expr), term.expr.size), []).append(term)
-        found = {}
-        for node in self.choices:
-            masks = {frame.active for frame in node.scope}
-            terms = by_expr.get((node.log_prob, math.prod(node.stacked_shape)), ())
-            found[node] = [term for term in terms if term.factors <= masks]
-        return found
+        return own_terms(self.terms, self.choices)
+
+    def for_request(self, request: Request) -> "Plan":
+        """Return the plan for a request that differs only in its sampling scheme and its critics."""
+        if (request.sampling, request.critics) == (self.request.sampling, self.request.critics):
+            return self
+        facts = replace(self.facts, request=replace(self.request, sampling=request.sampling, critics=request.critics))
+        return replace(self, thresholds=replace(self.thresholds, facts=facts))
 
     @cached_property
     def sampling(self) -> Sampling:
@@ -111,6 +118,19 @@ class Plan:
         if self.request.order > 1:
             return baseline.subtracts and not estimator.pathwise
         return baseline.compares_draws and estimator.uses_baseline
+
+
+def own_terms(terms: Sequence[Term], nodes: Iterable[Stochastic]) -> dict[Stochastic, list[Term]]:
+    """For each node, return the terms that are its own log-probability, with a weight that its draw cannot change."""
+    by_expr: dict[tuple[Expr, int], list[Term]] = {}  # by size too: a loop around a term repeats it
+    for term in terms:
+        by_expr.setdefault((unstacked(term.expr), term.expr.size), []).append(term)
+    found = {}
+    for node in nodes:
+        masks = {frame.active for frame in node.scope}
+        candidates = by_expr.get((node.log_prob, math.prod(node.stacked_shape)), ())
+        found[node] = [term for term in candidates if term.factors <= masks]
+    return found
 
 
 def select_estimators(thresholds: Thresholds) -> Plan:

@@ -50,6 +50,11 @@ def contribution(costs: DownstreamCosts, node: Stochastic, varying: Collection[E
     return site.finished(terms)
 
 
+def site_of(costs: DownstreamCosts, node: Stochastic, varying: Collection[Expr]) -> SampleSite:
+    """Return the node as an estimator would see it."""
+    return _Site(costs, node, varying)
+
+
 def _terms_of(estimator: Estimator, site: SampleSite) -> list[Expr]:
     term = estimator.loss(site)
     if not isinstance(term, Expr | Real):

@@ -21,7 +21,7 @@ from scg.ir.ops.reductions import LOGSUMEXP, count
 from scg.ir.ops.shapes import move_axis, reshape
 
 
-def _dominating_logsumexp(term: Expr, is_random: Callable[[Expr], object]) -> tuple[Expr, Expr] | None:
+def dominating_logsumexp(term: Expr, is_random: Callable[[Expr], object]) -> tuple[Expr, Expr] | None:
     """Return the `logsumexp` through which all of a term's randomness passes, and its log-weights at all steps."""
     loops: list[Expr] = []
     for _ in range(16):
@@ -55,7 +55,7 @@ class ImportanceBounds:
 
     def __init__(self, influence: Influence, is_random: Callable[[Expr], object]) -> None:
         self.influence, self.is_random = influence, is_random
-        found = {k: _dominating_logsumexp(term, is_random) for k, term in enumerate(influence.terms)}
+        found = {k: dominating_logsumexp(term, is_random) for k, term in enumerate(influence.terms)}
         self.bounds = [(k, *pair) for k, pair in found.items() if pair is not None]
         self.weights = Influence([weights for _, _, weights in self.bounds])
 

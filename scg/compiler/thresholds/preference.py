@@ -2,6 +2,7 @@
 
 import math
 
+from scg.compiler.analysis.steepness import may_be_chaotic
 from scg.compiler.thresholds.carriers import Coordinate
 from scg.compiler.thresholds.coupled import Coupled
 from scg.compiler.thresholds.dependence import NONE
@@ -15,9 +16,6 @@ from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import CARRY
 from scg.ir.ops.markers import NAMED
-from scg.ir.ops.reductions import MATMUL
-
-_FOLDING = (ew.sin, ew.cos, ew.tan, ew.mod, ew.wrap, ew.power, ew.tanh)  # through which a loop can turn chaotic
 
 
 def why_score_is_better(factors: Factors, surface: Surface) -> str | None:
@@ -43,13 +41,9 @@ def is_ranking(group: Coupled) -> bool:
 
 
 def _may_be_chaotic(graph: FrozenGraph, node: Stochastic) -> bool:
-    """Whether a carry that the draw reaches feeds itself in a way that can make pathwise derivatives explode."""
-    flow = graph.flow
-    for variable in (e for e in flow.downstream([node.expr], differentiable) if e.op is CARRY):
-        cycle = flow.downstream([variable], differentiable) & flow.upstream([variable], differentiable)
-        if any(e.op in _FOLDING or (e.op in (ew.multiply, MATMUL) and cycle.issuperset(e.args)) for e in cycle):
-            return True
-    return False
+    """Whether the draw reaches a carry whose pathwise derivatives may explode."""
+    reached = graph.flow.downstream([node.expr], differentiable)
+    return any(may_be_chaotic(graph, e) for e in reached if e.op is CARRY)
 
 
 def _is_last_of_a_long_sum(factors: Factors, surface: Surface) -> bool:

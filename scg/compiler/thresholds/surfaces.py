@@ -196,6 +196,8 @@ class Solver:
         """Expand the margin until the node's latest element shows, and split it at each branch on the way."""
         if node in self.projecting and (found := self._projected(piece, node)) is not None:
             return found
+        if node.is_image:
+            raise Unsolvable(f"the shift and scale of {node.name!r} are pushed into its density")
         if node.distribution.event_shape:
             raise Unsolvable(f"the elements of {node.name!r} are not independent")
         if not node.distribution.dispersions and any(e.op is ATOM for e in sampler_of(self.graph, node)):

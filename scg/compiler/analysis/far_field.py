@@ -31,6 +31,13 @@ def saturates(op: Primitive) -> bool:
 
 
 @cache
+def is_sigmoidal(op: Primitive) -> bool:
+    """Return whether it levels off at two different, finite values, as tanh does."""
+    values = _far_values(op, 1)
+    return values is not None and bool(np.isfinite(values).all() and saturates(op) and not is_ramp(op))
+
+
+@cache
 def is_ramp(op: Primitive) -> bool:
     """Return whether it is straight far out on each side, with two different slopes, as `abs` and `maximum` are."""
     values = _far_values(op, 2)

@@ -1,0 +1,154 @@
+"""Replaces cost terms by their means over a pathwise draw, where those have a closed form (Rao-Blackwellisation).
+
+Terms often cancel each other's noise, as a control variate that the user wrote does. So a draw is integrated out of
+all its terms or of none. The exception is a variational guide, whose log-densities give an analytic KL divergence.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from scg.compiler.analysis.terms import Term, unstacked
+from scg.compiler.estimation.counterfactuals import Ancestry
+from scg.compiler.estimation.moments import ADDITIVE, Affine, affine_draw, affine_image, has_moments
+from scg.compiler.estimation.plan import ClosedForm, Plan, own_terms
+from scg.distributions.divergence import kl
+from scg.errors import GraphError
+from scg.graph.declarations import Stochastic
+from scg.graph.frozen import members
+from scg.ir.expr import Expr, derived_from, rewrite, topological_order
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.loops import STACK
+from scg.ir.ops.markers import LOG_DENSITY
+from scg.ir.ops.shapes import ASSEMBLE, RESHAPE, broadcast, scalar_of
+
+_PRODUCTS = (ew.multiply, ew.absorbing_mul)
+
+
+def use_closed_forms(plan: Plan, also_guides: Collection[Stochastic] = ()) -> Plan:
+    """Integrate the draws out, last one first. Those of `also_guides` leave each term that allows it."""
+    nodes = [node for node in plan.free_pathwise if has_moments(node.distribution) and node.expr.size]
+    if not nodes:
+        return plan
+    integrator, terms, found = _Integrator(plan, nodes), list(plan.terms), list(plan.closed_forms)
+    reaching = integrator.terms_by_node(terms)
+    own = own_terms(plan.facts.terms, nodes)
+    for node in reversed(nodes):
+        with derived_from(node.expr):
+            reached = {k: terms[k] for k in members(reaching.get(node, 0), range(len(terms)))}
+            for k, exact in integrator.means(node, reached, bool(own[node]), node in also_guides).items():
+                found.append(ClosedForm(node, terms[k], exact))
+                terms[k] = exact
+    return replace(plan, rewritten_terms=terms, closed_forms=found) if len(found) > len(plan.closed_forms) else plan
+
+
+class _Integrator:
+    """Finds the mean of a term over one draw, given all that was drawn before it or beside it."""
+
+    def __init__(self, plan: Plan, nodes: list[Stochastic]) -> None:
+        graph = plan.request.graph
+        self.ancestry, self.densities = Ancestry(nodes, graph.flow.users), graph.context.densities
+        self._patience = 10 * len(graph.flow.order) + 1000  # visits; keeps compile time linear
+
+    def terms_by_node(self, terms: list[Term]) -> dict[Stochastic, int]:
+        """Return the terms that each node reaches, as bits."""
+        found: dict[Stochastic, int] = {}
+        for k, term in enumerate(terms):
+            for node in self.ancestry.nodes(self.ancestry(term.value)) if self._patience > 0 else ():
+                found[node] = found.get(node, 0) | 1 << k
+                self._patience -= 1
+        return found if self._patience > 0 else {}
+
+    def means(self, node: Stochastic, terms: dict[int, Term], is_guide: bool, any_term: bool) -> dict[int, Term]:
+        """Return the means of those of the node's terms that are to be replaced."""
+        found, is_whole = dict[int, Term](), True
+        for k, term in terms.items():
+            if self._depends(term.value, node):
+                exact = self._term_mean(node, term)
+                is_whole &= exact is not None and not self._depends(exact.value, node)
+                if not (is_whole or is_guide or any_term):
+                    return {}
+                found |= {} if exact is None else {k: exact}
+        if is_whole or any_term:
+            return found
+        densities = {k: unstacked(terms[k].expr) for k in found if unstacked(terms[k].expr).op is LOG_DENSITY}
+        # Alone, the entropy would only make the value noisier.
+        return {k: found[k] for k in densities} if any(e is not node.log_prob for e in densities.values()) else {}
+
+    def _depends(self, e: Expr, node: Stochastic) -> bool:
+        """Whether e depends on the draw. Within its loop, that is on the draw of the same step."""
+        return bool(self.ancestry(e) & self.ancestry.bits[node.name])
+
+    def _term_mean(self, node: Stochastic, term: Term) -> Term | None:
+        loops, inner = list[Expr](), term.expr
+        while node.scope and inner.op in (STACK, RESHAPE):
+            loops += inner.args[:-1]
+            inner = inner.args[-1]
+        if node.scope:  # The mean is taken at each step, given the carry.
+            masks = {frame.active for frame in node.scope}
+            in_its_loops = list(map(id, loops)) == [id(frame.loop) for frame in node.scope]
+            if not (in_its_loops and term.factors <= masks and self._depends(inner, node)):
+                return None
+        elif self._depends(term.weight, node):
+            mean = self._polynomial_mean(node, term.value)
+            return None if mean is None else Term(mean, broadcast(ew.cast(ew.as_expr(1.0), mean.dtype), mean.shape))
+        mean = self._density_mean(node, inner)
+        mean = self._polynomial_mean(node, inner) if mean is None else mean
+        if mean is None:
+            return None
+        return replace(term, expr=rewrite([term.expr], replaced={inner: mean} | {x: x for x in loops})[0])
+
+    def _density_mean(self, node: Stochastic, e: Expr) -> Expr | None:
+        """Return the mean of a log-density at the draw, which is minus a cross-entropy."""
+        q, (p, point) = node.distribution, self.densities.get(e, (None, None))
+        # The record of densities does not follow a loop whose horizon grows, and results must not change then.
+        if e is not node.log_prob and (point is not node.expr or any(x.loop.attr.horizon for x in node.scope)):
+            return None
+        try:
+            mean = -q.entropy() if p is None or e is node.log_prob else -(kl(q, p) + q.entropy())
+            mean = broadcast(ew.cast(ew.as_expr(mean), e.dtype), e.shape)
+        except GraphError:
+            return None
+        return None if self._depends(mean, node) else LOG_DENSITY.make(mean, context=e.context)
+
+    def _polynomial_mean(self, node: Stochastic, root: Expr) -> Expr | None:
+        """Return the mean of an expression that is at most quadratic in the draw."""
+
+        def inputs(e: Expr) -> list[Expr]:
+            dependent = {i: x for i, x in enumerate(e.args) if self._depends(x, node)}
+            is_polynomial = _is_square(e) or all(e.op.is_linear(e, i) for i in dependent)
+            return list(dependent.values()) if is_polynomial else []
+
+        if self._patience < 0:
+            return None
+        order = topological_order([root], inputs)
+        self._patience -= len(order)
+        affine, means = dict[Expr, Affine](), dict[Expr, Expr]()
+        for e in order:
+            if e is node.expr:
+                affine[e] = affine_draw(node)
+            elif not inputs(e):
+                return None
+            elif all(x in affine for x in inputs(e)):
+                image = affine_image(e, e.args, {i: affine[x] for i, x in enumerate(e.args) if x in affine})
+                affine |= {} if image is None else {e: image}
+            mean = affine[e].mean if e in affine else _mean(e, affine, means)
+            if mean is None:
+                return None
+            means[e] = mean
+        return means[root]
+
+
+def _is_square(e: Expr) -> bool:
+    return e.op is ew.power and scalar_of(e.args[1]) == 2
+
+
+def _mean(e: Expr, affine: dict[Expr, Affine], means: dict[Expr, Expr]) -> Expr | None:
+    """Return the mean of a linear operation, or of a product of two affine arrays whose elements move together."""
+    factors = [e.args[0]] * 2 if _is_square(e) else [x for x in e.args if x in means]
+    of_means = e.with_args([means.get(x, x) for x in e.args])
+    if len(factors) == 1 or e.op in ADDITIVE or e.op is ASSEMBLE:
+        return of_means
+    x, y = (affine.get(factor) for factor in factors[:2])
+    if (e.op in _PRODUCTS or _is_square(e)) and x and y and x.base is y.base:
+        return of_means + x.slope * y.slope * x.base_variance
+    return None

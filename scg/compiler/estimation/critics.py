@@ -1,0 +1,209 @@
+"""Critics for the score function, made from the graph's own carries and draws (Weber et al. 2019).
+
+A critic predicts Q̂ from the state before a step, and from each draw's surprise, which is the draw less its mean. The
+state is known before the draw, and any other draw's surprise has mean zero given all that precedes it. So subtracting
+them leaves the gradient's mean, whatever the coefficients. A draw's own surprise does not, but its share is known: the
+coefficient times the derivative of the mean, which is added back.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scg.compiler.analysis.influence import union
+from scg.compiler.estimation.downstream import DownstreamCost, DownstreamCosts
+from scg.compiler.estimation.images import CompilersScore
+from scg.compiler.estimation.moments import has_moments, mean_of
+from scg.compiler.estimation.sample_site import zero_with_slope_of
+from scg.distributions.base import family
+from scg.distributions.discrete import Categorical
+from scg.graph.declarations import Scope, Stochastic, stack_steps
+from scg.ir.expr import BITS, Array, Expr, Shape, argument, constant
+from scg.ir.ops.elementwise import as_expr, cast, minimum, where
+from scg.ir.ops.lookup import gather, positions
+from scg.ir.ops.loops import AT_STEP, Loop
+from scg.ir.ops.markers import detach
+from scg.ir.ops.reductions import cumsum
+from scg.ir.ops.shapes import broadcast, reshape, squeezed
+
+MOST_ROWS = 256  # of coefficients. In a longer loop, neighbouring steps share a row.
+_MOST_CRITICS = 8
+_MOST_PER_ARRAY, _MOST_FEATURES = 8, 16  # of states, and of surprises. A larger array is summed along its axes.
+_MOST_PRODUCTS = 32  # of two states, and of a state and a surprise
+
+
+class Surprise(NamedTuple):
+    """A draw and its mean given all that precedes it, each as features in the shape of one step's Q̂."""
+
+    node: Stochastic
+    draws: list[Expr]
+    means: list[Expr]
+
+
+def basis(states: Sequence[Array], surprises: int) -> tuple[list[Array], list[Array]]:
+    """Return the functions of the states that the value is a sum of, and those for the slope in each surprise.
+
+    The value is quadratic, and so the slopes are linear, unless that would take too many features.
+    """
+    pairs = list(itertools.combinations_with_replacement(states, 2))
+    products = [x * y for x, y in pairs] if len(pairs) <= _MOST_PRODUCTS else [x * x for x in states]
+    return [*states, *products], [1.0, *(states if len(states) * surprises <= _MOST_PRODUCTS else ())]
+
+
+def standardised(state: Array, low: Array, high: Array, centre: Array) -> Array:
+    """Keep a state within the range that the pilot saw, even if it is NaN, so that no prediction runs wild."""
+    return where(state > low, minimum(state, high), low) - centre
+
+
+@dataclass(frozen=True, eq=False)
+class Critic:
+    """One regression, which the score-function nodes that share a Q̂ share too.
+
+    A row of its coefficients has each state's low end, high end and centre, then a weight for each value function, and
+    then those of the slope functions for each surprise.
+    """
+
+    number: int
+    nodes: Sequence[Stochastic]
+    downstream: DownstreamCost
+    states: Sequence[Expr]
+    surprises: Sequence[Surprise]
+
+    @property
+    def scope(self) -> Scope:
+        return self.nodes[0].scope
+
+    @property
+    def steps(self) -> int:
+        return self.scope[-1].loop.attr.planned_length if self.scope else 1
+
+    @property
+    def steps_per_row(self) -> int:
+        return math.ceil(self.steps / MOST_ROWS)
+
+    @functools.cached_property
+    def deviations(self) -> list[Expr]:
+        return [draw - mean for x in self.surprises for draw, mean in zip(x.draws, x.means)]
+
+    @functools.cached_property
+    def coefficients(self) -> Expr:
+        values, slopes = basis([0.0] * len(self.states), len(self.deviations))
+        width = 3 * len(self.states) + len(values) + len(slopes) * len(self.deviations)
+        cost = self.downstream.cost
+        shape = (math.ceil(self.steps / self.steps_per_row), width)
+        return argument(cost.context, ("coefficients", "critic", self.number), shape, cost.dtype)
+
+    def stacked(self, x: Array) -> Expr:
+        """Return the values at all steps of a feature, in the shape of Q̂."""
+        cost = self.downstream.cost
+        x = x if isinstance(x, Expr) else constant(x, cost.dtype)
+        return stack_steps(broadcast(x, cost.shape[len(self.scope) :]), self.scope)
+
+    def applied(self) -> tuple[DownstreamCost, list[Expr]]:
+        """Return Q̂ less its prediction, and the terms of L that add back the share of each node's own surprise."""
+        row = self._row()
+        entries = (row[k] for k in itertools.count())
+        states = [standardised(detach(x), *itertools.islice(entries, 3)) for x in self.states]
+        values, functions = basis(states, len(self.deviations))
+        value = sum(x * next(entries) for x in values)
+        slopes = [sum(x * next(entries) for x in functions) for _ in self.deviations]
+        explained = self.stacked(sum(slope * x for slope, x in zip(slopes, self.deviations)))
+        later = cumsum(explained, len(self.scope) - 1, reverse=True) if self.scope else explained
+        cost = self.downstream.cost - later - (self.stacked(value) if values else 0.0)
+        means = [(x.node, mean) for x in self.surprises for mean in x.means]
+        own = [slope * zero_with_slope_of(mean) for slope, (node, mean) in zip(slopes, means) if node in self.nodes]
+        return self.downstream._replace(cost=cost), [self.stacked(sum(own)).sum()] if own else []
+
+    def _row(self) -> Expr:
+        """Return the coefficients of the current step. In a loop with no length, the last row serves all the rest."""
+        if not self.scope:
+            return self.coefficients[0]
+        loop = self.scope[-1].loop
+        rows = minimum(positions(loop.attr.length, -2) // self.steps_per_row, len(self.coefficients) - 1)
+        return AT_STEP.make(gather(self.coefficients, rows, 0), Loop.of(loop).step)
+
+
+def find_critics(costs: DownstreamCosts, varying: Collection[Expr]) -> list[Critic]:
+    """Return a critic for each group of score-function nodes whose estimator and baseline are the compiler's."""
+    plan, groups = costs.plan, dict[Any, list[Stochastic]]()
+    if plan.request.order > 1:
+        return []
+    for node in plan.detached:
+        is_ours = isinstance(node.estimator, CompilersScore | None) and node.baseline.is_default
+        is_scored = is_ours and not plan.choices[node].estimator.marginalises and node.log_density in varying
+        if is_scored and 0 not in node.stacked_shape and costs.reaches_a_cost(node) and not plan.own_terms[node]:
+            downstream = costs.for_a_score(node)
+            cells = downstream.cost.shape[len(node.scope) :]
+            terms = functools.reduce(operator.or_, downstream.reach.values(), 0)
+            if not downstream.has_vimco:
+                groups.setdefault((node.scope, terms, cells), []).append(node)
+    critics = [_critic(costs, k, nodes) for k, nodes in enumerate(groups.values()) if len(groups) <= _MOST_CRITICS]
+    return [critic for critic in critics if critic.states or critic.surprises]
+
+
+def _critic(costs: DownstreamCosts, number: int, nodes: list[Stochastic]) -> Critic:
+    graph, first, scope = costs.plan.request.graph, nodes[0], nodes[0].scope
+    reach = union(costs.influence.regions(node, pool=False) for node in nodes)
+    cost = costs.influence.cost_to_go(reach, first.stacked_shape)
+    assert cost is not None
+    cost = broadcast(cost, first.stacked_shape[: len(scope)] + cost.shape[len(scope) :])
+    cells, reaching = cost.shape[len(scope) :], costs.influence.reach
+
+    carries = [e for frame in scope[-1:] for e in Loop.of(frame.loop).carries if e.dtype != BITS]
+    before = graph.flow.upstream(node.expr for node in nodes) if scope else set()
+    earlier = [x.expr for x in graph.stochastic if not x.scope and x.expr in before and x.expr.size <= _MOST_PER_ARRAY]
+    known = [e for e in carries if e in reaching] + [e for e in earlier if e in reaching]
+    states = [x for e in known for x in _features(e, cells)]
+
+    surprises, room = [], _MOST_FEATURES
+    others = [x for x in graph.stochastic if x.scope == scope and x not in nodes and x.expr in reaching]
+    for node in [*nodes, *others]:
+        if (pair := _draw_and_mean(node)) is not None:
+            found = Surprise(node, *(_features(e, cells, node in nodes) for e in pair))
+            if 0 < len(found.draws) <= room:
+                surprises.append(found)
+                room -= len(found.draws)
+    return Critic(number, nodes, DownstreamCost(cost, reach), states[:_MOST_FEATURES], surprises)
+
+
+def _draw_and_mean(node: Stochastic) -> tuple[Expr, Expr] | None:
+    """Return a draw as floats, and its mean. A class is taken as its one-hot vector."""
+    d: Any = node.distribution
+    dtype = node.log_prob.dtype
+    if node.estimator is not None and node.estimator.has_own_draw:
+        return None
+    if isinstance(node.estimator, CompilersScore) and node.is_image:
+        return None if node.estimator.mean is None else (node.expr, broadcast(node.estimator.mean, node.expr.shape))
+    if family(d) is Categorical and not d.is_users_own and d.classes <= _MOST_PER_ARRAY:
+        one_hot = cast(node.expr[..., None] == np.arange(d.classes), dtype)
+        return one_hot, broadcast(cast(as_expr(d.probs), dtype), one_hot.shape)
+    return (cast(node.expr, dtype), mean_of(d, node.expr)) if has_moments(d) else None
+
+
+def _features(e: Expr, cells: Shape, is_aligned: bool = False) -> list[Expr]:
+    """Return a few arrays that broadcast to the cells of Q̂, and sum up e.
+
+    An array that `is_aligned` starts with the cells' axes. Of any other, the first or last axes are taken for those if
+    their sizes fit. A wrong guess only makes a poor feature.
+    """
+    x: Array = cast(e, e.context.dtype)
+    plates = squeezed(cells)
+    if not is_aligned:
+        x = reshape(x, squeezed(x.shape))
+        if plates and x.shape[: len(plates)] != plates and x.shape[-len(plates) :] == plates:
+            x = np.moveaxis(x, range(-len(plates), 0), range(len(plates)))
+        fits = x.shape[: len(plates)] == plates
+        x = reshape(x, (cells if fits else (1,) * len(cells)) + x.shape[len(plates) * fits :])
+    kept = [a for a, size in enumerate(cells) if size != 1]
+    rest = [a for a in range(x.ndim) if a not in kept]
+    while math.prod(x.shape[a] for a in rest) > _MOST_PER_ARRAY:
+        x = x.sum(max(rest, key=x.shape.__getitem__), keepdims=True)
+    shape = tuple(x.shape[a] if a in kept else 1 for a in range(len(cells)))
+    table = reshape(np.transpose(x, rest + kept), (math.prod(x.shape[a] for a in rest), *shape))
+    return list(table) if e.size else []
