@@ -47,6 +47,7 @@ class _Integrator:
     def __init__(self, plan: Plan, nodes: list[Stochastic]) -> None:
         graph = plan.request.graph
         self.ancestry, self.densities = Ancestry(nodes, graph.flow.users), graph.context.densities
+        self._after_breaks = graph.flow.downstream(plan.facts.smoothness.solved)  # which have boundary terms
         self._patience = 10 * len(graph.flow.order) + 1000  # visits; keeps compile time linear
 
     def terms_by_node(self, terms: list[Term]) -> dict[Stochastic, int]:
@@ -102,6 +103,8 @@ class _Integrator:
         q, (p, point) = node.distribution, self.densities.get(e, (None, None))
         # The record of densities does not follow a loop whose horizon grows, and results must not change then.
         if e is not node.log_prob and (point is not node.expr or any(x.loop.attr.horizon for x in node.scope)):
+            return None
+        if e in self._after_breaks:
             return None
         try:
             mean = -q.entropy() if p is None or e is node.log_prob else -(kl(q, p) + q.entropy())

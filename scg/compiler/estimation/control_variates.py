@@ -26,6 +26,7 @@ from scg.ir.ops.markers import LOG_DENSITY, detach
 from scg.ir.ops.shapes import full, reshape
 
 CONTROLS = ("coefficients", "controls")  # the name of their argument
+DREG = "doubly reparameterised gradients (DReG)"
 _MOST_COEFFICIENTS = 8  # The pilot takes a run for each, so further controls of a kind share one.
 
 
@@ -111,4 +112,4 @@ def _doubly_reparameterised(plan: Plan, flow: Flow, node: Stochastic) -> Iterato
         (density,) = rewrite([node.log_density], replaced={node.expr: detach(node.expr)})
         by_score = detach(aligned(outer * shares, links, node.stacked_ndim)) * zero_with_slope_of(density)
         by_path = detach(slope) * zero_with_slope_of(node.expr)
-        yield "doubly reparameterised gradients (DReG)", by_score.sum() - by_path.sum()
+        yield DREG, by_score.sum() - by_path.sum()

@@ -24,6 +24,7 @@ from scg.compiler.estimation.sample_site import zero_with_slope_of
 from scg.distributions.base import family
 from scg.distributions.discrete import Categorical
 from scg.graph.declarations import Scope, Stochastic, stack_steps
+from scg.ir.decompose.formulas import standardised, upcast
 from scg.ir.expr import BITS, Array, Expr, Shape, argument, constant
 from scg.ir.ops.elementwise import as_expr, cast, minimum, where
 from scg.ir.ops.lookup import gather, positions
@@ -39,10 +40,10 @@ _MOST_PRODUCTS = 32  # of two states, and of a state and a surprise
 
 
 class Surprise(NamedTuple):
-    """A draw and its mean given all that precedes it, each as features in the shape of one step's Q̂."""
+    """A draw less its mean given all that precedes it, and that mean. Each is features in the shape of a step's Q̂."""
 
     node: Stochastic
-    draws: list[Expr]
+    deviations: list[Expr]
     means: list[Expr]
 
 
@@ -56,7 +57,7 @@ def basis(states: Sequence[Array], surprises: int) -> tuple[list[Array], list[Ar
     return [*states, *products], [1.0, *(states if len(states) * surprises <= _MOST_PRODUCTS else ())]
 
 
-def standardised(state: Array, low: Array, high: Array, centre: Array) -> Array:
+def confined(state: Array, low: Array, high: Array, centre: Array) -> Array:
     """Keep a state within the range that the pilot saw, even if it is NaN, so that no prediction runs wild."""
     return where(state > low, minimum(state, high), low) - centre
 
@@ -89,7 +90,7 @@ class Critic:
 
     @functools.cached_property
     def deviations(self) -> list[Expr]:
-        return [draw - mean for x in self.surprises for draw, mean in zip(x.draws, x.means)]
+        return [e for x in self.surprises for e in x.deviations]
 
     @functools.cached_property
     def coefficients(self) -> Expr:
@@ -109,7 +110,7 @@ class Critic:
         """Return Q̂ less its prediction, and the terms of L that add back the share of each node's own surprise."""
         row = self._row()
         entries = (row[k] for k in itertools.count())
-        states = [standardised(detach(x), *itertools.islice(entries, 3)) for x in self.states]
+        states = [confined(detach(x), *itertools.islice(entries, 3)) for x in self.states]
         values, functions = basis(states, len(self.deviations))
         value = sum(x * next(entries) for x in values)
         slopes = [sum(x * next(entries) for x in functions) for _ in self.deviations]
@@ -165,10 +166,12 @@ def _critic(costs: DownstreamCosts, number: int, nodes: list[Stochastic]) -> Cri
     others = [x for x in graph.stochastic if x.scope == scope and x not in nodes and x.expr in reaching]
     for node in [*nodes, *others]:
         if (pair := _draw_and_mean(node)) is not None:
-            found = Surprise(node, *(_features(e, cells, node in nodes) for e in pair))
-            if 0 < len(found.draws) <= room:
+            # Rounding must not reach the difference: counts are taken in float64, and a location is undone exactly.
+            deviation = upcast(pair[0]) - upcast(pair[1]) if node.distribution.discrete else standardised(*pair, None)
+            found = Surprise(node, *(_features(e, cells, node in nodes) for e in (deviation, pair[1])))
+            if 0 < len(found.deviations) <= room:
                 surprises.append(found)
-                room -= len(found.draws)
+                room -= len(found.deviations)
     return Critic(number, nodes, DownstreamCost(cost, reach), states[:_MOST_FEATURES], surprises)
 
 

@@ -131,7 +131,8 @@ def _image_node(
         shift = _assembled(node, parts, [x.shift for x in maps])
         scale = _assembled(node, parts, [x.scale for x in maps]) + (1 - _assembled(node, parts, [1.0] * len(maps)))
     drawn = images = STOCHASTIC.make(shift + scale * z, attr=node.name)
-    mean = shift + scale * mean_of(node.distribution, z) if has_moments(node.distribution) else None
+    mean = mean_of(node.distribution, z) if has_moments(node.distribution) else None
+    mean = mean if mean is None else shift if scalar_of(mean) == 0 else shift + scale * mean
     if is_guarded:
         divisor = _unless_zero(scale, 1.0, scale)
         standard = _unless_zero(scale, detach(z), _quotient(drawn - shift, divisor))

@@ -11,6 +11,7 @@ from scg.backends.reference import Reference
 from scg.compiler.estimation.counterfactuals import work
 from scg.ir.expr import Expr
 from scg.ir.flow import Flow
+from scg.ir.ops.markers import Marker
 from scg.ir.ops.noise import CALL, NOISE, SEED, stream_of
 from scg.ir.ops.routines import Routine
 
@@ -34,11 +35,16 @@ class Size(NamedTuple):
     @classmethod
     def of(cls, roots: Sequence[Expr], with_gradient: bool = False) -> "Size":
         flow = Flow(roots)
-        random, operations = flow.per_sample(), [e for e in flow.order if e.args]
+        random, operations = flow.per_sample(), [e for e in flow.order if e.args and not isinstance(e.op, Marker)]
         weights = [_DRAW if e.op is NOISE else _DRAW**2 // 8 if isinstance(e.op, Routine) else 1 for e in operations]
         steps = sum(w * math.prod(x.planned_length for x in e.loops) for w, e in zip(weights, operations))
         draws = work(e for e in random if e.op is NOISE or isinstance(e.op, Routine)) * _DRAW // 4
-        counts = len(operations), steps, work(random) + draws, work(e for e in operations if e not in random)
+        counts = (
+            len(operations),
+            steps,
+            work(e for e in operations if e in random) + draws,
+            work(e for e in operations if e not in random),
+        )
         return cls(*(x * (_WITH_GRADIENT if with_gradient else 1) for x in counts))
 
     @property

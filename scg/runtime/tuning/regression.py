@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.compiler.estimation.critics import Critic, basis, standardised
+from scg.compiler.estimation.critics import Critic, basis, confined
 
 _HELD_OUT = 4  # One sample in so many is kept from the fit, to judge it.
 _POOLED = 12  # blocks of steps. A fit for each step is tried too, which suits costs that a critic explains well.
@@ -27,7 +27,7 @@ def fit_critic(critic: Critic, rows: Sequence[np.ndarray]) -> CriticFit:
         return CriticFit(zeros, 1.0, 1.0)
     ranges = [_ranges(x, active, critic.steps_per_row) for x in features[: len(critic.states)]]
     states = [
-        standardised(x, *(np.repeat(end, critic.steps_per_row)[: len(x), None, None] for end in ends))
+        confined(x, *(np.repeat(end, critic.steps_per_row)[: len(x), None, None] for end in ends))
         for x, ends in zip(features, ranges)
     ]
     values, slopes = basis(states, len(critic.deviations))

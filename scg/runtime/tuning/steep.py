@@ -120,6 +120,8 @@ class SteepnessTrial:
             others = []
         if others and (finding := self._compare(gradients, others, unseen, scored)):
             return Verdict(scored, f"in {len(cost):,} samples, {finding}")
+        if not all(np.isfinite(x).all() for x in gradients):  # The call itself will say why.
+            return Verdict()
         self._refuse_if_useless(arguments, cost, gradients, [e for e, x in zip(self._sharp, steps) if _is_never_hit(x)])
         index = max(map(tail_index, gradients))
         doubt = f"the pathwise gradient has heavy tails (index {index:.1f}), but the score function is no better"

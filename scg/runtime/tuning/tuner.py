@@ -11,7 +11,8 @@ import numpy as np
 
 from scg.backends.base import Arguments, Backend, compiling
 from scg.compiler.calls import Calls
-from scg.compiler.estimation.control_variates import CONTROLS
+from scg.compiler.estimation.control_variates import CONTROLS, DREG
+from scg.compiler.estimation.images import CompilersScore
 from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.pilots import critic_rows, gradient_rows
 from scg.compiler.request import Request
@@ -21,11 +22,11 @@ from scg.runtime.programs import Programs
 from scg.runtime.tuning.pilot import Pilot, Size
 from scg.runtime.tuning.regression import fit_critic
 from scg.runtime.tuning.steep import SteepnessTrial, Verdict
-from scg.runtime.tuning.variances import fit_controls, is_worthwhile
+from scg.runtime.tuning.variances import cancels_by_chance, fit_controls, is_worthwhile
 
 AUTO = "auto"
 # The nominal seconds that each pilot may take before a first gradient, by how much it can gain.
-_FOR_STEEPNESS, _FOR_CRITICS, _FOR_VARIANCES = 2.0, 0.4, 0.06
+_FOR_STEEPNESS, _FOR_CRITICS, _FOR_BOUNDS, _FOR_VARIANCES = 2.0, 0.4, 0.25, 0.04
 _SHARE = 0.15  # of the calls' own work, that each may take besides
 _CRITIC_ROWS, _GRADIENT_WORK = 2**16, 2**23
 _HOST_TIME = 3e-4  # for a trial's statistics
@@ -136,7 +137,8 @@ class Tuner:
         pilots = self._pilots(tuning.options._replace(critics=False))
         if (may_change or tuning.options.critics) and fits(pilots.critics, _FOR_CRITICS, pilots.regression_time):
             tuning = self.with_critics(arguments, tuning, may_change)
-        if fits(self._pilots(tuning.options).gradients, _FOR_VARIANCES):
+        pilots = self._pilots(tuning.options)
+        if fits(pilots.gradients, _FOR_BOUNDS if pilots.has_bounds else _FOR_VARIANCES):
             tuning = self._with_least_variance(arguments, tuning, may_change, keeps_slope)
         return tuning
 
@@ -185,7 +187,8 @@ class Tuner:
             single, paired = (fit_controls(plain, controls, in_pairs) for in_pairs in (False, True))
         sampling = tuning.options.sampling
         if pilots.may_pair and may_change:
-            sampling = Antithetic.name if is_worthwhile(paired.variance, single.variance) else Sampling.name
+            pays = is_worthwhile(paired.variance, single.variance) and not any(map(cancels_by_chance, plain))
+            sampling = Antithetic.name if pays else Sampling.name
         best = paired if sampling == Antithetic.name else single
         coefficients = {**tuning.coefficients, CONTROLS: best.coefficients}
         methods = ["antithetic pairs"] * (best is paired) + ["control variates"] * bool(best.coefficients.any())
@@ -216,8 +219,13 @@ class _Pilots:
         plan, samples = self._loss.plan, calls.request.samples
         self.size = Size.of([*plan.costs, *self._loss.terms], with_gradient=True)
         self.controls = next((x.coefficients.size for x in self._loss.controls), 0)
+        self.has_bounds = any(x.method == DREG for x in self._loss.controls)
         has_baselines = any(x.centring for x in self._loss.contributions.values())
-        self.may_pair = is_automatic and samples >= (2 * Antithetic.min_for_leave_one_out if has_baselines else 2)
+        drawn = (node for node in plan.choices if node.expr in plan.facts.checks.needed)
+        is_ours = all(isinstance(x.estimator, CompilersScore | None) and x.baseline.is_default for x in drawn)
+        self.may_pair = (
+            is_automatic and is_ours and samples >= (2 * Antithetic.min_for_leave_one_out if has_baselines else 2)
+        )
 
     @functools.cached_property
     def steepness(self) -> SteepnessTrial | None:

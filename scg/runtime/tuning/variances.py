@@ -52,5 +52,13 @@ def fit_controls(plain: Rows, controls: Sequence[Rows], in_pairs: bool) -> Contr
     return fits[is_worthwhile(fits[1].variance, fits[0].variance)]
 
 
+def cancels_by_chance(rows: np.ndarray) -> bool:
+    """Whether a gradient takes a few values, and all antithetic pairs have the same sum.
+
+    A step at the very centre of a draw does that. Next to it, the pairs' variance would rest on rare events.
+    """
+    return 1 < len(np.unique(rows, axis=0)) < len(rows) // 4 and not variance(rows[0::2] + rows[1::2])
+
+
 def is_worthwhile(new: float, old: float) -> bool:
     return new < _WORTHWHILE * old
