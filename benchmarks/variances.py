@@ -80,7 +80,7 @@ def layers_of_bits(layers, declare, settings):
     logits = g.param("logits", np.zeros((layers, WIDTH)))
     for k in range(layers):
         bits = g.stochastic(f"bits{k}", scg.Bernoulli(logits=logits[k] + COUPLING * bits), **settings)
-        costs.append((bits - g.stochastic(f"target{k}", scg.Normal(TARGET, NOISE), shape=(WIDTH,))) ** 2)
+        costs.append((bits - g.stochastic(f"target{k}", scg.Normal(TARGET, NOISE), (WIDTH,), "pathwise")) ** 2)
     for k, cost in enumerate(declare(costs)):
         g.cost(f"cost{k}", cost)
     return g

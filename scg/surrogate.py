@@ -83,7 +83,7 @@ def surrogate(
         wrt: The names of the parameters to differentiate in. By default, all.
         costs: The names of the costs in the objective. By default, all.
         seed: Makes the sequence of calls reproducible.
-        sampling: How the samples relate: "iid", "antithetic", "sobol", or "auto" for the compiler's choice.
+        sampling: How the samples relate: "iid", "antithetic", "stratified", "sobol", or "auto" for a pilot's choice.
         backend: "native", "jax", or "autograd" for the slow reference.
         executor: A `concurrent.futures.Executor` or a Dask client, over whose workers to spread the samples.
 

@@ -40,7 +40,7 @@ def bits(result):
 
 def kill_and_resume(folder):
     s, steps, fork = model(), 300, multiprocessing.get_context("fork")
-    train(s, 0)  # compiles, so that the children go straight to work
+    train(s, 1)  # compiles, so that the children go straight to work
 
     def in_child(path, started, **options):
         def work():

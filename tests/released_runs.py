@@ -18,7 +18,7 @@ def pathwise(g):
     """With every kind of constraint, and data."""
     x, y = g.input("x", np.zeros((4, 2))), g.input("y", np.zeros(4))
     q = scg.MultivariateNormal(g.param("loc", np.zeros(2)), scale_tril=g.param("factor", np.eye(2), "cholesky"))
-    w, shares = g.stochastic("w", q), g.param("shares", np.ones(2) / 2, "simplex")
+    w, shares = g.stochastic("w", q, estimator="pathwise"), g.param("shares", np.ones(2) / 2, "simplex")
     g.cost("fit", -scg.Bernoulli(logits=g.param("gain", 0.5, (0, 2)) * x @ (w * shares)).log_prob(y))
     g.cost("prior", q.log_prob(w) - scg.Normal(0.0, g.param("scale", 1.0, "positive")).log_prob(w).sum())
     return {"data": {"x": ROWS.astype(np.float32), "y": np.arange(20) % 2}, "optimizer": scg.Adam(0.05)}

@@ -26,7 +26,7 @@ def nested(depth):
 
 
 def wide(g, t):
-    g.cost("c", normal(g, t, (10**8,)) ** 2)
+    g.cost("c", normal(g, t, (10**8,)) ** 4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

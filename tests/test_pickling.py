@@ -64,7 +64,7 @@ def test_in_a_spawned_process():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_processes_draw_apart_unless_the_surrogate_has_a_seed():
     def build(g, t):
-        g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)))
+        g.cost("c", np.sin(g.stochastic("x", scg.Normal(t, 1.0))))
 
     context, free, seeded = multiprocessing.get_context("fork"), compiled(build, seed=None), compiled(build)
     queue = context.SimpleQueue()

@@ -14,12 +14,12 @@ import scg
 from tests.support import BACKENDS, DTYPES, assert_mean, compiled
 
 
-def chain(dtype=np.float64):
+def chain(dtype=np.float64, estimator=None):
     g = scg.Graph(dtype)
     a, b = g.param("a", 0.3), g.param("b", np.array([0.5, -0.2]))
     first = g.stochastic("first", scg.Bernoulli(logits=a), estimator="score")
     hidden = g.deterministic("hidden", first + b * g.input("scale", 2.0))
-    second = g.stochastic("second", scg.Normal(hidden, 1.0))
+    second = g.stochastic("second", scg.Normal(hidden, 1.0), estimator=estimator)
     g.cost("early", 3 * first)
     g.cost("late", second**2)
     g.cost("penalty", b**2)
@@ -207,7 +207,7 @@ def test_the_surrogate_loss_has_the_value_of_its_formula():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("samples", [5, 3000])
 def test_sample(backend, samples):
-    s = scg.surrogate(chain(), samples, backend=backend)
+    s = scg.surrogate(chain(estimator="pathwise"), samples, backend=backend)
     drawn = s.sample(seed=2)
     assert list(drawn) == ["first", "hidden", "second", "early", "late", "penalty"]
     assert drawn["penalty"].shape == drawn["second"].shape == (samples, 2)

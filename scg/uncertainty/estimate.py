@@ -100,7 +100,7 @@ def estimate(
             reached, diagnostics = _until_precise(run, repeats, most, rtol, atol)
     if diagnostics:
         warnings.warn_explicit(" ".join(diagnostics), UserWarning, *caller())
-    mean, stderr, by_name = run.moments.mean, run.moments.stderr, run.columns.by_name
+    mean, stderr, by_name = run.moments.mean, run.stderr, run.columns.by_name
     fractions = {str(site): fraction for site, fraction in replicator.reached_length().items()}
     results = by_name(mean), by_name(stderr), mean.item(0), stderr.item(0)
     return Estimate(*results, run.moments.count, reached, diagnostics, fractions, replicator.programs.request.order)
@@ -116,6 +116,15 @@ class Replications:
     @property
     def samples(self) -> int:
         return self.moments.count * self.columns.request.samples
+
+    @property
+    def stderr(self) -> np.ndarray:
+        """The standard errors. Where a method has removed all the noise that the graph has, rounding is left."""
+        stderr, rounding = self.moments.stderr, np.finfo(self.columns.request.dtype).eps * np.abs(self.moments.mean)
+        if (stderr >= rounding).all():
+            return stderr
+        is_fixed = not self.columns.plan.closed_forms and self.columns.fixed(self.arguments)
+        return np.where(is_fixed, stderr, np.maximum(stderr, rounding))
 
     @cached_property
     def rare_events(self) -> RareEventMonitor:

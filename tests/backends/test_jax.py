@@ -181,7 +181,7 @@ def test_the_compiled_code_does_not_grow_with_steps_samples_or_alike_nodes():
     def size(n):
         def build(g, t):
             walk(g, t, n)
-            g.cost("many", sum(g.stochastic(f"b{k}", scg.Normal(t, 1.0 + k)) ** 2 for k in range(n)))
+            g.cost("many", sum(g.stochastic(f"b{k}", scg.Normal(t, 1.0 + k)) ** 4 for k in range(n)))
 
         f = compiled(build, samples=5000 * n).to_jax()
         return jax.jit(f).lower({"t": 0.3}, 0).as_text().count("\n")

@@ -80,7 +80,7 @@ def test_the_stages_before_a_refusal_print():
 
 
 def test_an_unknown_stage_lists_the_others():
-    with pytest.raises(scg.GraphError, match="graph, facts, .*, llvm"):
+    with pytest.raises(scg.GraphError, match="graph, steep, facts, .*, llvm"):
         compiled(everything).stage("lvvm")
 
 
@@ -107,7 +107,7 @@ def test_inlining_detaches_all_but_pathwise_draws(estimator, detached):
 
 
 def test_batching_adds_the_axis_of_samples():
-    s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0), shape=3) ** 2), samples=5)
+    s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0), shape=3) ** 4), samples=5, sampling="iid")
     assert "f64[3] = noise" in s.stage("hoisted") and "f64[5, 3] = noise" in s.stage("batched")
 
 

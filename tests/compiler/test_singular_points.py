@@ -142,7 +142,7 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_that_an_infinite_factor_makes_is_refused(name):
     def build(g, t):
-        g.cost("c", STEPS[name](g.stochastic("x", scg.Normal(t, 1.0)), g.input("z", 0.5)))
+        g.cost("c", STEPS[name](g.stochastic("x", scg.Normal(t, 1.0), estimator="pathwise"), g.input("z", 0.5)))
 
     s, grid = compiled(build, samples=4096, backend="autograd"), np.linspace(-9, 9, 18001)
     with pytest.raises(scg.NumericalError):

@@ -118,14 +118,14 @@ def assert_shares(g, truth):
 
 def test_shares_of_a_sum_a_product_and_a_bystander():
     g = scg.Graph()
-    x, y, z, _ = (g.stochastic(name, scg.Normal(0.0, 1.0)) for name in "xyzw")
+    x, y, z, _ = (g.stochastic(name, scg.Normal(0.0, 1.0), estimator="pathwise") for name in "xyzw")
     g.cost("c", g.param("t", 1.0) * (x + 2 * x * y + 3 * z))
     assert_shares(g, np.array([1 + 2, 2, 9, 0]) / 14)  # what two make together, they share equally
 
 
 def test_shares_through_a_loop_a_distribution_and_a_black_box():
     g = scg.Graph()
-    start = g.stochastic("start", scg.Normal(0.0, 2.0))
+    start = g.stochastic("start", scg.Normal(0.0, 2.0), estimator="pathwise")
     end = g.scan(lambda x, _: (g.stochastic("x", scg.Normal(x, 1.0)), None), start, length=3)[0]
     g.cost("c", g.param("t", 1.0) * (end + scg.blackbox(lambda rng: rng.normal(), rng=True)))
     assert_shares(g, np.array([4, 3, 1]) / 8)
@@ -133,7 +133,7 @@ def test_shares_through_a_loop_a_distribution_and_a_black_box():
 
 def test_shares_count_an_estimators_own_noise():
     g = square(estimator="measure_valued")  # whose variance of 1.093 does not come from the draw
-    g.cost("d", g.declared.nodes["t"].expr * g.stochastic("y", scg.Normal(0.0, 1.0)))
+    g.cost("d", g.declared.nodes["t"].expr * g.stochastic("y", scg.Normal(0.0, 1.0), estimator="pathwise"))
     assert_shares(g, np.array([1.093, 1]) / 2.093)
 
 

@@ -47,6 +47,7 @@ def test_a_surrogate_shows_its_formula_and_table():
         "Q̂": "f1 + f2",
         "estimator": "score (as asked)",
         "baseline": "leave-one-out",
+        "analytic": "",
     }
     assert second["estimator"] == "pathwise (no jump follows it)"
     bundle = s._repr_mimebundle_()

@@ -17,7 +17,7 @@ from tests.support import compiled
 
 
 def square(g, t):
-    g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)) ** 2)
+    g.cost("c", g.stochastic("x", scg.Normal(t, 1.0), estimator="pathwise") ** 2)
 
 
 def walk(g, t):

@@ -115,7 +115,7 @@ def test_a_zero_beside_other_elements_does_not_hold_up_rtol():
 
 def test_a_gradient_of_zero_asks_for_atol():
     with pytest.warns(UserWarning, match="give `atol`"):
-        compiled(wave, 0.0).estimate(rtol=0.05, max_repeats=1000)
+        compiled(wave, 0.0, sampling="iid").estimate(rtol=0.05, max_repeats=1000)
 
 
 def rare_coin(g, t, shift=-16.0):
@@ -128,7 +128,7 @@ RARE = {
     "pathwise, behind a kink": (0.3, lambda g, t: g.cost("c", np.maximum(gauss(g, t), 6))),
     "a narrow bump": (0.3, lambda g, t: g.cost("c", np.exp(-1e4 * (gauss(g, t) - 6) ** 2))),
     "beside a deterministic part": (0.3, lambda g, t: g.cost("c", t**2 + 1e7 * rare_coin(g, t))),
-    "beside a noisy part": (0.3, lambda g, t: g.cost("c", gauss(g, t) ** 2 + 1e7 * rare_coin(g, t))),
+    "beside a noisy part": (0.3, lambda g, t: g.cost("c", np.cos(gauss(g, t)) + 1e7 * rare_coin(g, t))),
     "one element of the gradient": (np.array([0.0, -6.0]), step),
     "one element of a term": (0.3, lambda g, t: g.cost("c", rare_coin(g, t, np.array([0, -16])) * np.array([1, 1e7]))),
 }
@@ -153,7 +153,7 @@ def test_a_standard_error_of_zero_is_doubted_without_a_tolerance_too():
 @pytest.mark.parametrize("moved", [True, False], ids=["in the gradient", "in the cost alone"])
 def test_a_rare_term_beside_a_noisy_one_is_doubted_without_a_tolerance_too(moved):
     with pytest.warns(UserWarning, match="A term of the costs.*rare event"):
-        compiled(lambda g, t: g.cost("c", gauss(g, t) ** 2 + 1e7 * rare_coin(g, t if moved else 0.0))).estimate()
+        compiled(lambda g, t: g.cost("c", np.cos(gauss(g, t)) + 1e7 * rare_coin(g, t if moved else 0.0))).estimate()
 
 
 EXACT = {

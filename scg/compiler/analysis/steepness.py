@@ -3,6 +3,7 @@
 These are suspicions, read from the graph's form. A pilot run then looks at the numbers.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -57,7 +58,8 @@ def find_suspects(graph: FrozenGraph, costs: Iterable[Expr], pathwise: Iterable[
         if e in moving and (_is_singular(e, graph, live) or (nearest < _NEARBY and _levels_off(e, live))):
             sharp.append(e)
         deepest = e if e in moving and depth[e] >= _DEEP and _folds(e, live) else deepest
-    carries = [e for e in flow.order if e.op is CARRY and e in live and e in moving and may_be_chaotic(graph, e)]
+    carries = [e for e in flow.order if e.op is CARRY and e in live and e in moving]
+    carries = [e for e in carries if _steps(graph, e) >= _DEEP // 2 and may_be_chaotic(graph, e)]
     return Suspects(sharp, carries if deepest is None else [*carries, deepest])
 
 
@@ -65,6 +67,10 @@ def may_be_chaotic(graph: FrozenGraph, carry: Expr) -> bool:
     """Whether a carry feeds itself in a way that can make pathwise derivatives explode."""
     cycle = graph.flow.downstream([carry], differentiable) & graph.flow.upstream([carry], differentiable)
     return any(_folds(e, cycle) for e in cycle)
+
+
+def _steps(graph: FrozenGraph, e: Expr) -> int:
+    return math.prod(frame.loop.attr.planned_length for frame in graph.scope_of(e))
 
 
 def _folds(e: Expr, varying: set[Expr]) -> bool:

@@ -26,7 +26,7 @@ _PRODUCTS = (ew.multiply, ew.absorbing_mul)
 
 def use_closed_forms(plan: Plan, also_guides: Collection[Stochastic] = ()) -> Plan:
     """Integrate the draws out, last one first. Those of `also_guides` leave each term that allows it."""
-    nodes = [node for node in plan.free_pathwise if has_moments(node.distribution) and node.expr.size]
+    nodes = [node for node in plan.rewritable if has_moments(node.distribution) and node.expr.size]
     if not nodes:
         return plan
     integrator, terms, found = _Integrator(plan, nodes), list(plan.terms), list(plan.closed_forms)

@@ -36,7 +36,7 @@ _MOST_GROWTH = 4  # of a call's work
 
 def draw_locally(plan: Plan) -> Plan:
     """Give each row of the cost terms its own draw of each projection of a normal node."""
-    nodes = [node for node in plan.free_pathwise if _is_gaussian(node) and not node.scope]
+    nodes = [node for node in plan.rewritable if _is_gaussian(node) and not node.scope]
     graph = plan.request.graph
     # A projection's spread has a kink at 0, which second derivatives would not pass.
     if plan.request.order > 1 or not any(

@@ -19,6 +19,8 @@ from scg.ir.expr import Expr
 from scg.ir.flow import differentiable
 from scg.ir.ops.noise import NOISE
 
+_LARGEST_SPLIT = 2**27  # elements
+
 
 class Choice(NamedTuple):
     """A node's estimator, with the reason that `print(s)` gives."""
@@ -93,6 +95,16 @@ class Plan:
         """The pathwise nodes that the costs need, and whose estimator the user has left to the compiler."""
         free = (node for node in self.choices if node.estimator is None and node.baseline.is_default)
         return [x for x in free if self.choices[x].estimator.pathwise and x.expr in self.facts.checks.needed]
+
+    @cached_property
+    def rewritable(self) -> list[Stochastic]:
+        """Those of `free_pathwise` whose cost terms may be replaced by others with the same mean.
+
+        A baseline of the user's own predicts the costs as declared. And the terms' weights are arrays too.
+        """
+        graph = self.request.graph
+        has_baseline = any(node.baseline.expr is not None for node in self.detached)
+        return [] if has_baseline or any(e.size > _LARGEST_SPLIT for e in graph.random) else self.free_pathwise
 
     @cached_property
     def own_terms(self) -> dict[Stochastic, list[Term]]:

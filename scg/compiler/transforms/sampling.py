@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from scg.ir.expr import BITS, FLOAT64, Array, Expr, constant, topological_order
+from scg.ir.expr import BITS, FLOAT64, INT, Array, Expr, constant, topological_order
 from scg.ir.ops.elementwise import cast, where
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.loops import STEP
@@ -16,6 +16,7 @@ from scg.ir.ops.reductions import SUM
 from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 from scg.ir.ops.shapes import broadcast, concatenate, full, reshape
 
+_MOST_STRATA = 256  # which take 8 bits of a key in each round of `_shuffled`
 _MOST_DIMENSIONS = 21_201  # for which SciPy has direction numbers
 
 
@@ -139,7 +140,53 @@ class Sobol(_InPairs):
         return cast(special.ndtri(u), dtype) if kind == "normal" else _downcast(u, dtype)
 
     def leave_one_out_sum(self, x: Expr) -> Expr:
-        return SUM.over(x, [0])[:, ::-1]
+        return _of_the_other_half(x)
 
 
-SCHEMES: dict[str, type[Sampling]] = {scheme.name: scheme for scheme in (Sampling, Antithetic, Sobol)}
+class Stratified(_InPairs):
+    """Latin hypercube sampling (McKay et al. 1979): a group of n samples has one in each n-th of each noise's range.
+
+    The order of the strata is a hash, which differs for each element and group. If samples are to be compared, even
+    and odd ones form separate groups, and each half is the other's baseline.
+    """
+
+    name, min_for_leave_one_out = "stratified", 2
+    needs_plan = True
+
+    def __init__(self, noises: Sequence[Expr], samples: int, compares_samples: bool = True) -> None:
+        self.can_leave_one_out = compares_samples and samples >= self.min_for_leave_one_out
+        self.replicates = 2 if compares_samples else 1
+        self.digits = min(max(samples // self.replicates, 2), _MOST_STRATA).bit_length() - 1
+
+    def noise(self, e: Expr, key: Expr, first_pair: Expr, pairs: int) -> Expr:
+        kind, stream, _, dtype = e.attr
+        pair, member = first_pair + positions(pairs, -3), positions(2, -2)
+        point, replicate = (pair, member) if self.replicates == 2 else (2 * pair + member, 0)
+        group, strata = 2 * (point >> self.digits) + replicate, 2**self.digits
+        order = mix(mix(key, constant(stream, BITS)), group * e.size + positions(e.size, -1))
+        stratum = _shuffled(cast(point, BITS), order, self.digits)
+        # Strata are counted inwards from both ends, so that both tails are as precise as small floats are.
+        inside = fraction(mix(order, point) >> 12)
+        tail = broadcast((cast(cast(stratum >> 1, INT), FLOAT64) + inside) / strata, (pairs, 2, e.size))
+        if kind == "normal":
+            return special.ndtri(cast(tail, dtype)) * where(stratum & 1, -1.0, 1.0).astype(dtype)
+        return _downcast(where(stratum & 1, np.minimum(1 - tail, 1 - 2.0**-53), tail), dtype)
+
+    def leave_one_out_sum(self, x: Expr) -> Expr:
+        return _of_the_other_half(x)
+
+
+def _shuffled(x: Expr, key: Expr, digits: int) -> Expr:
+    """Permute the last digits of x by a 64-bit key. The last addition alone makes each result uniform."""
+    mask = 2**digits - 1
+    for shift in (0, 16, 32):
+        x = ((x + (key >> shift)) * ((key >> (shift + 8)) | 1)) & mask
+        x = x ^ (x >> (digits + 1) // 2)
+    return (x + (key >> 48)) & mask
+
+
+def _of_the_other_half(x: Expr) -> Expr:
+    return SUM.over(x, [0])[:, ::-1]
+
+
+SCHEMES: dict[str, type[Sampling]] = {scheme.name: scheme for scheme in (Sampling, Antithetic, Sobol, Stratified)}

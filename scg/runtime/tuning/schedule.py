@@ -45,7 +45,7 @@ class Schedule:
     def __init__(self, tuner: Tuner, defaults: Arguments) -> None:
         self.tuner, self._defaults = tuner, defaults
         params = {param.name for param in tuner.base.request.graph.params}
-        self._settings = [name for name, x in defaults.items() if name in params or x.size <= _SMALL]
+        self._settings = [name for name, x in defaults.items() if name in params or (x.size <= _SMALL and x.dtype.kind == "f")]
         self.latest: Tuned | None = None  # of the calls with no seed
         self._described: Tuned | None = None
         self._declared: Tuned | None = None
