@@ -98,11 +98,13 @@ class Description:
         analytic = plan and node in plan.analytic
         dropped = plan and own and not treatment.pathwise and plan.own_terms[node]
         estimator = f"{treatment.estimator} ({treatment.reason}{'; biased' * treatment.biased})"
+        lanes = own.reevaluation.lanes if own else 0
         no_baseline = "" if self.refusal else "none" if own and own.centring else "not needed"
         return {
             "DEPS": names(self.graph.deps.of(node)) or "none",
             "Q̂": names(reached, " + ") or "0",
             "estimator": visible(estimator) if treatment.estimator else "",
+            "coupling": f"{lanes} alternative paths, each from a step picked by its weight" if lanes else "",
             "baseline": treatment.baseline or no_baseline,
             "threshold": "; ".join(first_few(self._thresholds(node))),
             "analytic": "its entropy stands in for its own log_prob in the costs" if analytic else "",

@@ -9,7 +9,7 @@ from scg.ir.expr import Array
 
 
 class DisARM(Estimator):
-    """Compares each Bernoulli draw with its antithetic twin, at one more evaluation of the costs for each step."""
+    """Compares each Bernoulli draw with its antithetic twin, at one more evaluation of the costs."""
 
     name, families = "disarm", (Bernoulli,)
     uses_baseline = False
@@ -19,4 +19,5 @@ class DisARM(Estimator):
         # The twin is what 1 − u would have drawn. Given the draw, it differs with this probability.
         differs = node.uniform() * np.where(drawn > 0, odds.p, odds.q) < np.minimum(odds.p, odds.q)
         twin = np.where(differs, 1 - drawn, drawn)
-        return node.term(odds.logit, node.change(twin, jointly=True), 0.5 * (twin - drawn) * np.maximum(odds.p, odds.q))
+        factor = 0.5 * (twin - drawn) * np.maximum(odds.p, odds.q)
+        return node.term(odds.logit, node.change(twin, jointly=True, importance=factor), factor)

@@ -50,13 +50,17 @@ def outcomes(distribution: Array, value: Expr) -> tuple[Expr, Expr]:
 
 
 def local_expectation(node: SampleSite) -> Array:
-    """Return Σ probability × the cost with one element at each outcome (Titsias and Lázaro-Gredilla 2015)."""
+    """Return Σ probability × the cost with one element at each outcome (Titsias and Lázaro-Gredilla 2015).
+
+    An outcome's importance is the derivative of its probability in its own logit.
+    """
     distribution = node.distribution
     if family(distribution) is Bernoulli:  # the outcome that was drawn needs no second evaluation
         odds, drawn = distribution.odds, node.value
-        return node.expectation(np.where(drawn > 0, odds.q, odds.p), node.change(1 - drawn))
+        changes = node.change(1 - drawn, importance=odds.p * odds.q)
+        return node.expectation(np.where(drawn > 0, odds.q, odds.p), changes)
     values, probabilities = outcomes(distribution, node.value)
-    return node.expectation(probabilities, node.change(values))
+    return node.expectation(probabilities, node.change(values, importance=probabilities * (1 - probabilities)))
 
 
 class Enumerate(Estimator):

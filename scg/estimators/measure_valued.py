@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from scg.distributions.base import Distribution, family
-from scg.distributions.counts import Poisson
+from scg.distributions.counts import Binomial, Geometric, Poisson
 from scg.distributions.degenerate import structural_zeros
 from scg.distributions.gamma import Gamma
 from scg.distributions.location_scale import Normal
@@ -21,6 +21,8 @@ from scg.estimators.enumeration import TABULATED, local_expectation
 from scg.estimators.site import SampleSite
 from scg.ir.decompose.formulas import quiet
 from scg.ir.expr import Array
+from scg.ir.ops.elementwise import as_expr, cast
+from scg.ir.ops.markers import detach
 from scg.ir.ops.shapes import broadcast
 
 
@@ -42,7 +44,8 @@ def _normal(node: SampleSite, d: Normal) -> Array:
     def difference(argument: Array, factor: Array, up: Array, down: Array) -> Array:
         if not node.moves(argument):
             return 0.0
-        return node.term(argument, node.change(d.loc + d.scale * up) - node.change(d.loc + d.scale * down), factor)
+        above, below = (node.change(d.loc + d.scale * z, importance=1.0) for z in (up, down))
+        return node.term(argument, above - below, factor)
 
     by_loc = difference(d.loc, 1 / (math.sqrt(2 * math.pi) * d.scale), rayleigh, -rayleigh)
     return by_loc + difference(d.scale, _inverse(d.scale), maxwell, maxwell * node.uniform())
@@ -50,12 +53,33 @@ def _normal(node: SampleSite, d: Normal) -> Array:
 
 def _by(node: SampleSite, argument: Array, point: Array, factor: Array = 1.0) -> Array:
     """Return the term for an argument whose derivative is factor × (the cost at the point − the cost at the draw)."""
-    return node.term(argument, node.change(point), factor) if node.moves(argument) else 0.0
+    return node.term(argument, node.change(point, importance=1.0), factor) if node.moves(argument) else 0.0
 
 
 def _poisson(node: SampleSite, d: Poisson) -> Array:
     """One more event, which a rate of 0 makes impossible."""
-    return node.expectation(broadcast(d.rate, node.value.shape), node.change(node.value + 1))
+    return _by_events(node, d.rate, node.value + 1, d.rate)
+
+
+def _binomial(node: SampleSite, d: Binomial) -> Array:
+    """Any one failure becomes a success, or any one success a failure."""
+    k, odds = node.value, d.odds
+    failures = detach(as_expr(d.total_count - k))
+    weights, counts = np.stack([failures * odds.p, k * odds.q]), np.stack([failures, k])
+    points = np.stack([np.where(failures > 0, k + 1, k), np.maximum(k - 1, 0)])
+    return _by_events(node, weights, points, counts * (odds.p * odds.q))
+
+
+def _geometric(node: SampleSite, d: Geometric) -> Array:
+    """One more failure. P(count > k) is q^(k + 1), whose derivative in q is P(k) · (k + 1) / p."""
+    trials = node.value + 1
+    return _by_events(node, d.odds.q * detach(trials / d.odds.p), trials, trials * d.odds.q)
+
+
+def _by_events(node: SampleSite, weights: Array, points: Array, importance: Array) -> Array:
+    """Return the term for a count's neighbours, of which one with a weight of 0 is impossible."""
+    weights = broadcast(cast(as_expr(weights), node.value.dtype), points.shape)
+    return node.expectation(weights, node.change(points, importance=importance))
 
 
 def _by_rate(node: SampleSite, concentration: Array, rate: Array) -> Array:
@@ -81,6 +105,8 @@ def _weibull(node: SampleSite, d: Weibull) -> Array:
 _LOSSES: dict[type, Callable[[SampleSite, Any], Array]] = {
     Normal: _normal,
     Poisson: _poisson,
+    Binomial: _binomial,
+    Geometric: _geometric,
     Exponential: lambda node, d: _by_rate(node, 1.0, d.rate),
     Gamma: _gamma,
     Weibull: _weibull,

@@ -62,12 +62,16 @@ class SampleSite(Protocol):
     def centred(self, cost: Expr) -> Expr:
         """Return a cost less the node's baseline. Call it once, and only for a weight whose derivative has mean 0."""
 
-    def change(self, point: Array, jointly: bool = False) -> Expr:
+    def change(self, point: Array, jointly: bool = False, importance: Array = None) -> Expr:
         """Return, for each element, how Q̂ would change if that element alone took its value from `point`.
 
         All other noise stays the same (common random numbers). With `jointly`, all elements of a step move at once.
         That takes one evaluation, or one for each step of a loop in which they influence later steps. A point with an
         extra leading axis is several, and the result has that axis too.
+
+        With `importance`, a long loop takes linear time, and the result is an unbiased estimate from a few coupled
+        alternatives. It is roughly the size of the weight that each point's change will get, at one step. It affects
+        only the variance, and 1 will do.
         """
 
     def relaxed(self, point: Expr) -> tuple[Array, Array]:

@@ -23,6 +23,7 @@ class Reevaluation(NamedTuple):
     overruns: Sequence[tuple[Expr, Expr]] = ()  # a loop's flag in `Checks.overruns`, and the same flag there
     expectations: Sequence[tuple[Expr, Expr]] = ()  # the probabilities and costs of sums over outcomes
     work: int = 0  # the elements that it adds to a sample
+    lanes: int = 0  # of coupled alternatives, if those stand in for trying each step's
 
 
 class Contribution(NamedTuple):

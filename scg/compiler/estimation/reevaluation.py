@@ -9,6 +9,8 @@ import numpy as np
 
 from scg import limits
 from scg.compiler.analysis.influence import aligned
+from scg.compiler.estimation import alternatives
+from scg.compiler.estimation.alternatives import Alternatives, PlateAxes, are_too_many
 from scg.compiler.estimation.contribution import Reevaluation
 from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals, check_limit, entry
 from scg.compiler.estimation.downstream import DownstreamCosts
@@ -26,8 +28,6 @@ from scg.ir.ops.markers import PIN, STOCHASTIC, detach, placeholder
 from scg.ir.ops.shapes import broadcast, full, move_axis, pad_rank, reshape, transpose
 from scg.ir.ranges import find_ranges
 
-PlateAxes = dict[int, dict[int, int]]  # for each term by number, `Influence.plate_axes`
-
 
 class Reevaluator:
     """The methods of `SampleSite` that need other values of the node. All other noise stays the same."""
@@ -37,22 +37,25 @@ class Reevaluator:
         self._failures: list[Expr] = []
         self._overruns: list[tuple[Expr, Expr]] = []
         self._expectations: list[tuple[Expr, Expr]] = []
-        self._work = 0
+        self._work = self._lanes = 0
 
     def summary(self) -> Reevaluation:
-        return Reevaluation(self._failures, self._overruns, self._expectations, self._work)
+        return Reevaluation(self._failures, self._overruns, self._expectations, self._work, self._lanes)
 
-    def change(self, point: Expr, jointly: bool) -> Expr:
+    def change(self, point: Expr, jointly: bool, importance: Expr | None) -> Expr:
         node = self.node
         several, steps = point.ndim > node.expr.ndim, len(node.scope)
         points = point if several else pad_rank(point, node.expr.ndim)[None]
         groups: dict[frozenset[int], PlateAxes] = {}  # the terms, by the axes along which all elements can move at once
         for k, links in self._terms.items():
             groups.setdefault(frozenset(links), {})[k] = links
-        changes = [
-            self._changes(points, terms, [a for a in node.axes if a not in together and (a < steps or not jointly)])
-            for together, terms in groups.items()
-        ]
+        changes = []
+        for together, terms in groups.items():
+            in_turn = [a for a in node.axes if a not in together and (a < steps or not jointly)]
+            if importance is not None and are_too_many(node, len(points), in_turn):
+                changes.append(self._estimated_changes(points, importance, terms, in_turn))
+            else:
+                changes.append(self._changes(points, terms, in_turn))
         total = sum(changes[1:], changes[0])
         return total if several else total[0]
 
@@ -101,7 +104,7 @@ class Reevaluator:
 
     def _changes(self, points: Expr, terms: PlateAxes, in_turn: Sequence[int]) -> Expr:
         """Return the change in some terms. Along the axes `in_turn` elements move one by one, and else together."""
-        node, ancestry, checks = self.node, self.plan.ancestry, self.plan.facts.checks
+        node, counterfactuals = self.node, self._counterfactuals(terms)
         sizes, ndim = [node.axes[a] for a in in_turn], node.stacked_ndim
         turns, place = math.prod(sizes), constant(0, INT)
         for a in in_turn:
@@ -115,10 +118,7 @@ class Reevaluator:
                 return where(place == k % turns, point, node.expr)
             return PIN.make(broadcast(point, node.expr.shape), k)
 
-        roots = [self.costs.influence.terms[k] for k in terms]
-        flags = [flag for flag in checks.violations if ancestry(flag) & ancestry.bits[node.name]]
-        counterfactuals = ancestry.counterfactuals([*roots, *flags], node)
-        count = len(points) * turns
+        roots, count = counterfactuals.roots[: len(terms)], len(points) * turns
         check_limit(node, count, counterfactuals.work, limits.COUNTERFACTUAL_WORK)
 
         def summarise(results: list[Expr]) -> list[Expr]:
@@ -130,12 +130,34 @@ class Reevaluator:
             return [sum(parts[1:], parts[0]), *results[len(roots) :]]
 
         changes, *failures = counterfactuals.each(count, value_at, summarise)
-        self._failures += [e.any() for e in failures]
-        self._overruns += [(old, new.any()) for old, new in zip(flags, failures) if old in checks.overruns]
+        self._record(counterfactuals.roots[len(terms) :], failures)
         self._work += min(count * counterfactuals.work, max(counterfactuals.work, CHUNK_WORK)) + changes.size
         rest = [a for a in range(ndim) if a not in in_turn]
         changes = reshape(changes, (len(points), *sizes, *(changes.shape[a + 1] for a in rest)))
         return transpose(changes, [0, *(1 + np.argsort([*in_turn, *rest])).tolist()])
+
+    def _estimated_changes(self, points: Expr, importance: Expr, terms: PlateAxes, in_turn: Sequence[int]) -> Expr:
+        """Return an unbiased estimate of `_changes`, from a few coupled alternatives."""
+        counterfactuals, self._lanes = self._counterfactuals(terms), alternatives.LANES
+        check_limit(self.node, self._lanes, counterfactuals.work, limits.COUNTERFACTUAL_WORK)
+        lanes = Alternatives(self.plan.request.graph, self.node, counterfactuals, self.costs.influence, terms, in_turn)
+        changes, failures = lanes.changes(points, importance)
+        self._refuse_state(counterfactuals, [changes, *failures])
+        self._record(lanes.flags, failures)
+        self._work += self._lanes * counterfactuals.work + changes.size
+        return changes
+
+    def _counterfactuals(self, terms: PlateAxes) -> Counterfactuals:
+        """Return these terms, and then the flags of the requirements, as a function of the node."""
+        ancestry, roots = self.plan.ancestry, [self.costs.influence.terms[k] for k in terms]
+        flags = [flag for flag in self.plan.facts.checks.violations if ancestry(flag) & ancestry.bits[self.node.name]]
+        return ancestry.counterfactuals([*roots, *flags], self.node)
+
+    def _record(self, flags: Sequence[Expr], failures: Sequence[Expr]) -> None:
+        """Note where the requirements fail at the other values."""
+        self._failures += [e.any() for e in failures]
+        overruns = self.plan.facts.checks.overruns
+        self._overruns += [(old, new.any()) for old, new in zip(flags, failures) if old in overruns]
 
     def _refuse_state(self, counterfactuals: Counterfactuals, results: Sequence[Expr]) -> None:
         for e in counterfactuals.copies_in(results)[1]:

@@ -94,7 +94,8 @@ class _Site(SampleSite):
     def finished(self, terms: list[Expr], log_weight: Expr | None = None) -> Contribution:
         """Return the terms, with all that was asked for on the way."""
         terms = list(map(self._of_all_steps, terms))
-        reevaluation, has_own_noise = self._reevaluator.summary(), self._noise is not None
+        reevaluation = self._reevaluator.summary()
+        has_own_noise = self._noise is not None or reevaluation.lanes > 0
         downstream = self._downstream or (None if self._plan.choices[self._node].estimator.pathwise else self._plain)
         return Contribution(
             terms, log_weight, downstream, self._centring, reevaluation, self._sums, self._auxiliary, has_own_noise
@@ -208,8 +209,9 @@ class _Site(SampleSite):
     def stacked(self, x: Array) -> Expr:
         return stack_steps(pad_rank(self._floats(x), self.log_prob.ndim), self._node.scope)
 
-    def change(self, point: Array, jointly: bool = False) -> Expr:
-        return self._reevaluator.change(cast(self._floats(point), self.value.dtype), jointly)
+    def change(self, point: Array, jointly: bool = False, importance: Array = None) -> Expr:
+        importance = None if importance is None else self._floats(importance)
+        return self._reevaluator.change(cast(self._floats(point), self.value.dtype), jointly, importance)
 
     def relaxed(self, point: Expr) -> tuple[Array, Array]:
         return self._reevaluator.relaxed(point)
