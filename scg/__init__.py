@@ -26,6 +26,8 @@ from scg.distributions.von_mises import VonMises
 from scg.errors import BiasError, Error, GraphError, NumericalError
 from scg.estimators import Estimator, Pathwise, Score
 from scg.estimators.baselines import Baseline, Learned, MovingAverage
+from scg.estimators.gae import GAE
+from scg.estimators.relax import Relax
 from scg.estimators.relaxations import GumbelSoftmax, StraightThrough
 from scg.estimators.site import SampleSite
 from scg.estimators.sticking_the_landing import StickingTheLanding
@@ -64,6 +66,7 @@ _ON_FIRST_USE = {
 __all__ = [
     "Adam",
     "AffineTransform",
+    "GAE",
     "Baseline",
     "Bernoulli",
     "Beta",
@@ -109,6 +112,7 @@ __all__ = [
     "Poisson",
     "SGD",
     "SampleSite",
+    "Relax",
     "Score",
     "SigmoidTransform",
     "StickingTheLanding",

@@ -124,6 +124,7 @@ class Graph(Portable):
             floats = cast(value, self.dtype)
             densities = dist.log_prob(value), self._log_density(dist, floats, elements)
             requirements = [*dist.requirements, *support_requirements(dist, floats)]
+        estimator = estimator and estimator.for_draw(value)
         return self.declared.add(
             Stochastic(name, value, scope, dist, *densities, requirements, key, estimator, baseline)
         )

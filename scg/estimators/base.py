@@ -4,7 +4,7 @@ from typing import Literal
 
 from scg.distributions.base import Distribution, family
 from scg.estimators.site import SampleSite
-from scg.ir.expr import Array, Shape
+from scg.ir.expr import Array, Expr, Shape
 from scg.ir.ops.noise import Noise
 
 
@@ -72,6 +72,10 @@ class Estimator:
     def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
         """Whether it is right where a probability is exactly 0. If not, each call checks for that."""
         return False
+
+    def for_draw(self, draw: Expr) -> "Estimator":
+        """Return the estimator that a node keeps. This is called once, as the node with this draw is declared."""
+        return self
 
     def draw(self, distribution: Distribution, noise: Noise, shape: Shape) -> Array:
         """Return the node's value, for elements of this shape. Only a relaxation has a draw of its own."""

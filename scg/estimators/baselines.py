@@ -36,6 +36,9 @@ class Baseline:
         """Return what to subtract from `cost`, or None for nothing."""
         raise NotImplementedError(f"{type(self).__name__} must define `value(node, cost)`.")
 
+    def fit(self, node: SampleSite, target: Expr) -> None:
+        """Train what `value` is made from. The target is the cost, unless the estimator has a better one."""
+
     def resolved(self, node: SampleSite, is_needed: bool) -> "Baseline":
         """Return the baseline to use. None `is_needed` if each term of the cost has a baseline of its own already."""
         return self
@@ -149,9 +152,10 @@ class Learned(Baseline):
             raise GraphError(f"The scale of a learned baseline must be a finite number, not zero: got {self.scale}.")
 
     def value(self, node: SampleSite, cost: Expr) -> Expr:
-        estimate = node.stacked(self.expr)
-        node.train(np.square(estimate - detach(cost) / self.scale))
-        return self.scale * estimate
+        return self.scale * node.stacked(self.expr)
+
+    def fit(self, node: SampleSite, target: Expr) -> None:
+        node.train(np.square(node.stacked(self.expr) - detach(target) / self.scale))
 
     def __str__(self) -> str:
         return f"learned, scale {self.scale:g}"

@@ -65,9 +65,9 @@ def _binomial(node: SampleSite, d: Binomial) -> Array:
     """Any one failure becomes a success, or any one success a failure."""
     k, odds = node.value, d.odds
     failures = detach(as_expr(d.total_count - k))
-    weights, counts = np.stack([failures * odds.p, k * odds.q]), np.stack([failures, k])
+    weights = np.stack([failures * odds.p, k * odds.q])
     points = np.stack([np.where(failures > 0, k + 1, k), np.maximum(k - 1, 0)])
-    return _by_events(node, weights, points, counts * (odds.p * odds.q))
+    return _by_events(node, weights, points, np.stack([failures, k]) * (odds.p * odds.q))
 
 
 def _geometric(node: SampleSite, d: Geometric) -> Array:

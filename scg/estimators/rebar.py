@@ -1,48 +1,62 @@
 """REBAR (Tucker et al. 2017): the score function, with the cost of a relaxed draw as a control variate.
 
-z are the perturbed logits whose winner is the draw. They are sampled given the draw, so the paper's z and z̃
-have one value here, and differ in their derivatives alone: one relaxed evaluation serves both.
+Its scale and temperature are tuned on earlier calls, to lower the mean square of the gradient in the node's logits.
+That is the variance plus a constant, as the mean is the same for all their values.
 """
 
-import numpy as np
-from scipy import special
+import math
 
-from scg.distributions.discrete import Bernoulli, OneHotCategorical
+import numpy as np
+
 from scg.estimators.base import Estimator
+from scg.estimators.concrete import FAMILIES, Concrete
 from scg.estimators.site import SampleSite
-from scg.frontend.functions import sigmoid, softmax, softplus
-from scg.ir.expr import Array
-from scg.ir.ops.elementwise import absorbing_mul
+from scg.ir.expr import Array, Expr
 from scg.ir.ops.markers import detach
 
-_TEMPERATURE = 0.5
-
-
-def _coin(node: SampleSite, d: Bernoulli) -> tuple[Array, Array]:
-    """Return a Bernoulli's relaxed draw, and a weight whose derivative is the draw's through z less that through z̃."""
-    heads = node.value > 0
-    z = softplus(special.logit(node.uniform()) - np.where(heads, d.odds.log_q, d.odds.log_p)) * (2 * node.value - 1)
-    relaxed = detach(sigmoid(z / _TEMPERATURE))
-    return relaxed, absorbing_mul(relaxed * (1 - relaxed), d.odds.logit - z) / _TEMPERATURE
-
-
-def _classes(node: SampleSite, d: OneHotCategorical) -> tuple[Array, Array]:
-    """Return the same as `_coin`, for a one-hot categorical draw."""
-    log_waits = np.log(-np.log(node.uniform()))  # the class that waits least wins
-    winner = (node.value * log_waits).sum(-1, keepdims=True)
-    z = -np.where(node.value > 0, winner, np.logaddexp(winner, log_waits - d.logits))
-    relaxed = detach(softmax(z / _TEMPERATURE))
-    pushes = absorbing_mul(relaxed, d.logits - z) / _TEMPERATURE
-    return relaxed, pushes - relaxed * pushes.sum(-1, keepdims=True)
+_FIRST_TEMPERATURE, _MOST_FACTOR = 0.5, 10.0  # The temperature stays within this factor of the first.
+_MOST_SCALE = 4.0
+_DECAY = 0.98  # of the moments from which the scale comes
+_RATE, _MOST_SLOPE = 0.1, 3.0  # of the descent in the temperature's logarithm
+_PROBE = 0.1  # the step in that logarithm, for a finite difference
 
 
 class Rebar(Estimator):
     """The score function, with the cost of a concrete (Gumbel-softmax) relaxation as its control variate."""
 
-    name, families = "rebar", (Bernoulli, OneHotCategorical)
+    name, families = "rebar", FAMILIES
+    reason = "as asked; its scale and temperature are tuned on earlier calls"
 
     def loss(self, node: SampleSite) -> Array:
-        d = node.distribution
-        relaxed, motion = _classes(node, d) if d.event_shape else _coin(node, d)
-        cost, slope = node.relaxed(relaxed)
-        return node.term(node.log_prob, node.centred(node.cost - cost)) + node.term(motion, slope)
+        concrete = Concrete(node)
+        moments, descent = node.memory(4, _DECAY), node.memory(1, 0.0)
+        calls, covariance, variance, square = moments.value
+        scale = np.where(variance > 0, np.clip(-covariance / variance, -_MOST_SCALE, _MOST_SCALE), 1.0)
+        warmth = np.clip(descent.value[0], -math.log(_MOST_FACTOR), math.log(_MOST_FACTOR))
+        temperature = _FIRST_TEMPERATURE * np.exp(warmth)
+
+        cost, slope = node.relaxed(concrete.point(temperature))
+        if not isinstance(cost, Expr):  # No cost is continuous in the node.
+            return node.term(node.log_prob, node.advantage)
+        advantage, cost = node.centred(detach(node.cost)), node.less_mean(cost)
+
+        # The gradient in the logits is plain + scale · control, so the best scale is that of least squares.
+        plain = concrete.by_score(advantage)
+        control = concrete.by_motion(temperature, slope) - concrete.by_score(cost)
+        gradient = plain + scale * control
+        seen = np.stack([(plain * control).sum(), np.square(control).sum(), np.square(gradient).sum()])
+        # In the first call, a moving average has not centred anything yet.
+        moments.observe(np.concatenate([np.ones(1), np.where(calls > 0, seen, 0.0)]))
+        change = _control(concrete, temperature * math.exp(_PROBE)) - control
+        relative_slope = (gradient * change).sum() * (scale / _PROBE) * calls / square
+        descent.observe(warmth - np.where(square > 0, _RATE * np.clip(relative_slope, -_MOST_SLOPE, _MOST_SLOPE), 0.0))
+
+        return node.term(node.log_prob, advantage - scale * cost) + node.term(
+            concrete.motion(temperature), slope, scale
+        )
+
+
+def _control(concrete: Concrete, temperature: Array) -> Array:
+    """Return the control variate in the logits, at a scale of 1."""
+    cost, slope = concrete.node.relaxed(concrete.point(temperature))
+    return concrete.by_motion(temperature, slope) - concrete.by_score(concrete.node.less_mean(cost))

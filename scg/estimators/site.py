@@ -1,8 +1,18 @@
 """What the compiler hands to an estimator or a baseline: one stochastic node, and the costs that follow it."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from scg.ir.expr import Array, Expr
+
+
+class Memory(Protocol):
+    """A vector that an estimator keeps between calls. It starts as zeros, and a checkpoint keeps it."""
+
+    value: Expr  # before this call, so that it is independent of this call's samples
+
+    def observe(self, x: Array) -> None:
+        """Move the vector towards the mean of x over the samples. Call it once. Only finite entries count."""
 
 
 class SampleSite(Protocol):
@@ -59,8 +69,20 @@ class SampleSite(Protocol):
     def stacked(self, x: Array) -> Expr:
         """Return the values at all steps of an array that broadcasts against one step's `log_prob`."""
 
-    def centred(self, cost: Expr) -> Expr:
-        """Return a cost less the node's baseline. Call it once, and only for a weight whose derivative has mean 0."""
+    def centred(self, cost: Expr, refine: Callable[[Expr], Expr] | None = None) -> Expr:
+        """Return a cost less the node's baseline. Call it once, and only for a weight whose derivative has mean 0.
+
+        `refine` makes the result from that difference. A critic is then trained towards itself plus the result.
+        """
+
+    def less_mean(self, x: Expr) -> Expr:
+        """Return a cost-shaped control less its mean in other samples or calls, unless the node has no baseline."""
+
+    def discounted(self, discount: float) -> Expr:
+        """Return Q̂, with each cost shrunk by the discount for each step of the innermost loop since the draw."""
+
+    def later(self, x: Expr, decay: float) -> Expr:
+        """Return x[t + 1] + decay · x[t + 2] + …, for a cost-shaped x, over the steps that the innermost loop takes."""
 
     def change(self, point: Array, jointly: bool = False, importance: Array = None) -> Expr:
         """Return, for each element, how Q̂ would change if that element alone took its value from `point`.
@@ -78,6 +100,12 @@ class SampleSite(Protocol):
         """Return Q̂ with all elements at a point between their outcomes, and its derivative in each element.
 
         Both cover only the cost terms that are continuous in the node.
+        """
+
+    def control(self, output: Expr, source: Expr, point: Expr) -> tuple[Expr, Expr]:
+        """Return what `relaxed` does, for an `output` of one step in place of the costs, where `source` is the point.
+
+        An output that is not continuous in its source is refused.
         """
 
     def check_work(self, points: int) -> None:
@@ -108,6 +136,9 @@ class SampleSite(Protocol):
 
         Each call's weight shrinks by `decay` with each later call. A checkpoint keeps this state.
         """
+
+    def memory(self, size: int, decay: float) -> Memory:
+        """Return a new vector. A call with no seed makes it decay · itself + (1 − decay) · what it has observed."""
 
     def train(self, error: Expr) -> None:
         """Add an auxiliary objective: the sum of a cost-shaped array over the steps taken.

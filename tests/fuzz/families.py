@@ -76,8 +76,22 @@ def reordered(theirs, arguments):
     )
 
 
-FOR_CLASSES = ("enumerate", "enumerate", "measure_valued")
-FOR_COINS = (*FOR_CLASSES, "disarm", "rebar")
+def relax(world, statement, earlier):
+    """Its control is for each element, or mixes them."""
+    shift = np.tanh(np.sum(earlier))
+    if statement.squeeze:
+        return scg.Relax(lambda z: world.critic * np.sin(2 * z + shift))
+    return scg.Relax(lambda z: world.critic * np.square(np.cumsum(z).mean() + shift), temperature=0.6)
+
+
+def gae(world, statement, earlier):
+    """It discounts, but by too little to show."""
+    return scg.GAE(1 - 1e-9, 1 - 1e-9) if world.steps else "score"
+
+
+BUILT = {"relax": relax, "gae": gae}  # the estimators that have no string. They give first derivatives only.
+FOR_CLASSES = ("enumerate", "enumerate", "measure_valued", "gae")
+FOR_COINS = (*FOR_CLASSES, "disarm", "rebar", "relax")
 BOTH = ("pathwise", "measure_valued", "measure_valued")
 FAMILIES = {
     "coin": Discrete(
@@ -100,7 +114,7 @@ FAMILIES = {
         lambda x: (scg.OneHotCategorical, {"probs": 2 + scores(x)}),
         lambda x: (2 + scores(x)) / (2 + scores(x)).sum(-1, keepdims=True),
         WORTH,
-        (*FOR_CLASSES, "rebar"),
+        (*FOR_CLASSES, "rebar", "relax"),
         lambda draw: draw @ WORTH,
     ),
     "poisson": Discrete(  # the outcomes beyond the tenth have less than 1e-10 between them
@@ -113,7 +127,14 @@ FAMILIES = {
         lambda x: (scg.Binomial, {"total_count": 2, "probs": rate(x)}),
         lambda x: stats.binom.pmf(COUNTS[:3], 2, rate(x)[..., None]),
         COUNTS[:3] * 1.0,
-        ("enumerate",),
+        ("enumerate", "measure_valued"),
+    ),
+    "geometric": Discrete(  # the outcomes beyond the tenth have less than 1e-9 between them
+        lambda x: (scg.Geometric, {"probs": 1 - rate(x) / 4}),
+        lambda x: stats.geom.pmf(COUNTS + 1, 1 - rate(x)[..., None] / 4),
+        COUNTS * 1.0,
+        ("measure_valued",),
+        by_inversion=False,  # its noise counts downwards
     ),
     "normal": Continuous(
         lambda x: (scg.Normal, {"loc": x, "scale": spread(x)}),
@@ -208,7 +229,7 @@ DEGENERATE = {
     "masked_binomial": lambda m: FAMILIES["binomial"]._replace(
         make=lambda x: (scg.Binomial, {"total_count": 2 * m, "probs": rate(x)}),
         probabilities=lambda x: stats.binom.pmf(COUNTS[:3], 2 * m[..., None], rate(x)[..., None]),
-        estimators=(),
+        estimators=("measure_valued",),
     ),
     "masked_negative_binomial": lambda m: Discrete(
         lambda x: (scg.NegativeBinomial, {"total_count": 4 * m * spread(x), "probs": 0.05}),

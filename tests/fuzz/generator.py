@@ -5,7 +5,7 @@ import random
 
 from scg.estimators import ESTIMATORS
 from tests.fuzz import operations, special, thresholds
-from tests.fuzz.families import DEGENERATE, FAMILIES, NAMES, Discrete, family_of
+from tests.fuzz.families import BUILT, DEGENERATE, FAMILIES, NAMES, Discrete, family_of
 from tests.fuzz.programs import DIFFERENCE, PARAMETERS, ROWS, Apply, Cost, Draw, Loop, Program, draws_in, walk
 from tests.fuzz.truth import matters, moved_jumps
 
@@ -82,7 +82,7 @@ def _candidate(rng, all_scored):
         family = "coin" if masks else a_family()
         shapes = [shape, *rng.sample([shape, (rows, 1), (1, columns)], 3), (1, 1)]
         own = next((s for s in shapes[rng.randrange(3) :] if budget.take(family, math.prod(s) * repeats)), None)
-        others = [e for e in family_of(family).estimators if ESTIMATORS[e].order >= order]
+        others = [e for e in family_of(family).estimators if order <= (1 if e in BUILT else ESTIMATORS[e].order)]
         estimator = rng.choice([None, None, "score", *(rng.choices(others, k=2) if others else ())])
         estimator = "score" if all_scored else estimator
         weight, baseline = rng.choice([0, 0, 0, 0.7]), rng.choice(BASELINES + ("auto",) * 4)

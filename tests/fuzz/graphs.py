@@ -6,7 +6,7 @@ import numpy as np
 
 import scg
 from scg.ir.ops.samples import ROW
-from tests.fuzz.families import family_of
+from tests.fuzz.families import BUILT, family_of
 from tests.fuzz.programs import parameters, run
 
 
@@ -57,6 +57,7 @@ class Declaring:
         name = f"s{next(self.numbers)}"
         sticks = statement.estimator == "pathwise" and statement.own_log_prob and baseline is not None
         estimator = scg.StickingTheLanding() if sticks else statement.estimator
+        estimator = BUILT[estimator](self, statement, earlier) if estimator in BUILT else estimator
         node = self.graph.stochastic(name, dist, shape + dist.event_shape, estimator, baseline)
         log_prob = dist.log_prob(node).reshape(statement.shape) if statement.own_log_prob else None
         return family.value_of(node).reshape(statement.shape), log_prob

@@ -7,7 +7,9 @@ from unittest.mock import patch
 import numpy as np
 
 import scg
+from scg.compiler.estimation import alternatives
 from scg.compiler.thresholds import coupled, windows
+from scg.distributions import count_couplings
 from tests.fuzz import generator
 from tests.fuzz.families import family_of
 from tests.fuzz.graphs import Declaring, Forcing
@@ -93,6 +95,18 @@ def may_refuse(program, truth, error):
     return bool(hazards - {None, Hazard.KINK if program.order == 1 else None})
 
 
+def coupling_in_short_loops(judge):
+    """Most programs take coupled alternatives and thin their counts, which their loops are too short to need."""
+
+    def patched(program, *args, **options):
+        sizes = {"LANES": 1 + program.samples % 2, "MOST_EXACT": 0 if program.stride == 1 else 32}
+        with patch.multiple(alternatives, **sizes), patch.object(count_couplings, "REJECTION_FROM", 0.0):
+            return judge(program, *args, **options)
+
+    return patched
+
+
+@coupling_in_short_loops
 def judge(program, exact_only=False, with_jax=False):
     """Returns "exact", "sampled", "no truth", or the error with which the graph was rightly refused."""
     truth = Truth(program, parameters(program))

@@ -191,8 +191,9 @@ class Alternatives:
 
         at_ends = read([*self.of_whole_paths, *self._later_flags], whole)
         at_each = read([e for e in self.costs if e not in at_ends] + list(filter(self._is_within, self.flags)), by_step)
-        costs = [(at_ends | at_each)[e] for e in self.costs]
-        flags = [at_each.get(e, False) | at_ends.get(e, False) for e in self.flags]
+        either = at_ends | at_each
+        costs = [either[e] for e in self.costs]
+        flags = [at_each[e] | at_ends[e] if e in at_each and e in at_ends else either[e] for e in self.flags]
         # Until now the twin has the id of the sampled loop. Batching gives it its own, so it can then read that loop.
         results = for_each_value(
             [*books, *costs, *flags], self.lane, positions(LANES, -1), self.counterfactuals.is_leaf
@@ -276,7 +277,7 @@ class Alternatives:
             size = node.stacked_shape[a]
             along = Loop.of(node.scope[a].loop).step if a < len(node.scope) else positions(size, a - node.stacked_ndim)
             place = place * size + along
-        which = picked // self.turns if len(points) > 1 else 0
+        which = picked // self.turns if len(points) > 1 else constant(0, INT)
         is_moved = starts & (place == picked - which * self.turns)
         if len(points) > 1:
             points = gather(pad_batched(points, draw.ndim), reshape(which, (1, *self.cells, *events)), 0)

@@ -19,6 +19,7 @@ class DownstreamCost(NamedTuple):
     reach: DownstreamTerms
     has_vimco: bool = False  # whether VIMCO's baselines are subtracted from some terms already
     needs_baseline: bool = True  # false if they are from all
+    influence: Influence | None = None  # whose terms `reach` numbers, if not the plan's own
 
 
 class DownstreamCosts:
@@ -59,7 +60,7 @@ class DownstreamCosts:
             coarse = self._of_whole_costs.regions(node, pool=False)
             if coarse and separate_axes(coarse) >= separate_axes(reach):
                 influence, reach = self._of_whole_costs, coarse
-        return DownstreamCost(self._sum(influence, reach, node), reach)
+        return DownstreamCost(self._sum(influence, reach, node), reach, influence=influence)
 
     @staticmethod
     def _sum(influence: Influence, reach: DownstreamTerms, node: Stochastic) -> Expr:

@@ -12,21 +12,20 @@ from scg.compiler.analysis.influence import aligned
 from scg.compiler.estimation import alternatives
 from scg.compiler.estimation.alternatives import Alternatives, PlateAxes, are_too_many
 from scg.compiler.estimation.contribution import Reevaluation
+from scg.compiler.estimation.controls import continuous_in
 from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals, check_limit, entry
 from scg.compiler.estimation.downstream import DownstreamCosts
 from scg.compiler.transforms.differentiate import vjp
 from scg.errors import BiasError, GraphError
 from scg.graph.declarations import Stochastic, at_steps, stack_steps
 from scg.ir.expr import INT, Array, Expr, constant
-from scg.ir.flow import Flow, differentiable
-from scg.ir.ops.elementwise import exclude, outcome_mul, where
+from scg.ir.flow import Flow
+from scg.ir.ops.elementwise import outcome_mul, where
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.linalg import CHOLESKY
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.loops import Loop
-from scg.ir.ops.markers import PIN, STOCHASTIC, detach, placeholder
+from scg.ir.ops.markers import PIN, detach, placeholder
 from scg.ir.ops.shapes import broadcast, full, move_axis, pad_rank, reshape, transpose
-from scg.ir.ranges import find_ranges
 
 
 class Reevaluator:
@@ -172,21 +171,5 @@ class Reevaluator:
         """Return the terms that the node reaches by differentiable operations alone."""
         terms = self.costs.influence.terms
         flow = Flow([terms[k] for k in self._terms])
-        range_of = find_ranges(flow).__getitem__
-
-        def along(e: Expr, i: int) -> bool:
-            return e.op is not exclude or i == 1
-
-        moved = flow.downstream([self.node.expr], along)
-
-        def breaks(e: Expr) -> bool:
-            inputs = [i for i, source in flow.edges[e] if source in moved and along(e, i)]
-            if not inputs or e.op is STOCHASTIC:
-                return bool(inputs) and e.attr in self.plan.ancestry.bits
-            poles = [x for x in e.op.poles(e, range_of) if not range_of(x).excludes_zero]
-            rough = not moved.isdisjoint([*e.op.jumps(e, range_of), *poles])
-            rough |= e.op is CHOLESKY  # A relaxed draw may take the matrix through a singular one.
-            return rough or not all(differentiable(e, i) for i in inputs)
-
-        continuous = moved - flow.downstream(filter(breaks, moved), along)
+        continuous = continuous_in(flow, self.node.expr, lambda e: e.attr in self.plan.ancestry.bits)
         return {k: links for k, links in self._terms.items() if terms[k] in continuous}

@@ -1,4 +1,4 @@
-"""State that outlives a call: the decaying sums behind moving averages."""
+"""State that outlives a call: the decaying sums behind moving averages and tuned coefficients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from scg.graph.declarations import Scope
-from scg.ir.expr import Context, Expr, argument
-from scg.ir.ops.elementwise import minimum
+from scg.ir.expr import Array, Context, Expr, argument
+from scg.ir.ops.elementwise import cast, minimum, where
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.loops import FIRST_HORIZON
-from scg.ir.ops.shapes import concatenate, full, reshape, take_range
+from scg.ir.ops.shapes import broadcast, concatenate, full, reshape, take_range
 
 AVERAGES = ("averages",)  # the name of the argument that holds all decaying sums
 
@@ -38,6 +38,20 @@ def decaying_sum(observed: Expr, decay: float, scope: Scope, context: Context) -
     for axis, size in longer.items():
         value = gather(value, minimum(positions(size, axis - value.ndim), value.shape[axis] - 1), axis)
     return DecayingSum(observed, decay, past), value
+
+
+class Remembered:
+    """A decaying sum whose value is read before it is known what it observes. It is the compiler's `Memory`."""
+
+    def __init__(self, size: int, decay: float, context: Context, sums: list[DecayingSum]) -> None:
+        self.value = argument(context, object(), (size,), context.dtype)
+        self._sums, self._position = sums, len(sums)
+        sums.append(DecayingSum(self.value, decay, self.value))
+
+    def observe(self, x: Array) -> None:
+        x = broadcast(cast(x, self.value.dtype), self.value.shape)
+        observed = where(np.isfinite(x), x, self.value)  # One overflow must not spoil all later calls.
+        self._sums[self._position] = self._sums[self._position]._replace(observed=observed)
 
 
 @dataclass(frozen=True, eq=False)

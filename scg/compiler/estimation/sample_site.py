@@ -1,6 +1,6 @@
 """Runs one node's estimator and baseline, and collects what they ask for."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from scg.compiler.estimation.contribution import Centring, Contribution
+from scg.compiler.estimation.controls import control_at
+from scg.compiler.estimation.discounting import discounted_cost, later_sum
 from scg.compiler.estimation.downstream import DownstreamCost, DownstreamCosts
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.reevaluation import Reevaluator
-from scg.compiler.estimation.running_state import DecayingSum, decaying_sum
+from scg.compiler.estimation.running_state import DecayingSum, Remembered, decaying_sum
 from scg.errors import GraphError
 from scg.estimators import Estimator
-from scg.estimators.site import SampleSite
+from scg.estimators.baselines import Automatic
+from scg.estimators.site import Memory, SampleSite
 from scg.graph.declarations import Stochastic, stack_steps
 from scg.ir.expr import Array, Expr, Shape, constant, rewrite, topological_order
 from scg.ir.flow import differentiable
@@ -24,7 +27,7 @@ from scg.ir.ops.loops import CARRY, LoopResult
 from scg.ir.ops.markers import STOCHASTIC, detach
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
-from scg.ir.ops.shapes import broadcast, pad_rank, reshape, scalar_of
+from scg.ir.ops.shapes import broadcast, pad_rank, reshape, scalar_of, with_size
 
 
 def contribution(costs: DownstreamCosts, node: Stochastic, varying: Collection[Expr]) -> Contribution | None:
@@ -141,15 +144,45 @@ class _Site(SampleSite):
         self._downstream = self._costs.for_a_score(self._node)
         return self._less_baseline(self._downstream.cost, self._downstream.needs_baseline)
 
-    def centred(self, cost: Expr) -> Expr:
-        return self.advantage if cost is self._plain.cost else self._less_baseline(cost, True)
+    def centred(self, cost: Expr, refine: Callable[[Expr], Expr] | None = None) -> Expr:
+        if cost is self._plain.cost and refine is None:
+            return self.advantage
+        is_centred = self._downstream and cost is self._downstream.cost and not self._downstream.needs_baseline
+        return self._less_baseline(cost, not is_centred, refine)
 
-    def _less_baseline(self, cost: Expr, is_needed: bool) -> Expr:
+    def _less_baseline(self, cost: Expr, is_needed: bool, refine: Callable[[Expr], Expr] | None = None) -> Expr:
         baseline = self._node.baseline.resolved(self, is_needed)
         value = baseline.value(self, cost)
         subtracted = None if value is None else self._like_a_cost(value, "The baseline", cost.shape)
         self._centring = Centring(baseline, subtracted)
-        return cost if subtracted is None else cost - subtracted
+        error = cost if subtracted is None else cost - subtracted
+        refined = error if refine is None else refine(error)
+        baseline.fit(self, cost if refined is error else cost + (refined - error))
+        return refined
+
+    def less_mean(self, x: Expr) -> Expr:
+        baseline = self._node.baseline
+        if baseline.expr is not None or baseline.is_trained:  # It knows the mean of Q̂ alone.
+            baseline = Automatic()
+        mean = baseline.resolved(self, True).value(self, x)
+        return x if mean is None else x - mean
+
+    def discounted(self, discount: float) -> Expr:
+        self._time_axis(self._node.stacked_ndim)
+        own = self._downstream = self._costs.for_a_score(self._node)
+        influence = own.influence or self._costs.influence
+        return own.cost if discount == 1 else discounted_cost(self._node, influence, own.reach, self.active, discount)
+
+    def later(self, x: Expr, decay: float) -> Expr:
+        x = absorbing_mul(self.active, self._like_a_cost(x, "A sum over later steps"))
+        axis = self._time_axis(x.ndim)
+        return later_sum(broadcast(x, with_size(x.shape, axis, self._node.stacked_shape[axis])), axis, decay)
+
+    def _time_axis(self, ndim: int) -> int:
+        """Return the axis of the innermost loop's steps, counted from the end."""
+        if not self._node.scope:
+            raise GraphError(f"The estimator of the {self._node} needs the steps of a loop.", self._node.site)
+        return len(self._node.scope) - 1 - ndim
 
     def _of_all_steps(self, e: Expr) -> Expr:
         if e.loops:
@@ -216,6 +249,10 @@ class _Site(SampleSite):
     def relaxed(self, point: Expr) -> tuple[Array, Array]:
         return self._reevaluator.relaxed(point)
 
+    def control(self, output: Expr, source: Expr, point: Expr) -> tuple[Expr, Expr]:
+        value, slope = control_at(self._node, output, source, point)
+        return self.stacked(value), self.stacked(slope)
+
     def check_work(self, points: int) -> None:
         self._reevaluator.check_work(points)
 
@@ -254,6 +291,9 @@ class _Site(SampleSite):
         of_weight, weight = decaying_sum(active, decay, self._node.scope, context)
         self._sums += [of_x, of_weight]
         return where(weight > 0, weighted / weight, 0.0)
+
+    def memory(self, size: int, decay: float) -> Memory:
+        return Remembered(size, decay, self._plan.request.graph.context, self._sums)
 
     def train(self, error: Expr) -> None:
         if not (self._plan.choices[self._node].estimator.is_trained or self._node.baseline.is_trained):
