@@ -23,7 +23,6 @@ from scg.ir.decompose.formulas import quiet
 from scg.ir.expr import Array
 from scg.ir.ops.elementwise import as_expr, cast
 from scg.ir.ops.markers import detach
-from scg.ir.ops.shapes import broadcast
 
 
 def _exponential(node: SampleSite) -> Array:
@@ -58,27 +57,30 @@ def _by(node: SampleSite, argument: Array, point: Array, factor: Array = 1.0) ->
 
 def _poisson(node: SampleSite, d: Poisson) -> Array:
     """One more event, which a rate of 0 makes impossible."""
-    return _by_events(node, d.rate, node.value + 1, d.rate)
+    return _by_events(node, 1.0, d.rate, d.rate)
 
 
 def _binomial(node: SampleSite, d: Binomial) -> Array:
     """Any one failure becomes a success, or any one success a failure."""
     k, odds = node.value, d.odds
-    failures = detach(as_expr(d.total_count - k))
+    failures = detach(as_expr(np.maximum(d.total_count - k, 0)))
+    events = np.stack([np.minimum(failures, 1), -np.minimum(k, 1)])
     weights = np.stack([failures * odds.p, k * odds.q])
-    points = np.stack([np.where(failures > 0, k + 1, k), np.maximum(k - 1, 0)])
-    return _by_events(node, weights, points, np.stack([failures, k]) * (odds.p * odds.q))
+    return _by_events(node, events, weights, np.stack([failures, k]) * (odds.p * odds.q))
 
 
 def _geometric(node: SampleSite, d: Geometric) -> Array:
     """One more failure. P(count > k) is q^(k + 1), whose derivative in q is P(k) · (k + 1) / p."""
     trials = node.value + 1
-    return _by_events(node, d.odds.q * detach(trials / d.odds.p), trials, trials * d.odds.q)
+    return _by_events(node, 1.0, d.odds.q * detach(trials / d.odds.p), trials * d.odds.q)
 
 
-def _by_events(node: SampleSite, weights: Array, points: Array, importance: Array) -> Array:
-    """Return the term for a count's neighbours, of which one with a weight of 0 is impossible."""
-    weights = broadcast(cast(as_expr(weights), node.value.dtype), points.shape)
+def _by_events(node: SampleSite, events: Array, weights: Array, importance: Array) -> Array:
+    """Return the term for a count that changes by one event. A change with a weight of 0 is impossible."""
+    k = node.value
+    # A float may be too coarse to hold the count's neighbour. The next one that it does hold then stands in.
+    points = k + cast(as_expr(events), k.dtype) * np.maximum(k * np.finfo(k.dtype).eps, 1)
+    weights = cast(as_expr(weights), k.dtype) / detach(np.maximum(np.abs(points - k), 1))
     return node.expectation(weights, node.change(points, importance=importance))
 
 

@@ -5,7 +5,6 @@ import pytest
 from scipy import special, stats
 
 import scg
-from scg.compiler.estimation import alternatives
 from scg.distributions.count_couplings import binomial_beside, poisson_beside
 from scg.distributions.count_samplers import binomial_draw, poisson_draw
 from tests.support import DTYPES, assert_mean, assert_unbiased, compiled, evaluate, gradients, slope, verify_stages
@@ -49,6 +48,27 @@ def test_a_count_that_is_certain(make, at, truth):
     assert s.grad()["t"] == pytest.approx(truth)
 
 
+def test_a_count_too_large_for_float32_to_hold_its_neighbour():
+    def build(g, t):
+        counts = scg.Poisson(1e9 * t), scg.Binomial(1e9, probs=t), scg.Geometric(probs=1e-9 / t)
+        for k, count in enumerate(counts):
+            g.cost(f"c{k}", g.stochastic(f"n{k}", count, estimator=MV))
+
+    g = scg.Graph(np.float32)
+    build(g, g.param("t", 0.3, "positive"))
+    assert_mean(gradients(scg.surrogate(g, samples=256)), 3e9)
+
+
+def test_large_counts_stay_coupled_in_a_short_loop():
+    def build(g, t):
+        def step(n, _):
+            return g.stochastic("n", scg.Poisson(1e4 * t + n / 2), estimator=MV), None
+
+        g.cost("c", g.scan(step, 0.0, length=3)[0])
+
+    assert assert_unbiased(build, lambda t: 1.75e4 * t, samples=64) < 2e8  # on common noise, some 50 times that
+
+
 def tangled(kind, estimator):
     """A short loop with each way in which a step can reach a cost."""
 
@@ -83,8 +103,7 @@ def tangled(kind, estimator):
 def test_a_lane_for_each_candidate_gives_the_exact_sum(kind, monkeypatch):
     exact = compiled(tangled(kind, MV), backend="autograd")
     assert not is_coupled(exact)
-    monkeypatch.setattr(alternatives, "LANES", 12)
-    monkeypatch.setattr("scg.compiler.estimation.reevaluation.are_too_many", lambda *_: True)
+    monkeypatch.setattr("scg.compiler.estimation.reevaluation.lane_count", lambda *_: 18)
     s = compiled(tangled(kind, MV), backend="autograd")
     assert is_coupled(s) and s.grad(seed=1)["t"] == pytest.approx(exact.grad(seed=1)["t"], rel=1e-9)
     verify_stages(s, names=("loss", "packed"))

@@ -34,6 +34,7 @@ OWN_DERIVATIVE |= {"log_gamma", "von_mises_angle"}  # Rejection samplers: the de
 OWN_DERIVATIVE |= {"beta_tail", "log_betainc"}  # Two of their arguments are one variable.
 # Those that assume valid arguments get positive ones, unless they need more.
 FIRST_ARGUMENTS = {"zeta": Interval.closed(2, 6), "binomial_draw": Interval.closed(3, 3)}
+FIRST_ARGUMENTS |= {"binomial_beside": Interval.closed(3, 3)}
 
 
 def assert_follows_its_derivative(e, facts, values, derivatives, step):

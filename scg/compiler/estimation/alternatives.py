@@ -20,11 +20,11 @@ from scg.compiler.transforms.batch import for_each_value
 from scg.distributions.count_couplings import COUPLINGS
 from scg.graph.declarations import Scope, Stochastic, at_steps, stack_steps
 from scg.graph.frozen import FrozenGraph
-from scg.ir.expr import BOOL, FLOAT64, INT, Expr, argument, constant, rewrite
+from scg.ir.expr import BOOL, FLOAT64, INT, Expr, argument, constant, rewrite, topological_order
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import absorbing_mul, cast, where
 from scg.ir.ops.lookup import SCATTER, gather, positions
-from scg.ir.ops.loops import LAST, STACK, Loop, LoopResult, carry, make_loop, stack
+from scg.ir.ops.loops import LAST, LOOP, STACK, Loop, LoopResult, carry, make_loop, stack
 from scg.ir.ops.markers import VIOLATION, detach
 from scg.ir.ops.noise import Noise
 from scg.ir.ops.reductions import SUM, cumsum
@@ -38,11 +38,15 @@ _ROUNDING = 2.0**-50  # relative. It is less than one event in the largest count
 PlateAxes = dict[int, dict[int, int]]  # for each term by number, `Influence.plate_axes`
 
 
-def are_too_many(node: Stochastic, points: int, in_turn: Collection[int]) -> bool:
-    """Return whether a long loop's steps are among the axes whose elements would have to move one by one."""
-    lengths = [frame.loop.attr.planned_length for a, frame in enumerate(node.scope) if a in in_turn]
-    elements = math.prod(node.axes[a] for a in in_turn if a >= len(node.scope))
-    return math.prod(lengths) > LANES and points * math.prod(lengths) * elements > MOST_EXACT
+def lane_count(node: Stochastic, points: int, in_turn: Collection[int], counterfactuals: Counterfactuals) -> int:
+    """Return how many lanes to run, or 0 to try each candidate from the start. The axes `in_turn` are no plates."""
+    steps = math.prod(frame.loop.attr.planned_length for a, frame in enumerate(node.scope) if a in in_turn)
+    candidates = points * steps * math.prod(node.axes[a] for a in in_turn if a >= len(node.scope))
+    if candidates > MOST_EXACT:
+        return LANES if steps > LANES else 0
+    # A lane for each candidate gives the exact sum too, and only a lane keeps large counts close to the sampled ones.
+    has_counts = any(e.op in COUPLINGS and e.loops for e in counterfactuals.affected)
+    return candidates if has_counts and node.scope and 0 in in_turn else 0
 
 
 class Alternatives:
@@ -60,6 +64,7 @@ class Alternatives:
         influence: Influence,
         terms: PlateAxes,
         in_turn: Collection[int],
+        lanes: int,
     ) -> None:
         self.graph, self.node, self.counterfactuals, self.terms = graph, node, counterfactuals, terms
         self.loop, self.flow = node.scope[0].loop, counterfactuals.flow
@@ -68,7 +73,7 @@ class Alternatives:
         self.costs, self.flags = counterfactuals.roots[: len(terms)], counterfactuals.roots[len(terms) :]
         self.step_axes = [self._step_axis(influence, k) for k in terms]
         self.of_whole_paths = [cost for cost, axis in zip(self.costs, self.step_axes) if axis is None]
-        self.lane = argument(graph.context, object(), (), INT)
+        self.lanes, self.lane = lanes, argument(graph.context, object(), (), INT)
         self._sampled: dict[Expr, Expr] = {}  # the placeholder for each array of the sampled path
 
         # An axis is a plate only if the lanes can restart along it cell by cell.
@@ -123,6 +128,9 @@ class Alternatives:
     def _step_axis(self, influence: Influence, k: int) -> int | None:
         """Return the axis along which each entry of term k reads its own step alone, if there is one."""
         term, axes = influence.terms[k], set[int | None]()
+        parts = topological_order([term], lambda e: () if e in self.flow.leaves or self._is_result(e) else e.args)
+        if any(e.op is LOOP for e in parts):  # A later loop runs once in a lane, and so on a whole path.
+            return None
         for result in self._results_in([term]):
             for region in (region for region, bits in influence.reach[result].items() if bits >> k & 1):
                 own = (x.term_axis for x in region if result.op is STACK and (x.axis, x.later, x.shift) == (0, 0, 0))
@@ -164,7 +172,7 @@ class Alternatives:
         return where(table > 0, table + _EVEN_SHARE * mean, 0.0)
 
     def _of_lanes(self, x: Expr) -> tuple[int, ...]:
-        return LANES, x.size // (LANES * math.prod(self.cells)), *self.cells
+        return self.lanes, x.size // (self.lanes * math.prod(self.cells)), *self.cells
 
     def _by_cell(self, change: Expr, links: Mapping[int, int], step_axis: int | None) -> Expr:
         """Return a term's change as (lane, step or 1, *cells)."""
@@ -196,7 +204,7 @@ class Alternatives:
         flags = [at_each[e] | at_ends[e] if e in at_each and e in at_ends else either[e] for e in self.flags]
         # Until now the twin has the id of the sampled loop. Batching gives it its own, so it can then read that loop.
         results = for_each_value(
-            [*books, *costs, *flags], self.lane, positions(LANES, -1), self.counterfactuals.is_leaf
+            [*books, *costs, *flags], self.lane, positions(self.lanes, -1), self.counterfactuals.is_leaf
         )
         results = rewrite(results, replaced=self._leaves | {stand_in: e for e, stand_in in self._sampled.items()})
         return results[:4], results[4 : 4 + len(costs)], results[4 + len(costs) :]
@@ -261,12 +269,12 @@ class Alternatives:
         """Offer the lane its share of a step's candidates. Return its new total, and its pick or else their count."""
         count, frame = len(importances), self.node.scope[0]
         numbers = Loop.of(self.loop).step * count + positions(count, -importances.ndim)
-        offered = where(numbers % LANES == self.lane, importances, 0.0)
+        offered = where(numbers % self.lanes == self.lane, importances, 0.0)
         running = cumsum(offered, 0) if count > 1 else offered
         total = total + running[-1]
         u = Noise((self.node.name, "alternatives"), frame.key).uniform(self.cells, FLOAT64)
         if count > 1:  # Several lanes may restart in one step, and should seldom do so together.
-            u += cast(self.lane, FLOAT64) / LANES
+            u += cast(self.lane, FLOAT64) / self.lanes
             u = where(u < 1, u, u - 1)
         return total, (running <= u * total).sum(0)
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from scg import limits
 from scg.compiler.analysis.influence import aligned
-from scg.compiler.estimation import alternatives
-from scg.compiler.estimation.alternatives import Alternatives, PlateAxes, are_too_many
+from scg.compiler.estimation.alternatives import Alternatives, PlateAxes, lane_count
 from scg.compiler.estimation.contribution import Reevaluation
 from scg.compiler.estimation.controls import continuous_in
 from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals, check_limit, entry
@@ -51,10 +50,13 @@ class Reevaluator:
         changes = []
         for together, terms in groups.items():
             in_turn = [a for a in node.axes if a not in together and (a < steps or not jointly)]
-            if importance is not None and are_too_many(node, len(points), in_turn):
-                changes.append(self._estimated_changes(points, importance, terms, in_turn))
+            counterfactuals = self._counterfactuals(terms)
+            if importance is not None and (count := lane_count(node, len(points), in_turn, counterfactuals)):
+                graph, influence = self.plan.request.graph, self.costs.influence
+                alternatives = Alternatives(graph, node, counterfactuals, influence, terms, in_turn, count)
+                changes.append(self._estimated_changes(points, importance, alternatives))
             else:
-                changes.append(self._changes(points, terms, in_turn))
+                changes.append(self._changes(points, counterfactuals, terms, in_turn))
         total = sum(changes[1:], changes[0])
         return total if several else total[0]
 
@@ -101,9 +103,11 @@ class Reevaluator:
             raise GraphError(f"The {self.node} is pathwise, so its estimator cannot try other values.", self.node.site)
         return self.costs.influence.plate_axes(self.node, self.node.expr)
 
-    def _changes(self, points: Expr, terms: PlateAxes, in_turn: Sequence[int]) -> Expr:
+    def _changes(
+        self, points: Expr, counterfactuals: Counterfactuals, terms: PlateAxes, in_turn: Sequence[int]
+    ) -> Expr:
         """Return the change in some terms. Along the axes `in_turn` elements move one by one, and else together."""
-        node, counterfactuals = self.node, self._counterfactuals(terms)
+        node = self.node
         sizes, ndim = [node.axes[a] for a in in_turn], node.stacked_ndim
         turns, place = math.prod(sizes), constant(0, INT)
         for a in in_turn:
@@ -135,14 +139,13 @@ class Reevaluator:
         changes = reshape(changes, (len(points), *sizes, *(changes.shape[a + 1] for a in rest)))
         return transpose(changes, [0, *(1 + np.argsort([*in_turn, *rest])).tolist()])
 
-    def _estimated_changes(self, points: Expr, importance: Expr, terms: PlateAxes, in_turn: Sequence[int]) -> Expr:
+    def _estimated_changes(self, points: Expr, importance: Expr, alternatives: Alternatives) -> Expr:
         """Return an unbiased estimate of `_changes`, from a few coupled alternatives."""
-        counterfactuals, self._lanes = self._counterfactuals(terms), alternatives.LANES
+        counterfactuals, self._lanes = alternatives.counterfactuals, alternatives.lanes
         check_limit(self.node, self._lanes, counterfactuals.work, limits.COUNTERFACTUAL_WORK)
-        lanes = Alternatives(self.plan.request.graph, self.node, counterfactuals, self.costs.influence, terms, in_turn)
-        changes, failures = lanes.changes(points, importance)
+        changes, failures = alternatives.changes(points, importance)
         self._refuse_state(counterfactuals, [changes, *failures])
-        self._record(lanes.flags, failures)
+        self._record(alternatives.flags, failures)
         self._work += self._lanes * counterfactuals.work + changes.size
         return changes
 
