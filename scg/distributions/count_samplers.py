@@ -12,7 +12,7 @@ from scg.ir.ops.routines import Routine, only_where, repeat
 from scg.ir.ops.special import log_gamma_density
 from scg.ir.smoothness import DISCONTINUOUS
 
-REJECTION_FROM = 10.0  # the least mean at which rejection is used
+_REJECTION_FROM = 10.0  # the least mean at which rejection is used
 
 
 def poisson_log_pmf(k: Array, rate: Array, log_rate: Array | None = None) -> Array:
@@ -47,7 +47,7 @@ def _poisson_attempt(_: Array, rate: Array, u: Array, used: Array) -> Sequence[A
 
 
 def _poisson(rate: Array, u: Array) -> Array:
-    large = rate >= REJECTION_FROM
+    large = rate >= _REJECTION_FROM
     return repeat(_poisson_attempt, large, _by_inversion(~large, u, np.exp(-rate), rate, 0.0) + 0 * rate, rate, u, 0.0)
 
 
@@ -73,7 +73,7 @@ def _binomial(n: Array, yes: Array, no: Array, u: Array) -> Array:
     """Draw the successes in n trials at the odds yes : no, by counting the rarer outcome."""
     rarer = np.minimum(yes, no)
     p, odds = where(rarer == 0, 0.0, rarer / (yes + no)), rarer / np.maximum(yes, no)
-    large, u = n * p >= REJECTION_FROM, where(yes > no, 1 - u, u)
+    large, u = n * p >= _REJECTION_FROM, where(yes > no, 1 - u, u)
     k = _by_inversion(~large, u, np.exp(n * np.log1p(-p)), n * odds, odds)
     k = only_where(large, _binomial_by_rejection, k, n, p, u, where(large, 1.0, 0.0))
     return where(yes > no, n - k, k) + 0 * p

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import scg
-from scg.distributions.count_couplings import binomial_beside, poisson_beside
+from scg.distributions.count_couplings import _position, binomial_beside, poisson_beside
 from scg.distributions.count_samplers import binomial_draw, poisson_draw
 from tests.support import DTYPES, assert_mean, assert_unbiased, compiled, evaluate, gradients, slope, verify_stages
 
@@ -66,7 +66,7 @@ def test_large_counts_stay_coupled_in_a_short_loop():
 
         g.cost("c", g.scan(step, 0.0, length=3)[0])
 
-    assert assert_unbiased(build, lambda t: 1.75e4 * t, samples=64) < 2e8  # on common noise, some 50 times that
+    assert assert_unbiased(build, lambda t: 1.75e4 * t, samples=64) < 1e8  # the least for whole numbers is 0.7e8
 
 
 def tangled(kind, estimator):
@@ -245,20 +245,27 @@ def test_an_alternative_that_breaks_a_requirement_is_an_error():
 
 
 @pytest.mark.parametrize("backend", ["native", "autograd"])
-def test_a_count_beside_another_has_its_own_distribution_and_stays_close(backend):
-    u = np.random.default_rng(0).random(40_000)
+def test_a_count_beside_another_is_at_the_same_quantile(backend):
+    u = np.random.default_rng(0).random(2000)
 
-    def assert_distributed(draws, distribution):
-        edges = distribution.ppf([0.02, 0.2, 0.5, 0.8, 0.98])
-        assert_mean(draws[:, None] <= edges, distribution.cdf(edges))
+    def assert_same_quantile(first, old, second, new):
+        level = old.cdf(first - 1) + _position(u) * old.pmf(first)
+        assert np.all((new.cdf(second - 1) <= level) & (level <= new.cdf(second)))
 
-    for rate in (400.5, 390.0, 900.0, 0.0):
-        first = poisson_draw(400.0, u)
-        second = evaluate(poisson_beside, rate, u, 400.0, first, backend=backend)
-        assert_distributed(second, stats.poisson(rate)) if rate else np.testing.assert_array_equal(second, 0)
-        assert rate != 400.5 or np.var(second - first) < 0.6  # about 20 on common noise
-    for n, p in ((501.0, 0.2), (490.0, 0.205), (510.0, 0.19), (100.0, 0.9)):
-        first = binomial_draw(500.0, 0.2, 0.8, u)
-        second = evaluate(binomial_beside, n, 3 * p, 3 - 3 * p, u, 500.0, 0.2, 0.8, first, backend=backend)
-        assert_distributed(second, stats.binom(int(n), p))
-        assert n != 501 or np.var(second - first) < 0.2
+    for old, rate in ((400.0, 400.5), (400.0, 381.0), (4.0, 5.9), (4.0, 2.1), (1e9, 1e9 + 900)):
+        first = poisson_draw(old, u)
+        second = evaluate(poisson_beside, rate, u, old, first, backend=backend)
+        assert_same_quantile(first, stats.poisson(old), second, stats.poisson(rate))
+    for old_n, old_p, n, p in ((500, 0.2, 501, 0.2), (500, 0.2, 100, 0.23), (0, 0.99, 900, 0.987), (20, 0.5, 13, 0.6)):
+        first = binomial_draw(1.0 * old_n, old_p, 1 - old_p, u)
+        arguments = (1.0 * n, 3 * p, 3 - 3 * p, u, 1.0 * old_n, old_p, 1 - old_p, first)
+        second = evaluate(binomial_beside, *arguments, backend=backend)
+        assert_same_quantile(first, stats.binom(old_n, old_p), second, stats.binom(n, p))
+
+
+def test_far_from_the_other_it_is_the_sampler_s_own():
+    u = np.random.default_rng(0).random(100)
+    for rate in (0.0, 900.0, np.nan):
+        np.testing.assert_array_equal(poisson_beside(rate, u, 400.0, poisson_draw(400.0, u)), poisson_draw(rate, u))
+    found = binomial_beside(50.0, 0.5, 0.5, u, 0.0, 0.0, 0.0, 0.0)  # as after the sampled path has stopped
+    np.testing.assert_array_equal(found, binomial_draw(50.0, 0.5, 0.5, u))

@@ -96,11 +96,11 @@ def may_refuse(program, truth, error):
 
 
 def coupling_in_short_loops(judge):
-    """Most programs take coupled alternatives and thin their counts, which their loops are too short to need."""
+    """Most programs take coupled alternatives and couple their counts, though they are too small to need it."""
 
     def patched(program, *args, **options):
         sizes = {"LANES": 1 + program.samples % 2, "MOST_EXACT": 0 if program.stride == 1 else 32}
-        with patch.multiple(alternatives, **sizes), patch.object(count_couplings, "REJECTION_FROM", 0.0):
+        with patch.multiple(alternatives, **sizes), patch.object(count_couplings, "LEAST_VARIANCE", 0.3):
             return judge(program, *args, **options)
 
     return patched

@@ -268,7 +268,9 @@ class Alternatives:
     def _pick(self, importances: Expr, total: Expr) -> tuple[Expr, Expr]:
         """Offer the lane its share of a step's candidates. Return its new total, and its pick or else their count."""
         count, frame = len(importances), self.node.scope[0]
-        numbers = Loop.of(self.loop).step * count + positions(count, -importances.ndim)
+        # The lanes take turns at each of a step's candidates, unless there is a lane for each of all.
+        stride = count if self.lanes >= self.loop.attr.planned_length * count else 1
+        numbers = Loop.of(self.loop).step * stride + positions(count, -importances.ndim)
         offered = where(numbers % self.lanes == self.lane, importances, 0.0)
         running = cumsum(offered, 0) if count > 1 else offered
         total = total + running[-1]
