@@ -18,7 +18,7 @@ class Estimator:
         name: What `print(s)` calls it.
         families: The classes of distributions that it is for. If it is empty, it is for all.
         pathwise: Whether derivatives pass through the draw itself. `loss` then adds to that, as a control variate does.
-        biased: Whether it is biased by design. Such a node may be followed by jumps.
+        biased: Whether it is biased by design, which `print(s)` marks. Such a node may be followed by jumps.
         order: 2 if it also gives second derivatives, through `log_weight`.
         uses_baseline: Whether `loss` reads `node.advantage` or calls `node.centred`.
         is_trained: Whether `loss` calls `node.train`. It then runs even if no gradient is wanted through the draw.

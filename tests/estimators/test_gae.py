@@ -49,7 +49,9 @@ def by_hand(drawn, baseline, discount, trace_decay):
 @pytest.mark.parametrize(("shape", "stops"), [((), False), ((), True), ((3,), False)])
 @pytest.mark.parametrize("settings", [(0.9, 0.6), (0.8, 0.0), (0.0, 1.0)])
 def test_it_is_the_textbook_s(baseline, shape, stops, settings):
-    s = compiled(control(scg.GAE(*settings), baseline, shape, stops), samples=SAMPLES, backend="autograd")
+    s = compiled(
+        control(scg.GAE(*settings), baseline, shape, stops), samples=SAMPLES, sampling="iid", backend="autograd"
+    )
     found = s.grad(seed=1)
     np.testing.assert_allclose([found["t"], found["w"]], by_hand(s.sample(seed=1), baseline, *settings), atol=1e-12)
 
@@ -57,7 +59,7 @@ def test_it_is_the_textbook_s(baseline, shape, stops, settings):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_compiled_and_with_the_critic_alone(dtype):
     build = control(scg.GAE(0.9, 0.6), "learned", stops=True)
-    s, alone = (compiled(build, dtype=dtype, samples=SAMPLES, wrt=wrt) for wrt in (None, ["w"]))
+    s, alone = (compiled(build, dtype=dtype, samples=SAMPLES, sampling="iid", wrt=wrt) for wrt in (None, ["w"]))
     found = s.grad(seed=1)
     np.testing.assert_allclose([found["t"], found["w"]], by_hand(s.sample(seed=1), "learned", 0.9, 0.6), rtol=1e-4)
     assert alone.grad(seed=1)["w"] == pytest.approx(found["w"], rel=1e-5)

@@ -100,8 +100,9 @@ class Alternatives:
                 if (axis is not None) == is_by_step
             ]
             if parts:
-                change = reshape(broadcast(sum(parts[1:], parts[0]), self._of_lanes(weight)), weight.shape)
-                weighted.append(absorbing_mul(weight, cast(change, FLOAT64)).reshape(-1, *self.cells))
+                change = cast(sum(parts[1:], parts[0]), FLOAT64)
+                change = absorbing_mul(weight if is_by_step else weight[:, None], change)
+                weighted.append(change.reshape(-1, *self.cells))
                 owners.append(owner.reshape(-1, *self.cells))
         by_owner = (-1 - len(self.cells), (len(table) * table.shape[1], *self.cells))
         sums = reshape(SCATTER.make(concatenate(weighted, 0), concatenate(owners, 0), attr=by_owner), table.shape)
@@ -170,9 +171,6 @@ class Alternatives:
         # An importance is only a guess. Without a floor, a poor one would leave a mean that no sample shows.
         mean = SUM.over(table, [0, 1]) / SUM.over(cast(table > 0, FLOAT64), [0, 1])
         return where(table > 0, table + _EVEN_SHARE * mean, 0.0)
-
-    def _of_lanes(self, x: Expr) -> tuple[int, ...]:
-        return self.lanes, x.size // (self.lanes * math.prod(self.cells)), *self.cells
 
     def _by_cell(self, change: Expr, links: Mapping[int, int], step_axis: int | None) -> Expr:
         """Return a term's change as (lane, step or 1, *cells)."""
