@@ -102,11 +102,13 @@ class Description:
         reached = (cost for cost in self.graph.downstream.of(node) if cost in self._selected)
         dropped = plan and own and not treatment.pathwise and plan.own_terms[node]
         estimator = f"{treatment.estimator} ({treatment.reason}{'; biased' * treatment.biased})"
+        lanes = own.reevaluation.lanes if own else 0
         no_baseline = "" if self.refusal else "none" if own and own.centring else "not needed"
         return {
             "DEPS": names(self.graph.deps.of(node)) or "none",
             "Q̂": names(reached, " + ") or "0",
             "estimator": visible(estimator) if treatment.estimator else "",
+            "coupling": f"{lanes} alternative paths, each from a step picked by its weight" if lanes else "",
             "baseline": treatment.baseline or no_baseline,
             "threshold": "; ".join(first_few(self._thresholds(node))),
             "analytic": self._closed_forms(node),

@@ -9,24 +9,22 @@ import numpy as np
 
 from scg import limits
 from scg.compiler.analysis.influence import aligned
+from scg.compiler.estimation.alternatives import Alternatives, PlateAxes, lane_count
 from scg.compiler.estimation.contribution import Reevaluation
+from scg.compiler.estimation.controls import continuous_in
 from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals, check_limit, entry
 from scg.compiler.estimation.downstream import DownstreamCosts
 from scg.compiler.transforms.differentiate import vjp
 from scg.errors import BiasError, GraphError
 from scg.graph.declarations import Stochastic, at_steps, stack_steps
 from scg.ir.expr import INT, Array, Expr, constant
-from scg.ir.flow import Flow, differentiable
-from scg.ir.ops.elementwise import exclude, outcome_mul, where
+from scg.ir.flow import Flow
+from scg.ir.ops.elementwise import outcome_mul, where
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.linalg import CHOLESKY
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.loops import Loop
-from scg.ir.ops.markers import PIN, STOCHASTIC, detach, placeholder
+from scg.ir.ops.markers import PIN, detach, placeholder
 from scg.ir.ops.shapes import broadcast, full, move_axis, pad_rank, reshape, transpose
-from scg.ir.ranges import find_ranges
-
-PlateAxes = dict[int, dict[int, int]]  # for each term by number, `Influence.plate_axes`
 
 
 class Reevaluator:
@@ -37,22 +35,28 @@ class Reevaluator:
         self._failures: list[Expr] = []
         self._overruns: list[tuple[Expr, Expr]] = []
         self._expectations: list[tuple[Expr, Expr]] = []
-        self._work = 0
+        self._work = self._lanes = 0
 
     def summary(self) -> Reevaluation:
-        return Reevaluation(self._failures, self._overruns, self._expectations, self._work)
+        return Reevaluation(self._failures, self._overruns, self._expectations, self._work, self._lanes)
 
-    def change(self, point: Expr, jointly: bool) -> Expr:
+    def change(self, point: Expr, jointly: bool, importance: Expr | None) -> Expr:
         node = self.node
         several, steps = point.ndim > node.expr.ndim, len(node.scope)
         points = point if several else pad_rank(point, node.expr.ndim)[None]
         groups: dict[frozenset[int], PlateAxes] = {}  # the terms, by the axes along which all elements can move at once
         for k, links in self._terms.items():
             groups.setdefault(frozenset(links), {})[k] = links
-        changes = [
-            self._changes(points, terms, [a for a in node.axes if a not in together and (a < steps or not jointly)])
-            for together, terms in groups.items()
-        ]
+        changes = []
+        for together, terms in groups.items():
+            in_turn = [a for a in node.axes if a not in together and (a < steps or not jointly)]
+            counterfactuals = self._counterfactuals(terms)
+            if importance is not None and (count := lane_count(node, len(points), in_turn, counterfactuals)):
+                graph, influence = self.plan.request.graph, self.costs.influence
+                alternatives = Alternatives(graph, node, counterfactuals, influence, terms, in_turn, count)
+                changes.append(self._estimated_changes(points, importance, alternatives))
+            else:
+                changes.append(self._changes(points, counterfactuals, terms, in_turn))
         total = sum(changes[1:], changes[0])
         return total if several else total[0]
 
@@ -99,9 +103,11 @@ class Reevaluator:
             raise GraphError(f"The {self.node} is pathwise, so its estimator cannot try other values.", self.node.site)
         return self.costs.influence.plate_axes(self.node, self.node.expr)
 
-    def _changes(self, points: Expr, terms: PlateAxes, in_turn: Sequence[int]) -> Expr:
+    def _changes(
+        self, points: Expr, counterfactuals: Counterfactuals, terms: PlateAxes, in_turn: Sequence[int]
+    ) -> Expr:
         """Return the change in some terms. Along the axes `in_turn` elements move one by one, and else together."""
-        node, ancestry, checks = self.node, self.plan.ancestry, self.plan.facts.checks
+        node = self.node
         sizes, ndim = [node.axes[a] for a in in_turn], node.stacked_ndim
         turns, place = math.prod(sizes), constant(0, INT)
         for a in in_turn:
@@ -115,10 +121,7 @@ class Reevaluator:
                 return where(place == k % turns, point, node.expr)
             return PIN.make(broadcast(point, node.expr.shape), k)
 
-        roots = [self.costs.influence.terms[k] for k in terms]
-        flags = [flag for flag in checks.violations if ancestry(flag) & ancestry.bits[node.name]]
-        counterfactuals = ancestry.counterfactuals([*roots, *flags], node)
-        count = len(points) * turns
+        roots, count = counterfactuals.roots[: len(terms)], len(points) * turns
         check_limit(node, count, counterfactuals.work, limits.COUNTERFACTUAL_WORK)
 
         def summarise(results: list[Expr]) -> list[Expr]:
@@ -130,12 +133,33 @@ class Reevaluator:
             return [sum(parts[1:], parts[0]), *results[len(roots) :]]
 
         changes, *failures = counterfactuals.each(count, value_at, summarise)
-        self._failures += [e.any() for e in failures]
-        self._overruns += [(old, new.any()) for old, new in zip(flags, failures) if old in checks.overruns]
+        self._record(counterfactuals.roots[len(terms) :], failures)
         self._work += min(count * counterfactuals.work, max(counterfactuals.work, CHUNK_WORK)) + changes.size
         rest = [a for a in range(ndim) if a not in in_turn]
         changes = reshape(changes, (len(points), *sizes, *(changes.shape[a + 1] for a in rest)))
         return transpose(changes, [0, *(1 + np.argsort([*in_turn, *rest])).tolist()])
+
+    def _estimated_changes(self, points: Expr, importance: Expr, alternatives: Alternatives) -> Expr:
+        """Return an unbiased estimate of `_changes`, from a few coupled alternatives."""
+        counterfactuals, self._lanes = alternatives.counterfactuals, alternatives.lanes
+        check_limit(self.node, self._lanes, counterfactuals.work, limits.COUNTERFACTUAL_WORK)
+        changes, failures = alternatives.changes(points, importance)
+        self._refuse_state(counterfactuals, [changes, *failures])
+        self._record(alternatives.flags, failures)
+        self._work += self._lanes * counterfactuals.work + changes.size
+        return changes
+
+    def _counterfactuals(self, terms: PlateAxes) -> Counterfactuals:
+        """Return these terms, and then the flags of the requirements, as a function of the node."""
+        ancestry, roots = self.plan.ancestry, [self.costs.influence.terms[k] for k in terms]
+        flags = [flag for flag in self.plan.facts.checks.violations if ancestry(flag) & ancestry.bits[self.node.name]]
+        return ancestry.counterfactuals([*roots, *flags], self.node)
+
+    def _record(self, flags: Sequence[Expr], failures: Sequence[Expr]) -> None:
+        """Note where the requirements fail at the other values."""
+        self._failures += [e.any() for e in failures]
+        overruns = self.plan.facts.checks.overruns
+        self._overruns += [(old, new.any()) for old, new in zip(flags, failures) if old in overruns]
 
     def _refuse_state(self, counterfactuals: Counterfactuals, results: Sequence[Expr]) -> None:
         for e in counterfactuals.copies_in(results)[1]:
@@ -150,21 +174,5 @@ class Reevaluator:
         """Return the terms that the node reaches by differentiable operations alone."""
         terms = self.costs.influence.terms
         flow = Flow([terms[k] for k in self._terms])
-        range_of = find_ranges(flow).__getitem__
-
-        def along(e: Expr, i: int) -> bool:
-            return e.op is not exclude or i == 1
-
-        moved = flow.downstream([self.node.expr], along)
-
-        def breaks(e: Expr) -> bool:
-            inputs = [i for i, source in flow.edges[e] if source in moved and along(e, i)]
-            if not inputs or e.op is STOCHASTIC:
-                return bool(inputs) and e.attr in self.plan.ancestry.bits
-            poles = [x for x in e.op.poles(e, range_of) if not range_of(x).excludes_zero]
-            rough = not moved.isdisjoint([*e.op.jumps(e, range_of), *poles])
-            rough |= e.op is CHOLESKY  # A relaxed draw may take the matrix through a singular one.
-            return rough or not all(differentiable(e, i) for i in inputs)
-
-        continuous = moved - flow.downstream(filter(breaks, moved), along)
+        continuous = continuous_in(flow, self.node.expr, lambda e: e.attr in self.plan.ancestry.bits)
         return {k: links for k, links in self._terms.items() if terms[k] in continuous}
