@@ -1,5 +1,6 @@
 """Tries each estimator and baseline on each node, and says which to use."""
 
+import contextlib
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ import numpy as np
 from scg.builder import Graph
 from scg.compiler.estimation.counterfactuals import work
 from scg.compiler.estimation.loss import critic_params
+from scg.compiler.transforms.sampling import SCHEMES
 from scg.diagnostics.comparison import Candidate, Comparison, Measurement, baseline_text
 from scg.diagnostics.measure import measure, warm_up
 from scg.diagnostics.shapley import SeededSources, ShapleyEffect, shapley_effects
@@ -22,6 +24,7 @@ from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import Settings, with_default_estimators, with_settings
 from scg.ir.expr import topological_order
 from scg.runtime.signature import Values, checked_positive
+from scg.runtime.tuning.tuner import AUTO
 from scg.surrogate import Surrogate, surrogate
 from scg.uncertainty.plain_sampling import slowdown
 
@@ -39,7 +42,7 @@ def compare(
     seed: int | None = None,
     seconds: float = 30.0,
 ) -> Comparison:
-    """Find which unbiased estimators and baselines give the most precise gradient for their time.
+    """Find which unbiased estimators, baselines and sampling schemes give the most precise gradient for their time.
 
     One node changes at a time, starting with the one that has the largest share of the variance. A change is advised
     only if it clearly lowers variance × time, and does so again when it is measured anew.
@@ -117,8 +120,11 @@ class _Comparer:
                 if better:
                     winners[node.name] = min(better, key=lambda pair: _rank(pair[0]))
             winner, best = self._confirm(winners, start, current)
+            rows += (schemes := list(self._schemes(start)))
         rows += [winner] * all(row is not winner for row in rows)
         notes = [f"Time ran out before {untried:,} of the {len(nodes):,} nodes: raise `seconds`."] * bool(untried)
+        if better_schemes := [row for row in schemes if _beats(row, winner)]:
+            notes.append(f"With the nodes as declared, {min(better_schemes, key=_rank).estimator} is better still.")
         if nodes and not found:
             notes.append("There are no shares: the gradient did not vary, or time ran out.")
         elif len(found) > 1 and repairs:
@@ -158,6 +164,10 @@ class _Comparer:
             return
         own = _described(start, node)
         yield Candidate(node.name, *own, current.measured, "in use"), None
+        if node.estimator is not None or not node.baseline.is_default:
+            keywords: dict[str, Any] = {"estimator": None} | ({} if node.baseline.is_default else {"baseline": "auto"})
+            with contextlib.suppress(Error):
+                yield Candidate(node.name, "the compiler's choice", "", *self._try({node.name: keywords})), keywords
         baselines = [NoBaseline(), MovingAverage(), *[LeaveOneOut()] * (self.original.samples > 1)]
         for name, estimator in ESTIMATORS.items():
             for baseline in baselines if estimator.uses_baseline else [Automatic()]:
@@ -208,7 +218,7 @@ class _Comparer:
     def _shapley_effects(self) -> dict[str, ShapleyEffect]:
         """Return each source's share of the gradient's variance, using a quarter of the time."""
         seeded = SeededSources(self.graph)
-        s = self._surrogate(seeded.graph)
+        s = self._surrogate(seeded.graph, "iid")
         warm_up(s, self.params, self.inputs)
 
         def gradient(source_seeds: np.ndarray) -> np.ndarray:
@@ -220,12 +230,19 @@ class _Comparer:
     def _changed(self, changes: Settings) -> Surrogate:
         """Compile the graph with these keywords on its nodes, where estimators are given by name."""
         settings = {
-            name: {**keywords, "estimator": ESTIMATORS[keywords["estimator"]]} for name, keywords in changes.items()
+            name: {**keywords, "estimator": ESTIMATORS.get(keywords["estimator"])} for name, keywords in changes.items()
         }
         return self._surrogate(with_settings(self.graph, settings))
 
-    def _surrogate(self, graph: FrozenGraph) -> Surrogate:
-        return variant(self.original, graph, self.original.samples, int(self.rng.integers(2**63)))
+    def _surrogate(self, graph: FrozenGraph, sampling: str = AUTO) -> Surrogate:
+        return variant(self.original, graph, self.original.samples, int(self.rng.integers(2**63)), sampling)
+
+    def _schemes(self, start: Surrogate) -> Iterator[Candidate]:
+        """Yield a row for each sampling scheme but the one in use, with the estimators as they are."""
+        for name in SCHEMES if self.original.samples > 1 else ():
+            if name != start.programs.request.sampling and time.monotonic() < self.deadline:
+                with contextlib.suppress(Error):
+                    yield Candidate(None, f'sampling="{name}"', "", self._measure(self._surrogate(self.graph, name)))
 
     def _measure(self, s: Surrogate) -> Measurement:
         warm_up(s, self.params, self.inputs)

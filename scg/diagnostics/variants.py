@@ -14,9 +14,9 @@ _SCORE = {"estimator": Score(), "baseline": "auto"}
 _LEAST_SAMPLES = 16
 
 
-def variant(s: Surrogate, graph: FrozenGraph, samples: int, seed: int = 0) -> Surrogate:
-    """Compile another graph for the parameters and costs of `s`, natively and with independent samples."""
-    return Surrogate(graph, samples, s.wrt, [cost.name for cost in s.request.costs], seed, "iid", "native")
+def variant(s: Surrogate, graph: FrozenGraph, samples: int, seed: int = 0, sampling: str = "iid") -> Surrogate:
+    """Compile another graph for the parameters and costs of `s`, natively."""
+    return Surrogate(graph, samples, s.wrt, [cost.name for cost in s.request.costs], seed, sampling, "native")
 
 
 def continuity_assumptions(graph: FrozenGraph) -> list[Expr]:

@@ -139,7 +139,7 @@ class _Run:
         arguments = s.signature.arguments(params, None)
         values = {name: np.asarray(arguments[name], like.dtype) for name, like in s.signature.params.items()}
         self.seed, self.history = stream_of(s.next_seed()), array.array("d")
-        self.schedule, self.retuning = s.schedule, Retuning(s.tuner, saved.arrays if saved else {})
+        self.retuning = Retuning(s.schedule, saved.arrays if saved else {})
         initial = initial_variables(self.retuning.tuned.programs, optimizer, values)
         if saved is not None:
             self.seed, values = saved.seed, saved.params
@@ -212,7 +212,7 @@ class _Run:
         """Hand the tuning and the moving averages back to the surrogate, and save the state before `step`."""
         self.retuning.tuned.programs.averages = self.runner.before(step).get(AVERAGES)
         if self.last_verified >= 0:
-            self.schedule.after_fit(self.retuning.tuned)
+            self.retuning.schedule.after_fit(self.retuning.tuned)
         self._save(step)
 
     def _save(self, step: int) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from scg.backends.base import Arguments
 from scg.compiler.transforms.sampling import SCHEMES
-from scg.runtime.tuning.schedule import Tuned, budget_at
-from scg.runtime.tuning.tuner import Budget, Options, Tuner, Tuning
+from scg.runtime.tuning.schedule import Schedule, Tuned, budget_at
+from scg.runtime.tuning.tuner import Options, Tuning
 
 _KEY = ("tuning",)
 _TRIAL_EVERY = 64  # steps at most, between two trials of steepness that are cheap beside them
@@ -17,8 +17,8 @@ _TRIAL_EVERY = 64  # steps at most, between two trials of steepness that are che
 class Retuning:
     """The tuning of one run. It is a function of the run's steps, so a resumed run gets the same."""
 
-    def __init__(self, tuner: Tuner, saved: Mapping[Any, np.ndarray]) -> None:
-        self._tuner, request = tuner, tuner.base.request
+    def __init__(self, schedule: Schedule, saved: Mapping[Any, np.ndarray]) -> None:
+        self.schedule, tuner, request = schedule, schedule.tuner, schedule.tuner.base.request
         self._nodes = sorted(node.name for node in request.graph.stochastic)
         self._settings = [request.samples, tuner.is_automatic, list(SCHEMES).index(request.sampling)]
         self._step: int | None = None  # at which the pilots last ran
@@ -36,9 +36,9 @@ class Retuning:
 
     def run(self, step: int, arguments: Arguments) -> Tuned:
         """Return the tuning from this step on."""
-        tuner, tuning = self._tuner, self.tuned.tuning
+        tuner, tuning = self.schedule.tuner, self.tuned.tuning
         if self._step is None:
-            tuning = tuner.tuned(arguments, Budget(calls=max(step, 1)))
+            tuning = self.schedule.at(arguments, max(step, 1)).tuning
         elif budget := budget_at(step):
             tuning = tuner.tuned(arguments, budget, tuning)
         if self._tries_often and step:

@@ -107,7 +107,9 @@ def test_inlining_detaches_all_but_pathwise_draws(estimator, detached):
 
 
 def test_batching_adds_the_axis_of_samples():
-    s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0), shape=3) ** 4), samples=5, sampling="iid")
+    s = compiled(
+        lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0), shape=3) ** 4), samples=5, sampling="iid"
+    )
     assert "f64[3] = noise" in s.stage("hoisted") and "f64[5, 3] = noise" in s.stage("batched")
 
 

@@ -30,7 +30,9 @@ def divergence(family, target, estimator=STICKING):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_variance_at_the_posterior(name, backend):
-    sticking, plain = (compiled(divergence(FAMILIES[name], 0.3, x), 0.3, backend=backend) for x in (STICKING, "pathwise"))
+    sticking, plain = (
+        compiled(divergence(FAMILIES[name], 0.3, x), 0.3, backend=backend) for x in (STICKING, "pathwise")
+    )
     assert np.abs(gradients(sticking, 5)).max() < 1e-10 < gradients(plain, 5).std()
 
 

@@ -47,7 +47,9 @@ KINDS = pytest.mark.parametrize("kind", [relu, relu_of_array])
 
 def after_a_draw(f, at=0.3, estimator=None, **options):
     options = {"samples": 4096, "backend": "autograd", **options}
-    return compiled(lambda g, t: g.cost("c", f(g.stochastic("x", scg.Normal(t, 1.0), estimator=estimator))), at, **options)
+    return compiled(
+        lambda g, t: g.cost("c", f(g.stochastic("x", scg.Normal(t, 1.0), estimator=estimator))), at, **options
+    )
 
 
 def of_the_parameter(f, at=0.3):
@@ -141,7 +143,9 @@ def test_estimate_finds_out_that_it_saturates():
     softsign = in_two_pieces("added_softsign", lambda x: x / (1 + np.abs(x)), lambda y, x: (1 + np.abs(x)) ** -2)
     for step in (softsign, lambda x: elu(x + 1) - elu(x)):
         with pytest.warns(UserWarning, match="is so steep"):
-            after_a_draw(lambda x, step=step: step(1e7 * x) + x**2, estimator="pathwise", samples=64).estimate(repeats=20)
+            after_a_draw(lambda x, step=step: step(1e7 * x) + x**2, estimator="pathwise", samples=64).estimate(
+                repeats=20
+            )
 
 
 @KINDS

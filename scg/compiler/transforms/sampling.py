@@ -169,7 +169,7 @@ class Stratified(_InPairs):
         inside = fraction(mix(order, point) >> 12)
         tail = broadcast((cast(cast(stratum >> 1, INT), FLOAT64) + inside) / strata, (pairs, 2, e.size))
         if kind == "normal":
-            return special.ndtri(cast(tail, dtype)) * where(stratum & 1, -1.0, 1.0).astype(dtype)
+            return cast(special.ndtri(tail) * where(stratum & 1, -1.0, 1.0), dtype)
         return _downcast(where(stratum & 1, np.minimum(1 - tail, 1 - 2.0**-53), tail), dtype)
 
     def leave_one_out_sum(self, x: Expr) -> Expr:

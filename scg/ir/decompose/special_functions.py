@@ -24,6 +24,16 @@ from scg.ir.ops.special import ASYMPTOTIC_FROM, BERNOULLI, LOG_SQRT_2PI, digamma
 
 _ERFCX_CENTRE = 3.75
 _SQRT_HALF = math.sqrt(0.5)
+# A least-squares fit of −Φ⁻¹(p) / x, in x = √(−log p) − √(log 2), at 60 Chebyshev points of log √(−log p).
+_QUANTILE_ABOVE = (
+    2.0869049285023022, 8.090385270282775, 12.816790413531628, 10.866348858257217, 5.438536824397895,
+    1.6657453286420811, 0.3087228633621859, 0.03250256044807224, 0.001732487145504457, 3.901905812053044e-05,
+    2.5805787336486583e-07,
+)  # fmt: skip
+_QUANTILE_BELOW = (
+    1.0, 4.108732188577854, 6.906769196704548, 6.202240447657314, 3.2714989147521187, 1.0494393831817965,
+    0.2026351190506721, 0.02205731166865489, 0.001202861689477189, 2.7439036342743196e-05, 1.824740453829938e-07,
+)  # fmt: skip
 
 # --- the gamma function
 
@@ -166,7 +176,10 @@ def _near_median(excess: Array, otherwise: Array) -> Array:
 
 
 def ndtri(p: Array) -> Array:
-    z = _tail_quantile(np.log(np.minimum(p, 1 - p)))
+    """A float's logarithm is above −745, so one rational function covers all tails, several times faster."""
+    tail = np.minimum(p, 1 - p)
+    x = np.sqrt(-np.log(tail)) - math.sqrt(math.log(2))
+    z = where(tail == 0, np.inf, x * fma_polynomial(x, _QUANTILE_ABOVE) / fma_polynomial(x, _QUANTILE_BELOW))
     return _near_median(p - 0.5, where(p < 0.5, -z, z))
 
 

@@ -66,13 +66,15 @@ class Size(NamedTuple):
 class Pilot:
     """A program that is built when it first runs. It is interpreted if compiling would take longer than its `runs`."""
 
-    def __init__(self, build: Callable[[], list[Expr]], size: Size, samples: int, runs: int = 1) -> None:
+    def __init__(
+        self, build: Callable[[], list[Expr]], size: Size, samples: int, runs: int = 1, analysis_time: float = 3e-4
+    ) -> None:
         self._build, self.samples, self._programs = build, samples, dict[bool, Program]()
         self._results: list[Expr] = []
-        self.compiled_time = runs * size.call_time(samples)
-        interpreted, compiled = runs * size.interpreted_time(samples), size.compile_time + self.compiled_time
-        self._is_interpreted = interpreted < compiled
-        self.time = size.operations * _TO_BUILD + min(interpreted, compiled)
+        self.compiled_time = runs * size.call_time(samples) + analysis_time  # once it is compiled
+        interpreted = runs * size.interpreted_time(samples) + analysis_time
+        self._is_interpreted = interpreted < size.compile_time + self.compiled_time
+        self.time = size.operations * _TO_BUILD + min(interpreted, size.compile_time + self.compiled_time)
 
     def __call__(self, arguments: Arguments, is_frequent: bool = False) -> list[np.ndarray]:
         """Return the rows in float64. A pilot that `is_frequent` is compiled in any case."""

@@ -1,6 +1,6 @@
 """Decides when the pilots run: for a seeded call, along a sequence of calls, and along the steps of `fit`."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ from scg.errors import Error
 from scg.runtime.programs import Programs
 from scg.runtime.tuning.tuner import Budget, Options, Tuner, Tuning
 
-_FIRST_RETUNING = 32  # calls
+_FIRST_RETUNING, _PATIENT = 32, 2048  # calls. After the second, a pilot may take as long as before a first gradient.
 _CHECKED_EVERY = 16  # calls, for a jump in the parameters
 _JUMP, _DRIFT = 0.25, 0.05  # relative changes: that outdate coefficients, and a trial of steepness
+_MOST_REMEMBERED = 2**20  # elements of a call's arguments
 _SMALL = 16  # elements of an input that may be a setting, such as a temperature, and not a batch of data
 
 
@@ -33,7 +34,7 @@ def budget_at(call: int) -> Budget | None:
     """Return what the pilots may take before this call or step, from 0. They run at growing intervals."""
     if call and (call < _FIRST_RETUNING or call & (call - 1)):
         return None
-    return Budget(0.25 * (call.bit_length() % 2), call) if call else Budget()
+    return Budget(min(call / _PATIENT, 1) * (call.bit_length() % 2), call) if call else Budget()
 
 
 class Schedule:
@@ -45,11 +46,13 @@ class Schedule:
     def __init__(self, tuner: Tuner, defaults: Arguments) -> None:
         self.tuner, self._defaults = tuner, defaults
         params = {param.name for param in tuner.base.request.graph.params}
-        self._settings = [name for name, x in defaults.items() if name in params or (x.size <= _SMALL and x.dtype.kind == "f")]
+        self._settings = [
+            name for name, x in defaults.items() if name in params or (x.size <= _SMALL and x.dtype.kind == "f")
+        ]
         self.latest: Tuned | None = None  # of the calls with no seed
         self._described: Tuned | None = None
         self._declared: Tuned | None = None
-        self._seeded: tuple[Arguments, Tuned] | None = None
+        self._last: tuple[Hashable, Arguments, Tuned] | None = None
         self._calls = self._next_look = self._jumps = 0
         self._checked_at = self._tried_at = dict[Hashable, Any]()
 
@@ -67,7 +70,19 @@ class Schedule:
 
     def at(self, arguments: Arguments, calls: int = 1) -> Tuned:
         """Return the best tuning for so many calls at these arguments. It has no history."""
-        return Tuned.of(self.tuner, self.tuner.tuned(arguments, Budget(calls=calls)))
+        return self._remembered(calls, arguments, lambda: self.tuner.tuned(arguments, Budget(calls=calls)))
+
+    def _remembered(self, purpose: Hashable, arguments: Arguments, tune: Callable[[], Tuning]) -> Tuned:
+        """Return what `tune` gives, or gave the last time if that was for the same purpose and values."""
+        last, given = self._last, [name for name, x in self._defaults.items() if arguments[name] is not x]
+        if last and last[0] == purpose:
+            known = {**self._defaults, **last[1]}
+            if all(np.array_equal(arguments[name], known[name]) for name in {*given, *last[1]}):
+                return last[2]
+        tuned = Tuned.of(self.tuner, tune())
+        if sum(self._defaults[name].size for name in given) <= _MOST_REMEMBERED:
+            self._last = purpose, _copied(arguments, given), tuned
+        return tuned
 
     # --- with a seed
 
@@ -86,15 +101,11 @@ class Schedule:
 
     def seeded(self, arguments: Arguments) -> Tuned:
         """Return the tuning of a seeded call. Its pathwise gradient stays the slope of its value."""
-        tuner, last = self.tuner, self._seeded
         if all(arguments[name] is x for name, x in self._defaults.items()):
             return self.declared()
-        programs = self.for_a_seeded_value()
-        if not (programs.request.critics or tuner.may_be_steep):
+        if not (self.for_a_seeded_value().request.critics or self.tuner.may_be_steep):
             return self.declared()
-        if last is None or not all(np.array_equal(arguments[name], x) for name, x in last[0].items()):
-            last = self._seeded = _copied(arguments, self._defaults), Tuned.of(tuner, self._moved(arguments))
-        return last[1]
+        return self._remembered("seeded", arguments, lambda: self._moved(arguments))
 
     def _moved(self, arguments: Arguments) -> Tuning:
         """Carry the declared tuning over to other arguments. Critics that are not fitted again there could hurt."""
@@ -133,7 +144,8 @@ class Schedule:
             budget, tuning = (Budget(calls=call), tuning) if is_rare else (budget, tuning._replace(coefficients={}))
         if is_steep and tuning and _has_moved(arguments, self._tried_at, self._settings, _DRIFT):
             tuning, self._tried_at = tuner.with_steepness(arguments, tuning, True), _copied(arguments, self._settings)
-        tuning = tuner.tuned(arguments, budget, tuning) if budget else tuning
+        if budget:
+            tuning = tuner.tuned(arguments, budget, tuning) if tuning else self.at(arguments).tuning
         assert tuning
         if not self.latest or tuning is not self.latest.tuning:
             self._tried_at = self._tried_at or _copied(arguments, self._settings if is_steep else ())

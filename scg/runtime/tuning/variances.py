@@ -23,15 +23,15 @@ def variance(x: np.ndarray) -> float:
     return 0.0 if found <= 1e-13 * np.square(x).mean(0).sum() else found
 
 
-def fit_controls(plain: Rows, controls: Sequence[Rows], in_pairs: bool) -> ControlFit:
-    """Return the coefficients with the least variance, for the samples one by one or in their antithetic pairs.
+def fit_controls(plain: Rows, controls: Sequence[Rows], group: int) -> ControlFit:
+    """Return the coefficients with the least variance, for the means of groups of so many samples in a row.
 
     Parameters have different units, and optimisers scale each by itself. So each counts by its relative change.
     """
 
     def averaged(x: np.ndarray) -> np.ndarray:
-        x = (x[0::2] + x[1::2]) / np.sqrt(2) if in_pairs else x
-        return ((x - x.mean(0)) / np.sqrt(len(x))).ravel()
+        x = _group_sums(x, group)
+        return ((x - x.mean(0)) / np.sqrt(max(len(x) - 1, 1) * group)).ravel()
 
     noisy = [k for k, x in enumerate(plain) if variance(x)]
     before = np.array([variance(plain[k]) for k in noisy])
@@ -52,12 +52,16 @@ def fit_controls(plain: Rows, controls: Sequence[Rows], in_pairs: bool) -> Contr
     return fits[is_worthwhile(fits[1].variance, fits[0].variance)]
 
 
-def cancels_by_chance(rows: np.ndarray) -> bool:
-    """Whether a gradient takes a few values, and all antithetic pairs have the same sum.
+def _group_sums(rows: np.ndarray, group: int) -> np.ndarray:
+    return rows.reshape(len(rows) // group, group, rows.shape[1]).sum(1)
 
-    A step at the very centre of a draw does that. Next to it, the pairs' variance would rest on rare events.
+
+def cancels_by_chance(rows: np.ndarray, group: int) -> bool:
+    """Whether a gradient takes a few values, and yet all groups of samples have the same sum.
+
+    A step at the very centre of a draw does that to antithetic pairs. Next to it, their variance rests on rare events.
     """
-    return 1 < len(np.unique(rows, axis=0)) < len(rows) // 4 and not variance(rows[0::2] + rows[1::2])
+    return not variance(_group_sums(rows, group)) and 1 < len(np.unique(rows, axis=0)) < len(rows) // 4
 
 
 def is_worthwhile(new: float, old: float) -> bool:
