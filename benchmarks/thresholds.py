@@ -13,26 +13,20 @@ import time
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from scipy.stats import gmean
 
 import scg
+from benchmarks.precision import compiled, distances, flat, measure
 from benchmarks.threshold_models import SIZES
-from benchmarks.timing import median_times, print_row
+from benchmarks.timing import print_row
 
 SAMPLES, REPEATS, STEP = 1024, 200, 0.02
 MODELS = {make.__name__: make for make in SIZES}
 COLUMNS = "Model", "Slope in", "scg", "Differences", "Agree", "ms", "Variance × time", "Gain"
 
 
-def compiled_gradient(model):
-    """Return a call that gives scg's gradient as a vector, in the order of the parameters' names."""
-    g = scg.Graph()
-    model.declare(g, {name: g.param(name, value) for name, value in model.params.items()})
-    s = scg.surrogate(g, samples=SAMPLES, seed=0)
-    return lambda: np.hstack([slope for _, slope in sorted(s.grad().items())])
-
-
 def coupled_differences(model):
-    """Return the same call for central differences. All the shifted runs share one set of draws."""
+    """Return a call that gives central differences by name. All the shifted runs share one set of draws."""
     centre, unflatten = ravel_pytree(model.params)
     points, seeds = np.vstack([np.diag(sign * STEP * centre) + centre for sign in (1, -1)]), itertools.count()
 
@@ -42,9 +36,9 @@ def coupled_differences(model):
             return model.simulate(unflatten(point), jax.random.key(seed), SAMPLES).mean(dtype=float)
 
         up, down = jax.vmap(mean_cost)(points).reshape(2, -1)
-        return (up - down) / (2 * STEP * centre)
+        return unflatten((up - down) / (2 * STEP * centre))
 
-    return lambda: np.asarray(slopes(next(seeds)))
+    return lambda: jax.block_until_ready(slopes(next(seeds)))
 
 
 def slope_names(params):
@@ -58,16 +52,15 @@ def slope_names(params):
 def compare(title, model, clock):
     """Print a row for each slope, or the reason for a refusal. Return the gains."""
     try:
-        calls = {"scg": compiled_gradient(model), "differences": coupled_differences(model)}
-        draws = np.array([[call() for _ in range(REPEATS)] for call in calls.values()])
+        calls = {"scg": compiled(model, SAMPLES).grad, "differences": coupled_differences(model)}
+        found = measure(calls, REPEATS, clock).values()
     except scg.Error as error:
         print_row(title, f"Refused: {' '.join(str(error).split())}")
         return []
-    seconds = np.array(list(median_times(calls, clock=clock).values()))
-    means, variances = draws.mean(1).T, draws.var(1, ddof=1).T
+    seconds = np.array([x.seconds for x in found])
+    means, variances = (np.transpose([flat(getattr(x, moment)) for x in found]) for moment in ("mean", "variance"))
     errors, prices = np.sqrt(variances / REPEATS), variances * seconds
-    for name, mean, error, price in zip(slope_names(model.params), means, errors, prices):
-        distance = abs(mean[0] - mean[1]) / np.hypot(*error)
+    for name, mean, error, price, distance in zip(slope_names(model.params), means, errors, prices, distances(*found)):
         print_row(
             title,
             name,
@@ -94,7 +87,7 @@ def main(arguments=None):
             for size in SIZES[make]:
                 gains += compare(f"{make.__name__}, {size}", make(size), clock)
     if gains:
-        print(f"\nThe geometric mean of the gains is {np.exp(np.log(gains).mean()):.3g}, without any refused model.")
+        print(f"\nThe geometric mean of the gains is {gmean(gains):.3g}, without any refused model.")
 
 
 if __name__ == "__main__":

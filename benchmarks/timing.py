@@ -11,8 +11,8 @@ def seconds(call, clock=time.perf_counter):
     return clock() - start
 
 
-def median_times(calls, rounds=3, budget=0.1, clock=time.perf_counter):
-    """Return each call's median seconds. The calls take turns, for `budget` seconds each in every round."""
+def all_times(calls, rounds=3, budget=0.1, clock=time.perf_counter):
+    """Return the seconds of each run of each call. The calls take turns, for `budget` seconds each in every round."""
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -20,7 +20,12 @@ def median_times(calls, rounds=3, budget=0.1, clock=time.perf_counter):
             end = time.perf_counter() + budget
             while time.perf_counter() < end:
                 times[name].append(seconds(call, clock))
-    return {name: np.median(values) for name, values in times.items()}
+    return times
+
+
+def median_times(calls, rounds=3, budget=0.1, clock=time.perf_counter):
+    """Return each call's median seconds."""
+    return {name: np.median(values) for name, values in all_times(calls, rounds, budget, clock).items()}
 
 
 def print_row(*cells):
