@@ -38,7 +38,7 @@ def critic_rows(calls: Calls, samples: int, critics: Sequence[Critic]) -> list[E
     """Return for each critic its Q̂, which steps are taken, its states and its surprises."""
     values: list[Expr] = []
     for critic in critics:
-        values += [critic.downstream.cost, *map(critic.stacked, [1.0, *critic.states, *critic.deviations])]
+        values += [critic.target, *map(critic.stacked, [1.0, *critic.states, *critic.deviations])]
     return _rows(calls, samples, Sampling(), _inlined(calls, values, {}))
 
 

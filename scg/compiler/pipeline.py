@@ -52,7 +52,7 @@ def lower(request: Request, like: "Stages | None" = None) -> "Stages":
     batched = hoisted.then(batch)
     differentiated = batched.then(differentiate)
     packed = differentiated.then(pack)
-    return Stages(*early, plan, loss, outputs, inlined, ties, hoisted, batched, differentiated, packed)
+    return Stages._make([*early, plan, loss, outputs, inlined, ties, hoisted, batched, differentiated, packed])
 
 
 class Stage(Generic[Value]):

@@ -115,6 +115,7 @@ class Description:
             "local": "each row of a cost draws its own projection of it" * (node in self._drawn_locally),
             "control": "; ".join(self._controls(node)),
             "credit": self._downstream_axes(node),
+            "mask": "the elements that a sample discards get no score" * bool(own and own.is_masked),
             "dropped": "the zero-mean score of its own log_prob in the costs" if dropped else "",
         }
 

@@ -120,10 +120,16 @@ def with_horizons(graph: FrozenGraph, horizons: Mapping[Hashable, int]) -> Froze
 
     Shapes are static, so a loop with no length has room for some steps: its horizon, which grows when needed.
     """
+    return transformed(graph, {}, new_loop_ids(graph, horizons))
+
+
+def new_loop_ids(graph: FrozenGraph, horizons: Mapping[Hashable, int] | None = None) -> dict[LoopId, LoopId]:
+    """Return an id of its own for a copy of each loop, with these horizons if it has no length."""
     ids: dict[Any, LoopId] = {}
     for old in sorted(graph.scopes, key=lambda loop_id: len(graph.scopes[loop_id])):
-        ids[old] = dataclasses.replace(old, length=horizons.get(old.horizon, old.length), parent=ids.get(old.parent))
-    return transformed(graph, {}, ids)
+        length = (horizons or {}).get(old.horizon, old.length)
+        ids[old] = dataclasses.replace(old, length=length, parent=ids.get(old.parent))
+    return ids
 
 
 def with_stopped_params(graph: FrozenGraph, values: Mapping[str, Array]) -> FrozenGraph:

@@ -124,7 +124,7 @@ class Influence:
 
     def __init__(self, terms: Sequence[Expr], flow: Flow | None = None, random: Collection[Expr] | None = None) -> None:
         """It is found for the `random` expressions: by default, all that differ between samples."""
-        self.terms, flow = terms, flow or Flow(terms)
+        self.terms, self.flow = terms, (flow := flow or Flow(terms))
         random = flow.random() if random is None else random
         self.reach: dict[Expr, DownstreamTerms] = {}
         for k, term in enumerate(terms):

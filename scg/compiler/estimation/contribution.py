@@ -37,3 +37,4 @@ class Contribution(NamedTuple):
     sums: Sequence[DecayingSum]  # its state between calls
     auxiliary: Sequence[Expr]  # objectives that train the parameters which no cost uses
     has_own_noise: bool  # besides the node's draw
+    is_masked: bool = False  # whether the elements that a sample discards get no score

@@ -12,39 +12,25 @@ import math
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from scg.compiler.analysis.influence import union
+from scg.compiler.analysis.influence import DownstreamTerms, union
 from scg.compiler.estimation.downstream import DownstreamCost, DownstreamCosts
+from scg.compiler.estimation.features import Features, Surprise
 from scg.compiler.estimation.images import CompilersScore
-from scg.compiler.estimation.moments import has_moments, mean_of
 from scg.compiler.estimation.sample_site import zero_with_slope_of
-from scg.distributions.base import family
-from scg.distributions.discrete import Categorical
 from scg.graph.declarations import Scope, Stochastic, stack_steps
-from scg.ir.decompose.formulas import standardised, upcast
-from scg.ir.expr import BITS, Array, Expr, Shape, argument, constant
-from scg.ir.ops.elementwise import as_expr, cast, minimum, where
+from scg.ir.expr import Array, Expr, argument, constant
+from scg.ir.ops.elementwise import minimum, where
 from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.loops import AT_STEP, Loop
 from scg.ir.ops.markers import detach
 from scg.ir.ops.reductions import cumsum
-from scg.ir.ops.shapes import broadcast, reshape, squeezed
+from scg.ir.ops.shapes import broadcast
 
 MOST_ROWS = 256  # of coefficients. In a longer loop, neighbouring steps share a row.
 _MOST_CRITICS = 8
-_MOST_PER_ARRAY, _MOST_FEATURES = 8, 16  # of states, and of surprises. A larger array is summed along its axes.
 _MOST_PRODUCTS = 32  # of two states, and of a state and a surprise
-
-
-class Surprise(NamedTuple):
-    """A draw less its mean given all that precedes it, and that mean. Each is features in the shape of a step's Q̂."""
-
-    node: Stochastic
-    deviations: list[Expr]
-    means: list[Expr]
 
 
 def basis(states: Sequence[Array], surprises: int) -> tuple[list[Array], list[Array]]:
@@ -73,6 +59,7 @@ class Critic:
     number: int
     nodes: Sequence[Stochastic]
     downstream: DownstreamCost
+    target: Expr  # the part of Q̂ that it predicts
     states: Sequence[Expr]
     surprises: Sequence[Surprise]
 
@@ -96,13 +83,13 @@ class Critic:
     def coefficients(self) -> Expr:
         values, slopes = basis([0.0] * len(self.states), len(self.deviations))
         width = 3 * len(self.states) + len(values) + len(slopes) * len(self.deviations)
-        cost = self.downstream.cost
+        cost = self.target
         shape = (math.ceil(self.steps / self.steps_per_row), width)
         return argument(cost.context, ("coefficients", "critic", self.number), shape, cost.dtype)
 
     def stacked(self, x: Array) -> Expr:
-        """Return the values at all steps of a feature, in the shape of Q̂."""
-        cost = self.downstream.cost
+        """Return the values at all steps of a feature, in the shape of the target."""
+        cost = self.target
         x = x if isinstance(x, Expr) else constant(x, cost.dtype)
         return stack_steps(broadcast(x, cost.shape[len(self.scope) :]), self.scope)
 
@@ -149,64 +136,17 @@ def find_critics(costs: DownstreamCosts, varying: Collection[Expr]) -> list[Crit
 
 
 def _critic(costs: DownstreamCosts, number: int, nodes: list[Stochastic]) -> Critic:
-    graph, first, scope = costs.plan.request.graph, nodes[0], nodes[0].scope
+    first, steps = nodes[0], len(nodes[0].scope)
+
+    def cost_of(reach: DownstreamTerms) -> Expr:
+        cost = costs.influence.cost_to_go(reach, first.stacked_shape)
+        assert cost is not None
+        return broadcast(cost, first.stacked_shape[:steps] + cost.shape[steps:])
+
     reach = union(costs.influence.regions(node, pool=False) for node in nodes)
-    cost = costs.influence.cost_to_go(reach, first.stacked_shape)
-    assert cost is not None
-    cost = broadcast(cost, first.stacked_shape[: len(scope)] + cost.shape[len(scope) :])
-    cells, reaching = cost.shape[len(scope) :], costs.influence.reach
-
-    carries = [e for frame in scope[-1:] for e in Loop.of(frame.loop).carries if e.dtype != BITS]
-    before = graph.flow.upstream(node.expr for node in nodes) if scope else set()
-    earlier = [x.expr for x in graph.stochastic if not x.scope and x.expr in before and x.expr.size <= _MOST_PER_ARRAY]
-    known = [e for e in carries if e in reaching] + [e for e in earlier if e in reaching]
-    states = [x for e in known for x in _features(e, cells)]
-
-    surprises, room = [], _MOST_FEATURES
-    others = [x for x in graph.stochastic if x.scope == scope and x not in nodes and x.expr in reaching]
-    for node in [*nodes, *others]:
-        if (pair := _draw_and_mean(node)) is not None:
-            # Rounding must not reach the difference: counts are taken in float64, and a location is undone exactly.
-            deviation = upcast(pair[0]) - upcast(pair[1]) if node.distribution.discrete else standardised(*pair, None)
-            found = Surprise(node, *(_features(e, cells, node in nodes) for e in (deviation, pair[1])))
-            if 0 < len(found.deviations) <= room:
-                surprises.append(found)
-                room -= len(found.deviations)
-    return Critic(number, nodes, DownstreamCost(cost, reach), states[:_MOST_FEATURES], surprises)
-
-
-def _draw_and_mean(node: Stochastic) -> tuple[Expr, Expr] | None:
-    """Return a draw as floats, and its mean. A class is taken as its one-hot vector."""
-    d: Any = node.distribution
-    dtype = node.log_prob.dtype
-    if node.estimator is not None and node.estimator.has_own_draw:
-        return None
-    if isinstance(node.estimator, CompilersScore) and node.is_image:
-        return None if node.estimator.mean is None else (node.expr, broadcast(node.estimator.mean, node.expr.shape))
-    if family(d) is Categorical and not d.is_users_own and d.classes <= _MOST_PER_ARRAY:
-        one_hot = cast(node.expr[..., None] == np.arange(d.classes), dtype)
-        return one_hot, broadcast(cast(as_expr(d.probs), dtype), one_hot.shape)
-    return (cast(node.expr, dtype), mean_of(d, node.expr)) if has_moments(d) else None
-
-
-def _features(e: Expr, cells: Shape, is_aligned: bool = False) -> list[Expr]:
-    """Return a few arrays that broadcast to the cells of Q̂, and sum up e.
-
-    An array that `is_aligned` starts with the cells' axes. Of any other, the first or last axes are taken for those if
-    their sizes fit. A wrong guess only makes a poor feature.
-    """
-    x: Array = cast(e, e.context.dtype)
-    plates = squeezed(cells)
-    if not is_aligned:
-        x = reshape(x, squeezed(x.shape))
-        if plates and x.shape[: len(plates)] != plates and x.shape[-len(plates) :] == plates:
-            x = np.moveaxis(x, range(-len(plates), 0), range(len(plates)))
-        fits = x.shape[: len(plates)] == plates
-        x = reshape(x, (cells if fits else (1,) * len(cells)) + x.shape[len(plates) * fits :])
-    kept = [a for a, size in enumerate(cells) if size != 1]
-    rest = [a for a in range(x.ndim) if a not in kept]
-    while math.prod(x.shape[a] for a in rest) > _MOST_PER_ARRAY:
-        x = x.sum(max(rest, key=x.shape.__getitem__), keepdims=True)
-    shape = tuple(x.shape[a] if a in kept else 1 for a in range(len(cells)))
-    table = reshape(np.transpose(x, rest + kept), (math.prod(x.shape[a] for a in rest), *shape))
-    return list(table) if e.size else []
+    # Agents that interact have costs of their own in the same step at most. The rest is common to them all.
+    common = {region: bits for region, bits in reach.items() if all(link.axis < steps for link in region)}
+    is_brief = all(any(x.axis == steps - 1 and not x.later for x in region) for region in reach.keys() - common)
+    target = cost_of(common if common and is_brief else reach)
+    features = Features(costs, nodes, target.shape[steps:])
+    return Critic(number, nodes, DownstreamCost(cost_of(reach), reach), target, features.states(), features.surprises())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from scg.compiler.analysis.influence import DownstreamTerms, Influence, separate_axes
 from scg.compiler.analysis.terms import split_terms
+from scg.compiler.estimation.masks import kept_elements
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.vimco import ImportanceBounds
 from scg.graph.declarations import Stochastic
@@ -38,6 +39,16 @@ class DownstreamCosts:
 
     def reaches_a_cost(self, node: Stochastic) -> bool:
         return bool(self.influence.reach.get(node.expr))
+
+    def kept(self, node: Stochastic) -> Expr | None:
+        """Return the mask of `kept_elements`, if the node's estimator is the compiler's choice."""
+        if node.estimator is not None or not node.baseline.is_default or self.plan.request.order > 1:
+            return None
+        return kept_elements(self.influence.flow, self._terms, self.plan.ancestry, node)
+
+    @cached_property
+    def _terms(self) -> set[Expr]:
+        return set(self.influence.terms)
 
     def plain(self, node: Stochastic) -> DownstreamCost:
         """Return the sum of exactly the terms that each element can influence."""

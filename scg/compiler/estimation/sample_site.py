@@ -97,6 +97,7 @@ class _Site(SampleSite):
         self._sums: list[DecayingSum] = []
         self._auxiliary: list[Expr] = []
         self._noise: Noise | None = None
+        self._is_masked = False
         self._reevaluator = Reevaluator(costs, node)
 
     def finished(self, terms: list[Expr], log_weight: Expr | None = None) -> Contribution:
@@ -106,7 +107,15 @@ class _Site(SampleSite):
         has_own_noise = self._noise is not None or reevaluation.lanes > 0
         downstream = self._downstream or (None if self._plan.choices[self._node].estimator.pathwise else self._plain)
         return Contribution(
-            terms, log_weight, downstream, self._centring, reevaluation, self._sums, self._auxiliary, has_own_noise
+            terms,
+            log_weight,
+            downstream,
+            self._centring,
+            reevaluation,
+            self._sums,
+            self._auxiliary,
+            has_own_noise,
+            self._is_masked,
         )
 
     # --- at one step
@@ -142,7 +151,9 @@ class _Site(SampleSite):
 
     @cached_property
     def advantage(self) -> Expr:
-        return self.centre()
+        advantage, kept = self.centre(), self._costs.kept(self._node)
+        self._is_masked = kept is not None
+        return advantage if kept is None else where(stack_steps(kept, self._node.scope), advantage, 0.0)
 
     def centre(self) -> Expr:
         """Record Q̂ and the node's baseline in the contribution, and return their difference."""

@@ -1,5 +1,6 @@
 """Fits a critic's coefficients to a pilot's samples, by least squares from the last step to the first."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from scg.compiler.estimation.critics import Critic, basis, confined
 
 _HELD_OUT = 4  # One sample in so many is kept from the fit, to judge it.
-_POOLED = 12  # blocks of steps. A fit for each step is tried too, which suits costs that a critic explains well.
+_BLOCKS = (12, 2)  # of steps that share their coefficients. These are tried beside a fit for each step.
 _RIDGE = 1e-7
 
 
@@ -20,7 +21,10 @@ class CriticFit(NamedTuple):
 
 
 def fit_critic(critic: Critic, rows: Sequence[np.ndarray]) -> CriticFit:
-    """Return the best coefficients for these `critic_rows`. They are zeros if none would lower the variance."""
+    """Return the best coefficients for these `critic_rows`. They are zeros if none would lower the variance.
+
+    Richer models need more samples. So several are fitted, and the samples that were held out choose one.
+    """
     cost, active, *features = (_by_step(critic, x) for x in rows)
     zeros = np.zeros(critic.coefficients.shape)
     if not all(np.isfinite(x).all() for x in (cost, *features[len(critic.states) :])):
@@ -34,8 +38,11 @@ def fit_critic(critic: Critic, rows: Sequence[np.ndarray]) -> CriticFit:
     columns = [*values, *(slope * x for x in features[len(states) :] for slope in slopes)]
     cut = cost.shape[2] - cost.shape[2] // _HELD_OUT
     fitted, held_out = (_Data(cost, active, columns, len(values), part) for part in (slice(cut), slice(cut, None)))
-    lengths = {critic.steps_per_row * k for k in (1, math.ceil(len(zeros) / _POOLED))}
-    fits = [np.zeros((len(cost), len(columns))), *map(fitted.solved, sorted(lengths))]
+    lengths = sorted({critic.steps_per_row * math.ceil(len(zeros) / blocks) for blocks in (len(zeros), *_BLOCKS)})
+    is_constant_slope = np.arange(len(columns) - len(values)) % len(slopes) == 0
+    simple = np.concatenate([np.arange(len(values)) < len(states), is_constant_slope])
+    models = [simple, np.ones_like(simple)][: 1 + (not simple.all())]
+    fits = [np.zeros((len(cost), len(columns))), *(fitted.solved(n, kept) for n in lengths for kept in models)]
     variances = [held_out.residual_variance(x) for x in fits]
     best = int(np.argmin(np.nan_to_num(variances, nan=np.inf)))
     table = np.column_stack([*(end for ends in ranges for end in ends), fits[best][:: critic.steps_per_row]])
@@ -78,14 +85,17 @@ class _Data:
         active = self.active[steps]
         return (x - (x * active).sum(-1, keepdims=True) / self._counts[steps]) * active
 
-    def solved(self, length: int) -> np.ndarray:
-        """Return the coefficients at each step, where blocks of so many steps share them."""
+    @functools.cached_property
+    def _grams(self) -> np.ndarray:
+        return self.features @ self.features.mT
+
+    def solved(self, length: int, kept: np.ndarray) -> np.ndarray:
+        """Return the coefficients of the `kept` features at each step, where blocks of so many steps share them."""
         features, values = self.features, self.values
         starts = np.arange(0, len(features), length)
-        grams = np.add.reduceat(features @ features.mT, starts)
+        grams = np.add.reduceat(self._grams, starts)
         scales = np.sqrt(np.maximum(np.diagonal(grams, 0, 1, 2), 1e-300))[..., None]
-        # A feature that never varies is left with its rounding errors, which must not be fitted.
-        scales = np.where(scales > 1e-140, scales, np.inf)
+        scales = np.where((scales > 1e-140) & kept[:, None], scales, np.inf)  # which leaves a feature out
         inverses = np.linalg.inv(grams / scales / scales.mT + _RIDGE * np.eye(grams.shape[-1])) / scales / scales.mT
         found, later = np.zeros(features.shape[:2]), np.zeros(self.cost.shape[1:])
         for start, gram, inverse in zip(starts[::-1], grams[::-1], inverses[::-1]):
@@ -96,7 +106,7 @@ class _Data:
             # Shrink slopes that noise alone could explain (James and Stein). They would add noise to all earlier steps.
             slopes, noise = weights[values:], (np.vdot(y, y) - weights @ moments) / max(self.active[block].sum(), 1)
             explained = slopes @ gram[values:, values:] @ slopes
-            slopes *= max(1 - len(slopes) * noise / explained, 0) if explained > 0 else 0
+            slopes *= max(1 - kept[values:].sum() * noise / explained, 0) if explained > 0 else 0
             found[block] = weights
             later = later + (slopes @ x[:, values:]).sum(0).reshape(later.shape)
         return found

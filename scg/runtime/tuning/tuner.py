@@ -13,7 +13,7 @@ from scg.compiler.calls import Calls
 from scg.compiler.estimation.control_variates import CONTROLS
 from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.request import Request
-from scg.compiler.transforms.sampling import Sampling
+from scg.compiler.transforms.sampling import Antithetic, Sampling
 from scg.runtime.growth import programs_for
 from scg.runtime.programs import Programs
 from scg.runtime.tuning.candidates import Candidates, Scheme
@@ -141,7 +141,10 @@ class Tuner:
             schemes = own if found.controls and not keeps_slope else []
         while schemes and not fits(_FOR_BOUNDS if found.has_bounds else _FOR_VARIANCES, *(x.pilot for x in schemes)):
             schemes = schemes[:-1]
-        return self._with_least_variance(arguments, tuning, schemes, chooses, keeps_slope) if schemes else tuning
+        if schemes:
+            return self._with_least_variance(arguments, tuning, schemes, chooses, keeps_slope)
+        is_paired = previous is None and found.pairs_by_rule
+        return tuning._replace(options=tuning.options._replace(sampling=Antithetic.name)) if is_paired else tuning
 
     def with_steepness(self, arguments: Arguments, tuning: Tuning, is_frequent: bool = False) -> Tuning:
         """Return the tuning with the score function on the nodes that are too steep at these arguments."""
@@ -196,8 +199,8 @@ class Tuner:
         methods = [f"{sampling} samples"] * (chooses and sampling != Sampling.name)
         methods += ["control variates"] * bool(best.coefficients.any())
         finding = f"{' and '.join(methods)} leave {best.variance:.2g} of the variance" if methods else ""
-        options, coefficients = tuning.options._replace(sampling=sampling), {CONTROLS: best.coefficients}
-        tuning = tuning._replace(options=options, coefficients={**tuning.coefficients, **coefficients})
+        options = tuning.options._replace(sampling=sampling)
+        tuning = tuning._replace(options=options, coefficients={**tuning.coefficients, CONTROLS: best.coefficients})
         return _noting(tuning, "variance", finding)
 
     def _with_zeros(self, arguments: Arguments, options: Options) -> dict[Hashable, Any]:
