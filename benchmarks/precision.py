@@ -1,7 +1,9 @@
 """Measures what precision costs: the variance and the time of calls that each estimate one gradient."""
 
 import time
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from scipy.stats import gmean
@@ -19,9 +21,15 @@ class Measurement(NamedTuple):
     seconds: float
 
     @property
+    def totals(self):
+        """Each parameter's total variance. An exact gradient gets that of float32's rounding, so ratios exist."""
+        floors = {name: np.sum(np.square(1e-7 * x)) + 1e-100 for name, x in self.mean.items()}
+        return np.array([max(self.variance[name].sum(), floors[name]) for name in sorted(floors)])
+
+    @property
     def noise(self):
-        """The geometric mean over the parameters of each one's total variance, so that their units do not matter."""
-        return gmean([max(x.sum(), np.finfo(float).tiny) for x in self.variance.values()])
+        """The geometric mean of the totals, so that the parameters' units do not matter."""
+        return gmean(self.totals)
 
     @property
     def price(self):
@@ -29,9 +37,21 @@ class Measurement(NamedTuple):
         return self.noise * self.seconds
 
 
-def compiled(model, samples, graph=None, **options):
+@contextmanager
+def with_settings(**settings):
+    """Give these settings, such as `estimator=`, to every node that is declared meanwhile, in place of its own."""
+    declare = scg.Graph.stochastic
+
+    def stochastic(g, name, dist, shape=None, **_):
+        return declare(g, name, dist, shape, **settings)
+
+    with mock.patch.object(scg.Graph, "stochastic", stochastic):
+        yield
+
+
+def compiled(model, samples, **options):
     """Return the surrogate of a model, which has `params` and `declare(g, p)`."""
-    g = graph or scg.Graph()
+    g = scg.Graph()
     model.declare(g, {name: g.param(name, value) for name, value in model.params.items()})
     return scg.surrogate(g, samples=samples, seed=0, **options)
 
