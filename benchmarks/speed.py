@@ -58,9 +58,10 @@ def agree(ours, theirs, draws):
 def measure(name, calls=CALLS, rounds=3):
     """Time a workload's calls beside its peers', after checking that the gradients agree."""
     jax.clear_caches()
-    w, made = BUILDERS[name](), []
-    first = seconds(lambda: made.append(w.surrogate()) or made[0].grad())
-    ours, peers = scg_calls(made[0], w.params), peers_of(w)
+    w = BUILDERS[name]()
+    first = seconds(lambda: w.surrogate().grad())  # with the defaults, and so with their pilots
+    ours, peers = scg_calls(w.textbook(), w.params), peers_of(w)
+    ours["grad"]()
     jax_first = [seconds(peer["grad"][0]) for peer in peers.values()][0]
     times = median_times({name: peer["grad"][0] for name, peer in peers.items()} | {"scg": ours["grad"]}, rounds)
     if not agree(ours["grad"], peers["jax"]["grad"][0], draws=int(np.clip(0.3 / times["jax"], 20, 1000))):

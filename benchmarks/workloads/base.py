@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
@@ -33,6 +34,17 @@ class Workload:
         g = scg.Graph(np.dtype(self.dtype))
         self.graph(g, {name: g.param(name, value) for name, value in self.params.items()})
         return scg.surrogate(g, samples=self.samples, seed=0, **options)
+
+    def textbook(self, **options):
+        """Return the surrogate with each node's estimator named, so that it has no more than its peers by hand."""
+        s, declare = self.surrogate(), scg.Graph.stochastic
+
+        def stochastic(g, name, dist, shape=None, estimator=None, **settings):
+            named = estimator or s.tuner.base.plan.estimator(name).name
+            return declare(g, name, dist, shape, named, **settings)
+
+        with mock.patch.object(scg.Graph, "stochastic", stochastic):
+            return self.surrogate(**options)
 
 
 def leave_one_out(peer, q):

@@ -151,8 +151,7 @@ class Schedule:
             self._tried_at = self._tried_at or _copied(arguments, self._settings if is_steep else ())
             self.latest = Tuned.of(tuner, tuning)
         if call % _CHECKED_EVERY == 0:
-            is_fitted = any(map(np.any, self.latest.coefficients.values()))
-            self._checked_at = _copied(arguments, self._settings if is_fitted else ())
+            self._checked_at = _copied(arguments, self._settings if self.latest.coefficients else ())
         self._next_look = 0 if is_steep else (call // _CHECKED_EVERY + 1) * _CHECKED_EVERY
         return self.latest
 

@@ -25,7 +25,8 @@ from scg.runtime.tuning.variances import ControlFit, cancels_by_chance, fit_cont
 AUTO = "auto"
 # The nominal seconds that each pilot may take before a first gradient, by how much it can gain.
 _FOR_STEEPNESS, _FOR_CRITICS, _FOR_BOUNDS, _FOR_VARIANCES = 2.0, 0.4, 0.25, 0.07
-_SHARE = 0.15  # of the calls' own work, that each may take besides
+_CLEARLY = 8  # as the critics' gain in Q̂ overstates that in the gradient
+_SHARE = 0.05  # of the calls' own work, that each may take besides
 
 
 class Options(NamedTuple):
@@ -104,7 +105,7 @@ class Tuner:
         found = self._candidates(self.plain) if self.may_be_steep else None
         if found is None or found.steepness is None:
             return False
-        return found.steepness.first_look.compiled_time < _SHARE * calls * found.call_time
+        return found.steepness.first_look.compiled_time < 2 * _SHARE * calls * found.call_time
 
     def tuned(
         self, arguments: Arguments, budget: Budget, previous: Tuning | None = None, keeps_slope: bool = False
@@ -131,7 +132,8 @@ class Tuner:
             tuning = self.with_steepness(arguments, tuning)
         may_change = previous is None or previous.options != tuning.options or spent >= plain.size.compile_time
         critics = self._candidates(tuning.options._replace(critics=False)).critics
-        if critics and (may_change or tuning.options.critics) and fits(_FOR_CRITICS, critics):
+        is_wanted = previous is None or tuning.options.critics  # What has not paid waits for a share of the work.
+        if critics and (may_change or tuning.options.critics) and fits(_FOR_CRITICS * is_wanted, critics):
             tuning = self.with_critics(arguments, tuning, may_change)
 
         found = self._candidates(tuning.options)
@@ -139,7 +141,8 @@ class Tuner:
         if not chooses:  # Only the controls are left to fit, for the scheme in use.
             own = [x for x in schemes if x.name == tuning.options.sampling] or schemes[:1]
             schemes = own if found.controls and not keeps_slope else []
-        while schemes and not fits(_FOR_BOUNDS if found.has_bounds else _FOR_VARIANCES, *(x.pilot for x in schemes)):
+        allowance = (_FOR_BOUNDS if found.has_bounds else _FOR_VARIANCES) * (previous is None or found.controls > 0)
+        while schemes and not fits(allowance, *(x.pilot for x in schemes)):
             schemes = schemes[:-1]
         if schemes:
             return self._with_least_variance(arguments, tuning, schemes, chooses, keeps_slope)
@@ -174,7 +177,7 @@ class Tuner:
     def critics_pay_in_one_call(self, tuning: Tuning) -> bool:
         """Whether fitting the critics for a single call would clearly lower its variance × work."""
         found = self._candidates(tuning.options._replace(critics=False))
-        return found.critics is not None and tuning.critics_gain * _SHARE > 1 + found.critics.time / found.call_time
+        return found.critics is not None and tuning.critics_gain > _CLEARLY * (1 + found.critics.time / found.call_time)
 
     @np.errstate(all="ignore")
     def _with_least_variance(
