@@ -21,7 +21,7 @@ import numpy as np
 
 import scg
 from benchmarks.precision import distances, measure, with_settings
-from benchmarks.timing import print_row, seconds
+from benchmarks.timing import print_row
 from benchmarks.training_tasks import TASKS, best_rate, time_to_target
 from benchmarks.workloads import HEADLINE
 from examples import mm1_queue
@@ -65,7 +65,7 @@ def default_gradient(name, clock):
         s = workload.surrogate() if workload else scg.surrogate(mm1_queue.build(), samples=1000, seed=0)
     s.grad()
     first = clock() - start
-    repeats = int(np.clip(1 / seconds(s.grad), 100, 2000))
+    repeats = 2000 if s.samples < 100 and sum(x.size for x in s.params.values()) < 1000 else 200  # if they are cheap
     return measure({name: s.grad}, repeats, clock)[name], first
 
 
@@ -128,10 +128,12 @@ def main(arguments=None):
     clock = time.process_time if args.cpu else time.perf_counter
     print("A pair is this checkout / the other. Means are apart by so many standard errors, in their worst element.")
     with running(HERE) as ours, running(args.other) as theirs:
-        print_head("Gradient", "Apart", "µs", "Variance", "Gain", "In the worst parameter", "First, s")
+        if args.gradients:
+            print_head("Gradient", "Apart", "µs", "Variance", "Gain", "In the worst parameter", "First, s")
         for name in args.gradients:
             compare_gradients(name, (ours, theirs), clock)
-        print_head("Training", "Rate", "Steps", "Seconds", "Gain", "With compilation", "Gain")
+        if args.training:
+            print_head("Training", "Rate", "Steps", "Seconds", "Gain", "With compilation", "Gain")
         for name in args.training:
             compare_training(name, (ours, theirs), clock, args.seeds)
 

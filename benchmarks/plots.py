@@ -36,3 +36,12 @@ def dots(axes, values, **settings):
     )
     axes.tick_params(which="minor", labelbottom=False)
     axes.grid(alpha=0.3)
+
+
+def dot_rows(axes, rows, **settings):
+    """A row for each item of `rows`, with a dot for each of its values by label, on a log scale."""
+    places = np.arange(len(rows))
+    for label, marker in zip(next(iter(rows.values())), "so|"):
+        axes.plot([values[label] for values in rows.values()], places, marker, label=label, ms=9, mew=2)
+    axes.set(xscale="log", yticks=places, yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5), **settings)
+    axes.grid(alpha=0.3)

@@ -82,3 +82,10 @@ def test_peers_that_are_not_installed_are_skipped():
     assert "PyTorch is not installed" in text and "Pyro is not installed" in text
     assert list(rows) == ["scg, default", "scg, score", "JAX by hand", "NumPyro, TraceGraph"]
     assert rows["NumPyro, TraceGraph"] > 10 * max(rows["scg, default"], rows["JAX by hand"])
+
+
+def test_defaults_and_experts():
+    text, (variances, apart) = run("5_defaults_and_experts", "[variances, apart]")
+    assert max(apart.values()) < 6 and "doubly reparameterised" in text
+    for row in variances.values():
+        assert row["default"] < 2 * row["expert"] < row["textbook"]

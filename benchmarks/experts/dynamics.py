@@ -272,7 +272,7 @@ def lorenz(steps, samples=64, sites=8, dt=0.01):
 
     experts = {
         "pathwise, antithetic": partial(damped, rate=0.0),
-        "damped pathwise and score": partial(damped, rate=3.0),
+        "damped pathwise and score": partial(damped, rate=10.0),
     }
     return Model({"forcing": 8.0}, samples, declare, experts, 100)
 
