@@ -15,6 +15,7 @@ from scg.runtime.tuning.pilot import Pilot, Size
 from scg.runtime.tuning.steep import SteepnessTrial
 
 _CRITIC_TIME, _GRADIENT_WORK = 0.12, 2**23  # that a pilot's samples aim for: nominal seconds, and elements
+_WORK_OF_A_FEATURE = 3  # to form it, weigh it and add it
 _FEATURE_TIME = 1.5e-8  # nominal seconds of a regression, for each entry
 _FEWEST_STRATA, _MOST_STRATA, _FEWEST_GROUPS = 4, 32, 16  # in a pilot
 # The elements of work that a scheme adds for each normal number, and for each uniform one.
@@ -75,7 +76,7 @@ class Candidates:
 
     @property
     def growth_with_critics(self) -> float:
-        return self._growth(self._critic_work)
+        return self._growth(_WORK_OF_A_FEATURE * self._critic_work)
 
     def _growth(self, added: int) -> float:
         return self.size._replace(per_sample=self.size.per_sample + added).call_time(self._samples) / self.call_time
