@@ -9,14 +9,15 @@ from enum import IntEnum
 import numpy as np
 
 from scg.compiler.analysis.kernels import Kernels
+from scg.compiler.analysis.touching import touches_singularity
 from scg.ir.expr import CONSTANT, Expr, topological_order, value_of
 from scg.ir.flow import Flow
 from scg.ir.interval import NONNEGATIVE, POSITIVE, Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.linalg import CHOLESKY, SOLVE
 from scg.ir.ops.markers import NAMED, STOCHASTIC
-from scg.ir.ops.reductions import MATMUL
-from scg.ir.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE, broadcast, pad_rank, scalar_of
+from scg.ir.ops.reductions import MATMUL, SUM
+from scg.ir.ops.shapes import ASSEMBLE, BROADCAST, RESHAPE, TRANSPOSE, Rearrangement, broadcast, pad_rank, scalar_of
 
 _DEPTH = 8  # of the operations looked through
 _NON_MONOTONIC = (ew.power, ew.sin, ew.cos, ew.cosh)  # smooth functions that turn back, as those with a kink may
@@ -44,6 +45,11 @@ def _bare(a: Expr) -> Expr:
 def _is_scalar(x: Expr) -> bool:
     """Return whether x holds one number for each matrix."""
     return all(size == 1 for size in x.shape[-2:])
+
+
+def _is_computed(e: Expr) -> bool:
+    """Return whether e's value follows from its arguments' by a formula that any values suit."""
+    return isinstance(e.op, ew.Elementwise | Rearrangement) or e.op in (ASSEMBLE, NAMED, SUM)
 
 
 def _constant_part(a: Expr) -> tuple[np.ndarray, Expr] | None:
@@ -92,8 +98,8 @@ class Matrices:
     def may_touch_singularity(self, a: Expr, keeps_sign: Callable[[Expr], bool]) -> bool:
         """Return whether a matrix may become singular and yet stay positive semidefinite, as x @ x.T may.
 
-        That takes an operation that is not monotonic in a draw. Otherwise the matrix goes on to become indefinite, and
-        its Cholesky factor is NaN.
+        That takes an operation that is not monotonic in a draw, or entries that are written out as sums. Otherwise the
+        matrix goes on to become indefinite, and its Cholesky factor is NaN.
         """
 
         def parts(e: Expr) -> list[Expr]:
@@ -108,7 +114,11 @@ class Matrices:
             turns = e.op in _NON_MONOTONIC or ew.is_piecewise(e)
             return len(signed) == 2 if e.op is ew.multiply else bool(signed) and turns
 
-        return any(map(turns_back, topological_order([a], parts)))
+        inside = topological_order([a], parts)
+        if any(map(turns_back, inside)):
+            return True
+        is_written_out = any(e.op is ASSEMBLE for e in inside) and any(e.op in (ew.add, ew.subtract) for e in inside)
+        return is_written_out and touches_singularity(a, lambda e: parts(e) if _is_computed(e) else (), self.ranges)
 
     def _is_jitter(self, a: Expr) -> bool:
         """Return whether a is a diagonal matrix, as in `noise * np.eye(n)`, that no continuous draw takes to 0."""

@@ -10,7 +10,7 @@ its *carrier*, with all other noise fixed. Draws stay as they are, so `value` an
   where that carrier has no effect.
 - `selection` is the stage that decides which jumps are solved. The others taint their draws. It asks
   `second_order` whether second derivatives would be right, and `preference` whether the score function is better.
-- `crossing` gives the probability that crosses a surface, and what each call must watch.
+- `crossing` gives the probability that crosses a surface, and `watches` what each call must check.
 - `integrated` and `coupled` are the two ways to find the gap, and give the terms of L, which `terms` collects.
   `windows` is a control variate for the second.
 - `push_out` is the stage after `selection`. It rewrites the graph where a parameter still reaches a jump, by

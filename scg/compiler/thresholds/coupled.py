@@ -21,10 +21,11 @@ from scg.compiler.thresholds.carriers import Coordinate
 from scg.compiler.thresholds.crossing import Crossing, crossings
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.surfaces import Surface
+from scg.compiler.thresholds.watches import drifting_ties
 from scg.compiler.thresholds.windows import forgetting_carries, windows
 from scg.compiler.transforms.batch import changed_loops
 from scg.graph.declarations import Stochastic, at_steps
-from scg.ir.expr import FLOAT32, INT, Expr, Shape, argument, constant, rewrite
+from scg.ir.expr import INT, Expr, Shape, argument, constant, rewrite
 from scg.ir.flow import Flow
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import gather, positions
@@ -32,16 +33,12 @@ from scg.ir.ops.loops import CARRY, LOOP, STACK, STEP, TOTAL, Loop
 from scg.ir.ops.markers import detach
 from scg.ir.ops.noise import Noise, call_key
 from scg.ir.ops.reductions import cumsum
-from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 from scg.ir.ops.shapes import broadcast, concatenate, reshape
 
 PICKS = 8  # surfaces for each sample, if there are more
 _PICKS_AFTER_WINDOWS = 4
 _CLOSED = 1e-3  # the relative importance of a surface whose sides seem to have met within its window
-_TIED = (
-    "two thresholds of the draw {!r} coincide here, and move apart. Start beside this point, or give each of them a "
-    "cost of its own"
-)
+_BY_PROBABILITY = 0.125  # the share of the picks that goes by the roots' probability, whatever the margins' units
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,18 +83,7 @@ def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overru
     plates = sorted(set.intersection(*(set(own) for own in links.values())))
     table = _Table(formulas, node, roots, plates)
 
-    def is_counted(root: _Root) -> Expr:
-        x, crossing = root.carrier.variable, root.crossing
-        above, below = (algebra.substitute(root.is_taken, x, crossing.root + k * crossing.nudge) for k in (1, -1))
-        return crossing.is_valid & (above | below)
-
-    def importance(root: _Root) -> Expr:
-        crossing = root.crossing
-        return ew.where(
-            is_counted(root), root.carrier.density(crossing.root) * crossing.weight / np.abs(crossing.slope), 0
-        )
-
-    importances = detach(table.of(list(map(importance, roots))))
+    importances = detach(_importances(table, roots))
     tables = [
         table.of([getattr(root.crossing, name) for root in roots]) for name in ("root", "nudge", "flux", "weight")
     ]
@@ -125,6 +111,26 @@ def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overru
         gap = gap / np.maximum(count, 1)
     term = sum(control, (flux * detach(ew.where(is_real, gap, 0.0))).sum())
     return CoupledTerm(term, picks, len(table.positions), bool(control), watched, list(zip(overruns, flags)), work)
+
+
+def _importances(table: "_Table", roots: Sequence[_Root]) -> Expr:
+    """Return the table of the flux that each root would have if a parameter shifted its margin.
+
+    A parameter may as well shift the root, so some importance goes by that. Else a margin in small units would take
+    all picks from one in large units.
+    """
+    densities = []
+    for _, carrier, crossing, is_taken in roots:
+        sides = (algebra.substitute(is_taken, carrier.variable, crossing.root + k * crossing.nudge) for k in (1, -1))
+        is_counted = crossing.is_valid & functools.reduce(ew.bitwise_or, sides)
+        densities.append((is_counted, carrier.density(crossing.root) * crossing.weight, carrier.spread, crossing.slope))
+    by_margin = table.of([ew.where(is_counted, x / np.abs(slope), 0) for is_counted, x, _, slope in densities])
+    units = {(spread, np.abs(slope)) for _, _, spread, slope in densities}
+    if len(units) == 1 and all(e.size == 1 for pair in units for e in map(table.formulas.emit, pair)):
+        return by_margin
+    by_root = table.of([ew.where(is_counted, x * spread, 0) for is_counted, x, spread, _ in densities])
+    total = by_root.sum(0)
+    return by_margin + by_root * ew.where(total > 0, _BY_PROBABILITY * by_margin.sum(0) / total, 0.0)
 
 
 def _summed(cost: Expr) -> Expr:
@@ -300,11 +306,5 @@ def _coinciding(
         counts.append(reshape(broadcast(ew.cast(is_crossed, point.dtype), full_shape), (len(point), own.size)))
         drifts.append(reshape(broadcast(ew.cast(drift, point.dtype), full_shape), (len(point), own.size)))
     count, drift = (table.arranged(arrays).sum(1) for arrays in (counts, drifts))
-    is_tied, eps = count > 1, float(np.finfo(point.dtype).eps)
-    if any(root.surface.has_other_noise for root in roots):
-        # Two roots meet by chance now and then, though not in two samples of a tile, or in float32 in many.
-        others, samples = (LEAVE_ONE_OUT_SUM.make(x) for x in (ew.cast(is_tied, INT), ew.cast(count >= 0, INT)))
-        is_tied &= 16 * others > 16 + samples if point.dtype == FLOAT32 else (others > 0) | (samples == 0)
-    # The gain makes a relative drift of √ε count as more than rounding.
-    scaled = ew.where(is_tied, 100 * eps**0.5 * drift, 0.0)
-    return count, [ZeroProbability(is_tied, scaled, coupled.surfaces[0][0], _TIED.format(coupled.node.name))]
+    may_be_chance = any(root.surface.has_other_noise for root in roots)
+    return count, [drifting_ties(count > 1, drift, may_be_chance, coupled.surfaces[0][0], coupled.node.name)]

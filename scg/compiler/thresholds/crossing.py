@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds import algebra
 from scg.compiler.thresholds.formulas import Formulas
 from scg.compiler.thresholds.surfaces import Surface
-from scg.ir.expr import FLOAT32, INT, Expr, constant
+from scg.ir.expr import FLOAT32, Expr, constant
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import detach
-from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 
 # How far the two sides lie from the root, in bounds on the margin's rounding error. Other tests of the same surface
 # must flip between them too.
@@ -21,7 +19,6 @@ _CLEARANCE, _CLEARANCE_IN_FLOAT32 = 2**10, 8
 _LEAST, _LEAST_IN_FLOAT32 = 2**-28, 2**-20  # the same, relative to the size of the draw
 _STATIONARY = (ew.power, ew.sqrt, ew.cbrt)  # whose slope can be 0 or ∞ at a single root
 _AT_STATIONARY = 1e-4  # the relative nudge there, whose cube still shows beside 1
-_FAR = 1e4  # in spreads of the carrier: a sample so far from the root says nothing about it
 _NARROW = 1e-3  # A cell with less probability than this is measured by its density, as a difference would cancel.
 
 
@@ -43,7 +40,7 @@ def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool, others: S
     """
     carrier, piece = surface.carrier, surface.piece
     sampled = detach(carrier.sampled)
-    level = _level(surface, surface.margin_at(sampled))
+    level = nearest_level(surface, surface.margin_at(sampled))
     found: list[Crossing] = []
     for formula in surface.roots:
         root = algebra.substitute(formula, surface.level, level)
@@ -71,7 +68,7 @@ def crossings(formulas: Formulas, surface: Surface, is_pathwise: bool, others: S
     return found
 
 
-def _level(surface: Surface, margin: Expr) -> Expr:
+def nearest_level(surface: Surface, margin: Expr) -> Expr:
     """Return the nearest value of a margin at which it jumps."""
     return ew.rint(margin) if surface.piece.is_periodic else constant(0, margin.dtype)
 
@@ -95,7 +92,7 @@ def _nudge_and_slope(surface: Surface, root: Expr, others: Sequence[Surface]) ->
         if other is not surface and other.carrier.sampled is carrier.sampled:
             value = other.margin_at(root)
             own_slope, own_error = _slope_and_error(other, root)
-            is_shared = np.abs(value - _level(other, value)) < own_error
+            is_shared = np.abs(value - nearest_level(other, value)) < own_error
             nudge = ew.where(is_shared, np.maximum(nudge, own_error / np.abs(own_slope)), nudge)
     if not any(e.op in _STATIONARY for e in algebra.holding(margin, [x])) and len(surface.roots) == 1:
         return detach(nudge), slope
@@ -115,46 +112,3 @@ def _cell_probability(surface: Surface, root: Expr, low: Expr, high: Expr) -> Ex
     is_narrow = has_low & has_high & carrier.can_be(low) & carrier.can_be(high) & (between < _NARROW)
     is_even = np.abs(carrier.density(high) - carrier.density(low)) < 1e-2 * carrier.density(root)
     return ew.where(is_narrow & is_even, by_density, np.maximum(between, np.finfo(root.dtype).eps / 2))
-
-
-def unseen_crossings(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroProbability]:
-    """Return what each call must watch: where the carrier has no effect, or next to none, other draws cross unseen."""
-    zeros = surface.coefficients
-    if surface.has_other_noise:
-        return [_faint(formulas, surface, jump), *([_flat(formulas, surface, zeros, jump)] if zeros else [])]
-    point_masses = [e for e in zeros if e in set(surface.carrier.dispersions)]  # which would make a staircase
-    return [_flat(formulas, surface, point_masses, jump)] if point_masses and surface.may_be_flat else []
-
-
-def _faint(formulas: Formulas, surface: Surface, jump: Expr) -> ZeroProbability:
-    """Watch the last test for a tile with samples far on both sides of it, and none within the carrier's reach."""
-    carrier, piece = surface.carrier, surface.piece
-    margin = surface.margin_at(carrier.sampled)
-    level = _level(surface, margin)
-    distances = (np.abs(algebra.substitute(x, surface.level, level) - carrier.sampled) for x in surface.roots)
-    spreads = functools.reduce(ew.minimum, distances) * carrier.density(carrier.sampled)
-    is_far = (spreads > _FAR) & (spreads < np.inf)
-    last = np.unravel_index(np.flatnonzero(np.broadcast_to(piece.mask, piece.shape))[-1], piece.shape)
-    is_far, side = (formulas.emit(formulas.at(e, tuple(map(np.asarray, last)))) for e in (is_far, margin - level))
-    # One sum over the tile holds three counts.
-    code = ew.where(is_far, ew.where(side > 0, 1, 2**20), 2**40)
-    others = LEAVE_ONE_OUT_SUM.make(ew.cast(code, INT))
-    is_faint = is_far & (others < 2**40) & (others >= 2**21) & ((others & (2**20 - 1)) >= 2)
-    reason = (
-        f"a threshold is solved for the draw {carrier.node.name!r}, which moves it so much less than other draws do "
-        'that no sample shows the crossing. Leave that draw out, declare it first, or give the draws estimator="score"'
-    )
-    return ZeroProbability(is_faint, ew.where(is_faint, side, 0.0), jump, reason)
-
-
-def _flat(formulas: Formulas, surface: Surface, zeros: Sequence[Expr], jump: Expr) -> ZeroProbability:
-    carrier, piece = surface.carrier, surface.piece
-    is_flat = functools.reduce(ew.bitwise_or, (e == 0 for e in zeros))
-    conditions = [formulas.static(piece.mask), *piece.conditions, *carrier.conditions]
-    is_flat = functools.reduce(ew.bitwise_and, conditions, is_flat)
-    moving = ew.where(is_flat, surface.margin_at(carrier.sampled), 0.0)
-    reason = (
-        f"a threshold is solved for the draw {carrier.node.name!r}, but a factor of exactly 0 lies between them. "
-        'Start where that factor is not 0, select the draw with `np.where`, or give the draws estimator="score"'
-    )
-    return ZeroProbability(formulas.emit(is_flat), formulas.emit(moving), jump, reason)

@@ -60,12 +60,12 @@ class Factors:
         return is_fixed or bool(self.clipped_draws(formula))
 
     def constant_size(self, formula: Expr) -> float:
-        """Return the size of the formula's constant factors."""
+        """Return the size of the formula's constant factors, at the element in which each is least but not 0."""
         sizes: dict[Expr, float] = {}
         for e in topological_order([formula], lambda e: e.args if e.op is ew.divide else self._inner(e)):
             sizes[e] = math.prod(sizes[x] for x in self._inner(e))
             if e.op is CONSTANT:
-                sizes[e] = float(np.abs(value_of(e)).max(initial=0))
+                sizes[e] = float(min(np.abs(value_of(e)[value_of(e) != 0]), default=0))
             elif e.op is ew.divide:
                 sizes[e] /= sizes[e.args[1]] or 1.0
         return sizes[formula]

@@ -7,10 +7,10 @@ import numpy as np
 
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds.coupled import coupled_term
-from scg.compiler.thresholds.crossing import unseen_crossings
 from scg.compiler.thresholds.integrated import integrated_terms
 from scg.compiler.thresholds.selection import Thresholds
 from scg.compiler.thresholds.surfaces import Surface
+from scg.compiler.thresholds.watches import narrow_bands, unseen_crossings
 from scg.compiler.thresholds.windows import WINDOW
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import Expr, derived_from
@@ -47,11 +47,12 @@ def boundary_terms(
         return [x._replace(scaled=x.scaled * weights.uniform(1, 2, x.scaled.shape)) for x in watched]
 
     for solved in thresholds.integrated:
-        for own in (x for x in solved.surfaces if moves(x.surface)):
+        for k, own in enumerate(x for x in solved.surfaces if moves(x.surface)):
             node = own.surface.carrier.node
             with derived_from(own.jump):
                 terms = integrated_terms(formulas, own, solved, node not in detached, facts.request.order)
-                watched = uneven(unseen_crossings(formulas, own.surface, own.jump))
+                bands = [] if k else narrow_bands(formulas, [x.surface for x in solved.surfaces], own.jump)
+                watched = uneven([*unseen_crossings(formulas, own.surface, own.jump), *bands])
             yield BoundaryTerm(node, [own.jump], "integrated out", terms, watched, work=8 * solved.term.size)
     for group in thresholds.coupled:
         if any(moves(surface) for _, surface in group.surfaces):
@@ -60,6 +61,7 @@ def boundary_terms(
             with derived_from(jumps[0]):
                 found = coupled_term(formulas, group, group.node not in detached, overruns)
                 watched = uneven(x for jump, own in group.surfaces for x in unseen_crossings(formulas, own, jump))
+                watched += uneven(x for jump, own in group.surfaces for x in narrow_bands(formulas, [own], jump))
             some = f", at {found.picked} places picked by their density" * (found.picked < found.among)
             some = f", for {WINDOW} steps everywhere, and to the end{some[1:]}" if found.has_windows else some
             method = f"both sides are run on the same noise{some}"

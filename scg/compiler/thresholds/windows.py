@@ -83,7 +83,9 @@ def windows(node: Stochastic, costs: Sequence[Expr], carries: Sequence[Expr], ab
     updates, summed = results[: len(own)], sum(results[len(own) :], ew.where(starts, constant(0, dtype), total))
     triples = [(variable, old.inits[x.attr.position], new) for (x, variable), new in zip(own.items(), updates)]
     twin = make_loop(step, [*triples, (total, constant(0, dtype), summed)])
-    state = sum(((k + 2) ** 0.5 * ew.cast(e, dtype).sum() for k, e in enumerate(updates)), constant(0, dtype))
+    uneven = np.random.default_rng(0)  # so that an order in another slot of a pipeline is another state
+    weighted = (ew.cast(e, dtype) * constant(uneven.uniform(1, 2, e.shape), dtype) for e in updates)
+    state = sum((e.sum() for e in weighted), constant(0, dtype))
     by_lane = {twin, final := LAST.make(twin, total), *topological_order([lane % WINDOW, lane < WINDOW])}
     summed, state, final = for_each_value(
         [summed, state, final], lane, positions(2 * WINDOW, -1), lambda e: not (e.loops or e in by_lane)

@@ -195,9 +195,17 @@ def _replay(run: LoopRun, step: Expr, roots: Sequence[Expr]) -> list[Expr]:
     """
     level = {run.loop_id}.union(*(result.loops for result in run.results))
 
+    # A result of an inner reverse loop may read forward values alone. It must still come from the one replayed loop.
+    late: set[Expr] = set()
+    if any(isinstance(item, LoopRun) for item in run.body.items):
+        forward = set(topological_order([run.loop, *run.roots], lambda e: e.args if e.loops or e is run.loop else ()))
+        for e in topological_order(roots, lambda e: () if e in forward or run.loop_id not in e.loops else e.args):
+            if e not in forward and (e.op is LOOP or not late.isdisjoint(e.args)):
+                late.add(e)
+
     def is_forward(e: Expr) -> bool:
         rereads = e.op is AT_STEP or (isinstance(e.op, Rearrangement | Marker) and e.op is not ASSEMBLE)
-        return run.loop_id in e.loops and e.loops <= level and e.op is not LOOP and not rereads
+        return run.loop_id in e.loops and e.loops <= level and e.op is not LOOP and not rereads and e not in late
 
     def reached(is_leaf: Callable[[Expr], bool]) -> list[Expr]:
         return topological_order(roots, lambda e: e.args if run.loop_id in e.loops and not is_leaf(e) else ())
