@@ -356,9 +356,9 @@ class Surrogate(Portable):
         """Return the text of one stage of the compiler, for the gradient of this surrogate.
 
         Args:
-            name: In order: "graph", "facts", "thresholds", "pushed", "estimators", "marginalised", "plan", "loss",
-                "outputs", "inlined", "ties", "hoisted", "batched", "differentiated" or "packed". Then, for the native
-                back end, "simplified", "sharded", "schedule" or "llvm".
+            name: In order: "graph", "facts", "thresholds", "pushed", "searched", "estimators", "marginalised", "plan",
+                "loss", "outputs", "inlined", "ties", "hoisted", "batched", "differentiated" or "packed". Then, for the
+                native back end, "simplified", "sharded", "schedule" or "llvm".
             order: 2 shows the stage for a Hessian-vector product.
 
         Example:

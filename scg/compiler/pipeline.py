@@ -12,7 +12,7 @@ from scg.compiler.outputs import gradient_outputs
 from scg.compiler.request import Request
 from scg.compiler.sample_program import Averages, SampleProgram, pack
 from scg.compiler.thresholds.push_out import push_out
-from scg.compiler.thresholds.selection import Thresholds, solve_thresholds
+from scg.compiler.thresholds.selection import Thresholds, search_thresholds, solve_thresholds
 from scg.compiler.transforms.averaging import Batched, batch, differentiate
 from scg.compiler.transforms.per_sample import hoist, inline_draws, resolve_ties
 from scg.ir.expr import Expr
@@ -31,7 +31,8 @@ def lower(request: Request) -> "Stages":
     facts = graph.then(analyse)
     thresholds = facts.then(solve_thresholds)
     pushed = thresholds.then(push_out)
-    estimators = pushed.then(select_estimators)
+    searched = pushed.then(search_thresholds)
+    estimators = searched.then(select_estimators)
     marginalised = estimators.then(marginalise)
     plan = marginalised.then(use_entropies)
     loss = plan.then(build_loss)
@@ -44,7 +45,7 @@ def lower(request: Request) -> "Stages":
     differentiated = batched.then(differentiate)
     packed = differentiated.then(pack)
     return Stages(
-        graph, facts, thresholds, pushed, estimators, marginalised, plan, loss,
+        graph, facts, thresholds, pushed, searched, estimators, marginalised, plan, loss,
         outputs, inlined, ties, hoisted, batched, differentiated, packed
     )  # fmt: skip
 
@@ -78,6 +79,7 @@ class Stages(NamedTuple):
     facts: Stage[Facts]
     thresholds: Stage[Thresholds]
     pushed: Stage[Thresholds]
+    searched: Stage[Thresholds]
     estimators: Stage[Plan]
     marginalised: Stage[Plan]
     plan: Stage[Plan]

@@ -91,6 +91,8 @@ def _comments(value: Any) -> Iterator[str]:
                 count = np.broadcast_to(surface.piece.mask, surface.piece.shape).sum()
                 roots = f"roots in {surface.carrier.node.name}: {count * len(surface.roots):,}"
                 yield f"`{jump.op.label(jump)}` at line {jump.site.line}: {roots}, {how}"
+            for jump in value.searched.jumps if value.searched else ():
+                yield f"`{jump.op.label(jump)}` at line {jump.site.line}: searched for"
             yield from _comments(value.facts)
         case Plan():
             yield from (f"{node.name}: {x.estimator.name} ({x.reason})" for node, x in value.choices.items())

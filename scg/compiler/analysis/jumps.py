@@ -61,7 +61,7 @@ class Jumps:
             self.ranges.__getitem__, self.continuous.__contains__, self._keeps_sign, self.matrices.stays_invertible
         )
         # A comparison also flips where a side turns NaN.
-        partial = (e for e in self.continuous if self._may_leave_domain(e))
+        partial = (e for e in self.continuous if self.may_leave_domain(e))
         guards = {e for e in flow.order if e.op is ew.where and e.args[0] in graph.random}
         self.may_be_nan = flow.downstream(partial, lambda e, i: e.op is not STOCHASTIC and e not in guards)
         partial = (e for e in self.continuous if e.is_float and not e.op.smoothness.is_total(e))
@@ -155,7 +155,7 @@ class Jumps:
         guarded = {x for x in factors if x.op is ew.divide and x.args[1] in safe}
         return [part for x in factors for part in (x.args if x in guarded else [x])] if guarded else [branch]
 
-    def _may_leave_domain(self, e: Expr) -> bool:
+    def may_leave_domain(self, e: Expr) -> bool:
         """Return whether a continuous draw may take e's argument outside its declared domain."""
         if e.op.smoothness.has_shape_parameters:  # All such functions accept a variable from 0 to 1.
             return not all(self.ranges[x].within(UNIT if x is e.args[-1] else POSITIVE) for x in e.args)

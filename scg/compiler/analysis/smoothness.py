@@ -229,7 +229,9 @@ class Smoothness:
 
     @cached_property
     def _with_baselines(self) -> list[Expr]:
-        return [e for e, node in self.nodes.items() if node.estimator is None and not node.baseline.is_default]
+        """A node whose support moves is left out, as the score function would be refused for it."""
+        own = (e for e, node in self.nodes.items() if node.estimator is None and not node.baseline.is_default)
+        return [e for e in own if self.moving.isdisjoint(e.args[1:])]
 
     @cached_property
     def _in_densities(self) -> set[Expr]:

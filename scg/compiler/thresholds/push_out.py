@@ -43,9 +43,9 @@ class _Affine(NamedTuple):
 def push_out(thresholds: Thresholds) -> Thresholds:
     """If a parameter still reaches a jump, try the graph with its normal vectors whitened, and then with push-outs."""
     for rewritten in (_with_normals_whitened, _with_maps_pushed_out):
-        if (refused := _refused(thresholds)) and (graph := rewritten(thresholds.facts)) is not None:
+        if thresholds.refused and (graph := rewritten(thresholds.facts)) is not None:
             found = solve_thresholds(analyse(thresholds.facts.request.on(graph)))
-            thresholds = found if _refused(found) < refused else thresholds
+            thresholds = found if found.refused < thresholds.refused else thresholds
     return thresholds
 
 
@@ -57,10 +57,6 @@ def _with_normals_whitened(facts: Facts) -> FrozenGraph | None:
 def _with_maps_pushed_out(facts: Facts) -> FrozenGraph | None:
     maps = _affine_maps(facts.request.graph, facts.smoothness)
     return _with_images_drawn(facts.request.graph, maps) if maps else None
-
-
-def _refused(thresholds: Thresholds) -> set[str]:
-    return {param.name for param in thresholds.facts.request.wrt if param.expr in thresholds.facts.smoothness.taints}
 
 
 def _affine_maps(graph: FrozenGraph, smoothness: Smoothness) -> list[_Affine]:

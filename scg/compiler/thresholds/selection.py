@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from scg.compiler.analysis.facts import Facts
+from scg.compiler.analysis.facts import Facts, analyse
 from scg.compiler.analysis.smoothness import Smoothness
 from scg.compiler.analysis.terms import split_terms
 from scg.compiler.thresholds.carriers import Coordinate, GaussianDraw, Projection
@@ -13,21 +13,27 @@ from scg.compiler.thresholds.coupled import Coupled
 from scg.compiler.thresholds.factors import Factors
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.integrated import Integrated, integrate
+from scg.compiler.thresholds.margins import Margin, all_margins, margin_of
+from scg.compiler.thresholds.paths import movers, smooth_noise
 from scg.compiler.thresholds.preference import is_ranking, why_score_is_better
+from scg.compiler.thresholds.searched import Searched
 from scg.compiler.thresholds.second_order import second_order_conflicts
-from scg.compiler.thresholds.surfaces import Piece, Solver, Surface, margin_of
+from scg.compiler.thresholds.surfaces import NO_DRAW, Piece, Solver, Surface
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import BOOL, Expr
+from scg.ir.expr import BOOL, FLOAT64, Expr
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.loops import AT_STEP, STACK, Loop, stack
-from scg.ir.ops.markers import STOCHASTIC
+from scg.ir.ops.markers import FORMULA, STOCHASTIC
 from scg.ir.ops.shapes import broadcast
+from scg.ir.ops.sorting import ARGSORT
 
 _MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
 _MOST_STEPS = 2**22  # of nested loops, over which indices are formed
+_MOST_MARGINS = 2**20  # elements of one jump's margins, in a search
 _MOST_COUPLED_DRAWS = 16  # each of which copies all that follows it
+_GUARD = "it guards a function that may be infinite on its edge"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,27 +44,42 @@ class Thresholds:
     formulas: Formulas | None = None
     integrated: Sequence[Integrated] = ()
     coupled: Sequence[Coupled] = ()
+    searched: Searched | None = None
+
+    @property
+    def refused(self) -> set[str]:
+        """The names of the parameters that still reach a jump."""
+        return {param.name for param in self.facts.request.wrt if param.expr in self.facts.smoothness.taints}
 
 
-def solve_thresholds(facts: Facts) -> Thresholds:
+def solve_thresholds(facts: Facts, may_search: bool = False) -> Thresholds:
     """Solve each jump for one of its draws, where that can be done and the cost terms allow it."""
     movers = {param.expr for param in facts.request.graph.params} | facts.smoothness.nodes.keys()
     if movers.isdisjoint(facts.smoothness.taints) or len(facts.smoothness.breaks) > _MOST_JUMPS:
         return Thresholds(facts)
-    selection = _Selection(facts)
+    selection = _Selection(facts, may_search)
     while (found := selection.attempt()) is None:
         pass
     return found
 
 
+def search_thresholds(thresholds: Thresholds) -> Thresholds:
+    """If a parameter still reaches a jump, choose again, with a numerical search for the jumps that are not solved."""
+    if not thresholds.refused:
+        return thresholds
+    found = solve_thresholds(analyse(thresholds.facts.request), may_search=True)
+    return found if found.refused <= thresholds.refused else thresholds
+
+
 class _Selection:
     """Starts from all jumps. Each attempt that meets a conflict gives some up, which taints more draws."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, may_search: bool) -> None:
         self.facts, self.graph, self.order = facts, facts.smoothness.graph, facts.request.order
         self.jumps, self.formulas = facts.smoothness.jumps, Formulas(self.graph)
         self.factors = Factors(self.formulas, self.jumps.continuous)
         self.unsolved: dict[Expr, str] = {}  # with the reason
+        self.may_search, self.searched = may_search, dict[Expr, str]()  # with the reason why each is not solved
         self.detached: set[Stochastic] = set()  # carriers that cannot be pathwise
         self.projecting = set(filter(GaussianDraw.suits, self.graph.stochastic))
         self.terms = [term.value for term in facts.terms]
@@ -66,11 +87,12 @@ class _Selection:
         # The score function would be right too. Then a boundary term must also be the better choice.
         self.has_fallback = not any(param.expr in facts.smoothness.taints for param in facts.request.wrt)
         self.reached = functools.cache(lambda e: self.flow.downstream([e]))
+        self._margins = functools.cache(self._try_margins)
         self._whole = functools.cache(self._solve_whole)
         self._integrate = functools.cache(self._try_to_integrate)
 
     def attempt(self) -> Thresholds | None:
-        request, before = self.facts.request, (len(self.unsolved), len(self.detached), len(self.projecting))
+        request, before = self.facts.request, self._progress
         smoothness = Smoothness(self.graph, request.costs, self.order, self.jumps, self._obstacle, self.detached)
         self.smoothness, self.is_pathwise = smoothness, lambda node: not smoothness.stops_taint(node)
         self.projecting = set(filter(self.is_pathwise, self.projecting))
@@ -78,10 +100,13 @@ class _Selection:
             (param.expr for param in self.graph.params),
             lambda e, i: differentiable(e, i) and (e.op is not STOCHASTIC or self.is_pathwise(smoothness.nodes[e])),
         )
-        integrated, coupled_terms = [], {}
+        integrated, coupled_terms, searched_terms = [], {}, {}
         for term in self.terms:
             jumps = tuple(jump for jump in smoothness.solved if term in self.reached(jump))
             if not any(arg in moving for jump in jumps for arg in jump.args):
+                continue
+            if not self.searched.keys().isdisjoint(jumps):
+                searched_terms[term] = jumps
                 continue
             found = self._integrate(term, jumps, frozenset(self.projecting))
             if isinstance(found, Integrated):
@@ -93,12 +118,16 @@ class _Selection:
                 self._give_up(jumps, f"for second derivatives, {found}")
             else:
                 coupled_terms[term] = jumps
-        coupled = self._couple(coupled_terms)
-        if len(coupled) == 1 and not integrated and smoothness.breaks.keys() == smoothness.solved.keys():
+        coupled, searched = self._couple(coupled_terms), self._search(searched_terms)
+        if len(coupled) == 1 and not (integrated or searched) and smoothness.breaks.keys() == smoothness.solved.keys():
             coupled = [replace(coupled[0], whole_costs=self._by_steps(jump for jump, _ in coupled[0].surfaces))]
-        if before != (len(self.unsolved), len(self.detached), len(self.projecting)):
+        if before != self._progress:
             return None
-        return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled)
+        return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled, searched)
+
+    @property
+    def _progress(self) -> list[int]:
+        return [len(x) for x in (self.unsolved, self.searched, self.detached, self.projecting)]
 
     def _by_steps(self, jumps: Iterable[Expr]) -> list[Expr]:
         """Return the addends of the costs that these jumps reach. A sum over a loop's steps becomes their stack."""
@@ -119,18 +148,24 @@ class _Selection:
             return self.unsolved[jump]
         if self._is_too_long:
             return "a loop has too many steps"
-        if not isinstance(jump.op, ew.Elementwise):
-            return f"the places where `{jump.op.label(jump)}` breaks are not known"
-        if not self.jumps.may_be_nan.isdisjoint(jump.args) or (jump.op is ew.not_equal and len(set(jump.args)) == 1):
-            return "its argument may turn NaN"
-        guards = (e for e in self.reached(jump) if e.op is ew.where and e.args[0] in self.reached(jump))
-        if any(not self.jumps.may_be_nan.isdisjoint(e.args[1:]) for e in guards if jump.dtype == BOOL):
-            return "it guards a function that may be infinite on its edge"
+        if jump not in self.flow.users:
+            return "it lies in a log-density alone"
         sources = self.graph.flow.upstream(jump.args, lambda e, i: e.op is not STOCHASTIC or self._passes(e))
         for node in self.graph.stochastic:
             if node.expr in sources and node.estimator is not None and node.estimator.pathwise:
                 return f"{node.name!r} is to use exactly the estimator {node.estimator.name!r}"
-        return None
+        guards = (e for e in self.reached(jump) if e.op is ew.where and e.args[0] in self.reached(jump))
+        is_guard = jump.dtype == BOOL and any(not self.jumps.may_be_nan.isdisjoint(e.args[1:]) for e in guards)
+        is_nan = not self.jumps.may_be_nan.isdisjoint(jump.args)
+        if is_guard and self.order > 1:
+            return _GUARD
+        if not isinstance(jump.op, ew.Elementwise):
+            self._give_up([jump], f"the places where `{jump.op.label(jump)}` breaks are not known")
+        elif is_nan or (jump.op is ew.not_equal and len(set(jump.args)) == 1):
+            self._give_up([jump], "its argument may turn NaN")
+        elif is_guard:
+            self._give_up([jump], _GUARD)
+        return self.unsolved.get(jump)
 
     @functools.cached_property
     def _is_too_long(self) -> bool:
@@ -142,8 +177,10 @@ class _Selection:
         return node.distribution.pathwise and (node.estimator is None or node.estimator.pathwise)
 
     def _give_up(self, jumps: Iterable[Expr], reason: str) -> None:
+        """Leave the jumps to the search, if there is one. That would not notice a staircase."""
+        is_staircase = reason.endswith(NO_DRAW) and self.order == 1
         for jump in jumps:
-            self.unsolved.setdefault(jump, reason)
+            (self.searched if self.may_search and not is_staircase else self.unsolved).setdefault(jump, reason)
 
     def _try_to_integrate(
         self, term: Expr, jumps: tuple[Expr, ...], projecting: frozenset[Stochastic]
@@ -197,6 +234,44 @@ class _Selection:
             groups.append(group := Coupled(node, pairs, own_terms))
             self._check(own_jumps, own_terms, [x for _, x in pairs], self._coupled_conflicts(group), everything)
         return groups
+
+    # --- the search
+
+    def _search(self, terms: dict[Expr, tuple[Expr, ...]]) -> Searched | None:
+        """Gather the margins of these terms' jumps, and give up the jumps that cannot be searched for."""
+        if not terms:
+            return None
+        jumps, margins = list(dict.fromkeys(jump for own in terms.values() for jump in own)), list[Margin]()
+        steps: Collection[Expr] = ()
+        if self.order > 1:
+            scored = [node for node in self.graph.stochastic if not self.is_pathwise(node)]
+            steps = Smoothness(self.graph, self.facts.request.costs, 1, self.jumps, detached=scored).breaks
+        has_state = any(e.op is BLACKBOX and e.attr.box.state for e in self.flow.upstream(terms))
+        for jump in jumps:
+            found = "that finds second derivatives at kinks alone" if jump in steps else self._margins(jump)
+            found = "that would run a black box with state again" if has_state else found
+            if isinstance(found, str):
+                reason = self.searched.get(jump, "it shares a cost term with a jump that is not")
+                self.unsolved[jump] = reason if reason == found else f"{reason}. Nor is it searched for, as {found}"
+            else:
+                margins += found
+        nodes = movers(self.graph, (x for jump in jumps for x in jump.args))
+        margins = list({(x.value, x.is_periodic): x for x in margins}.values())
+        return Searched(list(terms), jumps, margins, nodes) if margins else None
+
+    def _try_margins(self, jump: Expr) -> list[Margin] | str:
+        if self.graph.context.dtype != FLOAT64:
+            return "that needs float64"
+        if any(e.op is BLACKBOX for e in self.graph.flow.upstream(jump.args)):
+            return "a black box lies on the way"
+        try:
+            for node in movers(self.graph, jump.args):
+                smooth_noise(self.graph, node)
+            if jump.size * (jump.shape or (1,))[-1] ** (jump.op in (ARGSORT, FORMULA)) > _MOST_MARGINS:
+                return "it has too many cases"
+            return all_margins(jump, self.jumps, self.graph.flow)
+        except Unsolvable as failure:
+            return str(failure)
 
     # --- what would make a boundary term wrong, or worse than the score function
 

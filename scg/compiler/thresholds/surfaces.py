@@ -17,6 +17,7 @@ from scg.compiler.thresholds.carriers import Carrier, Coordinate, GaussianDraw, 
 from scg.compiler.thresholds.dependence import NONE
 from scg.compiler.thresholds.factors import Factors
 from scg.compiler.thresholds.formulas import DECISION, MOST_UNROLLED, Element, Formulas, Unsolvable, while_active
+from scg.compiler.thresholds.margins import EXTREMES
 from scg.distributions.degenerate import structural_zeros
 from scg.graph.declarations import Stochastic
 from scg.graph.frozen import FrozenGraph
@@ -33,8 +34,6 @@ from scg.ir.ops.running import ACCUMULATE
 from scg.ir.ops.scales import ATOM
 from scg.ir.ops.shapes import scalar_of
 
-_COMPARISONS = (ew.less, ew.less_equal, ew.equal, ew.not_equal)
-_EXTREMES = (ew.maximum, ew.minimum)
 _STRETCHING = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.CAST, ew.exp, ew.log, ew.sqrt)
 _SHAPES = ("concentration", "concentration0", "concentration1")  # below 1, each gives a density a pole
 _MOST_SURFACES = 24  # of one margin
@@ -42,6 +41,7 @@ _MOST_CARRIES = 3  # between a draw and the jump that it carries
 _MOST_CANDIDATES = 4  # draws that are tried
 WEAK = 0.03  # A carrier is passed over if another draw moves the margin so much more.
 _MOST_TESTS = 2**24  # elements of one array of surfaces
+NO_DRAW = "in one of its cases, no continuous draw smooths it"
 
 
 class _FarBack(Unsolvable):
@@ -79,22 +79,6 @@ class Surface:
     def margin_at(self, point: Expr) -> Expr:
         """Return the margin with its carrier at this point."""
         return algebra.substitute(self.margin, self.carrier.variable, point)
-
-
-def margin_of(jump: Expr) -> tuple[Expr, bool]:
-    """Return the margin of a formula that jumps or has a kink, and whether it is periodic."""
-    op, (x, *others) = jump.op, jump.args
-    if op in _COMPARISONS or op in _EXTREMES:
-        return x - others[0], False
-    if op in (ew.sign, ew.absolute) or (op is ew.CAST and jump.dtype == BOOL):
-        return x, False
-    if op in (ew.floor, ew.ceil, ew.trunc, ew.CAST):
-        return x, True
-    if op in (ew.rint, ew.wrap):
-        return (x if op is ew.rint else x / (2 * math.pi)) - 0.5, True
-    if op in (ew.floor_divide, ew.mod):
-        return x / others[0], True
-    raise Unsolvable(f"the places where `{op.label(jump)}` breaks are not known")
 
 
 def sampler_of(graph: FrozenGraph, node: Stochastic) -> set[Expr]:
@@ -189,7 +173,7 @@ class Solver:
             raise Unsolvable("its noise comes from a black box, whose distribution is not known")
         has_many = any(e in self.graph.random or (e.size > 1 and e not in self._moving) for e in parts)
         if has_many and not self._moving.isdisjoint(parts):
-            raise Unsolvable("in one of its cases, no continuous draw smooths it")
+            raise Unsolvable(NO_DRAW)
         return []
 
     def _along(self, piece: Piece, node: Stochastic) -> list[Surface]:
@@ -322,7 +306,7 @@ class Solver:
             return self._at_any_step(piece, leaf, element)
         if e.op in (MAX, MIN) and count(e) > MOST_UNROLLED:
             size, axis = count(e), None
-        elif (e.op is ACCUMULATE and e.attr.op in _EXTREMES) or (e.op is GATHER and not indices.only_moves(e)):
+        elif (e.op is ACCUMULATE and e.attr.op in EXTREMES) or (e.op is GATHER and not indices.only_moves(e)):
             axis = e.attr if e.op is GATHER else e.attr.axis
             size = e.args[0].shape[axis]
         else:
@@ -410,7 +394,7 @@ def _strength(surfaces: Sequence[Surface]) -> float:
 
 def selected(e: Expr) -> Sequence[Expr]:
     """Return the arguments of which e's value is a copy."""
-    return e.args[1:] if e.op is ew.where else e.args if e.op in (*_EXTREMES, NAMED) else ()
+    return e.args[1:] if e.op is ew.where else e.args if e.op in (*EXTREMES, NAMED) else ()
 
 
 def _cases(e: Expr) -> list[tuple[Expr, Expr]]:
@@ -419,7 +403,7 @@ def _cases(e: Expr) -> list[tuple[Expr, Expr]]:
     one, zero = constant(1, e.dtype), constant(0, e.dtype)
     if e.op is ew.where:
         return [(others[0], x), (others[1], ~x)]
-    if e.op in _EXTREMES:
+    if e.op in EXTREMES:
         first_wins = others[0] <= x if e.op is ew.maximum else x <= others[0]
         return [(x, first_wins), (others[0], ~first_wins)]
     if e.op is ew.absolute:
@@ -428,4 +412,4 @@ def _cases(e: Expr) -> list[tuple[Expr, Expr]]:
         return [(one, x), (zero, ~x)]
     if e.op is ew.sign or (e.op is DECISION and x.op is ew.sign):
         return [(one, e > 0), (-one, e < 0), (zero, e == 0)]
-    return [(x, constant(True, BOOL))] if e.op is DECISION and x.op in (*_EXTREMES, ew.absolute) else []
+    return [(x, constant(True, BOOL))] if e.op is DECISION and x.op in (*EXTREMES, ew.absolute) else []

@@ -8,6 +8,7 @@ import numpy as np
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds.coupled import coupled_term
 from scg.compiler.thresholds.integrated import integrated_terms
+from scg.compiler.thresholds.searched import searched_term
 from scg.compiler.thresholds.selection import Thresholds
 from scg.compiler.thresholds.surfaces import Surface
 from scg.compiler.thresholds.watches import narrow_bands, unseen_crossings
@@ -40,6 +41,7 @@ def boundary_terms(
         formulas.start_again()
         return not varying.isdisjoint(formulas.expressions(surface.piece.margin))
 
+    overruns = [flag for flag in facts.checks.cut_short if flag in facts.checks.overruns]
     weights = np.random.default_rng(0)
 
     def uneven(watched: Iterable[ZeroProbability]) -> list[ZeroProbability]:
@@ -57,7 +59,6 @@ def boundary_terms(
     for group in thresholds.coupled:
         if any(moves(surface) for _, surface in group.surfaces):
             jumps = list(dict.fromkeys(jump for jump, _ in group.surfaces))
-            overruns = [flag for flag in facts.checks.cut_short if flag in facts.checks.overruns]
             with derived_from(jumps[0]):
                 found = coupled_term(formulas, group, group.node not in detached, overruns)
                 watched = uneven(x for jump, own in group.surfaces for x in unseen_crossings(formulas, own, jump))
@@ -68,3 +69,10 @@ def boundary_terms(
             yield BoundaryTerm(
                 group.node, jumps, method, [found.term], watched + found.watched, found.overruns, found.work
             )
+    if (searched := thresholds.searched) and any(x in varying for jump in searched.jumps for x in jump.args):
+        with derived_from(searched.jumps[0]):
+            result = searched_term(formulas.graph, searched, list(detached), facts.request.order, overruns)
+        method = "searched for along a random path through the noise"
+        yield BoundaryTerm(
+            searched.nodes[-1], searched.jumps, method, [result.term], result.watched, result.overruns, result.work
+        )

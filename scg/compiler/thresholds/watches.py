@@ -24,11 +24,15 @@ _TIED = (
 )
 
 
+def in_many_samples(flag: Expr, dtype: np.dtype) -> Expr:
+    """Clear a flag that roots set by meeting by chance. They do not in two samples of a tile, or in float32 many."""
+    others, samples = (LEAVE_ONE_OUT_SUM.make(ew.cast(x, INT)) for x in (flag, flag | ~flag))
+    return flag & (16 * others > 16 + samples if dtype == FLOAT32 else (others > 0) | (samples == 0))
+
+
 def drifting_ties(is_tied: Expr, drift: Expr, may_be_chance: bool, jump: Expr, name: str) -> ZeroProbability:
     """Watch surfaces that share one gap. `drift` has the derivative of the probability between them."""
-    if may_be_chance:  # Two roots meet now and then, though not in two samples of a tile, or in float32 in many.
-        others, samples = (LEAVE_ONE_OUT_SUM.make(ew.cast(x, INT)) for x in (is_tied, is_tied | ~is_tied))
-        is_tied &= 16 * others > 16 + samples if drift.dtype == FLOAT32 else (others > 0) | (samples == 0)
+    is_tied = in_many_samples(is_tied, drift.dtype) if may_be_chance else is_tied
     # The gain makes a relative drift of √ε count as more than rounding.
     scaled = ew.where(is_tied, 100 * float(np.finfo(drift.dtype).eps) ** 0.5 * drift, 0.0)
     return ZeroProbability(is_tied, scaled, jump, _TIED.format(name))
