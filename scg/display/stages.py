@@ -91,8 +91,8 @@ def _comments(value: Any) -> Iterator[str]:
                 count = np.broadcast_to(surface.piece.mask, surface.piece.shape).sum()
                 roots = f"roots in {surface.carrier.node.name}: {count * len(surface.roots):,}"
                 yield f"`{jump.op.label(jump)}` at line {jump.site.line}: {roots}, {how}"
-            for jump in value.searched.jumps if value.searched else ():
-                yield f"`{jump.op.label(jump)}` at line {jump.site.line}: searched for"
+            for how in ("searched", "split") if value.fallback else ():
+                yield from (f"`{e.op.label(e)}` at line {e.site.line}: {how}" for e in getattr(value.fallback, how))
             yield from _comments(value.facts)
         case Plan():
             yield from (f"{node.name}: {x.estimator.name} ({x.reason})" for node, x in value.choices.items())

@@ -4,7 +4,6 @@ The gap at one surface takes two more evaluations of the costs. So a few surface
 proportion to their density, and the time stays linear in the steps. Elements on a plate axis are picked side by side.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -18,18 +17,19 @@ from scg.compiler.estimation.counterfactuals import CHUNK_WORK, Counterfactuals,
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds import algebra, indices
 from scg.compiler.thresholds.carriers import Coordinate
+from scg.compiler.thresholds.copies import with_values
 from scg.compiler.thresholds.crossing import Crossing, crossings
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.surfaces import Surface
+from scg.compiler.thresholds.tables import Table
 from scg.compiler.thresholds.watches import drifting_ties
 from scg.compiler.thresholds.windows import forgetting_carries, windows
-from scg.compiler.transforms.batch import changed_loops
 from scg.graph.declarations import Stochastic, at_steps
-from scg.ir.expr import INT, Expr, Shape, argument, constant, rewrite
+from scg.ir.expr import INT, Expr, Shape, argument, constant
 from scg.ir.flow import Flow
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import gather, positions
-from scg.ir.ops.loops import CARRY, LOOP, STACK, STEP, TOTAL, Loop
+from scg.ir.ops.loops import LOOP, STACK, TOTAL, Loop
 from scg.ir.ops.markers import detach
 from scg.ir.ops.noise import Noise, call_key
 from scg.ir.ops.reductions import cumsum
@@ -81,7 +81,7 @@ def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overru
     influence = Influence(coupled.terms)
     links = influence.plate_axes(node, node.expr)
     plates = sorted(set.intersection(*(set(own) for own in links.values())))
-    table = _Table(formulas, node, roots, plates)
+    table = Table(formulas, node, [root.surface for root in roots], plates)
 
     importances = detach(_importances(table, roots))
     tables = [
@@ -113,7 +113,7 @@ def coupled_term(formulas: Formulas, coupled: Coupled, is_pathwise: bool, overru
     return CoupledTerm(term, picks, len(table.positions), bool(control), watched, list(zip(overruns, flags)), work)
 
 
-def _importances(table: "_Table", roots: Sequence[_Root]) -> Expr:
+def _importances(table: Table, roots: Sequence[_Root]) -> Expr:
     """Return the table of the flux that each root would have if a parameter shifted its margin.
 
     A parameter may as well shift the root, so some importance goes by that. Else a margin in small units would take
@@ -146,53 +146,6 @@ def _is_taken(surface: Surface) -> Expr:
         except Unsolvable:
             continue
     return is_taken
-
-
-class _Table:
-    """Lays out all surfaces as (candidate, cell). A cell is an element along the plate axes."""
-
-    def __init__(self, formulas: Formulas, node: Stochastic, roots: Sequence[_Root], plates: Sequence[int]) -> None:
-        self.formulas, self.shapes = formulas, [root.surface.piece.shape for root in roots]
-        shape, self.cell_count = node.stacked_shape, math.prod(node.stacked_shape[a] for a in plates)
-        self.own_positions = [np.broadcast_to(x.carrier.position, x.surface.piece.shape).ravel() for x in roots]
-        self.own_cells = [self._cells(own, shape, plates) for own in self.own_positions]
-        used = np.flatnonzero(
-            np.concatenate([np.broadcast_to(x.surface.piece.mask, x.surface.piece.shape).ravel() for x in roots])
-        )
-        all_positions, cells = np.concatenate(self.own_positions), np.concatenate(self.own_cells)[used]
-        # In the order of the draw's elements, so that a longer horizon only adds candidates at the end.
-        order = np.lexsort((all_positions[used], cells))
-        used, cells = used[order], cells[order]
-        ranks = np.arange(len(used)) - np.searchsorted(cells, cells)
-        self.index = np.zeros((ranks.max() + 1, self.cell_count), INT)
-        self.is_used = np.zeros(self.index.shape, bool)
-        self.index[ranks, cells], self.is_used[ranks, cells] = used, True
-        self.positions = np.where(self.is_used, all_positions[self.index], -1)
-        self.shares_carriers = len(np.unique(all_positions[used])) < len(used)
-
-    @staticmethod
-    def _cells(positions: np.ndarray, shape: Shape, plates: Sequence[int]) -> np.ndarray:
-        index = np.unravel_index(positions, shape) if shape else ()
-        return np.broadcast_to(
-            indices.flat(tuple(index[a] for a in plates), tuple(shape[a] for a in plates)), positions.shape
-        )
-
-    def of(self, formulas: Sequence[Expr]) -> Expr:
-        """Return the table of one formula for each array of surfaces. Entries that stand for none are zero."""
-        return self.arranged(
-            [broadcast(self.formulas.emit(e), shape).ravel() for e, shape in zip(formulas, self.shapes)]
-        )
-
-    def arranged(self, arrays: Sequence[Expr]) -> Expr:
-        """The same for arrays whose last axis runs over the surfaces."""
-        joined = concatenate(arrays, arrays[0].ndim - 1)
-        lead, rows = joined.shape[:-1], self.index.shape
-        for order in (np.s_[:], np.s_[::-1]):  # in which a reshape will do
-            if np.array_equal(self.index.transpose((0, 1)[order]).ravel(), np.arange(joined.shape[-1])):
-                table = reshape(joined, lead + rows[order])
-                return table if order == np.s_[:] else table.mT
-        table = reshape(gather(joined, constant(self.index.ravel(), INT), -1), lead + rows)
-        return table if self.is_used.all() else ew.where(self.is_used, table, 0)
 
 
 def _pick(node: Stochastic, importance: Expr, picks: int) -> tuple["functools.partial[Expr]", Expr]:
@@ -250,32 +203,18 @@ def _costs_at(
     counterfactuals = Counterfactuals(
         [*terms, *overruns], node.expr, lambda e: not (e.loops or e.op is LOOP or e in reached)
     )
-    costs, *flags = _with_values(counterfactuals.each(rows, value_at, summarise), actual, node)
+    costs, *flags = with_values(
+        counterfactuals.each(rows, value_at, summarise), actual, {x.loop_id for x in node.scope}
+    )
     work = min(rows * counterfactuals.work, max(counterfactuals.work, CHUNK_WORK))
     return reshape(broadcast(costs, per_cell), point.shape), [e.any() for e in flags], work
-
-
-def _with_values(results: list[Expr], values: dict[Expr, Expr], node: Stochastic) -> list[Expr]:
-    """Replace placeholders by results of the node's loops. A loop cannot read its own, so a copy of it does."""
-    flow = Flow(results)
-    changed = flow.downstream(values)
-    ids = {frame.loop_id for frame in node.scope} & {loop_id for e in changed for loop_id in e.loops}
-    ids |= changed_loops(flow, [e for e in flow.order if e.op in (STEP, CARRY) and e.attr.loop_id in ids])
-    copies = {loop_id: dataclasses.replace(loop_id) for loop_id in ids if loop_id}
-
-    def rule(e: Expr, args: list[Expr]) -> Expr:
-        if e.op in (STEP, CARRY) and e.attr.loop_id in copies:
-            return e.op.make(attr=e.attr._replace(loop_id=copies[e.attr.loop_id]), context=e.context)
-        return LOOP.make(*args, attr=copies[e.attr]) if e.op is LOOP and e.attr in copies else e.with_args(args)
-
-    return rewrite(results, rule, values)
 
 
 def _coinciding(
     formulas: Formulas,
     coupled: Coupled,
     roots: Sequence[_Root],
-    table: _Table,
+    table: Table,
     position: Expr,
     point: Expr,
     nudge: Expr,

@@ -19,6 +19,7 @@ from scg.ir.smoothness import nowhere
 
 EXTREMES = (ew.maximum, ew.minimum)
 _COMPARISONS = (ew.less, ew.less_equal, ew.equal, ew.not_equal)
+_MOST_PAIRS = 2**16  # of elements that a sort may exchange
 
 
 class Margin(NamedTuple):
@@ -64,6 +65,8 @@ def _own_margins(e: Expr, jumps: Jumps) -> Iterator[Margin]:
     elif e.op in (MAX, MIN) or (e.op is ACCUMULATE and e.attr.op in EXTREMES):
         yield Margin(x - e)
     elif e.op is ARGSORT:
+        if x.size * x.shape[-1] > _MOST_PAIRS:
+            raise Unsolvable("it has too many cases")
         first, second = np.triu_indices(x.shape[-1], 1)
         yield Margin(x[..., first] - x[..., second])
     elif e.op.name == "fmod":

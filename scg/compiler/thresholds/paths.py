@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from scg.compiler.thresholds.copies import with_values
 from scg.compiler.thresholds.formulas import Unsolvable
 from scg.compiler.thresholds.surfaces import sampler_of
 from scg.compiler.transforms.batch import for_each_value
@@ -56,23 +57,28 @@ class Path:
     """
 
     def __init__(self, graph: FrozenGraph, nodes: Sequence[Stochastic]) -> None:
-        self.graph, self._time = graph, argument(graph.context, object(), (), graph.context.dtype)
+        self.graph, self.nodes = graph, nodes
+        self._time = argument(graph.context, object(), (), graph.context.dtype)
         self._noises = list(dict.fromkeys(e for node in nodes for e in smooth_noise(graph, node)))
         shapes = ((*(frame.loop.attr.length for frame in graph.scope_of(e)), *e.shape) for e in self._noises)
         self.offsets = [placeholder(shape, graph.context.dtype, graph.context) for shape in shapes]
 
     def at(self, times: Expr, roots: Sequence[Expr], with_offsets: bool = False) -> list[Expr]:
         """Return the roots at each of these times, on a leading axis."""
-        moved = {e: self._moved(e) for e in self._noises}
-        for e, offset in zip(self._noises, self.offsets if with_offsets else ()):
-            moved[e] += _SPEED[e.attr.kind] * at_steps(offset, self.graph.scope_of(e))
+        streams = {e.attr for e in self._noises}  # by which the noise is also known in a copy of its loop
+        offsets = dict(zip(self._noises, self.offsets if with_offsets else ()))
+
+        def is_moved(e: Expr) -> bool:
+            return e.op is NOISE and e.attr in streams
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
-            if e.op is LOG_GAMMA and e.args[2] in moved:  # Rejection is not smooth in the noise, but inversion is.
+            if e.op is LOG_GAMMA and is_moved(e.args[2]):  # Rejection is not smooth in the noise, but inversion is.
                 return ew.log(gammaincinv(args[0], args[2]))
-            return moved[e] if e in moved else e.with_args(args)
+            if e in offsets:
+                return self._moved(e) + _SPEED[e.attr.kind] * at_steps(offsets[e], self.graph.scope_of(e))
+            return self._moved(e) if is_moved(e) else e.with_args(args)
 
-        roots = rewrite(roots, rule)
+        roots = with_values(rewrite(roots, rule), {self._time: self._time})
         reached = Flow(roots).downstream([self._time])
         found = for_each_value(roots, self._time, times, lambda e: not (e.loops or e.op is LOOP or e in reached))
         return [np.broadcast_to(e, (len(times), *root.shape)) for e, root in zip(found, roots)]  # type: ignore[misc]

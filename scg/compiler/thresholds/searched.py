@@ -7,22 +7,19 @@ The gap there, over that probability, is unbiased. No margin need be monotone, o
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from scg.compiler.analysis.terms import total
-from scg.compiler.estimation.counterfactuals import work
+from scg.compiler.estimation.sample_site import zero_with_slope_of
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds.margins import Margin
 from scg.compiler.thresholds.paths import LENGTH, Path
 from scg.compiler.thresholds.watches import drifting_ties, in_many_samples
 from scg.compiler.transforms.differentiate import is_zero, vjp
-from scg.graph.declarations import Stochastic, stack_steps
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, INT, Expr, constant
-from scg.ir.flow import Flow
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import positions
 from scg.ir.ops.loops import AT_STEP, LAST, LoopId, carry, make_loop, stack, step_number
@@ -32,7 +29,7 @@ from scg.ir.ops.shapes import concatenate, full, reshape
 
 HALVINGS = 26  # which leave a piece of 5e-8 standard deviations, over which a slope still has eight digits
 _WIDTH = LENGTH / 2**HALVINGS
-_LEAST_ODDS, _DECAY = 0.15, 0.6  # of a half that shows no sign of a crossing; and their factor for each halving
+_LEAST_ODDS = 0.15 * 0.6 ** np.arange(HALVINGS) + 1e-3  # at each halving, of a half with no sign of a crossing
 _MOST_COUNTED = 4  # crossings of one rounding in one half
 # Over `_FAR` pieces a square root changes at least 64 times as much as over one, and a logarithm about 12 times.
 _FAR, _STEEP = 4096, 32
@@ -47,71 +44,57 @@ _ROUGH = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Searched:
-    """The cost terms that an unsolvable jump reaches, with all their jumps."""
-
-    terms: Sequence[Expr]
-    jumps: Sequence[Expr]
-    margins: Sequence[Margin]
-    nodes: Sequence[Stochastic]  # whose noise moves those
-
-
 class SearchedTerm(NamedTuple):
     term: Expr  # of L
     watched: list[ZeroProbability]
     overruns: list[tuple[Expr, Expr]]  # see `Reevaluation`
-    work: int
 
 
 def searched_term(
-    graph: FrozenGraph, searched: Searched, detached: Sequence[Stochastic], order: int, overruns: Sequence[Expr]
+    path: Path,
+    margins: "Margins",
+    cost: Expr,
+    overruns: Sequence[Expr],
+    jump: Expr,
+    at_kinks: Sequence[Expr] = (),
 ) -> SearchedTerm:
-    """Return the term of L. For second derivatives, all the jumps must be kinks."""
-    path, margins, dtype = Path(graph, searched.nodes), _Margins(graph, searched.margins), graph.context.dtype
-    start, probability = _descend(path, margins, searched.nodes[0].name)
-    cost = total(searched.terms, dtype)
-    scores = total(_log_densities(graph, searched, detached) if order > 1 else [], dtype)
+    """Return the term of L for the breaks of a cost. `overruns` are the flags of the loops with no length.
 
-    def around(*steps: int) -> Expr:
-        return start + constant(_WIDTH * np.array(steps), dtype)
+    For second derivatives, all breaks must be kinks. `at_kinks` then holds the margins and the cost with the
+    derivatives that they have in L, including those of the scores.
+    """
+    name, dtype = path.nodes[-1].name, cost.dtype
+    start, probability = _descend(path, margins, name)
 
-    sides, costs, scores, *flags = path.at(around(0, 1), [margins.all, cost, scores, *overruns], with_offsets=True)
+    def around(*pieces: int) -> Expr:
+        return start + constant(_WIDTH * np.array(pieces), dtype)
+
+    sides, costs, *rest = path.at(around(0, 1), [margins.all, cost, *overruns, *at_kinks], with_offsets=True)
     outer, outer_costs = path.at(around(-1, 2, -_FAR, _FAR), [margins.all, cost])
-    root = _Root(margins, sides, detach(outer))
-    gradients = vjp([root.margin], [constant(1, dtype)], path.offsets)
+    root = _Root(margins, detach(sides), detach(outer))
+    gradients = vjp([root.margin(sides)], [constant(1, dtype)], path.offsets)
     norm = detach(ew.sqrt(total([g * g for g in gradients if not is_zero(g)], dtype)))
     is_found = root.is_chosen.any() & (norm > 0)
+    gap = detach(costs[1] - costs[0])
+    if at_kinks:  # The gap is 0, and grows with the parameters. The strip that changes its side has half of it.
+        sides, weighted = rest[-2:]
+        gap = 0.5 * zero_with_slope_of(weighted[1] - weighted[0])
+    flux = ew.where(is_found, zero_with_slope_of(root.margin(sides)) / norm, 0.0)
     # The path meets a surface at the rate of its density times the margin's mean speed, which is √(2/π) · norm.
-    flux = ew.where(is_found, (root.margin - detach(root.margin)) / norm, 0.0)
     weight = detach(np.sign(root.slope) / (probability * LENGTH * math.sqrt(2 / math.pi)))
-    if order == 1:
-        gap = detach(costs[1] - costs[0])
-    else:  # Across a kink the gap is 0, and grows with the parameters. The strip that changes its side has half of it.
-        weighted = costs + detach(costs) * (scores - detach(scores))
-        gap = 0.5 * (weighted[1] - weighted[0] - detach(weighted[1] - weighted[0]))
-    jump, name = searched.jumps[0], searched.nodes[-1].name
-    drift = ew.where(is_found, _DRIFT * root.drift / norm, 0.0)
-    is_rough = in_many_samples(root.is_rough, dtype)
     near, far = (np.abs(e - costs) for e in (outer_costs[:2], outer_costs[2:]))
     is_steep = in_many_samples(is_found & ((_STEEP * near > far) & (near > 1e-9 * np.abs(costs))).any(), dtype)
+    is_rough = in_many_samples(root.is_rough, dtype)
     watched = [
+        drifting_ties(root.count > 1, ew.where(is_found, _DRIFT * root.drift(sides) / norm, 0.0), True, jump, name),
         ZeroProbability(is_steep, ew.where(is_steep, flux, 0.0), jump, _UNBOUNDED),
-        drifting_ties(root.count > 1, drift, True, jump, name),
-        ZeroProbability(is_rough, ew.where(is_rough, root.crossed_margins, 0.0), jump, _ROUGH),
+        ZeroProbability(is_rough, ew.where(is_rough, root.all_crossed(sides), 0.0), jump, _ROUGH),
     ]
-    moved = Flow([cost, margins.all]).downstream(node.expr for node in searched.nodes)
-    term = flux * ew.where(is_found, weight * gap, 0.0)
-    return SearchedTerm(term, watched, list(zip(overruns, (e.any() for e in flags))), 6 * work(moved))
+    flags = [(flag, e.any()) for flag, e in zip(overruns, rest)]
+    return SearchedTerm(flux * ew.where(is_found, weight * gap, 0.0), watched, flags)
 
 
-def _log_densities(graph: FrozenGraph, searched: Searched, detached: Sequence[Stochastic]) -> list[Expr]:
-    """Return those of the nodes that are not pathwise and follow a kink, so that their scores jump there."""
-    after, needed = graph.flow.downstream(searched.jumps), Flow(searched.terms).upstream(searched.terms)
-    return [stack_steps(x.log_density, x.scope) for x in detached if x.expr in needed and x.log_density in after]
-
-
-class _Margins:
+class Margins:
     """All margins, at all steps of their loops, as one vector."""
 
     def __init__(self, graph: FrozenGraph, margins: Sequence[Margin]) -> None:
@@ -136,7 +119,8 @@ class _Margins:
         """Return a positive score for each half. It rises with the crossings that show, and with any that may hide."""
         first, second = np.abs(middle - start), np.abs(end - middle)
         bend, reach = np.abs(start - 2 * middle + end) / (first + second), np.minimum(first, second)
-        nearness = [np.square(reach / (reach + 2 * np.abs(self.offset(x)))) for x in (start, middle, end)]
+        blur = 1e-6 * (first + second)  # so that rounding in a half that is flat decides nothing
+        nearness = [np.square(reach / (reach + blur + 2 * np.abs(self.offset(x)))) for x in (start, middle, end)]
         found = []
         for k, half in enumerate(((start, middle), (middle, end))):
             hidden = np.square(4 * bend * (nearness[k] + nearness[k + 1]))
@@ -157,7 +141,7 @@ def _stacked(graph: FrozenGraph, e: Expr) -> Expr:
     return e
 
 
-def _descend(path: Path, margins: _Margins, name: str) -> tuple[Expr, Expr]:
+def _descend(path: Path, margins: Margins, name: str) -> tuple[Expr, Expr]:
     """Return the start of one piece of the path, and the probability with which it was picked."""
     context, dtype = path.graph.context, margins.all.dtype
     step = step_number(LoopId(HALVINGS), context)
@@ -165,9 +149,8 @@ def _descend(path: Path, margins: _Margins, name: str) -> tuple[Expr, Expr]:
     inits = [constant(0, dtype), constant(1, dtype), detach(ends[0]), detach(ends[1])]
     variables = [carry(step.attr.loop_id, k, e.shape, dtype, context) for k, e in enumerate(inits)]
     time, probability, start, end = variables
-    levels = np.arange(HALVINGS)
     uniforms = Noise((name, "search"), call_key(context)).uniform((HALVINGS,))
-    schedule = constant(LENGTH / 2.0 ** (levels + 1), dtype), constant(_LEAST_ODDS * _DECAY**levels, dtype), uniforms
+    schedule = constant(LENGTH / 2 * 0.5 ** np.arange(HALVINGS), dtype), constant(_LEAST_ODDS, dtype), uniforms
     half, least, uniform = (AT_STEP.make(e, step) for e in schedule)
     middle = detach(path.at((time + half)[None], [margins.all])[0][0])
     left, right = margins.odds(start, middle, end, least)
@@ -185,25 +168,37 @@ def _descend(path: Path, margins: _Margins, name: str) -> tuple[Expr, Expr]:
 class _Root:
     """Finds a margin that passes its break within the last piece. Others may jump over theirs, as a result of it.
 
+    Its methods take all margins at both ends of that piece, and read each on a side on which it is not flat.
+
     Attributes:
-        margin: Its value, on a side on which it is not flat.
-        slope: Its change over one piece there.
+        slope: The chosen margin's change over one piece.
         count: How many margins pass a break here.
-        drift: The sum of the others' distances from it, in its own units.
+        is_rough: Whether one does in a neighbouring piece too.
     """
 
-    def __init__(self, margins: _Margins, sides: Expr, outer: Expr) -> None:
-        before, after = detach(sides[0]), detach(sides[1])
-        slopes = [ew.where(np.isnan(e), 0.0, e) for e in (before - outer[0], outer[1] - after)]
-        is_after = np.abs(slopes[1]) > np.abs(slopes[0])
-        slope, value = ew.where(is_after, slopes[1], slopes[0]), ew.where(is_after, sides[1], sides[0])
-        is_crossed = margins.crossings(before, after) > 0
-        is_root = is_crossed & (np.abs(after - before) < 8 * np.abs(slope))
-        number = positions(len(slope), -1)
-        self.is_chosen = number == ew.where(is_root, number, len(slope)).min()
-        self.margin, self.slope = (ew.where(self.is_chosen, e, 0.0).sum() for e in (value, slope))
-        self.count = ew.cast(is_root, INT).sum()
-        uneven = constant(np.random.default_rng(0).uniform(1, 2, slope.shape), slope.dtype)
-        self.drift = ew.where(is_root, uneven * (value * (self.slope / slope) - self.margin), 0.0).sum()
-        self.is_rough = (margins.crossings(outer[0], before) + margins.crossings(after, outer[1])).sum() > 0
-        self.crossed_margins = ew.where(is_crossed, uneven * value, 0.0).sum()
+    def __init__(self, margins: Margins, sides: Expr, outer: Expr) -> None:
+        slopes = [ew.where(np.isnan(e), 0.0, e) for e in (sides[0] - outer[0], outer[1] - sides[1])]
+        self._is_after = np.abs(slopes[1]) > 1.5 * np.abs(slopes[0])  # not at a tie, which rounding would decide
+        self._slopes = ew.where(self._is_after, slopes[1], slopes[0])
+        self._is_crossed = margins.crossings(sides[0], sides[1]) > 0
+        self._is_root = self._is_crossed & (np.abs(sides[1] - sides[0]) < 8 * np.abs(self._slopes))
+        size = len(self._slopes)
+        self._uneven = constant(np.random.default_rng(0).uniform(1, 2, size), sides.dtype)  # so that no two cancel
+        self.is_chosen = positions(size, -1) == ew.where(self._is_root, positions(size, -1), size).min()
+        self.slope = ew.where(self.is_chosen, self._slopes, 0.0).sum()
+        self.count = ew.cast(self._is_root, INT).sum()
+        self.is_rough = (margins.crossings(outer[0], sides[0]) + margins.crossings(sides[1], outer[1])).sum() > 0
+
+    def _values(self, sides: Expr) -> Expr:
+        return ew.where(self._is_after, sides[1], sides[0])
+
+    def margin(self, sides: Expr) -> Expr:
+        return ew.where(self.is_chosen, self._values(sides), 0.0).sum()
+
+    def drift(self, sides: Expr) -> Expr:
+        """Return a sum of the other roots' distances from the chosen one, in the units of its margin."""
+        distances = self._values(sides) * (self.slope / self._slopes) - self.margin(sides)
+        return ew.where(self._is_root, self._uneven * distances, 0.0).sum()
+
+    def all_crossed(self, sides: Expr) -> Expr:
+        return ew.where(self._is_crossed, self._uneven * self._values(sides), 0.0).sum()

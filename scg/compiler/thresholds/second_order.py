@@ -41,11 +41,11 @@ def second_order_conflicts(found: Integrated, smoothness: Smoothness, flow: Flow
         carrier = x.surface.carrier
         has_ends = not all(map(is_infinite, carrier.node.distribution.bounds()))
         reads_noise = any(e in jumps.continuous for c in x.conditions for e in carrier.formulas.expressions(c))
-        if reads_noise or (x in noisy and (has_ends or x.conditions or not _has_smooth_root(x.surface))):
+        if reads_noise or (x in noisy and (has_ends or x.conditions or not has_smooth_root(x.surface))):
             yield "its density is not smooth"
 
 
-def _has_smooth_root(surface: Surface) -> bool:
+def has_smooth_root(surface: Surface) -> bool:
     """Whether other noise cannot take the root to infinity while the density there still matters."""
     is_normal = isinstance(surface.carrier, Projection) or family(surface.carrier.node.distribution) is Normal
     allowed = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.CAST, *([ew.exp] if is_normal else []))

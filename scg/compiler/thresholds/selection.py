@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from scg.compiler.analysis.facts import Facts, analyse
@@ -11,27 +11,24 @@ from scg.compiler.analysis.terms import split_terms
 from scg.compiler.thresholds.carriers import Coordinate, GaussianDraw, Projection
 from scg.compiler.thresholds.coupled import Coupled
 from scg.compiler.thresholds.factors import Factors
+from scg.compiler.thresholds.fallback import Fallback, Planner
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.integrated import Integrated, integrate
-from scg.compiler.thresholds.margins import Margin, all_margins, margin_of
-from scg.compiler.thresholds.paths import movers, smooth_noise
+from scg.compiler.thresholds.margins import margin_of
 from scg.compiler.thresholds.preference import is_ranking, why_score_is_better
-from scg.compiler.thresholds.searched import Searched
 from scg.compiler.thresholds.second_order import second_order_conflicts
 from scg.compiler.thresholds.surfaces import NO_DRAW, Piece, Solver, Surface
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import BOOL, FLOAT64, Expr
+from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import Flow, differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.loops import AT_STEP, STACK, Loop, stack
-from scg.ir.ops.markers import FORMULA, STOCHASTIC
+from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.shapes import broadcast
-from scg.ir.ops.sorting import ARGSORT
 
 _MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
 _MOST_STEPS = 2**22  # of nested loops, over which indices are formed
-_MOST_MARGINS = 2**20  # elements of one jump's margins, in a search
 _MOST_COUPLED_DRAWS = 16  # each of which copies all that follows it
 _GUARD = "it guards a function that may be infinite on its edge"
 
@@ -44,7 +41,7 @@ class Thresholds:
     formulas: Formulas | None = None
     integrated: Sequence[Integrated] = ()
     coupled: Sequence[Coupled] = ()
-    searched: Searched | None = None
+    fallback: Fallback | None = None
 
     @property
     def refused(self) -> set[str]:
@@ -52,34 +49,34 @@ class Thresholds:
         return {param.name for param in self.facts.request.wrt if param.expr in self.facts.smoothness.taints}
 
 
-def solve_thresholds(facts: Facts, may_search: bool = False) -> Thresholds:
+def solve_thresholds(facts: Facts, may_defer: bool = False) -> Thresholds:
     """Solve each jump for one of its draws, where that can be done and the cost terms allow it."""
     movers = {param.expr for param in facts.request.graph.params} | facts.smoothness.nodes.keys()
     if movers.isdisjoint(facts.smoothness.taints) or len(facts.smoothness.breaks) > _MOST_JUMPS:
         return Thresholds(facts)
-    selection = _Selection(facts, may_search)
+    selection = _Selection(facts, may_defer)
     while (found := selection.attempt()) is None:
         pass
     return found
 
 
 def search_thresholds(thresholds: Thresholds) -> Thresholds:
-    """If a parameter still reaches a jump, choose again, with a numerical search for the jumps that are not solved."""
+    """If a parameter still reaches a jump, choose again, with the fallback for the jumps that are not solved."""
     if not thresholds.refused:
         return thresholds
-    found = solve_thresholds(analyse(thresholds.facts.request), may_search=True)
+    found = solve_thresholds(analyse(thresholds.facts.request), may_defer=True)
     return found if found.refused <= thresholds.refused else thresholds
 
 
 class _Selection:
     """Starts from all jumps. Each attempt that meets a conflict gives some up, which taints more draws."""
 
-    def __init__(self, facts: Facts, may_search: bool) -> None:
+    def __init__(self, facts: Facts, may_defer: bool) -> None:
         self.facts, self.graph, self.order = facts, facts.smoothness.graph, facts.request.order
         self.jumps, self.formulas = facts.smoothness.jumps, Formulas(self.graph)
         self.factors = Factors(self.formulas, self.jumps.continuous)
         self.unsolved: dict[Expr, str] = {}  # with the reason
-        self.may_search, self.searched = may_search, dict[Expr, str]()  # with the reason why each is not solved
+        self.may_defer, self.deferred = may_defer, dict[Expr, str]()  # left to the fallback, with the reason
         self.detached: set[Stochastic] = set()  # carriers that cannot be pathwise
         self.projecting = set(filter(GaussianDraw.suits, self.graph.stochastic))
         self.terms = [term.value for term in facts.terms]
@@ -87,8 +84,8 @@ class _Selection:
         # The score function would be right too. Then a boundary term must also be the better choice.
         self.has_fallback = not any(param.expr in facts.smoothness.taints for param in facts.request.wrt)
         self.reached = functools.cache(lambda e: self.flow.downstream([e]))
-        self._margins = functools.cache(self._try_margins)
         self._whole = functools.cache(self._solve_whole)
+        self._planner = Planner(self.formulas, facts.request.costs, self._whole)
         self._integrate = functools.cache(self._try_to_integrate)
 
     def attempt(self) -> Thresholds | None:
@@ -100,13 +97,13 @@ class _Selection:
             (param.expr for param in self.graph.params),
             lambda e, i: differentiable(e, i) and (e.op is not STOCHASTIC or self.is_pathwise(smoothness.nodes[e])),
         )
-        integrated, coupled_terms, searched_terms = [], {}, {}
+        integrated, coupled_terms, deferred_terms = [], {}, {}
         for term in self.terms:
             jumps = tuple(jump for jump in smoothness.solved if term in self.reached(jump))
             if not any(arg in moving for jump in jumps for arg in jump.args):
                 continue
-            if not self.searched.keys().isdisjoint(jumps):
-                searched_terms[term] = jumps
+            if not self.deferred.keys().isdisjoint(jumps):
+                deferred_terms[term] = jumps
                 continue
             found = self._integrate(term, jumps, frozenset(self.projecting))
             if isinstance(found, Integrated):
@@ -118,16 +115,16 @@ class _Selection:
                 self._give_up(jumps, f"for second derivatives, {found}")
             else:
                 coupled_terms[term] = jumps
-        coupled, searched = self._couple(coupled_terms), self._search(searched_terms)
-        if len(coupled) == 1 and not (integrated or searched) and smoothness.breaks.keys() == smoothness.solved.keys():
+        coupled, fallback = self._couple(coupled_terms), self._fall_back(deferred_terms)
+        if len(coupled) == 1 and not (integrated or fallback) and smoothness.breaks.keys() == smoothness.solved.keys():
             coupled = [replace(coupled[0], whole_costs=self._by_steps(jump for jump, _ in coupled[0].surfaces))]
         if before != self._progress:
             return None
-        return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled, searched)
+        return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled, fallback)
 
     @property
     def _progress(self) -> list[int]:
-        return [len(x) for x in (self.unsolved, self.searched, self.detached, self.projecting)]
+        return [len(x) for x in (self.unsolved, self.deferred, self.detached, self.projecting)]
 
     def _by_steps(self, jumps: Iterable[Expr]) -> list[Expr]:
         """Return the addends of the costs that these jumps reach. A sum over a loop's steps becomes their stack."""
@@ -177,10 +174,10 @@ class _Selection:
         return node.distribution.pathwise and (node.estimator is None or node.estimator.pathwise)
 
     def _give_up(self, jumps: Iterable[Expr], reason: str) -> None:
-        """Leave the jumps to the search, if there is one. That would not notice a staircase."""
+        """Leave the jumps to the fallback, if there is one. Its search would not notice a staircase."""
         is_staircase = reason.endswith(NO_DRAW) and self.order == 1
         for jump in jumps:
-            (self.searched if self.may_search and not is_staircase else self.unsolved).setdefault(jump, reason)
+            (self.deferred if self.may_defer and not is_staircase else self.unsolved).setdefault(jump, reason)
 
     def _try_to_integrate(
         self, term: Expr, jumps: tuple[Expr, ...], projecting: frozenset[Stochastic]
@@ -235,43 +232,14 @@ class _Selection:
             self._check(own_jumps, own_terms, [x for _, x in pairs], self._coupled_conflicts(group), everything)
         return groups
 
-    # --- the search
-
-    def _search(self, terms: dict[Expr, tuple[Expr, ...]]) -> Searched | None:
-        """Gather the margins of these terms' jumps, and give up the jumps that cannot be searched for."""
+    def _fall_back(self, terms: dict[Expr, tuple[Expr, ...]]) -> Fallback | None:
         if not terms:
             return None
-        jumps, margins = list(dict.fromkeys(jump for own in terms.values() for jump in own)), list[Margin]()
-        steps: Collection[Expr] = ()
-        if self.order > 1:
-            scored = [node for node in self.graph.stochastic if not self.is_pathwise(node)]
-            steps = Smoothness(self.graph, self.facts.request.costs, 1, self.jumps, detached=scored).breaks
-        has_state = any(e.op is BLACKBOX and e.attr.box.state for e in self.flow.upstream(terms))
-        for jump in jumps:
-            found = "that finds second derivatives at kinks alone" if jump in steps else self._margins(jump)
-            found = "that would run a black box with state again" if has_state else found
-            if isinstance(found, str):
-                reason = self.searched.get(jump, "it shares a cost term with a jump that is not")
-                self.unsolved[jump] = reason if reason == found else f"{reason}. Nor is it searched for, as {found}"
-            else:
-                margins += found
-        nodes = movers(self.graph, (x for jump in jumps for x in jump.args))
-        margins = list({(x.value, x.is_periodic): x for x in margins}.values())
-        return Searched(list(terms), jumps, margins, nodes) if margins else None
-
-    def _try_margins(self, jump: Expr) -> list[Margin] | str:
-        if self.graph.context.dtype != FLOAT64:
-            return "that needs float64"
-        if any(e.op is BLACKBOX for e in self.graph.flow.upstream(jump.args)):
-            return "a black box lies on the way"
-        try:
-            for node in movers(self.graph, jump.args):
-                smooth_noise(self.graph, node)
-            if jump.size * (jump.shape or (1,))[-1] ** (jump.op in (ARGSORT, FORMULA)) > _MOST_MARGINS:
-                return "it has too many cases"
-            return all_margins(jump, self.jumps, self.graph.flow)
-        except Unsolvable as failure:
-            return str(failure)
+        fallback, failed = self._planner.plan(self.smoothness, terms)
+        for jump, reason in failed.items():
+            first = self.deferred.get(jump, reason)
+            self.unsolved[jump] = reason if first.endswith(reason) else f"{first}; and {reason}"
+        return fallback
 
     # --- what would make a boundary term wrong, or worse than the score function
 

@@ -5,16 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scg.compiler.estimation.zero_probabilities import ZeroProbability
+from scg.compiler.analysis.terms import total
+from scg.compiler.estimation.counterfactuals import work
+from scg.compiler.estimation.sample_site import leave_one_out_mean, zero_with_slope_of
+from scg.compiler.estimation.zero_probabilities import ZeroProbability, find_zero_probabilities
+from scg.compiler.request import Request
 from scg.compiler.thresholds.coupled import coupled_term
+from scg.compiler.thresholds.fallback import Fallback
+from scg.compiler.thresholds.formulas import Formulas
 from scg.compiler.thresholds.integrated import integrated_terms
-from scg.compiler.thresholds.searched import searched_term
+from scg.compiler.thresholds.paths import Path, movers
+from scg.compiler.thresholds.searched import Margins, searched_term
 from scg.compiler.thresholds.selection import Thresholds
+from scg.compiler.thresholds.split import Split, by_carrier, links
 from scg.compiler.thresholds.surfaces import Surface
 from scg.compiler.thresholds.watches import narrow_bands, unseen_crossings
 from scg.compiler.thresholds.windows import WINDOW
-from scg.graph.declarations import Stochastic
+from scg.graph.declarations import Stochastic, stack_steps
 from scg.ir.expr import Expr, derived_from
+from scg.ir.flow import Flow
+from scg.ir.ops import elementwise as ew
+from scg.ir.ops.markers import detach
 
 
 class BoundaryTerm(NamedTuple):
@@ -69,10 +80,58 @@ def boundary_terms(
             yield BoundaryTerm(
                 group.node, jumps, method, [found.term], watched + found.watched, found.overruns, found.work
             )
-    if (searched := thresholds.searched) and any(x in varying for jump in searched.jumps for x in jump.args):
-        with derived_from(searched.jumps[0]):
-            result = searched_term(formulas.graph, searched, list(detached), facts.request.order, overruns)
+    if fallback := thresholds.fallback:
+        jumps = [*fallback.searched, *fallback.split]
+        if any(x in varying for jump in jumps for x in jump.args):
+            with derived_from(jumps[0]):
+                made = list(_fallback_terms(formulas, fallback, facts.request, detached, varying, overruns))
+            yield from (x._replace(watched=uneven(x.watched)) for x in made)
+
+
+def _fallback_terms(
+    formulas: Formulas,
+    fallback: Fallback,
+    request: Request,
+    detached: Collection[Stochastic],
+    varying: set[Expr],
+    overruns: Sequence[Expr],
+) -> Iterator[BoundaryTerm]:
+    graph, cost = formulas.graph, total(fallback.terms, request.dtype)
+    own = {(x.value, x.is_periodic): x for margins in fallback.searched.values() for x in margins}
+    margins = Margins(graph, list(own.values())) if own else None
+    needed, at_kinks, watched = Flow([cost]).upstream([cost]), list[Expr](), list[ZeroProbability]()
+    each = work(needed)
+    if request.order > 1:
+        scored = [node for node in detached if node.expr in needed]
+        weight, moving = _likelihood_ratio(scored, request), [margins.all] if margins else []
+        at_kinks, watched = [*moving, cost * weight], find_zero_probabilities(graph, scored, set(), varying)
+    if surfaces := [x for own in fallback.split.values() for x in own]:
+        split, carriers = Split(formulas, surfaces, next(iter(fallback.split))), by_carrier(surfaces)
+        moved_weight = _likelihood_ratio([x for x in scored if x not in carriers], request) * ew.exp(split.log_weight)
+        *moving, moved_cost, moved_weight = split.moved([*moving, cost, moved_weight])
+        at_kinks, each = [*moving, moved_cost * moved_weight], each * (2 + links(formulas, surfaces))
+        has_others = not request.scheme.needs_plan and request.samples >= request.scheme.min_for_leave_one_out
+        baseline = detach(leave_one_out_mean(cost)) if has_others else 0.0
+        # L already holds these costs, with draws that do not move. This term takes them out again.
+        terms = [(moved_cost - baseline) * moved_weight - (cost - baseline) * weight]
+        watched += split.watched
+        watched += [x for jump, own in fallback.split.items() for y in own for x in unseen_crossings(formulas, y, jump)]
+        for node in carriers:
+            jumps = [jump for jump, own in fallback.split.items() if node in by_carrier(own)]
+            yield BoundaryTerm(
+                node, jumps, "the draw moves to stay on its side", terms, watched, work=each * len(terms)
+            )
+            terms, watched = [], []
+    if margins:
+        jumps = list(fallback.searched)
+        path = Path(graph, movers(graph, (x for jump in jumps for x in jump.args)))
+        found = searched_term(path, margins, cost, overruns, jumps[0], at_kinks)
         method = "searched for along a random path through the noise"
         yield BoundaryTerm(
-            searched.nodes[-1], searched.jumps, method, [result.term], result.watched, result.overruns, result.work
+            path.nodes[-1], jumps, method, [found.term], watched + found.watched, found.overruns, 6 * each
         )
+
+
+def _likelihood_ratio(nodes: Iterable[Stochastic], request: Request) -> Expr:
+    """Return 1, with the derivatives of the nodes' joint density over its value."""
+    return ew.exp(zero_with_slope_of(total([stack_steps(x.log_density, x.scope) for x in nodes], request.dtype)))
