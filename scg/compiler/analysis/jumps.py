@@ -15,7 +15,7 @@ from scg.compiler.analysis.vanishing import VanishingSteps
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, Expr, Primitive, constant
 from scg.ir.flow import differentiable
-from scg.ir.interval import POSITIVE, REAL, UNIT, Interval
+from scg.ir.interval import POSITIVE, REAL, Interval
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.linalg import CHOLESKY, DET, LOG_DET, MatrixPrimitive
@@ -157,9 +157,10 @@ class Jumps:
 
     def may_leave_domain(self, e: Expr) -> bool:
         """Return whether a continuous draw may take e's argument outside its declared domain."""
-        if e.op.smoothness.has_shape_parameters:  # All such functions accept a variable from 0 to 1.
-            return not all(self.ranges[x].within(UNIT if x is e.args[-1] else POSITIVE) for x in e.args)
         domain = e.op.smoothness.domain_of(e)
+        if e.op.smoothness.has_shape_parameters:
+            *shapes, variable = e.args
+            return not (self.ranges[variable].within(domain) and all(self.ranges[x].within(POSITIVE) for x in shapes))
         return domain != REAL and e.args[0] in self.continuous and not self.ranges[e.args[0]].within(domain)
 
     def _keeps_sign(self, e: Expr, also: Iterable[Primitive] = ()) -> bool:

@@ -203,9 +203,8 @@ def _costs_at(
     counterfactuals = Counterfactuals(
         [*terms, *overruns], node.expr, lambda e: not (e.loops or e.op is LOOP or e in reached)
     )
-    costs, *flags = with_values(
-        counterfactuals.each(rows, value_at, summarise), actual, {x.loop_id for x in node.scope}
-    )
+    own_loops = {frame.loop_id for frame in node.scope}
+    costs, *flags = with_values(counterfactuals.each(rows, value_at, summarise), actual, own_loops)
     work = min(rows * counterfactuals.work, max(counterfactuals.work, CHUNK_WORK))
     return reshape(broadcast(costs, per_cell), point.shape), [e.any() for e in flags], work
 

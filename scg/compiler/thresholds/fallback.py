@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from scg.compiler.analysis.smoothness import Smoothness
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
-from scg.compiler.thresholds.margins import Margin, all_margins
+from scg.compiler.thresholds.margins import Margin, all_margins, may_turn_nan
 from scg.compiler.thresholds.paths import movers, smooth_noise
 from scg.compiler.thresholds.split import MOST_LINKS, by_carrier, links, split_conflicts
 from scg.compiler.thresholds.surfaces import Surface
@@ -58,9 +58,7 @@ class Planner:
         return Fallback(list(terms), searched, split), failed
 
     def _surfaces(self, jump: Expr, smoothness: Smoothness) -> list[Surface] | str:
-        if not smoothness.jumps.nan_may_move.isdisjoint(jump.args) and jump.op is ew.not_equal:
-            return "its argument may turn NaN"
-        if not smoothness.jumps.may_be_nan.isdisjoint(jump.args):
+        if may_turn_nan(jump, smoothness.jumps):
             return "its argument may turn NaN"
         return self.solve(jump) if isinstance(jump.op, ew.Elementwise) else "the places where it breaks are not known"
 

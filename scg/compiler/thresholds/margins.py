@@ -44,12 +44,14 @@ def margin_of(jump: Expr) -> Margin:
 
 
 def all_margins(jump: Expr, jumps: Jumps, flow: Flow) -> list[Margin]:
-    """Return arrays of margins that cover all breaks of any operation, also those where its argument turns NaN."""
+    """Return arrays of margins for the breaks of any operation.
+
+    Where its argument turns NaN, so does one of them. Another is 0 there if that is the edge of an elementwise domain.
+    """
     found = list(_own_margins(jump, jumps))
-    for e in _turning_nan(jump, jumps, flow):
-        if e.op.smoothness.has_shape_parameters or not isinstance(e.op, ew.Elementwise):
-            raise Unsolvable("its argument may turn NaN")
-        found += [Margin(e.args[0] - end) for end, _ in e.op.smoothness.domain_of(e) if math.isfinite(end)]
+    for e in (e for e in _turning_nan(jump, jumps, flow) if isinstance(e.op, ew.Elementwise)):
+        x = e.args[-1 if e.op.smoothness.has_shape_parameters else 0]
+        found += [Margin(x - end) for end, _ in e.op.smoothness.domain_of(e) if math.isfinite(end)]
     return [x for x in found if x.value.size]
 
 
@@ -71,12 +73,21 @@ def _own_margins(e: Expr, jumps: Jumps) -> Iterator[Margin]:
         yield Margin(x[..., first] - x[..., second])
     elif e.op.name == "fmod":
         yield Margin(x / e.args[1], True)
-    elif not (e.op is ew.not_equal and x is e.args[1]):  # `isnan` breaks only on the edge of a domain.
-        yield margin_of(e)
+    else:
+        yield Margin(x) if is_nan_test(e) else margin_of(e)
+
+
+def is_nan_test(e: Expr) -> bool:
+    return e.op is ew.not_equal and e.args[0] is e.args[1]
+
+
+def may_turn_nan(e: Expr, jumps: Jumps) -> bool:
+    """Return whether e may also break where a draw makes an argument NaN."""
+    return is_nan_test(e) or not jumps.may_be_nan.isdisjoint(e.args)
 
 
 def _turning_nan(e: Expr, jumps: Jumps, flow: Flow) -> list[Expr]:
     """Return the functions before e that a draw may take outside their domains."""
-    suspects = jumps.nan_may_move if e.op is ew.not_equal and e.args[0] is e.args[1] else jumps.may_be_nan
+    suspects = jumps.nan_may_move if is_nan_test(e) else jumps.may_be_nan
     before = flow.upstream(suspects.intersection(e.args), lambda x, i: x in suspects and x.op is not STOCHASTIC)
     return sorted((x for x in before if x in suspects and jumps.may_leave_domain(x)), key=flow.position.__getitem__)

@@ -38,6 +38,7 @@ _UNBOUNDED = (
     "a threshold guards a function that grows without bound on its edge, as a logarithm does, or nearly so. Draw its "
     "argument from a distribution that holds {param}, and test that draw"
 )
+_TURNS_NAN = "what a threshold tests turns NaN, at a place that is not known. Keep that argument inside its domain"
 _ROUGH = (
     "a threshold is searched for, but it changes its side again and again within 10⁻⁷ of the noise's spread, as it "
     'does after chaos or where rounding decides it. Put {param} inside a distribution, with estimator="score"'
@@ -85,7 +86,9 @@ def searched_term(
     near, far = (np.abs(e - costs) for e in (outer_costs[:2], outer_costs[2:]))
     is_steep = in_many_samples(is_found & ((_STEEP * near > far) & (near > 1e-9 * np.abs(costs))).any(), dtype)
     is_rough = in_many_samples(root.is_rough, dtype)
+    is_lost = in_many_samples(~is_found & (np.isnan(sides[0]) != np.isnan(sides[1])).any(), dtype)
     watched = [
+        ZeroProbability(is_lost, ew.where(is_lost, root.all_crossed(sides), 0.0), jump, _TURNS_NAN),
         drifting_ties(root.count > 1, ew.where(is_found, _DRIFT * root.drift(sides) / norm, 0.0), True, jump, name),
         ZeroProbability(is_steep, ew.where(is_steep, flux, 0.0), jump, _UNBOUNDED),
         ZeroProbability(is_rough, ew.where(is_rough, root.all_crossed(sides), 0.0), jump, _ROUGH),
@@ -178,7 +181,10 @@ class _Root:
 
     def __init__(self, margins: Margins, sides: Expr, outer: Expr) -> None:
         slopes = [ew.where(np.isnan(e), 0.0, e) for e in (sides[0] - outer[0], outer[1] - sides[1])]
-        self._is_after = np.abs(slopes[1]) > 1.5 * np.abs(slopes[0])  # not at a tie, which rounding would decide
+        is_steeper = np.abs(slopes[1]) > 1.5 * np.abs(slopes[0])  # not at a tie, which rounding would decide
+        self._is_after = is_steeper | np.isnan(sides[0])
+            np.abs(slopes[1]) > 1.5 * np.abs(slopes[0])
+        )  # Rounding would decide a tie.
         self._slopes = ew.where(self._is_after, slopes[1], slopes[0])
         self._is_crossed = margins.crossings(sides[0], sides[1]) > 0
         self._is_root = self._is_crossed & (np.abs(sides[1] - sides[0]) < 8 * np.abs(self._slopes))

@@ -14,7 +14,7 @@ from scg.compiler.thresholds.factors import Factors
 from scg.compiler.thresholds.fallback import Fallback, Planner
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.integrated import Integrated, integrate
-from scg.compiler.thresholds.margins import margin_of
+from scg.compiler.thresholds.margins import margin_of, may_turn_nan
 from scg.compiler.thresholds.preference import is_ranking, why_score_is_better
 from scg.compiler.thresholds.second_order import second_order_conflicts
 from scg.compiler.thresholds.surfaces import NO_DRAW, Piece, Solver, Surface
@@ -42,6 +42,7 @@ class Thresholds:
     integrated: Sequence[Integrated] = ()
     coupled: Sequence[Coupled] = ()
     fallback: Fallback | None = None
+    declared: Facts | None = None  # those of the graph as the user wrote it, if this one is rewritten
 
     @property
     def refused(self) -> set[str]:
@@ -62,10 +63,11 @@ def solve_thresholds(facts: Facts, may_defer: bool = False) -> Thresholds:
 
 def search_thresholds(thresholds: Thresholds) -> Thresholds:
     """If a parameter still reaches a jump, choose again, with the fallback for the jumps that are not solved."""
-    if not thresholds.refused:
-        return thresholds
-    found = solve_thresholds(analyse(thresholds.facts.request), may_defer=True)
-    return found if found.refused <= thresholds.refused else thresholds
+    for facts in (thresholds.facts, thresholds.declared):
+        if facts and thresholds.refused:
+            found = solve_thresholds(analyse(facts.request), may_defer=True)
+            thresholds = found if found.refused <= thresholds.refused else thresholds
+    return thresholds
 
 
 class _Selection:
@@ -153,12 +155,11 @@ class _Selection:
                 return f"{node.name!r} is to use exactly the estimator {node.estimator.name!r}"
         guards = (e for e in self.reached(jump) if e.op is ew.where and e.args[0] in self.reached(jump))
         is_guard = jump.dtype == BOOL and any(not self.jumps.may_be_nan.isdisjoint(e.args[1:]) for e in guards)
-        is_nan = not self.jumps.may_be_nan.isdisjoint(jump.args)
         if is_guard and self.order > 1:
             return _GUARD
         if not isinstance(jump.op, ew.Elementwise):
             self._give_up([jump], f"the places where `{jump.op.label(jump)}` breaks are not known")
-        elif is_nan or (jump.op is ew.not_equal and len(set(jump.args)) == 1):
+        elif may_turn_nan(jump, self.jumps):
             self._give_up([jump], "its argument may turn NaN")
         elif is_guard:
             self._give_up([jump], _GUARD)

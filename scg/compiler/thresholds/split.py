@@ -1,8 +1,8 @@
 """Second derivatives at steps: each carrier moves with the parameters so that it stays between the same two roots.
 
 It keeps its quantile within that cell, and the sample is weighted by the cell's probability. No sample then crosses a
-step, so derivatives of any order are pathwise. A root may depend on earlier carriers, which have moved too. So the roots
-are computed again from the moved draws, once for each link in the longest such chain.
+step, so derivatives of any order are pathwise. A root may depend on earlier carriers, which have moved too. So the
+roots are computed again from the moved draws, once for each link in the longest such chain.
 """
 
 import functools
@@ -32,7 +32,7 @@ from scg.ir.ops.loops import LAST, LoopId, carry, make_loop, step_number
 from scg.ir.ops.markers import STOCHASTIC, detach
 from scg.ir.ops.shapes import concatenate, reshape
 
-MOST_LINKS = 256  # Time and memory grow with their square.
+MOST_LINKS = 64  # Time and memory grow with their square.
 _NARROW = 1e-4  # in spreads of the carrier: samples would not show a cell that is narrower
 
 

@@ -118,9 +118,8 @@ def _fallback_terms(
         watched += [x for jump, own in fallback.split.items() for y in own for x in unseen_crossings(formulas, y, jump)]
         for node in carriers:
             jumps = [jump for jump, own in fallback.split.items() if node in by_carrier(own)]
-            yield BoundaryTerm(
-                node, jumps, "the draw moves to stay on its side", terms, watched, work=each * len(terms)
-            )
+            method = "the draw moves so that it stays on its side"
+            yield BoundaryTerm(node, jumps, method, terms, watched, work=each * len(terms))
             terms, watched = [], []
     if margins:
         jumps = list(fallback.searched)
