@@ -42,7 +42,7 @@ class Thresholds:
     integrated: Sequence[Integrated] = ()
     coupled: Sequence[Coupled] = ()
     fallback: Fallback | None = None
-    declared: Facts | None = None  # those of the graph as the user wrote it, if this one is rewritten
+    tried: Sequence[Facts] = ()  # the graph as declared and as rewritten, if a parameter reaches a jump in each
 
     @property
     def refused(self) -> set[str]:
@@ -63,10 +63,11 @@ def solve_thresholds(facts: Facts, may_defer: bool = False) -> Thresholds:
 
 def search_thresholds(thresholds: Thresholds) -> Thresholds:
     """If a parameter still reaches a jump, choose again, with the fallback for the jumps that are not solved."""
-    for facts in (thresholds.facts, thresholds.declared):
-        if facts and thresholds.refused:
-            found = solve_thresholds(analyse(facts.request), may_defer=True)
-            thresholds = found if found.refused <= thresholds.refused else thresholds
+    for k, facts in enumerate(thresholds.tried):
+        found = solve_thresholds(analyse(facts.request), may_defer=True)
+        if not found.refused:
+            return found
+        thresholds = found if not k and found.refused <= thresholds.refused else thresholds  # for the message
     return thresholds
 
 
