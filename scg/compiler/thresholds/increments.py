@@ -9,6 +9,7 @@ from scg.compiler.analysis.smoothness import Smoothness
 from scg.graph.frozen import FrozenGraph
 from scg.graph.transform import transformed
 from scg.ir.expr import Array, Expr, rewrite
+from scg.ir.flow import differentiable
 from scg.ir.interval import POSITIVE
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import NAMED, detach
@@ -19,16 +20,18 @@ from scg.ir.ops.shapes import broadcast, pad_rank
 def with_increments_moved(graph: FrozenGraph, smoothness: Smoothness) -> FrozenGraph | None:
     """Return the graph with this done on the way to each unsolved jump, or None if there is nothing to move."""
     jumps, replaced = smoothness.jumps, dict[Expr, Expr]()
+    moving = graph.flow.downstream((param.expr for param in graph.params), differentiable)
 
     def rule(e: Expr, args: list[Expr]) -> Expr:
         for i in range(2) if e in smoothness.taints and e.op in (ew.add, ew.subtract, ew.multiply, ew.divide) else ():
             path, other = e.args[i], e.args[1 - i]
             is_positive = jumps.ranges[other].within(POSITIVE)
-            # A factor that a draw may take through 0 has no logarithm.
-            suits = path in jumps.continuous and (is_positive or other not in jumps.continuous)
-            if suits and path.shape == e.shape and (not i or e.op in (ew.add, ew.multiply)):
-                if (moved := _inside(e.op, args[i], args[1 - i], is_positive)) is not None:
-                    return replaced.setdefault(e, moved)
+            # A factor goes into a logarithm, so it must be no mask, and no draw may take it through 0.
+            is_start = other in moving and other not in graph.random
+            suits = is_positive or is_start or (e.op in (ew.add, ew.subtract) and other not in graph.random)
+            suits &= path in jumps.continuous and path.shape == e.shape and (not i or e.op in (ew.add, ew.multiply))
+            if suits and (moved := _inside(e.op, args[i], args[1 - i], is_positive)) is not None:
+                return replaced.setdefault(e, moved)
         return e.with_args(args)
 
     rewrite([e for e in graph.flow.order if e in smoothness.taints], rule)

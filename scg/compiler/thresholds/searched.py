@@ -183,8 +183,6 @@ class _Root:
         slopes = [ew.where(np.isnan(e), 0.0, e) for e in (sides[0] - outer[0], outer[1] - sides[1])]
         is_steeper = np.abs(slopes[1]) > 1.5 * np.abs(slopes[0])  # not at a tie, which rounding would decide
         self._is_after = is_steeper | np.isnan(sides[0])
-            np.abs(slopes[1]) > 1.5 * np.abs(slopes[0])
-        )  # Rounding would decide a tie.
         self._slopes = ew.where(self._is_after, slopes[1], slopes[0])
         self._is_crossed = margins.crossings(sides[0], sides[1]) > 0
         self._is_root = self._is_crossed & (np.abs(sides[1] - sides[0]) < 8 * np.abs(self._slopes))
