@@ -125,8 +125,8 @@ def _importances(table: Table, roots: Sequence[_Root]) -> Expr:
         is_counted = crossing.is_valid & functools.reduce(ew.bitwise_or, sides)
         densities.append((is_counted, carrier.density(crossing.root) * crossing.weight, carrier.spread, crossing.slope))
     by_margin = table.of([ew.where(is_counted, x / np.abs(slope), 0) for is_counted, x, _, slope in densities])
-    units = {(spread, np.abs(slope)) for _, _, spread, slope in densities}
-    if len(units) == 1 and all(e.size == 1 for pair in units for e in map(table.formulas.emit, pair)):
+    units = {(spread, ew.absolute(slope)) for _, _, spread, slope in densities}
+    if len(units) == 1 and all(table.formulas.emit(e).size == 1 for pair in units for e in pair):
         return by_margin
     by_root = table.of([ew.where(is_counted, x * spread, 0) for is_counted, x, spread, _ in densities])
     total = by_root.sum(0)

@@ -88,4 +88,4 @@ class Path:
         if e.attr.kind == "normal":
             return e * np.cos(self._time) + velocity * np.sin(self._time)
         free = e + _SPEED["uniform"] * velocity * self._time
-        return np.clip(np.abs(free - 2 * np.rint(0.5 * free)), 2.0**-53, 1 - 2.0**-53)  # type: ignore[return-value]
+        return np.clip(np.abs(free - 2 * np.rint(0.5 * free)), 2.0**-53, 1 - 2.0**-53)

@@ -114,7 +114,7 @@ class Margins:
 
     def crossings(self, x: Expr, y: Expr) -> Expr:
         """Return how many breaks lie between two values of each margin. To reach one counts as crossing it."""
-        first, second = (self._by_kind(ew.floor(e) + ew.ceil(e), np.sign(e)) for e in (x, y))
+        first, second = (self._by_kind(ew.floor(e) + ew.ceil(e), ew.sign(e)) for e in (x, y))
         count = np.minimum(ew.ceil(0.5 * np.abs(first - second)), _MOST_COUNTED)
         return ew.where(np.isnan(count), ew.cast(np.isnan(x) != np.isnan(y), x.dtype), count)
 

@@ -150,7 +150,8 @@ class Split:
         for x, root in roots:
             for margin in x.carrier.margins_to_ends(root):
                 is_close = formulas.static(x.piece.mask) & (np.abs(margin) < _NARROW * x.carrier.spread)
-                self.watched.append(drifting_ties(*map(formulas.emit, (is_close, margin)), False, jump, node.name))
+                flag, drift = formulas.emit(is_close), formulas.emit(margin)
+                self.watched.append(drifting_ties(flag, drift, False, jump, node.name))
         return concatenate(found, 0)
 
 
