@@ -4,7 +4,7 @@ from typing import Literal
 
 from scg.distributions.base import Distribution, family
 from scg.estimators.site import SampleSite
-from scg.ir.expr import Array, Shape
+from scg.ir.expr import Array, Expr, Shape
 from scg.ir.ops.noise import Noise
 
 
@@ -18,7 +18,7 @@ class Estimator:
         name: What `print(s)` calls it.
         families: The classes of distributions that it is for. If it is empty, it is for all.
         pathwise: Whether derivatives pass through the draw itself. `loss` then adds to that, as a control variate does.
-        biased: Whether it is biased by design. Such a node may be followed by jumps.
+        biased: Whether it is biased by design, which `print(s)` marks. Such a node may be followed by jumps.
         order: 2 if it also gives second derivatives, through `log_weight`.
         uses_baseline: Whether `loss` reads `node.advantage` or calls `node.centred`.
         is_trained: Whether `loss` calls `node.train`. It then runs even if no gradient is wanted through the draw.
@@ -72,6 +72,10 @@ class Estimator:
     def sees_impossible_outcomes(self, distribution: Distribution) -> bool:
         """Whether it is right where a probability is exactly 0. If not, each call checks for that."""
         return False
+
+    def for_draw(self, draw: Expr) -> "Estimator":
+        """Return the estimator that a node keeps. This is called once, as the node with this draw is declared."""
+        return self
 
     def draw(self, distribution: Distribution, noise: Noise, shape: Shape) -> Array:
         """Return the node's value, for elements of this shape. Only a relaxation has a draw of its own."""
