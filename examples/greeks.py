@@ -22,7 +22,6 @@ PAYOFFS = {
     "Asian": lambda path: np.maximum(np.exp(np.log(path).mean()) - STRIKE, 0),  # geometric, as that has a formula
     "barrier": lambda path: np.maximum(path[-1] - STRIKE, 0) * (path.max() < BARRIER),  # up and out
 }
-WITHOUT_GAMMA = ["barrier"]  # a second derivative through a path's maximum is refused
 
 
 def build(payoff):
@@ -34,16 +33,14 @@ def build(payoff):
     return g
 
 
-def simulated_greeks(s, spots, with_gamma, repeats=100):
+def simulated_greeks(s, spots, repeats=100):
     """Independent estimates of each Greek, with a row for each spot."""
     slopes = [[s.grad({"spot": spot}) for _ in range(repeats)] for spot in spots]
-    greeks = {
+    return {
         "delta": [[slope["spot"] for slope in row] for row in slopes],
         "vega": [[slope["volatility"] for slope in row] for row in slopes],
+        "gamma": [[s.hvp({"spot": 1.0}, {"spot": spot})["spot"] for _ in range(repeats)] for spot in spots],
     }
-    if with_gamma:
-        greeks["gamma"] = [[s.hvp({"spot": 1.0}, {"spot": spot})["spot"] for _ in range(repeats)] for spot in spots]
-    return greeks
 
 
 def black_scholes(spot, volatility, times=(1.0,), digital=False):
@@ -100,9 +97,7 @@ def main():
         s = scg.surrogate(build(payoff), samples=1000, seed=0)
         print(f"{option}: {s}", end="\n\n")
         exact, curves = (exact_greeks(PRICES[option], at) for at in (spots, curve))
-        found = simulated_greeks(s, spots, with_gamma=option not in WITHOUT_GAMMA)
-        for unused in row[len(found) :]:
-            unused.set_axis_off()
+        found = simulated_greeks(s, spots)
         for (greek, estimates), axes in zip(found.items(), row):
             # Where the compiler integrates all the noise out, only the error of the differences is left.
             means, errors = np.mean(estimates, 1), np.maximum(sem(estimates, 1), 1e-5 * abs(exact[greek]).max())

@@ -75,7 +75,7 @@ def test_ordinary_models_stay_pathwise(function):
 def test_a_refusal_shows_the_path_and_the_rewrite():
     def build(g, t):
         barrier = g.deterministic("barrier", 2 * t)
-        x = g.stochastic("x", scg.Normal(0.0, 1.0))
+        x = g.stochastic("x", scg.VonMises(0.0, 1.0))
         g.cost("c", x + np.sin(3 * x) > barrier)  # here
 
     with pytest.raises(scg.BiasError, match="Let 't' act through .* t → barrier → less. That is not solved") as caught:
@@ -195,4 +195,4 @@ def test_a_last_carry_that_is_a_draw_hides_the_initial_one():
     assert_unbiased(walk(drawn, length=4), lambda t: stats.norm.cdf(t / 2))
     assert_unbiased(walk(lambda g, x: x + drawn(g, 0.0), length=4), lambda t: stats.norm.cdf(t / 2))
     with pytest.raises(scg.BiasError):  # The loop may take no step, and then t itself is tested.
-        compiled(walk(drawn, length=4, until=lambda x: np.sin(x) > 0.9)).grad()
+        compiled(walk(drawn, length=4, until=lambda x: np.sin(x) > 0.9), dtype=np.float32).grad()

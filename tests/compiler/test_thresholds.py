@@ -63,7 +63,13 @@ def walk_with_pauses(g):
     return g.scan(step, -1.0, length=6)[0]
 
 
-WEIGHTS = 0.8 ** np.arange(100)
+def orientation(a):
+    """This is ±1 / √2, with the sign of a − 1."""
+    gram = scg.array([[2.0, a + 1], [a + 1, a * a + 1]])
+    return np.linalg.solve(np.linalg.cholesky(gram), scg.array([1.0, a]))[1]
+
+
+WEIGHTS, UNITS = 0.8 ** np.arange(100), np.repeat([1, 1e8], 20)
 
 # Each is a cost, and its mean as a function of t.
 FIRST = {
@@ -100,6 +106,16 @@ FIRST = {
     "slope 0 at the root": (lambda g, t: (normal(g) - t) ** 3 > 0, sf),
     "double root": (lambda g, t: np.maximum(normal(g) - t, 0) ** 2 > 0, sf),
     "slope ∞ at the root": (lambda g, t: np.sqrt(np.maximum(normal(g) - t, 0)) > 0, sf),
+    "small first element": (
+        lambda g, t: normal(g, "x", 2) + np.array([1e-9, 1]) * normal(g, shape=2) > t,
+        lambda t: sf(t) + sf(t, 0, 2**0.5),
+    ),
+    "last draws that cancel": (lambda g, t: normal(g, "x") + ((z := normal(g, shape=12)) - z.mean()).sum() > t, sf),
+    "margins in two units": (
+        lambda g, t: ((UNITS * normal(g, shape=40) > UNITS * t) @ (1.0 * (UNITS > 1))) ** 2,
+        lambda t: 20 * sf(t) + 380 * sf(t) ** 2,
+    ),
+    "Gram matrix by hand": (lambda g, t: orientation(np.exp(normal(g, loc=t))), lambda t: 2**0.5 * cdf(t)),
     "small last draw": (lambda g, t: normal(g, "x") + 1e-4 * normal(g) > t, sf),
     "discounted sum": (
         lambda g, t: discounted(g, t) > 1,
@@ -177,8 +193,9 @@ def test_a_second_derivative_is_refused_where_the_density_has_an_edge():
 @pytest.mark.parametrize(
     ("cost", "reason"),
     [
-        (lambda g, t: np.sin(normal(g)) > t, "`sin` has no known inverse"),
-        (lambda g, t: (z := normal(g)) + np.exp(z) > t, "several ways"),
+        (lambda g, t: np.maximum(normal(g), 0) + g.stochastic("b", scg.Bernoulli(probs=0.5)) > t, "no continuous draw"),
+        (lambda g, t: normal(g, "x", 2) + g.param("s", [1e-9, 1], "positive") * normal(g, shape=2) > t, "much less"),
+        (lambda g, t: normal(g, "x") + g.param("s", 1e-9, "positive") * np.exp(normal(g)) > t, "much less"),
         (lambda g, t: discounted(g, 0.0) > t, "so much less than other draws"),
         (lambda g, t: np.sin(normal(g, "x")) + (t - T) * normal(g) > t, "a factor of exactly 0"),
         (
@@ -251,6 +268,20 @@ def test_a_stopping_rule_is_a_threshold():
 def test_float32_shares_one_surface_between_two_roundings():
     s = surrogate(lambda g, t: (((z := normal(g, shape=12)) > t) & (z + 100 > t + 100)).sum() ** 2, dtype=np.float32)
     assert_close(gradients(s, 20), slope(FIRST["squared count"][1], T))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(np.float32, 1e-6), (np.float64, 1e-9)])
+@pytest.mark.parametrize(
+    "cost", [lambda g, t: ((z := normal(g)) < T + t) & (z > T), lambda g, t: abs(normal(g) - T) < t]
+)
+def test_a_band_between_the_two_sides_is_refused(cost, dtype, width):
+    with pytest.raises(scg.BiasError, match="or nearly so"):
+        surrogate(cost, width, dtype=dtype).grad()
+
+
+def test_a_baseline_does_not_force_the_score_on_a_moving_support():
+    s = surrogate(lambda g, t: g.stochastic("u", scg.Uniform(0.0, t), baseline=0.5) > 0.1)
+    assert s.grad()["t"] == pytest.approx(0.1 / T**2)
 
 
 def test_an_indicator_is_exact_and_shown():

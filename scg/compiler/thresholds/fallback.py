@@ -23,6 +23,7 @@ class Fallback:
     terms: Sequence[Expr]
     searched: Mapping[Expr, Sequence[Margin]]
     split: Mapping[Expr, Sequence[Surface]]  # the steps, for second derivatives
+    fixed: Sequence[tuple[Expr, Surface]]  # the searched surfaces that are known to have one root in all samples
 
 
 class Planner:
@@ -55,7 +56,9 @@ class Planner:
                 failed |= {jump: reason for jump, own in split.items() if node in by_carrier(own)}
         if not failed and links(self.formulas, surfaces) > MOST_LINKS:
             failed = dict.fromkeys(split, f"more than {MOST_LINKS} tests each depend on the one before")
-        return Fallback(list(terms), searched, split), failed
+        known = ((jump, self._surfaces(jump, smoothness)) for jump in searched if smoothness.order == 1)
+        fixed = [(jump, x) for jump, own in known if not isinstance(own, str) for x in own if not x.has_other_noise]
+        return Fallback(list(terms), searched, split, fixed), failed
 
     def _surfaces(self, jump: Expr, smoothness: Smoothness) -> list[Surface] | str:
         if may_turn_nan(jump, smoothness.jumps):

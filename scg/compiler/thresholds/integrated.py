@@ -14,7 +14,8 @@ import numpy as np
 from scg.compiler.thresholds.crossing import Crossing, crossings
 from scg.compiler.thresholds.formulas import DECISION, Element, Formulas, Unsolvable
 from scg.compiler.thresholds.margins import margin_of
-from scg.compiler.thresholds.surfaces import Piece, Solver, Surface
+from scg.compiler.thresholds.pieces import Piece
+from scg.compiler.thresholds.surfaces import Solver, Surface
 from scg.ir.expr import Expr, constant, rewrite, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import detach

@@ -73,7 +73,7 @@ class Path:
 
         def rule(e: Expr, args: list[Expr]) -> Expr:
             if e.op is LOG_GAMMA and is_moved(e.args[2]):  # Rejection is not smooth in the noise, but inversion is.
-                return ew.log(gammaincinv(args[0], args[2]))
+                return ew.where(args[0] > 0, ew.log(gammaincinv(ew.where(args[0] > 0, args[0], 1), args[2])), -np.inf)
             if e in offsets:
                 return self._moved(e) + _SPEED[e.attr.kind] * at_steps(offsets[e], self.graph.scope_of(e))
             return self._moved(e) if is_moved(e) else e.with_args(args)

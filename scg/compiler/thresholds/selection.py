@@ -15,9 +15,10 @@ from scg.compiler.thresholds.fallback import Fallback, Planner
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.integrated import Integrated, integrate
 from scg.compiler.thresholds.margins import margin_of, may_turn_nan
+from scg.compiler.thresholds.pieces import Piece
 from scg.compiler.thresholds.preference import is_ranking, why_score_is_better
 from scg.compiler.thresholds.second_order import second_order_conflicts
-from scg.compiler.thresholds.surfaces import NO_DRAW, Piece, Solver, Surface
+from scg.compiler.thresholds.surfaces import NO_DRAW, Solver, Surface
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import Flow, differentiable
@@ -30,7 +31,6 @@ from scg.ir.ops.shapes import broadcast
 _MOST_JUMPS = 200  # Beyond so many, the time to compile their terms would not be linear in the graph.
 _MOST_STEPS = 2**22  # of nested loops, over which indices are formed
 _MOST_COUPLED_DRAWS = 16  # each of which copies all that follows it
-_GUARD = "it guards a function that may be infinite on its edge"
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,14 +156,12 @@ class _Selection:
                 return f"{node.name!r} is to use exactly the estimator {node.estimator.name!r}"
         guards = (e for e in self.reached(jump) if e.op is ew.where and e.args[0] in self.reached(jump))
         is_guard = jump.dtype == BOOL and any(not self.jumps.may_be_nan.isdisjoint(e.args[1:]) for e in guards)
-        if is_guard and self.order > 1:
-            return _GUARD
         if not isinstance(jump.op, ew.Elementwise):
             self._give_up([jump], f"the places where `{jump.op.label(jump)}` breaks are not known")
         elif may_turn_nan(jump, self.jumps):
             self._give_up([jump], "its argument may turn NaN")
         elif is_guard:
-            self._give_up([jump], _GUARD)
+            self._give_up([jump], "it guards a function that may be infinite on its edge")
         return self.unsolved.get(jump)
 
     @functools.cached_property

@@ -13,7 +13,6 @@ import numpy as np
 from scg.compiler.analysis.smoothness import Smoothness
 from scg.compiler.analysis.terms import total
 from scg.compiler.estimation.zero_probabilities import ZeroProbability
-from scg.compiler.thresholds import algebra
 from scg.compiler.thresholds.carriers import Coordinate
 from scg.compiler.thresholds.copies import with_values
 from scg.compiler.thresholds.dependence import NONE
@@ -21,11 +20,11 @@ from scg.compiler.thresholds.formulas import Formulas
 from scg.compiler.thresholds.second_order import has_smooth_root
 from scg.compiler.thresholds.surfaces import Surface
 from scg.compiler.thresholds.tables import Table
-from scg.compiler.thresholds.watches import drifting_ties
+from scg.compiler.thresholds.watches import NARROW, drifting_ties, roots_near_ends
 from scg.distributions.base import is_infinite
 from scg.distributions.degenerate import structural_zeros
 from scg.graph.declarations import Stochastic, at_steps, stack_steps
-from scg.ir.expr import Array, Expr, argument, constant, derived_from, topological_order
+from scg.ir.expr import Expr, argument, derived_from, topological_order
 from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import LAST, LoopId, carry, make_loop, step_number
@@ -33,7 +32,6 @@ from scg.ir.ops.markers import STOCHASTIC, detach
 from scg.ir.ops.shapes import concatenate, reshape
 
 MOST_LINKS = 64  # Time and memory grow with their square.
-_NARROW = 1e-4  # in spreads of the carrier: samples would not show a cell that is narrower
 
 
 def by_carrier(surfaces: Sequence[Surface]) -> dict[Stochastic, list[Surface]]:
@@ -129,13 +127,13 @@ class Split:
 
     def _cells(self, formulas: Formulas, node: Stochastic, surfaces: Sequence[Surface], jump: Expr) -> Expr:
         """Return the nearest root below each element of the draw, and then that above it. Infinity stands for none."""
-        roots = [(x, root) for x in surfaces for root in _roots(x)]
+        roots = [(x, root) for x in surfaces for root in x.roots_around_sample()]
         table = Table(formulas, node, [x for x, _ in roots], range(node.stacked_ndim))
         valid = [formulas.static(x.piece.mask) & x.carrier.can_be(root) for x, root in roots]
         values = table.of([ew.where(ok, root, 0.0) for ok, (_, root) in zip(valid, roots)])
         is_valid = table.of([ew.cast(ok, values.dtype) for ok in valid]) > 0
         offsets = detach(table.of([root - x.carrier.sampled for x, root in roots]))
-        narrow = _NARROW * detach(table.of([x.carrier.spread for x, _ in roots]))
+        narrow = NARROW * detach(table.of([x.carrier.spread for x, _ in roots]))
         found = []
         for side in (-1, 1):
             distances = ew.where(is_valid & (side * offsets > 0), side * offsets, np.inf)
@@ -147,20 +145,8 @@ class Split:
                 is_close = distances < least + narrow
                 is_tied = is_close & (is_close.sum(0) > 1)
                 self.watched.append(drifting_ties(is_tied, values - nearest, False, jump, node.name))
-        for x, root in roots:
-            for margin in x.carrier.margins_to_ends(root):
-                is_close = formulas.static(x.piece.mask) & (np.abs(margin) < _NARROW * x.carrier.spread)
-                flag, drift = formulas.emit(is_close), formulas.emit(margin)
-                self.watched.append(drifting_ties(flag, drift, False, jump, node.name))
+        self.watched += [x for surface in surfaces for x in roots_near_ends(formulas, surface, jump)]
         return concatenate(found, 0)
-
-
-def _roots(surface: Surface) -> list[Expr]:
-    """Return the formulas of a surface's roots. Those of a rounding are the two around the sample."""
-    levels: list[Array] = [constant(0, surface.level.dtype)]
-    if surface.piece.is_periodic:
-        levels = [below := ew.floor(surface.margin_at(surface.carrier.sampled)), below + 1]
-    return [algebra.substitute(root, surface.level, level) for root in surface.roots for level in levels]
 
 
 def _within(node: Stochastic, low: Expr, high: Expr) -> tuple[Expr, Expr]:

@@ -1,65 +1,39 @@
-"""Splits a jump into smooth surfaces in the space of the noise, and solves each for one scalar of one draw.
-
-A jump lies where a *margin*, such as the difference of a comparison's sides, is zero or a whole number. A `maximum`, an
-`abs` or a `where` within the margin gives one surface for each of its branches.
-"""
+"""Solves each smooth piece of a jump for one scalar of one draw, which makes it a surface in the space of the noise."""
 
 import functools
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from scg.compiler.analysis.jumps import Jumps
-from scg.compiler.thresholds import algebra, indices
+from scg.compiler.thresholds import algebra
 from scg.compiler.thresholds.carriers import Carrier, Coordinate, GaussianDraw, Projection
 from scg.compiler.thresholds.dependence import NONE
 from scg.compiler.thresholds.factors import Factors
-from scg.compiler.thresholds.formulas import DECISION, MOST_UNROLLED, Element, Formulas, Unsolvable, while_active
-from scg.compiler.thresholds.margins import EXTREMES
+from scg.compiler.thresholds.formulas import Element, Formulas, Unsolvable
+from scg.compiler.thresholds.pieces import FarBack, Piece, Splitter, cases_of
 from scg.distributions.degenerate import structural_zeros
 from scg.graph.declarations import Stochastic
 from scg.graph.frozen import FrozenGraph
-from scg.ir.expr import BOOL, Expr, Shape, constant, rewrite, topological_order
+from scg.ir.expr import Expr, constant, rewrite, topological_order
 from scg.ir.flow import differentiable
 from scg.ir.interval import REAL
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.host import BLACKBOX
-from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.loops import CARRY, LAST, LoopResult, carry_parts
-from scg.ir.ops.markers import NAMED, STOCHASTIC
-from scg.ir.ops.reductions import MAX, MIN, count
-from scg.ir.ops.running import ACCUMULATE
+from scg.ir.ops.loops import CARRY
+from scg.ir.ops.markers import STOCHASTIC
 from scg.ir.ops.scales import ATOM
 from scg.ir.ops.shapes import scalar_of
 
 _STRETCHING = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide, ew.CAST, ew.exp, ew.log, ew.sqrt)
 _SHAPES = ("concentration", "concentration0", "concentration1")  # below 1, each gives a density a pole
 _MOST_SURFACES = 24  # of one margin
-_MOST_CARRIES = 3  # between a draw and the jump that it carries
 _MOST_CANDIDATES = 4  # draws that are tried
 WEAK = 0.03  # A carrier is passed over if another draw moves the margin so much more.
 _MOST_TESTS = 2**24  # elements of one array of surfaces
 NO_DRAW = "in one of its cases, no continuous draw smooths it"
-
-
-class _FarBack(Unsolvable):
-    """Following a margin back through a loop's carries has not ended."""
-
-
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """An array of like margins, on which some branches have been chosen."""
-
-    margin: Expr
-    shape: Shape
-    is_periodic: bool = False  # whether the jumps are at all whole numbers, and not at zero alone
-    mask: np.ndarray = field(default_factory=lambda: np.ones((), bool))  # the elements that it stands for
-    conditions: tuple[Expr, ...] = ()  # under which those branches are taken
-    is_widened: bool = False  # whether it has more elements than the jump, of which the conditions do not pick one
-    closed: frozenset[Hashable] = frozenset()  # margins in a carry that already range over all steps of its loop
-    skipped: frozenset[Stochastic] = frozenset()  # later draws, for which it could not be solved
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +54,13 @@ class Surface:
         """Return the margin with its carrier at this point."""
         return algebra.substitute(self.margin, self.carrier.variable, point)
 
+    def roots_around_sample(self) -> list[Expr]:
+        """Return the formulas of all roots. Of a rounding's, return the two around the sample."""
+        levels = [constant(0, self.level.dtype)]
+        if self.piece.is_periodic:
+            levels = [below := ew.floor(self.margin_at(self.carrier.sampled)), below + 1]
+        return [algebra.substitute(root, self.level, level) for root in self.roots for level in levels]
+
 
 def sampler_of(graph: FrozenGraph, node: Stochastic) -> set[Expr]:
     """Return what a draw is computed from, back to other draws and carries."""
@@ -91,7 +72,7 @@ class Solver:
 
     def __init__(self, formulas: Formulas, jumps: Jumps, projecting: Collection[Stochastic] = ()) -> None:
         self.formulas, self.graph, self.jumps, self.projecting = formulas, formulas.graph, jumps, projecting
-        self.factors = Factors(formulas, jumps.continuous)
+        self.factors, self.splitter = Factors(formulas, jumps.continuous), Splitter(formulas)
         self._gaussian = functools.cache(functools.partial(GaussianDraw, formulas))
         self._nodes = {node.expr: (k, node) for k, node in enumerate(self.graph.stochastic)}
         self._moving = self.graph.flow.downstream(param.expr for param in self.graph.params)
@@ -126,11 +107,13 @@ class Solver:
             return [surface]
         clipped = [e for formula in surface.coefficients for e in self.factors.clipped_draws(formula)]
         margin = self.factors.exposing(surface.piece.margin, clipped, keeps=False)
-        selections = (e for e in topological_order([margin]) if any(scalar_of(x) == 0 for x, _ in _cases(e)))
+        selections = (e for e in topological_order([margin]) if any(scalar_of(x) == 0 for x, _ in cases_of(e)))
         if (e := next(selections, None)) is None:
             return [surface]
         try:
-            return self._all([self._chosen(replace(surface.piece, margin=margin), e, *case) for case in _cases(e)])
+            return self._all(
+                [self.splitter.chosen(replace(surface.piece, margin=margin), e, *case) for case in cases_of(e)]
+            )
         except Unsolvable:
             if isinstance(surface.carrier, Coordinate) and surface.carrier.element.carries_passed:
                 raise
@@ -196,20 +179,20 @@ class Solver:
             holders = [leaf for leaf, where in reached.items() if (where & piece.mask).any()]
             if not holders:
                 return self.surfaces(piece)
-            if (branches := self._branches(piece, holders)) is not None:
+            if (branches := self.splitter.branches(piece, holders)) is not None:
                 return self._all(branches)
             leaf = next((x for x in holders if self.formulas.expression(x) is not node.expr), None)
             if leaf is None:
                 break
-            if (alternatives := self._alternatives(piece, leaf)) is not None:
+            if (alternatives := self.splitter.alternatives(piece, leaf)) is not None:
                 return self._all(alternatives)
             expanded = replace(piece, margin=algebra.substitute(piece.margin, leaf, formulas.expanded(leaf, node)))
             element = formulas.meanings[leaf]
             if isinstance(element, Element) and element.expr.op is CARRY and not element.carries_passed:
                 try:
                     return self._along(expanded, node)
-                except _FarBack:  # Some case leaves the carry as it is, as a demand of 0 does a stock.
-                    if piece.closed or (alternatives := self._at_any_step(piece, leaf, element, True)) is None:
+                except FarBack:  # Some case leaves the carry as it is, as a demand of 0 does a stock.
+                    if piece.closed or (alternatives := self.splitter.at_any_step(piece, leaf, element, True)) is None:
                         raise
                     return self._all(alternatives)
             piece = expanded
@@ -225,7 +208,7 @@ class Solver:
         """Return the surfaces with an affine function of a Gaussian draw as their carrier, or None if there is none."""
         draw, formulas = self._gaussian(node), self.formulas
         while forms := Projection.forms(draw, piece.margin):
-            if (branches := self._branches(piece, list(forms))) is not None:
+            if (branches := self.splitter.branches(piece, list(forms))) is not None:
                 return self._all(branches)
             leaf = next((leaf for leaf, x in forms.items() if not draw.is_linear_form(x.expr)), None)
             if leaf is None:
@@ -265,6 +248,8 @@ class Solver:
         watched = [*coefficients, *carrier.dispersions, *(algebra.substitute(e, x, carrier.sampled) for e in rests)]
         watched = [e for e in watched if not factors.is_never_zero(e)]
         strength = math.prod(map(factors.constant_size, spreads))
+        if isinstance(carrier, Projection) and (variance := formulas.static_value(carrier.dispersions[0])) is not None:
+            strength *= float(variance.min()) ** 0.5
         strength *= WEAK**2 if _may_peak(margin, carrier) else 1
         own = Surface(piece, carrier, margin, level, roots, watched, has_other_noise, may_be_flat, strength)
         if not vanishing:
@@ -276,105 +261,6 @@ class Solver:
         """Whether continuous draws reach the arguments of the node's distribution."""
         sources = self.graph.flow.upstream(node.expr.args[:1], differentiable)
         return any(e.op is STOCHASTIC and e in self.jumps.continuous for e in sources)
-
-    # --- splitting
-
-    def _branches(self, piece: Piece, leaves: Collection[Expr]) -> list[Piece] | None:
-        """Return a piece for each branch of the outermost selection that holds one of the leaves, or None."""
-        moving = algebra.holding(piece.margin, leaves)
-        for e in (e for e in reversed(topological_order([piece.margin])) if e in moving):
-            if cases := _cases(e):
-                return [self._chosen(piece, e, value, condition) for value, condition in cases]
-            if e.args and e.op is not DECISION and not any(differentiable(e, i) for i in range(len(e.args))):
-                raise Unsolvable(f"`{e.op.label(e)}` lies on the way")
-        return None
-
-    def _chosen(self, piece: Piece, selection: Expr, value: Expr, condition: Expr) -> Piece:
-        margin = algebra.with_value(piece.margin, selection, value)
-        is_negated = condition.op is ew.invert
-        if (known := self.formulas.static_value(condition.args[0] if is_negated else condition)) is not None:
-            return replace(piece, margin=margin, mask=piece.mask & (known != is_negated))
-        return replace(piece, margin=margin, conditions=(*piece.conditions, condition))
-
-    def _alternatives(self, piece: Piece, leaf: Expr) -> list[Piece] | None:
-        """Return pieces for a leaf that is a copy of any one of many elements, as a long maximum is. Else None."""
-        formulas, element = self.formulas, self.formulas.meanings[leaf]
-        if not isinstance(element, Element):
-            return None
-        e, index = element.expr, list(element.index)
-        if element.carries_passed >= _MOST_CARRIES and e.op is CARRY:
-            raise _FarBack("in one of its cases, the last draw that moves it may lie any number of steps back")
-        if e.op is CARRY or e.op is LAST:
-            return self._at_any_step(piece, leaf, element)
-        if e.op in (MAX, MIN) and count(e) > MOST_UNROLLED:
-            size, axis = count(e), None
-        elif (e.op is ACCUMULATE and e.attr.op in EXTREMES) or (e.op is GATHER and not indices.only_moves(e)):
-            axis = e.attr if e.op is GATHER else e.attr.axis
-            size = e.args[0].shape[axis]
-        else:
-            return None
-        every, piece = self._widened(piece, leaf, size, None if axis is None else index[axis])
-        if axis is None:
-            value = formulas.addend(element, every)
-        else:
-            index[axis] = every
-            value = formulas.leaf(element.of(e.args[0], tuple(index)))
-        return [replace(piece, margin=algebra.substitute(piece.margin, leaf, value))]
-
-    def _widened(self, piece: Piece, leaf: Expr, size: int, own: np.ndarray | None) -> tuple[np.ndarray, Piece]:
-        """Return an index that runs over `size` alternatives, and the piece with an axis for them.
-
-        If the leaf's `own` index alone runs over them already, the alternatives of each element are those of all.
-        """
-        piece = replace(piece, is_widened=True)
-        others = [x for x in self.formulas.leaves(piece.margin) if x is not leaf]
-        if (
-            own is not None
-            and own.shape == indices.along(size, -max(own.ndim, 1)).shape
-            and len(np.unique(own)) == size
-        ):
-            arrays = [piece.mask, *(i for x in others for i in self._indices(x))]
-            arrays += [i for i in self._indices(leaf) if i is not own]
-            if all(x.ndim < own.ndim or x.shape[-own.ndim] == 1 for x in arrays):
-                return own, replace(piece, conditions=())
-        return indices.along(size, -len(piece.shape) - 1), replace(piece, shape=(size, *piece.shape))
-
-    def _indices(self, leaf: Expr) -> list[np.ndarray]:
-        meaning = self.formulas.meanings[leaf]
-        if isinstance(meaning, Element):
-            return [*meaning.steps.values(), *meaning.index]
-        return [i for x in self.formulas.leaves(meaning.formula) for i in self._indices(x)]
-
-    def _at_any_step(self, piece: Piece, leaf: Expr, element: Element, may_stay: bool = False) -> list[Piece] | None:
-        """A carry that may keep its value, as a running maximum does, holds its start or the update of any step."""
-        e = element.expr
-        variable = e.args[1] if isinstance(e.op, LoopResult) else e
-        loop_id, position = variable.attr.loop_id, variable.attr.position
-        frame = self.graph.scopes[loop_id][-1]
-        update = while_active(frame, position)
-        branches = topological_order([update], selected)
-        may_stay = may_stay or any(x is variable for x in branches) or (e.op is LAST and frame.active is not None)
-        others = (
-            x
-            for other in self.formulas.leaves(piece.margin)
-            if other is not leaf
-            for x in self.formulas.expressions(other)
-        )
-        if any(frame in self.graph.scope_of(x) for x in others):
-            return None
-        key = algebra.substitute(piece.margin, leaf, self.formulas.leaf(element.of(variable).at(loop_id, indices.ZERO)))
-        if key in piece.closed:
-            return []
-        if not may_stay:
-            return None
-        piece = replace(piece, closed=piece.closed | {key})
-        start = self.formulas.leaf(element.of(carry_parts(frame.loop, position)[1]))
-        every, widened = self._widened(piece, leaf, loop_id.length, element.steps.get(loop_id))
-        later = self.formulas.leaf(replace(element.of(update), carries_passed=1).at(loop_id, every))
-        return [
-            replace(x, margin=algebra.substitute(piece.margin, leaf, value), conditions=(), is_widened=True)
-            for x, value in ((piece, start), (widened, later))
-        ]
 
 
 def _may_peak(margin: Expr, carrier: Carrier) -> bool:
@@ -392,26 +278,3 @@ def _is_flat(surfaces: Sequence[Surface]) -> bool:
 
 def _strength(surfaces: Sequence[Surface]) -> float:
     return min((x.strength for x in surfaces if x.has_other_noise), default=1.0)
-
-
-def selected(e: Expr) -> Sequence[Expr]:
-    """Return the arguments of which e's value is a copy."""
-    return e.args[1:] if e.op is ew.where else e.args if e.op in (*EXTREMES, NAMED) else ()
-
-
-def _cases(e: Expr) -> list[tuple[Expr, Expr]]:
-    """Return the values that a formula chooses between, each with the condition for it."""
-    x, *others = e.args or [e]
-    one, zero = constant(1, e.dtype), constant(0, e.dtype)
-    if e.op is ew.where:
-        return [(others[0], x), (others[1], ~x)]
-    if e.op in EXTREMES:
-        first_wins = others[0] <= x if e.op is ew.maximum else x <= others[0]
-        return [(x, first_wins), (others[0], ~first_wins)]
-    if e.op is ew.absolute:
-        return [(x, x >= 0), (-x, ~(x >= 0))]
-    if e.op is ew.CAST and x.dtype == BOOL:
-        return [(one, x), (zero, ~x)]
-    if e.op is ew.sign or (e.op is DECISION and x.op is ew.sign):
-        return [(one, e > 0), (-one, e < 0), (zero, e == 0)]
-    return [(x, constant(True, BOOL))] if e.op is DECISION and x.op in (*EXTREMES, ew.absolute) else []

@@ -19,7 +19,7 @@ from scg.compiler.thresholds.searched import Margins, searched_term
 from scg.compiler.thresholds.selection import Thresholds
 from scg.compiler.thresholds.split import Split, by_carrier, links
 from scg.compiler.thresholds.surfaces import Surface
-from scg.compiler.thresholds.watches import narrow_bands, unseen_crossings
+from scg.compiler.thresholds.watches import narrow_bands, roots_near_ends, unseen_crossings
 from scg.compiler.thresholds.windows import WINDOW
 from scg.graph.declarations import Stochastic, stack_steps
 from scg.ir.expr import Expr, derived_from
@@ -125,6 +125,7 @@ def _fallback_terms(
         jumps = list(fallback.searched)
         path = Path(graph, movers(graph, (x for jump in jumps for x in jump.args)))
         found = searched_term(path, margins, cost, overruns, jumps[0], at_kinks)
+        watched += [x for jump, surface in fallback.fixed for x in roots_near_ends(formulas, surface, jump)]
         method = "searched for along a random path through the noise"
         yield BoundaryTerm(
             path.nodes[-1], jumps, method, [found.term], watched + found.watched, found.overruns, 6 * each

@@ -16,8 +16,10 @@ from scg.ir.ops import elementwise as ew
 from scg.ir.ops.markers import detach
 from scg.ir.ops.samples import LEAVE_ONE_OUT_SUM
 
+NARROW = 1e-4  # in spreads of the carrier: samples do not show what lies between two roots that are closer
 _FAR = 1e4  # in spreads of the carrier: a sample so far from the root says nothing about it
 _SAME_ROOT = 2**-14  # of the nudge: in float64, two roots so close differ by rounding alone
+_AT_AN_END = "a threshold lies at an end of the support of {!r}, where no sample crosses it. Start beside this point"
 _TIED = (
     "two thresholds of the draw {!r} coincide here, or nearly so, and move apart. Start beside this point, or give "
     "each of them a cost of its own"
@@ -56,6 +58,16 @@ def narrow_bands(formulas: Formulas, surfaces: Sequence[Surface], jump: Expr) ->
     is_tied, drift = formulas.emit(functools.reduce(ew.bitwise_or, flags)), formulas.emit(sum(drifts[1:], drifts[0]))
     may_be_chance = any(x.has_other_noise for x in surfaces)
     return [drifting_ties(is_tied, drift, may_be_chance, jump, surfaces[0].carrier.node.name)]
+
+
+def roots_near_ends(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroProbability]:
+    """Watch for a root so near an end of the support that no sample lies beyond it, as in `floor(u + t)` at t = 0."""
+    carrier, found = surface.carrier, []
+    for margin in (x for root in surface.roots_around_sample() for x in carrier.margins_to_ends(root)):
+        is_near = formulas.emit(formulas.static(surface.piece.mask) & (np.abs(margin) < NARROW * carrier.spread))
+        watch = drifting_ties(is_near, formulas.emit(margin), False, jump, carrier.node.name)
+        found.append(watch._replace(reason=_AT_AN_END.format(carrier.node.name)))
+    return found
 
 
 def unseen_crossings(formulas: Formulas, surface: Surface, jump: Expr) -> list[ZeroProbability]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from scg.compiler.estimation.counterfactuals import entry
 from scg.compiler.thresholds import indices
-from scg.compiler.thresholds.surfaces import selected
+from scg.compiler.thresholds.pieces import selected
 from scg.compiler.transforms.batch import for_each_value
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import BOOL, INT, Expr, argument, constant, rewrite, topological_order
