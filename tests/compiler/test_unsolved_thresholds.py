@@ -176,6 +176,13 @@ def test_the_second_derivative_is_unbiased(name):
     assert_close([s.hvp({"t": 1.0}, seed=k)["t"] for k in range(10)], slope(lambda t: slope(mean, t), T))
 
 
+def test_a_path_takes_its_start_and_its_volatility_into_its_density_together():
+    def cost(g, t):
+        return (t * np.exp(np.cumsum(g.param("volatility", 0.1) * normal(g, shape=300)))).max() < 1
+
+    assert "pushed" in surrogate(cost).stage("estimators", 2)
+
+
 def chaos(g, t):
     return g.scan(lambda c, _: (4 * np.sin(c), None), normal(g), length=80)[0] > t
 

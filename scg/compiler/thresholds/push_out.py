@@ -19,11 +19,13 @@ _REASON = "its shift and scale are pushed into its density, as a jump that is no
 def push_out(thresholds: Thresholds) -> Thresholds:
     """If a parameter still reaches a jump, try the graph with its normal vectors whitened, and then with push-outs."""
     tried = [thresholds.facts]
-    for rewritten in (_with_normals_whitened, _with_maps_pushed_out, _with_paths_pushed_out):
-        if thresholds.refused and (graph := rewritten(thresholds.facts)) is not None:
-            found = solve_thresholds(analyse(thresholds.facts.request.on(graph)))
-            thresholds = found if found.refused < thresholds.refused else thresholds
-            tried.append(found.facts)
+    for alternatives in ([_with_normals_whitened], [_with_maps_pushed_out, _with_paths_pushed_out]):
+        facts = thresholds.facts
+        for rewritten in alternatives:
+            if thresholds.refused and (graph := rewritten(facts)) is not None:
+                found = solve_thresholds(analyse(facts.request.on(graph)))
+                thresholds = found if found.refused < thresholds.refused else thresholds
+                tried.append(found.facts)
     return replace(thresholds, tried=tried) if thresholds.refused else thresholds
 
 
