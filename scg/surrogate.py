@@ -377,9 +377,10 @@ class Surrogate(Portable):
         """Return the text of one stage of the compiler, for the gradient of this surrogate.
 
         Args:
-            name: In order: "graph", "steep", "facts", "thresholds", "pushed", "estimators", "closed", "local",
-                "marginalised", "plan", "loss", "outputs", "inlined", "ties", "hoisted", "batched", "differentiated" or
-                "packed". Then, for the native back end, "simplified", "sharded", "schedule" or "llvm".
+            name: In order: "graph", "steep", "facts", "thresholds", "pushed", "searched", "estimators", "closed",
+                "local", "marginalised", "plan", "loss", "outputs", "inlined", "ties", "hoisted", "batched",
+                "differentiated" or "packed". Then, for the native back end, "simplified", "sharded", "schedule" or
+                "llvm".
             order: 2 shows the stage for a Hessian-vector product.
 
         Example:

@@ -15,7 +15,7 @@ from scg.compiler.outputs import gradient_outputs
 from scg.compiler.request import Request
 from scg.compiler.sample_program import Averages, SampleProgram, pack
 from scg.compiler.thresholds.push_out import push_out
-from scg.compiler.thresholds.selection import Thresholds, solve_thresholds
+from scg.compiler.thresholds.selection import Thresholds, search_thresholds, solve_thresholds
 from scg.compiler.transforms.averaging import Batched, batch, differentiate
 from scg.compiler.transforms.per_sample import hoist, inline_draws, resolve_ties
 from scg.ir.expr import Expr
@@ -36,11 +36,12 @@ def lower(request: Request, like: "Stages | None" = None) -> "Stages":
     facts = steep.then(analyse)
     thresholds = facts.then(solve_thresholds)
     pushed = thresholds.then(push_out)
-    estimators = pushed.then(select_estimators)
+    searched = pushed.then(search_thresholds)
+    estimators = searched.then(select_estimators)
     closed = estimators.then(use_closed_forms)
     local = closed.then(draw_locally)
     marginalised = local.then(marginalise)
-    early: Any = (graph, steep, facts, thresholds, pushed, estimators, closed, local, marginalised)
+    early: Any = (graph, steep, facts, thresholds, pushed, searched, estimators, closed, local, marginalised)
     early = early if like is None else like[: len(early)]
     plan: Stage[Plan] = early[-1].then(lambda plan: use_entropies(plan).for_request(request))
     loss = plan.then(build_loss)
@@ -85,6 +86,7 @@ class Stages(NamedTuple):
     facts: Stage[Facts]
     thresholds: Stage[Thresholds]
     pushed: Stage[Thresholds]
+    searched: Stage[Thresholds]
     estimators: Stage[Plan]
     closed: Stage[Plan]
     local: Stage[Plan]

@@ -6,13 +6,15 @@ its *carrier*, with all other noise fixed. Draws stay as they are, so `value` an
 
 - `indices` and `dependence` follow single elements through the graph's array operations.
 - `formulas` writes an element as a scalar formula of others, which `algebra` inverts.
-- `surfaces` splits a jump into smooth pieces, and solves each for a carrier from `carriers`. `factors` tells it
-  where that carrier has no effect.
+- `margins` says where an operation breaks, and `pieces` splits that into smooth parts. `surfaces` solves each for a
+  carrier from `carriers`. `factors` tells it where that carrier has no effect.
 - `selection` is the stage that decides which jumps are solved. The others taint their draws. It asks
   `second_order` whether second derivatives would be right, and `preference` whether the score function is better.
-- `crossing` gives the probability that crosses a surface, and what each call must watch.
+- `crossing` gives the probability that crosses a surface, and `watches` what each call must check.
 - `integrated` and `coupled` are the two ways to find the gap, and give the terms of L, which `terms` collects.
-  `windows` is a control variate for the second.
+  `windows` is a control variate for the second, and `tables` and `copies` serve it.
 - `push_out` is the stage after `selection`. It rewrites the graph where a parameter still reaches a jump, by
-  `whitening` too.
+  `whitening` and `increments` too.
+- `fallback` plans what would still be refused then. `searched` finds jumps numerically, on a path from `paths`.
+  `split` gives second derivatives at steps that are not integrated out.
 """

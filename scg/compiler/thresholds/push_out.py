@@ -4,8 +4,11 @@ A draw z that enters as y = shift + scale · z becomes a draw of y itself, which
 the shift and the scale then move y's density, and no longer reach what follows y.
 """
 
+from dataclasses import replace
+
 from scg.compiler.analysis.facts import Facts, analyse
 from scg.compiler.estimation.images import affine_maps, with_images_drawn
+from scg.compiler.thresholds.increments import with_increments_moved
 from scg.compiler.thresholds.selection import Thresholds, solve_thresholds
 from scg.compiler.thresholds.whitening import can_be_whitened, whitened
 from scg.graph.frozen import FrozenGraph
@@ -15,11 +18,15 @@ _REASON = "its shift and scale are pushed into its density, as a jump that is no
 
 def push_out(thresholds: Thresholds) -> Thresholds:
     """If a parameter still reaches a jump, try the graph with its normal vectors whitened, and then with push-outs."""
-    for rewritten in (_with_normals_whitened, _with_maps_pushed_out):
-        if (refused := _refused(thresholds)) and (graph := rewritten(thresholds.facts)) is not None:
-            found = solve_thresholds(analyse(thresholds.facts.request.on(graph)))
-            thresholds = found if _refused(found) < refused else thresholds
-    return thresholds
+    tried = [thresholds.facts]
+    for alternatives in ([_with_normals_whitened], [_with_maps_pushed_out, _with_paths_pushed_out]):
+        facts = thresholds.facts
+        for rewritten in alternatives:
+            if thresholds.refused and (graph := rewritten(facts)) is not None:
+                found = solve_thresholds(analyse(facts.request.on(graph)))
+                thresholds = found if found.refused < thresholds.refused else thresholds
+                tried.append(found.facts)
+    return replace(thresholds, tried=tried) if thresholds.refused else thresholds
 
 
 def _with_normals_whitened(facts: Facts) -> FrozenGraph | None:
@@ -34,5 +41,6 @@ def _with_maps_pushed_out(facts: Facts) -> FrozenGraph | None:
     return with_images_drawn(graph, maps, _REASON) if maps else None
 
 
-def _refused(thresholds: Thresholds) -> set[str]:
-    return {param.name for param in thresholds.facts.request.wrt if param.expr in thresholds.facts.smoothness.taints}
+def _with_paths_pushed_out(facts: Facts) -> FrozenGraph | None:
+    graph = with_increments_moved(facts.request.graph, facts.smoothness)
+    return None if graph is None else _with_maps_pushed_out(solve_thresholds(analyse(facts.request.on(graph))).facts)
