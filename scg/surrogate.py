@@ -219,7 +219,11 @@ class Surrogate(Portable):
         """Return the mean total cost over the samples. It is exact over the nodes that are summed out."""
         arguments, latest = self._arguments(params, inputs, seed), self.schedule.latest
         programs = (
-            self.schedule.for_a_seeded_value() if seed is not None else latest.programs if latest else self.tuner.base
+            self.schedule.for_a_seeded_value(arguments)
+            if seed is not None
+            else latest.programs
+            if latest
+            else self.tuner.base
         )
         status = programs.value_program(arguments)[0].tolist()
         if status[ERROR]:
@@ -402,7 +406,9 @@ class Surrogate(Portable):
 
     def to_jax(self) -> Callable[..., Any]:
         """Return `value_and_grad` as a pure JAX function `f(params, seed, inputs=None)`, for a jitted loop."""
-        return require("scg.interop.jax_function", "jax").jax_function(self.schedule.declared(), self.signature)
+        return require("scg.interop.jax_function", "jax").jax_function(
+            self.schedule.seeded(self.signature.defaults), self.signature
+        )
 
     def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
         """Return a picture of the deterministic graph that is differentiated.

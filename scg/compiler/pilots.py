@@ -18,17 +18,23 @@ from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import Expr, constant
 from scg.ir.ops.elementwise import where
 from scg.ir.ops.loops import stack
+from scg.ir.ops.shapes import full
 
 _MOST_ELEMENTS = 128  # of a gradient or a watched value. Evenly spaced ones stand for a larger array.
 
 
-def gradient_rows(calls: Calls, samples: int, sampling: Sampling, watched: Sequence[Expr] = ()) -> list[Expr]:
-    """Return the cost, the gradient of L in each of the model's parameters, and the `watched` values."""
+def gradient_rows(
+    calls: Calls, samples: int, sampling: Sampling, watched: Sequence[Expr] = (), is_fitted: bool = False
+) -> list[Expr]:
+    """Return the cost, the gradient of L in each of the model's parameters, and the `watched` values.
+
+    Unless it `is_fitted`, all coefficients are zeros.
+    """
     loss = calls.stages.loss.value
     graph, dtype = loss.plan.request.graph, loss.plan.request.dtype
     values = [outputs.total_cost(loss.plan), *(_thinned(_at_all_steps(graph, e)) for e in watched)]
     objective = outputs.objectives(loss)["L"]
-    cost, *roots = _inlined(calls, values, {"L": objective})
+    cost, *roots = _inlined(calls, values, {"L": objective}, () if is_fitted else loss.coefficients)
     summed = total(roots[len(watched) :], dtype)
     gradients = vjp([summed], [constant(1, dtype)], objective.wrt)
     return _rows(calls, samples, sampling, [cost, *map(_thinned, gradients), *roots[: len(watched)]])
@@ -42,9 +48,13 @@ def critic_rows(calls: Calls, samples: int, critics: Sequence[Critic]) -> list[E
     return _rows(calls, samples, Sampling(), _inlined(calls, values, {}))
 
 
-def _inlined(calls: Calls, values: Sequence[Expr], objectives: dict[str, Objective]) -> list[Expr]:
+def _inlined(
+    calls: Calls, values: Sequence[Expr], objectives: dict[str, Objective], zeros: Sequence[Expr] = ()
+) -> list[Expr]:
+    """The moving averages are zeros too, so that no history reaches a pilot."""
     program = calls.means({str(k): e for k, e in enumerate(values)}, objectives)
-    return calls.stages.ties.given(calls.stages.outputs, replace(program, hoists_for=0)).roots
+    fixed = {e: full(e.shape, 0, e.dtype) for e in (*program.placeholders, *zeros)}
+    return calls.stages.ties.given(calls.stages.outputs, replace(program, placeholders=fixed, hoists_for=0)).roots
 
 
 def _rows(calls: Calls, samples: int, sampling: Sampling, values: Sequence[Expr]) -> list[Expr]:

@@ -41,7 +41,7 @@ class Retuning:
             tuning = self.schedule.at(arguments, max(step, 1)).tuning
         elif budget := budget_at(step):
             tuning = tuner.tuned(arguments, budget, tuning)
-        if self._tries_often and step:
+        if self._tries_often and step and not tuning.options.scored:
             tuning = tuner.with_steepness(arguments, tuning, is_frequent=True)
         self.tuned, self._step = Tuned.of(tuner, tuning), step
         return self.tuned

@@ -125,6 +125,7 @@ STEEP = {
         lambda g, t: scg.softmax(normal(g, t * np.array([1.0, 0])) / 1e-6)[0],
         phi(0.3 / 2**0.5) / 2**0.5,
     ),
+    "a coin's logits": (lambda g, t: g.stochastic("b", scg.Bernoulli(logits=normal(g, t) / 1e-6)), phi(0.3)),
     "a logarithm": (lambda g, t: np.log(normal(g, t) ** 2), 2 * 2**0.5 * special.dawsn(0.3 / 2**0.5)),
 }
 
@@ -134,6 +135,11 @@ def test_a_slope_that_no_sample_shows(name):
     cost, truth = STEEP[name]
     s = of_cost(cost, samples=1024)
     assert assert_mean(unseeded(s), truth) < 0.02 * abs(truth) and s.estimator("x") == "score"
+
+
+def test_a_trial_needs_no_baseline_that_the_call_lacks():
+    s = of_cost(lambda g, t: np.tanh(normal(g, t) / 1e-6), samples=2, sampling="antithetic")
+    assert assert_mean(unseeded(s, 4000), 2 * phi(0.3)) < 0.02
 
 
 def test_second_derivatives_follow():

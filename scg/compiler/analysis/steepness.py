@@ -44,7 +44,11 @@ def find_suspects(graph: FrozenGraph, costs: Iterable[Expr], pathwise: Iterable[
     def passes(e: Expr, i: int) -> bool:
         return differentiable(e, i) and (e.op is not STOCHASTIC or e in draws)
 
-    live = flow.downstream(draws, passes) & flow.upstream(costs, passes)
+    # A derivative also reaches the costs through the probabilities and the densities of the other draws.
+    needed = flow.upstream(costs := list(costs))
+    others = [node for node in graph.stochastic if node.expr in needed and node.expr not in draws]
+    ends = [e for x in others for e in (x.log_density, getattr(x.distribution, "probs", None)) if isinstance(e, Expr)]
+    live = flow.downstream(draws, passes) & flow.upstream([*costs, *(e for e in ends if e in flow.users)], passes)
     if not live:
         return Suspects([], [])
     moving = flow.downstream((param.expr for param in graph.params), passes)

@@ -108,5 +108,5 @@ class Candidates:
         noises = [e for e in topological_order(self._roots) if e.op is NOISE]
         each = _NOISE_WORK.get(type(sampling), (0, 0))
         added = sum(each[e.attr.kind == "uniform"] * work([e]) for e in noises)
-        pilot = Pilot(lambda: gradient_rows(self._calls, count, sampling), size, count, runs)
+        pilot = Pilot(lambda: gradient_rows(self._calls, count, sampling, is_fitted=True), size, count, runs)
         return Scheme(sampling.name, pilot, group, self._growth(added))

@@ -1,5 +1,6 @@
 """Decides when the pilots run: for a seeded call, along a sequence of calls, and along the steps of `fit`."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Schedule:
         self._described: Tuned | None = None
         self._declared: Tuned | None = None
         self._last: tuple[Hashable, Arguments, Tuned] | None = None
-        self._calls = self._next_look = self._jumps = 0
+        self._calls = self._next_look = self._jumps = self._trials = 0
         self._checked_at = self._tried_at = dict[Hashable, Any]()
 
     def described(self) -> Tuned:
@@ -61,12 +62,12 @@ class Schedule:
         try:
             self._described = self.latest or self._described or self.at(self._defaults)
         except Error as refusal:
-            return Tuned(Tuning(self.tuner.plain), self.tuner.base, {}, refusal)
+            return self._refused(refusal)
         return self._described
 
     def after_fit(self, tuned: Tuned) -> None:
         """Describe this tuning from now on. Further calls may be at any parameters, so they start anew."""
-        self._described, self.latest, self._calls = tuned, None, 0
+        self._described, self.latest, self._calls, self._tried_at = tuned, None, 0, {}
 
     def at(self, arguments: Arguments, calls: int = 1) -> Tuned:
         """Return the best tuning for so many calls at these arguments. It has no history."""
@@ -86,33 +87,31 @@ class Schedule:
 
     # --- with a seed
 
-    def declared(self) -> Tuned:
-        """Return the tuning of a seeded call at the default values. All seeded calls take its sampling scheme."""
+    def _at_the_declared_values(self) -> Tuned:
         if self._declared is None:
-            self._declared = Tuned.of(self.tuner, self.tuner.tuned(self._defaults, Budget(), keeps_slope=True))
+            try:
+                self._declared = Tuned.of(self.tuner, self.tuner.tuned(self._defaults, Budget(), keeps_slope=True))
+            except Error as refusal:
+                self._declared = self._refused(refusal)
         return self._declared
 
-    def for_a_seeded_value(self) -> Programs:
-        """Return programs whose value is from the samples of a seeded gradient, even if that gradient is refused."""
-        try:
-            return self.declared().programs
-        except Error:
-            return self.tuner.base
+    def _refused(self, refusal: Error) -> Tuned:
+        return Tuned(Tuning(self.tuner.plain), self.tuner.base, {}, refusal)
 
     def seeded(self, arguments: Arguments) -> Tuned:
-        """Return the tuning of a seeded call. Its pathwise gradient stays the slope of its value."""
-        if all(arguments[name] is x for name, x in self._defaults.items()):
-            return self.declared()
-        if not (self.for_a_seeded_value().request.critics or self.tuner.may_be_steep):
-            return self.declared()
-        return self._remembered("seeded", arguments, lambda: self._moved(arguments))
+        """Return the tuning of a seeded call. Its pathwise gradient stays the slope of its value.
 
-    def _moved(self, arguments: Arguments) -> Tuning:
+        The sampling scheme is that of the declared values, so that the value is a smooth function of the parameters.
+        """
+        declared = self._at_the_declared_values()
+        is_declared = all(arguments[name] is x for name, x in self._defaults.items())
+        if not declared.refusal and (is_declared or not (declared.tuning.options.critics or self.tuner.may_be_steep)):
+            return declared
+        return self._remembered("seeded", arguments, lambda: self._moved(arguments, declared.tuning))
+
+    def _moved(self, arguments: Arguments, tuning: Tuning) -> Tuning:
         """Carry the declared tuning over to other arguments. Critics that are not fitted again there could hurt."""
         tuner = self.tuner
-        tuning = self._declared.tuning if self._declared else Tuning(tuner.plain)
-        if all(np.array_equal(arguments[name], x) for name, x in self._defaults.items()):
-            return self.declared().tuning
         tuning = tuner.with_steepness(arguments, tuning, is_frequent=True) if tuner.may_be_steep else tuning
         if tuning.options.critics and _has_moved(arguments, self._defaults, self._settings, _DRIFT):
             if tuner.critics_pay_in_one_call(tuning):
@@ -120,40 +119,55 @@ class Schedule:
             return tuning._replace(options=tuning.options._replace(critics=False))
         return tuning
 
+    def for_a_seeded_value(self, arguments: Arguments) -> Programs:
+        """Return programs whose value is from the samples of the seeded gradient, even if that is refused."""
+        try:
+            return (self.seeded(arguments) if self.tuner.may_be_steep else self._at_the_declared_values()).programs
+        except Error:
+            return self.tuner.base
+
     def steep_options(self, arguments: Arguments) -> Options:
         """Return options that say which nodes are too steep at these arguments. That has no history either."""
         try:
             may_be_steep = self.tuner.may_be_steep
         except Error:  # Second derivatives will say why, in their own terms.
             may_be_steep = False
-        return self.seeded(arguments).tuning.options if may_be_steep else self.tuner.plain
+        if not may_be_steep:
+            return self.tuner.plain
+        tune = functools.partial(self.tuner.with_steepness, arguments, Tuning(self.tuner.plain), self._last is not None)
+        return self._remembered("steepness", arguments, tune).tuning.options
 
     # --- with no seed
 
     def following(self, arguments: Arguments) -> Tuned:
         """Return the tuning for the next of a sequence of calls."""
         call, self._calls = self._calls, self._calls + 1
-        if call < self._next_look and self.latest:
+        if self.latest and call < self._next_look:
             return self.latest
-        tuner, tuning = self.tuner, self.latest and self.latest.tuning
-        budget, is_steep = budget_at(call) if tuning else Budget(), tuner.may_be_steep
-        if tuning and call % _CHECKED_EVERY == 0 and _has_moved(arguments, self._checked_at, self._settings, _JUMP):
-            # Calls that keep jumping about would spend their time on pilots.
+        tuning = self._retuned(call, arguments, self.latest.tuning) if self.latest else self.at(arguments).tuning
+        # The score function is right anywhere, but a pathwise derivative may turn steep with the next call.
+        is_watched = self.tuner.may_be_steep and not tuning.options.scored
+        if not self.latest or tuning is not self.latest.tuning:
+            self.latest = Tuned.of(self.tuner, tuning)
+        if not (is_watched and self._tried_at):
+            self._tried_at = _copied(arguments, self._settings if is_watched else ())
+        if call % _CHECKED_EVERY == 0:
+            self._checked_at = _copied(arguments, self._settings if self.latest.coefficients else ())
+        self._next_look = 0 if is_watched else (call // _CHECKED_EVERY + 1) * _CHECKED_EVERY
+        return self.latest
+
+    def _retuned(self, call: int, arguments: Arguments, tuning: Tuning) -> Tuning:
+        """Run the pilots that are due. Calls that keep moving about get fewer, lest pilots take all their time."""
+        budget = budget_at(call)
+        if call % _CHECKED_EVERY == 0 and _has_moved(arguments, self._checked_at, self._settings, _JUMP):
             self._jumps += 1
             is_rare = self._jumps < call.bit_length()
             budget, tuning = (Budget(calls=call), tuning) if is_rare else (budget, tuning._replace(coefficients={}))
-        if is_steep and tuning and _has_moved(arguments, self._tried_at, self._settings, _DRIFT):
-            tuning, self._tried_at = tuner.with_steepness(arguments, tuning, True), _copied(arguments, self._settings)
-        if budget:
-            tuning = tuner.tuned(arguments, budget, tuning) if tuning else self.at(arguments).tuning
-        assert tuning
-        if not self.latest or tuning is not self.latest.tuning:
-            self._tried_at = self._tried_at or _copied(arguments, self._settings if is_steep else ())
-            self.latest = Tuned.of(tuner, tuning)
-        if call % _CHECKED_EVERY == 0:
-            self._checked_at = _copied(arguments, self._settings if self.latest.coefficients else ())
-        self._next_look = 0 if is_steep else (call // _CHECKED_EVERY + 1) * _CHECKED_EVERY
-        return self.latest
+        drift = _DRIFT if self._trials < _CHECKED_EVERY + call // _CHECKED_EVERY else _JUMP
+        if _has_moved(arguments, self._tried_at, self._settings, drift):
+            tuning = self.tuner.with_steepness(arguments, tuning, is_frequent=True)
+            self._trials, self._tried_at = self._trials + 1, {}
+        return self.tuner.tuned(arguments, budget, tuning) if budget else tuning
 
 
 def _copied(arguments: Arguments, names: Any) -> dict[Hashable, Any]:

@@ -21,7 +21,7 @@ from scg.runtime.tuning.variances import variance
 
 _MOST_WATCHED = 16
 _FEWEST, _USUAL, _THOROUGH, _MOST = 32, 256, 2**13, 2**16  # samples
-_SHARE, _QUICK, _PATIENT = 1 / 8, 2e-3, 0.1  # of a call's samples; seconds for a first look, and for a trial
+_SHARE, _QUICK, _PATIENT = 1 / 8, 2e-3, 0.03  # of a call's samples; seconds for a first look, and for a trial
 _HEAVY, _NO_MEAN = 0.6, 0.85  # tail indices, as estimated. From 0.5 the variance is infinite, and from 1 the mean.
 _LONG_RUN = 2**20  # samples, over which a heavy tail's variance is judged
 _CLEAR_GAIN, _CLEAR_GAP, _ENOUGH_HITS = 8, 5, 10
@@ -98,7 +98,9 @@ class SteepnessTrial:
         request, count = self._calls.request, self._count(_PATIENT, _THOROUGH)
         if not scored:
             return self._pilot(self._calls, count, self._sharp)
-        return self._pilot(Calls(replace(request, scored=scored, samples=max(request.samples, 2))), count, [])
+        return self._pilot(
+            Calls(replace(request, scored=scored, samples=max(request.samples, 2), sampling=Sampling.name)), count, []
+        )
 
     @np.errstate(all="ignore")
     def __call__(self, arguments: Arguments, is_frequent: bool) -> Verdict:
@@ -124,8 +126,8 @@ class SteepnessTrial:
             return Verdict()
         self._refuse_if_useless(arguments, cost, gradients, [e for e, x in zip(self._sharp, steps) if _is_never_hit(x)])
         index = max(map(tail_index, gradients))
-        doubt = f"the pathwise gradient has heavy tails (index {index:.1f}), but the score function is no better"
-        return Verdict(finding=doubt if index > _HEAVY else "")
+        doubt = "few samples show a steep slope" if unseen else f"the pathwise gradient has a tail index of {index:.1f}"
+        return Verdict(finding=f"{doubt}, but the score function is no better" if unseen or index > _HEAVY else "")
 
     def _split(self, rows: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray], list[_Step]]:
         count = len(self._calls.stages.loss.value.model_params)
@@ -176,4 +178,4 @@ class SteepnessTrial:
 
 
 def _is_never_hit(step: _Step) -> bool:
-    return step.crossings >= _ENOUGH_HITS and not step.hits
+    return step.crossings >= 10 * _ENOUGH_HITS and not step.hits

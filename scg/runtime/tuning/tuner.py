@@ -1,19 +1,20 @@
 """Runs the pilots that are worth their work, and returns the programs and coefficients that they favour."""
 
+import contextlib
 import math
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from scg.backends.base import Arguments, Backend, compiling
 from scg.compiler.calls import Calls
 from scg.compiler.estimation.control_variates import CONTROLS
-from scg.compiler.estimation.running_state import AVERAGES
 from scg.compiler.request import Request
 from scg.compiler.transforms.sampling import Antithetic, Sampling
+from scg.errors import GraphError
 from scg.runtime.growth import programs_for
 from scg.runtime.programs import Programs
 from scg.runtime.tuning.candidates import Candidates, Scheme
@@ -134,7 +135,8 @@ class Tuner:
         critics = self._candidates(tuning.options._replace(critics=False)).critics
         is_wanted = previous is None or tuning.options.critics  # What has not paid waits for a share of the work.
         if critics and (may_change or tuning.options.critics) and fits(_FOR_CRITICS * is_wanted, critics):
-            tuning = self.with_critics(arguments, tuning, may_change)
+            with contextlib.suppress(GraphError):  # A pilot may lack the memory that a call has.
+                tuning = self.with_critics(arguments, tuning, may_change)
 
         found = self._candidates(tuning.options)
         schemes, chooses = found.schemes, may_change and found.chooses_sampling
@@ -145,14 +147,15 @@ class Tuner:
         while schemes and not fits(allowance, *(x.pilot for x in schemes)):
             schemes = schemes[:-1]
         if schemes:
-            return self._with_least_variance(arguments, tuning, schemes, chooses, keeps_slope)
+            with contextlib.suppress(GraphError):
+                return self._with_least_variance(arguments, tuning, schemes, chooses, keeps_slope)
         is_paired = previous is None and found.pairs_by_rule
         return tuning._replace(options=tuning.options._replace(sampling=Antithetic.name)) if is_paired else tuning
 
     def with_steepness(self, arguments: Arguments, tuning: Tuning, is_frequent: bool = False) -> Tuning:
         """Return the tuning with the score function on the nodes that are too steep at these arguments."""
         trial = self._candidates(self.plain).steepness
-        verdict = trial(self._with_zeros(arguments, self.plain), is_frequent) if trial else Verdict()
+        verdict = trial(arguments, is_frequent) if trial else Verdict()
         if verdict.scored != tuning.options.scored:
             tuning = Tuning(self.plain._replace(scored=verdict.scored))
         return _noting(tuning, "steepness", verdict.finding)
@@ -163,7 +166,7 @@ class Tuner:
         options = tuning.options._replace(critics=False, sampling=self.plain.sampling)
         found = self._candidates(options)
         assert found.critics
-        rows, fits = iter(found.critics(self._with_zeros(arguments, options))), {}
+        rows, fits = iter(found.critics(arguments)), {}
         for x in self.programs(options).loss.critics:
             own = [next(rows) for _ in range(2 + len(x.states) + len(x.deviations))]
             fits[x.coefficients.attr.name] = fit_critic(x, own)
@@ -185,7 +188,7 @@ class Tuner:
     ) -> Tuning:
         """Fit the control variates under each scheme. If it `chooses`, take the one with the least variance × work."""
         size, dtype = self._candidates(tuning.options).controls, self.base.request.dtype
-        arguments = self._with_zeros(arguments, tuning.options) | self.arguments(tuning)
+        arguments = {**arguments, **self.arguments(tuning)}
         fits: dict[str, tuple[float, ControlFit]] = {}
         for name, pilot, group, growth in schemes:
             units = np.eye(1 + size * (not keeps_slope), size, -1, dtype)  # The first has only zeros.
@@ -205,12 +208,6 @@ class Tuner:
         options = tuning.options._replace(sampling=sampling)
         tuning = tuning._replace(options=options, coefficients={**tuning.coefficients, CONTROLS: best.coefficients})
         return _noting(tuning, "variance", finding)
-
-    def _with_zeros(self, arguments: Arguments, options: Options) -> dict[Hashable, Any]:
-        """Add zeros for the coefficients and the moving averages, so that no history reaches a pilot."""
-        options = options._replace(sampling=self.plain.sampling)
-        averages = np.zeros(self.programs(options).loss.state.size, self.base.request.dtype)
-        return {**arguments, **self.arguments(Tuning(options)), AVERAGES: averages}
 
 
 def _noting(tuning: Tuning, topic: str, finding: str) -> Tuning:
