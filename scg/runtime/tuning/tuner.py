@@ -21,7 +21,7 @@ from scg.runtime.tuning.candidates import Candidates, Scheme
 from scg.runtime.tuning.pilot import Pilot
 from scg.runtime.tuning.regression import fit_critic
 from scg.runtime.tuning.steep import Verdict
-from scg.runtime.tuning.variances import ControlFit, cancels_by_chance, fit_controls, is_worthwhile
+from scg.runtime.tuning.variances import ControlFit, fit_controls, is_worthwhile, leaves_rare_events
 
 AUTO = "auto"
 # The nominal seconds that each pilot may take before a first gradient, by how much it can gain.
@@ -195,7 +195,7 @@ class Tuner:
             plain, *others = (pilot(arguments | {CONTROLS: unit})[1:] for unit in units)
             controls = [[x - y for x, y in zip(rows, plain)] for rows in others]
             fits = {Sampling.name: (1.0, fit_controls(plain, controls, 1))} | fits
-            if not (chooses and any(cancels_by_chance(rows, group) for rows in plain)):
+            if not (chooses and any(leaves_rare_events(rows, group) for rows in plain)):
                 fits[name] = growth, fit_controls(plain, controls, group)
         sampling = Sampling.name if chooses else tuning.options.sampling
         for name in fits if chooses else ():

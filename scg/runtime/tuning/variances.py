@@ -9,6 +9,7 @@ Rows = Sequence[np.ndarray]  # for each parameter, the gradient's elements in ea
 
 _FLOOR = 1e-4  # of a parameter's plain variance, so that one exact gradient does not outweigh all the others
 _WORTHWHILE = 0.7  # The pilot's own noise could explain a smaller gain.
+_MOST_KURTOSIS = 10
 _REWEIGHTINGS = 3
 
 
@@ -56,11 +57,15 @@ def _group_sums(rows: np.ndarray, group: int) -> np.ndarray:
     return rows.reshape(len(rows) // group, group, rows.shape[1]).sum(1)
 
 
-def cancels_by_chance(rows: np.ndarray, group: int) -> bool:
-    """Whether a gradient takes a few values, and yet all groups of samples have the same sum.
+def leaves_rare_events(rows: np.ndarray, group: int) -> bool:
+    """Whether the variance of groups would rest on rare events, which neither a pilot nor an error bar would show.
 
-    A step at the very centre of a draw does that to antithetic pairs. Next to it, their variance rests on rare events.
+    Strata remove all but the tails of a gradient. And a step at the very centre of a draw cancels in all antithetic
+    pairs, and next to it in nearly all.
     """
+    squares = np.square(rows - rows.mean(0)).sum(1)
+    if group > 2 and np.square(squares).mean() > _MOST_KURTOSIS * squares.mean() ** 2:
+        return True
     return not variance(_group_sums(rows, group)) and 1 < len(np.unique(rows, axis=0)) < len(rows) // 4
 
 
