@@ -4,7 +4,7 @@ import math
 import random
 
 from scg.estimators import ESTIMATORS
-from tests.fuzz import operations, special, thresholds
+from tests.fuzz import motifs, operations, special, thresholds
 from tests.fuzz.families import DEGENERATE, FAMILIES, NAMES, Discrete, family_of
 from tests.fuzz.programs import DIFFERENCE, PARAMETERS, ROWS, Apply, Cost, Draw, Loop, Program, draws_in, walk
 from tests.fuzz.truth import matters, moved_jumps
@@ -12,22 +12,29 @@ from tests.fuzz.truth import matters, moved_jumps
 BASELINES = ("auto", None, "leave_one_out", "moving", "number", "expression", "learned")
 COMMON_FAMILIES = ("coin",) * 3 + ("normal", "standard_normal") * 2
 MOST_OUTCOMES, MOST_OUTCOMES_MIXED, MOST_CONTINUOUS = 512, 16, 6
-SAMPLES = (1, 2, 7, 64, 300) * 3 + (2500, 5000)  # the last two take several tiles, and twice the time to compile
+SAMPLES = (1, 2, 16) * 3 + (7, 64, 300) * 2 + (2049, 5000)  # the last two take several tiles, and are slow to compile
 LEVELS = (0.0, 0.0, 0.0, 0.13, 0.6, 0.81)  # all but 0 are those of kinks in `operations`
-TARGETS = {*ROWS, *NAMES, "score", *(estimator for name in NAMES for estimator in family_of(name).estimators)}
+TARGETS = {*ROWS, *NAMES, *motifs.MOTIFS, "score", *(x for name in NAMES for x in family_of(name).estimators)}
+MOTIF_SHARE, FORCED_SHARE = 0.3, 0.3  # of all programs, and of the others
 
 
 def program(seed, number, all_scored=False, only=None, with_threshold=False):
     """`all_scored` keeps to discrete, scored nodes, for which the estimator's mean can be had exactly.
 
-    `only` is one of `TARGETS`: an operation, family or estimator that the program must use.
+    `only` is one of `TARGETS`: an operation, family, estimator or motif that the program must use.
     `with_threshold` keeps to programs in which a parameter moves a jump of a continuous draw.
     """
-    assert only is None or only in TARGETS, f"The fuzzer has no operation, family or estimator {only!r}."
-    rng = random.Random(f"{seed} {number}")
+    assert only is None or only in TARGETS, f"The fuzzer has no operation, family, estimator or motif {only!r}."
+    rng, for_methods = random.Random(f"{seed} {number}"), random.Random(f"{seed} {number} methods")
     while True:
-        candidate = _candidate(rng, all_scored)
-        if only is not None and not uses(candidate, only):
+        if only in motifs.MOTIFS or (for_methods.random() < MOTIF_SHARE and not all_scored):
+            candidate = motifs.program(for_methods, only if only in motifs.MOTIFS else None)
+        elif for_methods.random() < FORCED_SHARE and not all_scored:
+            scored = for_methods.choice([0, -1, for_methods.getrandbits(8)])
+            candidate = _candidate(rng, False, for_methods.random() < 0.7)._replace(is_forced=True, scored=scored)
+        else:
+            candidate = _candidate(rng, all_scored)
+        if only is not None and only not in motifs.MOTIFS and not uses(candidate, only):
             continue
         moved = moved_jumps(candidate)
         if with_threshold and not moved.threshold:
@@ -60,14 +67,14 @@ class Budget:
         return fits
 
 
-def _candidate(rng, all_scored):
+def _candidate(rng, all_scored, by_default=False):
     rows, columns = shape = rng.choice([(1, 1), (2, 1), (1, 2), (2, 2), (2, 2), (3, 1), (2, 3)])
     continuous = rng.random() < 0.5 and not all_scored
     budget, order = Budget(continuous), rng.choice([1, 1, 2])
     special_share = rng.choice([0, 0.3, 0.5])  # of the operations and draws
     level = rng.choice(LEVELS) if rng.random() < (0.6 if special_share else 0.2) else None
     threshold_share = rng.choice([0, 0.3, 0.8]) if continuous else 0  # of the draws, which a threshold then follows
-    by_default = continuous and rng.random() < 0.5  # with every estimator and baseline left to the compiler
+    by_default |= continuous and rng.random() < 0.5  # with every estimator and baseline left to the compiler
 
     def operand():
         return rng.choice([0, 0, 0, 0, 1, 1, 2, 3, rng.randrange(12)])
@@ -173,6 +180,6 @@ def _candidate(rng, all_scored):
 
     last = Apply(rng.choice(["sin"] * 5 + ["logsumexp"]), (0,))
     statements = (*block(rng.randint(2, 9), 0, 1), last, Cost(rng.choice([0, 0, 1]), rng.random() < 0.5))
-    sampling = rng.choice(["iid", "iid", "antithetic", "sobol"])
+    sampling = rng.choice(["iid", "auto", "antithetic", "sobol"])
     samples, stride = rng.choice(SAMPLES), rng.choice([1, 1, 2])
     return Program(shape, statements, samples, sampling, order, level, stride, rng.random() < 0.5)

@@ -97,6 +97,8 @@ class Forcing(Declaring):
                 return uniforms
 
         class Forced(cls):
+            __module__ = cls.__module__  # Critics take no surprise from a distribution of the user's own.
+
             def draw(self, noise, shape):
                 return super().draw(Noise(), shape)
 

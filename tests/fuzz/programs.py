@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.fuzz import operations, special, thresholds
+from tests.fuzz import methods, operations, special, thresholds
 from tests.fuzz.rows import merged
 
 ROWS = merged(
@@ -19,6 +19,7 @@ ROWS = merged(
     special.STRUCTURAL,
     special.TAILS,
     special.HIDDEN_JUMPS,
+    methods.ROWS,
 )
 PARAMETERS = (-1, -3)  # the operands `a` and `b`
 DIFFERENCE = -2  # the operand `b - a`, which is exactly 0 where the parameters tie
@@ -39,6 +40,8 @@ class Draw(NamedTuple):
     baseline: str | None
     own_log_prob: float  # its weight in a cost
     masks: bool = False  # whether it is the mask for the rest of its block
+    is_weight: bool = False  # whether its own log-probability is only a value, as in a log-weight, and no cost
+    in_kl: bool = False  # whether a `kl` in a cost reads its argument
 
 
 class Cost(NamedTuple):
@@ -68,6 +71,8 @@ class Program(NamedTuple):
     level: float | None  # at which the parameters start, tied with each other; None for a start that is not special
     stride: int  # between the elements of `b` that start there
     mask_is_input: bool  # or else a constant
+    is_forced: bool = False  # whether critics and control variates are on with random coefficients, or left to pilots
+    scored: int = 0  # in a forced program, the draws that are scored as if they were steep, as bits
 
 
 def walk(statements):
@@ -116,7 +121,10 @@ def _run(statements, world, values):
                 world.mask = value if statement.masks else world.mask
                 if weight:  # Later sums may broadcast it, which a graph may do only with a factor other than 1.
                     values.append(weight * log_prob)
+                if weight and not statement.is_weight:
                     world.cost(values[-1])
+                if statement.in_kl:
+                    world.cost(world.apply(methods.KL, x))
                 values.append(value)
             case Loop():
                 values += _loop(statement, world, values, pick)

@@ -11,11 +11,13 @@ from scg.compiler.thresholds import coupled, windows
 from tests.fuzz import generator
 from tests.fuzz.families import family_of
 from tests.fuzz.graphs import Declaring, Forcing
+from tests.fuzz.methods import methods_of
 from tests.fuzz.operations import weights
 from tests.fuzz.programs import ROWS, Apply, Draw, Loop, draws_in, parameters, walk
 from tests.fuzz.rows import Hazard
 from tests.fuzz.truth import Truth
 from tests.support import verify_stages
+from tests.tunings import force
 
 MOST_FORCED_CALLS = 64
 SAMPLES, FEWEST_CALLS, MOST_CALLS, RETEST_EFFORT = 50_000, 20, 4000, 16
@@ -31,6 +33,16 @@ def along(gradient, direction):
 
 def derivative(s, order, direction, **options):
     return s.grad(**options) if order == 1 else s.hvp(direction, **options)
+
+
+def surrogate(program, graph, samples, **settings):
+    """The graph's surrogate, with the tuning that the program forces, if any."""
+    s = scg.surrogate(graph, samples, **{"sampling": program.sampling, **settings})
+    if not program.is_forced:
+        return s
+    free = [node.name for node in s.graph.stochastic if node.estimator is None and node.baseline.is_default]
+    scored = frozenset(name for k, name in enumerate(free) if program.scored >> k & 1)
+    return force(s, 0.7, program.order, critics=True, scored=scored)
 
 
 def exact_expectation(program, truth, direction):
@@ -52,7 +64,8 @@ def exact_expectation(program, truth, direction):
     world = truth.run(truth.params, possible, None)
     noise = np.concatenate([u.reshape(outcomes, -1) for u in world.noise], 1)
     forcing = Forcing(program, samples, noise.shape[1])
-    s, places = scg.surrogate(forcing.graph, samples, backend="autograd"), forcing.places()
+    s, places = surrogate(program, forcing.graph, samples, sampling="iid", backend="autograd"), forcing.places()
+    s = s if program.is_forced else force(s, 0.0, program.order)  # A pilot would read the noise, and fit to it.
     derivative(s, program.order, direction, inputs=places)  # so that moving averages hold something
     mean = 0.0
     for group in map(list, itertools.combinations_with_replacement(range(outcomes), samples)):
@@ -93,28 +106,34 @@ def may_refuse(program, truth, error):
     return bool(hazards - {None, Hazard.KINK if program.order == 1 else None})
 
 
-def judge(program, exact_only=False, with_jax=False):
-    """Returns "exact", "sampled", "no truth", or the error with which the graph was rightly refused."""
+def judge(program, exact_only=False, with_jax=False, methods=None):
+    """Returns "exact", "sampled", "no truth", or the error with which the graph was rightly refused.
+
+    `methods` is a counter, to which it adds the variance reductions of the gradients that were sampled.
+    """
     truth = Truth(program, parameters(program))
     if truth.is_unstable:
         return "no truth"
     try:
         # Graphs this small would never need to pick among their surfaces, or fill a window.
         with patch.multiple(coupled, PICKS=3, _PICKS_AFTER_WINDOWS=2), patch.object(windows, "WINDOW", 2):
-            return compare(program, truth, exact_only, with_jax)
+            return compare(program, truth, exact_only, with_jax, methods)
     except (scg.BiasError, scg.NumericalError) as error:
+        if program.scored and (isinstance(error, scg.BiasError) or may_refuse(program, truth, error)):
+            # The score function does not suit every draw, and no pilot would have chosen it then.
+            return judge(program._replace(scored=0), exact_only, with_jax, methods)
         if may_refuse(program, truth, error):
             return error
         raise
 
 
-def compare(program, truth, exact_only, with_jax):
+def compare(program, truth, exact_only, with_jax, methods):
     # No two elements move alike, so that ties come apart.
     direction = {"a": np.array(0.8), "b": 1.5 + 0.7 * weights(*program.shape)}
     graph = Declaring(program, program.samples).graph
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The gradient in .* is zero")
-        reference = scg.surrogate(graph, program.samples, sampling=program.sampling, backend="autograd")
+        reference = surrogate(program, graph, program.samples, backend="autograd")
         expected = derivative(reference, program.order, direction, seed=1)
         exact = exact_expectation(program, truth, direction)
         if exact_only and exact is None:
@@ -127,7 +146,7 @@ def compare(program, truth, exact_only, with_jax):
 
         verify_stages(reference, program.order, ("loss", "hoisted", "packed", "simplified"))
         s, *others = (
-            scg.surrogate(graph, program.samples, seed=0, sampling=program.sampling, backend=backend)
+            surrogate(program, graph, program.samples, seed=0, backend=backend)
             for backend in ("native", "jax")[: 1 + with_jax]
         )
         for compiled in (s, *others):
@@ -145,6 +164,8 @@ def compare(program, truth, exact_only, with_jax):
             raise Biased(f"the estimator's mean is {mean} ± {error}, but the gradient is {slope} ± {doubt}")
     if doubt > 0.05 * (1 + abs(slope)):
         return "no truth"
+    if methods is not None:
+        methods.update(methods_of(s, program.order))
     return "sampled" if exact is None else "exact"
 
 

@@ -6,16 +6,21 @@ all its terms or of none. The exception is a variational guide, whose log-densit
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from scg.compiler.analysis.terms import Term, unstacked
 from scg.compiler.estimation.counterfactuals import Ancestry
 from scg.compiler.estimation.moments import ADDITIVE, Affine, affine_draw, affine_image, has_moments
 from scg.compiler.estimation.plan import ClosedForm, Plan, own_terms
+from scg.distributions.base import Distribution, is_infinite
+from scg.distributions.degenerate import may_vanish
 from scg.distributions.divergence import kl
 from scg.errors import GraphError
 from scg.graph.declarations import Stochastic
 from scg.graph.frozen import members
-from scg.ir.expr import Expr, derived_from, rewrite, topological_order
+from scg.ir.expr import Array, Expr, derived_from, rewrite, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import STACK
 from scg.ir.ops.markers import LOG_DENSITY
@@ -64,7 +69,7 @@ class _Integrator:
         found, is_whole = dict[int, Term](), True
         for k, term in terms.items():
             if self._depends(term.value, node):
-                exact = self._term_mean(node, term)
+                exact = self._term_mean(node, term, is_guide)
                 is_whole &= exact is not None and not self._depends(exact.value, node)
                 if not (is_whole or is_guide or any_term):
                     return {}
@@ -79,7 +84,7 @@ class _Integrator:
         """Whether e depends on the draw. Within its loop, that is on the draw of the same step."""
         return bool(self.ancestry(e) & self.ancestry.bits[node.name])
 
-    def _term_mean(self, node: Stochastic, term: Term) -> Term | None:
+    def _term_mean(self, node: Stochastic, term: Term, is_guide: bool) -> Term | None:
         loops, inner = list[Expr](), term.expr
         while node.scope and inner.op in (STACK, RESHAPE):
             loops += inner.args[:-1]
@@ -92,19 +97,20 @@ class _Integrator:
         elif self._depends(term.weight, node):
             mean = self._polynomial_mean(node, term.value)
             return None if mean is None else Term(mean, broadcast(ew.cast(ew.as_expr(1.0), mean.dtype), mean.shape))
-        mean = self._density_mean(node, inner)
-        mean = self._polynomial_mean(node, inner) if mean is None else mean
+        # A cross-entropy comes second. It is a difference of two terms, which are infinite at a scale of 0.
+        mean = None if inner is node.log_prob else self._polynomial_mean(node, inner)
+        mean = self._density_mean(node, inner, is_guide) if mean is None else mean
         if mean is None:
             return None
         return replace(term, expr=rewrite([term.expr], replaced={inner: mean} | {x: x for x in loops})[0])
 
-    def _density_mean(self, node: Stochastic, e: Expr) -> Expr | None:
+    def _density_mean(self, node: Stochastic, e: Expr, is_guide: bool) -> Expr | None:
         """Return the mean of a log-density at the draw, which is minus a cross-entropy."""
         q, (p, point) = node.distribution, self.densities.get(e, (None, None))
         # The record of densities does not follow a loop whose horizon grows, and results must not change then.
         if e is not node.log_prob and (point is not node.expr or any(x.loop.attr.horizon for x in node.scope)):
             return None
-        if e in self._after_breaks:
+        if e in self._after_breaks or not (e is node.log_prob or _has_a_finite_kl(q, p, is_guide)):
             return None
         try:
             mean = -q.entropy() if p is None or e is node.log_prob else -(kl(q, p) + q.entropy())
@@ -124,7 +130,7 @@ class _Integrator:
         if self._patience < 0:
             return None
         order = topological_order([root], inputs)
-        self._patience -= len(order)
+        self._patience -= len(order) + max(len(e.args) for e in order)
         affine, means = dict[Expr, Affine](), dict[Expr, Expr]()
         for e in order:
             if e is node.expr:
@@ -139,6 +145,20 @@ class _Integrator:
                 return None
             means[e] = mean
         return means[root]
+
+
+def _has_a_finite_kl(q: Distribution, p: Any, is_guide: bool) -> bool:
+    """Whether p's support is sure to hold q's, and q has a density. A guide's own term needs that in any case.
+
+    If q can leave p's support, but no sample does, the terms as sampled have the finite mean that the user wants.
+    """
+
+    def holds(inner: Array, outer: Array, sign: int) -> bool:
+        is_fixed = not (isinstance(inner, Expr) or isinstance(outer, Expr))
+        return is_infinite(outer) or (is_fixed and bool(np.all(sign * inner <= sign * outer)))
+
+    is_inside = all(map(holds, q.bounds(), p.bounds(), (-1, 1)))
+    return is_inside and (is_guide or not any(may_vanish(x, through_params=True) for x in q.dispersions))
 
 
 def _is_square(e: Expr) -> bool:

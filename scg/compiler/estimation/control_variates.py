@@ -4,7 +4,7 @@ A call passes their coefficients, which a pilot run has fitted. At 1 they give t
 near the optimum, and can be far worse than none at a cold start.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from scg.compiler.estimation.plan import Plan, own_terms
 from scg.compiler.estimation.sample_site import site_of, zero_with_slope_of
 from scg.compiler.estimation.vimco import dominating_logsumexp
 from scg.compiler.transforms.differentiate import vjp
+from scg.distributions.degenerate import may_vanish
 from scg.errors import GraphError
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import Expr, argument, derived_from, rewrite
@@ -23,11 +24,13 @@ from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import absorbing_mul
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.markers import LOG_DENSITY, detach
+from scg.ir.ops.reductions import LOGSUMEXP
 from scg.ir.ops.shapes import full, reshape
 
 CONTROLS = ("coefficients", "controls")  # the name of their argument
 DREG = "doubly reparameterised gradients (DReG)"
 _MOST_COEFFICIENTS = 8  # The pilot takes a run for each, so further controls of a kind share one.
+_MOST_WEIGHTED = 32  # nodes that get DReG. Each differentiates the log-weights, and compile time must stay linear.
 
 
 class Control(NamedTuple):
@@ -49,12 +52,13 @@ def control_variates(costs: DownstreamCosts, varying: Collection[Expr]) -> list[
         return []
     flow, own = Flow([term.value for term in plan.terms]), own_terms(plan.facts.terms, nodes)
     in_kl = plan.request.graph.flow.upstream(e for e in densities if e.attr == "kl")
+    in_bounds = flow.upstream(e for e in flow.order if e.op is LOGSUMEXP)
+    weighted = [node for node in nodes if node.log_prob in in_bounds][:_MOST_WEIGHTED]
     for node in (node for node in nodes if node.expr in flow.users):
-        is_in_kl = any(x.value in in_kl for x in node.requirements)
         with derived_from(node.expr):
-            if own[node] or is_in_kl:
+            if own[node] or _is_guide_of_a_kl(node, in_kl):
                 found += [(node, *x) for x in _landing(costs, node, own[node], varying)]
-            elif node.log_prob in flow.users:
+            elif node in weighted:
                 found += [(node, *x) for x in _doubly_reparameterised(plan, flow, node)]
     keys = [(node if len(found) <= _MOST_COEFFICIENTS else None, method) for node, method, _ in found]
     slots = {key: k for k, key in enumerate(dict.fromkeys(keys))}
@@ -69,6 +73,12 @@ def _has_a_score(node: Stochastic) -> bool:
     """Whether its score is known to have mean zero."""
     ends_stay = not any(isinstance(end, Expr) for end in node.distribution.bounds())
     return ends_stay and bool(node.expr.size) and not node.distribution.is_users_own
+
+
+def _is_guide_of_a_kl(node: Stochastic, in_kl: Container[Expr]) -> bool:
+    """Whether a `kl` reads its arguments, and it has a density. An element with a scale of 0 would have no score."""
+    is_read = any(x.value in in_kl for x in node.requirements)
+    return is_read and not any(may_vanish(x, through_params=True) for x in node.distribution.dispersions)
 
 
 def _landing(
@@ -96,7 +106,8 @@ def _doubly_reparameterised(plan: Plan, flow: Flow, node: Stochastic) -> Iterato
     """
     after, random = flow.downstream([node.expr]), flow.random()
     detached = {x.expr for x in plan.detached}
-    if any(e.loops or e.op is BLACKBOX or e in detached or e in plan.facts.smoothness.breaks for e in after):
+    declared = plan.request.graph.flow.downstream([node.expr])  # A rewritten term has copies of the jumps.
+    if any(e.loops or e.op is BLACKBOX or e in detached or e in plan.facts.smoothness.breaks for e in declared):
         return
     for term in (term.value for term in plan.terms if term.value in after):
         bound, log_weights = dominating_logsumexp(term, random.__contains__) or (None, None)

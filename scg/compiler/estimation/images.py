@@ -23,6 +23,8 @@ from scg.ir.ops.loops import CARRY
 from scg.ir.ops.markers import NAMED, STOCHASTIC, detach
 from scg.ir.ops.shapes import ASSEMBLE, RESHAPE, SLICE, broadcast, reshape, scalar_of
 
+_MAPPING = (NAMED, RESHAPE, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide)
+
 
 class CompilersScore(Score):
     """The score function, as the compiler's choice for a node that could have been pathwise.
@@ -85,7 +87,7 @@ def _longest_map(graph: FrozenGraph, node: Stochastic, part: Expr, towards: Cont
     while len(users := [pair for pair in graph.flow.users[found.image] if pair[1] in towards]) == 1:
         ((i, e),), shift, scale, may_vanish = users, found.shift, found.scale, found.may_vanish
         operand = e.args[1 - i] if len(e.args) == 2 else constant(0, e.dtype)
-        if e.size != part.size or e.loops != draw.loops or operand in own:
+        if e.op not in _MAPPING or e.size != part.size or e.loops != draw.loops or operand in own:
             break
         other = reshape(operand, ()) if operand.size == 1 else reshape(broadcast(operand, e.shape), part.shape)
         if e.op in (ew.add, NAMED, RESHAPE) or (e.op is ew.subtract and not i):

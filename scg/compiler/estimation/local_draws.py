@@ -7,6 +7,7 @@ the rows' errors become independent, and average out.
 
 import functools
 import operator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -15,13 +16,12 @@ from scg.compiler.analysis.influence import Influence
 from scg.compiler.analysis.terms import Term
 from scg.compiler.estimation.closed_forms import use_closed_forms
 from scg.compiler.estimation.counterfactuals import work
-from scg.compiler.estimation.moments import Affine, affine_draw, affine_image, has_moments
+from scg.compiler.estimation.moments import AFFINE, Affine, affine_draw, affine_image, has_moments
 from scg.compiler.estimation.plan import Plan
 from scg.distributions.base import family
 from scg.distributions.location_scale import Normal
 from scg.distributions.multivariate_normal import MultivariateNormal
 from scg.graph.declarations import Stochastic
-from scg.graph.frozen import members
 from scg.ir.expr import CONSTANT, Expr, derived_from, value_of
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import where
@@ -63,8 +63,11 @@ def _call_work(flow: Flow, plan: Plan) -> int:
 
 
 def _spread(variance: Expr) -> Expr:
-    """Return the standard deviation. A row of zeros has none, and no derivative of it either."""
-    return where(variance == 0, 0.0, np.sqrt(where(variance == 0, 1.0, variance)))
+    """Return the standard deviation, with the variance's own derivative where that is 0.
+
+    That derivative is 0 for a row of zeros. For a scale such as `sqrt(v)` it is NaN, so that the call fails.
+    """
+    return where(variance == 0, variance, np.sqrt(where(variance == 0, 1.0, variance)))
 
 
 class _Rewriter:
@@ -77,6 +80,9 @@ class _Rewriter:
         self.draws = {node.expr: node for node in nodes}
         self.noises: dict[Expr, frozenset[Stochastic]] = {}  # each new one, and the nodes that it stands for
         self._roots = set(self.values)
+        self._reached_twice = {  # for each draw, the terms that more than one of its uses reach
+            e: _repeated(self._terms_of(user) for _, user in flow.users.get(e, ())) for e in self.draws
+        }
         # Densities, checks and boundary terms refer to these as declared.
         ends = (e for e in flow.order if e.op in (STOCHASTIC, BLACKBOX) or e.loops or e in plan.facts.smoothness.breaks)
         self._fixed = flow.upstream(ends)
@@ -99,10 +105,10 @@ class _Rewriter:
 
     def _image(self, e: Expr, args: list[Expr], affine: dict[int, Affine]) -> Affine | None:
         """Return e as an affine function of as many draws as can be, if each element of a term still sees one row."""
-        affine = {i: x for i, x in affine.items() if self._is_only_way(e, i)}
+        affine = {i: x for i, x in affine.items() if e.op in AFFINE and self._is_only_way(e, i)}
         for chosen in [affine, *({i: affine[i]} for i in reversed(affine) if len(affine) > 1)] if affine else ():
             image = affine_image(e, args, chosen)
-            if image is not None and self._keeps_rows_apart(e, image.tied):
+            if image is not None and (not image.is_projected or self._keeps_rows_apart(e, image.tied)):
                 return image
         return None
 
@@ -112,23 +118,29 @@ class _Rewriter:
     def _is_only_way(self, e: Expr, i: int) -> bool:
         """Whether argument i reaches the terms that follow e through this use alone."""
         source = e.args[i]
-        others = [user for k, user in self.flow.users[source] if user is not e or k != i]
         if source not in self.draws:
-            return not others and source not in self._roots
-        return not any(self._terms_of(user) & self._terms_of(e) for user in others)
+            return len(self.flow.users[source]) == 1 and source not in self._roots
+        return not self._reached_twice[source] & self._terms_of(e)
 
     def _keeps_rows_apart(self, e: Expr, tied: frozenset[int]) -> bool:
         """Whether each element of each term depends on e at one index of each tied axis."""
         regions = self.reach.get(e, {})
-        counts = [k for bits in regions.values() for k in members(bits, range(len(self.terms)))]
         is_linked = all(tied <= {link.axis for link in region if not link.later} for region in regions)
-        return not tied or (is_linked and len(counts) == len(set(counts)) and not self._terms_of(e) & self._hedges)
+        return not tied or (is_linked and not _repeated(regions.values()) and not self._terms_of(e) & self._hedges)
 
     def _drawn(self, e: Expr, x: Affine) -> Expr:
         name = f"local draw {len(self.noises)}"
         noise = STOCHASTIC.make(Noise((name,), next(iter(x.nodes)).key).normal(e.shape, e.dtype), attr=(name,))
         self.noises[noise] = x.nodes
         return x.mean + x.slope * _spread(x.base_variance) * noise
+
+
+def _repeated(bit_sets: Iterable[int]) -> int:
+    """Return the bits that are in more than one of the sets."""
+    once = twice = 0
+    for bits in bit_sets:
+        once, twice = once | bits, twice | once & bits
+    return twice
 
 
 def _has_both_signs(weight: Expr) -> bool:

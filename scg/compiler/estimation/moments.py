@@ -24,6 +24,8 @@ from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE, broadcast, s
 TRANSPARENT = (NAMED, UNDOING, LOG_DENSITY, FORMULA, FORMULA_INPUT, CONTINUOUS)  # markers that change no moment
 ADDITIVE = (ew.add, ew.subtract, ew.where)  # linear in all their float arguments at once
 _SCALING = (ew.negative, ew.multiply, ew.absorbing_mul, ew.divide, ew.CAST)
+_MOVING = (RESHAPE, TRANSPOSE, SLICE, BROADCAST, GATHER)
+AFFINE = frozenset([*TRANSPARENT, *ADDITIVE, *_SCALING, *_MOVING, SUM, MATMUL])  # what moments can pass
 _SYMMETRIC = (Normal, Laplace, Logistic, MultivariateNormal)
 _LIGHT_TAILED = (
     *_SYMMETRIC, Gumbel, Uniform, Exponential, HalfNormal, LogNormal, Gamma, Beta, Dirichlet,
@@ -83,7 +85,8 @@ def affine_draw(node: Stochastic) -> Affine:
 
 def affine_image(e: Expr, args: Sequence[Expr], affine: Mapping[int, Affine]) -> Affine | None:
     """Return the moments of e's operation on `args`, of which some are `affine`. None if they do not follow simply."""
-    if not e.size or not all(e.op.is_linear(e, i) for i in affine) or (len(affine) > 1 and e.op not in ADDITIVE):
+    is_affine = e.op in (ADDITIVE if len(affine) > 1 else AFFINE) and all(e.op.is_linear(e, i) for i in affine)
+    if not (is_affine and e.size):
         return None
     mean = e.with_args([affine[i].mean if i in affine else x for i, x in enumerate(args)])
     (i, x), *_ = affine.items()
@@ -103,24 +106,26 @@ def affine_image(e: Expr, args: Sequence[Expr], affine: Mapping[int, Affine]) ->
 def _elementwise(e: Any, mean: Expr, affine: Mapping[int, Affine], tied: frozenset[int]) -> Affine | None:
     parts = [x._replace(slope=ew.cast(e.op.times_derivative(e, i, x.slope, False), e.dtype)) for i, x in affine.items()]
     first, last = parts[0], parts[-1]
-    if first.base is last.base:
+    if first.base is last.base and (len(parts) > 1 or e.op is not ew.where):
         slope = first.slope if len(parts) == 1 else first.slope + last.slope
         return first._replace(mean=mean, slope=slope, tied=tied, covariance_root=None)
-    if not first.nodes.isdisjoint(last.nodes):
+    if len(parts) > 1 and not first.nodes.isdisjoint(last.nodes):
         return None
-    variance, is_projected = first.variance + last.variance, first.is_projected or last.is_projected
+    if e.op is ew.where:  # A slope of 0 would not hide a NaN in the branch that is not taken.
+        variance = ew.where(e.args[0], *(affine[i].variance if i in affine else constant(0, e.dtype) for i in (1, 2)))
+    else:
+        variance = first.variance + last.variance
+    is_projected = first.is_projected or last.is_projected
     return Affine(mean, constant(1, e.dtype), e, variance, first.nodes | last.nodes, tied, is_projected)
 
 
 def _variance_after(e: Expr, args: Sequence[Expr], i: int, x: Affine) -> Expr | None:
     """Return the variances after an operation that moves or sums elements, or None if it sums dependent ones."""
     variance, ndim = broadcast(x.variance, args[i].shape), args[i].ndim
-    if e.op in (RESHAPE, TRANSPOSE, SLICE, BROADCAST, GATHER):
+    if e.op in _MOVING:
         return e.with_args([variance, *args[1:]])
-    if e.op is SUM and x.tied.isdisjoint(a % ndim for a in e.attr):
-        return e.with_args([variance])
-    if e.op is not MATMUL:
-        return None
+    if e.op is SUM:
+        return e.with_args([variance]) if x.tied.isdisjoint(a % ndim for a in e.attr) else None
     other, root, contracted = args[1 - i], x.covariance_root, ndim - 1 - i
     if contracted not in x.tied:
         return other * other @ variance if i else variance @ (other * other)
