@@ -115,10 +115,11 @@ def simulation(block):
 
 def steep(block):
     """A draw that parameters shift and scale before a sigmoid, and that may have another use."""
-    x = z = block.draw((*CONTINUOUS, "standard_normal", "standard_normal", "fixed_exponential"))
-    for _ in range(block.rng.randint(1, 3)):
-        x = block.step(("add", "subtract", "divide", "negate", "name", *methods.AFFINE), x)
-    if block.rng.random() < 0.3:
+    rng, maps = block.rng, ("add", "subtract", "divide", "negate", "name", "times", "taken_from", "masked", "halves")
+    x = z = block.draw((*CONTINUOUS, "standard_normal", "standard_normal", "fixed_exponential"), block.shape)
+    for _ in range(rng.randint(1, 3)):
+        x = block.step(maps, x, rng.choice([*PARAMETERS, DIFFERENCE, None]))
+    if rng.random() < 0.3:
         block.cost(block.step(("sin",), z))
     return block.cost(block.step(("seems_cold",), x))
 

@@ -4,6 +4,7 @@ A call passes their coefficients, which a pilot run has fitted. At 1 they give t
 near the optimum, and can be far worse than none at a cold start.
 """
 
+import itertools
 from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
@@ -19,18 +20,17 @@ from scg.compiler.transforms.differentiate import vjp
 from scg.distributions.degenerate import may_vanish
 from scg.errors import GraphError
 from scg.graph.declarations import Stochastic
-from scg.ir.expr import Expr, argument, derived_from, rewrite
+from scg.ir.expr import Array, Expr, argument, derived_from, rewrite
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import absorbing_mul
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.markers import LOG_DENSITY, detach
-from scg.ir.ops.reductions import LOGSUMEXP
 from scg.ir.ops.shapes import full, reshape
 
 CONTROLS = ("coefficients", "controls")  # the name of their argument
 DREG = "doubly reparameterised gradients (DReG)"
 _MOST_COEFFICIENTS = 8  # The pilot takes a run for each, so further controls of a kind share one.
-_MOST_WEIGHTED = 32  # nodes that get DReG. Each differentiates the log-weights, and compile time must stay linear.
+_MOST_WEIGHTED = 32  # bounds, and controls for them. Each takes a walk, and compile time must stay linear.
 
 
 class Control(NamedTuple):
@@ -52,14 +52,12 @@ def control_variates(costs: DownstreamCosts, varying: Collection[Expr]) -> list[
         return []
     flow, own = Flow([term.value for term in plan.terms]), own_terms(plan.facts.terms, nodes)
     in_kl = plan.request.graph.flow.upstream(e for e in densities if e.attr == "kl")
-    in_bounds = flow.upstream(e for e in flow.order if e.op is LOGSUMEXP)
-    weighted = [node for node in nodes if node.log_prob in in_bounds][:_MOST_WEIGHTED]
-    for node in (node for node in nodes if node.expr in flow.users):
+    guides = dict.fromkeys(node for node in nodes if own[node] or _is_guide_of_a_kl(node, in_kl))
+    for node in (node for node in guides if node.expr in flow.users):
         with derived_from(node.expr):
-            if own[node] or _is_guide_of_a_kl(node, in_kl):
-                found += [(node, *x) for x in _landing(costs, node, own[node], varying)]
-            elif node in weighted:
-                found += [(node, *x) for x in _doubly_reparameterised(plan, flow, node)]
+            found += [(node, *x) for x in _landing(costs, node, own[node], varying)]
+    others = [node for node in nodes if node not in guides and node.log_prob in flow.users]
+    found += itertools.islice(_doubly_reparameterised(plan, flow, others), _MOST_WEIGHTED if others else 0)
     keys = [(node if len(found) <= _MOST_COEFFICIENTS else None, method) for node, method, _ in found]
     slots = {key: k for k, key in enumerate(dict.fromkeys(keys))}
     vector = argument(plan.request.graph.context, CONTROLS, (len(slots),), plan.request.dtype)
@@ -99,28 +97,36 @@ def _landing(
         yield "the sampled terms in place of their closed forms", total(gaps, score.dtype)
 
 
-def _doubly_reparameterised(plan: Plan, flow: Flow, node: Stochastic) -> Iterator[tuple[str, Expr]]:
-    """Yield DReG (Tucker et al. 2019), for a draw with one log-weight for each element under a `logsumexp`.
+def _doubly_reparameterised(plan: Plan, flow: Flow, nodes: list[Stochastic]) -> Iterator[tuple[Stochastic, str, Expr]]:
+    """Yield DReG (Tucker et al. 2019), for each draw with one log-weight for each element under a `logsumexp`.
 
-    For any function W of a draw z, E[W · score] = E[W′ · dz]. Here W is the bound's derivative in z's log-weight.
+    For any continuous function W of a draw z, E[W · score] = E[W′ · dz]. Here W is the bound's derivative in z's
+    log-weight.
     """
-    after, random = flow.downstream([node.expr]), flow.random()
-    detached = {x.expr for x in plan.detached}
-    declared = plan.request.graph.flow.downstream([node.expr])  # A rewritten term has copies of the jumps.
-    if any(e.loops or e.op is BLACKBOX or e in detached or e in plan.facts.smoothness.breaks for e in declared):
-        return
-    for term in (term.value for term in plan.terms if term.value in after):
-        bound, log_weights = dominating_logsumexp(term, random.__contains__) or (None, None)
-        if bound is None or log_weights is None:
+    # The declared graph is searched, as a rewritten term has copies of the jumps.
+    stops, random = {*(x.expr for x in plan.detached), *plan.facts.smoothness.breaks}, flow.random()
+    blocked = plan.request.graph.flow.upstream(
+        e for e in plan.facts.checks.needed if e.loops or e.op is BLACKBOX or e in stops
+    )
+    bounds = ((x.value, *pair) for x in plan.terms if (pair := dominating_logsumexp(x.value, random.__contains__)))
+    for term, bound, log_weights in itertools.islice(bounds, _MOST_WEIGHTED):
+        influence = Influence([log_weights])
+        weighted = [node for node in nodes if node.log_prob in influence.reach and node.expr not in blocked]
+        outer = vjp([term], [full(term.shape, 1, term.dtype)], [bound])[0] if weighted else None
+        if outer is None or Flow([outer]).random():
             continue
-        (outer,) = vjp([term], [full(term.shape, 1, term.dtype)], [bound])
-        links = Influence([log_weights]).plate_axes(node, node.expr).get(0, {})
-        is_apart = all(size == 1 or a in links.values() for a, size in enumerate(log_weights.shape))
-        if Flow([outer]).random() or not is_apart:
-            continue
-        shares = np.exp(log_weights - bound)
-        (slope,) = vjp([log_weights], [outer * shares * (1 - shares)], [node.expr])
-        (density,) = rewrite([node.log_density], replaced={node.expr: detach(node.expr)})
-        by_score = detach(aligned(outer * shares, links, node.stacked_ndim)) * zero_with_slope_of(density)
-        by_path = detach(slope) * zero_with_slope_of(node.expr)
-        yield DREG, by_score.sum() - by_path.sum()
+        for node in weighted:
+            links = influence.plate_axes(node, node.expr).get(0, {})
+            if all(size == 1 or a in links.values() for a, size in enumerate(log_weights.shape)):
+                with derived_from(node.expr):
+                    control = _score_less_path(node, links, log_weights, np.exp(log_weights - bound), outer)
+                yield node, DREG, control
+
+
+def _score_less_path(node: Stochastic, links: dict[int, int], log_weights: Expr, shares: Array, outer: Expr) -> Expr:
+    """Return W · score − W′ · dz, where W is `outer` times each log-weight's share of the sum."""
+    (slope,) = vjp([log_weights], [outer * shares * (1 - shares)], [node.expr])
+    (density,) = rewrite([node.log_density], replaced={node.expr: detach(node.expr)})
+    by_score = detach(aligned(outer * shares, links, node.stacked_ndim)) * zero_with_slope_of(density)
+    by_path = detach(slope) * zero_with_slope_of(node.expr)
+    return by_score.sum() - by_path.sum()

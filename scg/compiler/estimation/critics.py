@@ -31,7 +31,7 @@ from scg.ir.ops.lookup import gather, positions
 from scg.ir.ops.loops import AT_STEP, Loop
 from scg.ir.ops.markers import detach
 from scg.ir.ops.reductions import cumsum
-from scg.ir.ops.shapes import broadcast, reshape, squeezed
+from scg.ir.ops.shapes import broadcast, reshape, squeezed, transpose
 
 MOST_ROWS = 256  # of coefficients. In a longer loop, neighbouring steps share a row.
 _MOST_CRITICS = 8
@@ -98,7 +98,7 @@ class Critic:
         width = 3 * len(self.states) + len(values) + len(slopes) * len(self.deviations)
         cost = self.downstream.cost
         shape = (math.ceil(self.steps / self.steps_per_row), width)
-        return argument(cost.context, ("coefficients", "critic", self.number), shape, cost.dtype)
+        return argument(cost.context, ("coefficients", "critic", str(self.number)), shape, cost.dtype)
 
     def stacked(self, x: Array) -> Expr:
         """Return the values at all steps of a feature, in the shape of Q̂."""
@@ -208,5 +208,5 @@ def _features(e: Expr, cells: Shape, is_aligned: bool = False) -> list[Expr]:
     while math.prod(x.shape[a] for a in rest) > _MOST_PER_ARRAY:
         x = x.sum(max(rest, key=x.shape.__getitem__), keepdims=True)
     shape = tuple(x.shape[a] if a in kept else 1 for a in range(len(cells)))
-    table = reshape(np.transpose(x, rest + kept), (math.prod(x.shape[a] for a in rest), *shape))
+    table = reshape(transpose(x, rest + kept), (math.prod(x.shape[a] for a in rest), *shape))
     return list(table) if e.size else []
