@@ -83,7 +83,7 @@ def surrogate(
         wrt: The names of the parameters to differentiate in. By default, all.
         costs: The names of the costs in the objective. By default, all.
         seed: Makes the sequence of calls reproducible.
-        sampling: How the samples relate: "iid", "antithetic", "sobol", or "auto" for the compiler's choice.
+        sampling: How the samples relate: "iid", "antithetic", "stratified", "sobol", or "auto" for a pilot's choice.
         backend: "native", "jax", or "autograd" for the slow reference.
         executor: A `concurrent.futures.Executor` or a Dask client, over whose workers to spread the samples.
 
@@ -377,9 +377,10 @@ class Surrogate(Portable):
         """Return the text of one stage of the compiler, for the gradient of this surrogate.
 
         Args:
-            name: In order: "graph", "steep", "facts", "thresholds", "pushed", "estimators", "closed", "local",
-                "marginalised", "plan", "loss", "outputs", "inlined", "ties", "hoisted", "batched", "differentiated" or
-                "packed". Then, for the native back end, "simplified", "sharded", "schedule" or "llvm".
+            name: In order: "graph", "steep", "facts", "thresholds", "pushed", "searched", "estimators", "closed",
+                "local", "marginalised", "plan", "loss", "outputs", "inlined", "ties", "hoisted", "batched",
+                "differentiated" or "packed". Then, for the native back end, "simplified", "sharded", "schedule" or
+                "llvm".
             order: 2 shows the stage for a Hessian-vector product.
 
         Example:

@@ -7,7 +7,9 @@ from unittest.mock import patch
 import numpy as np
 
 import scg
+from scg.compiler.estimation import alternatives
 from scg.compiler.thresholds import coupled, windows
+from scg.distributions import count_couplings
 from tests.fuzz import generator
 from tests.fuzz.families import family_of
 from tests.fuzz.graphs import Declaring, Forcing
@@ -106,6 +108,18 @@ def may_refuse(program, truth, error):
     return bool(hazards - {None, Hazard.KINK if program.order == 1 else None})
 
 
+def coupling_in_short_loops(judge):
+    """Most programs take coupled alternatives and couple their counts, though they are too small to need it."""
+
+    def patched(program, *args, **options):
+        sizes = {"LANES": 1 + program.samples % 2, "MOST_EXACT": 0 if program.stride == 1 else 32}
+        with patch.multiple(alternatives, **sizes), patch.object(count_couplings, "LEAST_VARIANCE", 0.3):
+            return judge(program, *args, **options)
+
+    return patched
+
+
+@coupling_in_short_loops
 def judge(program, exact_only=False, with_jax=False, methods=None):
     """Returns "exact", "sampled", "no truth", or the error with which the graph was rightly refused.
 

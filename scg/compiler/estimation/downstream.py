@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from scg.compiler.analysis.influence import DownstreamTerms, Influence, separate_axes
 from scg.compiler.analysis.terms import split_terms
+from scg.compiler.estimation.masks import kept_elements
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.estimation.vimco import ImportanceBounds
 from scg.graph.declarations import Stochastic
@@ -19,6 +20,7 @@ class DownstreamCost(NamedTuple):
     reach: DownstreamTerms
     has_vimco: bool = False  # whether VIMCO's baselines are subtracted from some terms already
     needs_baseline: bool = True  # false if they are from all
+    influence: Influence | None = None  # whose terms `reach` numbers, if not the plan's own
 
 
 class DownstreamCosts:
@@ -37,6 +39,16 @@ class DownstreamCosts:
 
     def reaches_a_cost(self, node: Stochastic) -> bool:
         return bool(self.influence.reach.get(node.expr))
+
+    def kept(self, node: Stochastic) -> Expr | None:
+        """Return the mask of `kept_elements`, if the node's estimator is the compiler's choice."""
+        if node.estimator is not None or not node.baseline.is_default or self.plan.request.order > 1:
+            return None
+        return kept_elements(self.influence.flow, self._terms, self.plan.ancestry, node)
+
+    @cached_property
+    def _terms(self) -> set[Expr]:
+        return set(self.influence.terms)
 
     def plain(self, node: Stochastic) -> DownstreamCost:
         """Return the sum of exactly the terms that each element can influence."""
@@ -62,7 +74,7 @@ class DownstreamCosts:
             coarse = self._of_whole_costs.regions(node, pool=False)
             if coarse and separate_axes(coarse) >= separate_axes(reach):
                 influence, reach = self._of_whole_costs, coarse
-        return DownstreamCost(self._sum(influence, reach, node), reach)
+        return DownstreamCost(self._sum(influence, reach, node), reach, influence=influence)
 
     @staticmethod
     def _sum(influence: Influence, reach: DownstreamTerms, node: Stochastic) -> Expr:

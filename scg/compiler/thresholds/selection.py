@@ -5,17 +5,20 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from scg.compiler.analysis.facts import Facts
+from scg.compiler.analysis.facts import Facts, analyse
 from scg.compiler.analysis.smoothness import Smoothness
 from scg.compiler.analysis.terms import split_terms
 from scg.compiler.thresholds.carriers import Coordinate, GaussianDraw, Projection
 from scg.compiler.thresholds.coupled import Coupled
 from scg.compiler.thresholds.factors import Factors
+from scg.compiler.thresholds.fallback import Fallback, Planner
 from scg.compiler.thresholds.formulas import Formulas, Unsolvable
 from scg.compiler.thresholds.integrated import Integrated, integrate
+from scg.compiler.thresholds.margins import margin_of, may_turn_nan
+from scg.compiler.thresholds.pieces import Piece
 from scg.compiler.thresholds.preference import is_ranking, why_score_is_better
 from scg.compiler.thresholds.second_order import second_order_conflicts
-from scg.compiler.thresholds.surfaces import Piece, Solver, Surface, margin_of
+from scg.compiler.thresholds.surfaces import NO_DRAW, Solver, Surface
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import BOOL, Expr
 from scg.ir.flow import Flow, differentiable
@@ -38,27 +41,45 @@ class Thresholds:
     formulas: Formulas | None = None
     integrated: Sequence[Integrated] = ()
     coupled: Sequence[Coupled] = ()
+    fallback: Fallback | None = None
+    tried: Sequence[Facts] = ()  # the graph as declared and as rewritten, if a parameter reaches a jump in each
+
+    @property
+    def refused(self) -> set[str]:
+        """The names of the parameters that still reach a jump."""
+        return {param.name for param in self.facts.request.wrt if param.expr in self.facts.smoothness.taints}
 
 
-def solve_thresholds(facts: Facts) -> Thresholds:
+def solve_thresholds(facts: Facts, may_defer: bool = False) -> Thresholds:
     """Solve each jump for one of its draws, where that can be done and the cost terms allow it."""
     movers = {param.expr for param in facts.request.graph.params} | facts.smoothness.nodes.keys()
     if movers.isdisjoint(facts.smoothness.taints) or len(facts.smoothness.breaks) > _MOST_JUMPS:
         return Thresholds(facts)
-    selection = _Selection(facts)
+    selection = _Selection(facts, may_defer)
     while (found := selection.attempt()) is None:
         pass
     return found
 
 
+def search_thresholds(thresholds: Thresholds) -> Thresholds:
+    """If a parameter still reaches a jump, choose again, with the fallback for the jumps that are not solved."""
+    for k, facts in enumerate(thresholds.tried):
+        found = solve_thresholds(analyse(facts.request), may_defer=True)
+        if not found.refused:
+            return found
+        thresholds = found if not k and found.refused <= thresholds.refused else thresholds  # for the message
+    return thresholds
+
+
 class _Selection:
     """Starts from all jumps. Each attempt that meets a conflict gives some up, which taints more draws."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, may_defer: bool) -> None:
         self.facts, self.graph, self.order = facts, facts.smoothness.graph, facts.request.order
         self.jumps, self.formulas = facts.smoothness.jumps, Formulas(self.graph)
         self.factors = Factors(self.formulas, self.jumps.continuous)
         self.unsolved: dict[Expr, str] = {}  # with the reason
+        self.may_defer, self.deferred = may_defer, dict[Expr, str]()  # left to the fallback, with the reason
         self.detached: set[Stochastic] = set()  # carriers that cannot be pathwise
         self.projecting = set(filter(GaussianDraw.suits, self.graph.stochastic))
         self.terms = [term.value for term in facts.terms]
@@ -67,10 +88,11 @@ class _Selection:
         self.has_fallback = not any(param.expr in facts.smoothness.taints for param in facts.request.wrt)
         self.reached = functools.cache(lambda e: self.flow.downstream([e]))
         self._whole = functools.cache(self._solve_whole)
+        self._planner = Planner(self.formulas, facts.request.costs, self._whole)
         self._integrate = functools.cache(self._try_to_integrate)
 
     def attempt(self) -> Thresholds | None:
-        request, before = self.facts.request, (len(self.unsolved), len(self.detached), len(self.projecting))
+        request, before = self.facts.request, self._progress
         smoothness = Smoothness(self.graph, request.costs, self.order, self.jumps, self._obstacle, self.detached)
         self.smoothness, self.is_pathwise = smoothness, lambda node: not smoothness.stops_taint(node)
         self.projecting = set(filter(self.is_pathwise, self.projecting))
@@ -78,10 +100,13 @@ class _Selection:
             (param.expr for param in self.graph.params),
             lambda e, i: differentiable(e, i) and (e.op is not STOCHASTIC or self.is_pathwise(smoothness.nodes[e])),
         )
-        integrated, coupled_terms = [], {}
+        integrated, coupled_terms, deferred_terms = [], {}, {}
         for term in self.terms:
             jumps = tuple(jump for jump in smoothness.solved if term in self.reached(jump))
             if not any(arg in moving for jump in jumps for arg in jump.args):
+                continue
+            if not self.deferred.keys().isdisjoint(jumps):
+                deferred_terms[term] = jumps
                 continue
             found = self._integrate(term, jumps, frozenset(self.projecting))
             if isinstance(found, Integrated):
@@ -93,12 +118,16 @@ class _Selection:
                 self._give_up(jumps, f"for second derivatives, {found}")
             else:
                 coupled_terms[term] = jumps
-        coupled = self._couple(coupled_terms)
-        if len(coupled) == 1 and not integrated and smoothness.breaks.keys() == smoothness.solved.keys():
+        coupled, fallback = self._couple(coupled_terms), self._fall_back(deferred_terms)
+        if len(coupled) == 1 and not (integrated or fallback) and smoothness.breaks.keys() == smoothness.solved.keys():
             coupled = [replace(coupled[0], whole_costs=self._by_steps(jump for jump, _ in coupled[0].surfaces))]
-        if before != (len(self.unsolved), len(self.detached), len(self.projecting)):
+        if before != self._progress:
             return None
-        return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled)
+        return Thresholds(replace(self.facts, smoothness=smoothness), self.formulas, integrated, coupled, fallback)
+
+    @property
+    def _progress(self) -> list[int]:
+        return [len(x) for x in (self.unsolved, self.deferred, self.detached, self.projecting)]
 
     def _by_steps(self, jumps: Iterable[Expr]) -> list[Expr]:
         """Return the addends of the costs that these jumps reach. A sum over a loop's steps becomes their stack."""
@@ -119,18 +148,21 @@ class _Selection:
             return self.unsolved[jump]
         if self._is_too_long:
             return "a loop has too many steps"
-        if not isinstance(jump.op, ew.Elementwise):
-            return f"the places where `{jump.op.label(jump)}` breaks are not known"
-        if not self.jumps.may_be_nan.isdisjoint(jump.args) or (jump.op is ew.not_equal and len(set(jump.args)) == 1):
-            return "its argument may turn NaN"
-        guards = (e for e in self.reached(jump) if e.op is ew.where and e.args[0] in self.reached(jump))
-        if any(not self.jumps.may_be_nan.isdisjoint(e.args[1:]) for e in guards if jump.dtype == BOOL):
-            return "it guards a function that may be infinite on its edge"
+        if jump not in self.flow.users:
+            return "it lies in a log-density alone"
         sources = self.graph.flow.upstream(jump.args, lambda e, i: e.op is not STOCHASTIC or self._passes(e))
         for node in self.graph.stochastic:
             if node.expr in sources and node.estimator is not None and node.estimator.pathwise:
                 return f"{node.name!r} is to use exactly the estimator {node.estimator.name!r}"
-        return None
+        guards = (e for e in self.reached(jump) if e.op is ew.where and e.args[0] in self.reached(jump))
+        is_guard = jump.dtype == BOOL and any(not self.jumps.may_be_nan.isdisjoint(e.args[1:]) for e in guards)
+        if not isinstance(jump.op, ew.Elementwise):
+            self._give_up([jump], f"the places where `{jump.op.label(jump)}` breaks are not known")
+        elif may_turn_nan(jump, self.jumps):
+            self._give_up([jump], "its argument may turn NaN")
+        elif is_guard:
+            self._give_up([jump], "it guards a function that may be infinite on its edge")
+        return self.unsolved.get(jump)
 
     @functools.cached_property
     def _is_too_long(self) -> bool:
@@ -142,8 +174,10 @@ class _Selection:
         return node.distribution.pathwise and (node.estimator is None or node.estimator.pathwise)
 
     def _give_up(self, jumps: Iterable[Expr], reason: str) -> None:
+        """Leave the jumps to the fallback, if there is one. Its search would not notice a staircase."""
+        is_staircase = reason.endswith(NO_DRAW) and self.order == 1
         for jump in jumps:
-            self.unsolved.setdefault(jump, reason)
+            (self.deferred if self.may_defer and not is_staircase else self.unsolved).setdefault(jump, reason)
 
     def _try_to_integrate(
         self, term: Expr, jumps: tuple[Expr, ...], projecting: frozenset[Stochastic]
@@ -197,6 +231,15 @@ class _Selection:
             groups.append(group := Coupled(node, pairs, own_terms))
             self._check(own_jumps, own_terms, [x for _, x in pairs], self._coupled_conflicts(group), everything)
         return groups
+
+    def _fall_back(self, terms: dict[Expr, tuple[Expr, ...]]) -> Fallback | None:
+        if not terms:
+            return None
+        fallback, failed = self._planner.plan(self.smoothness, terms)
+        for jump, reason in failed.items():
+            first = self.deferred.get(jump, reason)
+            self.unsolved[jump] = reason if first.endswith(reason) else f"{first}; and {reason}"
+        return fallback
 
     # --- what would make a boundary term wrong, or worse than the score function
 
