@@ -85,7 +85,7 @@ class Critic:
         width = 3 * len(self.states) + len(values) + len(slopes) * len(self.deviations)
         cost = self.target
         shape = (math.ceil(self.steps / self.steps_per_row), width)
-        return argument(cost.context, ("coefficients", "critic", self.number), shape, cost.dtype)
+        return argument(cost.context, ("coefficients", "critic", str(self.number)), shape, cost.dtype)
 
     def stacked(self, x: Array) -> Expr:
         """Return the values at all steps of a feature, in the shape of the target."""
