@@ -75,7 +75,8 @@ def nested(g, t):
 def test_any_coefficients_keep_the_mean(build, mean):
     s = force(compiled(build, samples=4096, sampling="iid"), 0.5, critics=True, scored=frozenset("k"))
     assert "a critic fitted on" in str(s)
-    assert assert_mean(gradients(s, 60), slope(mean, 0.3)) < 0.05
+    truth = slope(mean, 0.3)
+    assert assert_mean(gradients(s, 60), truth) < 0.02 * max(abs(truth), 1)
 
 
 def test_a_fitted_critic_lowers_the_variance():
@@ -137,3 +138,41 @@ def test_each_slice_of_a_steep_draw_has_its_own_shift_and_scale():
 def test_a_matrix_product_of_the_same_size_is_no_scale():
     s = forced(standard(lambda t, z: cold((t + np.eye(2)) @ z + t), (2, 1)), scored="z")
     assert_mean(gradients(s, 30), slope(mean_of(lambda t, z: 2 * cold(t + np.hypot(t, 1 + t) * z)), 0.3))
+
+
+@pytest.mark.parametrize("function", [lambda t, z: cold(t + z), lambda t, z: cold((1 + t) * z + 0.5) + t])
+def test_a_steep_element_with_no_scale_of_its_own_keeps_its_derivative(function):
+    s = forced(lambda g, t: g.cost("c", function(t, g.stochastic("z", scg.Normal(0.0, SCALES)))), scored="z")
+    assert assert_mean(gradients(s, 30), slope(mean_of(lambda t, z: function(t, SCALES * z)), 0.3)) < 0.02
+
+
+@pytest.mark.parametrize("shifted", [SCALES > 0, True])
+def test_before_a_jump_such_an_element_must_not_move(shifted):
+    def build(g, t):
+        y = g.stochastic("z", scg.Normal(0.0, g.input("scales", SCALES))) + shifted * t
+        g.cost("c", scg.blackbox(np.sin, y, like=y, vectorized=True))
+
+    s = compiled(build, samples=2048, backend="autograd")
+    if shifted is True:
+        with pytest.raises(scg.BiasError, match="probability exactly 0"):
+            s.grad()
+    else:
+        assert assert_mean(gradients(s, 30), np.cos(0.3) * (np.exp(-0.5) + np.exp(-2))) < 0.02
+
+
+def test_a_log_normal_surprise_stays_within_reach_of_the_samples():
+    def build(g, t):
+        g.cost("c", np.log(g.stochastic("z", scg.LogNormal(t, 10.0))))
+
+    assert assert_mean(gradients(forced(build, scored="z"), 30), 1.0) < 0.02
+
+
+def test_before_a_jump_a_scale_that_is_zero_is_refused_only_if_it_moves():
+    def build(g, t, scales):
+        y = 0.5 + scales(t) * g.stochastic("z", scg.Normal(0.0, 1.0), 3)
+        g.cost("c", scg.blackbox(np.sin, y, like=y, vectorized=True))
+
+    s = compiled(lambda g, t: build(g, t, lambda t: t * SCALES), samples=2048, backend="autograd")
+    assert assert_mean(gradients(s, 30), slope(mean_of(lambda t, z: np.sin(0.5 + t * SCALES * z)), 0.3)) < 0.05
+    with pytest.raises(scg.BiasError, match="probability exactly 0"):
+        compiled(lambda g, t: build(g, t, lambda t: t), at=0.0, backend="autograd").grad()

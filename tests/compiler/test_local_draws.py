@@ -122,3 +122,8 @@ def test_the_infinite_slope_of_a_root_is_not_hidden(in_scale):
 
     with pytest.raises(scg.NumericalError, match="derivative of `sqrt`"):
         compiled(build, at=0.0, backend="autograd").grad()
+
+
+def test_sobol_points_keep_the_shared_draws():
+    s = compiled(regression, samples=1024, sampling="sobol", backend="autograd")
+    assert LOCAL not in str(s) and assert_mean(gradients(s, 10), slope(cosines(X), 0.3)) < 0.02

@@ -180,6 +180,6 @@ def _candidate(rng, all_scored, by_default=False):
 
     last = Apply(rng.choice(["sin"] * 5 + ["logsumexp"]), (0,))
     statements = (*block(rng.randint(2, 9), 0, 1), last, Cost(rng.choice([0, 0, 1]), rng.random() < 0.5))
-    sampling = rng.choice(["iid", "auto", "antithetic", "sobol"])
+    sampling = rng.choice(["iid", "auto", "antithetic", "sobol", "stratified"])
     samples, stride = rng.choice(SAMPLES), rng.choice([1, 1, 2])
     return Program(shape, statements, samples, sampling, order, level, stride, rng.random() < 0.5)

@@ -74,9 +74,9 @@ def methods_of(s, order):
         "local draws": plan.drawn_locally,
         "local draws of several nodes": len(plan.drawn_locally) > 1,
         "critics": request.critics and loss.critics,
+        "critics with masked scores": request.critics and any(x.is_masked for x in loss.contributions.values()),
         "steep draws scored": any(plan.node(name).distribution.pathwise for name in request.scored),
         "steep draws scored after a shift or scale": any(plan.node(name).is_image for name in request.scored),
-        'sampling="auto"': s.sampling == "auto",
-        'antithetic pairs by sampling="auto"': s.sampling == "auto" and request.sampling == "antithetic",
+        f'{request.sampling} by sampling="auto"': s.sampling == "auto",
     }
     return {name for name, is_used in found.items() if is_used} | {x.method for x in loss.controls if sizes[x.slot]}

@@ -15,6 +15,7 @@ LINEAR = (
     *("scale", "negate", "name", "mask", "sum_rows", "sum_columns", "flip", "roll", "first_row", "transpose"),
     *("times_matrix", "matrix_times", "times_vector", "cumsum_rows", "add", "subtract", "divide"),
 )
+MIXING = ("sum_columns", "sum_columns", "offset_sum", "matrix_times")
 UNARY = {*operations.SMOOTH, *operations.KINKED, *operations.MIXING, *methods.OTHERS}
 ANY = (*operations.SMOOTH, *operations.MIXING, *operations.BINARY, "relu", "gate")
 
@@ -47,6 +48,9 @@ class Block:
             x = self.step(self.rng.choice([LINEAR, methods.AFFINE, methods.PROJECTIONS]), x)
         return x
 
+    def mixed(self, x, chance):
+        return self.apply(MIXING, x) if self.rng.random() < chance else x
+
     def draw(self, families, shape=None, weight=0, **more):
         (rows, columns), rng = self.shape, self.rng
         shape = shape or rng.choice([self.shape, (rows, 1), (1, columns)])
@@ -67,7 +71,10 @@ class Block:
 
 
 def closed_form(block):
-    x = block.affine(block.draw(CONTINUOUS), 2)
+    x = block.draw(CONTINUOUS)
+    if block.rng.random() < 0.5:  # A sum of projections has dependent terms.
+        x = block.mixed(block.step(methods.PROJECTIONS, x), 0.6)
+    x = block.affine(x, 1)
     if block.rng.random() < 0.4:
         x = block.step(("add", "subtract", "either", "times"), block.affine(block.draw(CONTINUOUS), 1), x)
     return block.cost(block.step({**methods.POLYNOMIALS, **methods.DENSITIES}, x))
@@ -80,7 +87,7 @@ def local_draws(block, x=None):
         x = block.step(methods.PROJECTIONS, block.affine(x or block.draw(NORMALS), rng.choice([0, 0, 1])), hidden)
         if rng.random() < 0.3:
             x = block.step(("add", "subtract", "either"), x, block.draw(NORMALS, rng.choice([None, (1, 1)])))
-        hidden, x = block.step(("sin", "tanh", "relu", "softplus"), block.affine(x, 1)), None
+        hidden, x = block.step(("sin", "tanh", "relu", "softplus", "sin"), block.mixed(block.affine(x, 1), 0.15)), None
     return block.cost(hidden)
 
 
@@ -88,7 +95,7 @@ def guide(block):
     """An ELBO, with its KL divergence sampled or in closed form."""
     rng = block.rng
     if rng.random() < 0.3:
-        z = block.draw(CONTINUOUS, in_kl=True)
+        z = block.draw(rng.choice([CONTINUOUS, ("uniform", "moving_constant")]), in_kl=True)
     else:
         z = block.draw(WITH_DENSITY, weight=0.7)
         block.cost(block.step(methods.DENSITIES, z))
@@ -106,8 +113,14 @@ def bound(block):
 
 
 def simulation(block):
-    """A step with two draws, for critics."""
+    """A step with two draws, for critics. Or one of agents, who keep some of their draws and then interact."""
     rng, (rows, _) = block.rng, block.shape
+    if rng.random() < 0.4:
+        state, families = -block.values, DISCRETE[:3] if block.shape != (1, 1) else ("poisson", "masked_poisson")
+        mask = block.draw(("coin",), (1, 1)) if rng.random() < 0.6 else state
+        x = block.step(("add",), block.step(("times",), block.draw(families, block.shape), mask), state)
+        block.cost(block.step(("sin",), block.apply(("offset_sum",), x)))
+        return x
     x = block.step(("add", "product"), block.draw(rng.choice([DISCRETE[:2], CONTINUOUS]), (rows, 1)))
     y = block.draw(CONTINUOUS if rows > 1 else rng.choice([DISCRETE, CONTINUOUS]), (1, 1))
     return block.cost(block.step(("sin", "seems_cold"), block.step(("add", "product"), y, x)))
@@ -116,7 +129,7 @@ def simulation(block):
 def steep(block):
     """A draw that parameters shift and scale before a sigmoid, and that may have another use."""
     rng, maps = block.rng, ("add", "subtract", "divide", "negate", "name", "times", "taken_from", "masked", "halves")
-    x = z = block.draw((*CONTINUOUS, "standard_normal", "standard_normal", "fixed_exponential"), block.shape)
+    x = z = block.draw((*CONTINUOUS, *NORMALS, "masked_normal", "masked_weibull", "fixed_exponential"), block.shape)
     for _ in range(rng.randint(1, 3)):
         x = block.step(maps, x, rng.choice([*PARAMETERS, DIFFERENCE, None]))
     if rng.random() < 0.3:
@@ -142,11 +155,11 @@ def program(rng, name=None):
         block.shape,
         tuple(block.statements),
         samples=rng.choice(SAMPLES),
-        sampling=rng.choice(["auto", "auto", "iid", "antithetic", "sobol"]),
+        sampling=rng.choice(["auto", "auto", "iid", "antithetic", "sobol", "stratified"]),
         order=rng.choice([1, 1, 2]) if motif in (closed_form, steep) else 1,
         level=rng.choice([None, None, None, 0.0, 0.6]),
         stride=rng.choice([1, 2]),
         mask_is_input=rng.random() < 0.5,
         is_forced=is_scored or rng.random() < 0.6,
-        scored=rng.choice([-1, -1, 1, 2]) if motif is simulation else -is_scored,
+        scored=rng.choice([-1, -1, 0, 1, 2]) if motif is simulation else -is_scored,
     )

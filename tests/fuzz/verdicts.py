@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 
 import scg
-from scg.compiler.estimation import alternatives
+from scg.compiler.estimation import alternatives, features
 from scg.compiler.thresholds import coupled, windows
 from scg.distributions import count_couplings
 from tests.fuzz import generator
@@ -129,8 +129,12 @@ def judge(program, exact_only=False, with_jax=False, methods=None):
     if truth.is_unstable:
         return "no truth"
     try:
-        # Graphs this small would never need to pick among their surfaces, or fill a window.
-        with patch.multiple(coupled, PICKS=3, _PICKS_AFTER_WINDOWS=2), patch.object(windows, "WINDOW", 2):
+        # Graphs this small would never need to pick among their surfaces, fill a window, or sum a critic's features.
+        with (
+            patch.multiple(coupled, PICKS=3, _PICKS_AFTER_WINDOWS=2),
+            patch.object(windows, "WINDOW", 2),
+            patch.object(features, "_MOST_PER_ARRAY", 8 if program.mask_is_input else 1),
+        ):
             return compare(program, truth, exact_only, with_jax, methods)
     except (scg.BiasError, scg.NumericalError) as error:
         if program.scored and (isinstance(error, scg.BiasError) or may_refuse(program, truth, error)):

@@ -15,10 +15,12 @@ from scg.compiler.estimation.mean_field import importance
 from scg.compiler.estimation.moments import has_moments, mean_of
 from scg.distributions.base import family
 from scg.distributions.discrete import Categorical
+from scg.distributions.location_scale import Normal
+from scg.distributions.positive import LogNormal
 from scg.graph.declarations import Stochastic
 from scg.ir.decompose.formulas import standardised, upcast
 from scg.ir.expr import BITS, Expr, Shape, rewrite, topological_order
-from scg.ir.ops.elementwise import as_expr, cast, where
+from scg.ir.ops.elementwise import as_expr, cast, log, where
 from scg.ir.ops.host import BLACKBOX
 from scg.ir.ops.loops import LOOP, Loop, LoopId, carry_parts
 from scg.ir.ops.markers import STOCHASTIC, detach
@@ -108,11 +110,13 @@ def _parts_in_step(e: Expr, loop_id: LoopId) -> list[Expr]:
 
 
 def _draw_and_mean(node: Stochastic) -> tuple[Expr, Expr] | None:
-    """Return a draw as floats, and its mean. A class is taken as its one-hot vector."""
+    """Return a draw as floats, and its mean. A class is its one-hot vector, and a log-normal draw its logarithm."""
     d: Any = node.distribution
     dtype = node.log_prob.dtype
     if node.estimator is not None and node.estimator.has_own_draw:
         return None
+    if family(d) is LogNormal:  # Its own mean may rest on draws that no run sees.
+        return None if node.is_image or d.is_users_own else (log(node.expr), mean_of(Normal(d.loc, 1.0), node.expr))
     if isinstance(node.estimator, CompilersScore) and node.is_image:
         return None if node.estimator.mean is None else (node.expr, broadcast(node.estimator.mean, node.expr.shape))
     if family(d) is Categorical and not d.is_users_own and d.classes <= _MOST_PER_ARRAY:

@@ -12,6 +12,7 @@ import numpy as np
 
 from scg.compiler.estimation.moments import has_moments, mean_of
 from scg.distributions.base import is_infinite
+from scg.distributions.degenerate import any_of, location_guard, structural_zeros
 from scg.estimators import Score
 from scg.graph.declarations import Stochastic
 from scg.graph.frozen import FrozenGraph
@@ -21,6 +22,7 @@ from scg.ir.expr import Array, Expr, constant, derived_from, topological_order
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import CARRY
 from scg.ir.ops.markers import NAMED, STOCHASTIC, detach
+from scg.ir.ops.scales import WATCHED
 from scg.ir.ops.shapes import ASSEMBLE, RESHAPE, SLICE, broadcast, reshape, scalar_of
 
 _MAPPING = (NAMED, RESHAPE, ew.add, ew.subtract, ew.negative, ew.multiply, ew.divide)
@@ -108,8 +110,9 @@ def with_images_drawn(
 ) -> FrozenGraph:
     """Return the graph in which the maps' images are the draws. The samples stay the same, but for rounding.
 
-    Where a scale is 0 there is no density. If no jump follows a node, which `is_continuous` says, the derivative passes
-    its shift there as before. For any other node that is an error.
+    Where a scale is 0, the map's or the node's own, there is no density. If no jump follows a node, which
+    `is_continuous` says, the derivative passes its shift there as before. For any other node, a call is refused if
+    a parameter moves such an element.
     """
     by_node: dict[Stochastic, list[AffineMap]] = {}
     for x in maps:
@@ -117,14 +120,14 @@ def with_images_drawn(
     replaced, nodes = dict[Expr, Expr](), []
     for node, own in by_node.items():
         with derived_from(node.expr):
-            new, changes = _image_node(node, own, reason, node in is_continuous and any(x.may_vanish for x in own))
+            new, changes = _image_node(node, own, reason, node in is_continuous)
         nodes.append(new)
         replaced |= changes
     return transformed(with_nodes(graph, *nodes), {}, replaced=replaced)
 
 
 def _image_node(
-    node: Stochastic, maps: list[AffineMap], reason: str, is_guarded: bool
+    node: Stochastic, maps: list[AffineMap], reason: str, is_continuous: bool
 ) -> tuple[Stochastic, dict[Expr, Expr]]:
     """Return the node whose draw holds the maps' images, and what is to replace the old draw and those images."""
     z, (shift, scale) = node.expr.args[0], (maps[0].shift, maps[0].scale)
@@ -132,14 +135,20 @@ def _image_node(
         parts = [x.part for x in maps]
         shift = _assembled(node, parts, [x.shift for x in maps])
         scale = _assembled(node, parts, [x.scale for x in maps]) + (1 - _assembled(node, parts, [1.0] * len(maps)))
-    drawn = images = STOCHASTIC.make(shift + scale * z, attr=node.name)
+    sampler, unmoved = shift + scale * z, shift + scale * detach(z)
+    is_constant = any_of([structural_zeros(x) for x in node.distribution.dispersions])
+    may_vanish = is_constant is not None or any(x.may_vanish for x in maps)
+    spread = scale if is_constant is None else ew.where(is_constant, 0.0, scale)
+    if may_vanish and not is_continuous:
+        sampler = WATCHED.make(sampler, ew.outcome_mul(location_guard(spread == 0, unmoved), np.inf))
+    drawn = images = STOCHASTIC.make(sampler, attr=node.name)
     mean = mean_of(node.distribution, z) if has_moments(node.distribution) else None
     mean = mean if mean is None else shift if scalar_of(mean) == 0 else shift + scale * mean
-    if is_guarded:
-        divisor = _unless_zero(scale, 1.0, scale)
-        standard = _unless_zero(scale, detach(z), _quotient(drawn - shift, divisor))
-        images = _unless_zero(scale, shift + scale * detach(z), drawn)
-        mean = None if mean is None else _unless_zero(scale, detach(mean), mean)
+    if may_vanish:
+        divisor = _unless_zero(spread, 1.0, scale)
+        standard = _unless_zero(spread, detach(z), _quotient(drawn - shift, divisor))
+        images = _unless_zero(spread, unmoved, drawn) if is_continuous else drawn
+        mean = None if mean is None else _unless_zero(spread, detach(mean), mean)
     else:
         divisor, standard = scale, (drawn - shift) / scale
     replaced = {x.image: reshape(x.part.with_args([images]), x.image.shape) for x in maps if x.part is not node.expr}

@@ -18,6 +18,7 @@ from scg.compiler.estimation.closed_forms import use_closed_forms
 from scg.compiler.estimation.counterfactuals import work
 from scg.compiler.estimation.moments import AFFINE, Affine, affine_draw, affine_image, has_moments
 from scg.compiler.estimation.plan import Plan
+from scg.compiler.transforms.sampling import Sobol
 from scg.distributions.base import family
 from scg.distributions.location_scale import Normal
 from scg.distributions.multivariate_normal import MultivariateNormal
@@ -38,6 +39,8 @@ def draw_locally(plan: Plan) -> Plan:
     """Give each row of the cost terms its own draw of each projection of a normal node."""
     nodes = [node for node in plan.rewritable if _is_gaussian(node) and not node.scope]
     graph = plan.request.graph
+    if plan.request.scheme is Sobol:  # Its points do far better on a few shared draws than on one for each row.
+        return plan
     # A projection's spread has a kink at 0, which second derivatives would not pass.
     if plan.request.order > 1 or not any(
         e.op in (MATMUL, GATHER, SUM) and e.size > 1 for e in graph.flow.downstream(node.expr for node in nodes)
