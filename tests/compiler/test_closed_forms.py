@@ -143,3 +143,19 @@ def test_a_prior_may_have_a_smaller_support_if_no_draw_leaves_it():
         g.cost("c", q.log_prob(z) - scg.HalfNormal(1.0).log_prob(z))
 
     assert_mean(gradients(compiled(build, sampling="iid", backend="autograd"), 30), 5.3)
+
+
+@pytest.mark.parametrize("correlated", [False, True])
+def test_a_hierarchical_prior_with_a_log_normal_scale(correlated):
+    def build(g, t):
+        top = scg.MultivariateNormal(t, scale_tril=t * np.tri(2)) if correlated else scg.Normal(t * np.ones(2), t)
+        effects = scg.Normal(t * np.arange(3), 2 * t)
+        u, z = g.stochastic("u", top), g.stochastic("z", effects)
+        g.cost("q", top.log_prob(u).sum() + effects.log_prob(z).sum())
+        g.cost("p", -scg.Normal(0.5, np.exp(u[1])).log_prob(z).sum() - scg.Normal(0.0, 1.0).log_prob(u).sum())
+
+    def mean(t):
+        variance, squares = t**2 * (1 + correlated), ((t * np.arange(3) - 0.5) ** 2 + 4 * t**2).sum()
+        return -5 * np.log(t) + 0.5 * squares * np.exp(2 * variance - 2 * t) + 3 * t + 0.5 * (3 * t**2 + variance)
+
+    assert compiled(build, samples=1).grad()["t"] == pytest.approx(slope(mean, 0.3))

@@ -51,6 +51,10 @@ POLYNOMIALS = {
 }
 DENSITIES = {
     "normal_prior": density(scg.Normal, stats.norm),
+    "prior_of_a_scale": Row(
+        lambda w, x, y: 0.6 * scg.Normal(0.2, np.exp(0.2 * x)).log_prob(np.tanh(y)),
+        meant=lambda w, x, y: 0.6 * stats.norm.logpdf(np.tanh(y), 0.2, np.exp(0.2 * x)),
+    ),
     "laplace_prior": density(scg.Laplace, stats.laplace, kink),
     "logistic_prior": density(scg.Logistic, stats.logistic),
 }

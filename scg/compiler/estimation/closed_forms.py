@@ -12,7 +12,8 @@ import numpy as np
 
 from scg.compiler.analysis.terms import Term, unstacked
 from scg.compiler.estimation.counterfactuals import Ancestry
-from scg.compiler.estimation.moments import ADDITIVE, Affine, affine_draw, affine_image, has_moments
+from scg.compiler.estimation.exponentials import NONLINEAR, Exponential, exponential_image
+from scg.compiler.estimation.moments import ADDITIVE, Affine, affine_draw, affine_image, has_moments, is_gaussian
 from scg.compiler.estimation.plan import ClosedForm, Plan, own_terms
 from scg.distributions.base import Distribution, is_infinite
 from scg.distributions.degenerate import may_vanish
@@ -95,10 +96,10 @@ class _Integrator:
             if not (in_its_loops and term.factors <= masks and self._depends(inner, node)):
                 return None
         elif self._depends(term.weight, node):
-            mean = self._polynomial_mean(node, term.value)
+            mean = self._symbolic_mean(node, term.value, is_guide)
             return None if mean is None else Term(mean, broadcast(ew.cast(ew.as_expr(1.0), mean.dtype), mean.shape))
         # A cross-entropy comes second. It is a difference of two terms, which are infinite at a scale of 0.
-        mean = None if inner is node.log_prob else self._polynomial_mean(node, inner)
+        mean = None if inner is node.log_prob else self._symbolic_mean(node, inner, is_guide)
         mean = self._density_mean(node, inner, is_guide) if mean is None else mean
         if mean is None:
             return None
@@ -119,31 +120,29 @@ class _Integrator:
             return None
         return None if self._depends(mean, node) else LOG_DENSITY.make(mean, context=e.context)
 
-    def _polynomial_mean(self, node: Stochastic, root: Expr) -> Expr | None:
-        """Return the mean of an expression that is at most quadratic in the draw."""
+    def _symbolic_mean(self, node: Stochastic, root: Expr, is_guide: bool) -> Expr | None:
+        """Return the mean of a polynomial of degree 2 in the draw. For a normal guide it may hold exponentials too."""
+        allowed = NONLINEAR if is_guide and is_gaussian(node.distribution) else ()
 
-        def inputs(e: Expr) -> list[Expr]:
+        def inputs(e: Expr) -> dict[int, Expr]:
             dependent = {i: x for i, x in enumerate(e.args) if self._depends(x, node)}
-            is_polynomial = _is_square(e) or all(e.op.is_linear(e, i) for i in dependent)
-            return list(dependent.values()) if is_polynomial else []
+            is_known = e.op in allowed or _is_square(e) or all(e.op.is_linear(e, i) for i in dependent)
+            return dependent if is_known else {}
 
         if self._patience < 0:
             return None
-        order = topological_order([root], inputs)
+        order = topological_order([root], lambda e: list(inputs(e).values()))
         self._patience -= len(order) + max(len(e.args) for e in order)
-        affine, means = dict[Expr, Affine](), dict[Expr, Expr]()
+        forms, means = dict[Expr, Affine | Exponential](), dict[Expr, Expr]()
         for e in order:
-            if e is node.expr:
-                affine[e] = affine_draw(node)
-            elif not inputs(e):
+            if e is not node.expr and not inputs(e):
                 return None
-            elif all(x in affine for x in inputs(e)):
-                image = affine_image(e, e.args, {i: affine[x] for i, x in enumerate(e.args) if x in affine})
-                affine |= {} if image is None else {e: image}
-            mean = affine[e].mean if e in affine else _mean(e, affine, means)
+            form = affine_draw(node) if e is node.expr else _form(e, inputs(e), forms)
+            mean = _mean(e, forms, means) if form is None else broadcast(form.mean, e.shape)
             if mean is None:
                 return None
             means[e] = mean
+            forms |= {} if form is None else {e: form}
         return means[root]
 
 
@@ -165,13 +164,23 @@ def _is_square(e: Expr) -> bool:
     return e.op is ew.power and scalar_of(e.args[1]) == 2
 
 
-def _mean(e: Expr, affine: dict[Expr, Affine], means: dict[Expr, Expr]) -> Expr | None:
+def _form(e: Expr, inputs: dict[int, Expr], forms: dict[Expr, Affine | Exponential]) -> Affine | Exponential | None:
+    """Return e as an affine function of the draw or as the exponential of one, or None."""
+    if not all(x in forms for x in inputs.values()):
+        return None
+    args = {i: forms[x] for i, x in inputs.items()}
+    affine = {i: x for i, x in args.items() if isinstance(x, Affine)}
+    return (affine_image(e, e.args, affine) if len(affine) == len(args) else None) or exponential_image(e, args)
+
+
+def _mean(e: Expr, forms: dict[Expr, Affine | Exponential], means: dict[Expr, Expr]) -> Expr | None:
     """Return the mean of a linear operation, or of a product of two affine arrays whose elements move together."""
     factors = [e.args[0]] * 2 if _is_square(e) else [x for x in e.args if x in means]
     of_means = e.with_args([means.get(x, x) for x in e.args])
-    if len(factors) == 1 or e.op in ADDITIVE or e.op is ASSEMBLE:
+    is_linear = all(e.op.is_linear(e, i) for i, x in enumerate(e.args) if x in means)
+    if is_linear and (len(factors) == 1 or e.op in ADDITIVE or e.op is ASSEMBLE):
         return of_means
-    x, y = (affine.get(factor) for factor in factors[:2])
-    if (e.op in _PRODUCTS or _is_square(e)) and x and y and x.base is y.base:
+    x, y = forms.get(factors[0]), forms.get(factors[-1])
+    if (e.op in _PRODUCTS or _is_square(e)) and isinstance(x, Affine) and isinstance(y, Affine) and x.base is y.base:
         return of_means + x.slope * y.slope * x.base_variance
     return None

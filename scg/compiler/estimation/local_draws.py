@@ -16,12 +16,9 @@ from scg.compiler.analysis.influence import Influence
 from scg.compiler.analysis.terms import Term
 from scg.compiler.estimation.closed_forms import use_closed_forms
 from scg.compiler.estimation.counterfactuals import work
-from scg.compiler.estimation.moments import AFFINE, Affine, affine_draw, affine_image, has_moments
+from scg.compiler.estimation.moments import AFFINE, Affine, affine_draw, affine_image, is_gaussian
 from scg.compiler.estimation.plan import Plan
 from scg.compiler.transforms.sampling import Sobol
-from scg.distributions.base import family
-from scg.distributions.location_scale import Normal
-from scg.distributions.multivariate_normal import MultivariateNormal
 from scg.graph.declarations import Stochastic
 from scg.ir.expr import CONSTANT, Expr, derived_from, value_of
 from scg.ir.flow import Flow
@@ -37,7 +34,7 @@ _MOST_GROWTH = 4  # of a call's work
 
 def draw_locally(plan: Plan) -> Plan:
     """Give each row of the cost terms its own draw of each projection of a normal node."""
-    nodes = [node for node in plan.rewritable if _is_gaussian(node) and not node.scope]
+    nodes = [node for node in plan.rewritable if is_gaussian(node.distribution) and not node.scope]
     graph = plan.request.graph
     if plan.request.scheme is Sobol:  # Its points do far better on a few shared draws than on one for each row.
         return plan
@@ -54,10 +51,6 @@ def draw_locally(plan: Plan) -> Plan:
         return plan
     local = [node for node in nodes if node in drawn]
     return use_closed_forms(replace(plan, rewritten_terms=terms, drawn_locally=local), local)
-
-
-def _is_gaussian(node: Stochastic) -> bool:
-    return family(node.distribution) in (Normal, MultivariateNormal) and has_moments(node.distribution)
 
 
 def _call_work(flow: Flow, plan: Plan) -> int:

@@ -38,6 +38,10 @@ def has_moments(distribution: Distribution) -> bool:
     return family(distribution) in _LIGHT_TAILED and not distribution.is_users_own
 
 
+def is_gaussian(distribution: Distribution) -> bool:
+    return family(distribution) in (Normal, MultivariateNormal) and has_moments(distribution)
+
+
 def mean_of(distribution: Any, draw: Expr) -> Expr:
     """Return the mean of a draw from a distribution that `has_moments`, in the draw's shape."""
     mean = distribution.loc if family(distribution) in _SYMMETRIC else distribution.mean
