@@ -17,7 +17,10 @@ class FixedSchedule(Schedule):
     def at(self, *_):
         return self.latest
 
-    declared = seeded = following = at
+    seeded = following = at
+
+    def for_a_seeded_value(self, _):
+        return self.latest.programs
 
     def steep_options(self, _):
         return self.latest.tuning.options
