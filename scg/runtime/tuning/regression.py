@@ -12,6 +12,7 @@ from scg.compiler.estimation.critics import Critic, basis, confined
 _HELD_OUT = 4  # One sample in so many is kept from the fit, to judge it.
 _BLOCKS = (12, 2)  # of steps that share their coefficients. These are tried beside a fit for each step.
 _RIDGE = 1e-7
+_ROUNDING = 1000  # units in the last place. A feature that varies by less is constant, and would get a huge weight.
 
 
 class CriticFit(NamedTuple):
@@ -62,7 +63,12 @@ def _ranges(state: np.ndarray, active: np.ndarray, length: int) -> list[np.ndarr
     low = np.minimum.reduceat(state.min((1, 2), where=seen, initial=np.inf), starts)
     high = np.maximum.reduceat(state.max((1, 2), where=seen, initial=-np.inf), starts)
     centre = np.add.reduceat(state.sum((1, 2), where=seen), starts) / np.maximum(counts, 1)
-    return [np.where(counts > 0, x, 0.0) for x in (low, high, centre)]
+    varies = (counts > 0) & _exceeds_rounding(high - low, np.abs(high))
+    return [np.where(varies, x, 0.0) for x in (low, high, centre)]
+
+
+def _exceeds_rounding(variation: np.ndarray, size: np.ndarray) -> np.ndarray:
+    return variation > _ROUNDING * np.spacing(size)
 
 
 class _Data:
@@ -78,7 +84,10 @@ class _Data:
         self._counts = np.maximum(self.active.sum(-1, keepdims=True), 1)
         self.features = np.empty((len(cost), len(columns), self.cost[0].size))
         for k, x in enumerate(columns):
-            x = self._centred(x[..., part]) if k < values else x[..., part]
+            x = x[..., part]
+            if k < values:
+                x, size = self._centred(x), np.abs(x).max((1, 2), keepdims=True)
+                x *= _exceeds_rounding(np.abs(x).max((1, 2), keepdims=True), size)
             self.features[:, k] = x.reshape(len(x), -1)
 
     def _centred(self, x: np.ndarray, steps: slice = slice(None)) -> np.ndarray:
