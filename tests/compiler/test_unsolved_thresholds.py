@@ -224,3 +224,9 @@ def test_all_back_ends_and_the_surrogate_loss_agree_on_a_search():
     assert autograd.grad(lambda p: reference.surrogate_loss(p, seed=1))({"t": T})["t"] == pytest.approx(expected)
     verify_stages(others[0])
     assert SEARCHED in str(reference)
+
+
+def test_a_margin_whose_formula_underflows_as_written():
+    s = surrogate(lambda g, t: np.log(scg.Normal(0.0, 1.0).cdf(np.sin(normal(g)) - 45)) > special.log_ndtr(t - 45))
+    assert SEARCHED in str(s)
+    assert_close(gradients(s, 20), slope(sine_above, T))

@@ -17,6 +17,7 @@ from scg.compiler.estimation.plan import Plan, own_terms
 from scg.compiler.estimation.sample_site import site_of, zero_with_slope_of
 from scg.compiler.estimation.vimco import dominating_logsumexp
 from scg.compiler.transforms.differentiate import vjp
+from scg.compiler.transforms.stable_derivatives import stable_vjp
 from scg.distributions.degenerate import may_vanish
 from scg.errors import GraphError
 from scg.graph.declarations import Stochastic
@@ -125,7 +126,7 @@ def _doubly_reparameterised(plan: Plan, flow: Flow, nodes: list[Stochastic]) -> 
 
 def _score_less_path(node: Stochastic, links: dict[int, int], log_weights: Expr, shares: Array, outer: Expr) -> Expr:
     """Return W · score − W′ · dz, where W is `outer` times each log-weight's share of the sum."""
-    (slope,) = vjp([log_weights], [outer * shares * (1 - shares)], [node.expr])
+    (slope,) = stable_vjp([log_weights], [outer * shares * (1 - shares)], [node.expr])
     (density,) = rewrite([node.log_density], replaced={node.expr: detach(node.expr)})
     by_score = detach(aligned(outer * shares, links, node.stacked_ndim)) * zero_with_slope_of(density)
     by_path = detach(slope) * zero_with_slope_of(node.expr)

@@ -17,7 +17,8 @@ from scg.compiler.estimation.zero_probabilities import ZeroProbability
 from scg.compiler.thresholds.margins import Margin
 from scg.compiler.thresholds.paths import LENGTH, Path
 from scg.compiler.thresholds.watches import drifting_ties, in_many_samples
-from scg.compiler.transforms.differentiate import is_zero, vjp
+from scg.compiler.transforms.differentiate import is_zero
+from scg.compiler.transforms.stable_derivatives import stable_vjp
 from scg.graph.frozen import FrozenGraph
 from scg.ir.expr import BOOL, INT, Expr, constant
 from scg.ir.ops import elementwise as ew
@@ -70,10 +71,11 @@ def searched_term(
     def around(*pieces: int) -> Expr:
         return start + constant(_WIDTH * np.array(pieces), dtype)
 
-    sides, costs, *rest = path.at(around(0, 1), [margins.all, cost, *overruns, *at_kinks], with_offsets=True)
+    sides, costs, *rest = path.at(around(0, 1), [margins.all, cost, *overruns, *at_kinks])
     outer, outer_costs = path.at(around(-1, 2, -_FAR, _FAR), [margins.all, cost])
     root = _Root(margins, detach(sides), detach(outer))
-    gradients = vjp([root.margin(sides)], [constant(1, dtype)], path.offsets)
+    (nudged,) = path.at(around(0, 1), [margins.all], with_offsets=True)
+    gradients = stable_vjp([root.margin(nudged)], [constant(1, dtype)], path.offsets)
     norm = detach(ew.sqrt(total([g * g for g in gradients if not is_zero(g)], dtype)))
     is_found = root.is_chosen.any() & (norm > 0)
     gap = detach(costs[1] - costs[0])
@@ -86,7 +88,8 @@ def searched_term(
     near, far = (np.abs(e - costs) for e in (outer_costs[:2], outer_costs[2:]))
     is_steep = in_many_samples(is_found & ((_STEEP * near > far) & (near > 1e-9 * np.abs(costs))).any(), dtype)
     is_rough = in_many_samples(root.is_rough, dtype)
-    is_lost = in_many_samples(~is_found & (np.isnan(sides[0]) != np.isnan(sides[1])).any(), dtype)
+    turns_nan = (np.isnan(sides[0]) != np.isnan(sides[1])).any() | (root.is_chosen.any() & np.isnan(norm))
+    is_lost = in_many_samples(~is_found & turns_nan, dtype)
     watched = [
         ZeroProbability(is_lost, ew.where(is_lost, root.all_crossed(sides), 0.0), jump, _TURNS_NAN),
         drifting_ties(root.count > 1, ew.where(is_found, _DRIFT * root.drift(sides) / norm, 0.0), True, jump, name),

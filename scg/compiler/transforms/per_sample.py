@@ -14,9 +14,7 @@ from scg.compiler.sample_program import SampleProgram
 from scg.ir.expr import Expr, Primitive, rewrite
 from scg.ir.flow import Flow
 from scg.ir.ops.elementwise import log1p, where
-from scg.ir.ops.markers import CONTINUOUS, FORMULA, FORMULA_INPUT, LOG_DENSITY, NAMED, STOCHASTIC, STOP_GRADIENT, detach
-
-_FOR_ANALYSIS_ONLY = (NAMED, LOG_DENSITY, CONTINUOUS, FORMULA, FORMULA_INPUT)
+from scg.ir.ops.markers import FOR_ANALYSIS_ONLY, STOCHASTIC, STOP_GRADIENT, detach
 
 
 def inline_draws(program: SampleProgram) -> SampleProgram:
@@ -40,7 +38,7 @@ def inlined(e: Expr, args: list[Expr], pathwise: Collection[str] = (), rounding:
         return detach(args[0])
     if e.op is STOCHASTIC:
         return args[0] if e.attr in pathwise else stabilised(detach(args[0]))
-    return args[0] if e.op in _FOR_ANALYSIS_ONLY else stabilised(e.with_args(args))
+    return args[0] if e.op in FOR_ANALYSIS_ONLY else stabilised(e.with_args(args))
 
 
 def _flat_at_minus_infinity(log: Expr, op: Primitive) -> Expr:
