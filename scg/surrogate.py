@@ -406,9 +406,7 @@ class Surrogate(Portable):
 
     def to_jax(self) -> Callable[..., Any]:
         """Return `value_and_grad` as a pure JAX function `f(params, seed, inputs=None)`, for a jitted loop."""
-        return require("scg.interop.jax_function", "jax").jax_function(
-            self.schedule.seeded(self.signature.defaults), self.signature
-        )
+        return require("scg.interop.jax_function", "jax").jax_function(self.schedule, self.signature)
 
     def draw(self, path: FilePath | None = None, highlight: str | None = None) -> "Picture":
         """Return a picture of the deterministic graph that is differentiated.

@@ -10,8 +10,9 @@ from scg.compiler import outputs
 from scg.compiler.analysis.terms import total
 from scg.compiler.calls import Calls
 from scg.compiler.estimation.critics import Critic
+from scg.compiler.estimation.zero_probabilities import exceeds_rounding
 from scg.compiler.sample_program import Objective
-from scg.compiler.transforms.differentiate import vjp
+from scg.compiler.transforms.differentiate import is_zero, vjp
 from scg.compiler.transforms.sampling import Sampling
 from scg.compiler.transforms.tiles import Tiling, tile_size
 from scg.graph.frozen import FrozenGraph
@@ -28,16 +29,20 @@ def gradient_rows(
 ) -> list[Expr]:
     """Return the cost, the gradient of L in each of the model's parameters, and the `watched` values.
 
-    Unless it `is_fitted`, all coefficients are zeros.
+    Unless it `is_fitted`, all coefficients are zeros. The cost is NaN where a call would be refused, as a probability
+    of 0 has a derivative.
     """
     loss = calls.stages.loss.value
     graph, dtype = loss.plan.request.graph, loss.plan.request.dtype
     values = [outputs.total_cost(loss.plan), *(_thinned(_at_all_steps(graph, e)) for e in watched)]
     objective = outputs.objectives(loss)["L"]
-    cost, *roots = _inlined(calls, values, {"L": objective}, () if is_fitted else loss.coefficients)
-    summed = total(roots[len(watched) :], dtype)
-    gradients = vjp([summed], [constant(1, dtype)], objective.wrt)
-    return _rows(calls, samples, sampling, [cost, *map(_thinned, gradients), *roots[: len(watched)]])
+    zeros = total([x.scaled for x in loss.zero_probabilities], dtype)
+    objective = objective._replace(parts=[zeros, total(objective.parts, dtype)])
+    cost, *roots, zeros, summed = _inlined(calls, values, {"L": objective}, () if is_fitted else loss.coefficients)
+    slopes, gradients = (vjp([e], [constant(1, dtype)], objective.wrt) for e in (zeros, summed))
+    for slope in (slope for slope in slopes if not is_zero(slope)):
+        cost = where(exceeds_rounding(slope, 1), np.nan, cost)
+    return _rows(calls, samples, sampling, [cost, *map(_thinned, gradients), *roots])
 
 
 def critic_rows(calls: Calls, samples: int, critics: Sequence[Critic]) -> list[Expr]:

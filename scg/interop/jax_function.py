@@ -29,7 +29,7 @@ from scg.ir.regions import region
 from scg.runtime.growth import GrowingPrograms, has_open_loops
 from scg.runtime.programs import Programs
 from scg.runtime.signature import Signature, Values, check_dicts, checked_seed
-from scg.runtime.tuning.schedule import Tuned
+from scg.runtime.tuning.schedule import Schedule
 
 JaxArguments = dict[Hashable, Array]
 JaxGradient = dict[str, Array]
@@ -38,10 +38,10 @@ _ZEROS = ("zero probabilities",)
 _BLACK_BOXES = threading.RLock()  # XLA may run several callbacks at once
 
 
-def jax_function(tuned: Tuned, signature: Signature) -> "JaxFunction":
+def jax_function(schedule: Schedule, signature: Signature) -> "JaxFunction":
     """Carry out `Surrogate.to_jax`."""
     with compiling():
-        return JaxFunction(tuned, signature)
+        return JaxFunction(schedule, signature)
 
 
 class JaxFunction:
@@ -54,7 +54,8 @@ class JaxFunction:
         averages: The baselines' moving averages, as `to_jax` found them. A plain call leaves them as they are.
     """
 
-    def __init__(self, tuned: Tuned, signature: Signature) -> None:
+    def __init__(self, schedule: Schedule, signature: Signature) -> None:
+        self._schedule, tuned = schedule, schedule.seeded(signature.defaults)
         programs, self._coefficients = tuned.programs, tuned.coefficients
         calls, request, self._signature = programs.calls, programs.request, signature
         self._wrt, zeros = [param.name for param in signature.wrt], programs.loss.zero_probabilities
@@ -129,7 +130,8 @@ class JaxFunction:
         """Trace a call: return the cost, the gradients and the new averages, in float32 if `downcast`."""
         words = seed.astype(BITS)
         arguments = dict(zip(self._defaults, leaves)) | {AVERAGES: averages, CALL: jnp.zeros((), BITS)}
-        arguments |= {name: jnp.asarray(x) for name, x in self._coefficients.items()}
+        is_outdated = bool(self._coefficients) and self._schedule.has_left_the_declared_values(arguments)
+        arguments |= {name: jnp.where(is_outdated, 0, x) for name, x in self._coefficients.items()}
         arguments[SEED] = words[0] << 32 | words[1] if seed.ndim else words
         status, *results = self._gradient(arguments, vmaps)
         cost, error, zeros = status[COST], status[ERROR], status[ZERO_PROBABILITIES]

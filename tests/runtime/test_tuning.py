@@ -125,6 +125,10 @@ STEEP = {
         lambda g, t: scg.softmax(normal(g, t * np.array([1.0, 0])) / 1e-6)[0],
         phi(0.3 / 2**0.5) / 2**0.5,
     ),
+    "one for each element": (
+        lambda g, t: scg.sigmoid(normal(g, t, shape=3) / g.input("tau", np.full(3, 1e-7))),
+        3 * phi(0.3),
+    ),
     "a coin's logits": (lambda g, t: g.stochastic("b", scg.Bernoulli(logits=normal(g, t) / 1e-6)), phi(0.3)),
     "a logarithm": (lambda g, t: np.log(normal(g, t) ** 2), 2 * 2**0.5 * special.dawsn(0.3 / 2**0.5)),
 }
@@ -135,6 +139,36 @@ def test_a_slope_that_no_sample_shows(name):
     cost, truth = STEEP[name]
     s = of_cost(cost, samples=1024)
     assert assert_mean(unseeded(s), truth) < 0.02 * abs(truth) and s.estimator("x") == "score"
+
+
+def test_a_score_that_a_call_would_refuse_is_not_chosen():
+    def cost(g, t):
+        z = g.stochastic("x", scg.Normal(t, np.array([1.0, 0.0])))
+        return scg.sigmoid(300 * z) + z
+
+    assert_mean(unseeded(of_cost(cost, samples=1024)), 2 + phi(0.3), rounding=1e-4)
+
+
+def test_a_critic_gives_no_weight_to_a_state_that_varies_only_by_rounding():
+    def build(g, t):
+        def step(level, _):
+            coin = g.stochastic("b", scg.Bernoulli(logits=t + level))
+            g.cost("c", np.sin(coin + level))
+            return np.tanh(level + coin), None
+
+        g.scan(step, np.array([0.1, 0.7]), length=6)
+
+    s = compiled(build, samples=2049)
+    tuning = s.schedule.seeded(s.signature.defaults).tuning
+    assert tuning.options.critics and all(np.abs(x).max() < 1e6 for x in tuning.coefficients.values())
+
+
+def test_a_jax_function_drops_its_critics_as_a_seeded_call_does(monkeypatch):
+    s = compiled(walk)
+    assert s.schedule.seeded(s.signature.defaults).tuning.options.critics
+    monkeypatch.setattr(type(s.schedule.tuner), "critics_pay_in_one_call", lambda *_: False)  # or it fits them anew
+    for t in (0.3, 0.31, 2.0):
+        assert s.to_jax()({"t": t}, 1)[1]["t"] == pytest.approx(s.grad({"t": t}, seed=1)["t"])
 
 
 def test_a_trial_needs_no_baseline_that_the_call_lacks():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from scg.compiler.analysis.far_field import is_sigmoidal
 from scg.graph.declarations import Stochastic
 from scg.graph.frozen import FrozenGraph
-from scg.ir.expr import Expr
+from scg.ir.expr import CONSTANT, Expr
 from scg.ir.flow import differentiable
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.loops import CARRY
@@ -99,9 +99,13 @@ def _is_gain(e: Expr, graph: FrozenGraph) -> bool:
         return any((scalar_of(ew.as_expr(x)) or 0) >= _HIGH_GAIN for x in node.distribution.dispersions)
     if e.op not in (ew.multiply, ew.divide):
         return False
-    factors = [x for x in e.args[e.op is ew.divide :] if x.size == 1 and x not in graph.random]
-    numbers = [scalar_of(x) for x in factors]
-    return any(x is None or (abs(x) * _HIGH_GAIN <= 1 if e.op is ew.divide else abs(x) >= _HIGH_GAIN) for x in numbers)
+    is_quotient = e.op is ew.divide
+    for x in (x for x in e.args[is_quotient:] if x not in graph.random):
+        sizes = graph.ranges[x].magnitude()
+        is_large = sizes.low[0] * _HIGH_GAIN <= 1 if is_quotient else sizes.high[0] >= _HIGH_GAIN
+        if is_large and (is_quotient or x.size == 1 or x.op is CONSTANT):  # An array of factors is a layer's weights.
+            return True
+    return False
 
 
 def _levels_off(e: Expr, live: set[Expr]) -> bool:

@@ -152,6 +152,7 @@ UNDOING = Marker("undoing", "standardise")  # a difference or quotient that may 
 IMAGE, PREIMAGE = Marker("image", "product"), Marker("preimage", "solve")
 PIN = Marker("pin")  # depends formally on its second argument, which keeps it inside that one's loop
 CHECKED, VALID_INDEX, VIOLATION = _Checked("checked"), _ValidIndex("valid_index", "index"), _Violation("violation")
+FOR_ANALYSIS_ONLY = (NAMED, LOG_DENSITY, CONTINUOUS, FORMULA, FORMULA_INPUT)
 
 
 def detach(x: Expr) -> Expr:

@@ -1,7 +1,7 @@
 """Decides when the pilots run: for a seeded call, along a sequence of calls, and along the steps of `fit`."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,11 +113,15 @@ class Schedule:
         """Carry the declared tuning over to other arguments. Critics that are not fitted again there could hurt."""
         tuner = self.tuner
         tuning = tuner.with_steepness(arguments, tuning, is_frequent=True) if tuner.may_be_steep else tuning
-        if tuning.options.critics and _has_moved(arguments, self._defaults, self._settings, _DRIFT):
+        if tuning.options.critics and self.has_left_the_declared_values(arguments):
             if tuner.critics_pay_in_one_call(tuning):
                 return tuner.with_critics(arguments, tuning)
             return tuning._replace(options=tuning.options._replace(critics=False))
         return tuning
+
+    def has_left_the_declared_values(self, arguments: Arguments) -> Any:
+        """Whether critics that were fitted at those are out of date. The arguments may be JAX's tracers."""
+        return _has_moved(arguments, self._defaults, self._settings, _DRIFT)
 
     def for_a_seeded_value(self, arguments: Arguments) -> Programs:
         """Return programs whose value is from the samples of the seeded gradient, even if that is refused."""
@@ -170,15 +174,15 @@ class Schedule:
         return self.tuner.tuned(arguments, budget, tuning) if budget else tuning
 
 
-def _copied(arguments: Arguments, names: Any) -> dict[Hashable, Any]:
+def _copied(arguments: Arguments, names: Iterable[Hashable]) -> dict[Hashable, Any]:
     return {name: np.array(arguments[name]) for name in names}
 
 
-def _has_moved(arguments: Arguments, before: Arguments, names: list[Hashable], tolerance: float) -> bool:
+def _has_moved(arguments: Arguments, before: Arguments, names: Sequence[Hashable], tolerance: float) -> Any:
     """Whether one of these arrays has changed by more than a share of its size."""
+    found = False
     for name in (name for name in names if name in before):
-        old = before[name].astype(float, copy=False)
-        change = arguments[name] - old
-        if not np.vdot(change, change) <= tolerance**2 * np.vdot(old, old):
-            return True
-    return False
+        old = before[name].ravel()
+        change = (arguments[name] - before[name]).ravel()
+        found = found | ~(change @ change <= tolerance**2 * (old @ old))
+    return found

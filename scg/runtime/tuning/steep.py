@@ -117,7 +117,8 @@ class SteepnessTrial:
         before = self._graph.flow.upstream(sharp, differentiable)
         scored = frozenset(node.name for node in self._nodes if node.expr in before or not sharp)
         try:
-            others = self._split(self._pilot_for(scored)(arguments, is_frequent))[1]
+            scored_cost, others, _ = self._split(self._pilot_for(scored)(arguments, is_frequent))
+            others = others if np.isfinite(scored_cost).all() else []
         except Error:
             others = []
         if others and (finding := self._compare(gradients, others, unseen, scored)):
