@@ -33,7 +33,7 @@ def build(payoff):
     return g
 
 
-def simulated_greeks(s, spots, repeats=100):
+def simulated_greeks(s, spots, repeats=1000):
     """Independent estimates of each Greek, with a row for each spot."""
     slopes = [[s.grad({"spot": spot}) for _ in range(repeats)] for spot in spots]
     return {

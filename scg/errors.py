@@ -73,11 +73,11 @@ class BiasError(Error):
 
     Example:
         >>> g = scg.Graph()
-        >>> _ = g.cost("c", np.sin(g.stochastic("x", scg.Normal(0.0, 1.0))) > g.param("t", 1.0))
+        >>> _ = g.cost("c", g.stochastic("k", scg.Poisson(3.0)) > g.param("t", 1.5))
         >>> try:
         ...     scg.surrogate(g).grad()
         ... except scg.BiasError as error:
-        ...     print("reaches a comparison" in str(error))
+        ...     print("is a staircase" in str(error))
         True
     """
 

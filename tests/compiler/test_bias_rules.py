@@ -20,7 +20,7 @@ JUMPS = {
     "heaviside": lambda x: np.heaviside(x, 0.5),
     "pole": lambda x: np.arctan(1 / x),
     "negative power": lambda x: np.tanh(x**-3),
-    "tan": lambda x: np.arctan(np.tan(x)),
+    "tan": lambda x: np.arctan(np.tan(np.pi * x / 2)),
     "branches that differ": lambda x: np.where(x > 0.5, x, 0.0),
     "branches that agree at one of two boundaries": lambda x: np.where((x > 0) & (x < 1), x, 0.0),
 }

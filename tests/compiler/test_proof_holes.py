@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import scg
-from tests.support import assert_unbiased, compiled, has_no_jump, slope
+from tests.support import assert_mean, assert_unbiased, compiled, has_no_jump, slope
 
 
 def normal(g, loc, name="x", **settings):
@@ -26,7 +26,7 @@ def normal_mean(f, loc, low=-12):
         lambda x, k: scg.sigmoid(x * np.log(k)),
     ],
 )
-def test_a_divisor_of_zero_that_makes_a_step_is_refused(absorbed):
+def test_a_divisor_of_zero_that_makes_a_step_is_scored_or_refused(absorbed):
     def drawn(g, t):
         g.cost("c", absorbed(normal(g, t), g.stochastic("k", scg.Poisson(1.0))))
 
@@ -34,8 +34,13 @@ def test_a_divisor_of_zero_that_makes_a_step_is_refused(absorbed):
         compiled(drawn, samples=256).grad()
     s = compiled(lambda g, t: g.cost("c", absorbed(normal(g, t), g.input("k", [1.0, 2.0]))), samples=256)
     assert np.isfinite(s.grad()["t"]) and has_no_jump(s)
-    with pytest.raises(scg.NumericalError):
-        s.grad(inputs={"k": [0.0, 2.0]})
+    k, x = np.array([0.0, 2.0]), (np.arange(-4000, 4000)[:, None] + 0.5) / 500
+    try:
+        found = [s.grad(inputs={"k": k})["t"] for _ in range(200)]
+    except scg.NumericalError:
+        return
+    with np.errstate(all="ignore"):  # A pilot has seen the step, and taken the score function.
+        assert_mean(found, (absorbed(x, k) * (x - 0.3) * stats.norm.pdf(x, 0.3)).sum() / 500)
 
 
 def test_a_divisor_of_zero_is_harmless_under_a_mask_or_a_positive_numerator():

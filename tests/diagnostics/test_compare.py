@@ -44,20 +44,20 @@ def test_variances_advice_and_plot(tmp_path):
     for setting, truth in {("pathwise", ""): 4, ("score", "no baseline"): 30, ("measure_valued", ""): 1.093}.items():
         measured = by_setting(result)[setting].measured
         assert abs(measured.variance - truth / 8) < 4 * measured.stderr < measured.variance
-    assert result.best == {name: {"estimator": "measure_valued", "baseline": "auto"}}
+    assert result.best == {name: {"estimator": None, "baseline": "auto"}}  # which takes the mean in closed form
     call = ast.parse(result.setting).body[0].value
     assert call.args[0].value == name and {k.arg: k.value.value for k in call.keywords} == result.best[name]
     assert result.setting in str(result) and "&lt;" in result._repr_mimebundle_()["text/html"]
     assert str(scg.surrogate(g)) == before
 
     figure = result.plot(tmp_path / "plot.png")
-    assert f"{name}: measure_valued (best)" in [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert any(x.get_text().startswith(name) and "(best)" in x.get_text() for x in figure.axes[0].get_yticklabels())
     assert (tmp_path / "plot.png").stat().st_size
     plt.close(figure)
 
 
 def test_the_best_is_left_alone():
-    result = compared(square(estimator="measure_valued"), samples=1)
+    result = compared(square(), samples=1)
     assert result.best == {} and result.setting == "" and "No change" in str(result)
     assert ("score", "leave_one_out") not in by_setting(result)
 

@@ -160,7 +160,7 @@ def test_a_critic_gives_no_weight_to_a_state_that_varies_only_by_rounding():
 
     s = compiled(build, samples=2049)
     tuning = s.schedule.seeded(s.signature.defaults).tuning
-    assert tuning.options.critics and all(np.abs(x).max() < 1e6 for x in tuning.coefficients.values())
+    assert tuning.options.critics and all((np.abs(x) < 1e6).all() for x in tuning.coefficients.values())
 
 
 def test_a_jax_function_drops_its_critics_as_a_seeded_call_does(monkeypatch):

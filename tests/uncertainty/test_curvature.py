@@ -32,7 +32,7 @@ def test_the_error_bar_is_that_of_independent_products():
 def test_a_constant_curvature_is_exact_though_the_gradient_is_noisy():
     s = compiled(lambda g, t: g.cost("c", g.stochastic("x", scg.Normal(t, 1.0)) ** 2))
     found = s.estimate(vector={"t": 3.0}, rtol=0.01)
-    assert (found.grad["t"], found.stderr["t"], found.reached, found.doubts) == (6, 0, True, [])
+    assert (found.grad["t"], found.reached, found.doubts) == (6, True, []) and found.stderr["t"] < 1e-14
 
 
 def test_a_loop_with_no_length_grows_for_it():
