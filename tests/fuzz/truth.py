@@ -212,6 +212,11 @@ class Truth:
                 (mean(h) - mean(-h)) / (2 * h) if self.program.order == 1 else (mean(h) - 2 * mean(0) + mean(-h)) / h**2
             )
 
+        def half_jump(h):
+            if self.program.order == 1:
+                return (mean(h) - 2 * mean(0) + mean(-h)) / (2 * h)
+            return (mean(2 * h) - 2 * mean(h) + 2 * mean(-h) - mean(-2 * h)) / (2 * h**2)
+
         slopes = central(h)
         error = slopes.std(ddof=1) / np.sqrt(scrambles) if self.dimensions else 0.0
         if effort > 1 or not self.dimensions:  # a jump or a kink in Θ within the step shows as a disagreement
@@ -221,10 +226,10 @@ class Truth:
         if effort > 1 and self.dimensions and self.program.order == 1:  # a kink very near Θ shows only in a tiny step
             near = central(h / 100)
             error += max(abs(near.mean() - slopes.mean()) - 5 * near.std(ddof=1), 0)
-            # Thresholds that coincide make a kink that no single outcome shows. `kink` is half its jump in the
-            # slope, and the verdict allows five times the error.
-            wide, narrow = ((mean(x) - 2 * mean(0) + mean(-x)) / (2 * x) for x in (h, h / 3))
-            kink = 1.5 * narrow - 0.5 * wide
+        if effort > 1 and self.dimensions:
+            # Thresholds that coincide, or one at the end of a support, make a kink that no single outcome shows.
+            # `kink` is half its jump in the derivative, and the verdict allows five times the error.
+            kink = 1.5 * half_jump(h / 3) - 0.5 * half_jump(h)
             error += max(abs(kink.mean()) - 3 * kink.std(ddof=1) / np.sqrt(scrambles), 0) / 4
         if self.program.level is not None:
             error += self.roughness(direction)
