@@ -218,13 +218,10 @@ class Surrogate(Portable):
     def value(self, params: Values = None, inputs: Values = None, seed: int | None = None) -> float:
         """Return the mean total cost over the samples. It is exact over the nodes that are summed out."""
         arguments, latest = self._arguments(params, inputs, seed), self.schedule.latest
-        programs = (
-            self.schedule.for_a_seeded_value(arguments)
-            if seed is not None
-            else latest.programs
-            if latest
-            else self.tuner.base
-        )
+        if seed is None:
+            programs = latest.programs if latest else self.tuner.base
+        else:
+            programs = self.schedule.for_a_seeded_value(arguments)
         status = programs.value_program(arguments)[0].tolist()
         if status[ERROR]:
             raise self.signature.locate(programs.explain(arguments, 0), params, inputs)

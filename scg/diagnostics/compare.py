@@ -164,7 +164,7 @@ class _Comparer:
             return
         own = _described(start, node)
         yield Candidate(node.name, *own, current.measured, "in use"), None
-        if node.estimator is not None or not node.baseline.is_default:
+        if not node.is_left_to_compiler:
             keywords: dict[str, Any] = {"estimator": None} | ({} if node.baseline.is_default else {"baseline": "auto"})
             with contextlib.suppress(Error):
                 yield Candidate(node.name, "the compiler's choice", "", *self._try({node.name: keywords})), keywords

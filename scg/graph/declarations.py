@@ -109,6 +109,11 @@ class Stochastic(Node):
     baseline: Baseline
     is_image: bool = False  # whether the compiler has made `expr` a shifted and scaled draw of the distribution
 
+    @property
+    def is_left_to_compiler(self) -> bool:
+        """Whether it names neither an estimator nor a baseline."""
+        return self.estimator is None and self.baseline.is_default
+
     @cached_property
     def stacked_shape(self) -> Shape:
         """The shape of its log-probability at all steps of its loops."""

@@ -17,7 +17,7 @@ from typing import Any
 from scg.compiler.analysis.influence import DownstreamTerms, union
 from scg.compiler.estimation.downstream import DownstreamCost, DownstreamCosts
 from scg.compiler.estimation.features import Features, Surprise
-from scg.compiler.estimation.images import CompilersScore
+from scg.compiler.estimation.images import has_compilers_choice
 from scg.compiler.estimation.sample_site import zero_with_slope_of
 from scg.graph.declarations import Scope, Stochastic, stack_steps
 from scg.ir.expr import Array, Expr, argument, constant
@@ -123,8 +123,8 @@ def find_critics(costs: DownstreamCosts, varying: Collection[Expr]) -> list[Crit
     if plan.request.order > 1:
         return []
     for node in plan.detached:
-        is_ours = isinstance(node.estimator, CompilersScore | None) and node.baseline.is_default
-        is_scored = is_ours and not plan.choices[node].estimator.marginalises and node.log_density in varying
+        is_drawn = not plan.choices[node].estimator.marginalises
+        is_scored = is_drawn and has_compilers_choice(node) and node.log_density in varying
         if is_scored and 0 not in node.stacked_shape and costs.reaches_a_cost(node) and not plan.own_terms[node]:
             downstream = costs.for_a_score(node)
             cells = downstream.cost.shape[len(node.scope) :]

@@ -42,7 +42,7 @@ class DownstreamCosts:
 
     def kept(self, node: Stochastic) -> Expr | None:
         """Return the mask of `kept_elements`, if the node's estimator is the compiler's choice."""
-        if node.estimator is not None or not node.baseline.is_default or self.plan.request.order > 1:
+        if not node.is_left_to_compiler or self.plan.request.order > 1:
             return None
         return kept_elements(self.influence.flow, self._terms, self.plan.ancestry, node)
 

@@ -39,6 +39,11 @@ class CompilersScore(Score):
         self.reason, self.mean = reason, mean
 
 
+def has_compilers_choice(node: Stochastic) -> bool:
+    """Return whether the node is left to the compiler, which may have given it the score function since."""
+    return isinstance(node.estimator, CompilersScore | None) and node.baseline.is_default
+
+
 class AffineMap(NamedTuple):
     """`image` is shift + scale · `part`, reshaped, where the part is the node's draw or a slice of it."""
 

@@ -17,11 +17,11 @@ from scg.graph.declarations import Stochastic
 from scg.ir.expr import Expr, constant
 from scg.ir.ops import elementwise as ew
 from scg.ir.ops.lookup import GATHER
-from scg.ir.ops.markers import CONTINUOUS, FORMULA, FORMULA_INPUT, LOG_DENSITY, NAMED, UNDOING
+from scg.ir.ops.markers import FOR_ANALYSIS_ONLY, UNDOING
 from scg.ir.ops.reductions import MATMUL, SUM
 from scg.ir.ops.shapes import BROADCAST, RESHAPE, SLICE, TRANSPOSE, broadcast, scalar_of
 
-TRANSPARENT = (NAMED, UNDOING, LOG_DENSITY, FORMULA, FORMULA_INPUT, CONTINUOUS)  # markers that change no moment
+TRANSPARENT = (*FOR_ANALYSIS_ONLY, UNDOING)  # markers that change no moment
 ADDITIVE = (ew.add, ew.subtract, ew.where)  # linear in all their float arguments at once
 _SCALING = (ew.negative, ew.multiply, ew.absorbing_mul, ew.divide, ew.CAST)
 _MOVING = (RESHAPE, TRANSPOSE, SLICE, BROADCAST, GATHER)

@@ -93,7 +93,7 @@ class Plan:
     @cached_property
     def free_pathwise(self) -> list[Stochastic]:
         """The pathwise nodes that the costs need, and whose estimator the user has left to the compiler."""
-        free = (node for node in self.choices if node.estimator is None and node.baseline.is_default)
+        free = (node for node in self.choices if node.is_left_to_compiler)
         return [x for x in free if self.choices[x].estimator.pathwise and x.expr in self.facts.checks.needed]
 
     @cached_property

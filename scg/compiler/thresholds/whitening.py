@@ -17,8 +17,8 @@ from scg.ir.ops.noise import NOISE
 
 
 def can_be_whitened(node: Stochastic) -> bool:
-    is_left_to_us = node.estimator is None and node.baseline.is_default
-    return is_left_to_us and family(node.distribution) is MultivariateNormal and not node.distribution.is_users_own
+    is_normal = family(node.distribution) is MultivariateNormal and not node.distribution.is_users_own
+    return is_normal and node.is_left_to_compiler
 
 
 def whitened(graph: FrozenGraph, nodes: Collection[Stochastic]) -> FrozenGraph:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from scg.compiler.calls import Calls
 from scg.compiler.estimation.control_variates import DREG
 from scg.compiler.estimation.counterfactuals import work
-from scg.compiler.estimation.images import CompilersScore
+from scg.compiler.estimation.images import has_compilers_choice
 from scg.compiler.pilots import critic_rows, gradient_rows
 from scg.compiler.transforms.sampling import Antithetic, Sampling, Stratified
 from scg.ir.expr import topological_order
@@ -44,8 +44,7 @@ class Candidates:
         self.has_bounds = any(x.method == DREG for x in self._loss.controls)
         # A node with an estimator or a baseline of the user's choice gets independent samples too.
         drawn = (node for node in plan.choices if node.expr in plan.facts.checks.needed)
-        is_ours = all(isinstance(x.estimator, CompilersScore | None) and x.baseline.is_default for x in drawn)
-        self.chooses_sampling = is_automatic and is_ours
+        self.chooses_sampling = is_automatic and all(map(has_compilers_choice, drawn))
         # A row's cost is nearly linear in its own small noise, which a pair then cancels. That needs no pilot.
         has_baselines = any(x.centring for x in self._loss.contributions.values())
         self.pairs_by_rule = (
